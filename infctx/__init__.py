@@ -1,0 +1,1 @@
+"""Train RWKV language models on samples of any length."""

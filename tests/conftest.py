@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before any library is imported, and inherited by every process that a test starts.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+
+@pytest.fixture(scope="session")
+def assets():
+    """The folder of trained models, public data and real configs that is kept outside the repository."""
+    folder = os.environ.get("INFCTX_TEST_ASSETS")
+    if not folder:
+        pytest.skip("INFCTX_TEST_ASSETS is not set")
+    return Path(folder).resolve()
