@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: the WKV operators and the fused loss. Importing them builds nothing."""
