@@ -7,6 +7,7 @@ Both operators return the output, in the dtype of `r`, and the final state.
 """
 
 import functools
+import logging
 from types import ModuleType
 from typing import Literal
 
@@ -14,11 +15,14 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
-from infctx.ops import reference
+from infctx.ops import chunked, cpu_library, native, reference
+from infctx.ops.build import BuildError
+
+logger = logging.getLogger(__name__)
 
 Operator = Literal["wkv6", "wkv7"]
 
-_IMPLEMENTATIONS: dict[str, ModuleType] = {"cpp": reference, "torch": reference, "reference": reference}
+_IMPLEMENTATIONS: dict[str, ModuleType] = {"cpp": native, "torch": chunked, "reference": reference}
 BACKENDS = ("auto", *_IMPLEMENTATIONS)
 
 
@@ -67,12 +71,30 @@ def wkv7(
 
 @functools.cache
 def choose_backend(requested: str, operator: Operator, device: torch.device, head_size: int) -> str:
-    """The name of the backend that will run."""
+    """The name of the backend that will run. Native kernels are built here, on first use."""
     if requested not in BACKENDS:
         raise UserError(
             f"Unknown WKV backend {requested!r}.{did_you_mean(requested, BACKENDS)} Choose from {', '.join(BACKENDS)}."
         )
-    return "reference"
+    if requested in ("torch", "reference"):
+        return requested
+    if device.type != "cpu":
+        if requested == "auto":
+            return "torch"
+        raise UserError(f"The WKV backend 'cpp' runs on a CPU only, not on {device.type!r}. Choose 'auto' or 'torch'.")
+    try:
+        cpu_library.load()
+    except BuildError as error:
+        if requested == "cpp":
+            raise UserError(f"The WKV backend 'cpp' is unavailable: {error}. Mend that, or choose 'torch'.") from error
+        _warn_once(f"Using the slower PyTorch form of WKV in place of the C++ kernels: {error}.")
+        return "torch"
+    return "cpp"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _check_inputs(

@@ -1,0 +1,178 @@
+"""Builds a shared library with ninja on first use, and caches it.
+
+There are no locks, so nothing that a killed build leaves behind can block the next. Each build works in a folder of
+its own and publishes by one rename, under a new name that ends in the library's checksum. A published file is never
+rewritten, which matters to other machines that have it mapped from a shared home folder.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+_WORK_PREFIX = "building-"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
+_LIBRARY = "library.so"
+
+
+class BuildError(Exception):
+    """A library could not be built or loaded. The text says why, in one line."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    compiler: tuple[str, ...]
+    """The command, as `find_compiler` returns it. It must take `--version`, `-c`, `-shared` and `-o`."""
+    folder: Path
+    """Holds the sources and every header of ours that they include."""
+    sources: tuple[str, ...]
+    """Relative to `folder`."""
+    compile_flags: tuple[str, ...]
+    """These name the target's features in full. `-march=native` would give different machines the same cache key."""
+    link_flags: tuple[str, ...] = ()
+
+
+def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
+    """The command in the environment variable, which may have arguments, or else the first usual name on PATH."""
+    chosen = os.environ.get(variable, "").strip()
+    if not chosen:
+        for name in usual_names:
+            if path := shutil.which(name):
+                return (os.path.abspath(path),)
+        raise BuildError(f"no compiler was found (install one of {', '.join(usual_names)}, or set {variable})")
+    with contextlib.suppress(ValueError):  # An unclosed quote.
+        program, *arguments = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        if path := shutil.which(program):
+            return (os.path.abspath(path), *arguments)
+    raise BuildError(f"the compiler {variable}={chosen!r} was not found")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("INFCTX_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "infctx").absolute()
+
+
+def load_library(recipe: Recipe) -> ctypes.CDLL:
+    """The recipe's library, from the cache or newly built."""
+    try:
+        cache = cache_folder() / "kernels"
+        stem = f"{recipe.name}-{_cache_key(recipe)}"
+        if cached := _find_intact(cache, stem):
+            return ctypes.CDLL(str(cached))
+        return _build_and_load(recipe, cache, stem)
+    except OSError as error:
+        raise BuildError(f"{recipe.name} could not be built or loaded ({error})") from error
+
+
+def _cache_key(recipe: Recipe) -> str:
+    version = subprocess.run([*recipe.compiler, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    files = sorted(path for path in recipe.folder.rglob("*") if path.is_file())
+    contents = [(path.relative_to(recipe.folder).as_posix(), path.read_bytes()) for path in files]
+    system = (platform.system(), platform.machine(), platform.libc_ver())
+    return _checksum(repr((_ninja_file(recipe), version, contents, system)).encode())
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _find_intact(cache: Path, stem: str) -> Path | None:
+    """Removes damaged copies on the way: loading a truncated library would kill the process."""
+    with contextlib.suppress(OSError):
+        for path in sorted(cache.glob(f"{stem}-*.so")):
+            with contextlib.suppress(OSError):
+                if path.stem.endswith(_checksum(path.read_bytes())):
+                    return path
+                path.unlink()
+    return None
+
+
+def _build_and_load(recipe: Recipe, cache: Path, stem: str) -> ctypes.CDLL:
+    cache_error = None
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        work = Path(tempfile.mkdtemp(prefix=_WORK_PREFIX, dir=cache))
+        _remove_abandoned_work(cache)
+    except OSError as error:
+        cache_error = error
+        work = Path(tempfile.mkdtemp(prefix="infctx-"))
+    try:
+        built = _compile(recipe, work, failure_log=work.parent / f"{stem}.log")
+        if cache_error:
+            logger.warning(
+                f"Cannot write to the cache {cache} ({cache_error.strerror}), so every run builds the kernels anew. "
+                "Set INFCTX_CACHE_DIR to a writable folder."
+            )
+            return ctypes.CDLL(str(built))
+        # Another process may have finished meanwhile.
+        published = _find_intact(cache, stem) or built.rename(
+            cache / f"{stem}-{uuid.uuid4().hex[:8]}-{_checksum(built.read_bytes())}.so"
+        )
+        return ctypes.CDLL(str(published))
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _remove_abandoned_work(cache: Path) -> None:
+    for folder in cache.glob(f"{_WORK_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(folder)
+
+
+def _compile(recipe: Recipe, work: Path, failure_log: Path) -> Path:
+    # With a copy of the sources, the ninja file holds no path that needs escaping, nor one that varies by install.
+    for source in recipe.folder.rglob("*"):
+        if source.is_file():
+            copy = work / source.relative_to(recipe.folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+    (work / "build.ninja").write_text(_ninja_file(recipe), encoding="utf-8")
+    log = work / "build.log"
+    with log.open("wb") as output:
+        ninja = subprocess.run([_find_ninja(), "-v"], cwd=work, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    if ninja.returncode != 0:
+        raise BuildError(f"{recipe.compiler[0]} failed to build {recipe.name} (see {log.replace(failure_log)})")
+    return work / _LIBRARY
+
+
+def _ninja_file(recipe: Recipe) -> str:
+    def command(flags: tuple[str, ...]) -> str:
+        return shlex.join((*recipe.compiler, *flags)).replace("$", "$$")
+
+    lines = [
+        "rule compile",
+        f"  command = {command(recipe.compile_flags)} -c $in -o $out",
+        "rule link",
+        f"  command = {command(recipe.link_flags)} -shared $in -o $out",
+        *(f"build {source}.o: compile {source}" for source in recipe.sources),
+        f"build {_LIBRARY}: link {' '.join(f'{source}.o' for source in recipe.sources)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _find_ninja() -> str:
+    """The pip package's program comes first: it is not on PATH unless its environment is activated."""
+    folders = os.get_exec_path()
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        folders.insert(0, ninja.BIN_DIR)
+    if path := shutil.which("ninja", path=os.pathsep.join(filter(None, folders))):
+        return os.path.abspath(path)
+    raise BuildError("ninja was not found (pip install ninja)")

@@ -1,0 +1,171 @@
+"""The WKV recurrences as matrix products over chunks of tokens, in plain PyTorch, for any device.
+
+Inside a chunk, every token attends to the earlier ones through the decay between them; only the state that enters
+each chunk is found in sequence. A reset is a decay of zero, together with a read of zero from the state before it.
+Past `_split`, sequences are [B, H, chunks, tokens, N].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from infctx.ops.decay import wkv6_log_decay, wkv7_log_decay
+
+_CHUNK = 16
+# Sequences go through in blocks of about this many elements, which bounds the temporaries: the largest are _CHUNK
+# times that. A CPU wants them in its cache, and an accelerator wants few launches.
+_CPU_BLOCK_ELEMENTS = 1 << 16
+_ACCELERATOR_BLOCK_ELEMENTS = 1 << 21
+
+_Block = Callable[..., tuple[Tensor, Tensor]]
+
+
+def wkv6(
+    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    # Cast before expanding, so that the gradients are summed over time in full precision.
+    w, u = (x.to(state.dtype).expand(r.shape) if x.ndim == 2 else x for x in (w, u))
+    return _run_in_blocks(_wkv6_block, (r, k, v, w, u), state, resets)
+
+
+def wkv7(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, resets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return _run_in_blocks(_wkv7_block, (r, w, k, v, a, b), state, resets)
+
+
+def _wkv6_block(
+    resets: Tensor, state: Tensor, r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor
+) -> tuple[Tensor, Tensor]:
+    own_token = (r * u * k).sum(-1, keepdim=True) * v
+    decays = _decays(wkv6_log_decay(w), resets)
+    r, k, v = map(_split, (r.masked_fill(resets, 0.0), k, v))
+
+    entering = []
+    for kept, written in _by_chunk(decays.whole, v.mT @ (k * decays.to_end)):
+        entering.append(state)
+        state = state * kept + written
+
+    (rk,) = _attention([_earlier(r)], decays, k)
+    y = (r * decays.before) @ torch.stack(entering, dim=2).mT + _later(rk) @ v
+    return _join(y, w.shape[1]) + own_token, state
+
+
+def _wkv7_block(
+    resets: Tensor, state: Tensor, r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
+) -> tuple[Tensor, Tensor]:
+    decays = _decays(wkv7_log_decay(w), resets)
+    r, k, v, a, b = map(_split, (r, k, v, a.masked_fill(resets, 0.0), b))
+    queries = [r, _earlier(a)]
+    rk, ak = _attention(queries, decays, k)
+    rb, ab = _attention(queries, decays, b)
+
+    # The feedback z = S a obeys z = (a * before) S^T + ak v + ab z. Substitution solves this stably, where a series
+    # for the inverse diverges on repeated tokens.
+    known = torch.cat([a * decays.before, _later(ak) @ v], dim=-1)
+    solved = torch.linalg.solve_triangular(-_later(ab), known, upper=False, unitriangular=True)
+
+    entering, feedback = [], []
+    per_chunk = _by_chunk(decays.whole, v.mT @ (k * decays.to_end), b * decays.to_end, *solved.chunk(2, dim=-1))
+    for kept, written, b_at_end, z_per_state, z_from_tokens in per_chunk:
+        entering.append(state)
+        feedback.append(z_per_state @ state.mT + z_from_tokens)
+        state = state * kept + feedback[-1].mT @ b_at_end + written
+
+    y = (r * decays.after) @ torch.stack(entering, dim=2).mT + rk @ v + rb @ torch.stack(feedback, dim=2)
+    return _join(y, w.shape[1]), state
+
+
+class _Decays(NamedTuple):
+    """Products of the decay within each chunk."""
+
+    before: Tensor  # from the chunk's start to just before each token
+    after: Tensor  # from the chunk's start to just after each token
+    to_end: Tensor  # from just after each token to the chunk's end
+    whole: Tensor
+    between: Tensor  # [..., t, s, N]: from just after token s to just after token t; one where s >= t
+
+
+def _decays(log_decay: Tensor, resets: Tensor) -> _Decays:
+    # Each span is summed by itself. A difference of running sums would lose a weak decay that follows a strong one.
+    log_decay = _split(log_decay.masked_fill(resets, -math.inf))
+    position = torch.arange(log_decay.shape[-2], device=log_decay.device)
+    in_span = position[:, None, None] > position[None, :, None]
+    after = log_decay.cumsum(-2).exp()
+    return _Decays(
+        before=_later(after, first=1.0),
+        after=after,
+        to_end=_earlier(log_decay).flip(-2).cumsum(-2).flip(-2).exp(),
+        whole=after[..., -1:, :],
+        between=torch.where(in_span, log_decay.unsqueeze(-2), 0.0).cumsum(-3).exp(),
+    )
+
+
+def _attention(queries: list[Tensor], decays: _Decays, keys: Tensor) -> tuple[Tensor, ...]:
+    """For each query, [..., t, s]: how much of what token s wrote is read just after token t."""
+    scores = (decays.between * keys.unsqueeze(-3)) @ torch.stack(queries, dim=-1)
+    return tuple(score.tril() for score in scores.unbind(-1))
+
+
+def _earlier(x: Tensor) -> Tensor:
+    """Moves each token one place earlier in its chunk: a read before token t is a read after token t - 1."""
+    return F.pad(x[..., 1:, :], (0, 0, 0, 1))
+
+
+def _later(x: Tensor, first: float = 0.0) -> Tensor:
+    return F.pad(x[..., :-1, :], (0, 0, 1, 0), value=first)
+
+
+def _split(x: Tensor) -> Tensor:
+    """[B, T, H, N] as chunks. The zeros that fill the last one leave the state as it is."""
+    chunk = min(_CHUNK, x.shape[1])
+    return F.pad(x.transpose(1, 2), (0, 0, 0, -x.shape[1] % chunk)).contiguous().unflatten(2, (-1, chunk))
+
+
+def _join(x: Tensor, length: int) -> Tensor:
+    return x.flatten(2, 3)[:, :, :length].transpose(1, 2)
+
+
+def _by_chunk(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
+    return zip(*(x.unbind(2) for x in tensors), strict=True)
+
+
+def _run_in_blocks(
+    block: _Block, sequences: Sequence[Tensor], state: Tensor, resets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    r = sequences[0]
+    if resets is None:
+        resets = r.new_zeros(r.shape[:2], dtype=torch.bool)
+    elements = _CPU_BLOCK_ELEMENTS if r.is_cpu else _ACCELERATOR_BLOCK_ELEMENTS
+    tokens = _CHUNK * max(1, elements // (_CHUNK * r[:, 0].numel()))
+    outputs = []
+    for block_resets, *pieces in zip(*(x.split(tokens, 1) for x in (resets[..., None, None], *sequences)), strict=True):
+        y, state = _Recomputed.apply(block, block_resets, state, *pieces)
+        outputs.append(y)
+    return torch.cat(outputs, dim=1).to(r.dtype), state
+
+
+class _Recomputed(torch.autograd.Function):
+    """Runs a block in the state's precision, saves only its inputs, and runs it again in backward.
+
+    `torch.utils.checkpoint` would not do: it leaves the backward products to whatever autocast is active then.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, block: _Block, resets: Tensor, state: Tensor, *sequences: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.block = block
+        ctx.save_for_backward(resets, state, *sequences)
+        with torch.autocast(state.device.type, enabled=False):
+            return block(resets, state, *(x.to(state.dtype) for x in sequences))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_y: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
+        resets, *saved = ctx.saved_tensors
+        inputs = [x.detach().to(d_state.dtype).requires_grad_() for x in saved]
+        with torch.enable_grad(), torch.autocast(d_state.device.type, enabled=False):
+            return None, None, *torch.autograd.grad(ctx.block(resets, *inputs), inputs, (d_y, d_state))

@@ -1,0 +1,65 @@
+// One call's sizes, offsets and decay.
+#pragma once
+
+#include <algorithm>
+
+#include "../wkv.h"
+#include "simd.h"
+
+constexpr int64_t kChunk = CHECKPOINT_INTERVAL;
+
+constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+template <class RealType, int Version>
+struct Problem : WkvCall {
+    using Real = RealType;
+    using V = Simd<Real>;
+    using Vec = typename V::Vec;
+    static constexpr bool kV7 = Version == 7;
+
+    const int64_t vectors = ceil_div(head_size, V::kLanes);  // in one row of the state
+    const int64_t chunks = ceil_div(length, kChunk);
+
+    explicit Problem(const WkvCall& call) : WkvCall(call) {}
+
+    int64_t chunk_length(int64_t chunk) const { return std::min(kChunk, length - chunk * kChunk); }
+    bool resets_at(int64_t sample, int64_t t) const { return resets && resets[sample * length + t]; }
+
+    // Arrays are addressed by rows of head_size elements.
+    int64_t token_row(int64_t sample, int64_t t, int64_t head) const { return (sample * length + t) * heads + head; }
+    int64_t state_row(int64_t sample, int64_t head) const { return (sample * heads + head) * head_size; }
+    int64_t chunk_row(int64_t sample, int64_t chunk, int64_t head) const {
+        return (sample * chunks + chunk) * heads + head;
+    }
+    int64_t checkpoint_row(int64_t sample, int64_t chunk, int64_t head) const {
+        return chunk_row(sample, chunk, head) * head_size;
+    }
+
+    INLINE Vec load(const void* array, int64_t row, int64_t vector) const {
+        return V::load(static_cast<const Real*>(array) + row * head_size, vector, head_size);
+    }
+    INLINE void store(void* array, int64_t row, int64_t vector, Vec x) const {
+        V::store(static_cast<Real*>(array) + row * head_size, vector, head_size, x);
+    }
+
+    struct Decay {
+        // 1 - decay. A decay near 1 would round the same way at every token, and the error would grow with length.
+        Vec forget;
+        Vec slope;  // of the decay, by w
+    };
+
+    // The formulas of decay.py.
+    INLINE Decay decay(int64_t row, int64_t vector) const {
+        const Vec w = load(inputs.w, row, vector);
+        Vec log_decay, log_slope;
+        if constexpr (kV7) {
+            const Vec odds = V::exp(-w).value, sigmoid = 1 / (1 + odds);
+            log_decay = sigmoid * Real(-0.6065306597126334);
+            log_slope = log_decay * (odds * sigmoid);
+        } else {
+            log_slope = log_decay = -V::exp(w).value;
+        }
+        const auto exponential = V::exp(log_decay);
+        return {-exponential.minus_one, exponential.value * log_slope};
+    }
+};

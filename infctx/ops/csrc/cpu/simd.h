@@ -1,0 +1,129 @@
+// Vectors as wide as the target's registers, through the vector extensions of GCC and Clang.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kVectorRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kVectorRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kVectorRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kVectorRegisters = 16;
+#endif
+
+template <class Real>
+struct Simd {
+    static constexpr bool kDouble = sizeof(Real) == 8;
+    static constexpr int kLanes = kVectorBytes / sizeof(Real);
+    using Word = std::conditional_t<kDouble, uint64_t, uint32_t>;
+    typedef Real Vec __attribute__((vector_size(kVectorBytes)));
+    typedef Word Bits __attribute__((vector_size(kVectorBytes)));
+
+    static INLINE Vec splat(Real x) { return x - Vec{}; }
+
+    // Reading lanes from memory lets the compiler broadcast straight from there.
+    static INLINE const Real* lanes(const Vec& x) { return reinterpret_cast<const Real*>(&x); }
+
+    // Vector number `index` of a row of `size` elements, padded with zeros.
+    static INLINE Vec load(const Real* row, int64_t index, int64_t size) {
+        const int64_t first = index * kLanes;
+        if (first + kLanes > size) return load_tail(row + first, size - first);
+        Vec x;
+        std::memcpy(&x, row + first, sizeof x);
+        return x;
+    }
+
+    static INLINE void store(Real* row, int64_t index, int64_t size, Vec x) {
+        const int64_t first = index * kLanes;
+        if (first + kLanes > size) return store_tail(row + first, size - first, x);
+        std::memcpy(row + first, &x, sizeof x);
+    }
+
+    static INLINE Real sum(Vec x) { return fold<kLanes / 2>(x, Lanes{})[0]; }
+
+    static INLINE void transpose(Vec (&rows)[kLanes]) {
+        UNROLL for (int round = 1; round < kLanes; round *= 2) {
+            Vec mixed[kLanes];
+            UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+                mixed[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], Lanes{});
+                mixed[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], Lanes{});
+            }
+            UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+        }
+    }
+
+    // Comparisons with NaN are false, so these keep a NaN.
+    static INLINE Vec at_most(Vec x, Real limit) { return x > limit ? splat(limit) : x; }
+    static INLINE Vec at_least(Vec x, Real limit) { return x < limit ? splat(limit) : x; }
+
+    struct Exponential {
+        Vec value, minus_one;
+    };
+
+    // exp(x) and expm1(x). They saturate near the largest float, and at zero below the smallest normal one.
+    static INLINE Exponential exp(Vec x) {
+        constexpr int kMantissa = std::numeric_limits<Real>::digits - 1;
+        constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
+        constexpr double kLn2 = 0.6931471805599453;
+        // The high part has so few bits that its product with the exponent is exact.
+        constexpr Real kLn2High = 355.0 / 512, kLn2Low = -2.1219444005469058e-4;
+        // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+        constexpr Real kRounder = Real(Word(1) << kMantissa) + kBias;
+
+        x = at_most(at_least(x, -kBias * kLn2), kBias * kLn2);
+        const Vec biased = x * Real(1 / kLn2) + kRounder;
+        const Vec exponent = biased - kRounder;
+        const Vec scale = (Vec)((Bits)biased << kMantissa);
+        const Vec rest = x - exponent * kLn2High - exponent * kLn2Low;
+        const Vec series = rest * taylor<1, kDouble ? 13 : 7>(rest, 1);
+        return {scale * series + scale, scale * series + (scale - 1)};
+    }
+
+   private:
+    using Lanes = std::make_index_sequence<kLanes>;
+
+    static __attribute__((noinline)) Vec load_tail(const Real* from, int64_t count) {
+        Vec x{};
+        std::memcpy(&x, from, count * sizeof(Real));
+        return x;
+    }
+
+    static __attribute__((noinline)) void store_tail(Real* to, int64_t count, Vec x) {
+        std::memcpy(to, &x, count * sizeof(Real));
+    }
+
+    template <int Power, int Degree>
+    static INLINE Vec taylor(Vec x, double factorial) {
+        if constexpr (Power == Degree) return splat(1 / factorial);
+        else return taylor<Power + 1, Degree>(x, factorial * (Power + 1)) * x + Real(1 / factorial);
+    }
+
+    template <size_t... Lane>
+    static INLINE Vec shuffle(Vec x, Vec y) {
+#if defined(__clang__)
+        return __builtin_shufflevector(x, y, Lane...);
+#else
+        return __builtin_shuffle(x, y, Bits{Lane...});
+#endif
+    }
+
+    template <size_t First, size_t... Lane>
+    static INLINE Vec interleave(Vec x, Vec y, std::index_sequence<Lane...>) {
+        return shuffle<(First + Lane / 2 + Lane % 2 * kLanes)...>(x, y);
+    }
+
+    template <size_t Distance, size_t... Lane>
+    static INLINE Vec fold(Vec x, std::index_sequence<Lane...> all) {
+        if constexpr (Distance == 0) return x;
+        else return fold<Distance / 2>(x + shuffle<(Lane ^ Distance)...>(x, x), all);
+    }
+};
