@@ -1,0 +1,110 @@
+"""What is particular to the C++ kernels."""
+
+import platform
+from dataclasses import replace
+
+import pytest
+import torch
+
+from infctx.ops import abi, cpu_library, native
+from infctx.ops.build import load_library
+from tests.ops.cases import GENERATIONS, TOLERANCES, assert_close, assert_identical, make_case
+
+every_generation = pytest.mark.parametrize("generation", GENERATIONS)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def operator_inputs(case):
+    return [case.inputs.get(name) for name in ("r", "k", "v", "w", "u", "a", "b", "state")]
+
+
+@every_generation
+def test_thread_count_changes_no_bit(generation, set_threads):
+    case = make_case(generation, (1, 100, 1, 112))
+    set_threads(1)
+    expected = case.run("cpp")
+    for threads in (2, 3, 8):
+        set_threads(threads)
+        assert_identical(case.run("cpp"), expected)
+
+
+@every_generation
+def test_sample_after_a_reset_equals_the_sample_alone_even_after_nan(generation):
+    packed = make_case(generation).with_resets(21)
+    sequences = [name for name, x in packed.inputs.items() if x.shape == packed.d_y.shape]
+    alone = packed.with_inputs(**{name: packed.inputs[name][:, 21:] for name in sequences})
+    expected = replace(alone, d_y=packed.d_y[:, 21:], resets=packed.resets[:, 21:]).run("cpp")
+    for name in sequences:
+        packed.inputs[name][:, :21] = torch.nan
+    actual = packed.run("cpp")
+    assert actual["y"][:, :21].isnan().all()
+    assert torch.equal(actual["final_state"], expected["final_state"])
+    assert_identical(expected, {name: actual[name][:, 21:] for name in ("y", *sequences)})
+
+
+@every_generation
+def test_nan_decay_is_not_hidden(generation):
+    case = make_case(generation)
+    assert case.with_inputs(w=case.inputs["w"] * torch.nan).run("cpp")["final_state"].isnan().all()
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64", "arm64"), reason="no flush flag is known")
+def test_denormals_are_flushed_inside_the_kernel_only(set_threads):
+    set_threads(2)
+    case = make_case("v6", (2, 64, 4, 64), reset_rate=0)
+    denormals = torch.full((1 << 18,), 1e-40)
+    case.inputs["v"].zero_()
+    case.inputs["w"].fill_(-30)
+    case.inputs["state"].fill_(1e-40)
+    assert not case.run("cpp")["final_state"].any()
+    assert (denormals * 2).view(torch.int32).all()
+
+
+@pytest.mark.parametrize(("capability", "openmp"), [("AVX2", True), ("DEFAULT", False)])
+def test_other_builds_give_the_same_numbers(capability, openmp, monkeypatch):
+    if capability == "AVX2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this CPU has no AVX2")
+    cases = [make_case(name, (1, 71, 1, 45), dtype) for name in GENERATIONS for dtype in TOLERANCES]
+    expected = [case.run("cpp") for case in cases]
+    library = load_library(cpu_library.recipe(capability, openmp=openmp))
+    monkeypatch.setattr(cpu_library, "load", lambda: library)
+    for case, results in zip(cases, expected, strict=True):
+        assert_close(case.run("cpp"), results)
+
+
+@every_generation
+def test_opcheck(generation):
+    case = make_case(generation, (2, 35, 2, 8))
+    case = case.with_inputs(r=case.inputs["r"].bfloat16())
+    inputs = operator_inputs(case)
+    *_, checkpoints, feedback = native.forward(*inputs, case.resets, True)
+    torch.library.opcheck(native.backward, (inputs, case.resets, case.d_y, case.d_final_state, checkpoints, feedback))
+    torch.library.opcheck(native.forward, (*inputs, None, False))
+    for x in case.inputs.values():
+        x.requires_grad_()
+    torch.library.opcheck(native.forward, (*inputs, case.resets, True))
+
+
+def test_nothing_is_recorded_unless_a_gradient_is_needed(monkeypatch):
+    recorded = []
+    monkeypatch.setattr(abi, "call", lambda *arguments: recorded.append(sum(x.numel() for x in arguments[-1][2:])))
+    case = make_case("v7")
+    case.operator(**case.inputs, backend="cpp")
+    case.inputs["r"].requires_grad_()
+    with torch.no_grad():
+        case.operator(**case.inputs, backend="cpp")
+    assert recorded == [0, 0]
+
+
+def test_backward_without_a_record_is_an_error():
+    case = make_case("v7")
+    case.inputs["r"].requires_grad_()
+    y, *_ = native.forward(*operator_inputs(case), None, False)
+    with pytest.raises(RuntimeError, match="wkv_backward refused its arguments"):
+        y.sum().backward()

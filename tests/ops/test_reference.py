@@ -1,0 +1,41 @@
+"""The reference against closed forms, which share no code with it."""
+
+import math
+
+import pytest
+import torch
+
+from tests.ops.cases import GENERATIONS, assert_close, make_case
+
+SHAPE = (1, 7, 1, 3)
+
+
+def closed_form(r, k, v, w, state, resets, backend, u=None, a=None, b=None):
+    """Unrolled: the state is a sum of written outer products, each times the transitions that followed it."""
+    r, k, v, w = (x.expand(SHAPE)[0, :, 0] for x in (r, k, v, w))
+    if u is None:
+        rates = math.exp(-0.5) / (1 + torch.exp(-w))
+        transitions = torch.diag_embed(torch.exp(-rates)) + torch.einsum("ti,tj->tij", a[0, :, 0], b[0, :, 0])
+    else:
+        transitions = torch.diag_embed(torch.exp(-torch.exp(w)))
+    transitions = transitions * ~resets[0, :, None, None]
+    written = [state[0, 0], *torch.einsum("ti,tj->tij", v, k)]
+    identity = torch.eye(SHAPE[-1], dtype=torch.float64)
+    states = torch.stack(
+        [
+            sum(torch.linalg.multi_dot([written[s], identity, *transitions[s:t]]) for s in range(t + 1))
+            for t in range(len(written))
+        ]
+    )
+    if u is None:
+        y = torch.einsum("tij,tj->ti", states[1:], r)
+    else:
+        y = torch.einsum("tij,tj->ti", states[:-1], r * ~resets[0, :, None]) + v * (r * u * k).sum(-1, keepdim=True)
+    return y.view(SHAPE), states[None, -1:]
+
+
+@pytest.mark.parametrize("positions", [(), (0,), (3, 6)], ids=str)
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_reference_equals_the_closed_form(generation, positions):
+    case = make_case(generation, SHAPE, torch.float64).with_resets(*positions)
+    assert_close(case.run("reference"), case.run(None, closed_form))
