@@ -1,0 +1,79 @@
+"""Whether the data suits the model, and whether every key that is set has an effect."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import fields
+
+from infctx.data.split import Split
+from infctx.errors import UserError
+from infctx.options.data import DataOptions
+from infctx.tokenizer import MODEL_VOCAB_SIZES
+
+log = logging.getLogger(__name__)
+
+_KEYS_THAT_NEED_NO_BUILD = {"data_path", "source", "skip_datapath_setup", "dataloader_shuffle_training"}
+
+
+def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None) -> None:
+    if outside := split.first_id_outside(vocab_size):
+        row, token = outside
+        where = f"Row {row} of {split.name} holds the token id {token}"
+        if token < 0:
+            raise UserError(
+                f"{where}. Ids cannot be negative: to leave a token untrained, set its attention_mask to 0."
+            )
+        origin = f"the tokenizer {tokenizer!r}" if tokenizer else "another tokenizer"
+        raise UserError(
+            f"{where}, but the model's vocabulary has only {vocab_size} tokens.\nThe data was made with {origin}. "
+            "Build it with the model's own (data.tokenizer), or load a model that was made for this one."
+        )
+
+
+def warn_of_wrong_tokenizer(name: str, tokenizer_size: int, vocab_size: int | None) -> None:
+    if vocab_size is None or vocab_size in MODEL_VOCAB_SIZES.get(name, ()):
+        return
+    # A model may pad its vocabulary a little, or add a few tokens.
+    if not tokenizer_size <= vocab_size <= tokenizer_size * 1.01 + 256:
+        hint = "".join(f" (probably {other})" for other, sizes in MODEL_VOCAB_SIZES.items() if vocab_size in sizes)
+        log.warning(
+            f"The data's tokenizer, {name!r}, has {tokenizer_size} tokens, but the model's vocabulary has "
+            f"{vocab_size}. A trained model reads another tokenizer's ids as nonsense: build the data with "
+            f"data.tokenizer set to the model's own{hint}."
+        )
+
+
+def warn_of_neox_ids(train: Split, vocab_size: int | None) -> None:
+    """For data of unknown origin: ids that come close to neox's last and never pass it give that tokenizer away."""
+    neox_size = MODEL_VOCAB_SIZES["neox"].start
+    is_world_model = vocab_size is not None and vocab_size in MODEL_VOCAB_SIZES["world"]
+    if is_world_model and train.first_id_outside(neox_size - 300) and not train.first_id_outside(neox_size):
+        log.warning(
+            f"The token ids in {train.name} look like those of the neox tokenizer, but the model uses world. "
+            "If they are, the model reads them as nonsense: build the data again with data.tokenizer: world."
+        )
+
+
+def keys_for_building(options: DataOptions) -> list[str]:
+    """The keys that are set and that act only when the data is built."""
+    return _changed(options, {field.name for field in fields(options)} - _KEYS_THAT_NEED_NO_BUILD)
+
+
+def warn_of_idle_keys(options: DataOptions, tokenizer: str) -> None:
+    """For a build: keys that are set, but that this source or tokenizer gives nothing to do."""
+    idle = {}
+    if options.text_rechunk_size <= 0:
+        idle["text_rechunk_force"] = f"text_rechunk_size is {options.text_rechunk_size}"
+    elif options.chunk_size is None:
+        idle["text_rechunk_size"] = "nothing is rechunked unless text_rechunk_force is true"
+    if options.source == "text":
+        idle["disable_prompt_completion_mask"] = "a text file has no prompts"
+    if tokenizer != "world":
+        idle["world_add_endoftext_token"] = f"the tokenizer is {tokenizer!r}"
+    for key in _changed(options, idle):
+        log.warning(f"data.{key} has no effect: {idle[key]}.")
+
+
+def _changed(options: DataOptions, keys: Iterable[str]) -> list[str]:
+    return [
+        field.name for field in fields(options) if field.name in keys and getattr(options, field.name) != field.default
+    ]

@@ -1,0 +1,107 @@
+"""The folder at data_path: one process in it at a time, replaced only whole, and never at the cost of other files."""
+
+import errno
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
+from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out, with a lock that the system releases if this one is killed."""
+    lock = FileLock(_beside(folder, "lock"))
+    try:
+        try:
+            lock.acquire(timeout=5)
+        except Timeout:
+            log.info(f"Waiting for another process that is preparing {folder}.")
+            lock.acquire()
+    except OSError as error:
+        # Data in a read-only place can still be used, and a build there fails by itself.
+        if error.errno not in _READ_ONLY:
+            raise
+    try:
+        if lock.is_locked:
+            _tidy_up(folder)
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `folder` if the block succeeds. Needs the lock."""
+    _check_replaceable(folder)
+    new = _beside(folder, "new")
+    try:
+        new.mkdir()
+        yield new
+        _flush(new)
+        _check_replaceable(folder)  # Again, since a build can take hours.
+        if folder.exists():
+            folder.rename(_beside(folder, "old"))
+        new.rename(folder)
+    finally:
+        _tidy_up(folder)
+
+
+def update_manifest(folder: Path, manifest: Manifest) -> None:
+    """For changes that only save time, so a folder that cannot be written is left alone. Needs the lock."""
+    with suppress(OSError):
+        draft = _beside(folder, "manifest")
+        manifest.write(draft)
+        draft.replace(folder / MANIFEST_FILE)
+
+
+def _check_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise UserError(
+            f"data.data_path ({folder}) is a file. Name a new folder; your own data goes in source_data_dir."
+        )
+    manifest = read_manifest(folder)
+    others = sorted(file_sizes(folder).keys() - manifest.files.keys() if manifest else os.listdir(folder))
+    if others:
+        raise UserError(
+            f"The data must be built, but data.data_path ({folder}) holds files that infctx did not write, "
+            f"such as {others[0]}.\nA build replaces the whole folder: name a new one, or move those files out."
+        )
+    if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
+        raise UserError(
+            f"data.data_path ({folder}) is a mount point or the working directory, which a build cannot replace. "
+            f"Name a folder inside it, such as {folder / 'datapath'}."
+        )
+
+
+def _tidy_up(folder: Path) -> None:
+    """Removes what a build left, and puts the old data back if the build stopped between its two renames."""
+    old = _beside(folder, "old")
+    if old.exists() and not folder.exists():
+        old.rename(folder)
+    for leftover in (old, _beside(folder, "new")):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    """Otherwise a power cut could keep the rename and lose the content."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _beside(folder: Path, purpose: str) -> Path:
+    return folder.parent / f".{folder.name}.infctx-{purpose}"

@@ -1,0 +1,58 @@
+"""The record that marks a data set as built by infctx, and says from what."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from infctx.errors import UserError
+
+MANIFEST_FILE = "infctx_manifest.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    tokenizer: str
+    tokenizer_vocab_size: int
+    account: str
+    """What became of the source's rows, as a phrase."""
+    rows_dropped: int
+    source_hashes: dict[str, str]
+    """Content hashes by path, size and time, which spare reading an unchanged source again."""
+    files: dict[str, int]
+    """The size of each file of the data set: all that a rebuild may delete."""
+
+    def write(self, file: Path) -> None:
+        file.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2), encoding="utf-8")
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """The size of everything below `folder` but the manifest and plain subfolders, by relative path."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    sizes = {file.relative_to(folder).as_posix(): file.lstat().st_size for file in files}
+    sizes.pop(MANIFEST_FILE, None)
+    return sizes
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """The manifest of the data set in `folder`, if it has one, after checking that it still describes the files."""
+    file = folder / MANIFEST_FILE
+    if not file.is_file():
+        return None
+    remedy = f"Delete the folder to build it again, or only {MANIFEST_FILE} to use the data as it is."
+    try:
+        fields = json.loads(file.read_bytes())
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise UserError(
+                f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
+                f"only version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
+            )
+        manifest = Manifest(**fields)
+        sizes = {folder / name: size for name, size in manifest.files.items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is damaged ({error}).\n{remedy}") from error
+    for path, size in sizes.items():
+        if not path.is_file() or path.stat().st_size != size:
+            raise UserError(f"{path} was changed or removed after the data set in data.data_path was built.\n{remedy}")
+    return manifest

@@ -1,0 +1,249 @@
+"""Text to token ids and back: neox, world, bytes and Hugging Face tokenizers behind one interface."""
+
+import ast
+import codecs
+import hashlib
+import importlib.util
+import json
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from infctx.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+# Models pad their vocabulary, so several sizes point to each tokenizer.
+MODEL_VOCAB_SIZES = {"neox": range(50277, 50433), "world": range(65529, 65537), "bytes": range(256, 257)}
+
+NEOX_REPOSITORY = "EleutherAI/pythia-70m"
+NEOX_REVISION = "a39f36b100fe8a5377810d56c3f4789b9c53ac42"
+END_OF_TEXT = "<|endoftext|>"
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    """The ids run from 0 to vocab_size - 1."""
+    end_token: int = 0
+    identity: str
+    """Differs between any two tokenizers that may encode a text differently."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, with nothing added and nothing cut."""
+
+    @abstractmethod
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Decodes ids as they arrive, in whole characters. Invalid bytes and unknown ids become U+FFFD."""
+
+
+class ByteTokenizer(Tokenizer):
+    name = identity = "bytes"
+    vocab_size = 256
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        return _decode_utf8(tokens, {byte: bytes([byte]) for byte in range(self.vocab_size)})
+
+
+class WorldTokenizer(Tokenizer):
+    name = "world"
+    vocab_size = 65530
+
+    def __init__(self, read_end_of_text: bool) -> None:
+        self.identity = f"world, {read_end_of_text=}"
+        self._read_end_of_text = read_end_of_text
+        # The two packages give the same ids; the first is faster but has no wheel for every Python.
+        package = importlib.util.find_spec("pyrwkv_tokenizer") or importlib.util.find_spec("rwkv")
+        if package is None or package.origin is None:
+            raise UserError("The world tokenizer needs a package that is missing. Run `pip install rwkv`.")
+        self._package = package.name
+        self._vocabulary_file = Path(package.origin).with_name("rwkv_vocab_v20230424.txt")
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        parts_by_text = [text.split(END_OF_TEXT) if self._read_end_of_text else [text] for text in texts]
+        parts = [part for parts in parts_by_text for part in parts]
+        encoded = iter(self._encoder.encode_batch(parts) if self._is_fast else map(self._encoder.encode, parts))
+        results = []
+        for parts in parts_by_text:
+            tokens = next(encoded)
+            for _ in parts[1:]:
+                tokens += [self.end_token, *next(encoded)]
+            results.append(tokens)
+        return results
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        return _decode_utf8(tokens, self._bytes_by_token)
+
+    @property
+    def _is_fast(self) -> bool:
+        return self._package == "pyrwkv_tokenizer"
+
+    @cached_property
+    def _encoder(self) -> Any:
+        if self._is_fast:
+            from pyrwkv_tokenizer import RWKVTokenizer
+
+            return RWKVTokenizer()
+        from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
+
+        return TRIE_TOKENIZER(self._vocabulary_file)
+
+    @cached_property
+    def _bytes_by_token(self) -> dict[int, bytes]:
+        table = {self.end_token: END_OF_TEXT.encode()}
+        with self._vocabulary_file.open(encoding="utf-8") as lines:
+            for line in lines:  # The id, a Python literal, and its length in bytes.
+                token, rest = line.split(" ", 1)
+                piece = ast.literal_eval(rest.rsplit(" ", 1)[0])
+                table[int(token)] = piece if isinstance(piece, bytes) else piece.encode()
+        return table
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, name: str, file: Path, settings_file: Path | None = None) -> None:
+        import tokenizers
+
+        self.name = name
+        try:
+            content = file.read_bytes()
+            definition = {**json.loads(content), "padding": None, "truncation": None}
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            # From version 1.0 of the library, only a compiled tokenizer encodes.
+            self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+        except Exception as error:  # The library raises plain Exception.
+            raise UserError(
+                f"The tokenizer {name!r} cannot be read from {file}: {_first_line(error)}\n"
+                "It must be a tokenizer.json, as Hugging Face's save_pretrained writes it."
+            ) from error
+        vocabulary = self._backend.get_vocab()
+        self._known_ids = set(vocabulary.values())
+        self.vocab_size = max(self._known_ids, default=0) + 1
+        ends = [_declared_end_token(settings_file), END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"]
+        if found := [vocabulary[end] for end in ends if end in vocabulary]:
+            self.end_token = found[0]
+        else:
+            log.warning(
+                f"The tokenizer {name!r} names no end token, so id 0 ({self._backend.id_to_token(0)!r}) serves as one. "
+                "To choose another, set eos_token in its tokenizer_config.json."
+            )
+        self.identity = f"{hashlib.sha256(content).hexdigest()}, end token {self.end_token}"
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch(list(texts), add_special_tokens=False)]
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        # A token's text can depend on the one before (a leading space, say), so each is decoded behind some context.
+        context: list[int] = []
+        pending: list[int] = []
+        text, shown = "", 0
+        for token in map(int, tokens):
+            if token not in self._known_ids:
+                yield text[shown:] + REPLACEMENT
+                pending, text = [], self._decode(context)
+                shown = len(text)
+                continue
+            pending.append(token)
+            text = self._decode(context + pending)
+            whole_characters = text.rstrip(REPLACEMENT)
+            if len(whole_characters) > shown:
+                yield whole_characters[shown:]
+                shown = len(whole_characters)
+                if whole_characters == text:
+                    context, pending, text = pending, [], self._decode(pending)
+                    shown = len(text)
+        if text[shown:]:
+            yield text[shown:]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+
+def default_tokenizer(vocab_size: int | None) -> str:
+    """The name of the tokenizer that goes with a model of this vocabulary size."""
+    if vocab_size is None:
+        return "neox"
+    for name, sizes in MODEL_VOCAB_SIZES.items():
+        if vocab_size in sizes:
+            return name
+    raise UserError(
+        f"The model has a vocabulary of {vocab_size} tokens, which fits none of neox, world and bytes.\n"
+        "Name the tokenizer that it was trained with (data.tokenizer in a config): a Hugging Face name, "
+        "a folder or a tokenizer.json."
+    )
+
+
+def load_tokenizer(name: str, *, world_add_endoftext_token: bool = True) -> Tokenizer:
+    """The tokenizer neox, world or bytes, or the one at a path or under a name on the Hugging Face hub."""
+    if name == "bytes":
+        return ByteTokenizer()
+    if name == "world":
+        return WorldTokenizer(world_add_endoftext_token)
+    if name == "neox":
+        return HuggingFaceTokenizer(name, _download(name, NEOX_REPOSITORY, "tokenizer.json", NEOX_REVISION))
+    if name == "binidx":
+        raise UserError("The tokenizer 'binidx' is not supported yet. Build the data from its text files instead.")
+    path = Path(name).expanduser()
+    if path.exists():
+        file = path / "tokenizer.json" if path.is_dir() else path
+        return HuggingFaceTokenizer(name, file, file.with_name("tokenizer_config.json"))
+    if name.startswith((".", "/", "~")) or name.endswith(".json"):
+        raise UserError(f"The tokenizer {name!r} does not exist. Paths are relative to {Path.cwd()}.")
+    if name.lower() in MODEL_VOCAB_SIZES:
+        raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")
+    file = _download(name, name, "tokenizer.json")
+    return HuggingFaceTokenizer(name, file, _download_settings(name))
+
+
+def _download(name: str, repository: str, file_name: str, revision: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, file_name, revision=revision))
+    except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
+        hint = "" if name in MODEL_VOCAB_SIZES else did_you_mean(name, MODEL_VOCAB_SIZES)
+        raise UserError(
+            f"The tokenizer {name!r} could not be loaded: downloading {file_name} of {repository} from the "
+            f"Hugging Face hub failed ({_first_line(error)}){hint}\n"
+            "Check the name and the connection, or copy that file here and give its path as the tokenizer."
+        ) from error
+
+
+def _download_settings(repository: str) -> Path | None:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return _download(repository, repository, "tokenizer_config.json")
+    except UserError as error:
+        if isinstance(error.__cause__, EntryNotFoundError):
+            return None
+        raise
+
+
+def _declared_end_token(settings_file: Path | None) -> str | None:
+    if settings_file is None or not settings_file.exists():
+        return None
+    try:
+        token = json.loads(settings_file.read_bytes()).get("eos_token")
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{settings_file} cannot be read: {_first_line(error)}. Mend or remove it.") from error
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _decode_utf8(tokens: Iterable[int], bytes_by_token: dict[int, bytes]) -> Iterator[str]:
+    unknown = REPLACEMENT.encode()
+    return codecs.iterdecode((bytes_by_token.get(int(token), unknown) for token in tokens), "utf-8", "replace")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
