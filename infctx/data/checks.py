@@ -74,6 +74,4 @@ def warn_of_idle_keys(options: DataOptions, tokenizer: str) -> None:
 
 
 def _changed(options: DataOptions, keys: Iterable[str]) -> list[str]:
-    return [
-        field.name for field in fields(options) if field.name in keys and getattr(options, field.name) != field.default
-    ]
+    return sorted(key for key in keys if getattr(options, key) != getattr(DataOptions, key))

@@ -1,0 +1,82 @@
+from dataclasses import fields
+
+import pyarrow as pa
+import pytest
+
+from infctx.data.checks import warn_of_neox_ids, warn_of_wrong_tokenizer
+from infctx.data.split import Split
+from infctx.errors import UserError
+from infctx.options.data import NOT_YET_SUPPORTED, DataOptions
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"data_path": None}, "data.data_path is not set"),
+        ({"data_path": "s3://bucket/data"}, "remote storage is not supported yet"),
+        ({"min_token_size": 9, "max_token_size": 8}, r"min_token_size \(9\) is above"),
+        ({"text_rechunk_size": 1}, "text_rechunk_size is 1"),
+        ({"test_split": 1.5}, "test_split is 1.5"),
+        ({"test_split": float("nan")}, "test_split is nan"),
+        ({"test_split": True}, "test_split is True"),
+    ],
+)
+def test_every_group_of_options_is_validated(keys, message):
+    with pytest.raises(UserError, match=message):
+        DataOptions(**{"data_path": "x", **keys})
+
+
+def test_no_key_is_both_supported_and_not():
+    assert not {field.name for field in fields(DataOptions)} & NOT_YET_SUPPORTED.keys()
+
+
+def test_an_id_beyond_the_vocabulary_names_the_tokenizer(project):
+    project.write_texts("Hello", "Hello")
+    with pytest.raises(UserError, match=r"Row 0 of the train split .* id 33155, (?s:.*)the tokenizer 'world'"):
+        project.prepare(256, tokenizer="world")
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "vocab_size", "warns"),
+    [
+        ("neox", 50277, 65536, True),
+        ("world", 65530, 50277, True),
+        ("own", 20000, 65536, True),
+        ("neox", 50277, 50432, False),
+        ("world", 65530, 65529, False),
+        ("own", 20000, 20096, False),
+        ("neox", 50277, None, False),
+    ],
+)
+def test_a_tokenizer_that_is_not_the_models(caplog, name, size, vocab_size, warns):
+    warn_of_wrong_tokenizer(name, size, vocab_size)
+    assert bool(caplog.messages) == warns
+
+
+@pytest.mark.parametrize("keys", [{}, {"source": None}], ids=["building", "reading"])
+def test_prepare_warns_of_the_wrong_tokenizer(project, caplog, keys):
+    project.write_texts("a", "b")
+    project.prepare()
+    project.prepare(65536, **keys)
+    assert caplog.text.count("the model's own (probably world)") == 1
+
+
+@pytest.mark.parametrize(("largest", "warns"), [(255, False), (50200, True), (61000, False)])
+def test_foreign_neox_data_on_a_world_model(caplog, largest, warns):
+    warn_of_neox_ids(Split(pa.table({"input_ids": [[1, largest]], "attention_mask": [[1, 1]]})), 65536)
+    assert bool(caplog.messages) == warns
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"text_rechunk_size": 64},
+        {"text_rechunk_force": True, "text_rechunk_size": 0},
+        {"world_add_endoftext_token": False},
+        {"disable_prompt_completion_mask": True, "source": "text"},
+    ],
+    ids=str,
+)
+def test_a_key_with_nothing_to_do_warns(project, caplog, keys):
+    project.prepare(source_data_dir=str(project.write_texts("a", "b")), **keys)
+    assert f"data.{next(iter(keys))} has no effect" in caplog.text

@@ -1,0 +1,255 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from datasets import Dataset, DatasetDict, load_from_disk
+
+from infctx.data import fingerprint, folder
+from infctx.data.manifest import MANIFEST_FILE
+from infctx.errors import UserError
+
+NO_SOURCE = {"source": None, "source_data_dir": None, "tokenizer": None}
+
+
+def snapshot(root):
+    return {path: (path.read_bytes(), path.stat().st_ino) for path in root.rglob("*") if path.is_file()}
+
+
+def save_like_the_original(project, **splits):
+    def dataset(rows):
+        zeros, ones = ([[value] * len(row) for row in rows] for value in (0, 1))
+        return Dataset.from_dict({"input_ids": rows, "token_type_ids": zeros, "attention_mask": ones})
+
+    shards = {name: min(2, len(rows)) for name, rows in splits.items()}
+    DatasetDict({name: dataset(rows) for name, rows in splits.items()}).save_to_disk(
+        project.data_path, num_shards=shards
+    )
+
+
+def start_prepare(project, before=""):
+    script = (
+        "import logging, os, pathlib; logging.basicConfig(level='INFO')\n"
+        "from infctx.data.prepare import prepare; from infctx.options.data import DataOptions\n"
+        f"{before}\nprint(prepare(DataOptions(**{project.keys()!a}), None).fingerprint)"
+    )
+    return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.fixture
+def built(project, caplog):
+    project.write_texts("aa", "bb", "cc")
+    data = project.prepare()
+    caplog.clear()
+    return data
+
+
+def test_the_datasets_library_opens_what_is_saved(project, built):
+    saved = load_from_disk(project.data_path)
+    assert saved["train"].to_dict() == {"input_ids": [[97, 97, 0], [98, 98, 0]], "attention_mask": [[1, 1, 1]] * 2}
+    assert saved["test"].to_dict() == {"input_ids": [[99, 99, 0]], "attention_mask": [[1, 1, 1]]}
+    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 1
+
+
+def test_the_tokenizer_follows_the_model(project):
+    project.write_texts("a", "b")
+    assert [project.prepare(size, tokenizer=None).tokenizer for size in (256, 65536)] == ["bytes", "world"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"tokenizer": "world"}, {"add_end_token": False}, {"test_split": 2}, {"text_rechunk_force": True}],
+    ids=str,
+)
+def test_a_setting_that_matters_rebuilds(project, built, caplog, keys):
+    assert project.prepare(**keys).fingerprint != built.fingerprint
+    assert "Building" in caplog.text
+
+
+@pytest.mark.parametrize("keys", [{}, {"dataloader_shuffle_training": False}, {"text_rechunk_size": 64}], ids=str)
+def test_other_settings_reuse(project, built, keys):
+    before = snapshot(project.data_path / "train")
+    assert project.prepare(**keys).fingerprint == built.fingerprint
+    assert snapshot(project.data_path / "train") == before
+
+
+def test_moved_sources_reuse(project, built, caplog):
+    moved = shutil.move(project.source, project.root / "moved")
+    assert project.prepare(source_data_dir=str(moved)).fingerprint == built.fingerprint
+    assert "up to date" in caplog.text
+
+
+def test_an_edit_that_keeps_size_and_time_rebuilds(project, built):
+    status = (project.source / "rows.jsonl").stat()
+    os.utime(project.write_texts("aa", "XX", "cc"), ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert project.shown() == ["aa$", "XX$", "cc$"]
+    assert project.show(built.train) == ["aa$", "bb$"], "a run in progress keeps its data"
+
+
+def test_a_file_is_hashed_again_only_while_its_time_is_too_recent_to_trust(project, built, monkeypatch):
+    hashed, hash_file = [], fingerprint._hash_file
+    monkeypatch.setattr(fingerprint, "_hash_file", lambda file: hashed.append(file) or hash_file(file))
+    for settled_after, hashes in [(10**12, 3), (0, 1)]:
+        monkeypatch.setattr(fingerprint, "_SETTLED_AFTER_NS", settled_after)
+        (project.source / "rows.jsonl").touch()
+        hashed.clear()
+        for _ in range(3):
+            project.prepare()
+        assert len(hashed) == hashes
+
+
+@pytest.mark.parametrize("keys", [{"skip_datapath_setup": True}, {"source": None}], ids=str)
+def test_without_building_the_saved_data_is_used_as_it_is(project, built, caplog, keys):
+    shutil.rmtree(project.source)
+    data = project.prepare(**keys, max_token_size=2)
+    assert (data.fingerprint, data.tokenizer, len(data.train)) == (built.fingerprint, "bytes", 2)
+    assert "no effect on it: max_token_size, source_data_dir, tokenizer" in caplog.text
+
+
+@pytest.mark.parametrize("data_path", ["datapath", "missing/datapath"])
+@pytest.mark.parametrize(("key", "value"), [("skip_datapath_setup", True), ("source", None)])
+def test_without_building_there_must_be_data(project, key, value, data_path):
+    with pytest.raises(UserError, match=f"holds no data set, and none is built because data.{key} is"):
+        project.prepare(**{key: value}, data_path=str(project.root / data_path))
+    assert not (project.root / "missing").exists()
+
+
+def test_a_failed_build_leaves_the_old_data(project, built):
+    before = snapshot(project.data_path)
+    with pytest.raises(UserError):
+        project.prepare(min_token_size=99)
+    assert snapshot(project.data_path) == before
+    assert not list(project.root.glob(".*-new"))
+
+
+@pytest.mark.parametrize("moved", ["datapath", ".datapath.infctx-new"], ids=["before the swap", "within the swap"])
+def test_a_killed_build_leaves_the_old_data_and_no_lock(project, built, moved):
+    project.write_texts("new", "rows")
+    die = (
+        "rename = pathlib.Path.rename\n"
+        f"pathlib.Path.rename = lambda a, b: os.kill(os.getpid(), 9) if a.name == {moved!r} else rename(a, b)"
+    )
+    process = start_prepare(project, die)
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert project.shown(skip_datapath_setup=True) == ["aa$", "bb$", "cc$"]
+    assert project.shown() == ["new$", "rows$"]
+
+
+def test_processes_that_start_together_build_once(project):
+    project.write_texts(*(f"row {n}" for n in range(10_000)))
+    results = [process.communicate() for process in [start_prepare(project) for _ in range(3)]]
+    assert {out.strip() for out, _ in results} == {project.prepare().fingerprint}
+    assert sum("Building" in errors for _, errors in results) == 1
+
+
+def test_data_in_a_read_only_place_is_used_without_a_lock(project, built, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(folder.FileLock, "acquire", refuse)
+    assert project.prepare().fingerprint == built.fingerprint
+
+
+def test_a_linked_data_path_stays_a_link(project, built):
+    link = project.root / "link"
+    link.symlink_to(project.data_path)
+    project.prepare(data_path=str(link), test_split=2)
+    assert link.is_symlink()
+    assert len(project.prepare(**NO_SOURCE).test) == 2
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "train/notes.txt"])
+def test_a_users_file_beside_the_data_blocks_a_rebuild_but_not_reuse(project, built, name):
+    (project.data_path / name).write_text("mine")
+    project.prepare()
+    before = snapshot(project.data_path)
+    with pytest.raises(UserError, match=f"did not write, such as {name}"):
+        project.prepare(test_split=2)
+    assert snapshot(project.data_path) == before
+
+
+@pytest.mark.parametrize(
+    ("data_path", "message"),
+    [("source", "did not write"), ("source/rows.jsonl", "is a file"), ("source/rows.jsonl/x", "could not be prepared")],
+)
+def test_the_source_is_never_overwritten(project, data_path, message):
+    file = project.write_texts("a", "b")
+    before = file.read_bytes()
+    with pytest.raises(UserError, match=message):
+        project.prepare(data_path=str(project.root / data_path))
+    assert file.read_bytes() == before
+
+
+def test_an_empty_folder_is_filled_unless_it_is_the_working_directory(project, monkeypatch):
+    project.write_texts("a", "b")
+    project.data_path.mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir(project.data_path)
+        with pytest.raises(UserError, match="working directory"):
+            project.prepare()
+    assert project.shown() == ["a$", "b$"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (MANIFEST_FILE, '{"format_version": 2}', "format version 2.*Upgrade"),
+        (MANIFEST_FILE, "{", "is damaged"),
+        ("train/data-00000-of-00001.arrow", "", "was changed or removed"),
+    ],
+)
+def test_data_that_the_manifest_does_not_vouch_for_is_refused_and_kept(project, built, name, content, message):
+    (project.data_path / name).write_text(content)
+    before = snapshot(project.data_path)
+    with pytest.raises(UserError, match=message):
+        project.prepare()
+    assert snapshot(project.data_path) == before
+
+
+@pytest.mark.parametrize("keys", [NO_SOURCE, {}, {"source": "teven/enwiki_100k"}], ids=["null", "json", "hub"])
+def test_the_originals_data_is_used_as_it_is(project, caplog, keys):
+    project.write_texts("other", "rows")
+    save_like_the_original(project, train=[[97, 98], [99], [100, 101]], test=[[102, 103]])
+    before = snapshot(project.data_path)
+    data = project.prepare(256, **keys)
+    assert (project.show(data.train), project.show(data.test)) == (["ab", "de"], ["fg"])
+    assert (data.fingerprint, data.tokenizer) == (None, None)
+    assert "was not built by infctx" in caplog.text
+    assert snapshot(project.data_path) == before
+
+
+def test_foreign_data_may_lack_a_test_split(project):
+    save_like_the_original(project, train=[[1, 2]])
+    test = project.prepare(**NO_SOURCE).test
+    assert (len(test), test.tokens, test.targets, test.lengths.tolist()) == (0, 0, 0, [])
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        ({"train": [[1, 2], [3, 4], [5, 256]]}, "Row 2 of the train split .* id 256, .* only 256 tokens"),
+        ({"train": [[1, 2]], "test": [[1, 2], [-100, 3]]}, "Row 1 of the test split .* id -100"),
+        ({"train": [[1], [2]]}, "Nothing in the train split .* can be trained"),
+        ({"test": [[1, 2]]}, r"has the splits \['test'\]"),
+    ],
+)
+def test_unusable_foreign_data(project, splits, message):
+    save_like_the_original(project, **splits)
+    with pytest.raises(UserError, match=message):
+        project.prepare(256, **NO_SOURCE)
+
+
+def test_foreign_data_in_another_form(project):
+    DatasetDict(train=Dataset.from_dict({"text": ["a"]})).save_to_disk(project.data_path)
+    with pytest.raises(UserError, match="the column 'input_ids' is missing"):
+        project.prepare(**NO_SOURCE)
+    with pytest.raises(UserError, match="holds a single split"):
+        project.prepare(**NO_SOURCE, data_path=str(project.data_path / "train"))
+    os.truncate(next(project.data_path.glob("train/*.arrow")), 100)
+    with pytest.raises(UserError, match="is damaged"):
+        project.prepare(**NO_SOURCE)

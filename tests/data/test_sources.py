@@ -1,0 +1,91 @@
+import pytest
+
+from infctx.errors import UserError
+
+WHOLE_FILES = {"source": "text", "text_rechunk_size": 0}
+
+
+def test_a_text_file_is_one_document_with_its_line_breaks(project):
+    project.write("b.txt", "one\n\n\ntwo\n")
+    project.write("a/deep.TXT", "x")
+    assert project.shown(**WHOLE_FILES) == ["x$", "one\n\n\ntwo\n$"]
+
+
+def test_sample_by_line(project, caplog):
+    project.write("a.txt", "one\n\n two\n")
+    assert project.shown(**WHOLE_FILES, source_dataset_params={"sample_by": "line"}) == ["one$", " two$"]
+    assert "dropped 1 rows whose text is empty" in caplog.text
+
+
+def test_delimiter(project):
+    project.write("a.csv", "prompt;completion\na;b,c\nd;e\n")
+    assert project.shown(source="csv", source_dataset_params={"delimiter": ";"}) == ["_b,c$", "_e$"]
+
+
+def test_stray_files_are_skipped_and_the_visible_ones_named(project, caplog):
+    for name in ["a.txt", "b.txt", ".DS_Store", "._a.txt", ".git/x.txt", "__MACOSX/a.txt", "README.md", "c.png"]:
+        project.write(name, name)
+    assert project.shown(**WHOLE_FILES) == ["a.txt$", "b.txt$"]
+    assert ": README.md, c.png. " in caplog.text
+
+
+def test_data_files_picks_by_pattern(project):
+    for name in ["a.py", "b.txt", "lib/c.py", ".venv/d.py"]:
+        project.write(name, name)
+    assert project.shown(**WHOLE_FILES, source_dataset_params={"data_files": "**/*.py"}) == ["a.py$", "lib/c.py$"]
+
+
+def test_a_single_file_may_have_any_name(project):
+    file = project.write("corpus", "abcde")
+    assert project.shown(source="text", source_data_dir=str(file), text_rechunk_size=3) == ["abc", "de$"]
+
+
+def test_linked_folders_are_followed_once(project):
+    project.write("a.txt", "a")
+    (project.root / "elsewhere").mkdir()
+    (project.root / "elsewhere/b.txt").write_text("b")
+    (project.source / "link").symlink_to(project.root / "elsewhere")
+    (project.source / "loop").symlink_to(project.source)
+    assert project.shown(**WHOLE_FILES) == ["a$", "b$"]
+
+
+def test_a_broken_link_is_an_error(project):
+    project.write("a.txt", "a")
+    (project.source / "b.txt").symlink_to("gone")
+    with pytest.raises(UserError, match=r"No such file.*b\.txt"):
+        project.prepare(**WHOLE_FILES)
+
+
+def test_a_file_name_does_not_decide_the_split(project, caplog):
+    project.write("test.txt", "a")
+    project.write("train.txt", "b")
+    assert project.show(project.prepare(**WHOLE_FILES).train) == ["a$"]
+    assert "Trained on like every other file: test.txt" in caplog.text
+
+
+def test_a_data_path_inside_the_source_folder_is_not_read_as_source(project):
+    project.write_texts("a", "b")
+    inside = str(project.source / "built")
+    assert project.prepare(data_path=inside).fingerprint == project.prepare(data_path=inside).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"source": "teven/enwiki_100k"}, "'teven/enwiki_100k', which is not supported yet"),
+        ({"source": "jsonl"}, "Did you mean 'json'"),
+        ({"source_data_dir": None}, "source_data_dir is not set"),
+        ({"source_data_dir": "nowhere"}, "'nowhere', which does not exist"),
+        ({"source": "csv"}, r"no files that end in \.csv; it holds rows\.jsonl"),
+        ({"source_dataset_params": {"sample_by": "line"}}, "'sample_by', but source: json takes only"),
+        ({"source_dataset_params": {"data_files": {"test": "a"}}}, "data_files is {'test': 'a'}"),
+        ({"source": "text", "source_dataset_params": {"sampleby": "line"}}, "Did you mean 'sample_by'"),
+        ({"source": "text", "source_dataset_params": {"sample_by": "word"}}, "sample_by is 'word'"),
+        ({"source": "csv", "source_dataset_params": {"delimiter": "\\t"}}, "one character"),
+    ],
+)
+def test_mistakes(project, keys, message):
+    project.write_texts("a", "b")
+    with pytest.raises(UserError, match=message):
+        project.prepare(**keys)
+    assert not project.data_path.exists()
