@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-CHECKPOINT_INTERVAL = 32
+CHECKPOINT_INTERVAL = 64
 
 _OK, _OUT_OF_MEMORY = 0, 2
 _SIZES = ("version", "batch", "length", "heads", "head_size", "element_size", "constant_decay", "threads")
@@ -33,10 +33,11 @@ def call(
     resets: Tensor | None,
     results: Sequence[Tensor | None],
 ) -> None:
-    """Every tensor is dense. `inputs` and `gradients` follow `_Tensors`, and `results` the last fields of `_Call`."""
+    """`inputs` and `gradients` follow `_Tensors`, and `results` the last fields of `_Call`. All three are dense."""
     r, _, _, w, u, *_ = inputs
     assert r is not None
     assert w is not None
+    resets = None if resets is None else resets.contiguous()
     arguments = _Call(
         7 if u is None else 6,
         *r.shape,

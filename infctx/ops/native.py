@@ -3,11 +3,12 @@
 One pair of operators serves both generations: WKV6 passes `u`, and WKV7 passes `a` and `b`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from infctx.ops import abi, cpu_library
 
@@ -26,12 +27,14 @@ def wkv7(
 
 def _run(inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tensor, Tensor]:
     record = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    y, final_state, _, _ = forward(*inputs, None if resets is None else resets.contiguous(), record)
+    # Generation goes round the dispatcher, which costs more than one token's arithmetic.
+    plain = not torch.compiler.is_compiling() and all(x is None or type(x) in (Tensor, Parameter) for x in inputs)
+    run: Callable[..., tuple[Tensor, ...]] = _forward if plain and not record else forward
+    y, final_state, _, _ = run(*inputs, resets, record)
     return y, final_state
 
 
-@torch.library.custom_op("infctx::wkv_forward", mutates_args=(), device_types="cpu")
-def forward(
+def _forward(
     r: Tensor,
     k: Tensor,
     v: Tensor,
@@ -48,6 +51,9 @@ def forward(
     inputs = _dense((r, k, v, w, u, a, b, state), state.dtype)
     abi.call(cpu_library.load(), "wkv_forward", inputs, (), resets, results)
     return y.to(r.dtype), final_state, checkpoints, feedback
+
+
+forward = torch.library.custom_op("infctx::wkv_forward", _forward, mutates_args=(), device_types="cpu")
 
 
 @torch.library.custom_op("infctx::wkv_backward", mutates_args=(), device_types="cpu")

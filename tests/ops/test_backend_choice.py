@@ -64,7 +64,7 @@ def test_failed_build_names_its_log(monkeypatch, caplog):
 @pytest.mark.usefixtures("_fresh_process")
 def test_compiler_without_openmp_still_builds(monkeypatch, tmp_path, caplog):
     compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec c++ "$@"\n')
+    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec c++ "$@" -O0\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     assert_matches_reference(make_case("v7"), "cpp")

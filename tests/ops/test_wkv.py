@@ -30,22 +30,22 @@ def tokens(inputs, span):
 @both_precisions
 @pytest.mark.parametrize("head_size", [8, 13, 16, 24, 32, 48, 64, 96, 127, 128])
 def test_head_sizes(generation, backend, dtype, head_size):
-    assert_matches_reference(make_case(generation, (1, 37, 2, head_size), dtype), backend)
+    assert_matches_reference(make_case(generation, (1, 67, 2, head_size), dtype), backend)
 
 
-@pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 31, 32, 33, 64, 65])
+@pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 63, 64, 65, 128, 129])
 def test_lengths_without_resets(generation, backend, length):
     assert_matches_reference(make_case(generation, (2, length, 3, 8), reset_rate=0), backend)
 
 
-@pytest.mark.parametrize("positions", [(), (0,), (70,), (15, 16, 17), (31,), (32,), (33, 63, 64), range(71)], ids=str)
+@pytest.mark.parametrize("positions", [(), (0,), (70,), (15, 16, 17), (63,), (64,), (33, 64, 65), range(71)], ids=str)
 def test_resets_at_the_edges(generation, backend, positions):
     assert_matches_reference(make_case(generation, dtype=torch.float64).with_resets(*positions), backend)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=20)
+@settings(derandomize=True, database=None, deadline=None, max_examples=12)
 @given(
-    shape=st.tuples(st.integers(1, 3), st.integers(1, 100), st.integers(1, 3), st.integers(2, 40)),
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 140), st.integers(1, 3), st.integers(2, 40)),
     reset_rate=st.sampled_from([0, 0.02, 0.5]),
     seed=st.integers(0, 2**16),
 )

@@ -1,7 +1,7 @@
 // The gradients that are sums over the value axis: those of r, k, w, u, a and b.
 //
 // Once both sweeps have recorded their checkpoints and feedback, every element of the state evolves alone, and every
-// chunk too. So a task takes one chunk of one head, and replays it tile by tile in registers: the state forward,
+// chunk too. So each chunk of each head is replayed by itself, tile by tile in registers: the state forward,
 // then its gradient backward. Vectors run along the key axis here, so again nothing is summed across lanes.
 #pragma once
 
@@ -30,55 +30,60 @@ class KeyGradients {
     struct Values {
         Vec v, dy, feedback, d_feedback;
     };
+    // The same fields as offsets from one lane of `v`, so that a tile reaches all its scalars through one register.
+    enum { kV = 0, kDy = kLanes, kFeedback = 2 * kLanes, kDFeedback = 3 * kLanes, kValuesStride = 4 * kLanes };
+
+    // One chunk of one head.
+    struct Piece {
+        int64_t index;  // in [B, chunks, H]
+        int64_t sample, head, start, count;
+    };
 
    public:
-    KeyGradients(const P& problem, const BackwardRecord& record)
-        : p_(problem), record_(record), keys_(p_.vectors * kChunk), values_(p_.vectors * kChunk) {}
+    // The chunks of all heads are shared out as `parts` tasks.
+    KeyGradients(const P& problem, const BackwardRecord& record, int64_t parts)
+        : p_(problem), record_(record), parts_(parts), keys_(p_.vectors * kChunk), values_(p_.vectors * kChunk) {}
 
     void run(int64_t task) {
-        head_ = task % p_.heads;
-        chunk_ = task / p_.heads % p_.chunks;
-        sample_ = task / p_.heads / p_.chunks;
-        count_ = p_.chunk_length(chunk_);
-        pack();
-        for (int64_t c = 0; c < p_.vectors; ++c) {
-            for (int64_t value = 0; value < p_.head_size; value += kTileRows) {
-                replay_state(c, value);
-                replay_gradient(c, value);
-            }
+        const int64_t all = p_.batch * p_.chunks * p_.heads;
+        for (int64_t index = task * all / parts_; index < (task + 1) * all / parts_; ++index) {
+            piece_ = piece(index);
+            pack();
+            replay(piece(std::min(index + 1, all - 1)));
+            if constexpr (!P::kV7) add_own_token_terms();
+            if (p_.constant_decay) store_constant_decay_gradient();
+            unpack();
         }
-        if constexpr (!P::kV7) add_own_token_terms();
-        if (p_.constant_decay) store_constant_decay_gradient();
-        unpack();
     }
 
    private:
     const P p_;
     const BackwardRecord record_;
+    const int64_t parts_;
     std::vector<Keys> keys_;      // [key vector][token]
     std::vector<Values> values_;  // [value vector][token]
     Tile history_[kChunk];        // the state before each token
     bool resets_[kChunk];
-    int64_t sample_, chunk_, head_, count_;
+    Piece piece_;
 
     Keys* keys(int64_t vector) { return &keys_[vector * kChunk]; }
     Values* values(int64_t vector) { return &values_[vector * kChunk]; }
-    int64_t row(int64_t t) const { return p_.token_row(sample_, chunk_ * kChunk + t, head_); }
+    const Real* first_lane(int64_t value) { return V::lanes(values(value / kLanes)->v) + value % kLanes; }
+    int64_t row(const Piece& piece, int64_t t) const { return p_.token_row(piece.sample, piece.start + t, piece.head); }
+
+    Piece piece(int64_t index) const {
+        const int64_t chunk = index / p_.heads % p_.chunks;
+        return {index, index / p_.heads / p_.chunks, index % p_.heads, chunk * kChunk, p_.chunk_length(chunk)};
+    }
 
     void pack() {
-        for (int64_t t = 0; t < count_; ++t) {
-            resets_[t] = p_.resets_at(sample_, chunk_ * kChunk + t);
-            const int64_t at = row(t);
+        for (int64_t t = 0; t < piece_.count; ++t) {
+            resets_[t] = p_.resets_at(piece_.sample, piece_.start + t);
+            const int64_t at = row(piece_, t);
             for (int64_t c = 0; c < p_.vectors; ++c) {
                 Keys& key = keys(c)[t];
                 Values& value = values(c)[t];
-                if (p_.constant_decay && t > 0) {
-                    key.forget = keys(c)[0].forget;
-                } else {
-                    const auto decay = p_.decay(p_.constant_decay ? head_ : at, c);
-                    key.forget = decay.forget;
-                    key.slope = decay.slope;
-                }
+                key.forget = p_.load(p_.inputs.w, p_.constant_decay ? piece_.head : at, c);
                 key.r = p_.load(p_.inputs.r, at, c);
                 key.k = p_.load(p_.inputs.k, at, c);
                 key.d_decay = key.dr = key.dk = Vec{};
@@ -93,10 +98,47 @@ class KeyGradients {
                 }
             }
         }
+        for (int64_t c = 0; c < p_.vectors; ++c) {
+            typename P::Decay decay{};
+            for (int64_t t = 0; t < piece_.count; ++t) {
+                Keys& key = keys(c)[t];
+                if (t == 0 || !p_.constant_decay) decay = P::decay(key.forget);
+                key.forget = decay.forget;
+                key.slope = decay.slope;
+            }
+        }
+    }
+
+    void replay(const Piece& next) {
+        const int64_t tiles = p_.vectors * ceil_div(p_.head_size, kTileRows);
+        const int64_t tokens_per_tile = ceil_div(kChunk, tiles), rows_per_tile = ceil_div(p_.head_size, tiles);
+        int64_t token = 0, checkpoint_row = 0;
+        for (int64_t c = 0; c < p_.vectors; ++c) {
+            for (int64_t value = 0; value < p_.head_size; value += kTileRows) {
+                // A little after each tile, so that the transfers hide behind the arithmetic.
+                for (int i = 0; i < tokens_per_tile; ++i) prefetch_token(next, token++);
+                replay_state(c, value);
+                for (int i = 0; i < rows_per_tile && checkpoint_row < p_.head_size; ++i) {
+                    p_.prefetch(next.index * p_.head_size + checkpoint_row++, p_.checkpoints, record_.checkpoints);
+                }
+                replay_gradient(c, value);
+            }
+        }
+    }
+
+    INLINE void prefetch_token(const Piece& next, int64_t t) const {
+        const WkvTensors &in = p_.inputs, &out = p_.gradients;
+        if (t < next.count) {
+            p_.prefetch(row(next, t), in.r, in.k, in.v, p_.constant_decay ? nullptr : in.w, in.a, in.b, p_.y,
+                        p_.feedback, record_.feedback);
+        }
+        if (t < piece_.count) {
+            p_.prefetch(row(piece_, t), out.r, out.k, p_.constant_decay ? nullptr : out.w, out.a, out.b);
+        }
     }
 
     INLINE void load_tile(Tile& tile, const void* checkpoints, int64_t c, int64_t value) const {
-        const int64_t first = p_.checkpoint_row(sample_, chunk_, head_) + value;
+        const int64_t first = piece_.index * p_.head_size + value;
         UNROLL for (int i = 0; i < kTileRows; ++i) {
             tile[i] = value + i < p_.head_size ? p_.load(checkpoints, first + i, c) : Vec{};
         }
@@ -110,20 +152,19 @@ class KeyGradients {
         Tile state;
         load_tile(state, p_.checkpoints, c, first_value);
         Keys* key = keys(c);
-        const Values* value = values(first_value / kLanes);
-        const int64_t lane = first_value % kLanes, count = count_;
-        for (int64_t t = 0; t < count; ++t, ++key, ++value) {
+        const Real* value = first_lane(first_value);
+        for (int64_t t = 0, count = piece_.count; t < count; ++t, ++key, value += kValuesStride) {
             if (__builtin_expect(resets_[t], false)) clear(state);
             const Vec forget = key->forget, k = key->k, b = key->b;
             Vec dr = key->dr, da = key->da;
             UNROLL for (int i = 0; i < kTileRows; ++i) {
-                const Real dy = V::lanes(value->dy)[lane + i];
+                const Real dy = value[kDy + i];
                 Vec s = history_[t][i] = state[i];
-                if constexpr (P::kV7) da += s * V::lanes(value->d_feedback)[lane + i];
+                if constexpr (P::kV7) da += s * value[kDFeedback + i];
                 else dr += s * dy;
                 s -= s * forget;
-                if constexpr (P::kV7) s += b * V::lanes(value->feedback)[lane + i];
-                s += k * V::lanes(value->v)[lane + i];
+                if constexpr (P::kV7) s += b * value[kFeedback + i];
+                s += k * value[kV + i];
                 if constexpr (P::kV7) dr += s * dy;
                 state[i] = s;
             }
@@ -136,22 +177,21 @@ class KeyGradients {
         Tile gradient;
         load_tile(gradient, record_.checkpoints, c, first_value);
         Keys* const first_key = keys(c);
-        const Values* const first = values(first_value / kLanes);
-        const int64_t lane = first_value % kLanes;
-        for (int64_t t = count_ - 1; t >= 0; --t) {
+        const Real* const first = first_lane(first_value);
+        for (int64_t t = piece_.count - 1; t >= 0; --t) {
             Keys* key = first_key + t;
-            const Values* value = first + t;
+            const Real* value = first + t * kValuesStride;
             const Vec forget = key->forget, r = key->r, a = key->a;
             Vec d_decay = key->d_decay, dk = key->dk, db = key->db;
             UNROLL for (int i = 0; i < kTileRows; ++i) {
-                const Real dy = V::lanes(value->dy)[lane + i];
+                const Real dy = value[kDy + i];
                 Vec g = gradient[i];
                 if constexpr (P::kV7) g += r * dy;
                 d_decay += g * history_[t][i];
-                dk += g * V::lanes(value->v)[lane + i];
-                if constexpr (P::kV7) db += g * V::lanes(value->feedback)[lane + i];
+                dk += g * value[kV + i];
+                if constexpr (P::kV7) db += g * value[kFeedback + i];
                 g -= g * forget;
-                if constexpr (P::kV7) g += a * V::lanes(value->d_feedback)[lane + i];
+                if constexpr (P::kV7) g += a * value[kDFeedback + i];
                 else g += r * dy;
                 gradient[i] = g;
             }
@@ -165,35 +205,35 @@ class KeyGradients {
     // The gradients of version 6's v (r . u . k).
     void add_own_token_terms() {
         Real d_weight[kChunk];
-        for (int64_t t = 0; t < count_; ++t) {
+        for (int64_t t = 0; t < piece_.count; ++t) {
             Vec total{};
             for (int64_t c = 0; c < p_.vectors; ++c) total += values(c)[t].v * values(c)[t].dy;
             d_weight[t] = V::sum(total);
         }
         for (int64_t c = 0; c < p_.vectors; ++c) {
-            const Vec u = p_.load(p_.inputs.u, head_, c);
+            const Vec u = p_.load(p_.inputs.u, piece_.head, c);
             Vec du{};
-            for (int64_t t = 0; t < count_; ++t) {
+            for (int64_t t = 0; t < piece_.count; ++t) {
                 Keys& key = keys(c)[t];
                 key.dr += u * key.k * d_weight[t];
                 key.dk += u * key.r * d_weight[t];
                 du += key.r * key.k * d_weight[t];
             }
-            p_.store(record_.u_sums, p_.chunk_row(sample_, chunk_, head_), c, du);
+            p_.store(record_.u_sums, piece_.index, c, du);
         }
     }
 
     void store_constant_decay_gradient() {
         for (int64_t c = 0; c < p_.vectors; ++c) {
             Vec d_decay{};
-            for (int64_t t = 0; t < count_; ++t) d_decay += keys(c)[t].d_decay;
-            p_.store(record_.w_sums, p_.chunk_row(sample_, chunk_, head_), c, d_decay * keys(c)[0].slope);
+            for (int64_t t = 0; t < piece_.count; ++t) d_decay += keys(c)[t].d_decay;
+            p_.store(record_.w_sums, piece_.index, c, d_decay * keys(c)[0].slope);
         }
     }
 
     void unpack() {
-        for (int64_t t = 0; t < count_; ++t) {
-            const int64_t at = row(t);
+        for (int64_t t = 0; t < piece_.count; ++t) {
+            const int64_t at = row(piece_, t);
             for (int64_t c = 0; c < p_.vectors; ++c) {
                 const Keys& key = keys(c)[t];
                 p_.store(p_.gradients.r, at, c, key.dr);

@@ -28,11 +28,8 @@ struct Problem : WkvCall {
     // Arrays are addressed by rows of head_size elements.
     int64_t token_row(int64_t sample, int64_t t, int64_t head) const { return (sample * length + t) * heads + head; }
     int64_t state_row(int64_t sample, int64_t head) const { return (sample * heads + head) * head_size; }
-    int64_t chunk_row(int64_t sample, int64_t chunk, int64_t head) const {
-        return (sample * chunks + chunk) * heads + head;
-    }
     int64_t checkpoint_row(int64_t sample, int64_t chunk, int64_t head) const {
-        return chunk_row(sample, chunk, head) * head_size;
+        return ((sample * chunks + chunk) * heads + head) * head_size;
     }
 
     INLINE Vec load(const void* array, int64_t row, int64_t vector) const {
@@ -42,6 +39,16 @@ struct Problem : WkvCall {
         V::store(static_cast<Real*>(array) + row * head_size, vector, head_size, x);
     }
 
+    // One head's rows lie too far apart for the hardware to foresee. Null arrays are skipped.
+    template <class... Arrays>
+    INLINE void prefetch(int64_t row, Arrays... arrays) const {
+        constexpr int64_t kCacheLine = 64;
+        const int64_t bytes = head_size * sizeof(Real);
+        for (int64_t at = row * bytes; at < (row + 1) * bytes; at += kCacheLine) {
+            ((arrays ? __builtin_prefetch(static_cast<const char*>(arrays) + at, 0, 2) : void()), ...);
+        }
+    }
+
     struct Decay {
         // 1 - decay. A decay near 1 would round the same way at every token, and the error would grow with length.
         Vec forget;
@@ -49,8 +56,7 @@ struct Problem : WkvCall {
     };
 
     // The formulas of decay.py.
-    INLINE Decay decay(int64_t row, int64_t vector) const {
-        const Vec w = load(inputs.w, row, vector);
+    static INLINE Decay decay(Vec w) {
         Vec log_decay, log_slope;
         if constexpr (kV7) {
             const Vec odds = V::exp(-w).value, sigmoid = 1 / (1 + odds);

@@ -115,7 +115,7 @@ class Sweep {
 
     void pack_constant_decay() {
         for (int64_t c = 0; c < p_.vectors; ++c) {
-            const Vec forget = p_.decay(head_, c).forget;
+            const Vec forget = P::decay(p_.load(p_.inputs.w, head_, c)).forget;
             for (int64_t t = 0; t < idle_; ++t) keys(t)[c].forget = forget;
         }
     }
@@ -125,7 +125,7 @@ class Sweep {
             const int64_t row = p_.token_row(sample_, start + t, head_);
             for (int64_t c = 0; c < p_.vectors; ++c) {
                 Keys& key = keys(t)[c];
-                if (!p_.constant_decay) key.forget = p_.decay(row, c).forget;
+                if (!p_.constant_decay) key.forget = p_.load(p_.inputs.w, row, c);
                 key.write = p_.load(roles_.write, row, c);
                 key.read = p_.load(roles_.read, row, c);
                 if constexpr (P::kV7) {
@@ -135,6 +135,17 @@ class Sweep {
             }
             for (int64_t j = 0; j < width_; ++j) values(t)[j].input = p_.load(roles_.input, row, first_ + j);
         }
+        if (p_.constant_decay) return;
+        // In a loop of their own, these long chains of arithmetic overlap.
+        for (Keys* key = keys(0); key != keys(count); ++key) key->forget = P::decay(key->forget).forget;
+    }
+
+    INLINE void prefetch(int64_t t) const {
+        p_.prefetch(p_.token_row(sample_, t, head_), roles_.output, roles_.feedback);
+        const int64_t ahead = Backward ? t - kChunk : t + kChunk;
+        if (ahead < 0 || ahead >= p_.length) return;
+        p_.prefetch(p_.token_row(sample_, ahead, head_), p_.constant_decay ? nullptr : p_.inputs.w, roles_.write,
+                    roles_.read, roles_.feedback_write, roles_.feedback_read, roles_.input);
     }
 
     void unpack(int64_t start, int64_t count) {
@@ -168,6 +179,7 @@ class Sweep {
             const int64_t t = Backward ? count - 1 - i : i;
             const bool resets = p_.resets_at(sample_, start + t);
             if (resets && !Backward) reset();
+            prefetch(start + t);
             step(previous, t);
             previous = t;
             if (resets && Backward) reset();

@@ -9,6 +9,8 @@ namespace {
 
 // Below this many updates of a state element, waking other threads costs more than it saves.
 constexpr int64_t kLeastParallelWork = 1 << 15;
+// More than one, so that a thread which is held up does not hold up the rest.
+constexpr int64_t kTasksPerThread = 8;
 
 int thread_count(const WkvCall& call) {
     const int64_t work = call.batch * call.length * call.heads * call.head_size * call.head_size;
@@ -25,13 +27,15 @@ void sweep(const P& p, const SweepRoles& roles) {
 
 // In a fixed order, so that the result does not depend on the threads.
 template <class P>
-void sum_over_chunks(const P& p, const typename P::Real* shares, void* total) {
+void sum_over_chunks(const P& p, const void* per_chunk, void* total) {
+    using Real = typename P::Real;
+    const Real* shares = static_cast<const Real*>(per_chunk);
     const int64_t channels = p.heads * p.head_size;
     std::vector<double> sums(channels);
     for (int64_t chunk = 0; chunk < p.batch * p.chunks; ++chunk) {
         for (int64_t i = 0; i < channels; ++i) sums[i] += shares[chunk * channels + i];
     }
-    std::copy(sums.begin(), sums.end(), static_cast<typename P::Real*>(total));
+    std::copy(sums.begin(), sums.end(), static_cast<Real*>(total));
 }
 
 template <class P>
@@ -42,9 +46,10 @@ void forward(const P& p) {
 
 template <class P>
 void backward(const P& p) {
-    using Real = typename P::Real;
+    // As vectors, for their alignment.
+    using Vec = typename P::Vec;
     const auto allocate = [&](bool needed, int64_t rows) {
-        return std::unique_ptr<Real[]>(needed ? new Real[rows * p.head_size] : nullptr);
+        return std::unique_ptr<Vec[]>(needed ? new Vec[rows * p.vectors] : nullptr);
     };
     const int64_t head_chunks = p.batch * p.chunks * p.heads;
     const auto checkpoints = allocate(true, head_chunks * p.head_size);
@@ -54,7 +59,8 @@ void backward(const P& p) {
 
     const WkvTensors &in = p.inputs, &out = p.gradients;
     sweep<true>(p, {in.r, in.k, in.a, in.b, p.y, out.v, p.final_state, out.state, record.checkpoints, record.feedback});
-    run_tasks<KeyGradients<P>>(head_chunks, thread_count(p), p, record);
+    const int64_t parts = std::min(head_chunks, kTasksPerThread * thread_count(p));
+    run_tasks<KeyGradients<P>>(parts, thread_count(p), p, record, parts);
     if (u_sums) sum_over_chunks(p, u_sums.get(), out.u);
     if (w_sums) sum_over_chunks(p, w_sums.get(), out.w);
 }
