@@ -1,1 +1,19 @@
 """Train RWKV language models on samples of any length."""
+
+from typing import TYPE_CHECKING, Any
+
+from infctx.errors import UserError
+
+if TYPE_CHECKING:
+    from infctx.weights.load import load_model
+
+__all__ = ["UserError", "load_model"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on demand, so that `infctx --help` does not wait for torch.
+    if name == "load_model":
+        from infctx.weights.load import load_model
+
+        return load_model
+    raise AttributeError(f"module 'infctx' has no attribute {name!r}")

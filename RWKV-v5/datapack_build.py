@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""The same as preload_datapath.py: python datapack_build.py CONFIG"""
+
+import sys
+
+from infctx.cli import launchers, run
+
+if __name__ == "__main__":
+    run(launchers.preload_datapath, sys.argv[1:])

@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""Turn a checkpoint into a model file: python export_checkpoint.py CHECKPOINT [OUTPUT] [bf16|fp32]"""
+
+import sys
+
+from infctx.cli import main
+
+if __name__ == "__main__":
+    main(["export", *sys.argv[1:]])

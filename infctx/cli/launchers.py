@@ -1,0 +1,29 @@
+"""The scripts of RWKV-infctx-trainer whose arguments differ from the `infctx` command that does their work."""
+
+from infctx.cli import models, training
+from infctx.cli.parser import ShortErrors
+
+_DRAGON_PROMPT = "\nThe survey team reached the hidden valley at dawn and found, to their amazement, a herd of dragons."
+
+
+def init_model(arguments: list[str]) -> None:
+    models.init(["--arch", "v5", *arguments])
+
+
+def preload_datapath(arguments: list[str]) -> None:
+    has_bare_path = bool(arguments) and not arguments[0].startswith("-")
+    # The script always builds: configs set skip_datapath_setup to keep `fit` from doing so.
+    training.prepare([*["-c"] * has_bare_path, *arguments, "--data.skip_datapath_setup=false"])
+
+
+def dragon_test(arguments: list[str]) -> None:
+    parser = ShortErrors(prog="dragon_test.py", description="Let a model continue a fixed prompt, in fp32.")
+    parser.add_argument("model", help="a .pth file or a checkpoint")
+    parser.add_argument("device", nargs="?", default="auto", help="such as 'cuda fp32'; ref is greedy, on the CPU")
+    parser.add_argument("length", nargs="?", default="200", help="the number of tokens")
+    args = parser.parse_args(arguments)
+    device = args.device.partition(" ")[0]
+    sampling = ["--device=cpu", "--temperature=0"] if device == "ref" else [f"--device={device}"]
+    models.generate(
+        [args.model, f"--prompt={_DRAGON_PROMPT}", f"--max_tokens={args.length}", "--ignore_end", *sampling]
+    )

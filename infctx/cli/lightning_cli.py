@@ -1,0 +1,176 @@
+"""`fit` and `validate` through LightningCLI."""
+
+import inspect
+import logging
+import os
+import secrets
+import shlex
+import signal
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jsonargparse
+import yaml
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from infctx.cli.parser import ShortErrors, shorten
+from infctx.errors import UserError
+from infctx.training.datamodule import RWKVDataModule
+from infctx.training.module import RWKVModule
+from infctx.training.optimizer import require_rate
+from infctx.training.resume import find_checkpoint
+from infctx.training.trainer import InfctxTrainer
+from infctx.weights.read import find_file, read_checkpoint
+
+log = logging.getLogger(__name__)
+
+_SEEDS = range(2**32)
+
+
+def run_lightning(arguments: list[str]) -> "InfctxCLI":
+    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    # The plan says what Lightning's start-up lines and tips would.
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
+            return InfctxCLI(
+                RWKVModule,
+                RWKVDataModule,
+                trainer_class=InfctxTrainer,
+                parser_class=_Parser,
+                parser_kwargs={"prog": "infctx"},
+                save_config_callback=_SaveConfig,
+                # Not config.yaml: with wandb the file lands in the working directory, where that may be the user's.
+                save_config_kwargs={"config_filename": "resolved-config.yaml", "overwrite": True},
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+                args=arguments,
+            )
+    except MisconfigurationException as error:
+        raise UserError(f"In the trainer settings: {error}") from error
+    except SIGTERMException:  # It would otherwise end the process with status 0.
+        sys.exit(128 + signal.SIGTERM)
+
+
+class _Parser(ShortErrors, LightningArgumentParser):
+    def _known_names(self) -> Iterable[str]:
+        yield from super()._known_names()
+        for common_class in (ModelCheckpoint, CSVLogger, WandbLogger):
+            yield from inspect.signature(common_class).parameters
+
+
+class _SaveConfig(SaveConfigCallback):
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        config = yaml.safe_load(self.parser.dump(self.config))
+        for logger in trainer.loggers:
+            logger.log_hyperparams(config)
+
+
+class InfctxCLI(LightningCLI):
+    trainer: InfctxTrainer
+    model: RWKVModule
+    datamodule: RWKVDataModule
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        skipped = LightningCLI.subcommands()
+        return {name: skipped[name] | {"weights_only"} for name in ("fit", "validate")}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--auto-resume-ckpt-dir",
+            type=str | bool | None,
+            help="Go on from the newest checkpoint in this folder, or start afresh if it holds none. "
+            "auto is the checkpoint callback's dirpath.",
+        )
+        parser.add_argument(
+            "--auto-resume-ckpt-mode", choices=["last", "2nd-last"], default="last", help="Which checkpoint to take."
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        # The parent would warn that `args` differs from sys.argv, whose config files have been read into it.
+        self.config = parser.parse_args(args)
+
+    def _parse_ckpt_path(self) -> None:
+        """Nothing: the parent lets a checkpoint's settings override the config."""
+
+    def _set_seed(self) -> None:
+        settings = self.config[self.config.subcommand]
+        if isinstance(settings.seed_everything, bool):
+            # The variable is how a rank that Lightning starts learns the first one's choice.
+            settings.seed_everything = int(os.environ.get("PL_GLOBAL_SEED") or secrets.choice(_SEEDS))
+        if settings.seed_everything not in _SEEDS:
+            raise UserError(f"seed_everything is {settings.seed_everything}; it must be true, or 0 to {_SEEDS[-1]}.")
+        seed_everything(settings.seed_everything, verbose=False)
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # How jsonargparse reports a callback or logger that refuses its arguments.
+            raise UserError(shorten(str(error))) from error
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"In the trainer settings: {error}") from error
+
+    def fit(self, ckpt_path: str | None, **modules: Any) -> None:
+        """Everything that can be wrong with the settings is found before the data is built."""
+        trainer, keeper = self.trainer, self.trainer.checkpoint_keeper
+        require_rate(self.model.options)
+        ckpt_path = self._checkpoint(ckpt_path)
+        if keeper:
+            keeper.check_folders(ckpt_path)
+        self._load_data()
+        trainer.fit(ckpt_path=ckpt_path, **modules)
+        if not trainer.is_global_zero:
+            return
+        if not hasattr(self.model, "meter"):
+            print(f"Nothing to train: step {trainer.global_step:,} is already the end of this run.")
+        elif keeper:
+            print(f"Finished at step {trainer.global_step:,}. To get a model file from the last checkpoint, run:")
+            print(f"  infctx export {shlex.quote(keeper.last_path)}")
+
+    def validate(self, ckpt_path: str | None, **modules: Any) -> None:
+        ckpt_path = self._checkpoint(ckpt_path)
+        self._load_data()
+        self.trainer.validate(ckpt_path=ckpt_path, **modules)
+
+    def _load_data(self) -> None:
+        self.model.model.backend_on(self.trainer.strategy.root_device)
+        self.datamodule.load(self.model.model.spec.vocab_size)
+
+    def _checkpoint(self, ckpt_path: str | None) -> str | None:
+        """The file to go on from. One that auto-resume finds is later than a `ckpt_path` that the run began with."""
+        settings = self.config[self.config.subcommand]
+        folder = settings.auto_resume_ckpt_dir
+        if str(folder).lower() in ("auto", "true"):
+            folder = self._checkpoint_folder("--auto-resume-ckpt-dir auto")
+        if folder and str(folder).lower() != "false":
+            if found := find_checkpoint(Path(folder).expanduser(), settings.auto_resume_ckpt_mode == "2nd-last"):
+                return str(found)
+            log.info(f"There is no checkpoint in {folder} yet.")
+        if ckpt_path == "last":
+            ckpt_path = self._checkpoint_folder("ckpt_path: last")
+        if not ckpt_path or "://" in ckpt_path:
+            return ckpt_path or None
+        file = find_file(ckpt_path)
+        read_checkpoint(file)
+        return str(file)
+
+    def _checkpoint_folder(self, needed_by: str) -> str:
+        keeper = self.trainer.checkpoint_keeper
+        if keeper is None or keeper.folder is None:
+            raise UserError(f"{needed_by} needs a checkpoint folder. Set trainer.callbacks.init_args.dirpath.")
+        return keeper.folder

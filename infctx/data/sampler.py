@@ -1,0 +1,12 @@
+"""Which rows each step trains on: a function of the seed, the row count and the step alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def epoch_steps(rows: int, samples_per_step: int, epoch: int = 0, seed: int | None = None) -> Iterator[np.ndarray]:
+    """The row numbers of each step of one epoch, in saved order without a `seed`. The last step may be smaller."""
+    order = np.arange(rows) if seed is None else np.random.default_rng([seed, epoch]).permutation(rows)
+    for start in range(0, rows, samples_per_step):
+        yield order[start : start + samples_per_step]

@@ -1,0 +1,1 @@
+"""RWKV as plain `torch.nn` modules, with the official parameter names."""

@@ -1,0 +1,98 @@
+"""The small parts that the generations share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from infctx.model.spec import ModelSpec
+
+
+class Context(NamedTuple):
+    """What every layer of one forward pass needs besides its input."""
+
+    resets: Tensor | None
+    """[B, T]: true where a sample starts."""
+    backend: str
+
+
+class Mix(nn.Module):
+    """One of a block's two halves. Its parameters are empty until they are loaded or initialised."""
+
+    LR_MULTIPLIERS: ClassVar[dict[str, float]] = {}
+    """The parameters that learn faster than the rest, by name."""
+
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__()
+        self.spec = spec
+        # The initial weights are graded from the first layer to the last by these two.
+        self.depth = layer / max(1, spec.n_layer - 1)
+        self.shallowness = 1 - layer / spec.n_layer
+
+    def initialise(self) -> None:
+        """Give the parameters RWKV-LM's initial values."""
+        raise NotImplementedError
+
+    def channel_ramp(self, exponent: float) -> Tensor:
+        """A curve over the channels from 0 to just under 1."""
+        return (torch.arange(self.spec.n_embd, dtype=torch.float64) / self.spec.n_embd) ** exponent
+
+
+class HeadNorm(nn.Module):
+    """Group normalisation with one group per head: [B, T, heads, N] to [B, T, heads x N]."""
+
+    EPSILON = 64e-5
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, F.layer_norm(x, x.shape[-1:], eps=self.EPSILON).flatten(-2), self.weight)
+
+
+class Head(nn.Linear):
+    """The output layer.
+
+    A `readout` of (hidden, weight) takes the place of the product. It runs inside this module's call, which is where
+    sharded strategies make the weight whole.
+    """
+
+    def forward(self, hidden: Tensor, readout: Callable[[Tensor, Tensor], Any] = F.linear) -> Any:
+        return readout(hidden, self.weight)
+
+
+def token_shift(x: Tensor, last: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each position's predecessor (zero where a sample starts), and the `last` for the next call."""
+    previous = torch.cat([last.to(x.dtype).unsqueeze(1), x[:, :-1]], dim=1)
+    if resets is not None:
+        previous.masked_fill_(resets.unsqueeze(-1), 0)
+    # A copy, because a view would keep all of x alive for as long as the state.
+    return previous, x[:, -1].to(last.dtype, copy=True)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    # A product rather than `square`, which autocast would widen to fp32 on a GPU.
+    positive = x.relu()
+    return positive * positive
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
+
+
+def per_channel(width: int) -> nn.Parameter:
+    return parameter(1, 1, width)
+
+
+def init_orthogonal(matrix: Tensor, scale: float) -> None:
+    """Orthogonal, and scaled up for a tall matrix so that its rows keep the length `scale`."""
+    rows, columns = matrix.shape
+    nn.init.orthogonal_(matrix, gain=scale * max(1, rows / columns) ** 0.5)

@@ -1,0 +1,171 @@
+"""The network that every generation shares: embedding, blocks, head."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from infctx.errors import UserError
+from infctx.model import v5, v7
+from infctx.model.layers import Context, Head, HeadNorm, Mix, init_orthogonal, token_shift
+from infctx.model.spec import ModelSpec, read_spec
+from infctx.model.state import LayerState, State
+from infctx.ops.wkv import choose_backend
+
+_MIXES: dict[str, tuple[type[Mix], type[Mix]]] = {
+    "v5.2": (v5.TimeMix, v5.ChannelMix),
+    "v7": (v7.TimeMix, v7.ChannelMix),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ModelSpec, layer: int, dropout: float) -> None:
+        super().__init__()
+        time_mix, channel_mix = _MIXES[spec.arch]
+        self.ln0 = nn.LayerNorm(spec.n_embd) if layer == 0 else nn.Identity()
+        self.ln1 = nn.LayerNorm(spec.n_embd)
+        self.ln2 = nn.LayerNorm(spec.n_embd)
+        self.att = time_mix(spec, layer)
+        self.ffn = channel_mix(spec, layer)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(
+        self, x: Tensor, state: LayerState, first_value: Tensor | None, context: Context
+    ) -> tuple[Tensor, LayerState, Tensor | None]:
+        x = self.ln0(x)
+        normed = self.ln1(x)
+        previous, att_shift = token_shift(normed, state.att_shift, context.resets)
+        mixed, wkv, first_value = self.att(normed, previous, state.wkv, first_value, context)
+        x = self.dropout(x + mixed)
+        normed = self.ln2(x)
+        previous, ffn_shift = token_shift(normed, state.ffn_shift, context.resets)
+        x = self.dropout(x + self.ffn(normed, previous))
+        return x, LayerState(att_shift, wkv, ffn_shift), first_value
+
+
+class RWKV(nn.Module):
+    """An RWKV language model. Get one from `infctx.load_model`, `from_weights` or `new_model`.
+
+    With `grad_cp`, each block is computed again in the backward pass instead of keeping its activations.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, *, wkv_backend: str = "auto", grad_cp: bool = False, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.spec = spec
+        self.wkv_backend = wkv_backend
+        self.grad_cp = grad_cp
+        self.emb = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.n_embd), freeze=False)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(Block(spec, layer, dropout) for layer in range(spec.n_layer))
+        self.ln_out = nn.LayerNorm(spec.n_embd)
+        self.head = Head(spec.n_embd, spec.vocab_size, bias=False)
+
+    def forward(self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None) -> tuple[Tensor, State]:
+        """The logits [B, T, vocabulary] for `tokens` [B, T], and the state after them.
+
+        Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered.
+        """
+        hidden, state = self.features(tokens, state, resets)
+        return self.head(hidden), state
+
+    def features(
+        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Like `forward`, but returns the head's input [B, T, n_embd]."""
+        if tokens.dim() != 2 or tokens.numel() == 0:
+            raise ValueError(f"tokens must have the shape [batch, time] and not be empty; got {list(tokens.shape)}")
+        if state is None:
+            state = self.initial_state(len(tokens))
+        context = Context(resets, self.wkv_backend)
+        x, first_value = self.dropout(self.emb(tokens)), None
+        layer_states = []
+        for block, layer_state in zip(self.blocks, state, strict=True):
+            arguments = (x, layer_state, first_value, context)
+            if self.grad_cp and torch.is_grad_enabled():
+                x, layer_state, first_value = checkpoint(block, *arguments, use_reentrant=False)
+            else:
+                x, layer_state, first_value = block(*arguments)
+            layer_states.append(layer_state)
+        return self.ln_out(x), tuple(layer_states)
+
+    def initial_state(self, batch_size: int) -> State:
+        """The state before a sample's first token. It is fp32 at the least, whatever the weights are."""
+        spec, weight = self.spec, self.emb.weight
+
+        def zeros(*shape: int) -> Tensor:
+            return weight.new_zeros(batch_size, *shape, dtype=torch.promote_types(weight.dtype, torch.float32))
+
+        return tuple(
+            LayerState(zeros(spec.n_embd), zeros(spec.n_head, spec.head_size, spec.head_size), zeros(spec.n_embd))
+            for _ in self.blocks
+        )
+
+    def backend_on(self, device: torch.device) -> str:
+        """The WKV backend that runs on `device`. Asking builds its kernels, if it has any."""
+        return choose_backend(
+            self.wkv_backend, "wkv7" if self.spec.arch == "v7" else "wkv6", device, self.spec.head_size
+        )
+
+    def lr_multipliers(self) -> dict[str, float]:
+        """The parameters that RWKV-LM trains faster than the rest, by their full names."""
+        return {
+            f"{prefix}.{name}": multiplier
+            for prefix, module in self.named_modules()
+            if isinstance(module, Mix)
+            for name, multiplier in module.LR_MULTIPLIERS.items()
+        }
+
+
+@torch.no_grad()
+def new_model(spec: ModelSpec, emb_scale: float = 1e-4) -> RWKV:
+    """An untrained model with RWKV-LM's initial weights, drawn from torch's global generator."""
+    model = RWKV(spec)
+    model.emb.weight.uniform_(-emb_scale, emb_scale)
+    for layer, block in enumerate(model.blocks):
+        for module in block.modules():
+            if isinstance(module, Mix):
+                module.initialise()
+            elif isinstance(module, HeadNorm):
+                module.weight.fill_(((layer + 1) / spec.n_layer) ** 0.7)
+    init_orthogonal(model.head.weight, 0.5)
+    return model
+
+
+def from_weights(
+    weights: Mapping[str, Tensor],
+    dtype: torch.dtype = torch.float32,
+    *,
+    wkv_backend: str = "auto",
+    grad_cp: bool = False,
+    dropout: float = 0.0,
+) -> RWKV:
+    """A model that holds a copy of `weights`. Every tensor must have its place, and every place its tensor."""
+    with torch.device("meta"):
+        model = RWKV(read_spec(weights), wkv_backend=wkv_backend, grad_cp=grad_cp, dropout=dropout)
+    places = model.state_dict()
+    for keys, fault in (
+        (weights.keys() - places.keys(), "have no place in"),
+        (places.keys() - weights.keys(), "are missing for"),
+    ):
+        if keys:
+            listed = ", ".join(sorted(keys)[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
+            raise UserError(f"These tensors {fault} an RWKV-{model.spec.arch[1:]} model: {listed}.")
+    model.load_state_dict({key: _fit(key, weights[key], place, dtype) for key, place in places.items()}, assign=True)
+    return model
+
+
+def _fit(key: str, tensor: Tensor, place: Tensor, dtype: torch.dtype) -> Tensor:
+    # Converters drop or add axes of length 1, which changes nothing.
+    if [size for size in tensor.shape if size != 1] != [size for size in place.shape if size != 1]:
+        raise UserError(
+            f"The tensor {key!r} has the shape {tuple(tensor.shape)}, but the others imply {tuple(place.shape)}."
+        )
+    if not tensor.is_floating_point():
+        raise UserError(f"The tensor {key!r} holds {tensor.dtype} values. Use the model before it was quantised.")
+    copy = tensor.detach().reshape(place.shape).to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if not copy.isfinite().all():
+        raise UserError(f"The tensor {key!r} holds NaN or infinite values. The run that made it had diverged.")
+    return copy

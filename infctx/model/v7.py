@@ -1,0 +1,109 @@
+"""RWKV-7 ("Goose"): a matrix state per head, which each token decays, partly erases and writes to."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from infctx.model.layers import Context, HeadNorm, Mix, init_orthogonal, linear, parameter, per_channel, squared_relu
+from infctx.model.spec import ModelSpec
+from infctx.ops.wkv import wkv7
+
+
+class TimeMix(Mix):
+    LR_MULTIPLIERS: ClassVar = {"w0": 2.0}
+
+    v0: Tensor
+    v1: Tensor
+    v2: Tensor
+
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (per_channel(spec.n_embd) for _ in range(6))
+        self.w0, self.a0, self.k_k, self.k_a = (per_channel(spec.dim_att) for _ in range(4))
+        self.w1, self.w2 = self._low_rank_pair("w")
+        self.a1, self.a2 = self._low_rank_pair("a")
+        self.g1, self.g2 = self._low_rank_pair("g")
+        if layer > 0:
+            self.v0, self.v1, self.v2 = per_channel(spec.dim_att), *self._low_rank_pair("v")
+        elif spec.first_layer_has_value_mix:
+            # Unused, so buffers: they get no gradient, yet an export has the keys of the file it came from.
+            for name, unused in zip(("v0", "v1", "v2"), (self.w0, *self._low_rank_pair("v")), strict=True):
+                self.register_buffer(name, torch.empty(unused.shape))
+        self.r_k = parameter(spec.n_head, spec.head_size)
+        self.receptance = linear(spec.n_embd, spec.dim_att)
+        self.key = linear(spec.n_embd, spec.dim_att)
+        self.value = linear(spec.n_embd, spec.dim_att)
+        self.output = linear(spec.dim_att, spec.n_embd)
+        self.ln_x = HeadNorm(spec.dim_att)
+
+    def _low_rank_pair(self, name: str) -> tuple[nn.Parameter, nn.Parameter]:
+        rank = self.spec.ranks[name]
+        return parameter(self.spec.n_embd, rank), parameter(rank, self.spec.dim_att)
+
+    def forward(
+        self, x: Tensor, previous: Tensor, state: Tensor, first_value: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`first_value` is layer 0's value, which every later layer mixes into its own."""
+        xv = x.lerp(previous, self.x_v)
+        r = self.receptance(x.lerp(previous, self.x_r))
+        k = self.key(x.lerp(previous, self.x_k))
+        v = self.value(xv)
+        # The sum is taken in the state's precision: rounding it to bf16 would move slow decays by a percent.
+        w = self.w0.to(state.dtype) + (x.lerp(previous, self.x_w) @ self.w1).tanh() @ self.w2
+        erase_rate = (self.a0 + x.lerp(previous, self.x_a) @ self.a1 @ self.a2).sigmoid()
+        gate = (x.lerp(previous, self.x_g) @ self.g1).sigmoid() @ self.g2
+        if first_value is None:
+            first_value = v
+        else:
+            v = torch.addcmul(v, first_value - v, (self.v0 + xv @ self.v1 @ self.v2).sigmoid())
+        erase_key = k * self.k_k
+        k = torch.addcmul(k, k, (erase_rate - 1) * self.k_a)
+
+        heads = (self.spec.n_head, self.spec.head_size)
+        r, w, k, v, erase_key, erase_rate = (t.unflatten(-1, heads) for t in (r, w, k, v, erase_key, erase_rate))
+        erase_key = F.normalize(erase_key, dim=-1)
+        y, state = wkv7(r, w, k, v, -erase_key, erase_key * erase_rate, state, context.resets, backend=context.backend)
+        bonus = (r * k * self.r_k).sum(dim=-1, keepdim=True) * v
+        return self.output((self.ln_x(y) + bonus.flatten(-2)) * gate), state, first_value
+
+    def initialise(self) -> None:
+        for pair, exponent in (((self.x_r, self.x_g), 0.2), ((self.x_k, self.x_v), 0.7), ((self.x_w, self.x_a), 0.9)):
+            for mix in pair:
+                mix.copy_(1 - self.channel_ramp(exponent * self.shallowness))
+        across = torch.linspace(0, 1, self.spec.dim_att, dtype=torch.float64)
+        slope = across - 0.5
+        within_head = torch.linspace(-1, 1, self.spec.head_size, dtype=torch.float64).repeat(self.spec.n_head)
+        zigzag = within_head * within_head.abs()
+        self.w0.copy_(6 * across ** (1 + self.depth**0.3) - 5.5 + 2.5 * zigzag)
+        self.a0.copy_(0.3 * zigzag + 0.4 * slope - 0.19)
+        self.k_k.copy_(0.71 - 0.1 * slope)
+        self.k_a.fill_(1.02)
+        self.r_k.fill_(-0.04)
+        pairs: list[tuple[Tensor, Tensor]] = [(self.w1, self.w2), (self.a1, self.a2), (self.g1, self.g2)]
+        if hasattr(self, "v0"):
+            self.v0.copy_(0.73 - 0.4 * slope)
+            pairs.append((self.v1, self.v2))
+        for down, up in pairs:
+            down.zero_()
+            init_orthogonal(up, 0.1)
+        for layer, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0)):
+            nn.init.orthogonal_(layer.weight, gain=gain)
+        self.output.weight.zero_()
+
+
+class ChannelMix(Mix):
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.x_k = per_channel(spec.n_embd)
+        self.key = linear(spec.n_embd, spec.dim_ffn)
+        self.value = linear(spec.dim_ffn, spec.n_embd)
+
+    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
+        return self.value(squared_relu(self.key(x.lerp(previous, self.x_k))))
+
+    def initialise(self) -> None:
+        self.x_k.copy_(1 - self.channel_ramp(self.shallowness**4))
+        nn.init.orthogonal_(self.key.weight)
+        self.value.weight.zero_()

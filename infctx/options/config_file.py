@@ -1,0 +1,166 @@
+"""Read a config and the command line's overrides, and check their keys, without importing torch."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+
+from infctx.errors import UserError, did_you_mean
+from infctx.options.data import NOT_YET_SUPPORTED, DataOptions
+from infctx.options.model import ModelOptions
+
+log = logging.getLogger(__name__)
+
+_SECTION_KEYS = {
+    section: {option.name: option.type for option in fields(options)}
+    for section, options in (("model", ModelOptions), ("data", DataOptions))
+}
+# A config copied from a page or a chat often has its file name as the first line.
+_CAPTION = re.compile(rb"\A[\w.-]+\.ya?ml(?=\r?\n)")
+_DROPPED_WANDB_ARGUMENTS = ("magic",)
+_CHECKPOINT_CALLBACK = "lightning.pytorch.callbacks.ModelCheckpoint"
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `6e-4` as a number, leaves dates as text, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice, and only one could count"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """The config in a YAML file, with its `model:` and `data:` keys checked and obsolete keys taken out."""
+    try:
+        config = yaml.load(_CAPTION.sub(b"", Path(path).expanduser().read_bytes()), _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path!r}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path!r} is not a YAML file in UTF-8: {str(error).splitlines()[0]}.") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{path!r} is not a config: it should hold the sections trainer, model and data.")
+    for section in ("trainer", *_SECTION_KEYS):
+        keys = config.pop(section, None)
+        if keys is not None and not isinstance(keys, dict):
+            raise UserError(
+                f"In {path}, `{section}:` is {keys!r}. It should be followed by indented `key: value` lines."
+            )
+        if keys:
+            config[section] = {key: value for key, value in keys.items() if _is_in_use(section, str(key), value)}
+    _drop_obsolete_logger_arguments(config.get("trainer", {}))
+    return config
+
+
+def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] = read_config) -> list[str]:
+    """The command line for jsonargparse, with each config file replaced by its checked content."""
+    configs: dict[int, dict[str, Any]] = {}
+    expanded: list[str] = []
+    for name, value in _options(arguments):
+        section, _, key = name.removeprefix("--").partition(".")
+        if name in ("-c", "--config") and value is not None:
+            configs[len(expanded)] = read(value)
+        elif not _is_in_use(section, key.split(".")[0].rstrip("+"), _scalar(value)):
+            continue
+        expanded.append(name if value is None else f"{name}={value}")
+    if configs and any(argument.startswith("--trainer.callbacks.init_args.") for argument in expanded):
+        _put_checkpoint_callback_last(list(configs.values()))
+    has_logger = any(config.get("trainer", {}).get("logger") for config in configs.values())
+    logger_flags = [argument for argument in expanded if argument.startswith("--trainer.logger")]
+    if logger_flags and not has_logger and all(".init_args." in flag.partition("=")[0] for flag in logger_flags):
+        raise UserError(
+            f"{logger_flags[0].partition('=')[0]} needs a logger in the config. Add one, or leave the flag out."
+        )
+    for position, config in configs.items():
+        # With every scalar quoted and tagged, the second reading cannot give a value another type.
+        expanded[position] = "--config=" + yaml.safe_dump(config, default_style='"', sort_keys=False)
+    return expanded
+
+
+def _options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
+    """(name, value) pairs from `--name=value` and `--name value`; anything else comes with the value None."""
+    remaining = list(arguments)
+    while remaining:
+        name, equals, value = remaining.pop(0).partition("=")
+        if equals:
+            yield name, value
+        elif name.startswith("-") and remaining and not re.match(r"--|-[a-z]", remaining[0]):
+            yield name, remaining.pop(0)
+        else:
+            yield name, None
+
+
+def _scalar(text: str | None) -> Any:
+    try:
+        return yaml.load(text, _Loader) if text else ""
+    except (yaml.YAMLError, ValueError):
+        return text
+
+
+def _is_in_use(section: str, key: str, value: Any) -> bool:
+    """Whether the parser should see this key. One that is misspelt or cannot be honoured is an error."""
+    if section not in _SECTION_KEYS or not key:
+        return True
+    if key in _SECTION_KEYS[section]:
+        if value is None and type(None) not in get_args(_SECTION_KEYS[section][key]):
+            raise UserError(f"{section}.{key} is empty or null. Give it a value, or remove it to get the default.")
+        return True
+    if (section, key) == ("data", "multi_column_masking"):
+        raise UserError(
+            "data.multi_column_masking is not a key. Use multi_column_train_mask, in which true marks a column "
+            "that is trained: the opposite of what you have."
+        )
+    if section == "data" and key in NOT_YET_SUPPORTED:
+        if value not in (NOT_YET_SUPPORTED[key], None, [], {}, ""):
+            raise UserError(f"data.{key} is not supported yet. Remove it from the config.")
+        return False
+    for other, keys in _SECTION_KEYS.items():
+        if key in keys:
+            raise UserError(f"{section}.{key} is not a key. It belongs under `{other}:`.")
+    suggestion = did_you_mean(key, _SECTION_KEYS[section]) or " `infctx fit --help` lists the keys."
+    raise UserError(f"{section}.{key} is not a key.{suggestion}")
+
+
+def _as_list(entries: Any) -> list[Any]:
+    return entries if isinstance(entries, list) else [entries] if entries else []
+
+
+def _drop_obsolete_logger_arguments(trainer: dict[str, Any]) -> None:
+    for logger in _as_list(trainer.get("logger")):
+        arguments = logger.get("init_args") if isinstance(logger, dict) else None
+        for name in _DROPPED_WANDB_ARGUMENTS:
+            if isinstance(arguments, dict) and name in arguments:
+                del arguments[name]
+                log.warning(f"trainer.logger.init_args.{name} has no effect: wandb has dropped it.")
+
+
+def _put_checkpoint_callback_last(configs: list[dict[str, Any]]) -> None:
+    """Make `--trainer.callbacks.init_args.*` reach the checkpoint callback: jsonargparse gives it to the last one."""
+    config = next((config for config in reversed(configs) if "callbacks" in config.get("trainer", {})), configs[-1])
+    trainer = config.setdefault("trainer", {})
+    callbacks = _as_list(trainer.get("callbacks"))
+
+    def saves(callback: Any) -> bool:
+        return str(callback.get("class_path") if isinstance(callback, dict) else callback).endswith("Checkpoint")
+
+    if not any(map(saves, callbacks)):
+        callbacks.append({"class_path": _CHECKPOINT_CALLBACK})
+    trainer["callbacks"] = sorted(callbacks, key=saves)

@@ -1,0 +1,1 @@
+"""One optimizer step (examples, layout, sweep, optimizer), and the Lightning classes that run it."""

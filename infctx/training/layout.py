@@ -1,0 +1,116 @@
+"""Share a step's examples out to the ranks, lay them on lanes, and cut the lanes into segments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from infctx.training.examples import Example
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What one call of the model works on. A segment never has more lanes than the one before it."""
+
+    tokens: np.ndarray
+    """[lanes, width]"""
+    resets: np.ndarray
+    """[lanes, width]: where an example starts."""
+    positions: np.ndarray
+    """[M]: the trained positions, as indices into the flattened tokens."""
+    targets: np.ndarray
+    """[M]"""
+    weights: np.ndarray
+    """[M]"""
+    needs_state: bool
+    """Whether an example runs on from the previous segment."""
+    gradient_lanes: np.ndarray
+    """[lanes]: the lanes whose gradient flows back into the previous segment."""
+
+
+def share_out(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
+    """Longest first, each to the rank with the fewest tokens, so none exceeds the mean by more than one example."""
+    shares: list[list[Example]] = [[] for _ in range(ranks)]
+    tokens = np.zeros(ranks, dtype=np.int64)
+    for example in sorted(examples, key=len, reverse=True):
+        rank = int(tokens.argmin())
+        shares[rank].append(example)
+        tokens[rank] += len(example)
+    return shares
+
+
+def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool = False) -> list[Segment]:
+    """Segments of at most `lanes` x `width` positions that hold every example once.
+
+    An example that fits in `width` is never split. A longer one starts on a segment boundary or, if it has a lead-in,
+    so that the lead-in ends on one. Without examples there is one empty segment, as every rank must run a pass.
+    """
+    grid: list[list[_Cell]] = [[] for _ in range(lanes)]
+    open_cells: list[_Cell] = []
+    # Longest first, with the ones that need segments of their own ahead of those that fill the gaps.
+    for example in sorted(examples, key=lambda example: (example.lead_in > 0, len(example)), reverse=True):
+        fitting = (cell for cell in open_cells if example.lead_in == 0 and cell.end + len(example) <= width)
+        if cell := next(fitting, None):
+            cell.pieces.append(_Piece(example, 0, len(example), cell.end))
+        else:
+            cells = _cut(example, width)
+            min(grid, key=len).extend(cells)
+            open_cells.append(cells[-1])
+    grid.sort(key=len, reverse=True)
+    columns = [[lane[index] for lane in grid if index < len(lane)] for index in range(len(grid[0]))]
+    return [_segment(cells, truncate) for cells in columns or [[_Cell()]]]
+
+
+class _Piece(NamedTuple):
+    """Positions `start` to `stop` of an example, placed `offset` positions into a cell."""
+
+    example: Example
+    start: int
+    stop: int
+    offset: int
+
+
+@dataclass
+class _Cell:
+    """One lane of one segment."""
+
+    pieces: list[_Piece] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.pieces[-1].offset + self.pieces[-1].stop - self.pieces[-1].start if self.pieces else 0
+
+
+def _cut(example: Example, width: int) -> list[_Cell]:
+    padding = -example.lead_in % width
+    return [
+        _Cell([_Piece(example, max(0, start), min(start + width, len(example)), max(0, -start))])
+        for start in range(-padding, len(example), width)
+    ]
+
+
+def _segment(cells: list[_Cell], truncate: bool) -> Segment:
+    shape = (len(cells), max(1, *(cell.end for cell in cells)))
+    tokens, targets, weights = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape)
+    resets, trained = np.zeros(shape, bool), np.zeros(shape, bool)
+    runs_on, gradient_lanes = False, np.zeros(len(cells), bool)
+    for lane, cell in enumerate(cells):
+        for example, start, stop, offset in cell.pieces:
+            place = (lane, slice(offset, offset + stop - start))
+            tokens[place], targets[place] = example.inputs[start:stop], example.targets[start:stop]
+            trained[place], weights[place] = example.trained[start:stop], example.weights[start:stop]
+            if start == 0:
+                resets[lane, offset] = True
+            else:
+                runs_on = True
+                gradient_lanes[lane] = not truncate and start > example.lead_in
+    return Segment(
+        tokens=tokens,
+        resets=resets,
+        positions=np.flatnonzero(trained),
+        targets=targets[trained],
+        weights=weights[trained],
+        needs_state=runs_on,
+        gradient_lanes=gradient_lanes,
+    )

@@ -1,0 +1,84 @@
+"""What a run logs, under the names that RWKV-infctx-trainer's dashboards use."""
+
+import time
+from dataclasses import dataclass
+
+from infctx.training.resume import RunRecord
+from infctx.training.step import Counts, StepPlan
+from infctx.training.sweep import LossSums
+
+
+def loss_metrics(sums: LossSums, counts: Counts) -> dict[str, float]:
+    trained, rows = max(1, counts.trained), max(1, counts.rows)
+    return {
+        "train/loss": sums.learned.item() / trained,
+        "train/learn_loss": sums.learned.item() / trained,
+        "train/data_loss": sums.data.item() / trained,
+        "train/learn_tokens": sums.selected.item() / rows,
+        "train/data_ctxlen": counts.tokens / rows,
+    }
+
+
+def position_metrics(record: RunRecord, step: int, step_in_epoch: int, rank: int) -> dict[str, float]:
+    counters = {
+        "global_step": step,
+        "trainer/global_step": step,
+        "batchidx": step_in_epoch,
+        "substep": record.samples,
+        "global_rank": rank,
+        "train/tok": record.tokens,
+        "train/skipped_rows": record.rows_without_target,
+    }
+    return {name: float(value) for name, value in counters.items()}
+
+
+class SpeedMeter:
+    """Tokens per second: of the last step alone, and since this process began to train, pauses included."""
+
+    def __init__(self) -> None:
+        self._run_start = self._step_start = time.perf_counter()
+        self._own_tokens = self._all_tokens = 0
+
+    def start_step(self) -> None:
+        self._step_start = time.perf_counter()
+
+    def end_step(self, plan: StepPlan) -> None:
+        self._step_end, self._plan = time.perf_counter(), plan
+        self._own_tokens += plan.own.tokens
+        self._all_tokens += plan.total.tokens
+
+    def metrics(self, rank: int) -> dict[str, float]:
+        metrics = {}
+        for name, in_step, in_run in (
+            (f"perf/{{}}.gpu.{rank}", self._plan.own.tokens, self._own_tokens),
+            ("perf/cluster/{}", self._plan.total.tokens, self._all_tokens),
+        ):
+            metrics[name.format("kTokens_per_sec_step")] = in_step / 1000 / (self._step_end - self._step_start)
+            metrics[name.format("kTokens_per_sec")] = in_run / 1000 / (self._step_end - self._run_start)
+            metrics[name.format("kTokens_total")] = in_run / 1000
+        return metrics
+
+
+@dataclass
+class ValidationTotals:
+    """Every trained token weighs the same, however the rows fall into batches."""
+
+    weighted_loss: float = 0.0
+    data_loss: float = 0.0
+    rows: int = 0
+    tokens: int = 0
+    trained: int = 0
+
+    def add(self, sums: LossSums, counts: Counts) -> None:
+        self.weighted_loss += sums.learned.item()
+        self.data_loss += sums.data.item()
+        self.rows += counts.rows
+        self.tokens += counts.tokens
+        self.trained += counts.trained
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "validation/loss": self.weighted_loss / self.trained,
+            "validation/data_loss": self.data_loss / self.trained,
+            "validation/data_ctxlen": self.tokens / self.rows,
+        }

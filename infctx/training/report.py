@@ -1,0 +1,86 @@
+"""The plan that a run prints before it starts."""
+
+from typing import Any
+
+from infctx.data.split import Split
+from infctx.options.model import ModelOptions
+from infctx.training.examples import training_windows
+
+_PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
+
+
+def describe_run(module: Any) -> str:
+    """`module` is an RWKVModule that has been set up."""
+    trainer, options = module.trainer, module.options
+    datamodule = trainer.datamodule
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    devices = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
+    tokenizer = f", {datamodule.data.tokenizer} tokenizer" if datamodule.data.tokenizer else ""
+    lines = {
+        "Model": f"{module.model.spec}, {parameters:,} parameters",
+        "Weights": trainer.ckpt_path or options.load_model,
+        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, WKV backend {module.backend}",
+        "Data": f"{datamodule.options.data_path}{tokenizer}",
+        "Test rows": _describe_split(datamodule.data.test),
+    }
+    if trainer.state.fn == "fit":
+        train, keeper = datamodule.data.train, trainer.checkpoint_keeper
+        order = "shuffled each epoch" if datamodule.shuffles else "in saved order"
+        lines |= {
+            "Train rows": f"{_describe_split(train)}, {order}",
+            "Batch": _describe_batch(trainer),
+            "Segments": f"{trainer.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
+            "Shortcuts": _describe_shortcuts(train, options),
+            "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(len(train))),
+            "Rate": module.schedule,
+            "Seed": f"{module.record.seed}{' (from the checkpoint)' if trainer.ckpt_path else ''}",
+            "Checkpoints": keeper.folder if keeper else "none will be saved",
+        }
+    lines["Logs"] = ", ".join(logger.log_dir or type(logger).__name__ for logger in trainer.loggers)
+    return "\n".join(f"{label + ':':<13}{text}" for label, text in lines.items() if text)
+
+
+def _describe_split(split: Split) -> str:
+    if len(split) == 0:
+        return "none, so there is no validation"
+    return f"{len(split):,} with {split.tokens:,} tokens ({split.targets:,} trained), longest {split.lengths.max():,}"
+
+
+def _describe_batch(trainer: Any) -> str:
+    samples, devices = trainer.samples_per_step, trainer.world_size
+    if trainer.target_batch_size < 1:
+        return (
+            f"{samples:,} samples a step = {trainer.accumulation} accumulate_grad_batches x "
+            f"{trainer.microbatch_size} microbatch_size x {devices} device(s)"
+        )
+    rounded = f" (target_batch_size is {trainer.target_batch_size:,})" if samples != trainer.target_batch_size else ""
+    return f"{samples:,} samples a step = {samples // devices:,} per device x {devices} device(s){rounded}"
+
+
+def _describe_gradient(options: ModelOptions) -> str:
+    if not options.bptt_learning:
+        return "longer samples whole (bptt_learning is false)"
+    if options.bptt_truncated_learning:
+        return "the gradient is TRUNCATED at their boundaries"
+    if options.bptt_learning_range > 0:
+        return f"exact gradient over each sample's last {options.bptt_learning_range * options.ctx_len:,} tokens"
+    return "exact gradient over whole samples"
+
+
+def _describe_shortcuts(train: Split, options: ModelOptions) -> str:
+    kept, lead_in = training_windows(train.lengths, options)
+    effects = {
+        "cutoffs discard {tokens:,} tokens of {rows:,} rows": train.lengths - kept,
+        "{tokens:,} leading tokens of {rows:,} rows only build the state": lead_in,
+    }
+    return "; ".join(
+        text.format(tokens=int(tokens.sum()), rows=int((tokens > 0).sum()))
+        for text, tokens in effects.items()
+        if tokens.any()
+    )
+
+
+def _describe_steps(trainer: Any, total: int | None, per_epoch: int) -> str:
+    length = "until stopped" if total is None else f"{total:,} in all"
+    resumed = f", resuming after step {trainer.global_step:,}" if trainer.global_step else ""
+    return f"{length}, {per_epoch:,} per epoch{resumed}"

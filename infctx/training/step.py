@@ -1,0 +1,42 @@
+"""The plan of one optimizer step on one rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from infctx.options.model import ModelOptions
+from infctx.training.examples import Example
+from infctx.training.layout import Segment, lay_out, share_out
+
+
+@dataclass(frozen=True)
+class Counts:
+    rows: int
+    tokens: int
+    """The tokens that the model reads."""
+    trained: int
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "Counts":
+        return cls(len(examples), sum(map(len, examples)), sum(int(example.trained.sum()) for example in examples))
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    segments: list[Segment]
+    own: Counts
+    total: Counts
+    """Over all ranks. Each rank plans the whole step, so that none has to ask the others."""
+    loss_factor: float
+    """Turns this rank's summed loss into its part of the step's mean, given that ranks average their gradients."""
+
+
+def plan_step(
+    examples: Sequence[Example], options: ModelOptions, lanes: int = 1, rank: int = 0, ranks: int = 1
+) -> StepPlan:
+    own = share_out(examples, ranks)[rank]
+    if options.bptt_learning:
+        segments = lay_out(own, options.ctx_len, lanes, options.bptt_truncated_learning)
+    else:
+        segments = lay_out(own, max([options.ctx_len, *map(len, own)]), lanes)
+    total = Counts.of(examples)
+    return StepPlan(segments, Counts.of(own), total, ranks / max(1, total.trained))

@@ -1,0 +1,127 @@
+"""Lightning's Trainer, with this trainer's batch settings and defaults."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint, ProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from infctx.errors import UserError
+from infctx.training.checkpoints import AtomicCheckpointIO, CheckpointKeeper
+from infctx.training.hardware import check_accelerator, check_strategy, choose_precision
+from infctx.training.progress import StepProgressBar
+
+
+class InfctxTrainer(Trainer):
+    """One Lightning batch is one optimizer step, so every setting that counts batches counts optimizer steps."""
+
+    def __init__(
+        self,
+        *,
+        target_batch_size: int | None = -1,
+        microbatch_size: int | None = 1,
+        accumulate_grad_batches: int | None = 1,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        precision: int | str | None = "bf16",
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_model_summary: bool | None = None,
+        use_distributed_sampler: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            target_batch_size: Samples per optimizer step over all devices, rounded down to a multiple of their number.
+            microbatch_size: How many segments a device computes side by side. More is faster and needs more memory.
+            accumulate_grad_batches: Instead of target_batch_size: a step is this x microbatch_size x devices samples.
+            gradient_clip_val: Scale the gradient down when its norm exceeds this. 1.0 is usual; null does not clip.
+            gradient_clip_algorithm: norm (the default), or value to limit each entry on its own.
+            precision: bf16 or 16 (both with fp32 weights, state and gradients), 32 or 64.
+            num_sanity_val_steps: Validation batches to run before training; none by default.
+            log_every_n_steps: How often metrics are logged; every step by default.
+            enable_model_summary: Print Lightning's table of layers.
+            use_distributed_sampler: Has no effect: samples are always shared out to the devices exactly once.
+        """
+        self.target_batch_size = -1 if target_batch_size is None else target_batch_size
+        self.microbatch_size = 1 if microbatch_size is None else microbatch_size
+        self.accumulation = 1 if accumulate_grad_batches is None else accumulate_grad_batches
+        self.clip_value = gradient_clip_val or 0.0
+        self.clip_algorithm = (gradient_clip_algorithm or "norm").lower()
+        self._check_settings()
+        accelerator = kwargs.get("accelerator", "auto")
+        check_accelerator(accelerator)
+        check_strategy(kwargs.get("strategy", "auto"))
+
+        barebones = kwargs.get("barebones", False)
+        callbacks = kwargs.get("callbacks") or []
+        callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if not barebones and kwargs.get("enable_progress_bar") is not False and not has_bar:
+            callbacks.append(StepProgressBar())
+        if not barebones and kwargs.get("logger") in (None, True):
+            kwargs["logger"] = CSVLogger(kwargs.get("default_root_dir") or ".")
+        kwargs["callbacks"] = callbacks
+
+        # Accumulation and clipping happen inside the step: Lightning refuses both under manual optimization.
+        super().__init__(
+            precision=choose_precision(precision, accelerator),
+            num_sanity_val_steps=num_sanity_val_steps or 0,
+            log_every_n_steps=1 if log_every_n_steps is None and not barebones else log_every_n_steps,
+            enable_model_summary=bool(enable_model_summary),
+            use_distributed_sampler=False,
+            **kwargs,
+        )
+        if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.strategy.checkpoint_io = AtomicCheckpointIO()
+        savers = [callback for callback in self.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+        self.checkpoint_keeper = CheckpointKeeper(savers) if savers and not kwargs.get("fast_dev_run") else None
+        if self.checkpoint_keeper:
+            # First, so that its final save comes before a saver's own, which would write last.ckpt alone.
+            self.callbacks.insert(0, self.checkpoint_keeper)  # type: ignore[attr-defined]
+
+    def _check_settings(self) -> None:
+        if self.target_batch_size < 1 and self.target_batch_size != -1:
+            raise UserError(f"trainer.target_batch_size is {self.target_batch_size}; it must be at least 1, or -1.")
+        for key, value in (("microbatch_size", self.microbatch_size), ("accumulate_grad_batches", self.accumulation)):
+            if value < 1:
+                raise UserError(f"trainer.{key} is {value}; it must be at least 1.")
+        if self.target_batch_size > 0 and self.accumulation > 1:
+            raise UserError(
+                f"trainer.target_batch_size ({self.target_batch_size}) and trainer.accumulate_grad_batches "
+                f"({self.accumulation}) both set the batch size. Keep target_batch_size and remove the other."
+            )
+        if not self.clip_value >= 0:
+            raise UserError(f"trainer.gradient_clip_val is {self.clip_value}; it must be positive, or null.")
+        if self.clip_algorithm not in ("norm", "value"):
+            raise UserError(f"trainer.gradient_clip_algorithm is {self.clip_algorithm!r}; it must be norm or value.")
+
+    @property
+    def samples_per_step(self) -> int:
+        if self.target_batch_size > 0:
+            return max(1, self.target_batch_size // self.world_size) * self.world_size
+        return self.accumulation * self.microbatch_size * self.world_size
+
+    def steps_per_epoch(self, rows: int) -> int:
+        steps, limit = math.ceil(rows / self.samples_per_step), self.limit_train_batches
+        limited = min(steps, limit) if isinstance(limit, int) else int(steps * limit)
+        if limited < 1:
+            raise UserError(f"trainer.limit_train_batches is {limit}, which leaves none of the {steps:,} steps.")
+        return limited
+
+    def check_validation_interval(self, rows: int) -> None:
+        interval, steps = getattr(self, "val_check_interval", None), self.steps_per_epoch(rows)
+        if isinstance(interval, int) and interval > steps and self.check_val_every_n_epoch and self.limit_val_batches:
+            raise UserError(
+                f"trainer.val_check_interval is {interval} optimizer steps, but an epoch has only {steps:,}. "
+                "Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
+            )
+
+    def total_steps(self, rows: int) -> int | None:
+        """Where the run ends, unless the clock or a callback ends it first; None if nothing else would."""
+        # Lightning's `estimated_stepping_batches` builds the loader too early for a resumed run.
+        epochs = -1 if self.max_epochs is None else self.max_epochs
+        limits = [limit for limit in (self.max_steps, epochs * self.steps_per_epoch(rows)) if limit >= 0]
+        return min(limits, default=None)

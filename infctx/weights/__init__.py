@@ -1,0 +1,1 @@
+"""Model files and checkpoints: reading them, and writing what the RWKV ecosystem loads."""

@@ -1,0 +1,98 @@
+"""Read a model file or a checkpoint without running any code from it."""
+
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infctx.errors import UserError, did_you_mean
+
+CHECKPOINT_KEY = "infctx"
+"""The checkpoint entry that holds this trainer's own record, beside Lightning's."""
+CHECKPOINT_VERSION = 1
+
+# What Lightning's wrappers, torch.compile and our LightningModule put before the official names.
+_PREFIXES = ("_forward_module.", "_orig_mod.", "model.")
+
+
+def find_file(path: str | Path) -> Path:
+    """The file that `path` names: itself, or the `last.ckpt` of a checkpoint folder."""
+    path = Path(path).expanduser()
+    if path.is_file():
+        return path
+    if (path / "last.ckpt").is_file():
+        return path / "last.ckpt"
+    if (path / "latest").is_file():
+        raise UserError(
+            f"{str(path)!r} is a DeepSpeed checkpoint, which cannot be read yet. "
+            "Export it to a .pth with the trainer that wrote it."
+        )
+    if path.is_dir():
+        raise UserError(f"{str(path)!r} is a folder without a last.ckpt. Name a .pth or .ckpt file.")
+    neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt")]
+    start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
+    raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbours) or start}")
+
+
+def read_file(path: Path, mapped: bool = True) -> dict[str, Any]:
+    """The dictionary in a .pth or .ckpt file. If `mapped`, tensors stay on the disk until they are used."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))
+    except PermissionError as error:
+        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+    except Exception as error:  # What torch raises depends on where the damage is.
+        raise UserError(f"Cannot read {str(path)!r}: {_diagnose(path, error)}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
+    record = content.get(CHECKPOINT_KEY)
+    if isinstance(record, dict) and record["format_version"] > CHECKPOINT_VERSION:
+        raise UserError(
+            f"{str(path)!r} has checkpoint format {record['format_version']}, and this infctx reads formats up to "
+            f"{CHECKPOINT_VERSION}. Upgrade infctx."
+        )
+    return content
+
+
+def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
+    """The content of a checkpoint that this trainer saved."""
+    content = read_file(find_file(path), mapped)
+    if CHECKPOINT_KEY not in content:
+        raise UserError(
+            f"{str(path)!r} is not a checkpoint of an infctx run. To use its weights, give it as model.load_model."
+        )
+    return content
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The weights in a .pth or .ckpt file, under their official names."""
+    content = read_file(path)
+    if isinstance(content.get("state_dict"), dict):
+        content = content["state_dict"]
+    weights = {}
+    for key, value in content.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor):
+            raise UserError(f"{str(path)!r} is not an RWKV model: its entry {key!r} is not a named tensor.")
+        for prefix in _PREFIXES:
+            key = key.removeprefix(prefix)
+        weights[key] = value
+    return weights
+
+
+def _diagnose(path: Path, error: Exception) -> str:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page, not a model. Download the file itself (a /resolve/ address, not /blob/)."
+    if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+        return "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
+    if not start or start.startswith((b"PK", b"\x80")):
+        return f"it is truncated or damaged ({path.stat().st_size:,} bytes). Download or copy it again."
+    return "it is not a PyTorch file, so it is no RWKV model. Name a .pth or .ckpt file."
