@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -8,6 +9,8 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Threads that spin while they wait make toy-sized work crawl on a busy machine.
+    OMP_WAIT_POLICY="PASSIVE",
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
@@ -20,3 +23,12 @@ def assets():
     if not folder:
         pytest.skip("INFCTX_TEST_ASSETS is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    from tests.project import Project
+
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):  # A run leaves its seed there.
+        yield Project(tmp_path)

@@ -51,7 +51,7 @@ def demo(arguments: list[str]) -> None:
 
     print(f"[1/4] A new model, and the text, in {folder}")
     _write_inputs(folder, config, untrained)
-    models.init([*"--n_layer 2 --n_embd 128 --vocab_size bytes --seed 1 --skip-if-exists".split(), str(untrained)])
+    models.init([*["--n_layer", "2", "--n_embd", "128", "--vocab_size", "bytes", "--seed", "1", "--skip-if-exists"], str(untrained)])
 
     from infctx.cli.lightning_cli import run_lightning
 

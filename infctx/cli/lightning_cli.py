@@ -22,6 +22,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from infctx.cli.parser import ShortErrors, shorten
 from infctx.errors import UserError
+from infctx.options.config_file import dump_config
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
@@ -36,6 +37,7 @@ _SEEDS = range(2**32)
 
 def run_lightning(arguments: list[str]) -> "InfctxCLI":
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    jsonargparse.set_dumper("yaml", dump_config)
     # The plan says what Lightning's start-up lines and tips would.
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)

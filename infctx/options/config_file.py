@@ -39,9 +39,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
-)
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text `6e-4`, so that it is not read back as a number."""
+
+
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
+    )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
@@ -68,6 +73,10 @@ def read_config(path: str) -> dict[str, Any]:
             config[section] = {key: value for key, value in keys.items() if _is_in_use(section, str(key), value)}
     _drop_obsolete_logger_arguments(config.get("trainer", {}))
     return config
+
+
+def dump_config(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] = read_config) -> list[str]:
@@ -139,12 +148,13 @@ def _is_in_use(section: str, key: str, value: Any) -> bool:
     raise UserError(f"{section}.{key} is not a key.{suggestion}")
 
 
-def _as_list(entries: Any) -> list[Any]:
-    return entries if isinstance(entries, list) else [entries] if entries else []
+def as_list(entries: Any) -> list[Any]:
+    """Lightning takes callbacks, loggers and plugins as a list, as a single one or as null."""
+    return list(entries) if isinstance(entries, list) else [entries] if entries else []
 
 
 def _drop_obsolete_logger_arguments(trainer: dict[str, Any]) -> None:
-    for logger in _as_list(trainer.get("logger")):
+    for logger in as_list(trainer.get("logger")):
         arguments = logger.get("init_args") if isinstance(logger, dict) else None
         for name in _DROPPED_WANDB_ARGUMENTS:
             if isinstance(arguments, dict) and name in arguments:
@@ -156,7 +166,7 @@ def _put_checkpoint_callback_last(configs: list[dict[str, Any]]) -> None:
     """Make `--trainer.callbacks.init_args.*` reach the checkpoint callback: jsonargparse gives it to the last one."""
     config = next((config for config in reversed(configs) if "callbacks" in config.get("trainer", {})), configs[-1])
     trainer = config.setdefault("trainer", {})
-    callbacks = _as_list(trainer.get("callbacks"))
+    callbacks = as_list(trainer.get("callbacks"))
 
     def saves(callback: Any) -> bool:
         return str(callback.get("class_path") if isinstance(callback, dict) else callback).endswith("Checkpoint")

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
@@ -14,6 +15,13 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from infctx.errors import UserError
 from infctx.weights.read import read_checkpoint
 from infctx.weights.write import save_atomically
+
+_NEEDLESS_WARNINGS = (
+    "Using ModelCheckpoint with manual optimization",  # The state after the update is the one that we want.
+    "Checkpoint directory .* exists and is not empty",  # That is either a resumed run or an error of our own.
+    "The dirpath has changed",  # Changed settings for saving do not affect the training that is resumed.
+    r"Be aware that when using `ckpt_path`.*: \[.ModelCheckpoint",
+)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -38,6 +46,7 @@ class CheckpointKeeper(Callback):
     def __init__(self, savers: list[ModelCheckpoint]) -> None:
         self.savers = savers
         self._timed_saves: dict[int, float] = {}
+        self._epoch = 0
 
     @property
     def folder(self) -> str | None:
@@ -54,9 +63,8 @@ class CheckpointKeeper(Callback):
                 _check_folder(Path(saver.dirpath), resumed_from)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # The state after the update is the one that we want, and a used folder gets an error of our own.
-        warnings.filterwarnings("ignore", "Using ModelCheckpoint with manual optimization")
-        warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+        for message in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.check_folders(trainer.ckpt_path)
@@ -68,12 +76,13 @@ class CheckpointKeeper(Callback):
             saver.last_model_path = _last_path(saver)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
         for index, saver in enumerate(self.savers):
             if saver._train_time_interval is None:
                 continue
             due = time.monotonic() - self._timed_saves[index] >= saver._train_time_interval.total_seconds()
             if trainer.strategy.broadcast(due):
-                _save(saver, trainer)
+                self._save(saver, trainer)
                 self._timed_saves[index] = time.monotonic()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,20 +91,19 @@ class CheckpointKeeper(Callback):
             saver.save_last = True
             if saver._last_global_step_saved == trainer.global_step:
                 saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
-        _save(saver, trainer)
+        self._save(saver, trainer)
 
-
-def _save(saver: ModelCheckpoint, trainer: Trainer) -> None:
-    """Save the current step, unless that is done: under its own name if it is among the best, and as last.ckpt."""
-    if saver._last_global_step_saved == trainer.global_step:
-        return
-    metrics = saver._monitor_candidates(trainer)
-    if saver.monitor is None or saver.monitor in metrics:
-        saver._save_topk_checkpoint(trainer, metrics)
-    if saver.save_last == "link" and saver._last_global_step_saved != trainer.global_step:
-        saver._save_checkpoint(trainer, _last_path(saver))  # A link would lead to an older step.
-    else:
-        saver._save_last_checkpoint(trainer, metrics)
+    def _save(self, saver: ModelCheckpoint, trainer: Trainer) -> None:
+        """Save this step, unless that is done: under its own name if it is among the best, and as last.ckpt."""
+        if saver._last_global_step_saved == trainer.global_step:
+            return
+        metrics = saver._monitor_candidates(trainer) | {"epoch": torch.tensor(self._epoch)}
+        if saver.monitor is None or saver.monitor in metrics:
+            saver._save_topk_checkpoint(trainer, metrics)
+        if saver.save_last == "link" and saver._last_global_step_saved != trainer.global_step:
+            saver._save_checkpoint(trainer, _last_path(saver))  # A link would lead to an older step.
+        else:
+            saver._save_last_checkpoint(trainer, metrics)
 
 
 def _last_path(saver: ModelCheckpoint) -> str:

@@ -44,9 +44,13 @@ def choose_precision(requested: int | str | None, accelerator: str | Accelerator
     if precision not in _PRECISIONS.values():
         why = " Weights of 16 bits would round small updates away." if name.endswith("16-true") else ""
         raise UserError(f"trainer.precision is {requested!r}; it must be one of {', '.join(_PRECISIONS)}.{why}")
-    if precision == "bf16-mixed" and _device_type(accelerator) == "cpu" and not cpu_has_bf16():
-        log.warning("This CPU has no bf16 instructions, and imitating them is many times slower: using fp32 instead.")
-        return "32-true"
+    if _device_type(accelerator) == "cpu":
+        if precision == "bf16-mixed" and not cpu_has_bf16():
+            log.warning("This CPU has no bf16 instructions, and imitating them is many times slower: using fp32.")
+            return "32-true"
+        if precision == "16-mixed":
+            log.warning("trainer.precision 16 is for GPUs: using fp32.")
+            return "32-true"
     return precision
 
 

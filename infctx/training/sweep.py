@@ -18,6 +18,7 @@ from torch import Tensor
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
 from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
+from infctx.training.boundaries import BoundaryStack
 from infctx.training.layout import Segment
 
 
@@ -49,7 +50,7 @@ class Sweep:
 
     def train(self, segments: Sequence[Segment], loss_factor: float) -> LossSums:
         """Add the gradient of `loss_factor` x the summed loss to the parameters' `.grad`."""
-        sums, state = [], None
+        sums, state = self._no_loss(), None
         for chain in _chains(segments):
             ends_step = chain.stop == len(segments)
             if not ends_step and not any(len(segments[index].targets) for index in chain):
@@ -57,28 +58,29 @@ class Sweep:
                     state = self._advance(segments[index], index, state)
                 continue
 
-            boundaries = [state]
+            first_state, boundaries = state, BoundaryStack(len(chain) - 1)
             for index in chain[:-1]:
                 state = self._advance(segments[index], index, state)
-                boundaries.append(map_state(_to_host, state))
+                boundaries.push(state)
             state_gradient = None
             for index in reversed(chain):
-                is_last = ends_step and index == chain.start
+                is_first = index == chain.start
+                incoming = first_state if is_first else boundaries.pop()
                 segment_sums, outgoing, state_gradient = self._backpropagate(
-                    segments[index], index, boundaries.pop(), state_gradient, loss_factor, is_last
+                    segments[index], index, incoming, state_gradient, loss_factor, is_last=ends_step and is_first
                 )
-                sums.append(segment_sums)
+                sums += segment_sums
                 if index == chain[-1]:
                     state = outgoing
-        return _total(sums)
+        return LossSums(*sums)
 
     @torch.no_grad()
     def evaluate(self, segments: Sequence[Segment]) -> LossSums:
-        sums, state = [], None
+        sums, state = self._no_loss(), None
         for index, segment in enumerate(segments):
             hidden, state = self._features(segment, index, self._incoming(segment, state))
-            sums.append(self._loss(segment, hidden)[1])
-        return _total(sums)
+            sums += self._loss(segment, hidden)[1]
+        return LossSums(*sums)
 
     @torch.no_grad()
     def _advance(self, segment: Segment, index: int, state: State | None) -> State:
@@ -141,6 +143,10 @@ class Sweep:
         result: HeadLoss = self.model.head(hidden, readout)
         return result.loss, torch.stack([result.token_losses.sum(), result.loss.detach(), result.selected])
 
+    def _no_loss(self) -> Tensor:
+        dtype = torch.promote_types(self.model.emb.weight.dtype, torch.float32)
+        return torch.zeros(len(LossSums._fields), dtype=dtype, device=self._device)
+
     @contextmanager
     def _dropout_for(self, index: int) -> Iterator[None]:
         if self.dropout_seed is None:
@@ -166,12 +172,3 @@ class Sweep:
 def _chains(segments: Sequence[Segment]) -> list[range]:
     starts = [index for index, segment in enumerate(segments) if not segment.gradient_lanes.any()]
     return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(segments)], strict=True)]
-
-
-def _to_host(tensor: Tensor) -> Tensor:
-    # The copy lands in pinned memory. Only the same stream reads it back, so nothing needs to wait for it.
-    return tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor
-
-
-def _total(sums: list[Tensor]) -> LossSums:
-    return LossSums(*torch.stack(sums).sum(dim=0))

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 
 from infctx.errors import UserError
+from infctx.options.config_file import as_list
 from infctx.training.checkpoints import AtomicCheckpointIO, CheckpointKeeper
 from infctx.training.hardware import check_accelerator, check_strategy, choose_precision
 from infctx.training.progress import StepProgressBar
@@ -56,18 +57,18 @@ class InfctxTrainer(Trainer):
         check_strategy(kwargs.get("strategy", "auto"))
 
         barebones = kwargs.get("barebones", False)
-        callbacks = kwargs.get("callbacks") or []
-        callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+        callbacks = as_list(kwargs.get("callbacks"))
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if not barebones and kwargs.get("enable_progress_bar") is not False and not has_bar:
             callbacks.append(StepProgressBar())
         if not barebones and kwargs.get("logger") in (None, True):
             kwargs["logger"] = CSVLogger(kwargs.get("default_root_dir") or ".")
         kwargs["callbacks"] = callbacks
+        has_precision_plugin = any(isinstance(plugin, Precision) for plugin in as_list(kwargs.get("plugins")))
 
         # Accumulation and clipping happen inside the step: Lightning refuses both under manual optimization.
         super().__init__(
-            precision=choose_precision(precision, accelerator),
+            precision=None if has_precision_plugin else choose_precision(precision, accelerator),
             num_sanity_val_steps=num_sanity_val_steps or 0,
             log_every_n_steps=1 if log_every_n_steps is None and not barebones else log_every_n_steps,
             enable_model_summary=bool(enable_model_summary),

@@ -91,7 +91,7 @@ def _diagnose(path: Path, error: Exception) -> str:
         return "it is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
     if start.lstrip().startswith(b"<"):
         return "it is a web page, not a model. Download the file itself (a /resolve/ address, not /blob/)."
-    if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+    if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
         return "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
     if not start or start.startswith((b"PK", b"\x80")):
         return f"it is truncated or damaged ({path.stat().st_size:,} bytes). Download or copy it again."

@@ -1,0 +1,130 @@
+import shutil
+
+import pytest
+import torch
+
+from infctx.cli import main
+from tests.models import random_sample, worst_error
+
+SAVER = "lightning.pytorch.callbacks.ModelCheckpoint"
+
+
+@pytest.fixture
+def project(project):
+    project.use_rows([random_sample(length) for length in range(12, 24)])
+    project.config["trainer"] |= {"target_batch_size": 3, "max_epochs": 3}
+    project.config["model"] |= {"lr_init": 1e-2, "lr_final": 1e-3, "lr_period": 3, "adam_eps": 1e-8, "dropout": 0.1}
+    return project
+
+
+def save_to(project, dirpath="saved", **arguments):
+    project.config["trainer"]["callbacks"] = {"class_path": SAVER, "init_args": {"dirpath": dirpath, **arguments}}
+
+
+def saved_steps(project, folder="saved"):
+    return {path.name: torch.load(path)["global_step"] for path in (project.folder / folder).iterdir()}
+
+
+@pytest.mark.parametrize("save_last", [True, False, "link"])
+def test_the_end_of_a_run_is_saved(project, save_last):
+    save_to(project, monitor="step", mode="max", save_top_k=2, every_n_train_steps=2, save_last=save_last)
+    project.fit("--trainer.max_steps=5")
+    assert saved_steps(project) == {"epoch=0-step=4.ckpt": 4, "epoch=1-step=5.ckpt": 5, "last.ckpt": 5}
+
+
+@pytest.mark.parametrize("save_last", [None, "link"])
+def test_last_is_the_end_even_where_an_earlier_step_was_better(project, save_last):
+    save_to(project, monitor="train/tok", mode="min", every_n_train_steps=1, save_last=save_last)
+    project.fit("--trainer.max_steps=3")
+    assert saved_steps(project) == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 3}
+
+
+def test_a_run_that_the_clock_ends_is_saved(project):
+    save_to(project, every_n_train_steps=100)
+    project.fit("--trainer.max_time=00:00:00:01", "--trainer.max_epochs=-1")
+    assert saved_steps(project)["last.ckpt"] == len(project.logged("train/loss"))
+
+
+def test_saving_by_the_clock(project):
+    save_to(project, train_time_interval="0:00:00.000001", save_top_k=-1)
+    project.fit("--trainer.max_steps=3")
+    assert sorted(saved_steps(project).values()) == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "callbacks",
+    [
+        None,
+        {"class_path": SAVER},
+        [{"class_path": SAVER}, {"class_path": "lightning.pytorch.callbacks.LearningRateMonitor"}],
+    ],
+)
+def test_an_override_reaches_the_checkpoint_callback(project, callbacks):
+    project.config["trainer"]["callbacks"] = callbacks
+    project.fit("--trainer.callbacks.init_args.dirpath=saved", "--trainer.max_steps", 1)
+    assert saved_steps(project) == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
+
+
+@pytest.mark.parametrize("ending", ["--trainer.max_epochs=3", "--trainer.max_steps=12"])
+def test_a_resumed_run_is_the_unbroken_one(project, ending):
+    """From saves in mid-epoch and on an epoch's last step, and from runs that ended at either."""
+    project.config["trainer"] |= {"max_epochs": -1, "val_check_interval": 2}
+    save_to(project, "whole", every_n_train_steps=1, save_top_k=-1)
+    expected = project.fit(ending).update("whole/last.ckpt")
+    rates, losses = project.logged("trainer/learning_rate"), project.logged("train/loss")
+
+    starts = [(step, f"whole/epoch={(step - 1) // 4}-step={step}.ckpt") for step in (4, 5, 6)]
+    for step in (5, 8):
+        save_to(project, f"stopped{step}")
+        project.fit(f"--trainer.max_steps={step}")
+        starts.append((step, f"stopped{step}/last.ckpt/"))
+    for index, (step, checkpoint) in enumerate(starts):
+        save_to(project, f"resumed{index}")
+        project.fit(ending, f"--ckpt_path={checkpoint}", "--seed_everything=true")
+        assert project.logged("trainer/learning_rate") == rates[step:]
+        assert project.logged("train/loss") == losses[step:]
+        assert sorted(set(project.logged("step"))) == list(range(step, 12))
+        assert len(project.logged("validation/loss")) == 6 - step // 2
+        assert worst_error(project.update(f"resumed{index}/last.ckpt"), expected) == 0
+
+
+def test_auto_resume(project, capsys):
+    save_to(project, every_n_train_steps=2, save_top_k=-1, save_last=True)
+    project.fit("--auto-resume-ckpt-dir", "auto", "--trainer.max_steps=3")
+    project.fit("--auto-resume-ckpt-dir=true", "--trainer.max_steps=4", "--model.lr_init=0.5", "--model.lr_final=-1")
+    assert (project.logged("global_step"), project.logged("trainer/learning_rate")) == ([3], [0.5])
+    assert saved_steps(project)["last.ckpt"] == 4
+    project.fit("--auto-resume-ckpt-dir=saved", "--trainer.max_steps=4")
+    assert "Nothing to train" in capsys.readouterr().out
+    project.fit("--auto-resume-ckpt-dir=saved", "--auto-resume-ckpt-mode=2nd-last", "--trainer.max_steps=5")
+    assert project.logged("global_step") == [3, 4]
+    assert [name for name in saved_steps(project) if "last" in name] == ["last.ckpt"]
+
+
+def test_a_changed_batch_or_data_set_is_reported(project, capsys):
+    checkpoint = project.fit("--trainer.max_steps=1").last_checkpoint
+    shutil.rmtree("data")
+    project.use_rows(project.train[:8])
+    project.fit(f"--ckpt_path={checkpoint}", "--trainer.target_batch_size=2", "--trainer.max_steps=2")
+    notices = capsys.readouterr().err
+    assert "trained with 3 samples a step, and this run has 2" in notices
+    assert "data has changed" in notices
+
+
+def test_what_cannot_be_resumed_says_why(project, refusal):
+    save_to(project, save_weights_only=True)
+    project.fit("--trainer.max_steps=1")
+    assert "earlier run" in refusal(project.fit)
+    assert "save_weights_only" in refusal(project.fit, "--ckpt_path=saved/last.ckpt")
+    main(["export", "saved"])
+    assert worst_error(project.model("saved/rwkv_model.pth").state_dict(), project.model("saved").state_dict()) < 0.01
+    assert "give it as model.load_model" in refusal(project.fit, "--ckpt_path=saved/rwkv_model.pth")
+    project.use_model("v7", n_embd=24)
+    assert "of another model" in refusal(project.fit, "--ckpt_path=saved/last.ckpt")
+
+
+def test_runs_that_save_nothing(project, capsys):
+    for override in ("--trainer.enable_checkpointing=false", "--trainer.fast_dev_run=2", "--trainer.barebones=true"):
+        project.fit(override, "--trainer.max_steps=2")
+        assert "none will be saved" in capsys.readouterr().out
+    assert not list(project.folder.rglob("*.ckpt"))

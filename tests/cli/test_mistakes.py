@@ -1,0 +1,93 @@
+"""Each mistake ends in a few lines that name it, before anything is trained."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from infctx.cli import main
+from tests.models import random_sample
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("--model.load_model=modle.pth", "'modle.pth' does not exist. Did you mean 'model.pth'"),
+        ("--model.load_model=config.yml", "'config.yml'.*no RWKV model"),
+        ("--model.load_model=null", "load_model is not set"),
+        ("--model.n_embd=768", "n_embd is 768, but 'model.pth' has 16"),
+        ("--model.dim_ffn=56", "dim_ffn is 56, but 'model.pth' has 64"),
+        ("--model.ctx_length=8", "Did you mean 'ctx_len'"),
+        ("--model.tokenizer=neox", "belongs under `data:`"),
+        ("--model.ctx_len=0", "ctx_len is 0; it must be at least 1"),
+        ("--model.ctx_len=long", "model.ctx_len: Expected int. Got value: long"),
+        ("--model.ctx_len=null", "ctx_len is empty or null"),
+        ("--model.lr_init=-1", "lr_init is not set"),
+        ("--model.lr_type=cos", "lr_type.*cosine.*linear.*cos"),
+        ("--model.dropout=1", "dropout is 1.0"),
+        ("--model.ctx_len_warmup_steps=[1]", "ctx_len_warmup_steps.*one entry for each"),
+        ("--model.wkv_backend=cp", "Did you mean 'cpp'"),
+        ("--data.multi_column_masking=[true]", "multi_column_train_mask"),
+        ("--data.packing_enable=true", "packing_enable is not supported yet"),
+        ("--trainer.max_epoch=2", "Did you mean 'trainer.max_epochs'"),
+        ("--trainer.max_epochs=all", "trainer.max_epochs: Expected int or null. Got value: all"),
+        ("--trainer.accumulate_grad_batches=2", r"target_batch_size \(4\) and .*accumulate_grad_batches \(2\)"),
+        ("--trainer.microbatch_size=0", "microbatch_size is 0"),
+        ("--trainer.precision=bf16-true", "round small updates away"),
+        ("--trainer.strategy=dpp", "strategy='dpp'"),
+        ("--trainer.strategy=deepspeed_stage_1", "not supported yet. Use 'auto' or 'ddp'"),
+        ("--trainer.val_check_interval=50", "an epoch has only 1"),
+        ("--trainer.callbacks.init_args.dirpth=x", "Did you mean 'dirpath'"),
+        ("--trainer.callbacks.init_args.save_top_k=3", "save_top_k=3, monitor=None"),
+        ("--trainer.callbacks.init_args.dirpath=model.pth/saved", "Cannot write checkpoints"),
+        ("--trainer.logger.init_args.name=x", "needs a logger"),
+        ("--auto-resume-ckpt-dir=auto", "needs a checkpoint folder"),
+        ("--ckpt_path=gone.ckpt", "'gone.ckpt' does not exist"),
+        ("--seed_everything=-4", "seed_everything is -4"),
+    ],
+)
+def test_a_bad_setting(project, refusal, override, message):
+    assert re.search(message, refusal(project.fit, override))
+    assert not list(project.folder.rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trainer:\n  max_epoch: 1\n", "Did you mean 'trainer.max_epochs'"),
+        ("modle:\n  ctx_len: 1\n", "Did you mean 'model.ctx_len'"),
+        ("data:\n  tokeniser: neox\n", "Did you mean 'tokenizer'"),
+        ("model:\n  ctx_len: 1\n  ctx_len: 2\n", "line 3.*'ctx_len' is given twice"),
+        ("model:\n\tctx_len: 1\n", "line 2 is not valid YAML"),
+        ("model: big.pth\n", "`model:` is 'big.pth'"),
+        ("", "is not a config"),
+    ],
+)
+def test_a_bad_config(project, refusal, text, message):
+    Path("bad.yml").write_text(text)
+    assert re.search(message, refusal(main, ["fit", "-c", "bad.yml"]))
+
+
+def test_a_missing_config_or_command(project, refusal):
+    assert "Cannot read the config 'gone.yml'" in refusal(main, ["fit", "-c", "gone.yml"])
+    assert "Did you mean 'generate'" in refusal(main, ["generat"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or torch.mps.is_available(), reason="there is a GPU")
+def test_a_gpu_that_is_not_there(project):
+    result = project.script("lightning_trainer.py", "fit", *project.arguments("--trainer.accelerator=gpu"), status=2)
+    assert re.fullmatch(r"Error: trainer.accelerator is 'gpu', but .*'cpu' or 'auto'.*\n", result.stderr)
+
+
+def test_a_token_beyond_the_vocabulary(project, refusal):
+    rows = [random_sample(5), random_sample(9)]
+    rows[1].tokens[4] = 50
+    project.use_rows(rows)
+    assert re.search(r"[Rr]ow 1 .* 50", refusal(project.fit), re.DOTALL)
+
+
+def test_a_diverged_step_never_reaches_a_checkpoint(project, refusal):
+    message = refusal(project.fit, "--model.lr_init=1e38", "--model.adam_eps=1e-8", "--trainer.max_epochs=3")
+    assert re.search(r"loss of step 2 is nan \(training rows \d", message)
+    assert [path.name for path in project.last_checkpoint.parent.iterdir()] == ["epoch=0-step=1.ckpt"]

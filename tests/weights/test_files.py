@@ -1,0 +1,125 @@
+import errno
+import os
+
+import pytest
+import torch
+
+import infctx
+from infctx import UserError
+from infctx.model.spec import ARCHITECTURES
+from infctx.weights.write import export, save_model
+from tests.models import random_model
+
+
+def saved(tmp_path, content, name="model.pth"):
+    torch.save(content, tmp_path / name)
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("n_layer", [1, 3])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_size_comes_from_the_file(tmp_path, arch, n_layer):
+    model = random_model(arch, n_layer, n_embd=48, head_size=12, vocab_size=77, dim_ffn=100)
+    loaded = infctx.load_model(saved(tmp_path, model.state_dict()))
+    assert loaded.spec == model.spec
+    assert not loaded.training
+    tokens = torch.randint(77, (2, 9))
+    assert torch.equal(loaded(tokens)[0], model(tokens)[0])
+
+
+@pytest.mark.parametrize("unused_kept", [True, False])
+def test_an_export_has_the_keys_of_its_source(tmp_path, unused_kept):
+    unused = {f"blocks.0.att.v{index}" for index in range(3)}
+    weights = {key: value for key, value in random_model("v7").state_dict().items() if unused_kept or key not in unused}
+    exported = torch.load(export(saved(tmp_path, weights), dtype="fp32"), weights_only=True)
+    assert exported.keys() == weights.keys()
+    assert all(torch.equal(exported[key], weights[key]) for key in weights)
+
+
+def test_wrapped_squeezed_and_old_format_files_load(tmp_path):
+    weights = random_model("v5.2").state_dict()
+    wrapped = {"state_dict": {f"_forward_module.{key}": tensor.squeeze().half() for key, tensor in weights.items()}}
+    torch.save(wrapped, tmp_path / "old.ckpt", _use_new_zipfile_serialization=False)
+    loaded = infctx.load_model(tmp_path / "old.ckpt").state_dict()
+    assert all(torch.equal(loaded[key], weights[key].half().float()) for key in weights)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"blocks.0.att.time_state": torch.zeros(2)}, "no place.*blocks.0.att.time_state"),
+        ({"blocks.1.ln2.bias": None}, "missing.*blocks.1.ln2.bias"),
+        ({"blocks.1.att.w1": torch.zeros(16, 5)}, r"blocks.1.att.w1.*\(16, 5\).*\(16, 32\)"),
+        ({"head.weight": torch.full((50, 16), torch.nan)}, "head.weight.*NaN"),
+        ({"head.weight": torch.zeros(50, 16, dtype=torch.uint8)}, "quantised"),
+        ({"blocks.0.att.r_k": torch.zeros(4, 4)}, "head size is 4"),
+        ({"emb.weight": None}, "not an RWKV model"),
+        ({"note": "hello"}, "not an RWKV model.*'note'"),
+    ],
+)
+def test_a_faulty_tensor_is_named(tmp_path, change, message):
+    weights = {key: value for key, value in (random_model("v7").state_dict() | change).items() if value is not None}
+    with pytest.raises(UserError, match=f"model.pth.*{message}"):
+        infctx.load_model(saved(tmp_path, weights))
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.999])
+def test_a_truncated_file(tmp_path, share):
+    path = saved(tmp_path, random_model("v7").state_dict())
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(UserError, match="truncated or damaged"):
+        infctx.load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        (b"<!doctype html>", "web page"),
+        (b"Once upon a time", "not a PyTorch file"),
+    ],
+)
+def test_a_file_of_another_kind(tmp_path, content, message):
+    (tmp_path / "model.pth").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        infctx.load_model(tmp_path / "model.pth")
+
+
+def test_a_missing_file_suggests_its_neighbour(tmp_path):
+    saved(tmp_path, {}, "rwkv-init.pth")
+    with pytest.raises(UserError, match=r"does not exist. Did you mean .*rwkv-init.pth"):
+        infctx.load_model(tmp_path / "rwkv-int.pth")
+
+
+def test_code_in_a_file_is_not_run(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.makedirs, (str(tmp_path / "made"),)
+
+    with pytest.raises(UserError, match="could run code"):
+        infctx.load_model(saved(tmp_path, {"emb.weight": MakesFolder()}))
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_newer_checkpoint_format_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Upgrade infctx"):
+        infctx.load_model(saved(tmp_path, {"infctx": {"format_version": 99}}))
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, failure):
+    def write_half(content, file):
+        file.write(b"PK half")
+        raise failure
+
+    (tmp_path / "out.pth").write_bytes(b"old")
+    monkeypatch.setattr(torch, "save", write_half)
+    with pytest.raises(UserError if isinstance(failure, OSError) else KeyboardInterrupt):
+        save_model(random_model("v7"), tmp_path / "out.pth", torch.float32)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"out.pth": b"old"}
+
+
+def test_an_export_never_replaces_its_source(tmp_path):
+    path = saved(tmp_path, random_model("v7").state_dict())
+    with pytest.raises(UserError, match="could replace"):
+        export(path, path)
