@@ -1,6 +1,7 @@
 """`infctx demo`: the whole workflow on text that every Python installation has."""
 
 import json
+import logging
 import shlex
 from pathlib import Path
 
@@ -38,7 +39,7 @@ data:
   test_split: 0.02
   test_split_shuffle: true
 """
-_STEPS = 600
+_STEPS = 800
 
 
 def demo(arguments: list[str]) -> None:
@@ -51,7 +52,8 @@ def demo(arguments: list[str]) -> None:
 
     print(f"[1/4] A new model, and the text, in {folder}")
     _write_inputs(folder, config, untrained)
-    models.init([*["--n_layer", "2", "--n_embd", "128", "--vocab_size", "bytes", "--seed", "1", "--skip-if-exists"], str(untrained)])
+    sizes = ["--n_layer=3", "--n_embd=128", "--vocab_size=bytes"]
+    models.init([*sizes, "--seed=1", "--skip-if-exists", str(untrained)])
 
     from infctx.cli.lightning_cli import run_lightning
 
@@ -69,6 +71,7 @@ def demo(arguments: list[str]) -> None:
 
     print("\n[3/4] Export")
     models.export([run.trainer.checkpoint_keeper.last_path, str(trained)])
+    logging.getLogger("infctx").setLevel(logging.WARNING)  # The account of the data has been printed once.
     before, after = held_out_loss(), held_out_loss(f"--model.load_model={trained}")
     print(f"Loss on held-out text: {before:.3f} before training, {after:.3f} after (lower is better).")
 
