@@ -38,7 +38,7 @@ def plain_loss(model, samples, l2wrap=1e-4):
     for sample in samples:
         tokens, trained = torch.tensor(sample.tokens), torch.tensor(sample.mask[1:])
         if trained.any():
-            logits = model(tokens[None, :-1])[0][0]
+            logits = model(tokens[None, :-1])[0][0].to(model.head.weight.dtype)
             losses.append(F.cross_entropy(logits, tokens[1:], reduction="none")[trained])
             penalties.append(l2wrap / 2 * logits.max(dim=1).values[trained] ** 2)
     loss = torch.cat(losses).mean()

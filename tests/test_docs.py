@@ -14,6 +14,7 @@ def test_the_example_and_the_manual_follow_the_docstrings():
 
 def test_the_readme_commands_at_toy_size(project, capsys):
     block = re.search(r"```sh\nsource .venv/bin/activate\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    Path("model.pth").unlink()
     Path("my-texts").mkdir()
     Path("my-texts/story.txt").write_text("Once upon a time there was a very small model. " * 200)
     for line in block.replace("--n_layer 6 --n_embd 512", "--n_layer 1 --n_embd 64").splitlines():

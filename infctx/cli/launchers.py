@@ -7,7 +7,7 @@ _DRAGON_PROMPT = "\nThe survey team reached the hidden valley at dawn and found,
 
 
 def init_model(arguments: list[str]) -> None:
-    models.init(["--arch", "v5", *arguments])
+    models.init(["--arch", "v5", "--force", *arguments])
 
 
 def preload_datapath(arguments: list[str]) -> None:

@@ -139,7 +139,10 @@ class InfctxCLI(LightningCLI):
         if not trainer.is_global_zero:
             return
         if not hasattr(self.model, "meter"):
-            print(f"Nothing to train: step {trainer.global_step:,} is already the end of this run.")
+            limits = (
+                "max_time, max_steps or max_epochs" if self.config.fit.trainer.max_time else "max_steps or max_epochs"
+            )
+            print(f"Nothing to train: at step {trainer.global_step:,} the run has already reached its {limits}.")
         elif keeper:
             print(f"Finished at step {trainer.global_step:,}. To get a model file from the last checkpoint, run:")
             print(f"  infctx export {shlex.quote(keeper.last_path)}")
@@ -150,7 +153,7 @@ class InfctxCLI(LightningCLI):
         self.trainer.validate(ckpt_path=ckpt_path, **modules)
 
     def _load_data(self) -> None:
-        self.model.model.backend_on(self.trainer.strategy.root_device)
+        self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
         self.datamodule.load(self.model.model.spec.vocab_size)
 
     def _checkpoint(self, ckpt_path: str | None) -> str | None:

@@ -9,14 +9,16 @@ from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_VOCABULARIES = {"neox": 50277, "world": 65536, "bytes": 256}
+_VOCABULARIES = {"neox": 50277, "world": 65536, "bytes": 256}  # The official models' sizes, padding included.
 _DTYPES = ("bf16", "fp32")
 _SEED = number(int, 0, 2**63 - 1)
 
 
 def init(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx init", description="Write a new, untrained model.")
-    parser.add_argument("--arch", default="v7", help="the generation: v7 (default), or v5 for RWKV-5.2")
+    parser.add_argument(
+        "--arch", default="v7", help="the generation: v7 (default), v6, v5 (which is v5.2), v5.1, v5.0 or v4"
+    )
     parser.add_argument("--n_layer", type=number(int, 1), required=True, help="the number of layers")
     parser.add_argument("--n_embd", type=number(int, 1), required=True, help="the width")
     parser.add_argument(
@@ -27,6 +29,7 @@ def init(arguments: list[str]) -> None:
     parser.add_argument("--emb-scale", type=number(float, 0), default=1e-4, help="the embedding's range (1e-4)")
     parser.add_argument("--seed", type=_SEED, help="for the same weights every time")
     parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing file")
+    parser.add_argument("--force", action="store_true", help="replace an existing file even if it is a trained model")
     parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
     parser.add_argument("output", type=Path, help="the .pth file to write")
     args = parser.parse_args(arguments)
@@ -36,6 +39,8 @@ def init(arguments: list[str]) -> None:
     if args.skip_if_exists and output.exists():
         print(f"{output} exists, so it was kept.")
         return
+    if output.exists() and not args.force and not _is_untrained(output):
+        raise UserError(f"{str(output)!r} exists and is not an untrained model. Name a new file, or add --force.")
 
     import torch
 
@@ -48,6 +53,15 @@ def init(arguments: list[str]) -> None:
     verb = "Replaced" if output.exists() else "Wrote"
     save_model(new_model(spec, args.emb_scale), output, torch.bfloat16)
     print(f"{verb} {output}: {spec}.")
+
+
+def _is_untrained(path: Path) -> bool:
+    from infctx.weights.read import read_weights
+
+    try:
+        return not read_weights(path)["blocks.0.att.output.weight"].any()
+    except (UserError, KeyError):
+        return False
 
 
 def _vocabulary(text: str) -> int:
@@ -69,8 +83,8 @@ def export(arguments: list[str]) -> None:
     if args.dtype == "fp16":
         raise UserError("Exporting as 'fp16' is not supported; choose bf16 or fp32.")
 
+    from infctx.weights.export import export
     from infctx.weights.read import read_weights
-    from infctx.weights.write import export
 
     path = export(args.checkpoint, args.output, args.dtype or "bf16")
     if args.debug:

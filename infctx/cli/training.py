@@ -1,10 +1,13 @@
 """The commands that read a config: fit, validate and prepare."""
 
+import logging
 from pathlib import Path
 
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
 from infctx.options.config_file import expand_configs, read_config
+
+log = logging.getLogger(__name__)
 
 
 def fit(arguments: list[str]) -> None:
@@ -54,7 +57,10 @@ def _read_data_config(path: str) -> dict[str, object]:
 
 def _vocabulary_size(model: str | None) -> int | None:
     """None without a model: the data may well be prepared before that is there."""
-    if model is None or not Path(model).expanduser().exists():
+    if model is None:
+        return None
+    if not Path(model).expanduser().exists():
+        log.warning(f"model.load_model {model!r} does not exist yet, so the data cannot be checked against it.")
         return None
 
     from infctx.weights.load import load_spec

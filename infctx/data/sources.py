@@ -81,6 +81,9 @@ def _files(kind: str, source_data_dir: str | None, pattern: object) -> list[Path
             raise UserError(f"data.source_data_dir is {source_data_dir!r}, which is no plain file. Save it as one.")
         if pattern is not None:
             raise _bad_parameter("data_files", pattern, "left out when data.source_data_dir is a single file")
+        for other, extensions in _EXTENSIONS.items():
+            if other != kind and root.suffix.lower() in extensions:
+                log.warning(f"{root.name} is read as {kind}, as data.source says. Its name suggests `source: {other}`.")
         return [root]
 
     present = list(_walk(root, visited=set()))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infctx.model.spec import ModelSpec
+from infctx.ops.backends import Operator
 
 
 class Context(NamedTuple):
@@ -38,6 +39,29 @@ class Mix(nn.Module):
     def channel_ramp(self, exponent: float) -> Tensor:
         """A curve over the channels from 0 to just under 1."""
         return (torch.arange(self.spec.n_embd, dtype=torch.float64) / self.spec.n_embd) ** exponent
+
+
+class TimeMixBase(Mix):
+    """The half that remembers. Its `forward` takes (x, previous, state, first_value, context)."""
+
+    OPERATOR: ClassVar[Operator]
+
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.receptance, self.key, self.value = (linear(spec.n_embd, spec.dim_att) for _ in range(3))
+        self.output = linear(spec.dim_att, spec.n_embd)
+
+    def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
+        """`zeros` makes a tensor of the given shape for each sample of the batch."""
+        return zeros(self.spec.n_head, self.spec.head_size, self.spec.head_size)
+
+    def decay_curve(self, count: int, low: float, high: float) -> Tensor:
+        """Decay logits from the slowest to the fastest. Deeper layers have more slow ones."""
+        return low + (high - low) * torch.linspace(0, 1, count, dtype=torch.float64) ** (0.7 + 1.3 * self.depth)
+
+    def zigzag(self) -> Tensor:
+        """0, 1, -1, 0, 1, -1, ... over the channels."""
+        return (torch.arange(1, self.spec.dim_att + 1) % 3 - 1).double()
 
 
 class HeadNorm(nn.Module):
@@ -90,6 +114,18 @@ def parameter(*shape: int) -> nn.Parameter:
 
 def per_channel(width: int) -> nn.Parameter:
     return parameter(1, 1, width)
+
+
+def init_matrices(mix: Mix, **gains: float) -> None:
+    """Make the named linear layers orthogonal with these gains. Before 5.2, RWKV-LM also scaled tall ones up."""
+    for name, gain in gains.items():
+        weight = mix.get_parameter(f"{name}.weight")
+        if gain == 0:
+            weight.zero_()
+        elif mix.spec.arch in ("v4", "v5.0", "v5.1"):
+            init_orthogonal(weight, gain)
+        else:
+            nn.init.orthogonal_(weight, gain=gain)
 
 
 def init_orthogonal(matrix: Tensor, scale: float) -> None:

@@ -1,20 +1,26 @@
 """The network that every generation shares: embedding, blocks, head."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from infctx.errors import UserError
-from infctx.model import v5, v7
-from infctx.model.layers import Context, Head, HeadNorm, Mix, init_orthogonal, token_shift
+from infctx.model import v4, v5, v6, v7
+from infctx.model.layers import Context, Head, HeadNorm, Mix, TimeMixBase, init_orthogonal, token_shift
 from infctx.model.spec import ModelSpec, read_spec
 from infctx.model.state import LayerState, State
-from infctx.ops.wkv import choose_backend
+from infctx.ops.backends import choose_backend
+from infctx.ops.cross_entropy import product_dtype
 
-_MIXES: dict[str, tuple[type[Mix], type[Mix]]] = {
-    "v5.2": (v5.TimeMix, v5.ChannelMix),
+_MIXES: dict[str, tuple[type[TimeMixBase], type[Mix]]] = {
+    "v4": (v4.TimeMix, v4.ChannelMix),
+    "v5.0": (v5.TimeMix, v4.ChannelMix),
+    "v5.1": (v5.TimeMix, v4.ChannelMix),
+    "v5.2": (v5.TimeMix, v4.ChannelMix),
+    "v6": (v6.TimeMix, v6.ChannelMix),
     "v7": (v7.TimeMix, v7.ChannelMix),
 }
 
@@ -79,7 +85,8 @@ class RWKV(nn.Module):
             raise ValueError(f"tokens must have the shape [batch, time] and not be empty; got {list(tokens.shape)}")
         if state is None:
             state = self.initial_state(len(tokens))
-        context = Context(resets, self.wkv_backend)
+        # Chosen out here: a first use runs a trial, which must not land in a block that `grad_cp` computes twice.
+        context = Context(resets, self.backend_on(tokens.device, product_dtype(self.emb.weight)))
         x, first_value = self.dropout(self.emb(tokens)), None
         layer_states = []
         for block, layer_state in zip(self.blocks, state, strict=True):
@@ -99,15 +106,14 @@ class RWKV(nn.Module):
             return weight.new_zeros(batch_size, *shape, dtype=torch.promote_types(weight.dtype, torch.float32))
 
         return tuple(
-            LayerState(zeros(spec.n_embd), zeros(spec.n_head, spec.head_size, spec.head_size), zeros(spec.n_embd))
-            for _ in self.blocks
+            LayerState(zeros(spec.n_embd), block.att.empty_state(zeros), zeros(spec.n_embd))
+            for block in cast(list[Block], self.blocks)
         )
 
-    def backend_on(self, device: torch.device) -> str:
-        """The WKV backend that runs on `device`. Asking builds its kernels, if it has any."""
-        return choose_backend(
-            self.wkv_backend, "wkv7" if self.spec.arch == "v7" else "wkv6", device, self.spec.head_size
-        )
+    def backend_on(self, device: torch.device, dtype: torch.dtype) -> str:
+        """The WKV backend for matrix products in `dtype` on `device`. Asking builds and checks its kernels."""
+        operator = _MIXES[self.spec.arch][0].OPERATOR
+        return choose_backend(self.wkv_backend, operator, device, self.spec.head_size, dtype)
 
     def lr_multipliers(self) -> dict[str, float]:
         """The parameters that RWKV-LM trains faster than the rest, by their full names."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from infctx.errors import UserError, did_you_mean
+from infctx.errors import UserError
 
-ARCHITECTURES = ("v5.2", "v7")
+ARCHITECTURES = ("v4", "v5.0", "v5.1", "v5.2", "v6", "v7")
 HEAD_SIZES = range(8, 129)
 
 
@@ -21,8 +21,11 @@ class ModelSpec:
     dim_att: int
     dim_ffn: int
     head_size: int
+    """1 in RWKV-4, whose channels are independent."""
     ranks: Mapping[str, int] = field(default_factory=dict)
     """Inner widths of the low-rank pairs, by the pair's name."""
+    has_time_first: bool = False
+    """Whether the bonus is stored as a logarithm, `time_first`, and not as it is, `time_faaaa`."""
     first_layer_has_value_mix: bool = False
     """Whether an RWKV-7 file holds layer 0's unused `v0`, `v1` and `v2`."""
 
@@ -30,7 +33,7 @@ class ModelSpec:
         for name in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             if getattr(self, name) < 1:
                 raise UserError(f"{name} is {getattr(self, name)}; it must be at least 1.")
-        if self.head_size not in HEAD_SIZES:
+        if self.arch != "v4" and self.head_size not in HEAD_SIZES:
             raise UserError(f"The head size is {self.head_size}; sizes {HEAD_SIZES[0]} to {HEAD_SIZES[-1]} work.")
         if self.dim_att % self.head_size:
             raise UserError(
@@ -43,10 +46,8 @@ class ModelSpec:
         return self.dim_att // self.head_size
 
     def __str__(self) -> str:
-        return (
-            f"RWKV-{self.arch[1:]}, {self.n_layer} layers x {self.n_embd}, "
-            f"head size {self.head_size}, vocabulary {self.vocab_size:,}"
-        )
+        heads = "" if self.arch == "v4" else f"head size {self.head_size}, "
+        return f"RWKV-{self.arch[1:]}, {self.n_layer} layers x {self.n_embd}, {heads}vocabulary {self.vocab_size:,}"
 
 
 def new_spec(
@@ -55,15 +56,15 @@ def new_spec(
     """The spec of a new model, with the inner widths that RWKV-LM recommends."""
     arch = {"v5": "v5.2"}.get(arch, arch)
     if arch not in ARCHITECTURES:
-        raise UserError(
-            f"Unknown architecture {arch!r}; choose from {', '.join(ARCHITECTURES)}.{did_you_mean(arch, ARCHITECTURES)}"
-        )
+        raise UserError(f"Unknown architecture {arch!r}; choose from {', '.join(ARCHITECTURES)}.")
     ranks = {}
+    if arch == "v6":
+        ranks = {"time_maa": 32, "time_decay": 64} if n_embd < 4096 else {"time_maa": 64, "time_decay": 128}
     if arch == "v7":
         factors = {"w": 2.5, "a": 2.5, "v": 1.7, "g": 5.0}
         ranks = {name: 32 * max(1, round(factor * abs(n_embd) ** 0.5 / 32)) for name, factor in factors.items()}
     if dim_ffn is None:
-        dim_ffn = 4 * n_embd if arch == "v7" else 32 * max(1, int(3.5 * n_embd) // 32)
+        dim_ffn = 4 * n_embd if arch in ("v4", "v5.0", "v7") else 32 * max(1, int(3.5 * n_embd) // 32)
     return ModelSpec(
         arch=arch,
         n_layer=n_layer,
@@ -71,8 +72,9 @@ def new_spec(
         vocab_size=vocab_size,
         dim_att=n_embd,
         dim_ffn=dim_ffn,
-        head_size=head_size,
+        head_size=1 if arch == "v4" else head_size,
         ranks=ranks,
+        has_time_first=arch in ("v4", "v5.0"),
         first_layer_has_value_mix=arch == "v7",
     )
 
@@ -80,44 +82,61 @@ def new_spec(
 def read_spec(weights: Mapping[str, Tensor]) -> ModelSpec:
     """The spec that these weights imply. Whether all of them fit it is checked when they are loaded."""
 
-    def matrix_shape(key: str) -> tuple[int, int]:
+    def size(key: str, axis: int) -> int:
         if key not in weights:
             raise UserError(f"The tensor {key!r} is missing.")
-        if weights[key].dim() != 2:
-            raise UserError(f"The tensor {key!r} has the shape {tuple(weights[key].shape)}, but should be a matrix.")
-        rows, columns = weights[key].shape
-        return rows, columns
+        if weights[key].dim() <= axis:
+            raise UserError(f"The tensor {key!r} has the shape {tuple(weights[key].shape)}, which has too few axes.")
+        return weights[key].shape[axis]
 
     arch = _detect_arch(weights)
     n_layer = len({match[1] for key in weights if (match := re.match(r"blocks\.(\d+)\.", key))})
-    vocab_size, n_embd = matrix_shape("emb.weight")
+    dim_att = size("blocks.0.att.key.weight", 0)
     ranks = {}
-    if arch == "v7":
-        ranks = {name: matrix_shape(f"blocks.0.att.{name}1")[1] for name in "wag"}
+    if arch == "v4":
+        head_size = 1
+    elif arch == "v7":
+        head_size = size("blocks.0.att.r_k", 1)
+        ranks = {name: size(f"blocks.0.att.{name}1", 1) for name in "wag"}
         if n_layer > 1 or "blocks.0.att.v1" in weights:
-            ranks["v"] = matrix_shape(f"blocks.{n_layer - 1}.att.v1")[1]
+            ranks["v"] = size(f"blocks.{n_layer - 1}.att.v1", 1)
+    elif arch == "v6":
+        head_size = size("blocks.0.att.time_faaaa", 1)
+        ranks = {"time_maa": size("blocks.0.att.time_maa_w2", 1), "time_decay": size("blocks.0.att.time_decay_w1", 1)}
+    else:
+        head_size = dim_att // max(1, size("blocks.0.att.time_decay", 0))
     return ModelSpec(
         arch=arch,
         n_layer=n_layer,
-        n_embd=n_embd,
-        vocab_size=vocab_size,
-        dim_att=matrix_shape("blocks.0.att.key.weight")[0],
-        dim_ffn=matrix_shape("blocks.0.ffn.key.weight")[0],
-        head_size=matrix_shape("blocks.0.att.r_k" if arch == "v7" else "blocks.0.att.time_faaaa")[1],
+        n_embd=size("emb.weight", 1),
+        vocab_size=size("emb.weight", 0),
+        dim_att=dim_att,
+        dim_ffn=size("blocks.0.ffn.key.weight", 0),
+        head_size=head_size,
         ranks=ranks,
+        has_time_first="blocks.0.att.time_first" in weights,
         first_layer_has_value_mix="blocks.0.att.v1" in weights,
     )
 
 
 def _detect_arch(weights: Mapping[str, Tensor]) -> str:
+    # 7b has both marks.
+    for mark, relative in (("qkv.", "RWKV-7b"), ("ffn.s_emb", "RWKV-7a")):
+        if key := next((key for key in weights if mark in key), None):
+            raise UserError(f"It is {relative} (it has {key!r}), another architecture than RWKV-7 and not supported.")
     if "emb.weight" not in weights or "blocks.0.att.key.weight" not in weights:
         first_keys = ", ".join(repr(key) for key in list(weights)[:3])
         raise UserError(
             "It is not an RWKV model in the official layout, which has 'emb.weight' and 'blocks.0.att.key.weight'. "
             f"Its first keys are {first_keys or 'missing'}."
         )
-    if "blocks.0.att.r_k" in weights:
+    att = {key.removeprefix("blocks.0.att."): tensor for key, tensor in weights.items() if "blocks.0.att." in key}
+    if "r_k" in att or "x_r" in att:
         return "v7"
-    if "blocks.0.att.time_faaaa" in weights and "blocks.0.att.time_mix_g" in weights:
-        return "v5.2"
-    raise UserError("It is neither RWKV-5.2 nor RWKV-7, the two generations that are supported.")
+    if "time_maa_k" in att:
+        return "v6"
+    if "ln_x.weight" not in att:
+        return "v4"
+    if "gate.weight" not in att:
+        return "v5.0"
+    return "v5.2" if "time_decay" in att and att["time_decay"].numel() == len(att["key.weight"]) else "v5.1"

@@ -10,7 +10,7 @@ class LayerState(NamedTuple):
     att_shift: Tensor
     """[B, n_embd]: the time mix's last input."""
     wkv: Tensor
-    """[B, heads, value, key]"""
+    """[B, heads, value, key], or [B, 2, dim_att] in RWKV-4."""
     ffn_shift: Tensor
     """[B, n_embd]: the channel mix's last input."""
 

@@ -1,75 +1,62 @@
-"""RWKV-5.2 ("Eagle"): a matrix state per head, with a learned, constant decay per channel."""
+"""RWKV-5 ("Eagle"): a matrix state per head, with a learned, constant decay. Its channel mix is RWKV-4's.
 
-from typing import ClassVar
+5.0 has one decay and one bonus for each head, 5.1 adds a gate, and 5.2 has a decay and a bonus for each channel.
+"""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from infctx.model.layers import Context, HeadNorm, Mix, linear, parameter, per_channel, squared_relu
+from infctx.model.layers import Context, HeadNorm, TimeMixBase, init_matrices, linear, parameter, per_channel
 from infctx.model.spec import ModelSpec
+from infctx.model.v4 import ShiftedProjections
 from infctx.ops.wkv import wkv6
 
 
-class TimeMix(Mix):
-    LR_MULTIPLIERS: ClassVar = {"time_decay": 2.0}
+class TimeMix(ShiftedProjections):
+    OPERATOR = "wkv6"
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec, layer)
-        self.time_mix_k = per_channel(spec.n_embd)
-        self.time_mix_v = per_channel(spec.n_embd)
-        self.time_mix_r = per_channel(spec.n_embd)
-        self.time_mix_g = per_channel(spec.n_embd)
-        self.time_decay = parameter(spec.n_head, spec.head_size)
-        self.time_faaaa = parameter(spec.n_head, spec.head_size)
-        self.receptance = linear(spec.n_embd, spec.dim_att)
-        self.key = linear(spec.n_embd, spec.dim_att)
-        self.value = linear(spec.n_embd, spec.dim_att)
-        self.output = linear(spec.dim_att, spec.n_embd)
-        self.gate = linear(spec.n_embd, spec.dim_att)
+        shape = (spec.n_head, spec.head_size) if spec.arch == "v5.2" else (spec.n_head,)
+        self.time_decay = parameter(*shape)
+        if spec.has_time_first:
+            self.time_first = parameter(*shape)
+        else:
+            self.time_faaaa = parameter(*shape)
+        if spec.arch != "v5.0":
+            self.time_mix_g = per_channel(spec.n_embd)
+            self.gate = linear(spec.n_embd, spec.dim_att)
         self.ln_x = HeadNorm(spec.dim_att)
 
     def forward(
         self, x: Tensor, previous: Tensor, state: Tensor, first_value: None, context: Context
     ) -> tuple[Tensor, Tensor, None]:
         heads = (self.spec.n_head, self.spec.head_size)
-        r = self.receptance(previous.lerp(x, self.time_mix_r)).unflatten(-1, heads)
-        k = self.key(previous.lerp(x, self.time_mix_k)).unflatten(-1, heads)
-        v = self.value(previous.lerp(x, self.time_mix_v)).unflatten(-1, heads)
-        gate = F.silu(self.gate(previous.lerp(x, self.time_mix_g)))
-        y, state = wkv6(r, k, v, self.time_decay, self.time_faaaa, state, context.resets, backend=context.backend)
-        return self.output(self.ln_x(y) * gate), state, None
+        r, k, v = (projection.unflatten(-1, heads) for projection in self.project(x, previous))
+        bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
+        w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
+        y, state = wkv6(r, k, v, w, u, state, context.resets, backend=context.backend)
+        y = self.ln_x(y)
+        if self.spec.arch != "v5.0":
+            y = y * F.silu(self.gate(previous.lerp(x, self.time_mix_g)))
+        return self.output(y), state, None
 
     def initialise(self) -> None:
-        self.time_mix_k.copy_(self.channel_ramp(self.shallowness))
-        self.time_mix_v.copy_(self.channel_ramp(self.shallowness) + 0.3 * self.depth)
-        self.time_mix_r.copy_(self.channel_ramp(0.5 * self.shallowness))
-        self.time_mix_g.copy_(self.channel_ramp(0.5 * self.shallowness))
-        across = torch.linspace(0, 1, self.spec.dim_att, dtype=torch.float64)
-        zigzag = 0.1 * (torch.arange(1, self.spec.dim_att + 1) % 3 - 1)
-        self.time_decay.view(-1).copy_(5 * across ** (0.7 + 1.3 * self.depth) - 6)
-        self.time_faaaa.view(-1).copy_(self.depth * (1 - across) + zigzag)
-        for layer, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0), (self.gate, 0.1)):
-            nn.init.orthogonal_(layer.weight, gain=gain)
-        self.output.weight.zero_()
+        super().initialise()
+        self.time_decay.view(-1).copy_(self.decay_curve(self.time_decay.numel(), -6, -1))
+        if self.spec.has_time_first:
+            self.time_first.fill_(-3)
+        else:
+            self.time_faaaa.view(-1).copy_(initial_bonus(self, self.time_faaaa.numel()))
+        damped = 0.1 if self.spec.arch == "v5.2" else 1
+        init_matrices(self, receptance=1, key=damped, value=1, output=0)
+        if self.spec.arch != "v5.0":
+            self.time_mix_g.copy_(self.channel_ramp(0.5 * self.shallowness))
+            init_matrices(self, gate=damped)
 
 
-class ChannelMix(Mix):
-    def __init__(self, spec: ModelSpec, layer: int) -> None:
-        super().__init__(spec, layer)
-        self.time_mix_k = per_channel(spec.n_embd)
-        self.time_mix_r = per_channel(spec.n_embd)
-        self.key = linear(spec.n_embd, spec.dim_ffn)
-        self.receptance = linear(spec.n_embd, spec.n_embd)
-        self.value = linear(spec.dim_ffn, spec.n_embd)
-
-    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
-        gate = self.receptance(previous.lerp(x, self.time_mix_r)).sigmoid()
-        return gate * self.value(squared_relu(self.key(previous.lerp(x, self.time_mix_k))))
-
-    def initialise(self) -> None:
-        self.time_mix_k.copy_(self.channel_ramp(self.shallowness))
-        self.time_mix_r.copy_(self.channel_ramp(self.shallowness))
-        nn.init.orthogonal_(self.key.weight)
-        self.receptance.weight.zero_()
-        self.value.weight.zero_()
+def initial_bonus(mix: TimeMixBase, count: int) -> Tensor:
+    """For `count` heads, or channels."""
+    falling = mix.depth * torch.linspace(1, 0, count, dtype=torch.float64)
+    return falling + 0.1 * mix.zigzag() if count == mix.spec.dim_att else falling

@@ -6,12 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from infctx.model.layers import Context, HeadNorm, Mix, init_orthogonal, linear, parameter, per_channel, squared_relu
+from infctx.model.layers import (
+    Context,
+    HeadNorm,
+    Mix,
+    TimeMixBase,
+    init_matrices,
+    init_orthogonal,
+    linear,
+    parameter,
+    per_channel,
+    squared_relu,
+)
 from infctx.model.spec import ModelSpec
 from infctx.ops.wkv import wkv7
 
 
-class TimeMix(Mix):
+class TimeMix(TimeMixBase):
+    OPERATOR = "wkv7"
     LR_MULTIPLIERS: ClassVar = {"w0": 2.0}
 
     v0: Tensor
@@ -32,10 +44,6 @@ class TimeMix(Mix):
             for name, unused in zip(("v0", "v1", "v2"), (self.w0, *self._low_rank_pair("v")), strict=True):
                 self.register_buffer(name, torch.empty(unused.shape))
         self.r_k = parameter(spec.n_head, spec.head_size)
-        self.receptance = linear(spec.n_embd, spec.dim_att)
-        self.key = linear(spec.n_embd, spec.dim_att)
-        self.value = linear(spec.n_embd, spec.dim_att)
-        self.output = linear(spec.dim_att, spec.n_embd)
         self.ln_x = HeadNorm(spec.dim_att)
 
     def _low_rank_pair(self, name: str) -> tuple[nn.Parameter, nn.Parameter]:
@@ -64,7 +72,9 @@ class TimeMix(Mix):
         heads = (self.spec.n_head, self.spec.head_size)
         r, w, k, v, erase_key, erase_rate = (t.unflatten(-1, heads) for t in (r, w, k, v, erase_key, erase_rate))
         erase_key = F.normalize(erase_key, dim=-1)
-        y, state = wkv7(r, w, k, v, -erase_key, erase_key * erase_rate, state, context.resets, backend=context.backend)
+        # Under autocast the parameters have widened these. In r's dtype they are half as much to move and to keep.
+        k, v, a, b = (t.to(r.dtype) for t in (k, v, -erase_key, erase_key * erase_rate))
+        y, state = wkv7(r, w, k, v, a, b, state, context.resets, backend=context.backend)
         bonus = (r * k * self.r_k).sum(dim=-1, keepdim=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(-2)) * gate), state, first_value
 
@@ -88,9 +98,7 @@ class TimeMix(Mix):
         for down, up in pairs:
             down.zero_()
             init_orthogonal(up, 0.1)
-        for layer, gain in ((self.receptance, 1.0), (self.key, 0.1), (self.value, 1.0)):
-            nn.init.orthogonal_(layer.weight, gain=gain)
-        self.output.weight.zero_()
+        init_matrices(self, receptance=1, key=0.1, value=1, output=0)
 
 
 class ChannelMix(Mix):
@@ -105,5 +113,4 @@ class ChannelMix(Mix):
 
     def initialise(self) -> None:
         self.x_k.copy_(1 - self.channel_ramp(self.shallowness**4))
-        nn.init.orthogonal_(self.key.weight)
-        self.value.weight.zero_()
+        init_matrices(self, key=1, value=0)

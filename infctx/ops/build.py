@@ -7,6 +7,7 @@ rewritten, which matters to other machines that have it mapped from a shared hom
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import logging
 import os
@@ -17,9 +18,10 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,25 @@ class Recipe:
     link_flags: tuple[str, ...] = ()
 
 
+def once(build: Callable[..., ctypes.CDLL]) -> Any:
+    """Like `functools.cache`, but a BuildError is remembered too, so that a failing build runs once in a process."""
+
+    @functools.cache
+    def outcome(*arguments: str) -> ctypes.CDLL | str:
+        try:
+            return build(*arguments)
+        except BuildError as error:
+            return str(error)
+
+    def load(*arguments: str) -> ctypes.CDLL:
+        if isinstance(library := outcome(*arguments), str):
+            raise BuildError(library)
+        return library
+
+    vars(load).update(cache_clear=outcome.cache_clear)
+    return load
+
+
 def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
     """The command in the environment variable, which may have arguments, or else the first usual name on PATH."""
     chosen = os.environ.get(variable, "").strip()
@@ -53,7 +74,8 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
         for name in usual_names:
             if path := shutil.which(name):
                 return (os.path.abspath(path),)
-        raise BuildError(f"no compiler was found (install one of {', '.join(usual_names)}, or set {variable})")
+        names = " or ".join(dict.fromkeys(map(os.path.basename, usual_names)))
+        raise BuildError(f"no compiler was found (install {names}, or set {variable})")
     with contextlib.suppress(ValueError):  # An unclosed quote.
         program, *arguments = [chosen] if shutil.which(chosen) else shlex.split(chosen)
         if path := shutil.which(program):

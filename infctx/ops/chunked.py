@@ -5,15 +5,16 @@ each chunk is found in sequence. A reset is a decay of zero, together with a rea
 Past `_split`, sequences are [B, H, chunks, tokens, N].
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infctx.ops.decay import wkv6_log_decay, wkv7_log_decay
+from infctx.ops.decay import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
 
 _CHUNK = 16
 # Sequences go through in blocks of about this many elements, which bounds the temporaries: the largest are _CHUNK
@@ -22,6 +23,12 @@ _CPU_BLOCK_ELEMENTS = 1 << 16
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 21
 
 _Block = Callable[..., tuple[Tensor, Tensor]]
+
+
+def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    w, u = (x.to(state.dtype).expand(v.shape) for x in (w, u))
+    y, state = _run_in_blocks(_wkv4_block, [x.unsqueeze(2) for x in (v, k, w, u)], state.unsqueeze(2), resets)
+    return y.squeeze(2), state.squeeze(2)
 
 
 def wkv6(
@@ -36,6 +43,21 @@ def wkv7(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, resets: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     return _run_in_blocks(_wkv7_block, (r, w, k, v, a, b), state, resets)
+
+
+def _wkv4_block(resets: Tensor, state: Tensor, v: Tensor, k: Tensor, w: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    """A prefix scan. The entries start as the state and the tokens, and each round doubles the past that they sum."""
+    log_decay = wkv4_log_decay(w[:, :1])
+    mean, log_weight = torch.cat([state[:, :1], v], dim=1), torch.cat([state[:, 1:], k], dim=1)
+    complete = F.pad(resets, (0, 0, 0, 0, 1, 0))
+    for reach in (1 << power for power in range(v.shape[1].bit_length())):
+        earlier = (log_weight[:, :-reach] + reach * log_decay).masked_fill(complete[:, reach:], EMPTY_LOG_WEIGHT)
+        joined = mean[:, reach:].lerp(mean[:, :-reach], torch.sigmoid(earlier - log_weight[:, reach:]))
+        mean = torch.cat([mean[:, :reach], joined], dim=1)
+        log_weight = torch.cat([log_weight[:, :reach], torch.logaddexp(earlier, log_weight[:, reach:])], dim=1)
+        complete = torch.cat([complete[:, :reach], complete[:, reach:] | complete[:, :-reach]], dim=1)
+    past_share = torch.sigmoid(log_weight[:, :-1].masked_fill(resets, EMPTY_LOG_WEIGHT) - (u + k))
+    return v.lerp(mean[:, :-1], past_share), torch.cat([mean[:, -1:], log_weight[:, -1:]], dim=1)
 
 
 def _wkv6_block(
@@ -149,6 +171,20 @@ def _run_in_blocks(
     return torch.cat(outputs, dim=1).to(r.dtype), state
 
 
+@contextlib.contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Neither autocast nor TF32, which would round the state at every chunk."""
+    before = torch.get_float32_matmul_precision() if device.type == "cuda" else "highest"
+    if before != "highest":
+        torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before != "highest":
+            torch.set_float32_matmul_precision(before)
+
+
 class _Recomputed(torch.autograd.Function):
     """Runs a block in the state's precision, saves only its inputs, and runs it again in backward.
 
@@ -159,7 +195,7 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, block: _Block, resets: Tensor, state: Tensor, *sequences: Tensor) -> tuple[Tensor, Tensor]:
         ctx.block = block
         ctx.save_for_backward(resets, state, *sequences)
-        with torch.autocast(state.device.type, enabled=False):
+        with _full_precision(state.device):
             return block(resets, state, *(x.to(state.dtype) for x in sequences))
 
     @staticmethod
@@ -167,5 +203,5 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
         resets, *saved = ctx.saved_tensors
         inputs = [x.detach().to(d_state.dtype).requires_grad_() for x in saved]
-        with torch.enable_grad(), torch.autocast(d_state.device.type, enabled=False):
+        with torch.enable_grad(), _full_precision(d_state.device):
             return None, None, *torch.autograd.grad(ctx.block(resets, *inputs), inputs, (d_y, d_state))

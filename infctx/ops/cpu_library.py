@@ -1,13 +1,17 @@
 """How the C++ kernels are built for this CPU."""
 
 import ctypes
-import functools
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from infctx.ops.abi import CHECKPOINT_INTERVAL
-from infctx.ops.build import BuildError, Recipe, find_compiler, load_library
+from infctx.ops import abi
+from infctx.ops.build import BuildError, Recipe, find_compiler, load_library, once
+
+CHECKPOINT_INTERVAL = 64
+SEQUENCE_DTYPES = ()
 
 # By PyTorch's name for the CPU. Any other gets the compiler's baseline: SSE2 on x86-64, NEON on 64-bit ARM.
 _TARGET_FLAGS = {"AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
@@ -26,22 +30,15 @@ def recipe(capability: str, *, openmp: bool) -> Recipe:
     )
 
 
+@once
 def load() -> ctypes.CDLL:
-    """Raises BuildError. The build is tried once per process."""
-    outcome = _build_once()
-    if isinstance(outcome, str):
-        raise BuildError(outcome)
-    return outcome
-
-
-@functools.cache
-def _build_once() -> ctypes.CDLL | str:
-    """The library, or the reason why there is none."""
+    """Raises BuildError."""
     capability = torch.backends.cpu.get_cpu_capability()
-    # Without OpenMP (Apple's Clang has none) the kernels start threads of their own.
-    for openmp in (True, False):
-        try:
-            return load_library(recipe(capability, openmp=openmp))
-        except BuildError as error:
-            reason = str(error)
-    return reason
+    try:
+        return load_library(recipe(capability, openmp=True))
+    except BuildError:  # Without OpenMP (Apple's Clang has none) the kernels start threads of their own.
+        return load_library(recipe(capability, openmp=False))
+
+
+def launch(k: Tensor) -> AbstractContextManager[abi.Launch]:
+    return nullcontext(abi.Launch(load(), torch.get_num_threads()))

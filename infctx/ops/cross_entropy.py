@@ -23,6 +23,12 @@ class HeadLoss(NamedTuple):
     """How many tokens took part in `loss`."""
 
 
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a matrix product with `weight` has at present."""
+    autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+
+
 def head_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -39,8 +45,7 @@ def head_cross_entropy(
     With M = 0 the loss is zero and so is the gradient of `weight`, which sharded strategies need to receive.
     """
     device = hidden.device.type
-    autocast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if autocast else weight.dtype
+    dtype = product_dtype(weight)
     if chunk_rows is None:
         chunk_rows = max(1, (_CPU_CHUNK if device == "cpu" else _GPU_CHUNK) // len(weight))
     if dtype == torch.float16:

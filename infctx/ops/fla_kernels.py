@@ -16,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from infctx.ops.decay import wkv6_log_decay, wkv7_log_decay
 
+SMALLEST_HEAD_SIZE = 16
+
 # fla finds the decay between two tokens as a difference of running sums over a chunk, so a strong decay takes digits
 # from the weak ones after it. Short chunks keep the sums small, and so does a floor: exp(-17) is below float32's
 # rounding error.

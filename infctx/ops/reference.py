@@ -3,7 +3,26 @@
 import torch
 from torch import Tensor
 
-from infctx.ops.decay import wkv6_log_decay, wkv7_log_decay
+from infctx.ops.decay import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
+
+
+def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    log_decay, bonus = wkv4_log_decay(w.double()), u.double()
+    mean, log_weight = state.double().unbind(1)
+    outputs = []
+    for t, (k_t, v_t) in enumerate(zip(k.double().unbind(1), v.double().unbind(1), strict=True)):
+        if resets is not None:
+            mean = mean.masked_fill(resets[:, t, None], 0.0)
+            log_weight = log_weight.masked_fill(resets[:, t, None], EMPTY_LOG_WEIGHT)
+        outputs.append(_weighted_mean(mean, log_weight, v_t, bonus + k_t))
+        mean = _weighted_mean(mean, log_weight + log_decay, v_t, k_t)
+        log_weight = torch.logaddexp(log_weight + log_decay, k_t)
+    return torch.stack(outputs, dim=1).to(v.dtype), torch.stack([mean, log_weight], dim=1).to(state.dtype)
+
+
+def _weighted_mean(first: Tensor, first_log_weight: Tensor, second: Tensor, second_log_weight: Tensor) -> Tensor:
+    lead = first_log_weight - second_log_weight
+    return first * torch.sigmoid(lead) + second * torch.sigmoid(-lead)
 
 
 def wkv6(

@@ -1,29 +1,28 @@
-"""The WKV operators: the contract, its checks and the choice of backend.
+"""The WKV operators: the contract and its checks.
 
 B is the batch, T the length, H the number of heads and N the head size. Sequences are [B, T, H, N], in any layout and
 any mix of bf16, fp16 and fp32, or all in float64. The state is [B, H, value, key], in float32 (float64 for float64
 sequences), and is never changed in place. Where `resets` [B, T] is true, the state is zeroed before that token.
-Both operators return the output, in the dtype of `r`, and the final state.
+The operators return the output, in the dtype of `r`, and the final state.
 """
-
-import functools
-import logging
-from types import ModuleType
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from infctx.errors import UserError, did_you_mean
-from infctx.ops import chunked, cpu_library, native, reference
-from infctx.ops.build import BuildError
+from infctx.ops.backends import IMPLEMENTATIONS, choose_backend
 
-logger = logging.getLogger(__name__)
 
-Operator = Literal["wkv6", "wkv7"]
+def wkv4(
+    k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None = None, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """RWKV-4. `k` and `v` are [B, T, C], `w` and `u` are [C], and the output has the dtype of `v`.
 
-_IMPLEMENTATIONS: dict[str, ModuleType] = {"cpp": native, "torch": chunked, "reference": reference}
-BACKENDS = ("auto", *_IMPLEMENTATIONS)
+    y is the mean of the values so far, each weighted by exp(k) and decayed by exp(-exp(w)) at every token, and of the
+    token's own at the weight exp(u + k). The state [B, 2, C] is that mean and the logarithm of its total weight, which
+    is `decay.EMPTY_LOG_WEIGHT` at the start and after a reset.
+    """
+    _check_inputs(("v", v), "BTC", {"k": k}, {"w": w, "u": u}, state, resets)
+    return IMPLEMENTATIONS[choose_backend(backend, "wkv4", v.device, 1, v.dtype)].wkv4(k, v, w, u, state, resets)
 
 
 def wkv6(
@@ -43,8 +42,8 @@ def wkv6(
     """
     per_head = {"u": u, "w": w} if w.ndim == 2 else {"u": u}
     per_token = {"k": k, "v": v} if w.ndim == 2 else {"k": k, "v": v, "w": w}
-    _check_inputs(r, per_token, per_head, state, resets)
-    implementation = _IMPLEMENTATIONS[choose_backend(backend, "wkv6", r.device, r.shape[-1])]
+    _check_inputs(("r", r), "BTHN", per_token, per_head, state, resets)
+    implementation = IMPLEMENTATIONS[choose_backend(backend, "wkv6", r.device, r.shape[-1], r.dtype)]
     return implementation.wkv6(r, k, v, w, u, state, resets)
 
 
@@ -64,54 +63,32 @@ def wkv7(
 
     S <- S * exp(-exp(-0.5) * sigmoid(w)) + (S a) b^T + v k^T, then y = S r
     """
-    _check_inputs(r, {"w": w, "k": k, "v": v, "a": a, "b": b}, {}, state, resets)
-    implementation = _IMPLEMENTATIONS[choose_backend(backend, "wkv7", r.device, r.shape[-1])]
+    _check_inputs(("r", r), "BTHN", {"w": w, "k": k, "v": v, "a": a, "b": b}, {}, state, resets)
+    implementation = IMPLEMENTATIONS[choose_backend(backend, "wkv7", r.device, r.shape[-1], r.dtype)]
     return implementation.wkv7(r, w, k, v, a, b, state, resets)
 
 
-@functools.cache
-def choose_backend(requested: str, operator: Operator, device: torch.device, head_size: int) -> str:
-    """The name of the backend that will run. Native kernels are built here, on first use."""
-    if requested not in BACKENDS:
-        raise UserError(
-            f"Unknown WKV backend {requested!r}.{did_you_mean(requested, BACKENDS)} Choose from {', '.join(BACKENDS)}."
-        )
-    if requested in ("torch", "reference"):
-        return requested
-    if device.type != "cpu":
-        if requested == "auto":
-            return "torch"
-        raise UserError(f"The WKV backend 'cpp' runs on a CPU only, not on {device.type!r}. Choose 'auto' or 'torch'.")
-    try:
-        cpu_library.load()
-    except BuildError as error:
-        if requested == "cpp":
-            raise UserError(f"The WKV backend 'cpp' is unavailable: {error}. Mend that, or choose 'torch'.") from error
-        _warn_once(f"Using the slower PyTorch form of WKV in place of the C++ kernels: {error}.")
-        return "torch"
-    return "cpp"
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
-
-
 def _check_inputs(
-    r: Tensor, per_token: dict[str, Tensor], per_head: dict[str, Tensor], state: Tensor, resets: Tensor | None
+    leading: tuple[str, Tensor],
+    axes: str,
+    per_token: dict[str, Tensor],
+    per_channel: dict[str, Tensor],
+    state: Tensor,
+    resets: Tensor | None,
 ) -> None:
-    if r.ndim != 4 or r.numel() == 0:
-        raise ValueError(f"r must be [B, T, H, N] and not empty, but is {list(r.shape)}")
-    batch, length, heads, head_size = shape = r.shape
-    double = r.dtype == torch.float64
-    dtypes = (torch.float64,) if double else (torch.float32, torch.bfloat16, torch.float16)
-    for name, tensor in {"r": r, **per_token}.items():
-        _check_tensor(name, tensor, shape, dtypes, r.device)
-    for name, tensor in per_head.items():
-        _check_tensor(name, tensor, (heads, head_size), dtypes, r.device)
-    _check_tensor("state", state, (batch, heads, head_size, head_size), dtypes[:1], r.device)
+    """The `leading` sequence sets the sizes, the device and the precision for the others."""
+    name, first = leading
+    if first.ndim != len(axes) or first.numel() == 0:
+        raise ValueError(f"{name} must be [{', '.join(axes)}] and not empty, but is {list(first.shape)}")
+    batch, length, *channels = first.shape
+    dtypes = (torch.float64,) if first.dtype == torch.float64 else (torch.float32, torch.bfloat16, torch.float16)
+    for tensors, shape in (({name: first, **per_token}, tuple(first.shape)), (per_channel, tuple(channels))):
+        for key, tensor in tensors.items():
+            _check_tensor(key, tensor, shape, dtypes, first.device)
+    state_shape = (batch, *channels, channels[-1]) if len(channels) == 2 else (batch, 2, *channels)
+    _check_tensor("state", state, state_shape, dtypes[:1], first.device)
     if resets is not None:
-        _check_tensor("resets", resets, (batch, length), (torch.bool,), r.device)
+        _check_tensor("resets", resets, (batch, length), (torch.bool,), first.device)
 
 
 def _check_tensor(

@@ -21,6 +21,14 @@ _SECTION_KEYS = {
 }
 # A config copied from a page or a chat often has its file name as the first line.
 _CAPTION = re.compile(rb"\A[\w.-]+\.ya?ml(?=\r?\n)")
+_COMMON_TRAINER_KEYS = (
+    "target_batch_size",
+    "microbatch_size",
+    "max_epochs",
+    "max_steps",
+    "precision",
+    "gradient_clip_val",
+)
 _DROPPED_WANDB_ARGUMENTS = ("magic",)
 _CHECKPOINT_CALLBACK = "lightning.pytorch.callbacks.ModelCheckpoint"
 
@@ -80,28 +88,26 @@ def dump_config(config: dict[str, Any]) -> str:
 
 
 def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] = read_config) -> list[str]:
-    """The command line for jsonargparse, with each config file replaced by its checked content."""
-    configs: dict[int, dict[str, Any]] = {}
-    expanded: list[str] = []
+    """The command line for jsonargparse: each config file's checked content, and then the flags, so that those win."""
+    configs, flags = [], []
     for name, value in _options(arguments):
         section, _, key = name.removeprefix("--").partition(".")
         if name in ("-c", "--config") and value is not None:
-            configs[len(expanded)] = read(value)
-        elif not _is_in_use(section, key.split(".")[0].rstrip("+"), _scalar(value)):
-            continue
-        expanded.append(name if value is None else f"{name}={value}")
-    if configs and any(argument.startswith("--trainer.callbacks.init_args.") for argument in expanded):
-        _put_checkpoint_callback_last(list(configs.values()))
-    has_logger = any(config.get("trainer", {}).get("logger") for config in configs.values())
-    logger_flags = [argument for argument in expanded if argument.startswith("--trainer.logger")]
-    if logger_flags and not has_logger and all(".init_args." in flag.partition("=")[0] for flag in logger_flags):
-        raise UserError(
-            f"{logger_flags[0].partition('=')[0]} needs a logger in the config. Add one, or leave the flag out."
-        )
-    for position, config in configs.items():
-        # With every scalar quoted and tagged, the second reading cannot give a value another type.
-        expanded[position] = "--config=" + yaml.safe_dump(config, default_style='"', sort_keys=False)
-    return expanded
+            configs.append(read(value))
+        elif name.endswith((".yml", ".yaml")) and value is None:
+            raise UserError(f"Put -c before the config: -c {name}")
+        elif _is_in_use(section, key.split(".")[0].rstrip("+"), _scalar(value)):
+            flags.append(name if value is None else f"{name}={value}")
+    if not configs and not flags:
+        raise UserError("No config was given. Name one with -c CONFIG; config-example.yaml is one to start from.")
+    if configs and any(flag.startswith("--trainer.callbacks.init_args.") for flag in flags):
+        _put_checkpoint_callback_last(configs)
+    has_logger = any(config.get("trainer", {}).get("logger") for config in configs)
+    logger_flags = [flag.partition("=")[0] for flag in flags if flag.startswith("--trainer.logger")]
+    if logger_flags and not has_logger and all(".init_args." in flag for flag in logger_flags):
+        raise UserError(f"{logger_flags[0]} needs a logger in the config. Add one, or leave the flag out.")
+    # With every scalar quoted and tagged, the second reading cannot give a value another type.
+    return ["--config=" + yaml.safe_dump(config, default_style='"', sort_keys=False) for config in configs] + flags
 
 
 def _options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
@@ -126,6 +132,9 @@ def _scalar(text: str | None) -> Any:
 
 def _is_in_use(section: str, key: str, value: Any) -> bool:
     """Whether the parser should see this key. One that is misspelt or cannot be honoured is an error."""
+    for other, keys in (*_SECTION_KEYS.items(), ("trainer", _COMMON_TRAINER_KEYS)):
+        if key in keys and section != other and section in ("trainer", *_SECTION_KEYS):
+            raise UserError(f"{section}.{key} is not a key. It belongs under `{other}:`.")
     if section not in _SECTION_KEYS or not key:
         return True
     if key in _SECTION_KEYS[section]:
@@ -141,9 +150,6 @@ def _is_in_use(section: str, key: str, value: Any) -> bool:
         if value not in (NOT_YET_SUPPORTED[key], None, [], {}, ""):
             raise UserError(f"data.{key} is not supported yet. Remove it from the config.")
         return False
-    for other, keys in _SECTION_KEYS.items():
-        if key in keys:
-            raise UserError(f"{section}.{key} is not a key. It belongs under `{other}:`.")
     suggestion = did_you_mean(key, _SECTION_KEYS[section]) or " `infctx fit --help` lists the keys."
     raise UserError(f"{section}.{key} is not a key.{suggestion}")
 

@@ -1,6 +1,7 @@
 """Check the hardware settings against this machine, before Lightning fails on them in its own words."""
 
 import logging
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from infctx.errors import UserError
 log = logging.getLogger(__name__)
 
 _PRECISIONS = {"bf16": "bf16-mixed", "16": "16-mixed", "32": "32-true", "64": "64-true"}
+PRODUCT_DTYPES = {
+    "bf16-mixed": torch.bfloat16,
+    "16-mixed": torch.float16,
+    "32-true": torch.float32,
+    "64-true": torch.float64,
+}
 
 
 def check_accelerator(accelerator: str | Accelerator) -> None:
@@ -24,6 +31,10 @@ def check_accelerator(accelerator: str | Accelerator) -> None:
 
 
 def check_strategy(strategy: str | Strategy) -> None:
+    if re.search(
+        "spawn|fork|notebook", strategy if isinstance(strategy, str) else getattr(strategy, "_start_method", "")
+    ):
+        raise UserError("trainer.strategy starts its ranks by spawning or forking, which is not supported. Use 'ddp'.")
     if isinstance(strategy, str):
         supported = not strategy.startswith(("deepspeed", "fsdp", "xla"))
     else:
@@ -51,6 +62,10 @@ def choose_precision(requested: int | str | None, accelerator: str | Accelerator
         if precision == "16-mixed":
             log.warning("trainer.precision 16 is for GPUs: using fp32.")
             return "32-true"
+    on_gpu = _device_type(accelerator) == "cuda"
+    if precision == "bf16-mixed" and on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+        log.warning("This GPU has no bf16 instructions: using fp32. trainer.precision 16 would be faster.")
+        return "32-true"
     return precision
 
 

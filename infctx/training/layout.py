@@ -11,7 +11,7 @@ from infctx.training.examples import Example
 
 @dataclass(frozen=True)
 class Segment:
-    """What one call of the model works on. A segment never has more lanes than the one before it."""
+    """What one call of the model works on. One that needs the state has no more lanes than the one before it."""
 
     tokens: np.ndarray
     """[lanes, width]"""
@@ -46,19 +46,19 @@ def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool 
     An example that fits in `width` is never split. A longer one starts on a segment boundary or, if it has a lead-in,
     so that the lead-in ends on one. Without examples there is one empty segment, as every rank must run a pass.
     """
-    grid: list[list[_Cell]] = [[] for _ in range(lanes)]
+    waves: list[_Wave] = []
     open_cells: list[_Cell] = []
     # Longest first, with the ones that need segments of their own ahead of those that fill the gaps.
     for example in sorted(examples, key=lambda example: (example.lead_in > 0, len(example)), reverse=True):
         fitting = (cell for cell in open_cells if example.lead_in == 0 and cell.end + len(example) <= width)
         if cell := next(fitting, None):
             cell.pieces.append(_Piece(example, 0, len(example), cell.end))
-        else:
-            cells = _cut(example, width)
-            min(grid, key=len).extend(cells)
-            open_cells.append(cells[-1])
-    grid.sort(key=len, reverse=True)
-    columns = [[lane[index] for lane in grid if index < len(lane)] for index in range(len(grid[0]))]
+            continue
+        cells = _cut(example, width)
+        if not any(wave.take(cells) for wave in waves):
+            waves.append(_Wave([cells, *([] for _ in range(lanes - 1))]))
+        open_cells.append(cells[-1])
+    columns = [column for wave in waves for column in wave.columns()]
     return [_segment(cells, truncate) for cells in columns or [[_Cell()]]]
 
 
@@ -80,6 +80,27 @@ class _Cell:
     @property
     def end(self) -> int:
         return self.pieces[-1].offset + self.pieces[-1].stop - self.pieces[-1].start if self.pieces else 0
+
+
+@dataclass
+class _Wave:
+    """Lanes that start together and are no longer than the first, which holds one example.
+
+    Were the lanes free to overlap, a step would be one chain, and the sweep would hold the states of all its segments.
+    """
+
+    lanes: list[list[_Cell]]
+
+    def take(self, cells: list[_Cell]) -> bool:
+        shortest = min(self.lanes, key=len)
+        fits = len(shortest) + len(cells) <= len(self.lanes[0])
+        if fits:
+            shortest.extend(cells)
+        return fits
+
+    def columns(self) -> list[list[_Cell]]:
+        lanes = sorted(self.lanes, key=len, reverse=True)
+        return [[lane[index] for lane in lanes if index < len(lane)] for index in range(len(lanes[0]))]
 
 
 def _cut(example: Example, width: int) -> list[_Cell]:

@@ -2,10 +2,37 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+
+from infctx.errors import UserError, did_you_mean
 from infctx.training.resume import RunRecord
 from infctx.training.step import Counts, StepPlan
 from infctx.training.sweep import LossSums
+
+
+def check_monitors(callbacks: list[Any]) -> None:
+    """Lightning looks for a monitored name only when it first wants it, which may be hours into the run."""
+    if not all(type(callback).__module__.startswith(("lightning.", "infctx.")) for callback in callbacks):
+        return  # A user's own callback may log anything.
+    zero, none = torch.zeros(()), Counts(0, 0, 0)
+    known = {
+        *loss_metrics(LossSums(zero, zero, zero), none),
+        *position_metrics(RunRecord(0, 0, 0, None, "", ""), 0, 0, 0),
+        *optimizer_metrics(0, 0),
+        *ValidationTotals(rows=1, trained=1).metrics(),
+        *("step", "epoch"),
+    }
+    for callback in callbacks:
+        name = getattr(callback, "monitor", None)
+        if name is not None and name not in known and not name.startswith(("perf/", "lr-")):
+            suggestion = did_you_mean(name, known) or " Try step, train/loss or validation/loss."
+            raise UserError(f"{type(callback).__name__} has the monitor {name!r}, which is never logged.{suggestion}")
+
+
+def optimizer_metrics(rate: float, gradient_norm: float) -> dict[str, float]:
+    return {"trainer/learning_rate": rate, "train/grad_norm": gradient_norm}
 
 
 def loss_metrics(sums: LossSums, counts: Counts) -> dict[str, float]:

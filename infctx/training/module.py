@@ -21,6 +21,7 @@ from infctx.training.resume import RunRecord, align_loops, check_same_model
 from infctx.training.step import StepPlan, plan_step
 from infctx.training.sweep import LossSums, Sweep
 from infctx.weights.load import load_model
+from infctx.weights.read import find_file, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class RWKVModule(LightningModule):
             grad_cp=self.options.grad_cp,
             dropout=self.options.dropout,
         ).train()
+        self._base = str(find_file(self.options.load_model).resolve()), fingerprint(self.model.state_dict())
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(self.options, key), getattr(self.model.spec, key)
             if configured not in (None, -1, actual):
@@ -53,7 +55,7 @@ class RWKVModule(LightningModule):
     def setup(self, stage: str) -> None:
         trainer, options, data = self.trainer, self.options, self.trainer.datamodule.data
         device = trainer.strategy.root_device
-        self.backend = self.model.backend_on(device)
+        self.backend = self.model.backend_on(device, trainer.product_dtype)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type != "cuda" and options.substep_cuda_cache_clear:
@@ -64,10 +66,12 @@ class RWKVModule(LightningModule):
             )
         if stage == "validate" and len(data.test) == 0:
             raise UserError("The data set has no test rows to validate on. Save it with a 'test' split.")
+        if stage == "validate" and not trainer.limit_val_batches:
+            raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
         seed = trainer.strategy.broadcast(torch.initial_seed())
-        self.record = RunRecord(seed, trainer.samples_per_step, len(data.train), data.fingerprint)
+        self.record = RunRecord(seed, trainer.samples_per_step, len(data.train), data.fingerprint, *self._base)
         if stage == "fit":
-            trainer.check_validation_interval(len(data.train))
+            trainer.check_run_length(len(data.train))
             self.total_steps: int | None = trainer.total_steps(len(data.train))
             self.schedule = make_schedule(options, trainer.steps_per_epoch(len(data.train)), self.total_steps)
 
@@ -78,6 +82,7 @@ class RWKVModule(LightningModule):
     def on_train_start(self) -> None:
         self.print(describe_run(self))
         self.meter = metrics.SpeedMeter()
+        self._configure_next_step()
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> None:
         step, options = self.global_step, self.options
@@ -97,12 +102,11 @@ class RWKVModule(LightningModule):
         total_sums = self._sum_over_ranks(sums)
         self._require_finite("loss", total_sums.data.item(), batch)
 
-        rate = self.schedule.rate(step)
         optimizer: Any = self.optimizers()
-        configure_step(optimizer.optimizer, options, rate)
         self._batch = batch
         optimizer.step()
         optimizer.zero_grad()
+        self._configure_next_step()
 
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
@@ -112,7 +116,7 @@ class RWKVModule(LightningModule):
             metrics.loss_metrics(*logged)
             | metrics.position_metrics(self.record, step, batch_idx, self.global_rank)
             | self.meter.metrics(self.global_rank)
-            | {"trainer/learning_rate": rate, "train/grad_norm": self._gradient_norm},
+            | metrics.optimizer_metrics(self.schedule.rate(step), self._gradient_norm),
             batch_size=1,
         )
         # Lightning's own count, which numbers the log's rows, slips by one when a run resumes at a validation.
@@ -151,8 +155,13 @@ class RWKVModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_same_model(checkpoint, self, self.trainer.ckpt_path)
         if self.trainer.state.fn == "fit":
-            align_loops(checkpoint, self.trainer.steps_per_epoch(self.record.train_rows), self.trainer.ckpt_path)
-            self.record.resume_from(checkpoint)
+            steps_per_epoch = self.trainer.steps_per_epoch(self.record.train_rows)
+            align_loops(checkpoint, steps_per_epoch, self.trainer.ckpt_path)
+            self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps)
+
+    def _configure_next_step(self) -> None:
+        """Done ahead of the step, where callbacks look at the rate."""
+        configure_step(self.trainer.optimizers[0], self.options, self.schedule.rate(self.global_step))
 
     def _plan(self, examples: list[Example], options: ModelOptions) -> StepPlan:
         return plan_step(examples, options, self.trainer.microbatch_size, self.global_rank, self.trainer.world_size)

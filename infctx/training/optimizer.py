@@ -1,5 +1,6 @@
 """AdamW with RWKV-LM's parameter groups, and the learning-rate schedule."""
 
+import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from torch import nn
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.options.model import ModelOptions
+
+log = logging.getLogger(__name__)
 
 _WARMUP_START = 0.2
 _ENDLESS_RUN_DECAY_EPOCHS = 10
@@ -39,7 +42,10 @@ class Schedule:
         warmup = f" after {self.warmup_steps:,} warm-up steps" if self.warmup_steps else ""
         if self.final == self.peak:
             return f"{self.peak:g}{warmup}, constant"
-        return f"{self.peak:g}{warmup}, {self.shape} decay to {self.final:g} at step {math.ceil(self.decay_end):,}"
+        if self.decay_end <= self.warmup_steps:
+            return f"{self.peak:g}{warmup}, which leave no time for a decay"
+        change = "decay" if self.final < self.peak else "RISE"
+        return f"{self.peak:g}{warmup}, {self.shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
 
 
 def require_rate(options: ModelOptions) -> None:
@@ -62,6 +68,15 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
                 f"model.lr_period ends the decay at step {decay_end:g}, but model.warmup_steps is {warmup_steps}. "
                 "Shorten the warm-up or lengthen the period."
             )
+    if final > options.lr_init and options.lr_period != 0:
+        log.warning(
+            f"The learning rate will RISE, from model.lr_init {options.lr_init:g} to model.lr_final {final:g}. "
+            "If you lowered lr_init, lower lr_final too."
+        )
+    if final == options.lr_init == 0:
+        log.warning("model.lr_init is 0, so the model will not change.")
+    if total_steps is not None and warmup_steps >= total_steps > 0:
+        log.warning(f"The run ends after {total_steps:,} steps, within its {warmup_steps:,} model.warmup_steps.")
     return Schedule(
         final if options.lr_period == 0 else options.lr_init, final, warmup_steps, decay_end, options.lr_type
     )

@@ -21,6 +21,8 @@ class RunRecord:
     samples_per_step: int
     train_rows: int
     data_fingerprint: str | None
+    base_model: str
+    base_fingerprint: str
     samples: int = 0
     tokens: int = 0
     rows_without_target: int = 0
@@ -28,18 +30,34 @@ class RunRecord:
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {"format_version": CHECKPOINT_VERSION, **asdict(self)}
 
-    def resume_from(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint[CHECKPOINT_KEY]
-        consequence = "The run goes on from the same step number, so it may repeat or skip rows in this epoch."
+    def resume_from(self, checkpoint: dict[str, Any], steps_per_epoch: int, total_steps: int | None) -> None:
+        saved, step = checkpoint[CHECKPOINT_KEY], checkpoint["global_step"]
+        changes = []
         if saved["samples_per_step"] != self.samples_per_step:
-            log.warning(
+            changes.append(
                 f"The checkpoint was trained with {saved['samples_per_step']:,} samples a step, "
-                f"and this run has {self.samples_per_step:,}. {consequence}"
+                f"and this run has {self.samples_per_step:,}."
             )
         if (saved["train_rows"], saved["data_fingerprint"]) != (self.train_rows, self.data_fingerprint):
-            log.warning(f"The data has changed since the checkpoint was saved. {consequence}")
-        self.seed, self.samples, self.tokens = saved["seed"], saved["samples"], saved["tokens"]
-        self.rows_without_target = saved["rows_without_target"]
+            changes.append("The data has changed since the checkpoint was saved.")
+        if changes and total_steps is not None and step >= total_steps:
+            raise UserError(
+                f"{' '.join(changes)} The run now has {total_steps:,} steps, and the checkpoint is at step {step:,}.\n"
+                "Undo the change, lengthen the run, or start a new one with the checkpoint as model.load_model."
+            )
+        if changes:
+            epoch, position = divmod(step, steps_per_epoch)
+            log.warning(
+                f"{' '.join(changes)} Step {step + 1:,} now starts {position * self.samples_per_step:,} rows into "
+                f"epoch {epoch + 1}, so some rows may be repeated or skipped."
+            )
+        if saved["base_fingerprint"] != self.base_fingerprint:
+            log.warning(
+                f"The weights in model.load_model are NOT used: the checkpoint, which began as {saved['base_model']}, "
+                "replaces them. To train that model instead, start a new run in another checkpoint folder."
+            )
+        for name in ("seed", "base_model", "base_fingerprint", "samples", "tokens", "rows_without_target"):
+            setattr(self, name, saved[name])
 
 
 def check_same_model(checkpoint: dict[str, Any], module: nn.Module, path: object) -> None:
@@ -85,11 +103,17 @@ def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int, path: object) 
     }
 
 
+def steps_saved_in(folder: Path) -> dict[Path, int]:
+    return {path: read_checkpoint(path)["global_step"] for path in sorted(folder.glob("*.ckpt"))}
+
+
 def find_checkpoint(folder: Path, second_last: bool = False) -> Path | None:
     """The checkpoint in `folder` with the highest step, or the next highest if there is one. None if it holds none."""
-    by_step = {}
+    if folder.is_file():
+        raise UserError(f"--auto-resume-ckpt-dir is {str(folder)!r}, a file. Name its folder, or use --ckpt_path.")
     # Where a step has two files, the one that is not last.ckpt wins, as nothing will replace it.
-    for path in sorted(folder.glob("*.ckpt"), key=lambda path: path.stem != "last"):
-        by_step[read_checkpoint(path)["global_step"]] = path
+    by_step = {
+        step: path for path, step in sorted(steps_saved_in(folder).items(), key=lambda item: item[0].stem != "last")
+    }
     steps = sorted(by_step)[-2 if second_last else -1 :]
     return by_step[steps[0]] if steps else None

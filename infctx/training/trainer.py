@@ -1,8 +1,11 @@
 """Lightning's Trainer, with this trainer's batch settings and defaults."""
 
+import logging
 import math
+import os
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
@@ -11,8 +14,11 @@ from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from infctx.errors import UserError
 from infctx.options.config_file import as_list
 from infctx.training.checkpoints import AtomicCheckpointIO, CheckpointKeeper
-from infctx.training.hardware import check_accelerator, check_strategy, choose_precision
+from infctx.training.hardware import PRODUCT_DTYPES, check_accelerator, check_strategy, choose_precision
+from infctx.training.metrics import check_monitors
 from infctx.training.progress import StepProgressBar
+
+log = logging.getLogger(__name__)
 
 
 class InfctxTrainer(Trainer):
@@ -56,13 +62,21 @@ class InfctxTrainer(Trainer):
         check_accelerator(accelerator)
         check_strategy(kwargs.get("strategy", "auto"))
 
+        for key in ("val_check_interval", "check_val_every_n_epoch"):
+            if kwargs.get(key) == 0:
+                raise UserError(f"trainer.{key} is 0. To turn validation off, set trainer.limit_val_batches to 0.")
+        # Lightning expands ~ for some files and takes it literally for others.
+        root = kwargs["default_root_dir"] = os.path.expanduser(kwargs.get("default_root_dir") or ".")
+        if os.path.isfile(root):
+            raise UserError(f"trainer.default_root_dir is {root!r}, which is a file. Name a folder.")
+
         barebones = kwargs.get("barebones", False)
         callbacks = as_list(kwargs.get("callbacks"))
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if not barebones and kwargs.get("enable_progress_bar") is not False and not has_bar:
             callbacks.append(StepProgressBar())
         if not barebones and kwargs.get("logger") in (None, True):
-            kwargs["logger"] = CSVLogger(kwargs.get("default_root_dir") or ".")
+            kwargs["logger"] = CSVLogger(root)
         kwargs["callbacks"] = callbacks
         has_precision_plugin = any(isinstance(plugin, Precision) for plugin in as_list(kwargs.get("plugins")))
 
@@ -77,6 +91,7 @@ class InfctxTrainer(Trainer):
         )
         if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
+        check_monitors(self.callbacks)  # type: ignore[attr-defined]
         savers = [callback for callback in self.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
         self.checkpoint_keeper = CheckpointKeeper(savers) if savers and not kwargs.get("fast_dev_run") else None
         if self.checkpoint_keeper:
@@ -100,6 +115,10 @@ class InfctxTrainer(Trainer):
             raise UserError(f"trainer.gradient_clip_algorithm is {self.clip_algorithm!r}; it must be norm or value.")
 
     @property
+    def product_dtype(self) -> torch.dtype:
+        return PRODUCT_DTYPES[self.precision]
+
+    @property
     def samples_per_step(self) -> int:
         if self.target_batch_size > 0:
             return max(1, self.target_batch_size // self.world_size) * self.world_size
@@ -112,13 +131,16 @@ class InfctxTrainer(Trainer):
             raise UserError(f"trainer.limit_train_batches is {limit}, which leaves none of the {steps:,} steps.")
         return limited
 
-    def check_validation_interval(self, rows: int) -> None:
+    def check_run_length(self, rows: int) -> None:
         interval, steps = getattr(self, "val_check_interval", None), self.steps_per_epoch(rows)
         if isinstance(interval, int) and interval > steps and self.check_val_every_n_epoch and self.limit_val_batches:
             raise UserError(
                 f"trainer.val_check_interval is {interval} optimizer steps, but an epoch has only {steps:,}. "
                 "Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
             )
+        total = self.total_steps(rows)
+        if total is not None and max(self.min_steps or 0, (self.min_epochs or 0) * steps) > total:
+            log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
 
     def total_steps(self, rows: int) -> int | None:
         """Where the run ends, unless the clock or a callback ends it first; None if nothing else would."""

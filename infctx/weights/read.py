@@ -1,8 +1,10 @@
 """Read a model file or a checkpoint without running any code from it."""
 
+import hashlib
 import pickle
 import warnings
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +84,14 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             key = key.removeprefix(prefix)
         weights[key] = value
     return weights
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """Tells models apart by the start of each tensor, whatever file or dtype holds them."""
+    digest = hashlib.sha256()
+    for key in sorted(weights):
+        digest.update(weights[key].detach().flatten()[:1024].to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _diagnose(path: Path, error: Exception) -> str:

@@ -9,10 +9,6 @@ import torch
 
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
-from infctx.weights.load import load_model
-from infctx.weights.read import find_file
-
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def save_atomically(content: dict[str, Any], path: Path) -> None:
@@ -41,15 +37,3 @@ def save_atomically(content: dict[str, Any], path: Path) -> None:
 def save_model(model: RWKV, path: Path, dtype: torch.dtype) -> None:
     """Write the flat dictionary of tensors that the `rwkv` package and its relatives load."""
     save_atomically({key: tensor.to("cpu", dtype) for key, tensor in model.state_dict().items()}, path)
-
-
-def export(checkpoint: str | Path, output: str | Path | None = None, dtype: str = "bf16") -> Path:
-    """Write a checkpoint's weights as a .pth file, by default `rwkv_model.pth` beside it, and return its path."""
-    source = find_file(checkpoint)
-    target = Path(output).expanduser() if output else source.parent
-    if target.is_dir() or str(output).endswith(("/", os.sep)):
-        target /= "rwkv_model.pth"
-    if target.resolve() == source.resolve() or target.suffix == ".ckpt":
-        raise UserError(f"Exporting to {str(target)!r} could replace a checkpoint or the input. Name a new .pth file.")
-    save_model(load_model(source, dtype=DTYPES[dtype]), target, DTYPES[dtype])
-    return target

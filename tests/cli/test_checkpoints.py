@@ -2,8 +2,11 @@ import shutil
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 from infctx.cli import main
+from infctx.ops.build import cache_folder
+from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
 
 SAVER = "lightning.pytorch.callbacks.ModelCheckpoint"
@@ -22,7 +25,7 @@ def save_to(project, dirpath="saved", **arguments):
 
 
 def saved_steps(project, folder="saved"):
-    return {path.name: torch.load(path)["global_step"] for path in (project.folder / folder).iterdir()}
+    return {path.name: torch.load(path)["global_step"] for path in (project.folder / folder).glob("*.ckpt")}
 
 
 @pytest.mark.parametrize("save_last", [True, False, "link"])
@@ -101,14 +104,78 @@ def test_auto_resume(project, capsys):
     assert [name for name in saved_steps(project) if "last" in name] == ["last.ckpt"]
 
 
-def test_a_changed_batch_or_data_set_is_reported(project, capsys):
+class Crash(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 7:
+            raise MemoryError
+
+
+def crash_after_step_7(project, *overrides):
+    with pytest.raises(MemoryError):
+        project.fit(*overrides, f"--trainer.callbacks+={__name__}.Crash")
+
+
+def test_last_does_not_go_stale_in_a_resumed_run(project):
+    save_to(project, every_n_train_steps=2)
+    project.fit("--trainer.max_steps=2")
+    crash_after_step_7(project, "--auto-resume-ckpt-dir=auto")
+    assert saved_steps(project)["last.ckpt"] == 6
+
+
+def test_steps_are_saved_before_the_monitored_loss_exists(project):
+    save_to(project, every_n_train_steps=2, monitor="validation/loss")
+    crash_after_step_7(project, "--trainer.target_batch_size=1")
+    assert saved_steps(project) == {"last.ckpt": 6}
+
+
+def test_going_back_sets_the_later_checkpoints_aside(project, capsys):
+    save_to(project, every_n_train_steps=2, save_top_k=-1)
+    project.fit("--trainer.max_steps=6")
+    project.fit("--ckpt_path=saved/epoch=0-step=2.ckpt", "--trainer.max_steps=3")
+    (aside,) = (project.folder / "saved").glob("set-aside-*")
+    assert str(aside) in capsys.readouterr().err
+    assert sorted(saved_steps(project, aside).values()) == [4, 6, 6]
+    assert project.fit("--auto-resume-ckpt-dir=auto", "--trainer.max_steps=4").logged("global_step") == [3]
+
+
+def test_an_export_that_rounds_the_training_away_says_so(project, capsys, refusal):
+    save_model(project.model(), project.folder / "model.pth", torch.bfloat16)
+    for rate, dtype, warns in ((1e-5, "bf16", True), (1e-5, "fp32", False), (1e-2, "bf16", False)):
+        project.fit(f"--model.lr_init={rate}", "--model.lr_final=-1", "--trainer.max_steps=2")
+        main(["export", str(project.last_checkpoint), "out.pth", dtype])
+        notices = capsys.readouterr().err
+        assert "Exported step 2" in notices
+        assert ("Rounding to bf16 kept only" in notices) == warns
+    assert "the model that the run started from" in refusal(main, ["export", str(project.last_checkpoint), "model.pth"])
+    assert "a file that is no model" in refusal(main, ["export", str(project.last_checkpoint), "config.yml"])
+
+
+def test_a_rate_monitor_sees_the_rate_of_the_step(project):
+    project.fit("--trainer.callbacks+=LearningRateMonitor", "--trainer.callbacks.logging_interval=step")
+    assert project.logged("lr-AdamW/pg1") == pytest.approx(project.logged("trainer/learning_rate"))
+
+
+def test_a_tilde_is_the_home_folder(project, monkeypatch):
+    monkeypatch.setenv("INFCTX_CACHE_DIR", str(cache_folder()))
+    monkeypatch.setenv("HOME", str(project.folder / "home"))
+    project.fit("--trainer.default_root_dir=~/runs", "--trainer.max_steps=1")
+    project.fit("--trainer.logger=CSVLogger", "--trainer.logger.save_dir=~/logs", "--trainer.max_steps=1")
+    assert len(list(project.folder.glob("home/**/last.ckpt"))) == 2
+    assert not (project.folder / "~").exists()
+
+
+def test_a_changed_batch_data_set_or_model_is_reported(project, capsys, refusal):
     checkpoint = project.fit("--trainer.max_steps=1").last_checkpoint
     shutil.rmtree("data")
     project.use_rows(project.train[:8])
+    project.use_model("v7", seed=1)
     project.fit(f"--ckpt_path={checkpoint}", "--trainer.target_batch_size=2", "--trainer.max_steps=2")
     notices = capsys.readouterr().err
     assert "trained with 3 samples a step, and this run has 2" in notices
     assert "data has changed" in notices
+    assert "load_model are NOT used" in notices
+    shortened = ["--trainer.target_batch_size=8", "--trainer.max_epochs=1"]
+    assert "now has 1 steps" in refusal(project.fit, f"--ckpt_path={checkpoint}", *shortened)
 
 
 def test_what_cannot_be_resumed_says_why(project, refusal):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from datasets import load_from_disk
 
 import infctx
@@ -21,7 +22,8 @@ from tests.models import random_model, relative_error, rwkv_package_logits
 def test_from_init_to_the_rwkv_package(project, arch):
     rows = [{"prompt": f"{number} doubled is", "completion": f" {2 * number}"} for number in range(18)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    main(["init", "--arch", arch, "--n_layer", "2", "--n_embd", "64", "--vocab_size", "256", "model.pth"])
+    # Two heads: the rwkv package cannot load a 5.0 or 5.1 model that has one.
+    main(["init", "--arch", arch, "--n_layer", "2", "--n_embd", "128", "--vocab_size", "256", "--force", "model.pth"])
     project.config["data"] = {"data_path": "built", "source": "json", "source_data_dir": "rows.jsonl"}
     project.config["model"] |= {"lr_init": 3e-3, "adam_eps": 1e-8, "ctx_len": 512}
     project.fit("--trainer.max_epochs=3")
@@ -40,6 +42,21 @@ def test_from_init_to_the_rwkv_package(project, arch):
         assert relative_error(logits, expected) < (1e-5 if dtype == torch.float32 else 0.02)
 
 
+@pytest.mark.parametrize("name", ["v4", "v5.0", "v5.2", "v6", "v7"])
+def test_a_trained_model_trains_on_and_goes_back_to_the_rwkv_package(project, assets, name):
+    base, text = assets / "models" / f"{name}.pth", (assets / "data" / "tinyshakespeare.txt").read_text()[:600]
+    Path("text.txt").write_text(text)
+    project.config["data"] = {"data_path": "built", "source": "text", "source_data_dir": "text.txt"}
+    project.config["model"] = {"load_model": str(base), "lr_init": 3e-4, "ctx_len": 64}
+    project.fit("--data.text_rechunk_size=100", "--trainer.target_batch_size=2", "--trainer.max_epochs=3")
+    main(["export", str(project.last_checkpoint), "tuned.pth", "fp32"])
+    assert torch.load("tuned.pth").keys() == torch.load(base).keys()
+    tokens = torch.tensor(list(text[:100].encode()))
+    (before,), (after,) = (rwkv_package_logits(path, [tokens[:-1]]) for path in (base, "tuned.pth"))
+    assert F.cross_entropy(after, tokens[1:]) < F.cross_entropy(before, tokens[1:]) - 0.1
+    assert relative_error(infctx.load_model(project.last_checkpoint)(tokens[None, :-1])[0][0], after) < 1e-4
+
+
 def test_init(project, refusal):
     def init(*arguments):
         main(["init", "--n_layer=1", "--n_embd=64", *arguments, "new.pth"])
@@ -50,6 +67,7 @@ def test_init(project, refusal):
     assert torch.equal(init("--vocab_size=9", "--skip-if-exists"), first)
     assert torch.equal(init("--vocab_size=9", "--seed=1"), init("--vocab_size=9", "--seed=1"))
     assert not torch.equal(init("--vocab_size=9"), init("--vocab_size=9"))
+    assert "not an untrained model" in refusal(main, ["init", "--n_layer=1", "--n_embd=64", "model.pth"])
     assert "not a multiple of the head size 48" in refusal(init, "--head_size=48")
     assert "'wrld' is neither a number" in refusal(init, "--vocab_size=wrld")
     assert "Unknown architecture 'v9'" in refusal(init, "--arch=v9")

@@ -6,12 +6,12 @@ import torch
 
 from infctx.model.spec import ARCHITECTURES
 from infctx.training import hardware
-from tests.models import plain_loss, random_sample, worst_error
+from tests.models import plain_loss, random_sample, relative_error, worst_error
 from tests.project import moved
 
 
-def plain_update(project, batches, rates, weight_decay=0.0, clip=None, **adam):
-    model = project.model()
+def plain_update(project, batches, rates, weight_decay=0.0, clip=None, autocast=None, **adam):
+    model = project.model().float() if autocast else project.model()
     groups = [
         {
             "params": [parameter],
@@ -22,7 +22,9 @@ def plain_update(project, batches, rates, weight_decay=0.0, clip=None, **adam):
     ]
     optimizer = torch.optim.AdamW(groups, **{"eps": 100, "betas": (0.9, 0.99), **adam})
     for batch, rate in zip(batches, rates, strict=True):
-        plain_loss(model, batch)[0].backward()
+        with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            objective, _ = plain_loss(model, batch)
+        objective.backward()
         if clip:
             clip(model.parameters())
         for group in groups:
@@ -77,9 +79,10 @@ def test_schedule_clipping_and_adam_settings(project, algorithm, clip):
     assert worst_error(project.update(), expected) < 1e-10
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("16", 0.01)])
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_mixed_precision(project, monkeypatch, arch, precision, tolerance):
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
+@pytest.mark.parametrize("arch", ["v4", "v5.0", "v6", "v7"])
+def test_mixed_precision(project, monkeypatch, arch, precision, dtype):
+    """As near to the exact update as plain autocast on whole samples comes."""
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
     project.use_model(arch)
     if precision == "16":  # Only a plugin brings fp16 and its loss scaling to a CPU.
@@ -88,10 +91,12 @@ def test_mixed_precision(project, monkeypatch, arch, precision, tolerance):
     project.fit(f"--trainer.precision={precision}", "--trainer.gradient_clip_val=0.5")
     checkpoint = torch.load(project.last_checkpoint)
     assert checkpoint.get("MixedPrecision", {}).get("scale") == (65536 if precision == "16" else None)
-    update = project.update()
-    expected = plain_update(project, [project.train], [50], clip=lambda p: torch.nn.utils.clip_grad_norm_(p, 0.5))
-    whole = [{"all": torch.cat([tensor.flatten() for tensor in each.values()])} for each in (update, expected)]
-    assert 1e-4 < worst_error(*whole) < tolerance
+    settings = (project, [project.train], [50], 0, lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 0.5))
+    actual, exact, autocast = (
+        torch.cat([tensor.flatten() for tensor in update.values()])
+        for update in (project.update(), plain_update(*settings), plain_update(*settings, autocast=dtype))
+    )
+    assert 1e-4 < relative_error(actual, exact) < 1.5 * relative_error(autocast, exact)
     assert {tensor.dtype for tensor in checkpoint["state_dict"].values()} == {torch.float32}
 
 

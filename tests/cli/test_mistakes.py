@@ -44,6 +44,13 @@ from tests.models import random_sample
         ("--trainer.logger.init_args.name=x", "needs a logger"),
         ("--auto-resume-ckpt-dir=auto", "needs a checkpoint folder"),
         ("--ckpt_path=gone.ckpt", "'gone.ckpt' does not exist"),
+        ("--trainer.ctx_len=3", "belongs under `model:`"),
+        ("--model.target_batch_size=3", "belongs under `trainer:`"),
+        ("--trainer.callbacks.init_args.monitor=val_loss", "'val_loss', which is never logged.*validation/loss"),
+        ("--trainer.strategy=ddp_spawn", "Use 'ddp'"),
+        ("--trainer.val_check_interval=0", "set trainer.limit_val_batches to 0"),
+        ("--trainer.default_root_dir=model.pth", "is a file"),
+        ("--auto-resume-ckpt-dir=model.pth", "a file. Name its folder"),
         ("--seed_everything=-4", "seed_everything is -4"),
     ],
 )
@@ -71,6 +78,8 @@ def test_a_bad_config(project, refusal, text, message):
 
 def test_a_missing_config_or_command(project, refusal):
     assert "Cannot read the config 'gone.yml'" in refusal(main, ["fit", "-c", "gone.yml"])
+    assert "-c CONFIG" in refusal(main, ["fit"])
+    assert "Put -c before" in refusal(main, ["fit", "config.yml"])
     assert "Did you mean 'generate'" in refusal(main, ["generat"])
 
 
@@ -91,3 +100,31 @@ def test_a_diverged_step_never_reaches_a_checkpoint(project, refusal):
     message = refusal(project.fit, "--model.lr_init=1e38", "--model.adam_eps=1e-8", "--trainer.max_epochs=3")
     assert re.search(r"loss of step 2 is nan \(training rows \d", message)
     assert [path.name for path in project.last_checkpoint.parent.iterdir()] == ["epoch=0-step=1.ckpt"]
+
+
+@pytest.mark.parametrize(
+    ("override", "notice"),
+    [
+        ("--model.lr_final=60", "will RISE"),
+        ("--model.lr_init=0", "will not change"),
+        ("--model.warmup_steps=5", "within its 5 model.warmup_steps"),
+        ("--trainer.min_epochs=2", "only hold off early stopping"),
+    ],
+)
+def test_a_doubtful_setting_gets_a_notice(project, capsys, override, notice):
+    project.fit(override)
+    assert notice in capsys.readouterr().err
+
+
+def test_a_flag_before_the_config_still_wins(project):
+    main(["fit", "--model.lr_init=0.25", *project.arguments()])
+    assert project.logged("trainer/learning_rate") == [0.25]
+
+
+def test_a_file_of_another_kind_than_the_source_gets_a_notice(project, capsys):
+    Path("rows.jsonl").write_text('{"text": "one"}\n')
+    settings = ["--data.source=text", "--data.source_data_dir=rows.jsonl", "--data.tokenizer=bytes"]
+    main(["prepare", "--data.data_path=built", "--model.load_model=typo.pth", *settings])
+    notices = capsys.readouterr().err
+    assert "Its name suggests `source: json`" in notices
+    assert "'typo.pth' does not exist" in notices

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from infctx.model.rwkv import new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
 from infctx.model.state import state_tensors
 from infctx.weights.write import save_model
-from tests.models import random_model, relative_error, rwkv_package_logits
+from tests.models import random_model, random_sample, relative_error, rwkv_package_logits, worst_error
+from tests.training.test_sweep import swept
 
 TEXT = list(b"First Citizen:\nBefore we proceed any further, hear me speak. aaaaaaaaaaaaaaaaaaaaaaaa!")
 
@@ -21,8 +23,8 @@ def logits_in_pieces(model, tokens, sizes):
     return torch.cat(pieces)
 
 
-def assert_matches_package(path, tokens, backend="auto"):
-    (expected,) = rwkv_package_logits(path, [tokens])
+def assert_matches_package(path, tokens, backend="auto", package_path=None):
+    (expected,) = rwkv_package_logits(package_path or path, [tokens])
     model = infctx.load_model(path, wkv_backend=backend)
     with torch.no_grad():
         for cuts in ([], [1, 2, 19, 20]):
@@ -31,9 +33,12 @@ def assert_matches_package(path, tokens, backend="auto"):
 
 
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
-@pytest.mark.parametrize("name", ["v5.2", "v7"])
-def test_trained_models_match_the_rwkv_package(assets, name, backend):
-    assert_matches_package(assets / "models" / f"{name}.pth", TEXT, backend)
+@pytest.mark.parametrize("name", ["v4", "v5.0", "v5.2", "v6", "v7"])
+def test_trained_models_match_the_rwkv_package(assets, tmp_path, name, backend):
+    # The package normalises the embedding in the file's dtype. Even in fp32 mode, a bf16 file costs it 1e-3 there.
+    path, widened = assets / "models" / f"{name}.pth", tmp_path / "fp32.pth"
+    torch.save({key: tensor.float() for key, tensor in torch.load(path).items()}, widened)
+    assert_matches_package(path, TEXT, backend, widened)
 
 
 @pytest.mark.parametrize(("head_size", "n_embd"), [(8, 32), (24, 48), (64, 128), (128, 256)])
@@ -42,6 +47,44 @@ def test_random_models_match_the_rwkv_package(tmp_path, arch, head_size, n_embd)
     model = random_model(arch, 3, n_embd, head_size, vocab_size=256, dim_ffn=72)
     save_model(model, tmp_path / "model.pth", torch.float32)
     assert_matches_package(tmp_path / "model.pth", TEXT)
+
+
+@pytest.mark.parametrize("arch", ["v5.0", "v5.1"])
+def test_early_rwkv5_with_the_other_form_of_bonus(tmp_path, arch):
+    swapped = {"time_first": "time_faaaa", "time_faaaa": "time_first"}
+    weights = random_model(arch, vocab_size=256).state_dict()
+    renamed = {".".join(swapped.get(part, part) for part in key.split(".")): value for key, value in weights.items()}
+    torch.save(renamed, tmp_path / "model.pth")
+    assert_matches_package(tmp_path / "model.pth", TEXT)
+
+
+@pytest.mark.parametrize("backend", ["cpp", "torch"])
+def test_rwkv4_matches_transformers_in_loss_and_gradients(backend):
+    from transformers import RwkvConfig, RwkvForCausalLM
+
+    def their_name(name):
+        for ours, theirs in {
+            "emb.": "embeddings.",
+            "ln0": "pre_ln",
+            ".att.": ".attention.",
+            ".ffn.": ".feed_forward.",
+        }.items():
+            name = name.replace(ours, theirs)
+        for word in ("key", "value", "receptance"):
+            name = re.sub(f"time_mix_{word[0]}$", f"time_mix_{word}", name)
+        return name if name == "head.weight" else f"rwkv.{name}"
+
+    model, sample = random_model("v4", n_layer=3, n_embd=32), random_sample(70)
+    theirs = RwkvForCausalLM(RwkvConfig(vocab_size=50, hidden_size=32, num_hidden_layers=3, rescale_every=0)).train()
+    theirs.load_state_dict({their_name(name): tensor for name, tensor in model.state_dict().items()})
+    tokens = torch.tensor(sample.tokens)[None]
+    output = theirs(tokens, labels=tokens, use_cache=False)
+    (output.loss + 0.5e-4 * output.logits[0, :-1].max(dim=1).values.square().mean()).backward()
+
+    model.wkv_backend = backend
+    gradients, loss = swept(model, [sample])
+    assert loss == pytest.approx(output.loss.item(), rel=1e-5)
+    assert worst_error(gradients, {name: theirs.get_parameter(their_name(name)).grad for name in gradients}) < 1e-4
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -90,7 +133,32 @@ def test_initial_weights_that_all_generations_share(arch):
     assert not weights["blocks.1.att.output.weight"].any()
     assert not weights["blocks.1.ffn.value.weight"].any()
     assert singular_values(weights["blocks.1.att.value.weight"]) == [1.0, 1.0]
-    assert singular_values(weights["blocks.1.ffn.key.weight"]) == [1.0, 1.0]
+    gain = {"v4": 2, "v5.0": 2, "v5.1": 3.5**0.5}.get(arch, 1)
+    assert singular_values(weights["blocks.1.ffn.key.weight"]) == [gain, gain]
+
+
+def initial_values(arch, keys, channel):
+    weights = new_model(new_spec(arch, 4, 128, 512, head_size=32)).state_dict()
+    return {key: weights[f"blocks.1.{key}"].flatten()[channel].item() for key in keys}
+
+
+@pytest.mark.parametrize(
+    ("arch", "channel", "expected"),
+    [
+        ("v4", 70, {"att.time_decay": -5 + 8 * (70 / 127) ** (0.7 + 1.3 / 3), "att.time_first": math.log(0.3) + 0.5}),
+        ("v4", 70, {"att.key.weight": 0, "att.receptance.weight": 0, "att.time_mix_r": (70 / 128) ** 0.375}),
+        ("v5.0", 2, {"att.time_decay": -6 + 5 * (2 / 3) ** (0.7 + 1.3 / 3), "att.time_first": -3}),
+        ("v5.1", 2, {"att.time_faaaa": 1 / 9, "att.time_mix_g": (2 / 128) ** 0.375}),
+        ("v6", 70, {"att.time_maa_v": 0.9 - (70 / 128) ** 0.75, "att.time_maa_g": 1 - (70 / 128) ** 0.375}),
+        (
+            "v6",
+            70,
+            {"att.time_faaaa": 57 / 381 + 0.1, "att.time_maa_w1": 0, "ffn.time_maa_k": 1 - (70 / 128) ** 0.75**3},
+        ),
+    ],
+)
+def test_initial_weights_of_the_other_generations(arch, channel, expected):
+    assert initial_values(arch, expected, channel) == pytest.approx(expected)
 
 
 def test_initial_weights_of_v5():

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from infctx.errors import UserError
-from infctx.ops import cpu_library, wkv
-from infctx.ops.wkv import choose_backend
+from infctx.ops import cpu_library
+from infctx.ops.backends import choose_backend
+from tests.cuda.emulation import forget_choices
 from tests.ops.cases import GENERATIONS, assert_matches_reference, make_case
 
 CPU = torch.device("cpu")
@@ -20,8 +21,8 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def _fresh_process(monkeypatch, tmp_path):
     def forget():
-        for function in (choose_backend, wkv._warn_once, cpu_library._build_once):
-            function.cache_clear()
+        forget_choices()
+        cpu_library.load.cache_clear()
 
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path))
     forget()
@@ -29,11 +30,11 @@ def _fresh_process(monkeypatch, tmp_path):
     forget()
 
 
-def test_auto_is_cpp_on_a_cpu_and_torch_elsewhere():
+def test_auto_is_cpp_on_a_cpu_and_torch_on_devices_without_kernels():
     assert choose_backend("auto", "wkv7", CPU, 64) == "cpp"
-    assert choose_backend("auto", "wkv7", torch.device("cuda"), 64) == "torch"
+    assert choose_backend("auto", "wkv7", torch.device("mps"), 64) == "torch"
     with pytest.raises(UserError, match="CPU only"):
-        choose_backend("cpp", "wkv7", torch.device("cuda"), 64)
+        choose_backend("cpp", "wkv7", torch.device("mps"), 64)
 
 
 def test_unknown_name_gets_the_nearest():
@@ -45,7 +46,7 @@ def test_unknown_name_gets_the_nearest():
 def test_no_compiler_falls_back_with_one_line(monkeypatch, tmp_path, caplog):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    for generation, head_size in zip(GENERATIONS, (8, 16, 8), strict=True):
+    for generation, head_size in zip(GENERATIONS, (8, 8, 16, 8), strict=True):
         assert_matches_reference(make_case(generation, (1, 5, 1, head_size)), "auto")
     (line,) = "\n".join(caplog.messages).splitlines()
     assert "no compiler was found" in line

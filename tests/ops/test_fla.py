@@ -12,7 +12,9 @@ from unittest import mock
 import pytest
 import torch
 
-from infctx.ops import chunked, fla_kernels
+from infctx.ops import fla_kernels
+from infctx.ops.backends import choose_backend
+from tests.cuda.emulation import emulated_gpu
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import TOLERANCES, assert_close, make_case
 from tests.ops.triton_interpreter import interpreted_fla, tf32_products
@@ -146,6 +148,11 @@ class TestInterpreted:
         with interpreted_fla():
             yield
 
+    @pytest.mark.parametrize("operator", ["wkv6", "wkv7"])
+    def test_auto_takes_it_after_the_real_comparison(self, operator):
+        with emulated_gpu(trial=True), tf32_products():
+            assert choose_backend("auto", operator, torch.device("cpu"), 16) == "fla"
+
     def test_fla_is_available(self):
         assert fla_kernels.unavailable() is None
 
@@ -213,7 +220,7 @@ class TestInterpreted:
         with tf32_products():
             assert_fla_matches_reference(make_case(generation, (1, 37, 1, 64), reset_rate=0), 5e-3)
 
-    @pytest.mark.parametrize("arch", ["v5.2", "v7"])
+    @pytest.mark.parametrize("arch", ["v5.0", "v5.1", "v5.2", "v6", "v7"])
     def test_segmented_equals_unsegmented(self, arch, monkeypatch):
         samples = [random_sample(46), random_sample(9), random_sample(14, masked=5)]
         model, exact_model = (random_model(arch, head_size=16) for _ in range(2))
@@ -222,9 +229,10 @@ class TestInterpreted:
 
         name = "wkv7" if arch == "v7" else "wkv6"
         operator = mock.Mock(wraps=getattr(fla_kernels, name))
-        monkeypatch.setattr(chunked, name, operator)
-        model.wkv_backend, model.grad_cp = "torch", True
-        gradients, loss = swept(model, samples, lanes=2, ctx_len=19)
+        monkeypatch.setattr(fla_kernels, name, operator)
+        model.wkv_backend, model.grad_cp = "fla", True
+        with emulated_gpu():
+            gradients, loss = swept(model, samples, lanes=2, ctx_len=19)
         assert any(call.args[-1] is not None and call.args[-1][:, 1:].any() for call in operator.call_args_list)
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert worst_error(gradients, expected) < 2e-5

@@ -45,7 +45,9 @@ def test_sample_after_a_reset_equals_the_sample_alone_even_after_nan(generation)
     actual = packed.run("cpp")
     assert actual["y"][:, :21].isnan().all()
     assert torch.equal(actual["final_state"], expected["final_state"])
-    assert_identical(expected, {name: actual[name][:, 21:] for name in ("y", *sequences)})
+    after_reset = {name: actual[name][:, 21:] for name in ("y", *sequences)}
+    # WKV4 computes in float64, and its backward pass restarts from checkpoints that were rounded to float32.
+    (assert_close if generation == "v4" else assert_identical)(expected, after_reset)
 
 
 @every_generation
@@ -81,14 +83,16 @@ def test_other_builds_give_the_same_numbers(capability, openmp, monkeypatch):
 @every_generation
 def test_opcheck(generation):
     case = make_case(generation, (2, 35, 2, 8))
-    case = case.with_inputs(r=case.inputs["r"].bfloat16())
+    case = case.with_inputs(k=case.inputs["k"].bfloat16())
     inputs = operator_inputs(case)
-    *_, checkpoints, feedback = native.forward(*inputs, case.resets, True)
-    torch.library.opcheck(native.backward, (inputs, case.resets, case.d_y, case.d_final_state, checkpoints, feedback))
-    torch.library.opcheck(native.forward, (*inputs, None, False))
+    *_, checkpoints, feedback = native.forward(*inputs, case.resets, True, "cpp")
+    torch.library.opcheck(
+        native.backward, (inputs, case.resets, case.d_y, case.d_final_state, checkpoints, feedback, "cpp")
+    )
+    torch.library.opcheck(native.forward, (*inputs, None, False, "cpp"))
     for x in case.inputs.values():
         x.requires_grad_()
-    torch.library.opcheck(native.forward, (*inputs, case.resets, True))
+    torch.library.opcheck(native.forward, (*inputs, case.resets, True, "cpp"))
 
 
 def test_nothing_is_recorded_unless_a_gradient_is_needed(monkeypatch):
@@ -105,6 +109,6 @@ def test_nothing_is_recorded_unless_a_gradient_is_needed(monkeypatch):
 def test_backward_without_a_record_is_an_error():
     case = make_case("v7")
     case.inputs["r"].requires_grad_()
-    y, *_ = native.forward(*operator_inputs(case), None, False)
+    y, *_ = native.forward(*operator_inputs(case), None, False, "cpp")
     with pytest.raises(RuntimeError, match="wkv_backward refused its arguments"):
         y.sum().backward()

@@ -34,8 +34,27 @@ def closed_form(r, k, v, w, state, resets, backend, u=None, a=None, b=None):
     return y.view(SHAPE), states[None, -1:]
 
 
+def closed_form_v4(k, v, w, u, state, resets, backend):
+    """Attention: a softmax over the initial state, or the tokens since the last reset, and the token itself."""
+    keys, values = torch.cat([state[0, 1:], k[0]]), torch.cat([state[0, :1], v[0]])
+
+    def past(first, stop):
+        ages = torch.arange(stop - first).flip(0)[:, None]
+        return keys[first:stop] - ages * w.exp()
+
+    first, outputs = 0, []
+    for t in range(1, len(keys)):
+        first = t if resets[0, t - 1] else first
+        weights = torch.cat([past(first, t), u + keys[t : t + 1]]).softmax(0)
+        outputs.append((weights * values[first : t + 1]).sum(0))
+    logits = past(first, len(keys))
+    return torch.stack(outputs)[None], torch.stack([(logits.softmax(0) * values[first:]).sum(0), logits.logsumexp(0)])[
+        None
+    ]
+
+
 @pytest.mark.parametrize("positions", [(), (0,), (3, 6)], ids=str)
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_reference_equals_the_closed_form(generation, positions):
     case = make_case(generation, SHAPE, torch.float64).with_resets(*positions)
-    assert_close(case.run("reference"), case.run(None, closed_form))
+    assert_close(case.run("reference"), case.run(None, closed_form_v4 if generation == "v4" else closed_form))

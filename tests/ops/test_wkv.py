@@ -24,7 +24,7 @@ both_precisions = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
 def tokens(inputs, span):
-    return {name: x[:, span] if x.ndim == 4 and name != "state" else x for name, x in inputs.items()}
+    return {name: x[:, span] if x.ndim > 2 and name != "state" else x for name, x in inputs.items()}
 
 
 @both_precisions
@@ -102,7 +102,7 @@ def test_nothing_crosses_a_reset(generation, backend):
     case.d_y[:, :37] = 0
     results = case.run(backend)
     for name, gradient in tokens({name: results[name] for name in case.inputs}, slice(37)).items():
-        assert gradient.ndim == 2 or not gradient.any(), name
+        assert gradient.ndim <= 2 or not gradient.any(), name
 
     case.inputs["state"].mul_(1e6)
     case.inputs["v"][:, :37] *= 1e6
@@ -114,7 +114,10 @@ def test_nothing_crosses_a_reset(generation, backend):
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_changes_no_arithmetic(generation, backend, low):
     case = make_case(generation)
-    case = replace(case.with_inputs(**{name: case.inputs[name].to(low) for name in "rvw"}), d_y=case.d_y.to(low))
+    case = replace(
+        case.with_inputs(**{name: case.inputs[name].to(low) for name in "rvw" if name in case.inputs}),
+        d_y=case.d_y.to(low),
+    )
     with torch.autocast("cpu", dtype=low):
         actual = case.run(backend)
     assert (actual["y"].dtype, actual["final_state"].dtype) == (low, torch.float32)
@@ -124,7 +127,7 @@ def test_autocast_changes_no_arithmetic(generation, backend, low):
 
 def test_strided_inputs_are_read_and_left_unchanged(generation, backend):
     def strided(x):
-        return x.mT.contiguous().mT
+        return x.mT.contiguous().mT if x.ndim > 1 else x.repeat_interleave(2)[::2]
 
     case = make_case(generation)
     other = case.with_inputs(**{name: strided(x) for name, x in case.inputs.items()})

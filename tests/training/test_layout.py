@@ -44,6 +44,13 @@ def test_short_rows_fill_the_gaps_and_idle_lanes_are_not_computed():
     assert segments[2].resets.sum() == 1
 
 
+def test_no_chain_is_longer_than_the_longest_example():
+    lengths = np.random.default_rng(0).integers(80, 200, 64)
+    links = "".join(str(int(segment.gradient_lanes.any())) for segment in lay_out(numbered(lengths), width=4, lanes=4))
+    assert max(map(len, links.split("0"))) + 1 == 50
+    assert len(links) < 1.1 * lengths.sum() / 16
+
+
 @given(lengths, st.integers(1, 6))
 @settings(derandomize=True, deadline=None)
 def test_no_rank_exceeds_the_mean_by_more_than_one_example(lengths, ranks):

@@ -1,6 +1,7 @@
 import pytest
 
 from infctx.errors import UserError
+from infctx.model.spec import ARCHITECTURES
 from infctx.options.model import ModelOptions
 from infctx.training.optimizer import configure_step, make_optimizer, make_schedule
 from tests.models import random_model
@@ -36,15 +37,15 @@ def test_a_period_that_ends_within_the_warm_up_is_refused():
         rates(1, warmup_steps=5, lr_period=1)
 
 
-@pytest.mark.parametrize(("arch", "faster"), [("v5.2", "time_decay"), ("v7", "w0")])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("layerwise_lr", [True, False])
-def test_rate_multipliers_and_decay(arch, faster, layerwise_lr):
+def test_rate_multipliers_and_decay(arch, layerwise_lr):
     model = random_model(arch)
     optimizer = make_optimizer(model, fused=False)
     configure_step(optimizer, ModelOptions(layerwise_lr=layerwise_lr, weight_decay=0.3), rate=0.1)
     groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
         group, last = groups[id(parameter)], name.removesuffix(".weight").rpartition(".")[2]
-        assert group["lr"] == (0.2 if layerwise_lr and last == faster else 0.1)
+        assert group["lr"] == 0.1 * ({"time_decay": 2, "w0": 2, "time_first": 3}.get(last, 1) if layerwise_lr else 1)
         is_large = last in ("emb", "head", "key", "value", "receptance", "output", "gate")
         assert group["weight_decay"] == (0.3 if is_large else 0)

@@ -6,8 +6,10 @@ import torch
 
 import infctx
 from infctx import UserError
+from infctx.model.rwkv import from_weights
 from infctx.model.spec import ARCHITECTURES
-from infctx.weights.write import export, save_model
+from infctx.weights.export import export
+from infctx.weights.write import save_model
 from tests.models import random_model
 
 
@@ -25,6 +27,16 @@ def test_every_size_comes_from_the_file(tmp_path, arch, n_layer):
     assert not loaded.training
     tokens = torch.randint(77, (2, 9))
     assert torch.equal(loaded(tokens)[0], model(tokens)[0])
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_no_tensor_is_ignored_or_made_up(arch):
+    weights = random_model(arch).state_dict()
+    with pytest.raises(UserError, match=r"no place.*head_q.weight"):
+        from_weights(weights | {"head_q.weight": torch.zeros(2)})
+    for missing in weights:
+        with pytest.raises(UserError):
+            from_weights({key: tensor for key, tensor in weights.items() if key != missing})
 
 
 @pytest.mark.parametrize("unused_kept", [True, False])
@@ -53,6 +65,8 @@ def test_wrapped_squeezed_and_old_format_files_load(tmp_path):
         ({"head.weight": torch.full((50, 16), torch.nan)}, "head.weight.*NaN"),
         ({"head.weight": torch.zeros(50, 16, dtype=torch.uint8)}, "quantised"),
         ({"blocks.0.att.r_k": torch.zeros(4, 4)}, "head size is 4"),
+        ({"blocks.0.ffn.s_emb.weight": torch.zeros(2)}, "RWKV-7a"),
+        ({"blocks.0.ffn.s_emb.weight": torch.zeros(2), "blocks.0.qkv.qq.weight": torch.zeros(2)}, "RWKV-7b"),
         ({"emb.weight": None}, "not an RWKV model"),
         ({"note": "hello"}, "not an RWKV model.*'note'"),
     ],

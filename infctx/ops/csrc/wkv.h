@@ -1,25 +1,29 @@
-// The C interface of the WKV kernels. abi.py mirrors it, field for field.
+// The C interface of the WKV kernels, for the CPU and for CUDA. abi.py mirrors it, field for field.
 #pragma once
 
 #include <cstdint>
 
-enum Status : int { kOk = 0, kBadArgument = 1, kOutOfMemory = 2 };
+// CUDA's own error codes follow kCudaError.
+enum Status : int { kOk = 0, kBadArgument = 1, kOutOfMemory = 2, kCudaError = 1000 };
+enum Element : int64_t { kFloat32 = 0, kFloat64 = 1, kBFloat16 = 2, kFloat16 = 3 };
 
-// Dense arrays of one float type. A gradient has the shape of its input.
+// Dense arrays. A gradient has the shape and the type of its input. Version 4 has one head for each channel, and N = 1.
 struct WkvTensors {
-    void *r, *k, *v;  // [B, T, H, N]
+    void *r, *k, *v;  // [B, T, H, N]; no r in version 4
     void* w;          // [B, T, H, N], or [H, N] when the decay is constant
-    void* u;          // [H, N]; version 6 only
+    void* u;          // [H, N]; not in version 7
     void *a, *b;      // [B, T, H, N]; version 7 only
-    void* state;      // [B, H, value, key]
+    void* state;      // [B, H, value, key]; version 4: [B, 2, H]
 };
 
 struct WkvCall {
-    int64_t version;  // 6 or 7
+    int64_t version;  // 4, 6 or 7
     int64_t batch, length, heads, head_size;
-    int64_t element_size;  // 4 or 8
+    int64_t element;  // of r, k, v, a, b and y. All else is float32, or float64 if these are.
     int64_t constant_decay;
-    int64_t threads;
+    int64_t parts;   // CPU: how many threads to use. CUDA: how many spans to cut a sequence into.
+    int64_t device;  // CUDA only
+    void* stream;    // CUDA only
     WkvTensors inputs;
     WkvTensors gradients;   // written by backward
     const uint8_t* resets;  // [B, T], or null
@@ -28,9 +32,31 @@ struct WkvCall {
     void *y, *final_state;
 
     // Forward writes these for backward, unless they are null.
-    void* checkpoints;  // [B, ceil(T / CHECKPOINT_INTERVAL), H, value, key]: the state that enters each chunk
+    void* checkpoints;  // [B, ceil(T / CHECKPOINT_INTERVAL), one state]: the state that enters each chunk
     void* feedback;     // [B, T, H, N]: S a; version 7 only
+
+    float* workspace;  // CUDA only: as many floats as wkv_workspace asks for
 };
 
 extern "C" int wkv_forward(const WkvCall* call);
 extern "C" int wkv_backward(const WkvCall* call);
+
+// CUDA only.
+extern "C" int64_t wkv_workspace(const WkvCall* call, int backward);
+extern "C" const char* wkv_cuda_error(int status);
+
+inline bool is_complete(const WkvTensors& tensors, int64_t version) {
+    const bool extras = version == 7 ? tensors.a && tensors.b : tensors.u != nullptr;
+    return extras && (tensors.r || version == 4) && tensors.k && tensors.v && tensors.w && tensors.state;
+}
+
+inline bool can_go_forward(const WkvCall& call) {
+    const bool has_size = call.batch > 0 && call.length > 0 && call.heads > 0 && call.head_size > 0 && call.parts > 0;
+    return (call.version == 4 || call.version == 6 || call.version == 7) && has_size &&
+           is_complete(call.inputs, call.version) && call.y && call.final_state;
+}
+
+inline bool can_go_backward(const WkvCall& call) {
+    const bool recorded = call.checkpoints && (call.version != 7 || call.feedback);
+    return can_go_forward(call) && recorded && is_complete(call.gradients, call.version);
+}

@@ -1,9 +1,10 @@
-// The CPU kernels' entry points: one sweep forward; one sweep and the key gradients backward.
+// The CPU kernels' entry points. Versions 6 and 7 take one sweep forward; one sweep and the key gradients backward.
 #include <memory>
 
 #include "key_gradients.h"
 #include "parallel.h"
 #include "sweep.h"
+#include "wkv4.h"
 
 namespace {
 
@@ -14,7 +15,7 @@ constexpr int64_t kTasksPerThread = 8;
 
 int thread_count(const WkvCall& call) {
     const int64_t work = call.batch * call.length * call.heads * call.head_size * call.head_size;
-    return work < kLeastParallelWork ? 1 : call.threads;
+    return work < kLeastParallelWork ? 1 : call.parts;
 }
 
 template <bool Backward, class P>
@@ -27,13 +28,13 @@ void sweep(const P& p, const SweepRoles& roles) {
 
 // In a fixed order, so that the result does not depend on the threads.
 template <class P>
-void sum_over_chunks(const P& p, const void* per_chunk, void* total) {
+void sum_shares(const P& p, int64_t count, const void* all_shares, void* total) {
     using Real = typename P::Real;
-    const Real* shares = static_cast<const Real*>(per_chunk);
+    const Real* shares = static_cast<const Real*>(all_shares);
     const int64_t channels = p.heads * p.head_size;
     std::vector<double> sums(channels);
-    for (int64_t chunk = 0; chunk < p.batch * p.chunks; ++chunk) {
-        for (int64_t i = 0; i < channels; ++i) sums[i] += shares[chunk * channels + i];
+    for (int64_t share = 0; share < count; ++share) {
+        for (int64_t i = 0; i < channels; ++i) sums[i] += shares[share * channels + i];
     }
     std::copy(sums.begin(), sums.end(), static_cast<Real*>(total));
 }
@@ -61,30 +62,36 @@ void backward(const P& p) {
     sweep<true>(p, {in.r, in.k, in.a, in.b, p.y, out.v, p.final_state, out.state, record.checkpoints, record.feedback});
     const int64_t parts = std::min(head_chunks, kTasksPerThread * thread_count(p));
     run_tasks<KeyGradients<P>>(parts, thread_count(p), p, record, parts);
-    if (u_sums) sum_over_chunks(p, u_sums.get(), out.u);
-    if (w_sums) sum_over_chunks(p, w_sums.get(), out.w);
+    if (u_sums) sum_shares(p, p.batch * p.chunks, u_sums.get(), out.u);
+    if (w_sums) sum_shares(p, p.batch * p.chunks, w_sums.get(), out.w);
 }
 
-bool is_complete(const WkvTensors& tensors, int64_t version) {
-    const bool extras = version == 7 ? tensors.a && tensors.b : tensors.u != nullptr;
-    return extras && tensors.r && tensors.k && tensors.v && tensors.w && tensors.state;
+template <class Real>
+void forward(const Problem<Real, 4>& p) {
+    run_tasks<Wkv4<Real, false>>(Wkv4<Real, false>::tasks(p), thread_count(p), p, nullptr, nullptr);
 }
 
-bool is_valid(const WkvCall& call) {
-    return (call.version == 6 || call.version == 7) && (call.element_size == 4 || call.element_size == 8) &&
-           std::min({call.batch, call.length, call.heads, call.head_size, call.threads}) > 0 &&
-           is_complete(call.inputs, call.version) && call.y && call.final_state;
+template <class Real>
+void backward(const Problem<Real, 4>& p) {
+    std::vector<Real> w_sums(p.batch * p.heads), u_sums(p.batch * p.heads);
+    run_tasks<Wkv4<Real, true>>(Wkv4<Real, true>::tasks(p), thread_count(p), p, w_sums.data(), u_sums.data());
+    sum_shares(p, p.batch, w_sums.data(), p.gradients.w);
+    sum_shares(p, p.batch, u_sums.data(), p.gradients.u);
+}
+
+template <class Real, class Pass>
+void with_version(const WkvCall& call, const Pass& pass) {
+    if (call.version == 4) pass(Problem<Real, 4>(call));
+    else if (call.version == 6) pass(Problem<Real, 6>(call));
+    else pass(Problem<Real, 7>(call));
 }
 
 template <class Pass>
 int dispatch(const WkvCall& call, const Pass& pass) {
-    if (!is_valid(call)) return kBadArgument;
     try {
-        if (call.element_size == 4) {
-            call.version == 6 ? pass(Problem<float, 6>(call)) : pass(Problem<float, 7>(call));
-        } else {
-            call.version == 6 ? pass(Problem<double, 6>(call)) : pass(Problem<double, 7>(call));
-        }
+        if (call.element == kFloat32) with_version<float>(call, pass);
+        else if (call.element == kFloat64) with_version<double>(call, pass);
+        else return kBadArgument;
     } catch (const std::bad_alloc&) {
         return kOutOfMemory;
     }
@@ -94,11 +101,9 @@ int dispatch(const WkvCall& call, const Pass& pass) {
 }  // namespace
 
 int wkv_forward(const WkvCall* call) {
-    return dispatch(*call, [](const auto& problem) { forward(problem); });
+    return can_go_forward(*call) ? dispatch(*call, [](const auto& problem) { forward(problem); }) : kBadArgument;
 }
 
 int wkv_backward(const WkvCall* call) {
-    const bool recorded = call->checkpoints && (call->version == 6 || call->feedback);
-    if (!recorded || !is_complete(call->gradients, call->version)) return kBadArgument;
-    return dispatch(*call, [](const auto& problem) { backward(problem); });
+    return can_go_backward(*call) ? dispatch(*call, [](const auto& problem) { backward(problem); }) : kBadArgument;
 }

@@ -1,0 +1,75 @@
+"""RWKV-6 ("Finch"): RWKV-5.2 in which the token shift and the decay depend on the token."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from infctx.model.layers import Context, HeadNorm, TimeMixBase, init_matrices, linear, parameter, per_channel
+from infctx.model.spec import ModelSpec
+from infctx.model.v4 import GatedChannelMix
+from infctx.model.v5 import initial_bonus
+from infctx.ops.wkv import wkv6
+
+_BLENDS = 5  # For w, k, v, r and g, in that order.
+
+
+class TimeMix(TimeMixBase):
+    OPERATOR = "wkv6"
+    LR_MULTIPLIERS: ClassVar = {"time_decay": 2.0}
+
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.time_maa_x, self.time_maa_w, self.time_maa_k = (per_channel(spec.n_embd) for _ in range(3))
+        self.time_maa_v, self.time_maa_r, self.time_maa_g = (per_channel(spec.n_embd) for _ in range(3))
+        self.time_maa_w1 = parameter(spec.n_embd, _BLENDS * spec.ranks["time_maa"])
+        self.time_maa_w2 = parameter(_BLENDS, spec.ranks["time_maa"], spec.n_embd)
+        self.time_decay = per_channel(spec.dim_att)
+        self.time_decay_w1 = parameter(spec.n_embd, spec.ranks["time_decay"])
+        self.time_decay_w2 = parameter(spec.ranks["time_decay"], spec.dim_att)
+        self.time_faaaa = parameter(spec.n_head, spec.head_size)
+        self.gate = linear(spec.n_embd, spec.dim_att)
+        self.ln_x = HeadNorm(spec.dim_att)
+
+    def forward(
+        self, x: Tensor, previous: Tensor, state: Tensor, first_value: None, context: Context
+    ) -> tuple[Tensor, Tensor, None]:
+        codes = (x.lerp(previous, self.time_maa_x) @ self.time_maa_w1).tanh().chunk(_BLENDS, dim=-1)
+        bases = (self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g)
+        xw, xk, xv, xr, xg = (
+            x.lerp(previous, base + code @ up) for base, code, up in zip(bases, codes, self.time_maa_w2, strict=True)
+        )
+        # In the state's precision: rounding this sum to bf16 would move slow decays by a percent.
+        w = self.time_decay.to(state.dtype) + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
+        heads = (self.spec.n_head, self.spec.head_size)
+        r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
+        y, state = wkv6(r, k, v, w, self.time_faaaa, state, context.resets, backend=context.backend)
+        return self.output(self.ln_x(y) * F.silu(self.gate(xg))), state, None
+
+    def initialise(self) -> None:
+        for blend in (self.time_maa_x, self.time_maa_w, self.time_maa_k):
+            blend.copy_(1 - self.channel_ramp(self.shallowness))
+        self.time_maa_v.copy_(1 - self.channel_ramp(self.shallowness) - 0.3 * self.depth)
+        for blend in (self.time_maa_r, self.time_maa_g):
+            blend.copy_(1 - self.channel_ramp(0.5 * self.shallowness))
+        for down, up in ((self.time_maa_w1, self.time_maa_w2), (self.time_decay_w1, self.time_decay_w2)):
+            down.zero_()
+            torch.nn.init.uniform_(up, -0.01, 0.01)
+        self.time_decay.copy_(self.decay_curve(self.spec.dim_att, -6, -1))
+        self.time_faaaa.view(-1).copy_(initial_bonus(self, self.spec.dim_att))
+        init_matrices(self, receptance=1, key=0.1, value=1, gate=0.1, output=0)
+
+
+class ChannelMix(GatedChannelMix):
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.time_maa_k, self.time_maa_r = per_channel(spec.n_embd), per_channel(spec.n_embd)
+
+    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
+        return self.mix(x.lerp(previous, self.time_maa_k), x.lerp(previous, self.time_maa_r))
+
+    def initialise(self) -> None:
+        super().initialise()
+        self.time_maa_k.copy_(1 - self.channel_ramp(self.shallowness**3))
+        self.time_maa_r.copy_(1 - self.channel_ramp(self.shallowness**3))
