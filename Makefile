@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-full lint docs
+.PHONY: install demo test test-full test-fla lint docs
 
 install: $(INSTALLED)
 
@@ -20,6 +20,11 @@ test: install
 
 test-full: install
 	$(BIN)/pytest -m slow
+
+# Runs fla's kernels under Triton's interpreter. They stay out of .venv proper, where DeepSpeed would find Triton.
+test-fla: install
+	test -d .venv/fla || $(BIN)/pip install --quiet --no-deps --target .venv/fla triton==3.7.1 fla-core==0.6.0
+	INFCTX_TEST_FLA=1 PYTHONPATH=.venv/fla $(BIN)/pytest tests/ops/test_fla.py
 
 lint: install
 	$(BIN)/ruff check .

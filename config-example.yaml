@@ -18,7 +18,7 @@ trainer:
   devices: auto
   # auto, or ddp: each device holds the whole model and takes a share of every step's samples.
   strategy: auto
-  # bf16 multiplies matrices in 16 bits and keeps the weights, state and gradients in 32. 32 is slower and exact.
+  # bf16 multiplies matrices in 16 bits and keeps the weights, state and gradients in 32. 32 is slower and finer.
   precision: bf16
 
   # The run ends at whichever limit it meets first. -1 sets none.
@@ -87,9 +87,9 @@ model:
   # gradient is the same, and memory grows with its length.
   # bptt_learning: true
 
-  # The code that runs the recurrence: auto, cpp (CPU kernels), torch (any device) or reference (slow, for
-  # checks). auto takes the fastest that works and says so when it falls back; a backend that you name fails
-  # instead.
+  # The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
+  # (CPUs), torch (any device, slow) or reference (for checks). auto takes the first that works, and says so
+  # when it falls back; a backend that you name fails instead.
   # wkv_backend: auto
 
   # Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation.
@@ -122,7 +122,7 @@ model:
   # none.
   warmup_steps: 10
 
-  # Train the parameters that set the state's decay at a multiple of the rate, as RWKV-LM does.
+  # Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does.
   # layerwise_lr: true
 
   # ---- The AdamW optimizer

@@ -166,35 +166,39 @@ def _compile(recipe: Recipe, work: Path, failure_log: Path) -> Path:
             shutil.copyfile(source, copy)
     (work / "build.ninja").write_text(_ninja_file(recipe), encoding="utf-8")
     log = work / "build.log"
+    # A bare GPU machine may have only torch and nvcc, and the few steps run as well without ninja.
+    commands = [[ninja, "-v"]] if (ninja := _find_ninja()) else [command for *_, command in _steps(recipe)]
     with log.open("wb") as output:
-        ninja = subprocess.run([_find_ninja(), "-v"], cwd=work, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-    if ninja.returncode != 0:
+        run = functools.partial(subprocess.run, cwd=work, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        failed = any(run(command).returncode for command in commands)
+    if failed:
         raise BuildError(f"{recipe.compiler[0]} failed to build {recipe.name} (see {log.replace(failure_log)})")
     return work / _LIBRARY
 
 
-def _ninja_file(recipe: Recipe) -> str:
-    def command(flags: tuple[str, ...]) -> str:
-        return shlex.join((*recipe.compiler, *flags)).replace("$", "$$")
-
-    lines = [
-        "rule compile",
-        f"  command = {command(recipe.compile_flags)} -c $in -o $out",
-        "rule link",
-        f"  command = {command(recipe.link_flags)} -shared $in -o $out",
-        *(f"build {source}.o: compile {source}" for source in recipe.sources),
-        f"build {_LIBRARY}: link {' '.join(f'{source}.o' for source in recipe.sources)}",
+def _steps(recipe: Recipe) -> list[tuple[str, list[str], list[str]]]:
+    """Each step's output, inputs and command, in an order that works."""
+    objects = [f"{source}.o" for source in recipe.sources]
+    steps = [
+        (output, [source], [*recipe.compiler, *recipe.compile_flags, "-c", source, "-o", output])
+        for source, output in zip(recipe.sources, objects, strict=True)
     ]
+    return [*steps, (_LIBRARY, objects, [*recipe.compiler, *recipe.link_flags, "-shared", *objects, "-o", _LIBRARY])]
+
+
+def _ninja_file(recipe: Recipe) -> str:
+    lines = ["rule run", "  command = $step"]
+    for output, inputs, command in _steps(recipe):
+        lines += [f"build {output}: run {' '.join(inputs)}", f"  step = {shlex.join(command).replace('$', '$$')}"]
     return "\n".join(lines) + "\n"
 
 
-def _find_ninja() -> str:
+def _find_ninja() -> str | None:
     """The pip package's program comes first: it is not on PATH unless its environment is activated."""
     folders = os.get_exec_path()
     with contextlib.suppress(ImportError):
         import ninja
 
         folders.insert(0, ninja.BIN_DIR)
-    if path := shutil.which("ninja", path=os.pathsep.join(filter(None, folders))):
-        return os.path.abspath(path)
-    raise BuildError("ninja was not found (pip install ninja)")
+    path = shutil.which("ninja", path=os.pathsep.join(filter(None, folders)))
+    return path and os.path.abspath(path)

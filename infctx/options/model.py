@@ -40,8 +40,9 @@ class MemoryOptions:
     """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
     the same, and memory grows with its length."""
     wkv_backend: str = "auto"
-    """The code that runs the recurrence: auto, cpp (CPU kernels), torch (any device) or reference (slow, for checks).
-    auto takes the fastest that works and says so when it falls back; a backend that you name fails instead."""
+    """The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
+    torch (any device, slow) or reference (for checks). auto takes the first that works, and says so when it falls
+    back; a backend that you name fails instead."""
     substep_cuda_cache_clear: bool = False
     """Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation."""
     torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
@@ -68,7 +69,7 @@ class RateOptions:
     warmup_steps: int = -1
     """Climb from a fifth of the rate to all of it over this many first steps. 10 steadies a new model; -1 is none."""
     layerwise_lr: bool = True
-    """Train the parameters that set the state's decay at a multiple of the rate, as RWKV-LM does."""
+    """Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does."""
 
 
 @dataclass(frozen=True, kw_only=True)

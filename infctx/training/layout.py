@@ -5,28 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from infctx.training.examples import Example
-
-
-@dataclass(frozen=True)
-class Segment:
-    """What one call of the model works on. One that needs the state has no more lanes than the one before it."""
-
-    tokens: np.ndarray
-    """[lanes, width]"""
-    resets: np.ndarray
-    """[lanes, width]: where an example starts."""
-    positions: np.ndarray
-    """[M]: the trained positions, as indices into the flattened tokens."""
-    targets: np.ndarray
-    """[M]"""
-    weights: np.ndarray
-    """[M]"""
-    needs_state: bool
-    """Whether an example runs on from the previous segment."""
-    gradient_lanes: np.ndarray
-    """[lanes]: the lanes whose gradient flows back into the previous segment."""
+from infctx.training.segment import Segment
 
 
 def share_out(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
@@ -127,11 +109,11 @@ def _segment(cells: list[_Cell], truncate: bool) -> Segment:
                 runs_on = True
                 gradient_lanes[lane] = not truncate and start > example.lead_in
     return Segment(
-        tokens=tokens,
-        resets=resets,
-        positions=np.flatnonzero(trained),
-        targets=targets[trained],
-        weights=weights[trained],
+        tokens=torch.from_numpy(tokens),
+        resets=torch.from_numpy(resets),
+        positions=torch.from_numpy(np.flatnonzero(trained)),
+        targets=torch.from_numpy(targets[trained]),
+        weights=torch.from_numpy(weights[trained]),
         needs_state=runs_on,
-        gradient_lanes=gradient_lanes,
+        gradient_lanes=torch.from_numpy(gradient_lanes),
     )

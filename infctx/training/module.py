@@ -157,6 +157,9 @@ class RWKVModule(LightningModule):
         if self.trainer.state.fn == "fit":
             steps_per_epoch = self.trainer.steps_per_epoch(self.record.train_rows)
             align_loops(checkpoint, steps_per_epoch, self.trainer.ckpt_path)
+            # It decides which device the optimizer's step counts are loaded to, and the precision may have changed.
+            for group in checkpoint["optimizer_states"][0]["param_groups"]:
+                group["fused"] = self._loss_scaler is None
             self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps)
 
     def _configure_next_step(self) -> None:

@@ -106,4 +106,3 @@ def configure_step(optimizer: torch.optim.Optimizer, options: ModelOptions, rate
         group["weight_decay"] = options.weight_decay if group["decays"] else 0.0
         group["betas"] = (options.beta1, options.beta2)
         group["eps"] = options.adam_eps
-        group["fused"] = optimizer.defaults["fused"]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from infctx.options.model import ModelOptions
 from infctx.training.examples import Example
-from infctx.training.layout import Segment, lay_out, share_out
+from infctx.training.layout import lay_out, share_out
+from infctx.training.segment import Segment
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
 from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
 from infctx.training.boundaries import BoundaryStack
-from infctx.training.layout import Segment
+from infctx.training.segment import Segment
 
 
 class LossSums(NamedTuple):
@@ -112,7 +111,7 @@ class Sweep:
         incoming_gradient = None
         if leaves:
             # The scale comes off here because the next `backward` puts it on again.
-            passed_on = self._to_device(segment.gradient_lanes / self.backward_scale, leaves[0].dtype)
+            passed_on = self._to_device(segment.gradient_lanes.double() / self.backward_scale, leaves[0].dtype)
             incoming_gradient = [leaf.grad * passed_on.view(-1, *[1] * (leaf.dim() - 1)) for leaf in leaves]
         return sums, map_state(Tensor.detach, outgoing), incoming_gradient
 
@@ -161,8 +160,8 @@ class Sweep:
     def _device(self) -> torch.device:
         return self.model.emb.weight.device
 
-    def _to_device(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.as_tensor(array, dtype=dtype)
+    def _to_device(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = tensor.to(dtype or tensor.dtype)
         if self._device.type == "cuda":
             # A copy from pageable memory would wait for all the work queued on the GPU.
             return tensor.pin_memory().to(self._device, non_blocking=True)

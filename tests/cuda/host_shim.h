@@ -27,6 +27,7 @@
 // The tests set these.
 extern "C" {
 int shim_reversed = 0;         // run blocks and threads from the last to the first
+int shim_last_block_only = 0;  // for sizes that could not be run through
 int shim_launches_left = -1;   // the launch that finds 0 here fails
 int shim_device = -1;          // as last selected
 void* shim_stream = nullptr;   // as last launched on
@@ -84,7 +85,8 @@ UNCHECKED static void switch_to(Fiber& from, Fiber& to) {
 
 UNCHECKED static void yield() {
     if (++idle_switches > 2 * threads) {
-        std::fprintf(stderr, "host shim: the threads of block %lld do not all reach the same barrier\n", (long long)block);
+        std::fprintf(stderr, "host shim: the threads of block %lld do not all reach the same barrier\n",
+                     (long long)block);
         std::abort();
     }
     Fiber& from = fibers[current];
@@ -124,7 +126,7 @@ UNCHECKED static void run_blocks(unsigned blocks, int count, void (*function)(vo
 #endif
     }
     threads = count, body = function, body_argument = argument;
-    for (unsigned i = 0; i < blocks; ++i) {
+    for (unsigned i = shim_last_block_only ? blocks - 1 : 0; i < blocks; ++i) {
         block = shim_reversed ? blocks - 1 - i : i;
         for (int thread = 0; thread < threads; ++thread) fibers[thread].shuffles = 0;
         finished = 0, ++blocks_begun;

@@ -1,6 +1,9 @@
 """The CUDA source, run on the CPU through the real wrapper, against the float64 reference."""
 
 import ctypes
+import math
+import mmap
+import sys
 from dataclasses import replace
 
 import pytest
@@ -116,6 +119,34 @@ def test_without_gradients(generation):
         with torch.inference_mode():
             y, final_state = case.operator(**case.inputs, resets=case.resets, backend="cuda")
     assert_identical(expected, {"y": y, "final_state": final_state})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is only reserved when it is touched")
+def test_offsets_beyond_32_bits(monkeypatch):
+    """The last of 2^24 samples, in arrays of 2^34 elements of which nothing else is touched."""
+
+    def untouched(like, shape, dtype=None):
+        dtype, no_reserve = dtype or like.dtype, 0x4000
+        count = math.prod(shape) if isinstance(shape, tuple) else shape
+        memory = mmap.mmap(-1, max(1, count) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+        return torch.frombuffer(memory, dtype=dtype)[:count].view(shape)
+
+    def at_the_end(x):
+        whole = untouched(x, (2**24, *x.shape[1:]))
+        whole[-1:] = x
+        return whole
+
+    case = make_case("v7", (1, 16, 1, 64)).with_resets(5)
+    expected, names = case.run("reference"), ("r", "k", "v", "w", "u", "a", "b", "state")
+    inputs, resets = [at_the_end(case.inputs[name]) if name != "u" else None for name in names], at_the_end(case.resets)
+    monkeypatch.setattr(torch.Tensor, "new_empty", untouched)
+    with emulated_gpu(), shim_setting("shim_last_block_only", 1):
+        y, final_state, *recorded = native.forward(*inputs, resets, True, "cuda")
+        gradients = native.backward(
+            inputs, resets, at_the_end(case.d_y), at_the_end(case.d_final_state), *recorded, "cuda"
+        )
+    actual = dict(zip([name for name in names if name != "u"], gradients, strict=True), y=y, final_state=final_state)
+    assert_close({name: x[-1:] for name, x in actual.items()}, expected)
 
 
 @pytest.mark.parametrize(("generation", "launches"), [("v4", 8), ("v5", 9), ("v7", 7)])

@@ -28,7 +28,7 @@ def test_every_target_is_laid_out_once_behind_its_own_context(lengths, width, la
     for segment in segments:
         assert segment.tokens.shape[0] <= lanes
         assert segment.tokens.shape[1] <= width
-        assert np.array_equal(segment.tokens.flat[segment.positions] + 1, segment.targets)
+        assert np.array_equal(segment.tokens.flatten()[segment.positions] + 1, segment.targets)
         assert np.array_equal(segment.resets, segment.tokens % 1000 == 1)
         for lane, token in enumerate(segment.tokens[:, 0]):
             if token % 1000 > 1:

@@ -82,8 +82,8 @@ def test_one_gradient_however_the_rows_are_spread(model, lanes, ranks):
 def test_samples_on_one_lane_do_not_see_each_other(model):
     def token_losses(first):
         (segment,) = plan_for([first, random_sample(17), random_sample(11)], ctx_len=64).segments
-        logits, _ = model(torch.tensor(segment.tokens), resets=torch.tensor(segment.resets))
-        return F.cross_entropy(logits[0], torch.tensor(segment.targets), reduction="none")
+        logits, _ = model(segment.tokens, resets=segment.resets)
+        return F.cross_entropy(logits[0], segment.targets, reduction="none")
 
     # The longest goes first on the lane, so that is the one whose change could leak.
     before, after = token_losses(random_sample(20, seed=1)), token_losses(random_sample(20, seed=2))

@@ -1,8 +1,8 @@
 // One token of WKV4 and its gradient, for a GPU's floats and a CPU's vectors alike.
 //
 // A channel's state is a weighted mean of the values so far, and the logarithm of their total weight. Each token decays
-// that weight and joins the mean with the weight exp(k). The output is the mean with the token's own value added, at the
-// weight exp(u + k).
+// that weight and joins the mean with the weight exp(k). The output is the mean with the token's own value added, at
+// the weight exp(u + k).
 #pragma once
 
 #ifdef __CUDACC__

@@ -49,7 +49,9 @@ struct Chunk {
           count(p.length - number * kChunk < kChunk ? p.length - number * kChunk : kChunk) {}
 
     // Sequences are addressed by rows of kHead elements.
-    DEVICE int64_t row(int t) const { return (first_token + t) * heads + head; }
+    DEVICE int64_t row(int t) const {
+        return (first_token + t) * heads + head;
+    }
     DEVICE int64_t decay_row(const Problem& p, int t) const { return p.constant_decay ? head : row(t); }
 };
 
@@ -57,7 +59,7 @@ struct Chunk {
 DEVICE uint32_t reset_bits(const uint8_t* resets, int64_t first_token, int count) {
     uint32_t bits = 0;
     if (resets) {
-        UNROLL for (int t = 0; t < kChunk; ++t) bits |= uint32_t(t < count && resets[first_token + t]) << t;
+    UNROLL for (int t = 0; t < kChunk; ++t) bits |= uint32_t(t < count && resets[first_token + t]) << t;
     }
     return bits;
 }

@@ -15,7 +15,9 @@ DEVICE float widen(BFloat16 x) { return bits_float(uint32_t(x.bits) << 16); }
 DEVICE float widen(Float16 x) { return half_to_float(x.bits); }
 
 // These round to the nearest, and ties to even.
-DEVICE void narrow(float x, float& to) { to = x; }
+DEVICE void narrow(float x, float& to) {
+    to = x;
+}
 DEVICE void narrow(float x, Float16& to) { to.bits = float_to_half(x); }
 DEVICE void narrow(float x, BFloat16& to) {
     const uint32_t bits = float_bits(x);

@@ -2,7 +2,8 @@
 //
 // Once both sweeps have recorded their checkpoints and feedback, every element of the state evolves alone, and every
 // chunk too. So a block replays one chunk of one head, and a thread one key of it, four values at a time: the state
-// forward, kept in registers, and then its gradient backward. Nothing is summed across threads and no decay is inverted.
+// forward, kept in registers, and then its gradient backward. Nothing is summed across threads and no decay is
+// inverted.
 #pragma once
 
 #include "chunk.h"

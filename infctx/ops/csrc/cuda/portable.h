@@ -16,7 +16,9 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int64_t block_index() { return blockIdx.x; }
 DEVICE void block_barrier() { __syncthreads(); }
 // Makes the compiler read shared memory again rather than keep what it has read in registers.
-DEVICE void forget_shared_reads() { __syncwarp(); }
+DEVICE void forget_shared_reads() {
+    __syncwarp();
+}
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(0xffffffff, x, lanes); }
 DEVICE uint32_t float_bits(float x) { return __float_as_uint(x); }
 DEVICE float bits_float(uint32_t bits) { return __uint_as_float(bits); }

@@ -5,7 +5,7 @@
 // with the roles below. A block holds the matrix in registers, as a tile of 4 values x 8 keys for each thread.
 //
 // To fill a GPU with few heads, time is cut into spans. The recurrence is linear, so a span turns M into M P + Q.
-// `summarise_spans` finds every P and Q at once, `link_spans` chains them, and `sweep_spans` then runs all spans at once.
+// `summarise_spans` finds every P and Q at once, `link_spans` chains them, and `sweep_spans` runs them side by side.
 #pragma once
 
 #include "chunk.h"

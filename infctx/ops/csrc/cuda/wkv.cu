@@ -13,7 +13,8 @@ KERNEL(kSumThreads) sum_shares(const float* shares, int64_t count, int64_t chann
     SHARED float sums[kSumThreads];
     const int64_t channel = block_index() * kSumChannels + thread_index() % kSumChannels;
     float sum = 0;
-    for (int64_t row = thread_index() / kSumChannels; row < count && channel < channels; row += kSumThreads / kSumChannels) {
+    for (int64_t row = thread_index() / kSumChannels; row < count && channel < channels;
+         row += kSumThreads / kSumChannels) {
         sum += shares[row * channels + channel];
     }
     sums[thread_index()] = sum;

@@ -1,5 +1,6 @@
 // WKV4. Channels are independent but too few to fill a GPU, so chunks of time run side by side too. In each direction,
-// one kernel sums up each chunk by itself, one passes the state or its gradient along the chunks, and one does the work.
+// one kernel sums up each chunk by itself, one passes the state or its gradient along the chunks, and one does the
+// work.
 #pragma once
 
 #include "../wkv4_step.h"
@@ -29,7 +30,10 @@ struct Channel {
     int64_t flat, index, channel, channels;
 
     DEVICE explicit Channel(const Problem& p)
-        : flat(block_index() * kWkv4Threads + thread_index()), index(flat / p.heads), channel(flat % p.heads), channels(p.heads) {}
+        : flat(block_index() * kWkv4Threads + thread_index()),
+          index(flat / p.heads),
+          channel(flat % p.heads),
+          channels(p.heads) {}
 
     DEVICE int64_t at(int64_t row) const { return row * channels + channel; }
     DEVICE Step::Mean load_mean(const void* states, int64_t number) const {

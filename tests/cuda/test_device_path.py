@@ -1,0 +1,98 @@
+"""What only a GPU would reveal, as far as a CPU can show it."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from infctx.model.spec import ARCHITECTURES
+from infctx.model.state import LayerState
+from infctx.ops import abi, backends, chunked, reference
+from infctx.training import hardware
+from infctx.training.boundaries import BoundaryStack
+from infctx.training.sweep import Sweep
+from tests.cuda.emulation import emulated_gpu
+from tests.models import random_model, random_sample
+from tests.ops.cases import make_case
+from tests.training.test_sweep import plan_for
+
+
+class OneDevicePerOperation(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        devices = {x.device.type for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dim()}
+        assert len(devices) <= 1, f"{function} mixes {devices}"
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("backend", ["cuda", "torch"])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, backend):
+    """The meta device has no values, so reading one, as a synchronisation does, raises."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    monkeypatch.setattr(abi, "call", lambda *_: None)
+    # The one copy to the host, which the next test covers.
+    monkeypatch.setattr(BoundaryStack, "push", lambda self, state: self._states.append(state))
+    model = random_model(arch, n_embd=64, head_size=64).to("meta")
+    model.wkv_backend = backend
+    segments = plan_for([random_sample(20, masked=9), random_sample(11), random_sample(3)], 2, ctx_len=8).segments
+    with emulated_gpu(), OneDevicePerOperation():
+        sums = (*Sweep(model, loss_threshold=1.0).train(segments, 0.1), *Sweep(model).evaluate(segments))
+    assert all(tensor.is_meta for tensor in (*sums, *(parameter.grad for parameter in model.parameters())))
+
+
+def test_a_gpus_boundary_states_go_to_one_pinned_block_without_waiting():
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    state = (LayerState(*(torch.randn(2, 3).as_subclass(OnGpu) for _ in range(3))),)
+    stack, empty, copy = BoundaryStack(2), torch.empty, torch.Tensor.copy_
+    with (
+        mock.patch.object(torch, "empty", side_effect=lambda *size, pin_memory, **other: empty(*size, **other)) as made,
+        mock.patch.object(torch.Tensor, "copy_", autospec=True, side_effect=copy) as copied,
+    ):
+        stack.push(state)
+        stack.push(state)
+    assert [call.kwargs["pin_memory"] for call in made.call_args_list] == [True]
+    assert {call.args[-1] for call in copied.call_args_list} == {True}
+    assert all(map(torch.equal, stack.pop()[0], state[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_autocast_narrows_the_sequences_but_not_the_decay_or_the_state(monkeypatch, arch, dtype):
+    model, spy = random_model(arch), mock.create_autospec(reference)
+    model.wkv_backend, name = "reference", model.blocks[0].att.OPERATOR
+    operator = getattr(spy, name)
+    operator.side_effect = getattr(reference, name)
+    monkeypatch.setitem(backends.IMPLEMENTATIONS, "reference", spy)
+    with torch.autocast("cpu", dtype):
+        model(torch.randint(50, (1, 5)))
+    arguments = operator.__signature__.bind(*operator.call_args.args).arguments
+    dtypes = {key: x.dtype for key, x in arguments.items() if x is not None}
+    assert dtypes == {key: torch.float32 if key in ("w", "u", "state") else dtype for key in dtypes}
+
+
+def test_the_pytorch_form_turns_tf32_off_on_a_gpu_and_back_on(monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    seen, full_precision, block = [], chunked._full_precision, chunked._wkv7_block
+    monkeypatch.setattr(chunked, "_full_precision", lambda _: full_precision(torch.device("cuda")))
+    monkeypatch.setattr(
+        chunked, "_wkv7_block", lambda *x: seen.append(torch.get_float32_matmul_precision()) or block(*x)
+    )
+    torch.set_float32_matmul_precision("high")
+    try:
+        make_case("v7", (1, 5, 1, 8)).run("torch")
+        assert (seen, torch.get_float32_matmul_precision()) == (["highest"] * 2, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_gpu_without_bf16_uses_fp32_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "_device_type", lambda _: "cuda")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    assert hardware.choose_precision("bf16", "auto") == "32-true"
+    assert "no bf16 instructions" in caplog.text

@@ -1,0 +1,47 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import kernels
+from benchmarks.memory import measure
+from tests.cuda.emulation import emulated_gpu
+
+# Runs the script as if nothing but torch were installed.
+BARE = """
+import runpy, sys
+for name in "numpy lightning datasets pyarrow yaml jsonargparse ninja tokenizers".split():
+    sys.modules[name] = None
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_sample():
+    (short, _), (long, _) = (measure("v7", length, []) for length in (8192, 131072))
+    assert long < 1.15 * short
+
+
+@pytest.mark.slow
+def test_the_kernel_benchmark_needs_only_torch_and_a_compiler(tmp_path):
+    for tool in ("c++", "as", "ld"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    environment = os.environ | {"PATH": str(tmp_path), "INFCTX_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-c", BARE, kernels.__file__, "--device", "cpu", "--toy"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("tokens/s") == 4
+    assert "All checks passed" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [None, ("cuda/key_gradients.h", "at, d.b[t])", "at, d.k[t])")])
+def test_the_kernel_benchmark_on_the_emulated_gpu(capsys, fault):
+    with emulated_gpu(replace=fault):
+        status = kernels.main(["--device", "cpu", "--toy"])
+    output = capsys.readouterr().out
+    assert "| cuda | fla | torch | cuda without spans |" in output
+    assert status == ("FAILED" in output) == (fault is not None)
