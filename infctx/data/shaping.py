@@ -40,7 +40,7 @@ def rechunk(rows: Iterable[Tokenized], size: int, account: Account) -> Iterator[
     """Lays the rows end to end and cuts them every `size` tokens. The last chunk holds what is left."""
     pieces: list[Tokenized] = []
     room = size
-    for tokens, mask in rows:
+    for tokens, mask, *_ in rows:
         while len(tokens):
             pieces.append(Tokenized(tokens[:room], mask[:room]))
             tokens, mask, room = tokens[room:], mask[room:], max(0, room - len(tokens))

@@ -24,6 +24,8 @@ class Sample:
     """int64, [T]."""
     mask: np.ndarray
     """bool, [T]: whether token t is a trained target. Nothing predicts the first token, so mask[0] never counts."""
+    starts: tuple[int, ...] = ()
+    """In a packed row, where each document after the first begins. The state resets there, and the mask is false."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,10 @@ from infctx.tokenizer import Tokenizer
 class Tokenized(NamedTuple):
     tokens: np.ndarray
     mask: np.ndarray
+    continues: bool = False
+    """Whether the next piece belongs to the same document: a very long one comes in several."""
+    starts: tuple[int, ...] = ()
+    """In a packed row, where each document after the first begins."""
 
 
 def tokenize(documents: Iterable[list[Span]], tokenizer: Tokenizer, add_end_token: bool) -> Iterator[Tokenized]:
