@@ -19,12 +19,17 @@ _NOT_JSON_SPACE = re.compile(r"[^ \t\n]")
 @dataclass(frozen=True)
 class Row:
     cells: dict[str, Any]
-    """By column. Numbers stay the text that they were written as."""
-    file: Path
+    """By column, named as typed. Numbers stay the text that they were written as."""
+    file: Path | str
     line: int
+    unit: str = "line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
 
     def error(self, message: str) -> UserError:
-        return _error(self.file, self.line, message)
+        return UserError(f"{self.place}: {message}")
 
 
 def read_whole(file: Path) -> Iterator[Row]:

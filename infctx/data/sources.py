@@ -28,14 +28,22 @@ _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|e
 @dataclass(frozen=True)
 class Source:
     files: list[Path]
-    read: Reader
+    """The local files whose content decides the rows, those of `test` included."""
+    read: Callable[[], Iterator[Row]]
+    identity: str = ""
+    """Whatever else decides the rows."""
+    test: "Source | None" = None
 
     def __iter__(self) -> Iterator[Row]:
-        for file in self.files:
-            yield from self.read(file)
+        return self.read()
 
 
-def open_source(options: DataOptions) -> Source:
+def _rows(files: list[Path], read: Reader) -> Iterator[Row]:
+    for file in files:
+        yield from read(file)
+
+
+def open_source(options: DataOptions, streaming: bool = False) -> Source:
     kind = str(options.source)
     if kind not in _EXTENSIONS:
         raise UserError(
@@ -50,7 +58,11 @@ def open_source(options: DataOptions) -> Source:
                 f"{' and '.join(_PARAMETERS[kind])}.{did_you_mean(str(key), _PARAMETERS[kind]) or ' Remove it.'}"
             )
     read = _reader(kind, parameters)
-    return Source(_files(kind, options.source_data_dir, parameters.get("data_files")), read)
+    files = _files(kind, options.source_data_dir, parameters.get("data_files"))
+    if not options.validation_data_dir:
+        return Source(files, partial(_rows, files, read))
+    held_out = _files(kind, options.validation_data_dir, None)
+    return Source(files + held_out, partial(_rows, files, read), test=Source(held_out, partial(_rows, held_out, read)))
 
 
 def _reader(kind: str, parameters: dict[str, Any]) -> Reader:
