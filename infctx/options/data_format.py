@@ -1,6 +1,17 @@
 """The `data:` keys that turn a row into tokens and a mask."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from infctx.errors import UserError, did_you_mean
+
+CHAT_ROLES = ("system", "user", "assistant", "tool")
+
+_KEYS_BY_CONVERSATION_FORMAT = {
+    "iopairs": ("input_key_prefix_map", "input_key_mask"),
+    "sender": ("input_key_map", "sender_key", "sender_value_map", "sender_mask"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,7 +20,13 @@ class TokenOptions:
 
     tokenizer: str | None = None
     """neox, world, bytes, or a Hugging Face name, folder or tokenizer.json. It must be the one that the model was
-    trained with. With null, the size of the model's vocabulary decides, and without a model it is neox."""
+    trained with. With null, the size of the model's vocabulary decides, and without a model it is neox.
+    binidx says that the source is a binidx file, which holds tokens already."""
+
+    autoTokenizer: dict[str, Any] | None = None  # noqa: N815
+    """Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}.
+    revision, subfolder, cache_dir, local_files_only, eos_token and add_prefix_space act.
+    Settings for padding and the like get a warning, and any other is refused."""
 
     add_end_token: bool = True
     """End each document with the tokenizer's end token, so that the model learns when to stop.
@@ -18,14 +35,190 @@ class TokenOptions:
     world_add_endoftext_token: bool = True
     """With the world tokenizer, read <|endoftext|> in your text as the end token rather than as ordinary text."""
 
+    def __post_init__(self) -> None:
+        for name, settings in (self.autoTokenizer or {}).items():
+            if name not in ("kwargs", "props") or not isinstance(settings, dict | None):
+                raise UserError(
+                    f"data.autoTokenizer has the entry {name}: {settings!r}. It takes only kwargs and props, "
+                    "each a mapping, as in {kwargs: {revision: v2}}."
+                )
+
 
 @dataclass(frozen=True, kw_only=True)
 class FormatOptions:
     """Which parts of a JSON or CSV row are trained."""
 
     custom_text_key: str | None = None
-    """Train on this column, such as code or body, and leave the others out.
-    With null, a row needs either the columns prompt and completion or the column text."""
+    """Train on this column, such as code or body, and leave the others out. With null, a row needs the column text,
+    the columns prompt and completion, a chat in messages or conversations, or two of multi_column_keys."""
 
     disable_prompt_completion_mask: bool = False
     """Teach the model to write the prompts too. By default it reads the prompt and learns only the completion."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiColumnOptions:
+    """Rows whose columns are joined into one text."""
+
+    multi_column_keys: list[str] | None = None
+    """The columns to join, in order, such as [question, answer]. Empty cells are skipped, and a row needs two
+    that are filled. With null they are instruction, input and output, under the headings Instruction:, Input: and
+    Output:, with a blank line between them and the input not trained. [] turns joining off."""
+
+    multi_column_prefix: list[str | None] | None = None
+    """The text before each of multi_column_keys, such as a heading. It is always trained."""
+
+    multi_column_suffix: list[str | None] | None = None
+    """The text after each of multi_column_keys. It is always trained."""
+
+    multi_column_train_mask: list[bool | int] | None = None
+    """For each of multi_column_keys: true if the model learns to write that column, false if it only reads it.
+    With null, all of them are trained."""
+
+    multi_column_separator: str | None = None
+    """The text between two of multi_column_keys. It is always trained. With null there is none."""
+
+    def __post_init__(self) -> None:
+        keys = self.multi_column_keys
+        _check_flags("multi_column_train_mask", self.multi_column_train_mask or ())
+        if not keys:
+            return
+        for name in ("multi_column_prefix", "multi_column_suffix", "multi_column_train_mask"):
+            entries = getattr(self, name)
+            # An empty mask could mean all or nothing, whereas an empty list of texts can only mean none.
+            if entries is not None and len(entries) != len(keys) and (entries or name.endswith("mask")):
+                raise UserError(
+                    f"data.{name} is {entries!r}, with {len(entries)} entries, but data.multi_column_keys names "
+                    f"{len(keys)} columns: {keys!r}. Give one entry for each column, in the same order."
+                )
+        if self.multi_column_train_mask and not any(self.multi_column_train_mask):
+            raise UserError(
+                f"data.multi_column_train_mask is {self.multi_column_train_mask!r}, so no column would be trained. "
+                "Write true for each column that the model should learn to write."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationOptions:
+    """Conversations in a layout of your own. OpenAI and ShareGPT chats need none of these keys."""
+
+    conversation_format: str | None = None
+    """iopairs if each turn holds both sides, as in {input: Hi, output: Hello}; sender if each turn names its
+    speaker, as in {from: human, value: Hi}. Leave it null for OpenAI and ShareGPT chats, which are recognised."""
+
+    conversation_key: str | None = None
+    """The column that holds the list of turns. With null, it is conversation, conversations or messages."""
+
+    conversation_end_of_conversation: str | None = None
+    """Text to add after the last turn. It is always trained."""
+
+    conversation_input_key_prefix_map: dict[str, str | None] | None = None
+    """For iopairs: the text before each field of a turn, as in {input: "User: "}. It is always trained.
+    A field that is not listed is included without one."""
+
+    conversation_input_key_mask: dict[str, bool | int] | None = None
+    """For iopairs: false for each field that the model only reads, as in {input: false}. The others are trained."""
+
+    conversation_input_key_map: dict[str, str | None] | None = None
+    """For sender: the fields of a turn to include, each with the text before it, as in {value: "{sender}: "}.
+    That text is always trained."""
+
+    conversation_sender_key: str | None = None
+    """For sender: the field of a turn that names its speaker, such as from or role."""
+
+    conversation_sender_value_map: dict[str, str | None] | None = None
+    """For sender: what {sender} becomes for each speaker, as in {human: User, gpt: Assistant}.
+    A speaker that is not listed gets no text before its turn. With null, {sender} is the name in the data."""
+
+    conversation_sender_mask: dict[str, bool | int] | None = None
+    """For sender: false for each speaker whose turns the model only reads, as in {human: false}.
+    The others are trained."""
+
+    conversation_sender_suffix: dict[str, str | None] | None = None
+    """The text after a turn, by speaker for sender and by field for iopairs. It is always trained."""
+
+    def __post_init__(self) -> None:
+        for name in ("conversation_input_key_mask", "conversation_sender_mask"):
+            _check_flags(name, (getattr(self, name) or {}).values())
+        given = [key.name for key in fields(ConversationOptions) if getattr(self, key.name)]
+        if not given:
+            return
+        layout = self.conversation_format
+        if not layout:
+            raise UserError(
+                f"data.{given[0]} needs data.conversation_format. Set that to iopairs or sender, or remove the "
+                "conversation keys: OpenAI and ShareGPT chats need none, and data.chat_key names their column."
+            )
+        if layout not in _KEYS_BY_CONVERSATION_FORMAT:
+            raise UserError(
+                f"data.conversation_format is {layout!r}, but must be iopairs or sender."
+                f"{did_you_mean(layout, _KEYS_BY_CONVERSATION_FORMAT)} For OpenAI and ShareGPT chats, remove it."
+            )
+        if layout == "sender" and not (self.conversation_sender_key and self.conversation_input_key_map):
+            raise UserError(
+                "data.conversation_format: sender needs data.conversation_sender_key, such as from, and "
+                'data.conversation_input_key_map, such as {value: "{sender}: "}.'
+            )
+        # A mask that belongs to the other format would leave the text that it names trained.
+        own, other = ("sender_mask", "input_key_mask") if layout == "sender" else ("input_key_mask", "sender_mask")
+        if f"conversation_{other}" in given and f"conversation_{own}" not in given:
+            raise UserError(
+                f"data.conversation_{other} masks nothing with conversation_format: {layout}. "
+                f"Use data.conversation_{own}."
+            )
+
+    @property
+    def idle_conversation_keys(self) -> list[str]:
+        """The keys that are set but belong to the other format."""
+        others = (keys for name, keys in _KEYS_BY_CONVERSATION_FORMAT.items() if name != self.conversation_format)
+        return [f"conversation_{key}" for keys in others for key in keys if getattr(self, f"conversation_{key}")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """How OpenAI and ShareGPT chats are written out. Only the assistant's turns are trained."""
+
+    chat_key: str | None = None
+    """The column that holds a chat: a list of turns, each with role and content, or with from and value.
+    With null, it is messages, conversations or conversation."""
+
+    chat_system_prefix: str = "System: "
+    """The label before a system turn, which holds standing instructions for the model."""
+
+    chat_user_prefix: str = "User: "
+    """The label before a user's turn. The default labels are those that RWKV's chat models know."""
+
+    chat_assistant_prefix: str = "Assistant: "
+    """The label before an assistant's turn. A space at its end counts as the start of the answer,
+    so prompt the trained model without that space."""
+
+    chat_tool_prefix: str = "User: "
+    """The label before the result of a tool or function call."""
+
+    chat_suffix: str = ""
+    """Text that closes every turn, the last one too, such as <|im_end|>. After an answer it is trained."""
+
+    chat_separator: str = "\n\n"
+    """The text between two turns. After an answer it is trained, so that the model learns where to stop."""
+
+    chat_role_map: dict[str, str] | None = None
+    """Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent: assistant}.
+    The usual names, such as human, gpt and function, are known already."""
+
+    chat_clean_prompts: bool = True
+    """Remove blank lines and outer spaces from all turns but the assistant's, as RWKV's chat programs do.
+    With false they stay as typed. The assistant's turns always do."""
+
+    def __post_init__(self) -> None:
+        for speaker, role in (self.chat_role_map or {}).items():
+            if role not in CHAT_ROLES:
+                raise UserError(
+                    f"data.chat_role_map maps {speaker!r} to {role!r}, but each speaker must map to one of "
+                    f"{', '.join(CHAT_ROLES)}.{did_you_mean(str(role), CHAT_ROLES)}"
+                )
+
+
+def _check_flags(key: str, flags: Iterable[object]) -> None:
+    for flag in flags:
+        if flag not in (True, False):
+            raise UserError(f"data.{key} holds {flag!r}. Write true for text that is trained, and false for the rest.")
