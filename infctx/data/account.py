@@ -2,6 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from infctx.data.prepare import PreparedData
+    from infctx.data.split import Split
+
+_PERCENTILES = {"shortest": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "longest": 100}
 
 
 @dataclass
@@ -11,11 +20,50 @@ class Account:
     chunks: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     """By reason: a phrase that reads well after a number, and names the setting responsible."""
+    kept: int = 0
+    """Rows, or chunks after rechunking."""
+    selection: list[str] = field(default_factory=list)
+    """Phrases on the source's rows that were not asked for, and are not among those read."""
+    arrangement: list[str] = field(default_factory=list)
+    """Phrases on what was then done with the rows kept."""
 
     def summary(self) -> str:
+        return "; ".join([*self.selection, self._read(), f"dropped {_counts(self.dropped) or 'none'}"])
+
+    def lines(self) -> list[str]:
+        dropped = [f"dropped {count:,} {reason}" for reason, count in self.dropped.most_common()] or ["dropped none"]
+        kept = f"kept {self.kept:,} {'chunks' if self.chunks else 'rows'}"
+        return [*self.selection, self._read(), *dropped, kept, *self.arrangement]
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Account":
+        counters: dict[str, Any] = {key: Counter(value) for key, value in saved.items() if isinstance(value, dict)}
+        return cls(**(saved | counters))
+
+    def _read(self) -> str:
         formats = f" ({_counts(self.rows_by_format, 'as ')})" if self.rows_by_format else ""
         chunks = f", cut into {self.chunks:,} chunks" if self.chunks else ""
-        return f"read {self.rows_read:,} rows{formats}{chunks}; dropped {_counts(self.dropped) or 'none'}"
+        return f"read {self.rows_read:,} rows{formats}{chunks}"
+
+
+def describe(data: "PreparedData") -> str:
+    """For the end of `prepare`: the fate of the rows, the tokens, and the lengths."""
+    sections = {label: account.lines() for label, account in data.accounts.items()}
+    sections |= {"For training": _split_lines(data.train), "For validation": _split_lines(data.test)}
+    return "\n".join("\n  ".join([f"{label}:", *lines]) for label, lines in sections.items())
+
+
+def _split_lines(split: "Split") -> list[str]:
+    lines = [f"{len(split):,} rows"]
+    if split.rows_without_target:
+        lines.append(f"left out {split.rows_without_target:,} saved rows with no trained token")
+    if len(split):
+        masked = split.tokens - split.targets
+        lines.append(f"{split.tokens:,} tokens: {split.targets:,} trained, {masked:,} masked (only read)")
+        lengths = np.percentile(split.lengths, list(_PERCENTILES.values()), method="nearest")
+        shown = (f"{label} {length:,}" for label, length in zip(_PERCENTILES, lengths, strict=True))
+        lines.append(f"tokens in a row: {'; '.join(shown)}")
+    return lines
 
 
 def _counts(counter: Counter[str], link: str = "") -> str:

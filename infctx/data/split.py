@@ -1,8 +1,10 @@
 """A read-only view over one saved split."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +12,48 @@ import pyarrow.compute as pc
 
 from infctx.errors import UserError
 
+if TYPE_CHECKING:
+    from infctx.data.tokens import Tokenized
+
 log = logging.getLogger(__name__)
 
 TOKENS_COLUMN = "input_ids"
 MASK_COLUMN = "attention_mask"
+STARTS_COLUMN = "document_starts"
+
+# The bits of a token's flags. A start travels with its token, so moving rows needs no arithmetic on positions.
+TRAINED, STARTS_DOCUMENT = 1, 2
+
+
+class FlatRows(NamedTuple):
+    """Rows laid end to end, the form in which they are moved in bulk."""
+
+    tokens: np.ndarray
+    """int32."""
+    flags: np.ndarray
+    """int8, one for each token."""
+    lengths: np.ndarray
+    """One for each row."""
+
+    @classmethod
+    def of(cls, rows: Sequence["Tokenized"]) -> "FlatRows":
+        tokens = np.concatenate([row.tokens for row in rows], dtype=np.int32)
+        flags = np.concatenate([row.mask for row in rows], dtype=np.int8)
+        lengths = np.array([len(row.tokens) for row in rows], np.int64)
+        ends = np.cumsum(lengths)
+        starts = [ends[i] - lengths[i] + start for i, row in enumerate(rows) if row.starts for start in row.starts]
+        flags[starts] = STARTS_DOCUMENT
+        return cls(tokens, flags, lengths)
+
+    def record_batch(self, with_starts: bool) -> pa.RecordBatch:
+        offsets = np.concatenate([[0], np.cumsum(self.lengths)])
+        columns = {TOKENS_COLUMN: (offsets, self.tokens), MASK_COLUMN: (offsets, self.flags & TRAINED)}
+        if with_starts:
+            positions = np.flatnonzero(self.flags & STARTS_DOCUMENT)
+            firsts = np.searchsorted(positions, offsets)
+            columns[STARTS_COLUMN] = (firsts, (positions - np.repeat(offsets[:-1], np.diff(firsts))).astype(np.int32))
+        lists = [pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), values) for bounds, values in columns.values()]
+        return pa.record_batch(lists, names=list(columns))
 
 
 @dataclass(frozen=True)
@@ -36,14 +76,32 @@ class _Block:
     mask: np.ndarray
     offsets: np.ndarray
     """Row i is tokens[offsets[i] : offsets[i + 1]]."""
+    starts: np.ndarray | None = None
+    """The positions in `tokens` at which a document begins inside a row, in rising order."""
+
+    def starts_between(self, start: int, end: int) -> tuple[int, ...]:
+        if self.starts is None:
+            return ()
+        first, last = np.searchsorted(self.starts, [start, end])
+        return tuple((self.starts[first:last] - start).tolist())
+
+    def flat_rows(self) -> FlatRows:
+        """Without the rows that have no target."""
+        flags = self.mask.astype(np.int8)
+        if self.starts is not None:
+            flags[self.starts] = STARTS_DOCUMENT
+        lengths, kept = np.diff(self.offsets), self.targets_per_row() > 0
+        kept_tokens = np.repeat(kept, lengths)
+        return FlatRows(self.tokens[kept_tokens].astype(np.int32), flags[kept_tokens], lengths[kept])
 
     def row_of(self, position: int) -> int:
         return int(np.searchsorted(self.offsets, position, side="right")) - 1
 
     def targets_per_row(self) -> np.ndarray:
-        trained_before = np.concatenate([[0], np.cumsum(self.mask, dtype=np.int64)])
-        starts, ends = self.offsets[:-1], self.offsets[1:]
-        return trained_before[ends] - trained_before[np.minimum(starts + 1, ends)]
+        filled = np.flatnonzero(np.diff(self.offsets))
+        firsts, targets = self.offsets[filled], np.zeros(len(self.offsets) - 1, np.int32)
+        targets[filled] = np.add.reduceat(self.mask != 0, firsts, dtype=np.int32) - (self.mask[firsts] != 0)
+        return targets
 
 
 class Split:
@@ -61,15 +119,16 @@ class Split:
                 self._blocks.append(self._checked_block(batch))
                 self._first_rows.append(self._first_rows[-1] + batch.num_rows)
 
-        no_rows = np.zeros(0, np.int64)
-        targets = np.concatenate([no_rows, *(block.targets_per_row() for block in self._blocks)])
-        lengths = np.concatenate([no_rows, *(np.diff(block.offsets) for block in self._blocks)])
-        self._rows = np.flatnonzero(targets)
-        self._block_of = np.searchsorted(self._first_rows, self._rows, side="right") - 1
-        self.lengths: np.ndarray = lengths[self._rows]
+        targets, lengths = np.zeros(self._first_rows[-1], np.int32), np.zeros(self._first_rows[-1], np.int64)
+        for first, end, block in zip(self._first_rows, self._first_rows[1:], self._blocks, strict=False):
+            targets[first:end], lengths[first:end] = block.targets_per_row(), np.diff(block.offsets)
+        self.rows_without_target = len(targets) - int(np.count_nonzero(targets))
+        # A range takes no memory, which counts with many millions of rows.
+        self._rows = np.flatnonzero(targets) if self.rows_without_target else range(len(targets))
+        self.lengths: np.ndarray = lengths[targets > 0] if self.rows_without_target else lengths
         self.tokens = int(self.lengths.sum())
-        self.targets = int(targets.sum())
-        self.rows_without_target = len(targets) - len(self._rows)
+        self.targets = int(targets.sum(dtype=np.int64))
+        self.has_starts = STARTS_COLUMN in table.schema.names
         if self.rows_without_target:
             log.warning(
                 f"Left out {self.rows_without_target:,} of the {len(targets):,} rows in {name}: they have no token to "
@@ -80,13 +139,18 @@ class Split:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Sample:
-        row, block_number = int(self._rows[index]), self._block_of[index]
+        row = int(self._rows[index])
+        block_number = bisect_right(self._first_rows, row) - 1
         block, within = self._blocks[block_number], row - self._first_rows[block_number]
         start, end = block.offsets[within : within + 2]
-        return Sample(row, block.tokens[start:end].astype(np.int64), block.mask[start:end].astype(bool))
+        tokens, mask = block.tokens[start:end].astype(np.int64), block.mask[start:end].astype(bool)
+        return Sample(row, tokens, mask, block.starts_between(start, end))
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
+
+    def flat_rows(self) -> Iterator[FlatRows]:
+        return (block.flat_rows() for block in self._blocks)
 
     def first_id_outside(self, vocab_size: int | None) -> tuple[int, int] | None:
         """The row and the value of the first token id that is negative or not below `vocab_size`."""
@@ -107,7 +171,17 @@ class Split:
         block = _Block(tokens, mask, np.concatenate([[0], np.cumsum(lengths)]))
         if (neither := np.flatnonzero((mask != 0) & (mask != 1))).size:
             raise self._malformed(f"{MASK_COLUMN} holds {mask[neither[0]]}", block.row_of(int(neither[0])))
-        return block
+        return self._with_starts(block, batch) if STARTS_COLUMN in batch.schema.names else block
+
+    def _with_starts(self, block: _Block, batch: pa.RecordBatch) -> _Block:
+        in_row, counts = self._flat_column(batch, STARTS_COLUMN, number_kinds="iu")
+        rows = np.repeat(np.arange(len(counts)), counts)
+        starts = block.offsets[rows] + in_row.astype(np.int64)
+        wrong = (in_row < 1) | (starts >= block.offsets[rows + 1]) | (np.diff(starts, prepend=0) < 1)
+        if wrong.any() or (wrong := block.mask[starts] != 0).any():
+            fault = f"{STARTS_COLUMN} must rise, and point at masked tokens after the first"
+            raise self._malformed(fault, int(rows[wrong.argmax()]))
+        return replace(block, starts=starts)
 
     def _flat_column(self, batch: pa.RecordBatch, name: str, number_kinds: str) -> tuple[np.ndarray, np.ndarray]:
         """A column's values end to end, and the length of each row."""
@@ -134,3 +208,11 @@ class Split:
             f"In {where}, {fault}.\nEach row needs two lists of one length: {TOKENS_COLUMN} with the token ids, and "
             f"{MASK_COLUMN} with 1 for each trained token and 0 for the others. Save the data set again in that form."
         )
+
+
+def from_rows(rows: Iterable["Tokenized"], name: str) -> Split:
+    """A split that is held in memory."""
+    held = list(rows)
+    if not held:
+        return Split(pa.table({}), name)
+    return Split(pa.Table.from_batches([FlatRows.of(held).record_batch(any(row.starts for row in held))]), name)

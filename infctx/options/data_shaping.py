@@ -1,13 +1,38 @@
 """The `data:` keys that make samples of the documents."""
 
+import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from infctx.errors import UserError
 
 
+class _AllOptions(Protocol):
+    """What one group's properties read from the other groups."""
+
+    @property
+    def chunk_size(self) -> int | None: ...
+    @property
+    def packing_enable(self) -> bool: ...
+    @property
+    def packing_in_sequence(self) -> bool: ...
+    @property
+    def packs(self) -> bool: ...
+    @property
+    def sort_by_length(self) -> bool: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShapingOptions:
-    """The length of the samples."""
+    """Which rows become samples, how long these are, and the order in which they are saved."""
+
+    dataset_offset: int | float = -1
+    """Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half.
+    -1 skips none. With source: text, a row is a whole file."""
+
+    dataset_length: int | float = -1
+    """Use at most this many rows of the source, from dataset_offset on, or a fraction of all its rows, such as 0.1.
+    -1 uses all that are left. The rows that test_split holds out are among them."""
 
     min_token_size: int = -1
     """Drop rows with fewer tokens than this, counting the end token; -1 sets no limit.
@@ -27,7 +52,39 @@ class ShapingOptions:
     text_rechunk_force: bool = False
     """Rechunk whatever the source is. A cut may then fall between a prompt and its completion."""
 
+    data_prefix_skip_mask: int = 0
+    """The model reads this many tokens at the start of each document, and of each rechunked sample, but is not trained
+    to write them, since it has too little to go on there."""
+
+    sort_by_length: bool = False
+    """Train on the rows in order of length, the same in every epoch, instead of shuffling them."""
+
+    sort_asc: bool = True
+    """With sort_by_length, start with the shortest rows. With false, start with the longest."""
+
+    reverse_train_dataset_before_save: bool = False
+    """Save the training rows last to first. It shows only when they are sorted or dataloader_shuffle_training is
+    false, since they are otherwise shuffled anyway."""
+
+    processing_max_batch_size: int = 100000
+    """The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows."""
+
+    @property
+    def keeps_order(self: _AllOptions) -> bool:
+        """Whether the training rows end up sorted, so that training must not shuffle them."""
+        return self.sort_by_length and (self.packing_in_sequence or not self.packs)
+
     def __post_init__(self) -> None:
+        for key in ("dataset_offset", "dataset_length"):
+            value = getattr(self, key)
+            # 1.0 could mean one row or all of them.
+            unclear = isinstance(value, float) and (not math.isfinite(value) or value == 1 or (value > 1 and value % 1))
+            if unclear or isinstance(value, bool):
+                raise UserError(
+                    f"data.{key} is {value!r}. Give a fraction below 1, such as 0.5, a number of rows without a "
+                    "decimal point, such as 100, or -1 to turn it off."
+                )
+        _check_positive(self, "processing_max_batch_size")
         if 0 < self.max_token_size < self.min_token_size:
             raise UserError(
                 f"data.min_token_size ({self.min_token_size}) is above data.max_token_size ({self.max_token_size}), "
@@ -55,9 +112,54 @@ class SplitOptions:
     dataloader_shuffle_training: bool = True
     """Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved order."""
 
+    dataloader_swap_train_test_split: bool = False
+    """Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it is."""
+
     def __post_init__(self) -> None:
         if isinstance(self.test_split, bool) or not (isinstance(self.test_split, int) or -1 <= self.test_split <= 1):
             raise UserError(
                 f"data.test_split is {self.test_split!r}. Give a fraction such as 0.01, "
                 "or a number of rows without a decimal point, such as 100."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackingOptions:
+    """Joining several short documents into one training sample."""
+
+    packing_enable: bool = False
+    """Join whole documents into samples of about equal length, called packs. A step then holds more documents, since
+    the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed."""
+
+    packing_chunksize: int = 4096
+    """A pack holds up to this many tokens. A longer document raises that to the next multiple of this number, for its
+    own pack and the others of its group (see packing_batchsize)."""
+
+    packing_min_ctx_len: int = -1
+    """Let every pack hold at least this many tokens; -1 means packing_chunksize."""
+
+    packing_batchsize: int = 20160
+    """This many consecutive packs form a group, in which all may grow as long as the longest needs.
+    Lower it if a few very long documents make all packs long."""
+
+    packing_in_sequence: bool = False
+    """Take the documents in their order, instead of shuffling them once before packing.
+    Each still goes into the first pack with room for it."""
+
+    packing_reset_state: bool = True
+    """Clear the model's memory, its state, where each document of a pack starts, so that it learns the same as without
+    packing. With false, a document is read with the ones before it still in mind, as in RWKV-infctx-trainer."""
+
+    @property
+    def packs(self: _AllOptions) -> bool:
+        """Whether the training rows are packed. Rechunked rows are full already."""
+        return self.packing_enable and self.chunk_size is None
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "packing_chunksize")
+        _check_positive(self, "packing_batchsize")
+
+
+def _check_positive(options: object, key: str) -> None:
+    if getattr(options, key) < 1:
+        raise UserError(f"data.{key} is {getattr(options, key)}; it must be at least 1.")

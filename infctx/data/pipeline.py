@@ -1,0 +1,28 @@
+"""The stages that need only one row at a time, shared by building, previewing and streaming."""
+
+from collections.abc import Iterator
+
+from infctx.data import checks
+from infctx.data.account import Account
+from infctx.data.shaping import selected, shape
+from infctx.data.sources import Source
+from infctx.data.tokens import Tokenized, tokenized_documents
+from infctx.options.data import DataOptions
+from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
+
+
+def tokenizer_for(options: DataOptions, vocab_size: int | None) -> Tokenizer:
+    """Also warns if it does not suit the model, and of keys that have nothing to do."""
+    name = options.tokenizer or default_tokenizer(vocab_size)
+    tokenizer = load_tokenizer(name, world_add_endoftext_token=options.world_add_endoftext_token)
+    checks.warn_of_wrong_tokenizer(name, tokenizer.vocab_size, vocab_size)
+    checks.warn_of_idle_keys(options, name)
+    return tokenizer
+
+
+def shaped_rows(
+    source: Source, tokenizer: Tokenizer, options: DataOptions, account: Account, *, is_train: bool
+) -> Iterator[Tokenized]:
+    """Rows ready to train on, in the source's order. The source is read only as they are asked for."""
+    rows = selected(source, options, account) if is_train else source
+    return shape(tokenized_documents(rows, tokenizer, options, account), options, account)
