@@ -23,6 +23,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from infctx.cache import cache_folder
+
 logger = logging.getLogger(__name__)
 
 _WORK_PREFIX = "building-"
@@ -81,12 +83,6 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
         if path := shutil.which(program):
             return (os.path.abspath(path), *arguments)
     raise BuildError(f"the compiler {variable}={chosen!r} was not found")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("INFCTX_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "infctx").absolute()
 
 
 def load_library(recipe: Recipe) -> ctypes.CDLL:

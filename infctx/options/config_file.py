@@ -10,7 +10,7 @@ from typing import Any, get_args
 import yaml
 
 from infctx.errors import UserError, did_you_mean
-from infctx.options.data import NOT_YET_SUPPORTED, DataOptions
+from infctx.options.data import DataOptions
 from infctx.options.model import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ _COMMON_TRAINER_KEYS = (
     "precision",
     "gradient_clip_val",
 )
+SECRET_KEYS = ("data_path_storage_options", "storage_options", "token", "use_auth_token")
 _DROPPED_WANDB_ARGUMENTS = ("magic",)
 _CHECKPOINT_CALLBACK = "lightning.pytorch.callbacks.ModelCheckpoint"
 
@@ -78,13 +79,23 @@ def read_config(path: str) -> dict[str, Any]:
                 f"In {path}, `{section}:` is {keys!r}. It should be followed by indented `key: value` lines."
             )
         if keys:
-            config[section] = {key: value for key, value in keys.items() if _is_in_use(section, str(key), value)}
+            config[section] = keys
+            for key, value in keys.items():
+                check_key(section, str(key), value)
     _drop_obsolete_logger_arguments(config.get("trainer", {}))
     return config
 
 
 def dump_config(config: dict[str, Any]) -> str:
+    """Everything that shows or saves a config comes through here, so this is where credentials are taken out."""
+    config = _without_secrets(config)
     return yaml.dump(config, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: None if key in SECRET_KEYS else _without_secrets(item) for key, item in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
 
 
 def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] = read_config) -> list[str]:
@@ -96,7 +107,8 @@ def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] =
             configs.append(read(value))
         elif name.endswith((".yml", ".yaml")) and value is None:
             raise UserError(f"Put -c before the config: -c {name}")
-        elif _is_in_use(section, key.split(".")[0].rstrip("+"), _scalar(value)):
+        else:
+            check_key(section, key.split(".")[0].rstrip("+"), _scalar(value))
             flags.append(name if value is None else f"{name}={value}")
     if not configs and not flags:
         raise UserError("No config was given. Name one with -c CONFIG; config-example.yaml is one to start from.")
@@ -130,26 +142,22 @@ def _scalar(text: str | None) -> Any:
         return text
 
 
-def _is_in_use(section: str, key: str, value: Any) -> bool:
-    """Whether the parser should see this key. One that is misspelt or cannot be honoured is an error."""
+def check_key(section: str, key: str, value: Any) -> None:
+    """Refuse a key that is misspelt, misplaced or empty."""
     for other, keys in (*_SECTION_KEYS.items(), ("trainer", _COMMON_TRAINER_KEYS)):
         if key in keys and section != other and section in ("trainer", *_SECTION_KEYS):
             raise UserError(f"{section}.{key} is not a key. It belongs under `{other}:`.")
     if section not in _SECTION_KEYS or not key:
-        return True
+        return
     if key in _SECTION_KEYS[section]:
         if value is None and type(None) not in get_args(_SECTION_KEYS[section][key]):
             raise UserError(f"{section}.{key} is empty or null. Give it a value, or remove it to get the default.")
-        return True
+        return
     if (section, key) == ("data", "multi_column_masking"):
         raise UserError(
             "data.multi_column_masking is not a key. Use multi_column_train_mask, in which true marks a column "
             "that is trained: the opposite of what you have."
         )
-    if section == "data" and key in NOT_YET_SUPPORTED:
-        if value not in (NOT_YET_SUPPORTED[key], None, [], {}, ""):
-            raise UserError(f"data.{key} is not supported yet. Remove it from the config.")
-        return False
     suggestion = did_you_mean(key, _SECTION_KEYS[section]) or " `infctx fit --help` lists the keys."
     raise UserError(f"{section}.{key} is not a key.{suggestion}")
 

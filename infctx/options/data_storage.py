@@ -1,8 +1,12 @@
-"""The `data:` keys that say where the samples are saved."""
+"""The `data:` keys that say where the samples are kept, or that they are not kept at all."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
+from typing import Any
 
 from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,17 +14,56 @@ class StorageOptions:
     """Where the tokenized data is kept."""
 
     data_path: str | None = None
-    """The folder that holds the tokenized data set. Required. With a source, it is built here, and built again
-    whenever the files, the tokenizer or the settings change. Give it a folder of its own."""
+    """The folder that holds the tokenized data set, here or on S3 (s3://bucket/folder). With a source, it is built
+    there, and built again whenever the files, the tokenizer or the settings change. Give it a folder of its own."""
+
+    data_path_storage_options: dict[str, Any] | None = field(default=None, repr=False)
+    """How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual AWS
+    environment variables and files count. It is left out of every log and saved config."""
 
     skip_datapath_setup: bool = False
     """Use data_path as it is, without looking at the source files. Later changes to them, or to the settings that
     shape the data, then have no effect."""
 
+    datapack_config_path: str | None = None
+    """A datapack file, which mixes several sources and names its own data_path. It takes the place of source."""
+
     def __post_init__(self) -> None:
-        if not self.data_path:
+        if not (self.data_path or self.datapack_config_path or getattr(self, "streaming", False)):
             raise UserError(
                 "data.data_path is not set. Name the folder for the tokenized data set, such as `data_path: datapath`."
             )
-        if "://" in str(self.data_path):
-            raise UserError("data.data_path is a URL, and remote storage is not supported yet. Name a local folder.")
+        if "@" in str(self.data_path).partition("://")[2].partition("/")[0]:
+            raise UserError("data.data_path holds a login. Move it to data.data_path_storage_options, which is kept secret.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadingOptions:
+    """Reading the data during the run."""
+
+    streaming: bool = False
+    """Tokenize the source while training instead of beforehand, for a corpus too large to prepare. It needs
+    trainer.max_steps, and validates only on validation_data_dir or the source's own test split."""
+
+    streaming_shuffle_rows: int = 2000
+    """When streaming, each sample is drawn from this many that wait in memory. More mixes distant rows better."""
+
+    streaming_validation_rows: int = 1000
+    """When streaming, validate on at most this many samples, from the start of the validation data."""
+
+    dataloader_prefetch_factor: int = 4
+    """No effect: a step's rows are read straight from the mapped data set, which needs no workers."""
+
+    dataloader_pin_memory: bool = True
+    """No effect: tokens always reach a GPU through pinned memory."""
+
+    def __post_init__(self) -> None:
+        for key in ("streaming_shuffle_rows", "streaming_validation_rows"):
+            if getattr(self, key) < 1:
+                raise UserError(f"data.{key} is {getattr(self, key)}; it must be at least 1.")
+
+    def warn_of_idle_loading_keys(self) -> None:
+        idle = ["dataloader_prefetch_factor", "dataloader_pin_memory"]
+        for key in idle if self.streaming else [*idle, "streaming_shuffle_rows", "streaming_validation_rows"]:
+            if getattr(self, key) != getattr(LoadingOptions, key):
+                log.warning(f"data.{key} has no effect{' without data.streaming' * key.startswith('streaming')}.")
