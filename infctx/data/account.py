@@ -1,6 +1,7 @@
 """What became of the rows during a build."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,9 @@ class Account:
         dropped = [f"dropped {count:,} {reason}" for reason, count in self.dropped.most_common()] or ["dropped none"]
         kept = f"kept {self.kept:,} {'chunks' if self.chunks else 'rows'}"
         return [*self.selection, self._read(), *dropped, kept, *self.arrangement]
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: copy(value) for key, value in vars(self).items()}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Account":

@@ -7,11 +7,12 @@ from dataclasses import fields
 from infctx.data.split import Split
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.options.data_shaping import PackingOptions
 from infctx.tokenizer import MODEL_VOCAB_SIZES
 
 log = logging.getLogger(__name__)
 
-_KEYS_THAT_NEED_NO_BUILD = {"data_path", "source", "skip_datapath_setup", "dataloader_shuffle_training"}
+_KEYS_THAT_NEED_NO_BUILD = ("data_path", "skip_datapath_setup", "datapack_", "cache_dir", "dataloader_", "streaming")
 
 
 def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None) -> None:
@@ -22,7 +23,7 @@ def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None)
             raise UserError(
                 f"{where}. Ids cannot be negative: to leave a token untrained, set its attention_mask to 0."
             )
-        origin = f"the tokenizer {tokenizer!r}" if tokenizer else "another tokenizer"
+        origin = f"the tokenizer {tokenizer!r}" if tokenizer not in (None, "binidx") else "another tokenizer"
         raise UserError(
             f"{where}, but the model's vocabulary has only {vocab_size} tokens.\nThe data was made with {origin}. "
             "Build it with the model's own (data.tokenizer), or load a model that was made for this one."
@@ -30,7 +31,7 @@ def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None)
 
 
 def warn_of_wrong_tokenizer(name: str, tokenizer_size: int, vocab_size: int | None) -> None:
-    if vocab_size is None or vocab_size in MODEL_VOCAB_SIZES.get(name, ()):
+    if vocab_size is None or name == "binidx" or vocab_size in MODEL_VOCAB_SIZES.get(name, ()):
         return
     # A model may pad its vocabulary a little, or add a few tokens.
     if not tokenizer_size <= vocab_size <= tokenizer_size * 1.01 + 256:
@@ -55,7 +56,8 @@ def warn_of_neox_ids(train: Split, vocab_size: int | None) -> None:
 
 def keys_for_building(options: DataOptions) -> list[str]:
     """The keys that are set and that act only when the data is built."""
-    return _changed(options, {field.name for field in fields(options)} - _KEYS_THAT_NEED_NO_BUILD)
+    keys = {field.name for field in fields(options) if not field.name.startswith(_KEYS_THAT_NEED_NO_BUILD)}
+    return _changed(options, keys - {"source"})
 
 
 def warn_of_idle_keys(options: DataOptions, tokenizer: str) -> None:
@@ -69,6 +71,16 @@ def warn_of_idle_keys(options: DataOptions, tokenizer: str) -> None:
         idle["disable_prompt_completion_mask"] = "a text file has no prompts"
     if tokenizer != "world":
         idle["world_add_endoftext_token"] = f"the tokenizer is {tokenizer!r}"
+    if not options.packing_enable:
+        idle |= {field.name: "packing_enable is false" for field in fields(PackingOptions)}
+    elif not options.packs:
+        idle["packing_enable"] = "rechunked rows are full already"
+    if not options.sort_by_length:
+        idle["sort_asc"] = "sort_by_length is false"
+    elif not options.keeps_order:
+        idle["sort_by_length"] = "packing shuffles the rows unless packing_in_sequence is true"
+    if options.dataloader_shuffle_training and not options.keeps_order:
+        idle["reverse_train_dataset_before_save"] = "dataloader_shuffle_training shuffles the saved rows"
     for key in _changed(options, idle):
         log.warning(f"data.{key} has no effect: {idle[key]}.")
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 import time
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 
 from infctx.options.data import DataOptions
@@ -13,18 +14,25 @@ from infctx.tokenizer import Tokenizer
 _SETTLED_AFTER_NS = 3 * 10**9
 
 # Every other key counts, so that a new one cannot be forgotten.
+_PREFIXES_LEFT_OUT = ("streaming", "dataloader_")
 _KEYS_LEFT_OUT = {
     # These do not change the rows.
     "data_path",
+    "data_path_storage_options",
+    "cache_dir",
     "skip_datapath_setup",
-    "dataloader_shuffle_training",
-    # These count by their effect: the files' content, the tokenizer's identity and the chunk size.
+    "datapack_config_path",
+    "processing_max_batch_size",
+    # These count by their effect: the files' content, the tokenizer's identity, the chunk size, packing and sorting.
     "source_data_dir",
+    "validation_data_dir",
     "tokenizer",
     "world_add_endoftext_token",
     "text_rechunk_size",
     "text_rechunk_auto",
     "text_rechunk_force",
+    "packing_enable",
+    "sort_by_length",
 }
 
 
@@ -40,10 +48,26 @@ def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dic
     return hashes, settled
 
 
-def fingerprint(file_hashes: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
-    settings = {key: value for key, value in asdict(options).items() if key not in _KEYS_LEFT_OUT}
-    inputs = [file_hashes, tokenizer.identity, options.chunk_size, settings]
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
+    """`source_marks` stand for the source: its files' hashes, and whatever else decides its rows."""
+    settings = [(key, getattr(options, key)) for key in sorted(_keys_that_count(options))]
+    return digest([source_marks, tokenizer.identity, options.chunk_size, options.packs, options.keeps_order, settings])
+
+
+def digest(inputs: object) -> str:
+    """The order within a mapping counts, as it does in the maps that lay out a conversation."""
+    return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
+
+
+def _keys_that_count(options: DataOptions) -> set[str]:
+    prefixes = _PREFIXES_LEFT_OUT if options.packs else (*_PREFIXES_LEFT_OUT, "packing_")
+    keys = {field.name for field in fields(options) if not field.name.startswith(prefixes)} - _KEYS_LEFT_OUT
+    if not options.keeps_order:
+        keys.remove("sort_asc")
+    source = str(options.source)
+    if "/" in source and any(os.path.exists(os.path.expanduser(source + ending)) for ending in ("", ".idx")):
+        keys.remove("source")  # A path, whose files are hashed.
+    return keys
 
 
 def _hash_file(file: Path) -> str:

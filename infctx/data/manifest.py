@@ -1,13 +1,14 @@
 """The record that marks a data set as built by infctx, and says from what."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from infctx.data.account import Account
 from infctx.errors import UserError
 
 MANIFEST_FILE = "infctx_manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -15,16 +16,18 @@ class Manifest:
     fingerprint: str
     tokenizer: str
     tokenizer_vocab_size: int
-    account: str
-    """What became of the source's rows, as a phrase."""
-    rows_dropped: int
     source_hashes: dict[str, str]
     """Content hashes by path, size and time, which spare reading an unchanged source again."""
     files: dict[str, int]
     """The size of each file of the data set: all that a rebuild may delete."""
+    tokenizer_identity: str = ""
+    accounts: dict[str, Account] = field(default_factory=dict)
+    """What became of the rows of each part of the source, by its title."""
+    is_sorted: bool = False
 
     def write(self, file: Path) -> None:
-        file.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2), encoding="utf-8")
+        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        file.write_text(json.dumps(content, indent=2, default=Account.to_json), encoding="utf-8")
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -46,9 +49,12 @@ def read_manifest(folder: Path) -> Manifest | None:
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise UserError(
                 f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
-                f"only version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
+                f"up to version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
             )
-        manifest = Manifest(**fields)
+        if version == 1:  # It kept its account as a sentence.
+            del fields["account"], fields["rows_dropped"]
+        accounts = {title: Account.from_json(saved) for title, saved in fields.pop("accounts", {}).items()}
+        manifest = Manifest(**fields, accounts=accounts)
         sizes = {folder / name: size for name, size in manifest.files.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} is damaged ({error}).\n{remedy}") from error

@@ -1,20 +1,23 @@
 """From the data options to checked train and test splits, building them only when needed."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from infctx.data import checks
+from infctx.data.account import Account
 from infctx.data.build import build
-from infctx.data.fingerprint import fingerprint, hash_files
+from infctx.data.fingerprint import digest, fingerprint, hash_files
 from infctx.data.folder import locked, replacing, update_manifest
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
+from infctx.data.pipeline import tokenizer_for
 from infctx.data.sources import open_source
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
-from infctx.tokenizer import default_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,14 @@ class PreparedData:
     """Changes whenever the rows may have. None if another program saved the data set."""
     tokenizer: str | None
     """The name of the tokenizer that made the ids. None if another program saved the data set."""
+    is_sorted: bool = False
+    """Whether the training rows are sorted by length, and so must not be shuffled."""
+    folder: Path = field(default_factory=Path)
+    manifest: Manifest | None = None
+
+    @property
+    def accounts(self) -> dict[str, Account]:
+        return self.manifest.accounts if self.manifest else {}
 
 
 def prepare(options: DataOptions, vocab_size: int | None) -> PreparedData:
@@ -35,27 +46,44 @@ def prepare(options: DataOptions, vocab_size: int | None) -> PreparedData:
 
     `vocab_size` is the model's, if there is a model. Several processes may call this at once.
     """
-    folder = Path(str(options.data_path)).expanduser().resolve()
+    folder = local_folder(options)
     may_build = options.source is not None and not options.skip_datapath_setup
     if not may_build and not folder.parent.is_dir():  # Taking the lock would create it.
         raise _no_dataset(folder, options)
+    with reporting_os_errors(folder), locked(folder):
+        manifest = read_manifest(folder)
+        if may_build and (manifest or not holds_dataset(folder)):
+            manifest = _bring_up_to_date(folder, manifest, options, vocab_size)
+        else:
+            _accept_as_it_is(folder, manifest, options, vocab_size)
+        data = open_prepared(folder, manifest, vocab_size)
+    return swapped(data) if options.dataloader_swap_train_test_split else data
+
+
+def local_folder(options: DataOptions) -> Path:
+    if not options.data_path:
+        raise UserError("data.data_path is not set. Name the folder that holds the tokenized data, or is to hold it.")
+    return Path(options.data_path).expanduser().resolve()
+
+
+@contextmanager
+def reporting_os_errors(folder: Path) -> Iterator[None]:
     try:
-        with locked(folder):
-            manifest = read_manifest(folder)
-            if may_build and (manifest or not holds_dataset(folder)):
-                manifest = _bring_up_to_date(folder, manifest, options, vocab_size)
-            else:
-                _accept_as_it_is(folder, manifest, options, vocab_size)
-            train, test = open_dataset(folder)
+        yield
     except OSError as error:
         raise UserError(
             f"The data could not be prepared: {error}\nCheck that the files in data.source_data_dir can be read, and "
             f"that the parent of data.data_path ({folder.parent}) is a folder that can be written and has room."
         ) from error
 
-    data = PreparedData(
-        train, test, manifest.fingerprint if manifest else None, manifest.tokenizer if manifest else None
-    )
+
+def open_prepared(folder: Path, manifest: Manifest | None, vocab_size: int | None) -> PreparedData:
+    """Checks the data set in `folder` against the model, and reports what it holds. Needs the lock."""
+    train, test = open_dataset(folder)
+    if manifest:
+        data = PreparedData(train, test, manifest.fingerprint, manifest.tokenizer, manifest.is_sorted, folder, manifest)
+    else:
+        data = PreparedData(train, test, None, None, folder=folder)
     if not train:
         raise UserError(
             f"Nothing in {train.name} can be trained: a row needs an attention_mask of 1 after its first token. "
@@ -63,22 +91,33 @@ def prepare(options: DataOptions, vocab_size: int | None) -> PreparedData:
         )
     for split in (train, test):
         checks.check_token_ids(split, vocab_size, data.tokenizer)
-    if manifest:
-        log.log(logging.WARNING if manifest.rows_dropped else logging.INFO, f"Source data: {manifest.account}.")
-    else:
+    if data.tokenizer in (None, "binidx"):
         checks.warn_of_neox_ids(train, vocab_size)
+    for title, account in data.accounts.items():
+        log.log(logging.WARNING if account.dropped else logging.INFO, f"{title}: {account.summary()}.")
     log.info(f"Kept for training: {_size(train)}. For validation: {_size(test)}.")
     return data
 
 
+def swapped(data: PreparedData) -> PreparedData:
+    """For dataloader_swap_train_test_split. The fingerprint changes, because other rows are trained."""
+    if not data.test:
+        raise UserError("data.dataloader_swap_train_test_split is true, but there are no test rows. Set it to false.")
+    log.warning(
+        f"data.dataloader_swap_train_test_split is true, so the {len(data.test):,} test rows are trained on, "
+        f"and the {len(data.train):,} training rows serve for validation."
+    )
+    mark = data.fingerprint and digest([data.fingerprint, "swapped"])
+    return replace(data, train=data.test, test=data.train, fingerprint=mark, is_sorted=False)
+
+
 def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None) -> Manifest:
     source = open_source(options)
-    name = options.tokenizer or default_tokenizer(vocab_size)
-    tokenizer = load_tokenizer(name, world_add_endoftext_token=options.world_add_endoftext_token)
-    checks.warn_of_wrong_tokenizer(name, tokenizer.vocab_size, vocab_size)
-    checks.warn_of_idle_keys(options, name)
+    tokenizer = tokenizer_for(options, vocab_size)
+    name = options.tokenizer or tokenizer.name
     hashes, source_hashes = hash_files(source.files, saved.source_hashes if saved else {})
-    wanted = fingerprint(hashes, tokenizer, options)
+    held_out = "" if source.test is None else f"{len(source.test.files)} test files, {source.test.identity}"
+    wanted = fingerprint([*hashes, source.identity, held_out], tokenizer, options)
 
     if saved and saved.fingerprint == wanted:
         log.info(f"The data set in {folder} is up to date.")
@@ -90,13 +129,14 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
     with replacing(folder) as new:
         reason = ", because the files, the tokenizer or the settings have changed" if saved else ""
         log.info(f"Building {folder} from {len(source.files):,} file(s) with the tokenizer {name!r}{reason}.")
-        account = build(new, source, tokenizer, options, wanted)
+        accounts = build(new, source, tokenizer, options, wanted)
         manifest = Manifest(
             fingerprint=wanted,
             tokenizer=name,
             tokenizer_vocab_size=tokenizer.vocab_size,
-            account=account.summary(),
-            rows_dropped=account.dropped.total(),
+            tokenizer_identity=tokenizer.identity,
+            accounts=accounts,
+            is_sorted=options.keeps_order,
             source_hashes=source_hashes,
             files=file_sizes(new),
         )

@@ -1,4 +1,4 @@
-"""Tokenized documents to training rows: offset and length, the prefix mask, size limits, rechunking and the test split."""
+"""Documents to training rows: offset and length, the prefix mask, size limits, rechunking and the test split."""
 
 import logging
 import math

@@ -8,14 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
-from infctx.data.batching import batches
-from infctx.data.split import MASK_COLUMN, TOKENS_COLUMN, Split
+from infctx.data.split import MASK_COLUMN, STARTS_COLUMN, TOKENS_COLUMN, FlatRows, Split
 from infctx.errors import UserError
-
-TokensAndMask = tuple[np.ndarray, np.ndarray]
 
 _INDEX_FILE = "dataset_dict.json"
 _STATE_FILE = "state.json"
@@ -42,23 +39,38 @@ def open_dataset(folder: Path) -> tuple[Split, Split]:
         ) from error
 
 
+def data_files(folder: Path) -> list[Path]:
+    """The files that hold the rows of the train and test splits."""
+    splits = (folder / name for name in ("train", "test"))
+    return [file for split in splits if (split / _STATE_FILE).is_file() for file in _split_files(split)]
+
+
 def open_split(folder: Path) -> Split:
-    files = json.loads((folder / _STATE_FILE).read_bytes())["_data_files"]
-    tables = [pa.ipc.open_stream(pa.memory_map(str(folder / file["filename"]))).read_all() for file in files]
+    tables = [pa.ipc.open_stream(pa.memory_map(str(file))).read_all() for file in _split_files(folder)]
     return Split(pa.concat_tables(tables or [pa.table({})]), f"the {folder.name} split of {folder.parent}")
 
 
-def write_dataset(folder: Path, splits: dict[str, Iterable[TokensAndMask]], fingerprint: str) -> None:
-    for name, rows in splits.items():
-        write_split(folder / name, rows, fingerprint)
+def write_dataset(folder: Path, splits: dict[str, Iterable[FlatRows]], fingerprint: str, with_starts: bool) -> None:
+    for name, blocks in splits.items():
+        _write_split(folder / name, blocks, fingerprint, with_starts)
     _write_json(folder / _INDEX_FILE, {"splits": list(splits)})
 
 
-def write_split(folder: Path, rows: Iterable[TokensAndMask], fingerprint: str) -> None:
+def _split_files(folder: Path) -> list[Path]:
+    return [folder / file["filename"] for file in json.loads((folder / _STATE_FILE).read_bytes())["_data_files"]]
+
+
+def _write_split(folder: Path, blocks: Iterable[FlatRows], fingerprint: str, with_starts: bool) -> None:
     folder.mkdir(parents=True)
-    with (folder / _ARROW_FILE).open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        for batch in batches(rows, lambda row: len(row[0])):
-            writer.write_batch(_record_batch(batch))
+    schema = _SCHEMA.append(pa.field(STARTS_COLUMN, pa.list_(pa.int32()))) if with_starts else _SCHEMA
+    with (
+        (folder / _ARROW_FILE).open("wb") as file,
+        pa.ipc.new_stream(file, schema) as writer,
+        tqdm(desc=f"Saving the {folder.name} split", unit=" tokens", unit_scale=True, disable=None, leave=False) as bar,
+    ):
+        for block in blocks:
+            writer.write_batch(block.record_batch(with_starts))
+            bar.update(len(block.tokens))
     state: dict[str, Any] = {
         "_data_files": [{"filename": _ARROW_FILE}],
         "_fingerprint": f"{fingerprint[:16]}-{folder.name}",
@@ -70,13 +82,6 @@ def write_split(folder: Path, rows: Iterable[TokensAndMask], fingerprint: str) -
     }
     _write_json(folder / _STATE_FILE, state)
     _write_json(folder / "dataset_info.json", {})
-
-
-def _record_batch(rows: list[TokensAndMask]) -> pa.RecordBatch:
-    offsets = pa.array(np.cumsum([0, *(len(tokens) for tokens, _ in rows)]), pa.int32())
-    tokens = np.concatenate([tokens for tokens, _ in rows], dtype=np.int32)
-    mask = np.concatenate([mask for _, mask in rows], dtype=np.int8)
-    return pa.record_batch([pa.ListArray.from_arrays(offsets, values) for values in (tokens, mask)], schema=_SCHEMA)
 
 
 def _write_json(file: Path, content: dict[str, Any]) -> None:

@@ -1,19 +1,20 @@
-from dataclasses import fields
-
 import pyarrow as pa
 import pytest
 
 from infctx.data.checks import warn_of_neox_ids, warn_of_wrong_tokenizer
 from infctx.data.split import Split
 from infctx.errors import UserError
-from infctx.options.data import NOT_YET_SUPPORTED, DataOptions
+from infctx.options.data import DataOptions
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"data_path": None}, "data.data_path is not set"),
-        ({"data_path": "s3://bucket/data"}, "remote storage is not supported yet"),
+        ({"dataset_length": 1.0}, "dataset_length is 1.0"),
+        ({"dataset_offset": 2.5}, "dataset_offset is 2.5"),
+        ({"packing_chunksize": 0}, "packing_chunksize is 0"),
+        ({"packing_batchsize": -1}, "packing_batchsize is -1"),
+        ({"processing_max_batch_size": 0}, "processing_max_batch_size is 0"),
         ({"min_token_size": 9, "max_token_size": 8}, r"min_token_size \(9\) is above"),
         ({"text_rechunk_size": 1}, "text_rechunk_size is 1"),
         ({"test_split": 1.5}, "test_split is 1.5"),
@@ -26,8 +27,9 @@ def test_every_group_of_options_is_validated(keys, message):
         DataOptions(**{"data_path": "x", **keys})
 
 
-def test_no_key_is_both_supported_and_not():
-    assert not {field.name for field in fields(DataOptions)} & NOT_YET_SUPPORTED.keys()
+def test_preparing_needs_a_data_path(project):
+    with pytest.raises(UserError, match=r"data\.data_path is not set"):
+        project.prepare(data_path=None)
 
 
 def test_an_id_beyond_the_vocabulary_names_the_tokenizer(project):
@@ -46,6 +48,7 @@ def test_an_id_beyond_the_vocabulary_names_the_tokenizer(project):
         ("world", 65530, 65529, False),
         ("own", 20000, 20096, False),
         ("neox", 50277, None, False),
+        ("binidx", 0, 65536, False),
     ],
 )
 def test_a_tokenizer_that_is_not_the_models(caplog, name, size, vocab_size, warns):
@@ -73,6 +76,11 @@ def test_foreign_neox_data_on_a_world_model(caplog, largest, warns):
         {"text_rechunk_size": 64},
         {"text_rechunk_force": True, "text_rechunk_size": 0},
         {"world_add_endoftext_token": False},
+        {"packing_chunksize": 64},
+        {"packing_enable": True, "text_rechunk_force": True},
+        {"sort_asc": False},
+        {"sort_by_length": True, "packing_enable": True},
+        {"reverse_train_dataset_before_save": True},
         {"disable_prompt_completion_mask": True, "source": "text"},
     ],
     ids=str,

@@ -52,7 +52,7 @@ def test_the_datasets_library_opens_what_is_saved(project, built):
     saved = load_from_disk(project.data_path)
     assert saved["train"].to_dict() == {"input_ids": [[97, 97, 0], [98, 98, 0]], "attention_mask": [[1, 1, 1]] * 2}
     assert saved["test"].to_dict() == {"input_ids": [[99, 99, 0]], "attention_mask": [[1, 1, 1]]}
-    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 1
+    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 2
 
 
 def test_the_tokenizer_follows_the_model(project):
@@ -62,7 +62,16 @@ def test_the_tokenizer_follows_the_model(project):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"tokenizer": "world"}, {"add_end_token": False}, {"test_split": 2}, {"text_rechunk_force": True}],
+    [
+        {"tokenizer": "world"},
+        {"add_end_token": False},
+        {"test_split": 2},
+        {"text_rechunk_force": True},
+        {"packing_enable": True},
+        {"sort_by_length": True},
+        {"dataset_offset": 1},
+        {"data_prefix_skip_mask": 1},
+    ],
     ids=str,
 )
 def test_a_setting_that_matters_rebuilds(project, built, caplog, keys):
@@ -70,11 +79,39 @@ def test_a_setting_that_matters_rebuilds(project, built, caplog, keys):
     assert "Building" in caplog.text
 
 
-@pytest.mark.parametrize("keys", [{}, {"dataloader_shuffle_training": False}, {"text_rechunk_size": 64}], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"dataloader_shuffle_training": False},
+        {"text_rechunk_size": 64},
+        {"packing_chunksize": 8},
+        {"sort_asc": False},
+        {"processing_max_batch_size": 1},
+        {"cache_dir": "elsewhere"},
+        {"streaming_shuffle_rows": 5},
+        {"data_path_storage_options": {"secret": "x"}},
+    ],
+    ids=str,
+)
 def test_other_settings_reuse(project, built, keys):
     before = snapshot(project.data_path / "train")
     assert project.prepare(**keys).fingerprint == built.fingerprint
     assert snapshot(project.data_path / "train") == before
+
+
+def test_storage_options_are_never_saved(project):
+    project.write_texts("a", "b")
+    project.prepare(data_path_storage_options={"secret": "hunter2"})
+    assert not any(b"hunter2" in content for content, _ in snapshot(project.data_path).values())
+
+
+def test_a_manifest_of_the_first_version_is_read(project, built):
+    file = project.data_path / MANIFEST_FILE
+    fields = json.loads(file.read_text())
+    old = {key: fields[key] for key in fields.keys() - {"accounts", "is_sorted", "tokenizer_identity"}}
+    file.write_text(json.dumps(old | {"format_version": 1, "account": "read 3 rows", "rows_dropped": 0}))
+    assert project.shown(**NO_SOURCE) == ["aa$", "bb$", "cc$"]
 
 
 def test_moved_sources_reuse(project, built, caplog):
@@ -198,7 +235,7 @@ def test_an_empty_folder_is_filled_unless_it_is_the_working_directory(project, m
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        (MANIFEST_FILE, '{"format_version": 2}', "format version 2.*Upgrade"),
+        (MANIFEST_FILE, '{"format_version": 3}', "format version 3.*Upgrade"),
         (MANIFEST_FILE, "{", "is damaged"),
         ("train/data-00000-of-00001.arrow", "", "was changed or removed"),
     ],

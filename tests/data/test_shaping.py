@@ -1,30 +1,139 @@
+from itertools import repeat
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infctx.data import batching
-from infctx.data.account import Account
-from infctx.data.formats import Span
-from infctx.data.shaping import rechunk, split_rows
-from infctx.data.tokens import tokenize
+from infctx.data.account import Account, describe
+from infctx.data.pipeline import shaped_rows
+from infctx.data.shaping import shape, split_rows
+from infctx.data.sources import open_source
+from infctx.data.tokens import Tokenized
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.tokenizer import load_tokenizer
 
-# Capitals are trained and small letters masked, so that a token tells what its mask must be.
-SPANS = st.builds(Span, st.text("ABC"), st.just(True)) | st.builds(Span, st.text("abc"), st.just(False))
+# Each document is a list of pieces, and each piece a mask.
+DOCUMENTS = st.lists(st.lists(st.lists(st.booleans(), max_size=9), min_size=1, max_size=3), max_size=8)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(documents=st.lists(st.lists(SPANS, max_size=4), min_size=1, max_size=8), size=st.integers(2, 20))
-def test_rechunking_keeps_every_token_once_and_under_its_mask(documents, size):
-    chunks = list(rechunk(tokenize(documents, load_tokenizer("bytes"), True), size, Account()))
-    expected = "".join("".join(span.text for span in spans) + "\0" for spans in documents)
-    assert np.concatenate([chunk.tokens for chunk in chunks]).tolist() == list(expected.encode())
-    assert np.concatenate([chunk.mask for chunk in chunks]).tolist() == [not c.islower() for c in expected]
-    assert all(len(chunk.tokens) == size for chunk in chunks[:-1])
-    assert 0 < len(chunks[-1].tokens) <= size
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(DOCUMENTS, st.sampled_from([0, 2, 3, 7]), st.integers(0, 4), st.integers(-1, 6), st.sampled_from([-1, 6, 12]))
+def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, prefix, least, most):
+    pieces, whole, position = [], [], 0
+    for masks in documents:
+        first = position
+        for number, mask in enumerate(masks, 1):
+            pieces.append(Tokenized(position + np.arange(len(mask)), np.array(mask, bool), number < len(masks)))
+            position += len(mask)
+        flat = [trained for mask in masks for trained in mask]
+        whole.append([(first + at, trained and at >= prefix) for at, trained in enumerate(flat)])
+    rows = [row for row in whole if least <= len(row) and not 0 < most < len(row)]
+    outside_limits = len(whole) - len(rows)
+    if size:
+        stream = [token for row in rows for token in row]
+        chunks = (stream[start : start + size] for start in range(0, len(stream), size))
+        rows = [[(token, trained and at >= prefix) for at, (token, trained) in enumerate(chunk)] for chunk in chunks]
+    kept = [row for row in rows if any(trained for _, trained in row[1:])]
+
+    account = Account()
+    limits = {"min_token_size": least, "max_token_size": most, "data_prefix_skip_mask": prefix}
+    shaped = shape(pieces, DataOptions(text_rechunk_force=True, text_rechunk_size=size, **limits), account)
+    assert [list(zip(row.tokens.tolist(), row.mask.tolist(), strict=True)) for row in shaped] == kept
+    assert (account.kept, account.dropped.total()) == (len(kept), outside_limits + len(rows) - len(kept))
+
+
+def test_an_endless_document_is_rechunked_as_it_arrives():
+    pieces = repeat(Tokenized(np.arange(5), np.ones(5, bool), continues=True))
+    options = DataOptions(text_rechunk_force=True, text_rechunk_size=7, min_token_size=12)
+    assert next(shape(pieces, options, Account())).tokens.tolist() == [0, 1, 2, 3, 4, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("offset", "length", "rows"),
+    [
+        (0.5, 0.25, range(50, 75)),
+        (50, 20, range(50, 70)),
+        (0.29, -1, range(29, 100)),
+        (-1, 3.0, range(3)),
+        (90, 0.5, range(90, 100)),
+    ],
+)
+def test_offset_and_length_choose_source_rows_once(project, offset, length, rows):
+    project.write_texts(*(f"r{n}" for n in range(100)))
+    assert project.shown(dataset_offset=offset, dataset_length=length) == [f"r{n}$" for n in rows]
+
+
+def test_no_row_after_dataset_length_is_read(project):
+    project.write_texts("aa", "bb", "cc")
+    options = DataOptions(**project.keys(dataset_length=2))
+    rows = iter(open_source(options))
+    assert len(list(shaped_rows(rows, load_tokenizer("bytes"), options, Account(), is_train=True))) == 2
+    assert len(list(rows)) == 1
+
+
+def test_the_prefix_mask_covers_every_format_and_every_chunk(project):
+    project.write_rows({"code": "abcde"}, {"prompt": "f", "completion": "ghi"}, {"text": "jkl"})
+    keys = {"custom_text_key": "code", "data_prefix_skip_mask": 2}
+    assert project.shown(**keys) == ["__cde$", "__hi$", "__l$"]
+    assert project.shown(**keys, text_rechunk_force=True, text_rechunk_size=9) == ["__cde$__h", "____l$"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "rows"),
+    [
+        ({"sort_by_length": True}, ["b$", "aa$", "dd$", "ccc$"]),
+        ({"sort_by_length": True, "sort_asc": False}, ["ccc$", "aa$", "dd$", "b$"]),
+        ({"reverse_train_dataset_before_save": True}, ["dd$", "ccc$", "b$", "aa$"]),
+        ({"reverse_train_dataset_before_save": True, "sort_by_length": True}, ["ccc$", "dd$", "aa$", "b$"]),
+    ],
+)
+def test_only_the_training_rows_are_reordered(project, keys, rows):
+    project.write_texts("aa", "b", "ccc", "dd", "yy", "z")
+    assert project.shown(**keys, test_split=2) == [*rows, "yy$", "z$"]
+    assert project.prepare(source=None).is_sorted == ("sort_by_length" in keys)
+
+
+def test_the_splits_are_swapped_when_opened(project, caplog):
+    project.write_texts("a", "b", "c")
+    plain = project.prepare(sort_by_length=True)
+    swapped = project.prepare(sort_by_length=True, dataloader_swap_train_test_split=True)
+    assert (project.show(swapped.train), project.show(swapped.test)) == (["c$"], ["a$", "b$"])
+    assert (swapped.is_sorted, caplog.text.count("Building")) == (False, 1)
+    assert swapped.fingerprint != plain.fingerprint
+
+
+def test_a_sources_own_test_rows_are_shaped_but_neither_skipped_nor_packed(project, caplog):
+    project.write_texts("skip", "aa", "bb")
+    held_out = project.root / "held_out.jsonl"
+    held_out.write_text('{"text": "xx"}\n{"text": "far too long"}\n{"text": "yy"}\n')
+    keys = {"validation_data_dir": str(held_out), "max_token_size": 5, "dataset_offset": 1, "test_split": 5}
+    assert project.shown(**keys, packing_enable=True, packing_in_sequence=True) == ["aa$_b$", "xx$", "yy$"]
+    assert "validation data: read 3 rows (3 as text); dropped 1 rows longer" in caplog.text
+    assert "data.test_split has no effect" in caplog.text
+
+    held_out.write_text('{"text": "far too long"}\n')
+    assert project.shown(**keys | {"test_split": 1}) == ["aa$", "bb$"]
+    assert "holds out training rows instead" in caplog.text
+
+
+def test_the_account_survives_saving(project):
+    project.write_rows({"text": "skip"}, {"prompt": "qq", "completion": "a"}, {"text": "far too long"}, {"text": "zz"})
+    project.prepare(dataset_offset=1, max_token_size=5)
+    assert describe(project.prepare(source=None)).splitlines()[:10] == [
+        "Source data:",
+        "  skipped the first 1 rows (data.dataset_offset is 1)",
+        "  read 3 rows (2 as text, 1 as prompt/completion)",
+        "  dropped 1 rows longer than data.max_token_size (5)",
+        "  kept 2 rows",
+        "  held out 1 of them for validation (data.test_split)",
+        "For training:",
+        "  1 rows",
+        "  4 tokens: 2 trained, 2 masked (only read)",
+        "  tokens in a row: shortest 4; 10% 4; median 4; 90% 4; 99% 4; longest 4",
+    ]
 
 
 def test_the_result_does_not_depend_on_how_the_work_is_divided(project, monkeypatch):
@@ -32,7 +141,7 @@ def test_the_result_does_not_depend_on_how_the_work_is_divided(project, monkeypa
     keys = {"text_rechunk_force": True, "text_rechunk_size": 16, "test_split_shuffle": True}
     at_once = project.shown(**keys)
     monkeypatch.setattr(batching, "_BATCH_SIZE", 20)
-    assert project.shown(**keys, data_path=str(project.root / "other")) == at_once
+    assert project.shown(**keys, data_path=str(project.root / "other"), processing_max_batch_size=3) == at_once
 
 
 @pytest.mark.parametrize(
@@ -83,6 +192,9 @@ def test_a_corpus_shorter_than_one_chunk_trains_and_validates_on_its_one_row(pro
             "text_rechunk_size 4 longer than data.max_token_size",
         ),
         ("a", {"add_end_token": False}, "data.add_end_token is false"),
+        ("abc", {"dataset_offset": 5}, "skipped the first 1 rows .data.dataset_offset is 5"),
+        ("abc", {"dataset_length": 0.5}, "no more than 0 rows .data.dataset_length is 0.5"),
+        ("abc", {"data_prefix_skip_mask": 9}, "after the first 9 .data.data_prefix_skip_mask"),
         ("", {}, "source_data_dir.*1 rows whose text is empty"),
         ("abcdefg", {"text_rechunk_size": 2, "test_split": 4}, "test_split is 4, which holds out 4 of 4"),
         ("abcdefg", {"text_rechunk_size": 2, "test_split": 1.0}, "test_split is 1.0, which holds out 4 of 4"),

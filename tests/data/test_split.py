@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from infctx.data.split import Split
+from infctx.data.split import Split, from_rows
+from infctx.data.tokens import Tokenized
 from infctx.errors import UserError
 
 
@@ -26,6 +27,20 @@ def test_rows_without_a_target_are_left_out_and_reported_once(caplog, list_type)
     assert (split[0].tokens.dtype, split[0].mask.dtype, split.lengths.dtype) == (np.int64, bool, np.int64)
     (message,) = caplog.messages
     assert "Left out 4 of the 6 rows" in message
+
+
+def test_a_split_in_memory_keeps_document_starts():
+    rows = [Tokenized(np.arange(5), np.ones(5, bool), starts=(2, 4)), Tokenized(np.arange(2), np.ones(2, bool))]
+    split = from_rows(rows, "some rows")
+    assert [(s.mask.tolist(), s.starts) for s in split] == [([1, 1, 0, 1, 0], (2, 4)), ([1, 1], ())]
+    assert (split.targets, len(from_rows([], "no rows"))) == (3, 0)
+
+
+@pytest.mark.parametrize("starts", [[0], [4], [2, 1], [1, 1], [3]])
+def test_malformed_document_starts(starts):
+    columns = {"input_ids": [[1] * 4] * 2, "attention_mask": [[0, 0, 0, 1]] * 2, "document_starts": [[1], starts]}
+    with pytest.raises(UserError, match="row 1 of the data set, document_starts must rise"):
+        Split(pa.table(columns))
 
 
 def test_a_sample_is_the_callers_own_and_a_split_can_be_pickled():
