@@ -6,13 +6,24 @@ import hashlib
 import importlib.util
 import json
 import logging
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from infctx.errors import UserError, did_you_mean
+import numpy as np
+
+from infctx.errors import UserError
+from infctx.tokenizer_files import (
+    HubSettings,
+    declared_end_token,
+    download,
+    download_settings,
+    first_line,
+    read_settings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +51,41 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing added and nothing cut."""
 
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """As `encode_batch`, in read-only arrays of int32."""
+        return [_array(ids) for ids in self.encode_batch(texts)]
+
+    @abstractmethod
+    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each text, and where each token begins in it, in the unit of `measure`."""
+
+    def measure(self, text: str) -> int:
+        return len(text.encode())
+
     @abstractmethod
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """Decodes ids as they arrive, in whole characters. Invalid bytes and unknown ids become U+FFFD."""
+
+
+class NoTokenizer(Tokenizer):
+    """Stands in when the source holds tokens already. Nothing says what they mean, so they are shown as numbers."""
+
+    name = identity = "binidx"
+    vocab_size = 0
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        if texts:
+            raise UserError(
+                "The tokenizer 'binidx' is for a source that holds tokens already, and cannot encode text.\n"
+                "Name the model's tokenizer instead (data.tokenizer in a config), such as world or neox."
+            )
+        return []
+
+    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(ids, ids) for ids in self.encode_arrays(texts)]
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        return (f"<{token}>" for token in tokens)
 
 
 class ByteTokenizer(Tokenizer):
@@ -51,6 +94,12 @@ class ByteTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
+
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+
+    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(ids, np.arange(len(ids))) for ids in self.encode_arrays(texts)]
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         return _decode_utf8(tokens, {byte: bytes([byte]) for byte in range(self.vocab_size)})
@@ -82,6 +131,9 @@ class WorldTokenizer(Tokenizer):
             results.append(tokens)
         return results
 
+    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(ids, self._sizes[ids].cumsum() - self._sizes[ids]) for ids in self.encode_arrays(texts)]
+
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         return _decode_utf8(tokens, self._bytes_by_token)
 
@@ -100,6 +152,11 @@ class WorldTokenizer(Tokenizer):
         return TRIE_TOKENIZER(self._vocabulary_file)
 
     @cached_property
+    def _sizes(self) -> np.ndarray:
+        lines = self._vocabulary_file.read_bytes().splitlines()
+        return np.array([len(END_OF_TEXT), *(int(line.rpartition(b" ")[2]) for line in lines)])
+
+    @cached_property
     def _bytes_by_token(self) -> dict[int, bytes]:
         table = {self.end_token: END_OF_TEXT.encode()}
         with self._vocabulary_file.open(encoding="utf-8") as lines:
@@ -111,25 +168,32 @@ class WorldTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, file: Path, settings_file: Path | None = None) -> None:
+    def __init__(self, name: str, file: Path, settings_file: Path | None, settings: HubSettings) -> None:
         import tokenizers
 
         self.name = name
         try:
             content = file.read_bytes()
-            definition = {**json.loads(content), "padding": None, "truncation": None}
+            # The post-processor adds start tokens, and moves a token's offsets past its spaces.
+            definition = {**json.loads(content), "padding": None, "truncation": None, "post_processor": None}
+            settings.apply(definition)
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
             # From version 1.0 of the library, only a compiled tokenizer encodes.
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+        except UserError:
+            raise
         except Exception as error:  # The library raises plain Exception.
             raise UserError(
-                f"The tokenizer {name!r} cannot be read from {file}: {_first_line(error)}\n"
+                f"The tokenizer {name!r} cannot be read from {file}: {first_line(error)}\n"
                 "It must be a tokenizer.json, as Hugging Face's save_pretrained writes it."
             ) from error
         vocabulary = self._backend.get_vocab()
         self._known_ids = set(vocabulary.values())
         self.vocab_size = max(self._known_ids, default=0) + 1
-        ends = [_declared_end_token(settings_file), END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"]
+        if settings.eos_token is not None and settings.eos_token not in vocabulary:
+            raise UserError(f"data.autoTokenizer sets eos_token to {settings.eos_token!r}, but {name!r} lacks it.")
+        declared = settings.eos_token or declared_end_token(settings_file)
+        ends = [declared, END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"]
         if found := [vocabulary[end] for end in ends if end in vocabulary]:
             self.end_token = found[0]
         else:
@@ -138,9 +202,19 @@ class HuggingFaceTokenizer(Tokenizer):
                 "To choose another, set eos_token in its tokenizer_config.json."
             )
         self.identity = f"{hashlib.sha256(content).hexdigest()}, end token {self.end_token}"
+        if settings.add_prefix_space is not None:
+            self.identity += f", {settings.add_prefix_space=}"
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch(list(texts), add_special_tokens=False)]
+        encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)  # It skips the offsets.
+        return [encoding.ids for encoding in encode(list(texts), add_special_tokens=False)]
+
+    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [(_array(each.ids), _array([start for start, _ in each.offsets])) for each in encodings]
+
+    def measure(self, text: str) -> int:
+        return len(text)
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         # A token's text can depend on the one before (a leading space, say), so each is decoded behind some context.
@@ -183,67 +257,36 @@ def default_tokenizer(vocab_size: int | None) -> str:
     )
 
 
-def load_tokenizer(name: str, *, world_add_endoftext_token: bool = True) -> Tokenizer:
+def load_tokenizer(
+    name: str, *, world_add_endoftext_token: bool = True, auto_tokenizer: Mapping[str, Any] | None = None
+) -> Tokenizer:
     """The tokenizer neox, world or bytes, or the one at a path or under a name on the Hugging Face hub."""
+    settings = read_settings(auto_tokenizer, name)
     if name == "bytes":
         return ByteTokenizer()
     if name == "world":
         return WorldTokenizer(world_add_endoftext_token)
     if name == "neox":
-        return HuggingFaceTokenizer(name, _download(name, NEOX_REPOSITORY, "tokenizer.json", NEOX_REVISION))
+        file = download(name, NEOX_REPOSITORY, "tokenizer.json", revision=NEOX_REVISION)
+        return HuggingFaceTokenizer(name, file, None, settings)
     if name == "binidx":
-        raise UserError("The tokenizer 'binidx' is not supported yet. Build the data from its text files instead.")
+        return NoTokenizer()
     path = Path(name).expanduser()
     if path.exists():
-        file = path / "tokenizer.json" if path.is_dir() else path
-        return HuggingFaceTokenizer(name, file, file.with_name("tokenizer_config.json"))
+        file = path / settings.download.get("subfolder", "") / "tokenizer.json" if path.is_dir() else path
+        return HuggingFaceTokenizer(name, file, file.with_name("tokenizer_config.json"), settings)
     if name.startswith((".", "/", "~")) or name.endswith(".json"):
         raise UserError(f"The tokenizer {name!r} does not exist. Paths are relative to {Path.cwd()}.")
     if name.lower() in MODEL_VOCAB_SIZES:
         raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")
-    file = _download(name, name, "tokenizer.json")
-    return HuggingFaceTokenizer(name, file, _download_settings(name))
+    file = download(name, name, "tokenizer.json", **settings.download)
+    return HuggingFaceTokenizer(name, file, download_settings(name, settings), settings)
 
 
-def _download(name: str, repository: str, file_name: str, revision: str | None = None) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, file_name, revision=revision))
-    except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
-        hint = "" if name in MODEL_VOCAB_SIZES else did_you_mean(name, MODEL_VOCAB_SIZES)
-        raise UserError(
-            f"The tokenizer {name!r} could not be loaded: downloading {file_name} of {repository} from the "
-            f"Hugging Face hub failed ({_first_line(error)}){hint}\n"
-            "Check the name and the connection, or copy that file here and give its path as the tokenizer."
-        ) from error
-
-
-def _download_settings(repository: str) -> Path | None:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        return _download(repository, repository, "tokenizer_config.json")
-    except UserError as error:
-        if isinstance(error.__cause__, EntryNotFoundError):
-            return None
-        raise
-
-
-def _declared_end_token(settings_file: Path | None) -> str | None:
-    if settings_file is None or not settings_file.exists():
-        return None
-    try:
-        token = json.loads(settings_file.read_bytes()).get("eos_token")
-    except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"{settings_file} cannot be read: {_first_line(error)}. Mend or remove it.") from error
-    return token.get("content") if isinstance(token, dict) else token
+def _array(numbers: list[int]) -> np.ndarray:
+    return np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)  # Faster than np.array.
 
 
 def _decode_utf8(tokens: Iterable[int], bytes_by_token: dict[int, bytes]) -> Iterator[str]:
     unknown = REPLACEMENT.encode()
     return codecs.iterdecode((bytes_by_token.get(int(token), unknown) for token in tokens), "utf-8", "replace")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

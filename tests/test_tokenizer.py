@@ -178,7 +178,6 @@ def test_an_edited_tokenizer_has_another_identity(tmp_path):
         ("neox", "'neox' could not be loaded.*no connection"),
         ("wrold", "Did you mean 'world'"),
         ("World", "Write it as 'world'"),
-        ("binidx", "not supported yet"),
         ("./nowhere", "does not exist"),
         (".", "cannot be read from tokenizer.json"),
         ("other.json", "cannot be read from other.json"),
@@ -208,3 +207,35 @@ def test_preparing_data_imports_nothing_heavy():
     subprocess.run(
         [sys.executable, "-c", f"import sys, infctx.data.prepare; assert not {heavy} & {{*sys.modules}}"], check=True
     )
+
+
+def test_binidx_needs_no_tokenizer():
+    tokenizer = load_tokenizer("binidx")
+    assert (tokenizer.end_token, "".join(tokenizer.stream([7, 70000]))) == (0, "<7><70000>")
+    with pytest.raises(UserError, match="cannot encode text"):
+        tokenizer.encode("a")
+
+
+def test_auto_tokenizer_acts_or_warns(tmp_path, caplog):
+    (tmp_path / "inner").mkdir()
+    save_tokenizer(tmp_path / "inner")
+    settings = {"kwargs": {"subfolder": "inner", "revision": "v2"}, "props": {"eos_token": "<s>", "pad_token": "b"}}
+    assert load_tokenizer(str(tmp_path), auto_tokenizer=settings).end_token == 1
+    assert caplog.messages[-1].endswith(": revision, pad_token.")
+    load_tokenizer("bytes", auto_tokenizer=settings)
+    assert caplog.messages[-1].endswith("'bytes': subfolder, revision, eos_token, pad_token.")
+
+
+@pytest.mark.parametrize("key", ["eos_token", "additional_special_tokens", "add_prefix_space"])
+@pytest.mark.parametrize("value", ["absent", True])
+def test_auto_tokenizer_refuses_what_it_cannot_do(tmp_path, key, value):
+    save_tokenizer(tmp_path)
+    with pytest.raises(UserError, match=f"data.autoTokenizer sets {key}"):
+        load_tokenizer(str(tmp_path), auto_tokenizer={"kwargs": {key: value}})
+
+
+def test_add_prefix_space():
+    plain = from_hub("neox")
+    spaced = load_tokenizer("neox", auto_tokenizer={"kwargs": {"add_prefix_space": True}})
+    assert spaced.encode("Hello") == plain.encode(" Hello")
+    assert spaced.identity != plain.identity

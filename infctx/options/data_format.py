@@ -6,6 +6,7 @@ from typing import Any
 
 from infctx.errors import UserError, did_you_mean
 
+DEFAULT_COLUMNS = ["instruction", "input", "output"]
 CHAT_ROLES = ("system", "user", "assistant", "tool")
 
 _KEYS_BY_CONVERSATION_FORMAT = {
@@ -23,7 +24,7 @@ class TokenOptions:
     trained with. With null, the size of the model's vocabulary decides, and without a model it is neox.
     binidx says that the source is a binidx file, which holds tokens already."""
 
-    autoTokenizer: dict[str, Any] | None = None  # noqa: N815
+    autoTokenizer: dict[str, Any] | None = None
     """Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}.
     revision, subfolder, cache_dir, local_files_only, eos_token and add_prefix_space act.
     Settings for padding and the like get a warning, and any other is refused."""
@@ -73,13 +74,15 @@ class MultiColumnOptions:
 
     multi_column_train_mask: list[bool | int] | None = None
     """For each of multi_column_keys: true if the model learns to write that column, false if it only reads it.
-    With null, all of them are trained."""
+    With null, every column that you name is trained."""
 
-    multi_column_separator: str | None = None
-    """The text between two of multi_column_keys. It is always trained. With null there is none."""
+    # Not optional: where null is allowed, the parser reads text such as "---" or "### " as YAML, and finds null.
+    multi_column_separator: str = ""
+    """The text between two of multi_column_keys. It is always trained.
+    When it is empty and multi_column_keys is null, a blank line is used."""
 
     def __post_init__(self) -> None:
-        keys = self.multi_column_keys
+        keys = DEFAULT_COLUMNS if self.multi_column_keys is None else self.multi_column_keys
         _check_flags("multi_column_train_mask", self.multi_column_train_mask or ())
         if not keys:
             return
@@ -88,8 +91,8 @@ class MultiColumnOptions:
             # An empty mask could mean all or nothing, whereas an empty list of texts can only mean none.
             if entries is not None and len(entries) != len(keys) and (entries or name.endswith("mask")):
                 raise UserError(
-                    f"data.{name} is {entries!r}, with {len(entries)} entries, but data.multi_column_keys names "
-                    f"{len(keys)} columns: {keys!r}. Give one entry for each column, in the same order."
+                    f"data.{name} is {entries!r}, with {len(entries)} entries, but there are {len(keys)} "
+                    f"columns to join: {keys!r} (data.multi_column_keys). Give one entry for each, in that order."
                 )
         if self.multi_column_train_mask and not any(self.multi_column_train_mask):
             raise UserError(
@@ -109,7 +112,7 @@ class ConversationOptions:
     conversation_key: str | None = None
     """The column that holds the list of turns. With null, it is conversation, conversations or messages."""
 
-    conversation_end_of_conversation: str | None = None
+    conversation_end_of_conversation: str = ""
     """Text to add after the last turn. It is always trained."""
 
     conversation_input_key_prefix_map: dict[str, str | None] | None = None
