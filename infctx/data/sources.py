@@ -1,156 +1,169 @@
-"""Which files a source consists of, and how each is read."""
+"""From the data options to the rows of the source that they name."""
 
 import logging
-import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infctx.data.readers import Row, read_csv, read_json, read_lines, read_whole
-from infctx.data.storage import holds_dataset
+from infctx.data.inputs import binidx_reader
+from infctx.data.inputs.files import EXTENSIONS, File, kind_of
+from infctx.data.inputs.hub import hub_splits
+from infctx.data.inputs.parameters import bad_parameter, check_parameters, read_files, reader_for
+from infctx.data.inputs.saved import is_saved, saved_splits
+from infctx.data.inputs.search import find_files, walk
+from infctx.data.inputs.splits import choose_splits, with_test
+from infctx.data.inputs.tokenized import with_token_arrays
+from infctx.data.readers import Row, Source, column_key
 from infctx.errors import UserError, did_you_mean
 from infctx.options.data import DataOptions
 
+__all__ = ["Source", "open_source"]
+
 log = logging.getLogger(__name__)
 
-Reader = Callable[[Path], Iterator[Row]]
-
-_EXTENSIONS = {"text": (".txt", ".text", ".md"), "json": (".json", ".jsonl", ".ndjson"), "csv": (".csv",)}
-_PARAMETERS = {"text": ("data_files", "sample_by"), "json": ("data_files",), "csv": ("data_files", "delimiter")}
-_TEXT_READERS = {"document": read_whole, "line": read_lines}
-_SYSTEM_PREFIXES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Source:
-    files: list[Path]
-    """The local files whose content decides the rows, those of `test` included."""
-    read: Callable[[], Iterator[Row]]
-    identity: str = ""
-    """Whatever else decides the rows."""
-    test: "Source | None" = None
-
-    def __iter__(self) -> Iterator[Row]:
-        return self.read()
-
-
-def _rows(files: list[Path], read: Reader) -> Iterator[Row]:
-    for file in files:
-        yield from read(file)
+_USUAL_COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", "messages", "conversations")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_MISSPELT_KINDS = {"jsonl": "json", "ndjson": "json", "txt": "text", "pq": "parquet"}
 
 
 def open_source(options: DataOptions, streaming: bool = False) -> Source:
-    kind = str(options.source)
-    if kind not in _EXTENSIONS:
-        raise UserError(
-            f"data.source is {kind!r}, which is not supported yet.{did_you_mean(kind.lower(), _EXTENSIONS)}\n"
-            "Set it to text, json or csv, and name your file or folder in data.source_data_dir."
-        )
+    """With `streaming`, a data set on the hub is read over the network instead of being downloaded."""
     parameters = {key: value for key, value in (options.source_dataset_params or {}).items() if value is not None}
-    for key in parameters:
-        if key not in _PARAMETERS[kind]:
-            raise UserError(
-                f"data.source_dataset_params has {key!r}, but source: {kind} takes only "
-                f"{' and '.join(_PARAMETERS[kind])}.{did_you_mean(str(key), _PARAMETERS[kind]) or ' Remove it.'}"
-            )
-    read = _reader(kind, parameters)
-    files = _files(kind, options.source_data_dir, parameters.get("data_files"))
-    if not options.validation_data_dir:
-        return Source(files, partial(_rows, files, read))
-    held_out = _files(kind, options.validation_data_dir, None)
-    return Source(files + held_out, partial(_rows, files, read), test=Source(held_out, partial(_rows, held_out, read)))
-
-
-def _reader(kind: str, parameters: dict[str, Any]) -> Reader:
-    if kind == "json":
-        return read_json
-    if kind == "csv":
-        delimiter = parameters.get("delimiter", ",")
-        if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
-            raise _bad_parameter("delimiter", delimiter, 'one character, such as ";", or "\\t" in double quotes')
-        return partial(read_csv, delimiter=delimiter)
-    unit = str(parameters.get("sample_by", "document"))
-    if unit not in _TEXT_READERS:
-        raise _bad_parameter("sample_by", unit, " or ".join(_TEXT_READERS))
-    return _TEXT_READERS[unit]
-
-
-def _files(kind: str, source_data_dir: str | None, pattern: object) -> list[Path]:
-    if not source_data_dir:
-        raise UserError(f"data.source is {kind!r}, but data.source_data_dir is not set. Name a file or folder there.")
-    root = Path(source_data_dir).expanduser()
-    if not root.exists():
-        raise UserError(
-            f"data.source_data_dir is {source_data_dir!r}, which does not exist. Paths are relative to {Path.cwd()}.\n"
-            "To use data that is already built without its source, set data.skip_datapath_setup: true."
-        )
-    if not root.is_dir():
-        if not root.is_file():
-            raise UserError(f"data.source_data_dir is {source_data_dir!r}, which is no plain file. Save it as one.")
-        if pattern is not None:
-            raise _bad_parameter("data_files", pattern, "left out when data.source_data_dir is a single file")
-        for other, extensions in _EXTENSIONS.items():
-            if other != kind and root.suffix.lower() in extensions:
-                log.warning(f"{root.name} is read as {kind}, as data.source says. Its name suggests `source: {other}`.")
-        return [root]
-
-    present = list(_walk(root, visited=set()))
-    if pattern is None:
-        wanted = f"files that end in {', '.join(_EXTENSIONS[kind])}"
-        chosen = {file for file in present if file.suffix.lower() in _EXTENSIONS[kind] and file.name != "README.md"}
-    else:
-        wanted = f"files that match {pattern!r}"
-        chosen = _matches(root, pattern)
-    files = [file for file in present if file in chosen]
-    others = [file for file in present if file not in chosen]
-    if not files:
-        raise UserError(
-            f"data.source_data_dir ({root}) has no {wanted}; it holds {_listed(others, root) or 'no visible file'}.\n"
-            "Check data.source, name one file, or give a pattern: source_dataset_params: {data_files: '**/*.py'}."
-        )
-    if others and pattern is None:
-        log.warning(f"Not read from {root}: {_listed(others, root)}. The source is the {wanted}, README.md aside.")
-    held_out = [file for file in files if _HELD_OUT_NAME.search(str(file.relative_to(root)))]
-    if held_out and len(files) > 1:
-        log.warning(
-            f"Trained on like every other file: {_listed(held_out, root)}. A file's name does not make it test data; "
-            f"move it out of {root} to keep it out of training."
-        )
-    return files
-
-
-def _matches(root: Path, pattern: object) -> set[Path]:
-    if not isinstance(pattern, str) or not pattern or Path(pattern).is_absolute():
-        raise _bad_parameter("data_files", pattern, "one pattern within data.source_data_dir, such as '**/*.py'")
+    known = _known_columns(options)
+    if options.validation_data_dir and options.source_validation_split:
+        raise UserError("data.validation_data_dir and data.source_validation_split are both set. Remove one.")
     try:
-        return set(root.glob(pattern))
-    except ValueError as error:
-        raise _bad_parameter("data_files", pattern, f"a valid pattern ({error})") from error
+        source = _open(options, parameters, known, streaming)
+    except OSError as error:
+        raise UserError(f"The files of data.source ({options.source}) cannot be read: {error}") from error
+    return _with_token_arrays(source, known)
 
 
-def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """The visible files below `folder`, in an order that no locale or file system changes."""
-    if folder.resolve() in visited:
-        return
-    visited.add(folder.resolve())
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        if name.startswith(_SYSTEM_PREFIXES) or holds_dataset(path):
-            continue
-        if path.is_dir():
-            yield from _walk(path, visited)
-        elif path.is_file() or not path.exists():  # A broken link must fail later, not vanish.
-            yield path
+def _open(options: DataOptions, parameters: dict[str, Any], known: frozenset[str], streaming: bool) -> Source:
+    name = str(options.source)
+    path = Path(name).expanduser()
+    if name in EXTENSIONS:
+        if not options.source_data_dir:
+            raise UserError(
+                f"data.source is {name!r}, but data.source_data_dir is not set. Name a file or folder there."
+            )
+        return _open_files(name, "source_data_dir", options, parameters, known)
+    if is_saved(path):
+        if path.resolve() == Path(str(options.data_path)).expanduser().resolve():
+            raise UserError("data.source and data.data_path are the same folder. Set source: null, or a new data_path.")
+        _warn_of_idle_keys(options, "a saved data set", "source_data_dir", "source_dataset_params", "cache_dir")
+        splits = saved_splits(path)
+    elif options.tokenizer == "binidx":
+        _warn_of_idle_keys(options, "binidx files that data.source names", "source_data_dir")
+        return _open_files("binidx", "source", options, parameters, known)
+    else:
+        if not path.is_dir():
+            _check_hub_name(name, path)
+        splits = hub_splits(options, parameters, known, streaming)
+    source = choose_splits(splits, options)
+    if options.validation_data_dir:
+        return with_test(source, _validation_of_any_kind(options.validation_data_dir, known))
+    return source
 
 
-def _listed(files: list[Path], root: Path, limit: int = 5) -> str:
-    more = f" and {len(files) - limit:,} more" if len(files) > limit else ""
-    return ", ".join(str(file.relative_to(root)) for file in files[:limit]) + more
+def _open_files(kind: str, key: str, options: DataOptions, parameters: dict[str, Any], known: frozenset[str]) -> Source:
+    check_parameters(kind, parameters)
+    _warn_of_idle_keys(options, "local files", "cache_dir")
+    if options.source_dataset_split != "train" or options.source_validation_split:
+        split_key = "source_validation_split" if options.source_validation_split else "source_dataset_split"
+        raise UserError(
+            f"data.{split_key} is {getattr(options, split_key)!r}, but {kind} files have no splits. Remove it, and "
+            "name the files in data.source_data_dir and data.validation_data_dir."
+        )
+    location = getattr(options, key)
+    if "data_files" in parameters and Path(location).expanduser().is_file():
+        raise bad_parameter("data_files", parameters["data_files"], f"left out when data.{key} is a single file")
+    if not options.validation_data_dir:
+        return _files_source(kind, key, location, parameters, known, [])
+    test = _files_source(kind, "validation_data_dir", options.validation_data_dir, parameters, known, [])
+    train = _files_source(kind, key, location, parameters, known, test.files)
+    if not {file.resolve() for file in test.files}.isdisjoint(file.resolve() for file in train.files):
+        raise UserError(
+            f"data.validation_data_dir ({options.validation_data_dir}) holds the file that is trained on. "
+            "Name another, or remove the key so that data.test_split holds out some rows."
+        )
+    return with_test(train, test)
 
 
-def _bad_parameter(key: str, value: object, expected: str) -> UserError:
-    return UserError(f"data.source_dataset_params.{key} is {value!r}. It must be {expected}.")
+def _files_source(
+    kind: str, key: str, location: str, parameters: dict[str, Any], known: frozenset[str], held_out: list[Path]
+) -> Source:
+    if kind != "binidx":
+        read = reader_for(kind, parameters, known)
+        paths = find_files(kind, key, location, parameters.get("data_files"), held_out)
+        files = [File.at(path, parameters.get("encoding")) for path in paths]
+        return Source(paths, partial(read_files, files, kind, read))
+    root = Path(location).expanduser()
+    is_folder = root.is_dir() and not Path(f"{root}.idx").is_file()
+    paths = find_files(kind, key, location, parameters.get("data_files"), held_out) if is_folder else [root]
+    pairs = list(dict.fromkeys(tuple(binidx_reader.pair(path)) for path in paths))
+    return Source([file for pair in pairs for file in pair], partial(_binidx_rows, pairs))
+
+
+def _binidx_rows(pairs: list[tuple[Path, ...]]) -> Iterator[Row]:
+    for index, data in pairs:
+        yield from binidx_reader.read_binidx(index, data)
+
+
+def _validation_of_any_kind(location: str, known: frozenset[str]) -> Source:
+    """A Hugging Face data set has no kind of file to pass on, so here the names decide."""
+    root = Path(location).expanduser()
+    if is_saved(root):
+        splits = saved_splits(root)
+        if len(splits) != 1:
+            raise UserError(
+                f"data.validation_data_dir ({location}) has the splits {list(splits)}. Name the subfolder of one."
+            )
+        return next(iter(splits.values()))
+    kinds = {kind for file in (walk(root) if root.is_dir() else [root]) if (kind := kind_of(file))}
+    if len(kinds) != 1:
+        raise UserError(
+            f"data.validation_data_dir is {location!r}. It must be a saved data set, or a local file or folder of one "
+            f"kind that its extension tells: {', '.join(EXTENSIONS)}."
+        )
+    return _files_source(kinds.pop(), "validation_data_dir", location, {}, known, [])
+
+
+def _check_hub_name(name: str, path: Path) -> None:
+    """Catches what is surely a local mistake, before the network is asked."""
+    if Path(f"{path}.idx").is_file() or path.suffix in EXTENSIONS["binidx"]:
+        raise UserError(f"data.source is {name!r}, which is binidx data. Set `tokenizer: binidx` as well.")
+    if path.is_file():
+        raise UserError(
+            f"data.source is {name!r}, which is a file. Name it in data.source_data_dir, and set data.source to its "
+            f"kind: {kind_of(path) or ', '.join(EXTENSIONS)}."
+        )
+    meant = _MISSPELT_KINDS.get(name.lower(), name.lower())
+    suggestion = "" if "/" in name else did_you_mean(meant, EXTENSIONS)
+    # A few old data sets have no owner in their name, and wikitext is no slip for text.
+    is_typo = bool(suggestion) and len(meant) <= max(len(kind) + 1 for kind in EXTENSIONS if kind in suggestion)
+    if is_typo or not _HUB_NAME.fullmatch(name) or ("/" not in name and kind_of(name)):
+        raise UserError(
+            f"data.source is {name!r}, which is not a kind of file ({', '.join(EXTENSIONS)}), a folder or a "
+            f"Hugging Face name such as owner/name.{suggestion} Paths are relative to {Path.cwd()}."
+        )
+
+
+def _known_columns(options: DataOptions) -> frozenset[str]:
+    chosen = [getattr(options, key, None) for key in ("custom_text_key", "conversation_key")]
+    names = [*_USUAL_COLUMNS, *chosen, *(getattr(options, "multi_column_keys", None) or ())]
+    return frozenset(column_key(str(name)) for name in names if name)
+
+
+def _with_token_arrays(source: Source, known: frozenset[str]) -> Source:
+    test = _with_token_arrays(source.test, known) if source.test else None
+    return replace(source, read=partial(with_token_arrays, source, known), test=test)
+
+
+def _warn_of_idle_keys(options: DataOptions, what: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(options, key):
+            log.warning(f"data.{key} has no effect on {what}.")

@@ -1,4 +1,3 @@
-import gzip
 import json
 import os
 import subprocess
@@ -8,7 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.data import readers
+from infctx.data.inputs import decoding
+from infctx.data.inputs.files import File
+from infctx.data.inputs.json_reader import read_json
+from infctx.data.inputs.text_reader import read_lines
 from infctx.errors import UserError
 
 ROWS = [{"prompt": "问", "completion": "好,\n的"}, {"prompt": "Q", "completion": 'a "b"'}]
@@ -22,6 +24,10 @@ SAVED_AS = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: f"\n{text}\n \n\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -69,16 +75,18 @@ def test_only_a_line_feed_ends_a_line(project):
         ("a.jsonl", '{"text":"a"}\n{"text":"b\\ud83d"}', "line 2: .*half of a character"),
         ("a.jsonl", '{"text":["a"]}', "line 1: the column 'text' holds a list"),
         ("a.json", '[{"text":"a"},\n{"text":"b"}', "line 2: expected a comma.*end of the file"),
-        ("a.json", gzip.compress(b"{}"), "line 1: .*unpack"),
         ("a.csv", 'text\nfine\n"open\nmore\n', "line 3: a quote in this row is not closed"),
         ("a.csv", 'text\nfine\n"open\n"next"\n', "line 3: a quote in this row is not closed"),
-        ("a.csv", 'text\n"two\nlines"\na,b\n', "line 4: the row has 2 cell"),
+        ("a.csv", 'text,id\n"two\nlines",1\na,b,2\n', "line 4: the row has 3 cell"),
         ("a.csv", "prompt,completion\na\n", "line 2: the row has 1 cell"),
         ("a.csv", "text,text\na,b\n", "line 1: the column 'text' appears twice"),
-        ("a.csv", "prompt;completion\na;b\n", "line 2: (?s:.*)delimiter"),
+        ("a.csv", 'prompt\tcompletion\n"a\tb\nc"\td\n', "line 2: this may be one row.* or 2 rows"),
         ("a.txt", "one\ntwo\ncafé".encode("latin-1"), "line 3: the byte 0xe9 is not UTF-8"),
-        ("a.txt", "abc".encode("utf-16-le"), "line 1: the byte 0x00"),
-        ("a.txt", "abc".encode("utf-16")[:-1], "starts as UTF-16"),
+        ("a.txt", b"one\ntwo\0three\n", "line 2: the byte 0x00"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "line 1: the byte 0x63 is not UTF-16"),
+        ("a.txt", b"PAR1\x15\x04", "is a Parquet file"),
+        ("a.json", "version https://git-lfs.github.com/spec/v1\noid sha256:0", "is only a Git LFS pointer"),
+        ("a.json", '{"data": [{"text": "a"}]}', "line 1: the file is one object around a list.*field: data"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -99,9 +107,10 @@ def test_json_is_the_same_wherever_the_blocks_end(tmp_path_factory, rows, block,
     file = tmp_path_factory.getbasetemp() / "blocks.json"
     file.write_text("[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "_BLOCK_CHARACTERS", block)
-        assert [(row.line, row.cells) for row in readers.read_json(file)] == list(enumerate(rows, start=1))
-        assert "\n".join(row.cells["text"] for row in readers.read_lines(file)) == file.read_text()
+        patch.setattr(decoding, "BLOCK_SIZE", block)
+        patch.setattr(decoding, "_SAMPLE_SIZE", block)
+        assert [(row.line, row.cells) for row in read_json(File.at(file))] == list(enumerate(rows, start=1))
+        assert "\n".join(row.cells["text"] for row in read_lines(File.at(file))) == file.read_text()
 
 
 def test_files_are_utf8_under_any_locale(project):

@@ -1,6 +1,8 @@
 import pytest
 
+from infctx.data.sources import open_source
 from infctx.errors import UserError
+from infctx.options.data import DataOptions
 
 WHOLE_FILES = {"source": "text", "text_rechunk_size": 0}
 
@@ -69,19 +71,47 @@ def test_a_data_path_inside_the_source_folder_is_not_read_as_source(project):
     assert project.prepare(data_path=inside).fingerprint == project.prepare(data_path=inside).fingerprint
 
 
+def test_validation_files_inside_the_source_folder_are_not_trained_on(project):
+    train, test = project.write("a.txt", "a"), project.write("held/b.txt", "b")
+    source = open_source(DataOptions(**project.keys(source="text", validation_data_dir=str(test.parent))))
+    assert [row.cells for row in source] == [{"text": "a"}]
+    assert [row.cells for row in source.test] == [{"text": "b"}]
+    assert (source.files, source.test.files) == ([train, test], [test])
+
+
+def test_moving_a_file_to_validation_changes_the_identity(project):
+    last = [project.write(name, name) for name in ("a.txt", "b.txt")][-1]
+    whole = open_source(DataOptions(**project.keys(source="text")))
+    divided = open_source(DataOptions(**project.keys(source="text", validation_data_dir=str(last))))
+    assert whole.files == divided.files
+    assert whole.identity == "" != divided.identity
+
+
+def test_validating_on_the_training_file_is_refused(project):
+    file = str(project.write_texts("a"))
+    with pytest.raises(UserError, match="holds the file that is trained on"):
+        open_source(DataOptions(**project.keys(source_data_dir=file, validation_data_dir=file)))
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"source": "teven/enwiki_100k"}, "'teven/enwiki_100k', which is not supported yet"),
+        ({"source": "./no/such/folder"}, "'./no/such/folder', which is not a kind of file"),
+        ({"source": "CSV"}, "Did you mean 'csv'"),
+        ({"source": __file__}, "which is a file. Name it in data.source_data_dir"),
+        ({"source_dataset_split": "test"}, "source_dataset_split is 'test', but json files have no splits"),
+        ({"validation_data_dir": "nowhere"}, "validation_data_dir is 'nowhere', which does not exist"),
+        ({"validation_data_dir": "a", "source_validation_split": "b"}, "both set"),
+        ({"source_dataset_params": {"encoding": "klingon"}}, "encoding is 'klingon'"),
         ({"source": "jsonl"}, "Did you mean 'json'"),
         ({"source_data_dir": None}, "source_data_dir is not set"),
         ({"source_data_dir": "nowhere"}, "'nowhere', which does not exist"),
-        ({"source": "csv"}, r"no files that end in \.csv; it holds rows\.jsonl"),
+        ({"source": "csv"}, r"no files that end in \.csv, \.tsv; it holds rows\.jsonl"),
         ({"source_dataset_params": {"sample_by": "line"}}, "'sample_by', but source: json takes only"),
         ({"source_dataset_params": {"data_files": {"test": "a"}}}, "data_files is {'test': 'a'}"),
         ({"source": "text", "source_dataset_params": {"sampleby": "line"}}, "Did you mean 'sample_by'"),
         ({"source": "text", "source_dataset_params": {"sample_by": "word"}}, "sample_by is 'word'"),
-        ({"source": "csv", "source_dataset_params": {"delimiter": "\\t"}}, "one character"),
+        ({"source": "csv", "source_dataset_params": {"delimiter": ";;"}}, "one character"),
     ],
 )
 def test_mistakes(project, keys, message):

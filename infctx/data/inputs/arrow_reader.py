@@ -1,0 +1,122 @@
+"""Parquet and Arrow to rows, with cells of the same types as the other readers give."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from infctx.data import readers
+from infctx.data.inputs.files import File
+from infctx.data.inputs.tokenized import TOKEN_COLUMNS
+from infctx.data.readers import MAX_NESTING, Row, column_key, repeated, too_deep, too_long
+from infctx.errors import UserError
+
+_BATCH_ROWS = 256
+_BATCH_BYTES = 1 << 22
+
+
+def read_parquet(file: File) -> Iterator[Row]:
+    with file.open(seekable=True) as stream:
+        if stream.read(4) != b"PAR1":
+            raise UserError(f"{file} is not a Parquet file. Check data.source, or copy or download the file again.")
+        # Without a buffer size, a whole row group is read at once, and that may be the whole file.
+        parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        yield from table_rows(_parquet_batches(parquet), str(file))
+
+
+def read_arrow(file: File) -> Iterator[Row]:
+    with file.open() as stream:
+        yield from table_rows(pa.ipc.open_stream(stream), str(file))
+
+
+def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[Row]:
+    number = 1
+    for batch in batches:
+        names = batch.schema.names
+        if twice := repeated(names):
+            raise UserError(f"{name}: the column {twice!r} appears twice. Rename or remove one.")
+        if any(_depth(column.type) >= MAX_NESTING for column in batch.schema):
+            raise Row({}, name, number, "row").error(too_deep())
+        is_tokenized = "input_ids" in map(column_key, names)
+        for start in range(0, len(batch), _BATCH_ROWS):
+            part = batch.slice(start, _BATCH_ROWS)
+            try:
+                columns = [
+                    _cells(column, as_arrays=is_tokenized and column_key(title) in TOKEN_COLUMNS)
+                    for title, column in zip(names, part.columns, strict=True)
+                ]
+            except (ValueError, OverflowError, RecursionError) as error:
+                raise UserError(
+                    f"{name}, rows {number} to {number + len(part) - 1}: a cell cannot be read ({error}). Mend it."
+                ) from error
+            may_be_too_long = part.nbytes > readers.MAX_ROW_SIZE
+            for cells in zip(*columns, strict=True):
+                row = Row(dict(zip(names, cells, strict=True)), name, number, "row")
+                if may_be_too_long and _characters(cells) > readers.MAX_ROW_SIZE:
+                    raise row.error(f"{too_long()} Divide it.")
+                yield row
+                number += 1
+
+
+def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+        yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
+
+
+def _cells(column: pa.Array | pa.ChunkedArray, as_arrays: bool) -> list[Any]:
+    kind = column.type
+    if as_arrays and _is_list(kind) and pa.types.is_integer(kind.value_type):
+        return [_token_array(cell.values) for cell in column]
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return column.to_pylist()
+    return [_as_typed(value, kind) for value in column.to_pylist()]
+
+
+def _token_array(values: pa.Array | None) -> np.ndarray | list[Any] | None:
+    if values is None:
+        return None
+    return values.to_pylist() if values.null_count else values.to_numpy(zero_copy_only=False, writable=True)
+
+
+def _as_typed(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value, parse_int=str, parse_float=str, parse_constant=str)
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(kind, pa.BaseExtensionType) and isinstance(value, list | dict):
+        return _as_typed(value, kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _as_typed(value, kind.value_type)
+    if pa.types.is_map(kind):
+        return {str(key): _as_typed(item, kind.item_type) for key, item in value}
+    if isinstance(value, dict):
+        return {field.name: _as_typed(value[field.name], field.type) for field in kind}
+    if isinstance(value, list):
+        inner = kind.value_type
+        return [_as_typed(item, inner) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"bytes": str(len(value))}  # As an object it is ignored in a spare column, and refused as text.
+    # Widened to 64 bits, 0.1 would read 0.10000000149011612.
+    return str(np.float32(value) if pa.types.is_float32(kind) else value)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _depth(kind: pa.DataType) -> int:
+    return max((1 + _depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
+
+
+def _characters(cell: Any) -> int:
+    if isinstance(cell, dict | list | tuple):
+        return sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, str) else 0

@@ -1,0 +1,118 @@
+"""Which files of a folder belong to a source."""
+
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from infctx.data.inputs.files import EXTENSIONS, SYSTEM_PREFIXES, extension, is_of_kind, kind_of, listed
+from infctx.data.inputs.parameters import bad_parameter
+from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+
+
+def find_files(kind: str, key: str, location: str, pattern: object, held_out: Collection[Path] = ()) -> list[Path]:
+    """The files at `location`, which the option `key` names, without those in `held_out`."""
+    root = Path(location).expanduser()
+    if not root.exists():
+        raise UserError(
+            f"data.{key} is {location!r}, which does not exist. Paths are relative to {Path.cwd()}.\n"
+            "To use data that is already built without its source, set data.skip_datapath_setup: true."
+        )
+    if root.is_dir():
+        excluded = {file.resolve() for file in held_out}
+        return _in_folder(kind, key, root, pattern, excluded)
+    if not root.is_file():
+        raise UserError(f"data.{key} is {location!r}, which is no plain file. Save it as one.")
+    if (suggested := kind_of(root)) and not is_of_kind(root, kind):
+        log.warning(f"{root.name} is read as {kind}, as data.source says. Its name suggests `source: {suggested}`.")
+    return [root]
+
+
+def walk(folder: Path, visited: set[Path] | None = None) -> Iterator[Path]:
+    """The visible files below `folder`, in an order that no locale or file system changes."""
+    visited = set() if visited is None else visited
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if name.startswith(SYSTEM_PREFIXES) or (path / "dataset_dict.json").is_file():
+            continue
+        if path.is_dir():
+            yield from walk(path, visited)
+        elif path.is_file() or not path.exists():  # A broken link must fail later, not vanish.
+            yield path
+
+
+def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[Path]) -> list[Path]:
+    present = [file for file in walk(root) if not excluded or file.resolve() not in excluded]
+    if pattern is None:
+        wanted = f"files that end in {', '.join(EXTENSIONS[kind])}"
+        chosen = {file for file in present if is_of_kind(file, kind) or _is_unnamed_zip(file, kind)}
+        _refuse_packed_copies(chosen)
+    else:
+        wanted = f"files that match {pattern!r}"
+        chosen = _matches(root, pattern)
+    files = [file for file in present if file in chosen]
+    others = listed([file.relative_to(root) for file in present if file not in chosen])
+    if not files:
+        raise UserError(
+            f"data.{key} ({root}) has no {wanted}{', validation_data_dir aside' if excluded else ''}; "
+            f"it holds {others or 'no visible file'}.\n"
+            "Check data.source, name one file, or give a pattern: source_dataset_params: {data_files: '**/*.py'}."
+        )
+    if others and pattern is None:
+        log.warning(f"Not read from {root}: {others}. The source is the {wanted}, README.md aside.")
+    suspects = [name for file in files if _HELD_OUT_NAME.search(name := str(file.relative_to(root)))]
+    if suspects and len(files) > 1 and key != "validation_data_dir":
+        log.warning(
+            f"Trained on like every other file: {listed(suspects)}. A file's name does not make it test data; "
+            "name it in data.validation_data_dir to keep it out of training."
+        )
+    return files
+
+
+def _is_unnamed_zip(file: Path, kind: str) -> bool:
+    """Whether this is an archive such as data.zip that holds files of the kind."""
+    if file.suffix.lower() != ".zip" or kind_of(file) or kind == "binidx":
+        return False
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(is_of_kind(name, kind) for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return True  # Reading it will say what is wrong.
+
+
+def _refuse_packed_copies(files: set[Path]) -> None:
+    for file in sorted(files):
+        if file.suffix.lower() != extension(file) and file.with_suffix("") in files:
+            raise UserError(
+                f"{file} lies beside {file.stem}, so its rows would probably be trained twice. Move one of them away, "
+                "or pick the files with data.source_dataset_params: {data_files: PATTERN}."
+            )
+
+
+def _matches(root: Path, pattern: object) -> set[Path]:
+    found: set[Path] = set()
+    for each in pattern if isinstance(pattern, list) else [pattern]:
+        if not isinstance(each, str) or not each or Path(each).is_absolute() or ".." in Path(each).parts:
+            raise bad_parameter(
+                "data_files",
+                pattern,
+                "a pattern within data.source_data_dir, such as '**/*.py', or a list of them. "
+                "Test files go in data.validation_data_dir",
+            )
+        try:
+            matches = set(root.glob(each))
+        except ValueError as error:
+            raise bad_parameter("data_files", pattern, f"a valid pattern ({error})") from error
+        if isinstance(pattern, list) and not any(match.is_file() for match in matches):
+            log.warning(f"No file in {root} matches {each!r} of data.source_dataset_params.data_files.")
+        found |= matches
+    return found

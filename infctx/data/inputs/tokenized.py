@@ -1,0 +1,84 @@
+"""Rows that hold token ids instead of text, checked and brought to one form."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from infctx.data import readers
+from infctx.data.readers import Row, column_key, too_long
+
+log = logging.getLogger(__name__)
+
+TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
+_NOT_TRAINED = -100  # In `labels`, by the convention of the transformers library.
+
+
+def with_token_arrays(rows: Iterable[Row], known: frozenset[str]) -> Iterator[Row]:
+    """A row with text as well keeps its text, since nothing says which tokenizer made its ids."""
+    columns: tuple[str, ...] = ()
+    names: dict[str, str] = {}
+    announced = False
+    for row in rows:
+        if tuple(row.cells) != columns:
+            columns = tuple(row.cells)
+            names = {column_key(name): name for name in columns}
+        if "input_ids" not in names:
+            yield row
+            continue
+        others = {name: cell for name, cell in row.cells.items() if column_key(name) not in TOKEN_COLUMNS}
+        texts = [name for name, cell in others.items() if column_key(name) in known and cell]
+        has_ids = row.cells[names["input_ids"]] is not None
+        if texts and has_ids and not announced:
+            log.warning(f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text.")
+            announced = True
+        if texts or (not has_ids and not known.isdisjoint(names)):
+            yield replace(row, cells=others)
+        else:
+            yield replace(row, cells=_token_cells(row, {key: row.cells[name] for key, name in names.items()}))
+
+
+def _token_cells(row: Row, cells: dict[str, Any]) -> dict[str, np.ndarray]:
+    if cells["input_ids"] is None:
+        return {"input_ids": np.empty(0, np.int32)}
+    ids = _integers(row, "input_ids", cells["input_ids"])
+    if len(ids) > readers.MAX_ROW_SIZE:
+        raise row.error(f"{too_long('tokens')} Divide it.")
+    if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < 2**31:
+        raise row.error(f"{ids.min() if ids.min() < 0 else ids.max()} is not a token id. Tokenize the data again.")
+    mask = None
+    if cells.get("attention_mask") is not None:
+        mask = _one_per_token(row, "attention_mask", cells["attention_mask"], len(ids))
+        if len(wrong := mask[(mask != 0) & (mask != 1)]):
+            raise row.error(f"'attention_mask' holds {wrong[0]}. It must be 1 for a trained token and 0 for any other.")
+    if isinstance(cells.get("labels"), list | np.ndarray):
+        labels = _one_per_token(row, "labels", cells["labels"], len(ids))
+        trained = labels != _NOT_TRAINED
+        if (labels[trained] != ids[trained]).any():
+            raise row.error(
+                f"each of 'labels' must be the id at the same place in 'input_ids', or {_NOT_TRAINED} for a token "
+                "that is not trained. Mend or remove that column."
+            )
+        mask = (trained if mask is None else trained & (mask == 1)).astype(np.int8)
+    return {"input_ids": ids} if mask is None else {"input_ids": ids, "attention_mask": mask}
+
+
+def _one_per_token(row: Row, column: str, cell: Any, tokens: int) -> np.ndarray:
+    values = _integers(row, column, cell)
+    if len(values) != tokens:
+        raise row.error(f"{column!r} has {len(values):,} entries for {tokens:,} tokens. It needs one for each.")
+    return values
+
+
+def _integers(row: Row, column: str, cell: Any) -> np.ndarray:
+    if isinstance(cell, np.ndarray):
+        return cell
+    problem = f"{column!r} must be a list of whole numbers, but is "
+    if not isinstance(cell, list):
+        raise row.error(f"{problem}{cell!r:.60}.")
+    try:
+        return np.fromiter(map(int, cell), np.int64, len(cell))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise row.error(f"{problem}{cell!r:.60} ({error}).") from error
