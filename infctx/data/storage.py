@@ -4,7 +4,7 @@ The files are written and mapped directly, so that rows stream to disk and a run
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def open_split(folder: Path) -> Split:
     return Split(pa.concat_tables(tables or [pa.table({})]), f"the {folder.name} split of {folder.parent}")
 
 
-def write_dataset(folder: Path, splits: dict[str, Iterable[FlatRows]], fingerprint: str, with_starts: bool) -> None:
+def write_dataset(folder: Path, splits: Mapping[str, Iterable[FlatRows]], fingerprint: str, with_starts: bool) -> None:
     for name, blocks in splits.items():
         _write_split(folder / name, blocks, fingerprint, with_starts)
     _write_json(folder / _INDEX_FILE, {"splits": list(splits)})

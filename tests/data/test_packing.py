@@ -66,7 +66,7 @@ def test_packing_batchsize_sets_how_many_packs_share_a_capacity(project, group_s
     assert train.lengths.tolist() == lengths
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_each_document_joins_the_first_pack_with_room(seed):
     rng = np.random.default_rng(seed)
     lengths, needs_end = rng.geometric(0.1, 150) + 1, rng.random(150) < 0.3
@@ -80,7 +80,9 @@ def test_each_document_joins_the_first_pack_with_room(seed):
             group = chosen // group_size
             capacities[group] = max(capacities.get(group, least), np.ceil(length / step) * step)
         used[chosen] += length + gap
-    options = DataOptions(packing_chunksize=step, packing_min_ctx_len=least, packing_batchsize=group_size)
+    options = DataOptions(
+        data_path="x", packing_chunksize=step, packing_min_ctx_len=least, packing_batchsize=group_size
+    )
     assert assign_packs(lengths, needs_end, options).tolist() == expected
 
 

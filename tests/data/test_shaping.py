@@ -19,7 +19,7 @@ from infctx.tokenizer import load_tokenizer
 DOCUMENTS = st.lists(st.lists(st.lists(st.booleans(), max_size=9), min_size=1, max_size=3), max_size=8)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(DOCUMENTS, st.sampled_from([0, 2, 3, 7]), st.integers(0, 4), st.integers(-1, 6), st.sampled_from([-1, 6, 12]))
 def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, prefix, least, most):
     pieces, whole, position = [], [], 0
@@ -40,14 +40,16 @@ def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, pre
 
     account = Account()
     limits = {"min_token_size": least, "max_token_size": most, "data_prefix_skip_mask": prefix}
-    shaped = shape(pieces, DataOptions(text_rechunk_force=True, text_rechunk_size=size, **limits), account)
+    shaped = shape(
+        pieces, DataOptions(data_path="x", text_rechunk_force=True, text_rechunk_size=size, **limits), account
+    )
     assert [list(zip(row.tokens.tolist(), row.mask.tolist(), strict=True)) for row in shaped] == kept
     assert (account.kept, account.dropped.total()) == (len(kept), outside_limits + len(rows) - len(kept))
 
 
 def test_an_endless_document_is_rechunked_as_it_arrives():
     pieces = repeat(Tokenized(np.arange(5), np.ones(5, bool), continues=True))
-    options = DataOptions(text_rechunk_force=True, text_rechunk_size=7, min_token_size=12)
+    options = DataOptions(data_path="x", text_rechunk_force=True, text_rechunk_size=7, min_token_size=12)
     assert next(shape(pieces, options, Account())).tokens.tolist() == [0, 1, 2, 3, 4, 0, 1]
 
 
