@@ -37,8 +37,8 @@ class FlatRows(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence["Tokenized"]) -> "FlatRows":
-        tokens = np.concatenate([row.tokens for row in rows], dtype=np.int32)
-        flags = np.concatenate([row.mask for row in rows], dtype=np.int8)
+        tokens = np.concatenate([row.tokens for row in rows]).astype(np.int32, copy=False)
+        flags = np.concatenate([row.mask for row in rows]).astype(np.int8)
         lengths = np.array([len(row.tokens) for row in rows], np.int64)
         ends = np.cumsum(lengths)
         starts = [ends[i] - lengths[i] + start for i, row in enumerate(rows) if row.starts for start in row.starts]
