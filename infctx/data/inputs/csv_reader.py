@@ -32,6 +32,8 @@ class CsvSettings:
     """Whether quotes enclose cells or are plain text. With None they enclose, unless that is in doubt."""
     column_names: tuple[str, ...] | None = None
     """For a file that has no header."""
+    skip_spaces: bool | None = None
+    """Whether spaces after a separator are layout. With None they are text, with a warning if that is in doubt."""
     prefer_tabs: bool = False
 
 
@@ -45,13 +47,14 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
     rest = lines(file)
     head = _head(rest)
     delimiter, skipped = _layout(file, head, settings)
-    records = _records(file, chain(head[skipped:], rest), skipped + 1, delimiter, settings.quoted is not False)
+    records = _records(file, chain(head[skipped:], rest), skipped + 1, delimiter, settings)
     line, _, header = (1, 1, list(settings.column_names)) if settings.column_names else next(records, (1, 1, []))
     if twice := repeated(name for name in header if name.strip()):
         raise line_error(file, line, f"the column {twice!r} appears twice. Rename or remove one.")
     # An unnamed first column is a row number. An unnamed later one may be the rest of a cell that lacks its quotes.
     unnamed = [index for index, name in enumerate(header) if index and not name.strip()]
     width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
+    is_spaced = settings.skip_spaces is None and _is_spaced(header)
     name, copies = str(file), 0
     for line, height, cells in records:
         if len(cells) != len(header) and (len(cells) < width or "".join(cells[len(header) :]).strip()):
@@ -67,6 +70,12 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
         if width > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]:
             copies += 1
             continue
+        if is_spaced and _is_spaced(cells):
+            log.warning(
+                f"{file}, line {line}: the space after each separator is kept as part of the cell. "
+                f"To drop it, set {_SETTING}: {{skipinitialspace: true}}."
+            )
+            is_spaced = False
         if unnamed and any(cells[index].strip() for index in unnamed if index < len(cells)):
             log.warning(f"{file}, line {line}: a column with no name holds text. Such columns are not read.")
             unnamed = []
@@ -133,12 +142,16 @@ def _filled_cells(line: str, delimiter: str) -> int:
     return sum(bool(cell.strip()) for cell in _split(line, delimiter))
 
 
+def _is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+
 def _is_blank(line: str) -> bool:
     return not line.strip(f'{_SEPARATORS}" \n')
 
 
 def _records(
-    file: File, text: Iterator[str], first: int, delimiter: str, quoted: bool
+    file: File, text: Iterator[str], first: int, delimiter: str, settings: CsvSettings
 ) -> Iterator[tuple[int, int, list[str]]]:
     """The first line, the number of lines and the cells of each record that is not blank."""
     csv.field_size_limit(2**31 - 1)  # The default, 128 KiB, is less than one long document.
@@ -155,8 +168,13 @@ def _records(
                 raise line_error(file, line, f"{too_long()} Look for a quote that is not closed, or divide the row.")
             yield piece
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(measured(), delimiter=delimiter, strict=True, quoting=quoting)
+    reader = csv.reader(
+        measured(),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=bool(settings.skip_spaces),
+        quoting=csv.QUOTE_NONE if settings.quoted is False else csv.QUOTE_MINIMAL,
+    )
     try:
         for cells in reader:
             following = first + reader.line_num

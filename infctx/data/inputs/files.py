@@ -53,7 +53,7 @@ class File:
 
     @classmethod
     def at(cls, path: Path, encoding: str | None = None) -> "File":
-        return cls(str(path), partial(open, path, "rb"), encoding=encoding)
+        return cls(str(path), partial(_open_binary, path), encoding=encoding)
 
     def __str__(self) -> str:
         return f"{self.name}/{self.member}" if self.member else self.name
@@ -112,6 +112,10 @@ class File:
             raise UserError(
                 f"{self} cannot be read: {error}\nIf it is damaged or incomplete, copy or download it again."
             ) from error
+
+
+def _open_binary(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def extension(name: str | Path) -> str:

@@ -1,5 +1,6 @@
 """From a kind of file and `source_dataset_params` to the reader for it."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ from infctx.data.inputs.text_reader import read_lines, read_paragraphs, read_who
 from infctx.data.readers import Row
 from infctx.errors import UserError, did_you_mean
 
+log = logging.getLogger(__name__)
+
 Reader = Callable[[File], Iterator[Row]]
 
-_TABLE = ("data_files", "encoding", "delimiter", "sep", "quoting", "column_names")
+_TABLE = ("data_files", "encoding", "delimiter", "sep", "quoting", "column_names", "skipinitialspace")
 PARAMETERS = {
     "text": ("data_files", "encoding", "sample_by"),
     "json": ("data_files", "encoding", "field"),
@@ -58,7 +61,12 @@ def reader_for(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> 
 def read_files(files: Iterable[File], kind: str, read: Reader) -> Iterator[Row]:
     for file in files:
         for member in file.members(kind):
-            yield from read(member)
+            rows = read(member)
+            if (first := next(rows, None)) is None:
+                log.warning(f"{member} holds no rows.")
+            else:
+                yield first
+                yield from rows
 
 
 def bad_parameter(key: str, value: object, expected: str) -> UserError:
@@ -76,10 +84,14 @@ def _csv_settings(kind: str, parameters: dict[str, Any], known: frozenset[str]) 
     names = parameters.get("column_names")
     if names is not None and not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
         raise bad_parameter("column_names", names, "a list of names, such as [prompt, completion]")
+    skip_spaces = parameters.get("skipinitialspace")
+    if not isinstance(skip_spaces, bool | None):
+        raise bad_parameter("skipinitialspace", skip_spaces, "true or false")
     return CsvSettings(
         known=known,
         delimiter=delimiter,
         quoted=None if quoting is None else _QUOTING[str(quoting).lower()],
         column_names=tuple(names) if names else None,
+        skip_spaces=skip_spaces,
         prefer_tabs=kind == "tsv",
     )

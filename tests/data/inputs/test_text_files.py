@@ -111,6 +111,18 @@ def test_text_in_an_unnamed_column_is_announced(read, caplog):
     assert "line 3: a column with no name holds text" in caplog.text
 
 
+def test_a_space_after_each_separator_is_kept_unless_told(read, caplog):
+    assert read("csv", 'a, b\n1, "2, 3"\n', skipinitialspace=True) == [{"a": "1", "b": "2, 3"}]
+    assert not caplog.text
+    assert read("csv", "a, b\n1, 2\n") == [{"a": "1", " b": " 2"}]
+    assert "line 2: the space after each separator is kept" in caplog.text
+
+
+def test_a_file_without_rows_is_announced(read, caplog):
+    assert read("csv", "text\n", "export.csv") == []
+    assert "export.csv holds no rows" in caplog.text
+
+
 def test_parameters(read):
     stray_quotes = 'a\tb\n"1\t2\n3"\t4\n'
     assert read("tsv", stray_quotes, quoting="none") == [{"a": '"1', "b": "2"}, {"a": '3"', "b": "4"}]
