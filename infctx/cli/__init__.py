@@ -12,7 +12,8 @@ from infctx.errors import UserError, did_you_mean
 _COMMANDS = {
     "demo": ("demo", "train a small model from nothing in a few minutes, on any CPU"),
     "init": ("models", "write a new, untrained model"),
-    "prepare": ("training", "tokenize a config's data ahead of the run"),
+    "preview": ("data", "show a few rows as the model will see them, and what of them is trained"),
+    "prepare": ("data", "tokenize a config's data ahead of the run"),
     "fit": ("training", "train: infctx fit -c CONFIG [--model.ctx_len=4096 ...]"),
     "validate": ("training", "measure the loss on a config's test rows"),
     "export": ("models", "turn a checkpoint into a .pth file"),

@@ -1,6 +1,6 @@
 """The scripts of RWKV-infctx-trainer whose arguments differ from the `infctx` command that does their work."""
 
-from infctx.cli import models, training
+from infctx.cli import data, models
 from infctx.cli.parser import ShortErrors
 
 _DRAGON_PROMPT = "\nThe survey team reached the hidden valley at dawn and found, to their amazement, a herd of dragons."
@@ -13,7 +13,7 @@ def init_model(arguments: list[str]) -> None:
 def preload_datapath(arguments: list[str]) -> None:
     has_bare_path = bool(arguments) and not arguments[0].startswith("-")
     # The script always builds: configs set skip_datapath_setup to keep `fit` from doing so.
-    training.prepare([*["-c"] * has_bare_path, *arguments, "--data.skip_datapath_setup=false"])
+    data.prepare([*["-c"] * has_bare_path, *arguments, "--data.skip_datapath_setup=false"])
 
 
 def dragon_test(arguments: list[str]) -> None:

@@ -155,6 +155,18 @@ class InfctxCLI(LightningCLI):
     def _load_data(self) -> None:
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
         self.datamodule.load(self.model.model.spec.vocab_size)
+        self._start_loggers()
+
+    def _start_loggers(self) -> None:
+        """wandb records the command line as it starts, so it must not see one that holds credentials."""
+        arguments = sys.argv
+        if any(key in argument for argument in arguments for key in ("storage_options", "source_dataset_params")):
+            sys.argv = arguments[:1]
+            try:
+                for logger in self.trainer.loggers:
+                    getattr(logger, "experiment", None)
+            finally:
+                sys.argv = arguments
 
     def _checkpoint(self, ckpt_path: str | None) -> str | None:
         """The file to go on from. One that auto-resume finds is later than a `ckpt_path` that the run began with."""

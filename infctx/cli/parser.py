@@ -49,6 +49,8 @@ def shorten(message: str, known_names: Iterable[str] = ()) -> str:
     if unknown := _UNKNOWN_NAME.search(message):
         suggestion = did_you_mean(unknown[1].lstrip("-"), known_names) or " See --help."
         return f"{unknown[1]} is not a key or argument here.{suggestion}"
+    if key and key.endswith(("storage_options", "source_dataset_params")):  # The value may hold credentials.
+        return f"{key} must be a mapping of names to values."
     lines = [line.strip(" -") for line in re.sub(r"<class '([^']+)'>", r"\1", message).splitlines()]
     if key is None and "Union subtypes" not in message:
         return message

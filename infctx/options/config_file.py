@@ -98,6 +98,22 @@ def _without_secrets(value: Any) -> Any:
     return [_without_secrets(item) for item in value] if isinstance(value, list) else value
 
 
+def data_options(keys: dict[str, Any]) -> DataOptions:
+    """Options from keys that do not come through the command line's parser, such as a datapack entry's."""
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    for key, value in keys.items():
+        check_key("data", str(key), value)
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(DataOptions, "data")
+    try:
+        return DataOptions(**parser.parse_object({"data": keys}).data.as_dict())
+    except ArgumentError as error:
+        key = match[1] if (match := re.search(r'"data\.(\w+)"', str(error))) else "?"
+        value = "" if "options" in key or "params" in key else f" is {keys.get(key)!r}, which"  # It may be a secret.
+        raise UserError(f"{key}{value} has the wrong type. `infctx prepare --help` gives the right one.") from None
+
+
 def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] = read_config) -> list[str]:
     """The command line for jsonargparse: each config file's checked content, and then the flags, so that those win."""
     configs, flags = [], []

@@ -34,7 +34,9 @@ class StorageOptions:
                 "data.data_path is not set. Name the folder for the tokenized data set, such as `data_path: datapath`."
             )
         if "@" in str(self.data_path).partition("://")[2].partition("/")[0]:
-            raise UserError("data.data_path holds a login. Move it to data.data_path_storage_options, which is kept secret.")
+            raise UserError(
+                "data.data_path holds a login. Move it to data.data_path_storage_options, which is kept secret."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

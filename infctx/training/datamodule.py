@@ -1,16 +1,18 @@
-"""The LightningDataModule: the prepared data, handed out one optimizer step at a time."""
+"""The LightningDataModule: prepared or streamed data, handed out one optimizer step at a time."""
 
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import LightningDataModule
 
-from infctx.data.prepare import PreparedData, prepare
+from infctx.data.loading import load_data
+from infctx.data.prepare import PreparedData
 from infctx.data.sampler import epoch_steps
-from infctx.data.split import Sample, Split
+from infctx.data.split import Sample
+from infctx.data.streaming import StreamedData
+from infctx.errors import UserError
 from infctx.options.data import DataOptions
 
 
@@ -22,11 +24,10 @@ class StepBatch:
 
 
 class _StepLoader:
-    """Reads straight from the mapped data set, which takes a negligible part of a step, so there are no workers."""
+    """Reading takes a negligible part of a step, so there are no workers."""
 
-    def __init__(self, split: Split, samples_per_step: int, steps: Callable[[], Iterator[np.ndarray]]) -> None:
-        self._split = split
-        self._length = math.ceil(len(split) / samples_per_step)
+    def __init__(self, rows: int, samples_per_step: int, steps: Callable[[], Iterator[list[Sample]]]) -> None:
+        self._length = math.ceil(rows / samples_per_step)
         self._steps = steps
 
     def __len__(self) -> int:
@@ -34,8 +35,7 @@ class _StepLoader:
 
     def __iter__(self) -> Iterator[StepBatch]:
         # A generator: Lightning makes the iterator early, and `steps` must not look at the step count until it is used.
-        for rows in self._steps():
-            yield StepBatch([self._split[row] for row in rows])
+        yield from map(StepBatch, self._steps())
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing: the position follows from the step count. Having this tells Lightning that resuming is safe."""
@@ -49,34 +49,51 @@ class RWKVDataModule(LightningDataModule):
     """The data to train on."""
 
     trainer: Any
-    data: PreparedData
+    data: PreparedData | StreamedData
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = DataOptions(**options)
+        self._stream: Iterator[Sample] | None = None
 
     def load(self, vocab_size: int) -> None:
         """Build the data if needed and check it against the model's vocabulary."""
         if not hasattr(self, "data"):
-            self.data = prepare(self.options, vocab_size)
+            self.data = (StreamedData if self.options.streaming else load_data)(self.options, vocab_size)
 
     def setup(self, stage: str) -> None:
+        if stage == "fit" and self.options.streaming and self.trainer.max_steps < 1:
+            raise UserError("data.streaming needs trainer.max_steps, since a stream's length is unknown. Set it.")
         self.load(self.trainer.lightning_module.model.spec.vocab_size)
 
-    def train_dataloader(self) -> _StepLoader:
-        return _StepLoader(self.data.train, self.trainer.samples_per_step, self._rest_of_epoch)
-
-    def val_dataloader(self) -> _StepLoader:
-        rows, size = len(self.data.test), self.trainer.samples_per_step
-        return _StepLoader(self.data.test, size, lambda: epoch_steps(rows, size))
+    @property
+    def rows_per_epoch(self) -> int:
+        """For a stream, the whole run counts as one epoch."""
+        if isinstance(self.data, StreamedData):
+            return self.trainer.max_steps * self.trainer.samples_per_step
+        return len(self.data.train)
 
     @property
     def shuffles(self) -> bool:
-        return self.options.dataloader_shuffle_training and not self.trainer.overfit_batches
+        wanted = self.options.dataloader_shuffle_training
+        return wanted and not self.data.is_sorted and not self.trainer.overfit_batches
 
-    def _rest_of_epoch(self) -> Iterator[np.ndarray]:
-        trainer, rows = self.trainer, len(self.data.train)
-        length = trainer.steps_per_epoch(rows)
-        epoch, position = divmod(trainer.global_step, length)
-        seed = trainer.lightning_module.record.seed if self.shuffles else None
-        return islice(epoch_steps(rows, trainer.samples_per_step, epoch, seed), position, length)
+    def train_dataloader(self) -> _StepLoader:
+        return _StepLoader(self.rows_per_epoch, self.trainer.samples_per_step, self._rest_of_epoch)
+
+    def val_dataloader(self) -> _StepLoader:
+        test, size = self.data.test, self.trainer.samples_per_step
+        return _StepLoader(
+            len(test), size, lambda: ([test[row] for row in rows] for rows in epoch_steps(len(test), size))
+        )
+
+    def _rest_of_epoch(self) -> Iterator[list[Sample]]:
+        data, size, record = self.data, self.trainer.samples_per_step, self.trainer.lightning_module.record
+        length = self.trainer.steps_per_epoch(self.rows_per_epoch)
+        epoch, position = divmod(self.trainer.global_step, length)
+        seed = record.seed if self.shuffles else None
+        if isinstance(data, StreamedData):
+            stream = self._stream = self._stream or data.samples(seed, skip=record.samples)
+            return (list(islice(stream, size)) for _ in range(position, length))
+        steps = islice(epoch_steps(len(data.train), size, epoch, seed), position, length)
+        return ([data.train[row] for row in rows] for rows in steps)

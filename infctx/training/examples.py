@@ -1,5 +1,6 @@
 """What a step learns from each sample: which predictions count, and how much."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,17 @@ class Example:
         return len(self.inputs)
 
 
+def documents(samples: Iterable[Sample]) -> list[Sample]:
+    """A packed row falls into its documents again, each of which starts from an empty state."""
+    return [
+        Sample(sample.row, tokens, mask)
+        for sample in samples
+        for tokens, mask in zip(
+            np.split(sample.tokens, sample.starts), np.split(sample.mask, sample.starts), strict=True
+        )
+    ]
+
+
 def training_windows(lengths: np.ndarray, options: ModelOptions) -> tuple[np.ndarray, np.ndarray]:
     """For samples of these lengths: how many tokens the cutoffs keep, and how many of those only build the state."""
     kept, lead_in = lengths.copy(), np.zeros_like(lengths)
@@ -45,8 +57,10 @@ def training_example(sample: Sample, options: ModelOptions, seed: int, step: int
     (kept,), (lead_in,) = training_windows(np.array([len(sample.tokens)]), options)
     example = _example(sample.tokens[:kept], sample.mask[:kept], int(lead_in), options.position_loss_bias)
     if example is not None and options.token_dropout_rate > 0:
-        # Drawn for the row rather than the segment, so that the layout has no say in it.
-        draws = np.random.default_rng([seed, step, sample.row]).random(len(example.weights))
+        # Drawn for the document rather than the segment, so that the layout has no say in it.
+        draws = np.random.default_rng([seed, step, sample.row, *sample.tokens[:8], len(sample.tokens)]).random(
+            len(example.weights)
+        )
         example.weights[draws < options.token_dropout_rate] = 0
     return example
 

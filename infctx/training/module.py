@@ -14,7 +14,7 @@ from infctx.errors import UserError
 from infctx.options.model import ModelOptions
 from infctx.training import metrics
 from infctx.training.datamodule import StepBatch
-from infctx.training.examples import Example, training_example, validation_example
+from infctx.training.examples import Example, documents, training_example, validation_example
 from infctx.training.optimizer import configure_step, make_optimizer, make_schedule
 from infctx.training.report import describe_run
 from infctx.training.resume import RunRecord, align_loops, check_same_model
@@ -65,15 +65,18 @@ class RWKVModule(LightningModule):
                 "With model.bptt_learning false, bptt_learning_range and bptt_truncated_learning have no effect."
             )
         if stage == "validate" and len(data.test) == 0:
-            raise UserError("The data set has no test rows to validate on. Save it with a 'test' split.")
+            raise UserError("The data set has no test rows to validate on. Give it a test split.")
         if stage == "validate" and not trainer.limit_val_batches:
             raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
+        rows, streams = trainer.datamodule.rows_per_epoch, trainer.datamodule.options.streaming
         seed = trainer.strategy.broadcast(torch.initial_seed())
-        self.record = RunRecord(seed, trainer.samples_per_step, len(data.train), data.fingerprint, *self._base)
+        self.record = RunRecord(
+            seed, trainer.samples_per_step, None if streams else rows, data.fingerprint, *self._base
+        )
         if stage == "fit":
-            trainer.check_run_length(len(data.train))
-            self.total_steps: int | None = trainer.total_steps(len(data.train))
-            self.schedule = make_schedule(options, trainer.steps_per_epoch(len(data.train)), self.total_steps)
+            trainer.check_run_length(rows)
+            self.total_steps: int | None = trainer.total_steps(rows)
+            self.schedule = make_schedule(options, trainer.steps_per_epoch(rows), self.total_steps)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under loss scaling a fused optimizer unscales the gradient itself, which is too late for clipping.
@@ -87,7 +90,7 @@ class RWKVModule(LightningModule):
     def training_step(self, batch: StepBatch, batch_idx: int) -> None:
         step, options = self.global_step, self.options
         self.meter.start_step()
-        examples = [training_example(sample, options, self.record.seed, step) for sample in batch.samples]
+        examples = [training_example(sample, options, self.record.seed, step) for sample in documents(batch.samples)]
         self._count_rows_without_target(examples.count(None))
         plan = self._plan([example for example in examples if example is not None], options)
         sweep = Sweep(
@@ -140,7 +143,7 @@ class RWKVModule(LightningModule):
         self._validation = metrics.ValidationTotals()
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
-        examples = [validation_example(sample, self.options) for sample in batch.samples]
+        examples = [validation_example(sample, self.options) for sample in documents(batch.samples)]
         # Without gradients there is never a reason to hold more than one segment.
         plan = self._plan([example for example in examples if example], ModelOptions(ctx_len=self.options.ctx_len))
         self._validation.add(self._sum_over_ranks(Sweep(self.model).evaluate(plan.segments)), plan.total)
@@ -155,7 +158,7 @@ class RWKVModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_same_model(checkpoint, self, self.trainer.ckpt_path)
         if self.trainer.state.fn == "fit":
-            steps_per_epoch = self.trainer.steps_per_epoch(self.record.train_rows)
+            steps_per_epoch = self.trainer.steps_per_epoch(self.trainer.datamodule.rows_per_epoch)
             align_loops(checkpoint, steps_per_epoch, self.trainer.ckpt_path)
             # It decides which device the optimizer's step counts are loaded to, and the precision may have changed.
             for group in checkpoint["optimizer_states"][0]["param_groups"]:

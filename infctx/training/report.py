@@ -3,6 +3,7 @@
 from typing import Any
 
 from infctx.data.split import Split
+from infctx.options.data import DataOptions
 from infctx.options.model import ModelOptions
 from infctx.training.examples import training_windows
 
@@ -20,24 +21,33 @@ def describe_run(module: Any) -> str:
         "Model": f"{module.model.spec}, {parameters:,} parameters",
         "Weights": trainer.ckpt_path or options.load_model,
         "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, WKV backend {module.backend}",
-        "Data": f"{datamodule.options.data_path}{tokenizer}",
+        "Data": f"{_describe_origin(datamodule.options)}{tokenizer}",
         "Test rows": _describe_split(datamodule.data.test),
     }
     if trainer.state.fn == "fit":
-        train, keeper = datamodule.data.train, trainer.checkpoint_keeper
-        order = "shuffled each epoch" if datamodule.shuffles else "in saved order"
+        train, keeper = getattr(datamodule.data, "train", None), trainer.checkpoint_keeper
+        if train is None:
+            rows = f"streamed, {'shuffled as they come' if datamodule.shuffles else 'in order'}"
+        else:
+            rows = f"{_describe_split(train)}, {'shuffled each epoch' if datamodule.shuffles else 'in saved order'}"
         lines |= {
-            "Train rows": f"{_describe_split(train)}, {order}",
+            "Train rows": rows,
             "Batch": _describe_batch(trainer),
             "Segments": f"{trainer.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
-            "Shortcuts": _describe_shortcuts(train, options),
-            "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(len(train))),
+            "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
+            "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(datamodule.rows_per_epoch)),
             "Rate": module.schedule,
             "Seed": f"{module.record.seed}{' (from the checkpoint)' if trainer.ckpt_path else ''}",
             "Checkpoints": keeper.folder if keeper else "none will be saved",
         }
     lines["Logs"] = ", ".join(logger.log_dir or type(logger).__name__ for logger in trainer.loggers)
     return "\n".join(f"{label + ':':<13}{text}" for label, text in lines.items() if text)
+
+
+def _describe_origin(options: DataOptions) -> str:
+    if options.streaming:
+        return f"{options.source} {options.source_data_dir or ''}".strip()
+    return str(options.datapack_config_path or options.data_path)
 
 
 def _describe_split(split: Split) -> str:

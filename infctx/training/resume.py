@@ -19,7 +19,8 @@ class RunRecord:
 
     seed: int
     samples_per_step: int
-    train_rows: int
+    train_rows: int | None
+    """None for a stream, whose position is `samples`."""
     data_fingerprint: str | None
     base_model: str
     base_fingerprint: str
@@ -45,7 +46,9 @@ class RunRecord:
                 f"{' '.join(changes)} The run now has {total_steps:,} steps, and the checkpoint is at step {step:,}.\n"
                 "Undo the change, lengthen the run, or start a new one with the checkpoint as model.load_model."
             )
-        if changes:
+        if changes and self.train_rows is None:
+            log.warning(f"{' '.join(changes)} The stream goes on after its first {saved['samples']:,} samples.")
+        elif changes:
             epoch, position = divmod(step, steps_per_epoch)
             log.warning(
                 f"{' '.join(changes)} Step {step + 1:,} now starts {position * self.samples_per_step:,} rows into "

@@ -4,8 +4,8 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from infctx.cache import cache_folder
 from infctx.cli import main
-from infctx.ops.build import cache_folder
 from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
 

@@ -29,7 +29,7 @@ from tests.models import random_sample
         ("--model.ctx_len_warmup_steps=[1]", "ctx_len_warmup_steps.*one entry for each"),
         ("--model.wkv_backend=cp", "Did you mean 'cpp'"),
         ("--data.multi_column_masking=[true]", "multi_column_train_mask"),
-        ("--data.packing_enable=true", "packing_enable is not supported yet"),
+        ("--data.data_path=s3://me:secret@bucket/set", "holds a login"),
         ("--trainer.max_epoch=2", "Did you mean 'trainer.max_epochs'"),
         ("--trainer.max_epochs=all", "trainer.max_epochs: Expected int or null. Got value: all"),
         ("--trainer.accumulate_grad_batches=2", r"target_batch_size \(4\) and .*accumulate_grad_batches \(2\)"),

@@ -76,16 +76,23 @@ def wandb_records(log):
 
 
 @pytest.mark.slow
-def test_the_trainer_and_model_sections_of_real_configs_parse(project, assets, capsys):
-    configs = [yaml.safe_load(path.read_text()) for path in sorted((assets / "configs").glob("*.yaml"))]
-    configs = [config for config in configs if "model" in config]
-    assert len(configs) > 25
-    for config in configs:
-        Path("old.yml").write_text(yaml.safe_dump({**config, "data": None}))
+def test_real_configs_parse(project, assets, capsys):
+    paths = sorted((assets / "configs").glob("*.yaml"))
+    assert len(paths) == 31
+    for path in paths:
+        config = yaml.safe_load(path.read_text())
         with pytest.raises(SystemExit) as stop:
-            main(["fit", "-c", "old.yml", "--print_config"])
-        assert stop.value.code == 0
-        assert yaml.safe_load(capsys.readouterr().out)["model"]["lr_init"] == float(config["model"]["lr_init"])
+            main(["prepare" if "datapack" in config else "fit", "-c", str(path), "--print_config"])
+        output = capsys.readouterr()
+        if "multi_column_masking" in config.get("data", {}):
+            assert (stop.value.code, "multi_column_train_mask" in output.err) == (2, True)
+            continue
+        assert stop.value.code == 0, f"{path.name}: {output.err}"
+        printed = yaml.safe_load(output.out)
+        if "datapack" in config:
+            assert len(printed["dataset"]) == len(config["dataset"])
+        else:
+            assert printed["model"]["lr_init"] == float(config["model"]["lr_init"])
 
 
 def test_text_in_a_config_stays_text(project, capsys):

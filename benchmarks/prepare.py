@@ -1,0 +1,102 @@
+"""How `prepare` scales with the corpus, and how near it comes to the bare tokenizer.
+
+python benchmarks/prepare.py [--tokenizer world] [--megabytes 20 200]
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from infctx.data.prepare import prepare
+from infctx.options.data import DataOptions
+from infctx.tokenizer import load_tokenizer
+
+DOCUMENT_BYTES = 100_000
+BATCH = 40
+
+
+def documents(megabytes: float) -> Iterator[str]:
+    """English from the Python reference, its paragraphs drawn at random."""
+    paragraphs, rng = "\n\n".join(topics.values()).split("\n\n"), random.Random(0)
+    for _ in range(int(megabytes * 1e6 / DOCUMENT_BYTES)):
+        yield "\n\n".join(rng.choices(paragraphs, k=DOCUMENT_BYTES // 50))[:DOCUMENT_BYTES]
+
+
+def write_corpus(folder: Path, megabytes: float, one_file: bool) -> None:
+    folder.mkdir()
+    for number, text in enumerate(documents(megabytes)):
+        with (folder / f"{0 if one_file else number:05}.txt").open("a", encoding="utf-8") as file:
+            file.write(text)
+
+
+def bare_seconds(name: str, megabytes: float) -> float:
+    """The tokenizer's library alone, on texts that are already in memory, in batches that use every core."""
+    texts = list(documents(megabytes))
+    if name == "world":
+        from pyrwkv_tokenizer import RWKVTokenizer
+
+        encode = RWKVTokenizer().encode_batch
+    else:
+        encode = load_tokenizer(name).encode_batch
+    start = time.perf_counter()
+    for first in range(0, len(texts), BATCH):
+        encode(texts[first : first + BATCH])
+    return time.perf_counter() - start
+
+
+def timed_prepare(folder: str, name: str) -> None:
+    """Runs in a process of its own, and prints its seconds and its peak memory without mapped files (Linux only)."""
+    peak = 0
+
+    def watch() -> None:
+        nonlocal peak
+        while True:
+            peak = max(peak, int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]))
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    prepare(
+        DataOptions(data_path=f"{folder}/built", source="text", source_data_dir=f"{folder}/text", tokenizer=name), None
+    )
+    print(json.dumps([time.perf_counter() - start, peak * 1024 / 1e6]))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="world")
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[20, 200])
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args(arguments)
+    if args.child:
+        return timed_prepare(args.child, args.tokenizer)
+    print(
+        "| MB | Files | Seconds | Seconds per 100 MB | Share of the bare rate | Peak memory, MB |\n" + "|---" * 6 + "|"
+    )
+    for megabytes in args.megabytes:
+        for one_file in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                write_corpus(Path(folder, "text"), megabytes, one_file)
+                before = bare_seconds(args.tokenizer, megabytes)
+                command = [sys.executable, __file__, "--child", folder, "--tokenizer", args.tokenizer]
+                seconds, memory = json.loads(subprocess.check_output(command))
+                bare = (before + bare_seconds(args.tokenizer, megabytes)) / 2
+            cells = (
+                f"{megabytes:g}",
+                "one" if one_file else "many",
+                f"{seconds:.1f}",
+                f"{100 * seconds / megabytes:.1f}",
+            )
+            print(f"| {' | '.join(cells)} | {bare / seconds:.2f} | {memory:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

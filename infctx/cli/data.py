@@ -1,0 +1,125 @@
+"""The commands that work on a config's data alone: preview and prepare."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jsonargparse
+
+from infctx.cli.parser import ShortErrors
+from infctx.errors import UserError
+from infctx.options.config_file import data_options, dump_config, expand_configs, read_config
+from infctx.options.data import DataOptions
+
+log = logging.getLogger(__name__)
+
+
+class _Parser(ShortErrors, jsonargparse.ArgumentParser):
+    """Reads a training config, of which only `data` and `model.load_model` count, or a datapack file."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(prog=f"infctx {command}", description=description)
+        self.datapack: dict[str, Any] | None = None
+        self.add_argument("-c", "--config", action="config", help="A training config or a datapack file.")
+        self.add_argument("--model.load_model", type=str | None, help="Its vocabulary picks the default tokenizer.")
+
+    def read(self, arguments: list[str]) -> Any:
+        jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
+        jsonargparse.set_dumper("yaml", dump_config)
+        self.add_class_arguments(DataOptions, "data")
+        expanded = expand_configs(arguments, self._data_part)
+        if self.datapack is not None:
+            self._check_datapack(self.datapack, expanded)
+        return self.parse_args(expanded)
+
+    def _data_part(self, path: str) -> dict[str, Any]:
+        config = read_config(path)
+        if config.keys() & {"datapack", "dataset"}:
+            self.datapack = config
+        return {"data": config.get("data", {}), "model": {"load_model": config.get("model", {}).get("load_model")}}
+
+    def _check_datapack(self, config: dict[str, Any], flags: list[str]) -> None:
+        from infctx.data.datapack import read_datapack
+
+        if idle := [
+            flag.partition("=")[0] for flag in flags if flag.startswith("--data.") and "skip_datapath" not in flag
+        ]:
+            raise UserError(f"{idle[0]} cannot override a datapack. Set the key in the file, under default.")
+        if "--print_config" in flags:
+            read_datapack(config, data_options)
+            print(dump_config(config), end="")
+            sys.exit(0)
+
+
+def prepare(arguments: list[str]) -> None:
+    parser = _Parser("prepare", "Tokenize a config's data, if that is not done yet, and give an account of it.")
+    parsed = parser.read(arguments)
+    options = None if parser.datapack else DataOptions(**parsed.data.as_dict())
+    if options and options.streaming:
+        raise UserError("data.streaming is true, so there is nothing to prepare. `infctx preview` shows the rows.")
+
+    from infctx.data.account import describe
+    from infctx.data.loading import load_data, load_datapack
+
+    vocab_size = _vocabulary_size(parsed.model.load_model)
+    data = load_data(options, vocab_size) if options else load_datapack(parser.datapack or {}, vocab_size)
+    print(f"{describe(data)}\nReady: {len(data.train):,} rows to train on and {len(data.test):,} to test on.")
+
+
+def preview(arguments: list[str]) -> None:
+    parser = _Parser("preview", "Show the first rows as the model will see them. Nothing is built.")
+    parser.add_argument("--rows", type=int, default=3, help="How many rows to show, of each entry in a datapack.")
+    parser.add_argument("--tokens", type=int, default=300, help="How many tokens of each row to show; 0 shows all.")
+    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="Colours or brackets.")
+    parsed = parser.read(arguments)
+    if parsed.rows < 1:
+        raise UserError(f"--rows is {parsed.rows}; it must be at least 1.")
+    colour = parsed.color == "always" or (parsed.color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
+    vocab_size = _vocabulary_size(parsed.model.load_model)
+
+    from infctx.data.first_rows import first_rows
+    from infctx.data.preview import legend, render
+
+    _show(legend(colour))
+    for label, options in _parts(parser.datapack, parsed):
+        rows, tokenizer, account = first_rows(options, vocab_size, parsed.rows)
+        for number, row in enumerate(rows, 1):
+            size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
+            _show(f"\n--- {label}row {number}: {size} ({tokenizer.name} tokenizer)")
+            _show(render(row, tokenizer, colour, parsed.tokens))
+        if not rows:
+            raise UserError(f"No row is left to show: {account.summary()}. Change the setting named, or add data.")
+        if account.dropped:
+            log.warning(f"On the way to these rows: {account.summary()}.")
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # Under LC_ALL=C it may lack the text's characters.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _parts(datapack: dict[str, Any] | None, parsed: Any) -> Iterator[tuple[str, DataOptions]]:
+    from infctx.data.datapack import read_datapack
+
+    if datapack is None and parsed.data.datapack_config_path:
+        datapack = read_config(parsed.data.datapack_config_path)
+    if datapack is None:
+        yield "", DataOptions(**parsed.data.as_dict())
+    else:
+        yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack, data_options).entries)
+
+
+def _vocabulary_size(model: str | None) -> int | None:
+    """None without a model: the data may well be prepared before that is there."""
+    if model is None:
+        return None
+    if not Path(model).expanduser().exists():
+        log.warning(f"model.load_model {model!r} does not exist yet, so the data cannot be checked against it.")
+        return None
+
+    from infctx.weights.load import load_spec
+
+    return load_spec(model).vocab_size

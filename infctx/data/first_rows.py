@@ -1,0 +1,40 @@
+"""The first rows that a config would train on, found without building anything."""
+
+import logging
+from itertools import islice
+from pathlib import Path
+
+from infctx.data.account import Account
+from infctx.data.formats import check_columns
+from infctx.data.loading import load_data
+from infctx.data.manifest import read_manifest
+from infctx.data.pipeline import shaped_rows, tokenizer_for
+from infctx.data.sources import open_source
+from infctx.data.storage import holds_dataset
+from infctx.data.tokens import Tokenized
+from infctx.options.data import DataOptions
+from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tuple[list[Tokenized], Tokenizer, Account]:
+    """The rows, a tokenizer that can decode them, and the account so far."""
+
+    account, folder = Account(), Path(options.data_path or "").expanduser()
+    is_foreign = holds_dataset(folder) and read_manifest(folder) is None
+    if options.streaming or not (options.source is None or options.skip_datapath_setup or is_foreign):
+        source, tokenizer = open_source(options, streaming=True), tokenizer_for(options, vocab_size)
+        check_columns(source, options)
+        rows = list(islice(shaped_rows(source, tokenizer, options, account, is_train=True), count))
+        if tokenizer.name != "binidx":
+            return rows, tokenizer, account
+        name = None
+    else:  # Training would take what is saved, so that is what to show.
+        data = load_data(options, vocab_size)
+        rows = [Tokenized(row.tokens, row.mask, starts=row.starts) for row in islice(data.train, count)]
+        name = data.tokenizer or options.tokenizer
+    if name is None or name == "binidx":
+        name = default_tokenizer(vocab_size) if vocab_size else "world"
+        log.warning(f"Nothing says which tokenizer made these ids. They are decoded with {name!r}.")
+    return rows, load_tokenizer(name), account

@@ -1,0 +1,4 @@
+data:
+  data_path: built/binidx
+  source: built/tokens
+  tokenizer: binidx

@@ -1,0 +1,113 @@
+"""A data_path on S3, against a moto server on loopback."""
+
+import logging
+import shutil
+import uuid
+from pathlib import Path
+
+import pytest
+from datasets import load_from_disk
+
+from infctx.cli import main
+from infctx.data import remote
+
+pytestmark = pytest.mark.slow
+SECRET = "s3cr3t-that-must-not-leak"
+
+
+@pytest.fixture(scope="module")
+def storage():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield {"key": "testing", "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
+    server.stop()
+
+
+@pytest.fixture
+def bucket(storage, project, monkeypatch):
+    import s3fs
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    system, name = s3fs.S3FileSystem(**storage, use_listings_cache=False), uuid.uuid4().hex
+    system.mkdir(name)
+    project.use_model("v7", vocab_size=256)
+    Path("rows.csv").write_text("text\none\ntwo\nthree\n")
+    project.config["data"] = {
+        "data_path": f"s3://{name}/set",
+        "data_path_storage_options": storage,
+        "cache_dir": "cache",
+    }
+    project.config["data"] |= {"source": "csv", "source_data_dir": "rows.csv"}
+    return system, name
+
+
+def prepare(project, *overrides):
+    main(["prepare", *project.arguments()[:2], *overrides])
+
+
+def saved_text(name, storage):
+    rows = load_from_disk(f"s3://{name}/set", storage_options={**storage, "use_listings_cache": False})["train"]
+    return [bytes(row[:-1]).decode() for row in rows["input_ids"]]
+
+
+def test_built_uploaded_reused_elsewhere_and_rebuilt(project, bucket, storage, capsys):
+    prepare(project)
+    assert saved_text(bucket[1], storage) == ["one", "two"]
+    shutil.rmtree("cache")
+    capsys.readouterr()
+    assert project.fit().logged("train/tok")[-1] == 6
+    notices = capsys.readouterr().err
+    assert "up to date" in notices
+    assert "Uploading" not in notices
+    Path("rows.csv").write_text("text\nuno\ndos\ntres\n")
+    prepare(project)
+    assert saved_text(bucket[1], storage) == ["uno", "dos"]
+
+
+@pytest.mark.parametrize(("call", "survivor"), [("put_file", ["one", "two"]), ("cp_file", ["uno", "dos"])])
+def test_an_interrupted_upload_leaves_the_old_or_the_new(project, bucket, storage, refusal, call, survivor):
+    prepare(project)
+    Path("rows.csv").write_text("text\nuno\ndos\ntres\n")
+    calls, original = [], remote._Store.__init__
+
+    def failing_store(store, *arguments):
+        original(store, *arguments)
+        working = getattr(store._system, call)
+
+        def fail_the_fourth(*paths):
+            calls.append(paths)
+            if len(calls) == 4:
+                raise ConnectionError(f"lost, with {SECRET}")
+            working(*paths)
+
+        setattr(store._system, call, fail_the_fourth)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(remote._Store, "__init__", failing_store)
+        assert "lost, with ***" in refusal(prepare, project)
+    prepare(project, "--data.skip_datapath_setup=true")
+    assert saved_text(bucket[1], storage) == survivor
+
+
+def test_other_files_are_left_alone(project, bucket, refusal):
+    system, name = bucket
+    system.pipe(f"{name}/set/thesis.txt", b"precious")
+    assert "'thesis.txt', which is no data set" in refusal(prepare, project)
+    assert system.find(name) == [f"{name}/set/thesis.txt"]
+
+
+@pytest.mark.parametrize("on_command_line", [False, True])
+def test_the_secret_is_written_nowhere(project, bucket, storage, on_command_line):
+    project.config["trainer"]["logger"] = [
+        {"class_path": "WandbLogger", "init_args": {"project": "test"}},
+        {"class_path": "CSVLogger", "init_args": {"save_dir": "csv"}},
+    ]
+    arguments = project.arguments(*[f"--data.data_path_storage_options={storage}"] * on_command_line)
+    results = [project.script("lightning_trainer.py", "fit", *arguments, *more) for more in ([], ["--print_config"])]
+    assert not any(SECRET in result.stdout + result.stderr for result in results)
+    files = [path for path in project.folder.rglob("*") if path.is_file()]
+    assert {".wandb", ".ckpt", ".yaml"} <= {path.suffix for path in files}
+    assert [path.name for path in files if SECRET.encode() in path.read_bytes()] == ["config.yml"]
