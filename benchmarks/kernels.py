@@ -40,6 +40,7 @@ Shape = tuple[int, int, int, int]
 @dataclass(frozen=True)
 class Sizes:
     checked: list[Shape]
+    full: Shape
     timed: list[Shape]
     models: dict[str, tuple[int, int, int]]
     """Layers, width and vocabulary."""
@@ -47,12 +48,12 @@ class Sizes:
     repeats: int
 
 
-# The first checked shape is cut into spans on a GPU, and the second is not.
+# The first checked shape is cut into spans on a GPU and has resets; the second has neither.
 CHECKED: list[Shape] = [(2, 403, 2, 64), (3, 37, 5, 64)]
 MODELS = {"0.1B": (12, 768, 65536), "1.5B": (24, 2048, 65536)}
-GPU = Sizes(CHECKED, [(8, 4096, 64, 64), (1, 4096, 32, 64), (1, 4096, 12, 64)], MODELS, 4096, 5)
-CPU = Sizes(CHECKED, [(1, 2048, 4, 64)], {"tiny": (4, 256, 256)}, 2048, 9)
-TOY = Sizes([(1, 37, 1, 64)], [(1, 32, 1, 64)], {"toy": (1, 64, 256)}, 16, 1)
+GPU = Sizes(CHECKED, (1, 4096, 32, 64), [(8, 4096, 64, 64), (1, 4096, 32, 64), (1, 4096, 12, 64)], MODELS, 4096, 5)
+CPU = Sizes(CHECKED, (1, 2048, 4, 64), [(1, 2048, 4, 64)], {"tiny": (4, 256, 256)}, 2048, 9)
+TOY = Sizes([(1, 37, 1, 64)], (1, 20, 2, 64), [(1, 32, 1, 64)], {"toy": (1, 64, 256)}, 16, 1)
 
 
 class Benchmark:
@@ -64,6 +65,7 @@ class Benchmark:
         if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
             self.dtypes.remove(torch.bfloat16)
         self.obstacles: set[str] = set()
+        self.timing = False
 
     def run(self) -> None:
         shape = "B, T, H, N"
@@ -71,8 +73,16 @@ class Benchmark:
             "Largest relative error in any value or gradient", ["RWKV", shape, "dtype", *self.backends], self.errors()
         )
         table("Gradient of three segments against one, fp32", ["RWKV", self.backends[0]], self.segment_errors())
+        title = (
+            f"At {str(self.sizes.full)[1:-1]} against torch, and twice for the same bits (on a GPU, on a side stream)"
+        )
+        table(title, ["RWKV", self.backends[0]], self.full_size_errors())
+        self.timing = True
         uncut = ["cuda without spans"] * ("cuda" in self.backends)
-        title = f"Forward and backward in ms, {name_of(self.dtypes[0])}"
+        title = (
+            f"Forward and backward in ms, {name_of(self.dtypes[0])}"
+            + " (fla as infctx calls it: in float32)" * len(uncut)
+        )
         table(title, ["RWKV", shape, *self.backends, *uncut], self.kernel_times())
         title = f"RWKV-7 optimizer steps on one sample, ctx_len {self.sizes.ctx_len}, grad_cp on"
         table(title, ["Model", "Segments", *self.backends], self.step_rates())
@@ -90,10 +100,15 @@ class Benchmark:
             self.obstacles.add(str(error))
             self.failures += backend != "fla" or "trial run" in str(error)  # fla is optional, but must not be wrong.
             return "-"
-        except torch.OutOfMemoryError:
-            return "out of memory"
+        except Exception as error:  # One cell must not cost the tables after it.
+            if isinstance(error, torch.OutOfMemoryError) and self.timing:
+                return "out of memory"
+            self.obstacles.add(f"{backend}: {type(error).__name__}: {str(error)[:300]}")
+            self.failures += 1
+            return "FAILED"
 
-    def judged(self, error: float, tolerance: float) -> str:
+    def judged(self, actual: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], backend: str) -> str:
+        _, error, tolerance = worst_difference(actual, expected, TOLERANCES.get(backend, TOLERANCES["cuda"]))
         self.failures += not error <= tolerance
         return f"{error:.1e}" if error <= tolerance else f"{error:.1e} FAILED"
 
@@ -103,10 +118,25 @@ class Benchmark:
             yield [generation[1:], str(shape)[1:-1], name_of(dtype), *cells]
 
     def error(self, generation: str, shape: Shape, dtype: torch.dtype, backend: str) -> str:
-        trial = make_trial(generation, shape, dtype, reset_rate=0.01, device=self.device)
+        trial = make_trial(generation, shape, dtype, reset_rate=0.01 * (shape[1] > 100), device=self.device)
         operator = getattr(wkv, OPERATORS[generation])
         actual, expected = (trial.results(partial(operator, backend=name)) for name in (backend, "reference"))
-        return self.judged(worst_difference(actual, expected)[0], TOLERANCES.get(backend, TOLERANCES["cuda"])[dtype])
+        return self.judged(actual, expected, backend)
+
+    def full_size_errors(self) -> Iterator[list[str]]:
+        for generation in OPERATORS:
+            yield [generation[1:], self.cell(self.backends[0], partial(self.full_size_error, generation))]
+
+    def full_size_error(self, generation: str, backend: str) -> str:
+        """A race may show only on a full card, and a launch on the wrong stream only away from the default one."""
+        on_gpu = self.device.type == "cuda"
+        with torch.cuda.stream(torch.cuda.Stream(self.device)) if on_gpu else contextlib.nullcontext():
+            trial = make_trial(generation, self.sizes.full, self.dtypes[0], reset_rate=0, device=self.device)
+            operator = getattr(wkv, OPERATORS[generation])
+            first, second, expected = (trial.results(partial(operator, backend=b)) for b in (backend, backend, "torch"))
+            if not all(torch.equal(first[name], second[name]) for name in first):
+                raise RuntimeError(f"two runs of RWKV-{generation[1:]} gave different results")
+            return self.judged(first, expected, backend)
 
     def segment_errors(self) -> Iterator[list[str]]:
         for arch in ARCHITECTURES:
@@ -119,7 +149,7 @@ class Benchmark:
             Sweep(model).train(segments_of(tokens, width), 1.0)
             gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
             model.zero_grad()
-        return self.judged(worst_difference(*gradients)[0], 1e-4)
+        return self.judged(*gradients, backend)
 
     def kernel_times(self) -> Iterator[list[str]]:
         for generation in OPERATORS:

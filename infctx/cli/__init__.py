@@ -52,11 +52,11 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 class _NoticeHandler(logging.Handler):
-    """Writes above the progress bar, and on one process per machine, since all ranks notice the same things."""
+    """Writes above the progress bar, and on one process per machine unless the matter is a rank's own (an error)."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if os.environ.get("LOCAL_RANK", "0") == "0" or record.levelno >= logging.ERROR:
             prefix = "Note: " if record.levelno >= logging.WARNING else ""
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)

@@ -104,6 +104,11 @@ def squared_relu(x: Tensor) -> Tensor:
     return positive * positive
 
 
+def wkv6_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for WKV6's `r`, and so its output. That sum is not normalised, and outgrows fp16 on a long sample."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 

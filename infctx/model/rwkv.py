@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from infctx.errors import UserError
 from infctx.model import v4, v5, v6, v7
-from infctx.model.layers import Context, Head, HeadNorm, Mix, TimeMixBase, init_orthogonal, token_shift
+from infctx.model.layers import Context, Head, HeadNorm, Mix, TimeMixBase, init_orthogonal, token_shift, wkv6_dtype
 from infctx.model.spec import ModelSpec, read_spec
 from infctx.model.state import LayerState, State
 from infctx.ops.backends import choose_backend
@@ -110,10 +110,11 @@ class RWKV(nn.Module):
             for block in cast(list[Block], self.blocks)
         )
 
-    def backend_on(self, device: torch.device, dtype: torch.dtype) -> str:
+    def backend_on(self, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:
         """The WKV backend for matrix products in `dtype` on `device`. Asking builds and checks its kernels."""
         operator = _MIXES[self.spec.arch][0].OPERATOR
-        return choose_backend(self.wkv_backend, operator, device, self.spec.head_size, dtype)
+        dtype = wkv6_dtype(dtype) if operator == "wkv6" else dtype
+        return choose_backend(requested or self.wkv_backend, operator, device, self.spec.head_size, dtype)
 
     def lr_multipliers(self) -> dict[str, float]:
         """The parameters that RWKV-LM trains faster than the rest, by their full names."""

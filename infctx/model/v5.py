@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infctx.model.layers import Context, HeadNorm, TimeMixBase, init_matrices, linear, parameter, per_channel
+from infctx.model.layers import (
+    Context,
+    HeadNorm,
+    TimeMixBase,
+    init_matrices,
+    linear,
+    parameter,
+    per_channel,
+    wkv6_dtype,
+)
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import ShiftedProjections
 from infctx.ops.wkv import wkv6
@@ -36,7 +45,7 @@ class TimeMix(ShiftedProjections):
         r, k, v = (projection.unflatten(-1, heads) for projection in self.project(x, previous))
         bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
         w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
-        y, state = wkv6(r, k, v, w, u, state, context.resets, backend=context.backend)
+        y, state = wkv6(r.to(wkv6_dtype(r.dtype)), k, v, w, u, state, context.resets, backend=context.backend)
         y = self.ln_x(y)
         if self.spec.arch != "v5.0":
             y = y * F.silu(self.gate(previous.lerp(x, self.time_mix_g)))

@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infctx.model.layers import Context, HeadNorm, TimeMixBase, init_matrices, linear, parameter, per_channel
+from infctx.model.layers import (
+    Context,
+    HeadNorm,
+    TimeMixBase,
+    init_matrices,
+    linear,
+    parameter,
+    per_channel,
+    wkv6_dtype,
+)
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import GatedChannelMix
 from infctx.model.v5 import initial_bonus
@@ -44,6 +53,7 @@ class TimeMix(TimeMixBase):
         w = self.time_decay.to(state.dtype) + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
         heads = (self.spec.n_head, self.spec.head_size)
         r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
+        r = r.to(wkv6_dtype(r.dtype))
         y, state = wkv6(r, k, v, w, self.time_faaaa, state, context.resets, backend=context.backend)
         return self.output(self.ln_x(y) * F.silu(self.gate(xg))), state, None
 

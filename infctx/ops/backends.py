@@ -1,6 +1,7 @@
 """Which code runs a WKV operator: the fastest that builds and, on a GPU, agrees with the PyTorch form."""
 
 import functools
+import itertools
 import logging
 import os
 from dataclasses import replace
@@ -26,9 +27,9 @@ IMPLEMENTATIONS: dict[str, Any] = {
 }
 BACKENDS = ("auto", *IMPLEMENTATIONS)
 
-# Relative L2 errors. Two correct results differ by the rounding of their dtype; fla also multiplies in TF32.
+# Relative L2 errors, by the dtype of the result: the state is fp32 whatever the sequences are. fla multiplies in TF32.
 TOLERANCES = {
-    "cuda": {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3},
+    "cuda": {torch.float32: 1e-4, torch.float16: 5e-4, torch.bfloat16: 2e-3},
     "fla": {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 2e-2},
 }
 # Long enough to be cut into spans, and with a ragged end.
@@ -103,18 +104,22 @@ def _disagreement(
 ) -> str | None:
     """Compare with the PyTorch form, whatever mode the caller is in, and with no effect on its random numbers."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        for generation in (generation for generation, its_operator in OPERATORS.items() if its_operator == operator):
+        generations = [generation for generation, its_operator in OPERATORS.items() if its_operator == operator]
+        for generation, has_reset in itertools.product(generations, (True, False)):
             trial = make_trial(generation, (2, _TRIAL_LENGTH, 2, max(head_size, 8)), dtype, reset_rate=0, device=device)
-            # Slow decays and few resets, or a fault in passing the state on would have faded before it is seen.
+            # Slow decays and at most one reset, or a fault in passing the state on would have faded before it is seen.
             resets = torch.zeros(2, _TRIAL_LENGTH, dtype=torch.bool, device=device)
             resets[1, 200] = True
-            trial = replace(trial, inputs=trial.inputs | {"w": trial.inputs["w"] / 2 - 5}, resets=resets)
+            slow = trial.inputs | {"w": trial.inputs["w"] / 2 - 5}
+            trial = replace(trial, inputs=slow, resets=resets if has_reset else None)
             expected = trial.results(getattr(chunked, operator))
             try:
-                error, tensor = worst_difference(trial.results(getattr(IMPLEMENTATIONS[name], operator)), expected)
+                worst = worst_difference(
+                    trial.results(getattr(IMPLEMENTATIONS[name], operator)), expected, TOLERANCES[name]
+                )
             except Exception as failure:  # A launch, a driver or Triton's compiler can fail in any way.
                 return f"its trial run failed ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
-            if error > TOLERANCES[name][dtype]:
-                what = tensor if tensor in ("y", "final_state") else f"gradient of {tensor}"
-                return f"in a trial run its {what} differed from the PyTorch form's by {error:.1e}; please report this"
+            if worst.error > worst.tolerance:
+                what = worst.name if worst.name in ("y", "final_state") else f"gradient of {worst.name}"
+                return f"in a trial run its {what} differed from the PyTorch form's by {worst.error:.1e}"
     return None

@@ -8,6 +8,7 @@ Past `_split`, sequences are [B, H, chunks, tokens, N].
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -174,15 +175,14 @@ def _run_in_blocks(
 @contextlib.contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
     """Neither autocast nor TF32, which would round the state at every chunk."""
-    before = torch.get_float32_matmul_precision() if device.type == "cuda" else "highest"
-    if before != "highest":
-        torch.set_float32_matmul_precision("highest")
+    # Unlike `get_float32_matmul_precision`, this can be read whichever of torch's two interfaces has set it.
+    matmul: Any = torch.backends.cuda.matmul if device.type == "cuda" else SimpleNamespace(fp32_precision=None)
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        if before != "highest":
-            torch.set_float32_matmul_precision(before)
+        matmul.fp32_precision = before
 
 
 class _Recomputed(torch.autograd.Function):

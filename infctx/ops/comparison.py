@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,12 @@ class Trial:
         y, final_state = operator(**leaves, resets=self.resets)
         gradients = torch.autograd.grad((y, final_state), list(leaves.values()), (self.d_y, self.d_final_state))
         return {"y": y.detach(), "final_state": final_state.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+class Difference(NamedTuple):
+    name: str
+    error: float
+    tolerance: float
 
 
 def make_trial(
@@ -60,12 +67,14 @@ def make_trial(
     return Trial(inputs, resets, normal(*inputs["v"].shape).to(dtype), normal(*inputs["state"].shape))
 
 
-def worst_difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[float, str]:
-    """The largest relative L2 error, where a NaN counts as infinite, and the name of its tensor."""
+def worst_difference(
+    actual: dict[str, Tensor], expected: dict[str, Tensor], tolerances: dict[torch.dtype, float]
+) -> Difference:
+    """The tensor whose relative L2 error is largest against the tolerance for its dtype. A NaN counts as infinite."""
 
-    def error(name: str) -> float:
+    def difference(name: str) -> Difference:
         wanted = expected[name].float()
         relative = (actual[name].float() - wanted).norm() / wanted.norm().clamp_min(1e-30)
-        return relative.nan_to_num(torch.inf, torch.inf).item()
+        return Difference(name, relative.nan_to_num(torch.inf, torch.inf).item(), tolerances[expected[name].dtype])
 
-    return max((error(name), name) for name in expected)
+    return max(map(difference, expected), key=lambda found: found.error / found.tolerance)

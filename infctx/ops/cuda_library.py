@@ -57,15 +57,9 @@ def load(device: torch.device) -> ctypes.CDLL:
 @contextlib.contextmanager
 def launch(k: Tensor) -> Iterator[abi.Launch]:
     spans = span_count(k.shape, _card(k.device).multi_processor_count)
-    with _on_device(k.device) as (index, stream):
-        yield abi.Launch(load(k.device), spans, index, stream)
-
-
-@contextlib.contextmanager
-def _on_device(device: torch.device) -> Iterator[tuple[int, int]]:
-    """Makes `device` the current one, and gives its index and torch's current stream on it."""
-    with torch.cuda.device(device):
-        yield device.index, torch.cuda.current_stream(device).cuda_stream
+    with torch.cuda.device(k.device):
+        stream = torch.cuda.current_stream(k.device)
+        yield abi.Launch(load(k.device), spans, stream.device_index, stream.cuda_stream)
 
 
 def span_count(shape: tuple[int, ...], multiprocessors: int) -> int:

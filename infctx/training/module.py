@@ -56,6 +56,7 @@ class RWKVModule(LightningModule):
         trainer, options, data = self.trainer, self.options, self.trainer.datamodule.data
         device = trainer.strategy.root_device
         self.backend = self.model.backend_on(device, trainer.product_dtype)
+        self._announce_own_fallback(device)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type != "cuda" and options.substep_cuda_cache_clear:
@@ -74,6 +75,16 @@ class RWKVModule(LightningModule):
             trainer.check_run_length(len(data.train))
             self.total_steps: int | None = trainer.total_steps(len(data.train))
             self.schedule = make_schedule(options, trainer.steps_per_epoch(len(data.train)), self.total_steps)
+
+    def _announce_own_fallback(self, device: torch.device) -> None:
+        """Each rank builds and checks its kernels by itself, and only the first one's notices are shown."""
+        if (first := self.trainer.strategy.broadcast(self.backend)) != self.backend:
+            try:
+                self.model.backend_on(device, self.trainer.product_dtype, first)
+            except UserError as reason:
+                log.error(
+                    f"RANK {self.global_rank} FALLS BACK to {self.backend!r}, and all ranks wait for it. {reason}"
+                )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under loss scaling a fused optimizer unscales the gradient itself, which is too late for clipping.
@@ -127,8 +138,14 @@ class RWKVModule(LightningModule):
         parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
         self._gradient_norm = norm.item()
-        if self._loss_scaler is None:  # With one, an overflow only skips the step and lowers the scale.
+        if self._loss_scaler is None or self._loss_scaler.get_scale() <= 1:
             self._require_finite("gradient", self._gradient_norm, self._batch)
+        elif not math.isfinite(self._gradient_norm):
+            self.record.skipped_steps += 1
+            log.warning(
+                f"Step {self.global_step + 1} overflowed in fp16 at the loss scale {self._loss_scaler.get_scale():g}, "
+                f"so it is skipped ({self.record.skipped_steps:,} so far) and the scale lowered. A few are normal."
+            )
         if self.trainer.clip_value and self.trainer.clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(parameters, self.trainer.clip_value)
         elif self.trainer.clip_value:

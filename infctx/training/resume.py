@@ -26,6 +26,7 @@ class RunRecord:
     samples: int = 0
     tokens: int = 0
     rows_without_target: int = 0
+    skipped_steps: int = 0
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {"format_version": CHECKPOINT_VERSION, **asdict(self)}
@@ -56,7 +57,15 @@ class RunRecord:
                 f"The weights in model.load_model are NOT used: the checkpoint, which began as {saved['base_model']}, "
                 "replaces them. To train that model instead, start a new run in another checkpoint folder."
             )
-        for name in ("seed", "base_model", "base_fingerprint", "samples", "tokens", "rows_without_target"):
+        for name in (
+            "seed",
+            "base_model",
+            "base_fingerprint",
+            "samples",
+            "tokens",
+            "rows_without_target",
+            "skipped_steps",
+        ):
             setattr(self, name, saved[name])
 
 

@@ -1,5 +1,8 @@
 """Whole runs through the command line, against a plain training loop in float64."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -98,6 +101,27 @@ def test_mixed_precision(project, monkeypatch, arch, precision, dtype):
     )
     assert 1e-4 < relative_error(actual, exact) < 1.5 * relative_error(autocast, exact)
     assert {tensor.dtype for tensor in checkpoint["state_dict"].values()} == {torch.float32}
+
+
+def test_a_step_that_overflows_in_fp16_is_reported(project, capsys):
+    weights = torch.load("model.pth")
+    torch.save(weights | {"ln_out.weight": 30 * weights["ln_out.weight"]}, "model.pth")
+    plugin = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
+    project.config["trainer"]["plugins"] = plugin
+    assert project.fit("--trainer.max_epochs=2").logged("train/skipped_steps") == [1, 2]
+    assert "Step 2 overflowed in fp16 at the loss scale 32768" in capsys.readouterr().err
+    assert not any(update.any() for update in project.update().values())
+
+
+@pytest.mark.slow
+def test_a_rank_that_alone_falls_back_says_so(project):
+    Path("launch.py").write_text(
+        "import os\nif os.environ.get('LOCAL_RANK') == '1':\n    os.environ['CXX'] = '/nowhere/c++'\n"
+        "from infctx.cli import main\nmain()\n"
+    )
+    arguments = project.arguments("--trainer.devices=2", "--trainer.strategy=ddp")
+    notices = project.script(project.folder / "launch.py", "fit", *arguments).stderr
+    assert re.search("RANK 1 FALLS BACK to 'torch'.*/nowhere/c", notices)
 
 
 def test_a_cpu_without_bf16_uses_fp32_and_says_so(project, monkeypatch, capsys):

@@ -65,7 +65,9 @@ def emulated_gpu(spans=None, replace=None, trial=False):
         patch(cuda_library, "serves", lambda device: True)
         patch(cuda_library, "_card", lambda device: card)
         patch(cuda_library, "_build", lambda architecture: library(replace))
-        patch(cuda_library, "_on_device", lambda device: contextlib.nullcontext((3, 0x1234)))
+        stream = types.SimpleNamespace(device_index=3, cuda_stream=0x1234)
+        cuda = types.SimpleNamespace(device=contextlib.nullcontext, current_stream=lambda device: stream)
+        patch(cuda_library, "torch", types.SimpleNamespace(cuda=cuda, version=torch.version))
         if spans:
             patch(cuda_library, "span_count", lambda *_: spans)
         if not trial:

@@ -87,6 +87,17 @@ def test_a_kernel_that_computes_something_else(caplog, fault, reason):
         assert_falls_back(caplog, reason, dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("fault", ["a state in bf16", "nothing without resets"])
+def test_the_comparison_is_strict_in_bf16_too(caplog, monkeypatch, fault):
+    def wkv4(**inputs):
+        y, state = chunked.wkv4(**inputs)
+        return (y, state.bfloat16().float()) if "state" in fault else (y * (inputs["resets"] is not None), state)
+
+    monkeypatch.setitem(backends.IMPLEMENTATIONS, "cuda", mock.Mock(wkv4=wkv4))
+    with emulated_gpu(trial=True):
+        assert_falls_back(caplog, "differed from the PyTorch form", "wkv4", dtype=torch.bfloat16)
+
+
 @pytest.mark.parametrize(("factor", "chosen"), [(1.0, "fla"), (1.05, "torch")])
 def test_fla_comes_next_behind_the_same_comparison(caplog, monkeypatch, factor, chosen):
     def wkv6(u, **inputs):

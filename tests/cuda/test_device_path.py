@@ -15,7 +15,7 @@ from infctx.training import hardware
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.sweep import Sweep
 from tests.cuda.emulation import emulated_gpu
-from tests.models import random_model, random_sample
+from tests.models import random_model, random_sample, relative_error
 from tests.ops.cases import make_case
 from tests.training.test_sweep import plan_for
 
@@ -73,7 +73,17 @@ def test_autocast_narrows_the_sequences_but_not_the_decay_or_the_state(monkeypat
         model(torch.randint(50, (1, 5)))
     arguments = operator.__signature__.bind(*operator.call_args.args).arguments
     dtypes = {key: x.dtype for key, x in arguments.items() if x is not None}
-    assert dtypes == {key: torch.float32 if key in ("w", "u", "state") else dtype for key in dtypes}
+    wide = ("w", "u", "state", "r") if (name, dtype) == ("wkv6", torch.float16) else ("w", "u", "state")
+    assert dtypes == {key: torch.float32 if key in wide else dtype for key in dtypes}
+
+
+@pytest.mark.parametrize("arch", ["v5.2", "v6"])
+def test_a_state_beyond_the_range_of_fp16(arch):
+    model, tokens = random_model(arch), torch.randint(50, (1, 5))
+    state = tuple(layer._replace(wkv=1e6 * layer.wkv) for layer in model(tokens)[1])
+    with torch.autocast("cpu", torch.float16):
+        logits, _ = model(tokens, state)
+    assert relative_error(logits, model(tokens, state)[0]) < 0.02
 
 
 def test_the_pytorch_form_turns_tf32_off_on_a_gpu_and_back_on(monkeypatch):
@@ -81,12 +91,12 @@ def test_the_pytorch_form_turns_tf32_off_on_a_gpu_and_back_on(monkeypatch):
     seen, full_precision, block = [], chunked._full_precision, chunked._wkv7_block
     monkeypatch.setattr(chunked, "_full_precision", lambda _: full_precision(torch.device("cuda")))
     monkeypatch.setattr(
-        chunked, "_wkv7_block", lambda *x: seen.append(torch.get_float32_matmul_precision()) or block(*x)
+        chunked, "_wkv7_block", lambda *x: seen.append(torch.backends.cuda.matmul.fp32_precision) or block(*x)
     )
     torch.set_float32_matmul_precision("high")
     try:
         make_case("v7", (1, 5, 1, 8)).run("torch")
-        assert (seen, torch.get_float32_matmul_precision()) == (["highest"] * 2, "high")
+        assert (seen, torch.get_float32_matmul_precision()) == (["ieee"] * 2, "high")
     finally:
         torch.set_float32_matmul_precision("highest")
 

@@ -13,8 +13,12 @@ struct BackwardRecord {
     float *u_sums, *w_sums;         // [B, chunks, H, N]: each chunk's share of a gradient that is summed over time
 };
 
+template <int Version>
 struct ReplayStage {
-    Staged forget, r, k, v, dy, a, b, feedback, d_feedback;
+    Staged forget, r, k, v, dy;
+    // Shared memory limits how many blocks run at once, so version 6 gets next to none of these.
+    using Version7Only = Quad[Version == 7 ? kChunk : 1][kHeadQuads];
+    Version7Only a, b, feedback, d_feedback;
     // The sums of the way forward, each column a thread's own: in registers they would be too many.
     // The second is the gradient of a in version 7, and v . dy, for the u term, in version 6.
     float dr[kChunk][kHead], second[kChunk][kHead];
@@ -36,7 +40,7 @@ DEVICE Quad load_column(const void* matrices, int64_t index, int value_quad) {
 }
 
 template <int Version>
-DEVICE void replay(ReplayStage& staged, int quad, uint32_t resets, Quad state, Quad gradient, KeyGradients& d) {
+DEVICE void replay(ReplayStage<Version>& staged, int quad, uint32_t resets, Quad state, Quad gradient, KeyGradients& d) {
     Quad before[kChunk];
     UNROLL for (int t = 0; t < kChunk; ++t) {
         if (resets >> t & 1) state = {};
@@ -94,7 +98,7 @@ DEVICE void replay(ReplayStage& staged, int quad, uint32_t resets, Quad state, Q
 // One block for each chunk of each head.
 template <class E, int Version>
 KERNEL(kHead) key_gradients(Problem p, BackwardRecord record) {
-    SHARED ReplayStage staged;
+    SHARED ReplayStage<Version> staged;
     const int64_t head_chunk = block_index() / p.heads;
     const Chunk chunk(p, head_chunk / p.chunks, head_chunk % p.chunks, block_index() % p.heads);
     stage<kHead, E>(staged.r, chunk, p.inputs.r);
