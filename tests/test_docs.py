@@ -3,6 +3,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from docs.write_options import ROOT, contents
 from infctx.cli import main
 
@@ -10,6 +12,14 @@ from infctx.cli import main
 def test_the_example_and_the_manual_follow_the_docstrings():
     for path, text in contents().items():
         assert path.read_text(encoding="utf-8") == text, "Run `make docs`."
+
+
+def test_the_help_explains_the_keys(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    for start in ("How many tokens of a sample", "The folder that holds", "Samples per optimizer step"):
+        assert start in text
 
 
 def test_the_readme_commands_at_toy_size(project, capsys):

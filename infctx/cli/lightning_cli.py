@@ -36,7 +36,8 @@ _SEEDS = range(2**32)
 
 
 def run_lightning(arguments: list[str]) -> "InfctxCLI":
-    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    # Reading the docstrings takes a second, and only the help shows them.
+    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
     jsonargparse.set_dumper("yaml", dump_config)
     # The plan says what Lightning's start-up lines and tips would.
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
