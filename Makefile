@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/infctx demo
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
 
 test-full: install
 	$(BIN)/pytest -m slow

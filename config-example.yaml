@@ -183,33 +183,70 @@ model:
   # substep_logging: false
 
 data:
-  # ---- Where the data comes from and where it is kept
+  # ---- Where the data comes from
 
-  # The folder that holds the tokenized data set. Required. With a source, it is built here, and built again
-  # whenever the files, the tokenizer or the settings change. Give it a folder of its own.
-  data_path: datapath
-
-  # The kind of files to build from: text, json (one array, or one object per line) or csv. With null, nothing
-  # is built and data_path must already hold a data set.
+  # What to build from. A kind of file (text, json, csv, tsv, parquet or binidx), with the files in
+  # source_data_dir; the name of a Hugging Face data set, such as openai/gsm8k; or a folder that holds one, as
+  # downloaded or as saved by save_to_disk. With null, nothing is built and data_path must already hold a data
+  # set.
   source: text
 
-  # The file to read, or a folder to search, subfolders included, for files of the source's kind.
+  # The file to read, or a folder to search, subfolders included, for files of the source's kind. They may be
+  # compressed (gz, bz2, xz, zst or zip). For a Hugging Face data set, this is a subfolder of it to read
+  # alone.
   source_data_dir: my-texts
 
-  # Details of how to read the files. {sample_by: line} makes each line of a text file a document, where the
-  # default is one document per file. {delimiter: ";"} sets the separator of a CSV file. {data_files:
-  # "**/*.py"} picks the files in source_data_dir by a pattern instead of by their extension.
+  # Details of how to read. {sample_by: line} makes each line of a text file a document, not each file.
+  # {delimiter: ";"} fixes a CSV file's separator. {data_files: "**/*.py"} picks files by a pattern, not by
+  # extension. For a Hugging Face data set, these are arguments of load_dataset, such as {name: main} to
+  # choose a subset.
   # source_dataset_params: null
+
+  # Hugging Face data sets come in named parts, called splits. This is the one to train on. A range of its
+  # rows may follow the name, as in train[:1000].
+  # source_dataset_split: train
+
+  # The split of a Hugging Face data set on which progress is measured, and which is never trained on. By
+  # default it is the split named test; without one, test_split holds out some of the training rows.
+  # source_validation_split: null
+
+  # A file or folder, of the same kind as the source, with the rows on which progress is measured. They are
+  # never trained on, and take the place of the rows that test_split would hold out.
+  # validation_data_dir: null
+
+  # The folder in which Hugging Face data sets are kept once downloaded. The default is Hugging Face's own,
+  # usually ~/.cache/huggingface. Set it if that disk is small.
+  # cache_dir: null
+
+  # ---- Where the tokenized data is kept
+
+  # The folder that holds the tokenized data set, here or on S3 (s3://bucket/folder). With a source, it is
+  # built there, and built again whenever the files, the tokenizer or the settings change. Give it a folder of
+  # its own.
+  data_path: datapath
+
+  # How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual
+  # AWS environment variables and files count. It is left out of every log and saved config.
+  # data_path_storage_options: null
 
   # Use data_path as it is, without looking at the source files. Later changes to them, or to the settings
   # that shape the data, then have no effect.
   # skip_datapath_setup: false
 
+  # A datapack file, which mixes several sources and names its own data_path. It takes the place of source.
+  # datapack_config_path: null
+
   # ---- How text becomes tokens, the numbers that a model reads
 
   # neox, world, bytes, or a Hugging Face name, folder or tokenizer.json. It must be the one that the model
   # was trained with. With null, the size of the model's vocabulary decides, and without a model it is neox.
+  # binidx says that the source is a binidx file, which holds tokens already.
   # tokenizer: null
+
+  # Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,
+  # subfolder, cache_dir, local_files_only, eos_token and add_prefix_space act. Settings for padding and the
+  # like get a warning, and any other is refused.
+  # autoTokenizer: null
 
   # End each document with the tokenizer's end token, so that the model learns when to stop. With false,
   # rechunking joins documents with nothing between them.
@@ -220,14 +257,114 @@ data:
 
   # ---- Which parts of a JSON or CSV row are trained
 
-  # Train on this column, such as code or body, and leave the others out. With null, a row needs either the
-  # columns prompt and completion or the column text.
+  # Train on this column, such as code or body, and leave the others out. With null, a row needs the column
+  # text, the columns prompt and completion, a chat in messages or conversations, or two of multi_column_keys.
   # custom_text_key: null
 
   # Teach the model to write the prompts too. By default it reads the prompt and learns only the completion.
   # disable_prompt_completion_mask: false
 
-  # ---- The length of the samples
+  # ---- Rows whose columns are joined into one text
+
+  # The columns to join, in order, such as [question, answer]. Empty cells are skipped, and a row needs two
+  # that are filled. With null they are instruction, input and output, under the headings Instruction:, Input:
+  # and Output:, with a blank line between them and the input not trained. [] turns joining off.
+  # multi_column_keys: null
+
+  # The text before each of multi_column_keys, such as a heading. It is always trained.
+  # multi_column_prefix: null
+
+  # The text after each of multi_column_keys. It is always trained.
+  # multi_column_suffix: null
+
+  # For each of multi_column_keys: true if the model learns to write that column, false if it only reads it.
+  # With null, every column that you name is trained.
+  # multi_column_train_mask: null
+
+  # The text between two of multi_column_keys. It is always trained. When it is empty and multi_column_keys is
+  # null, a blank line is used.
+  # multi_column_separator: 
+
+  # ---- How OpenAI and ShareGPT chats are written out. Only the assistant's turns are trained
+
+  # The column that holds a chat: a list of turns, each with role and content, or with from and value. With
+  # null, it is messages, conversations or conversation.
+  # chat_key: null
+
+  # The label before a system turn, which holds standing instructions for the model.
+  # chat_system_prefix: System: 
+
+  # The label before a user's turn. The default labels are those that RWKV's chat models know.
+  # chat_user_prefix: User: 
+
+  # The label before an assistant's turn. A space at its end counts as the start of the answer, so prompt the
+  # trained model without that space.
+  # chat_assistant_prefix: Assistant: 
+
+  # The label before the result of a tool or function call.
+  # chat_tool_prefix: User: 
+
+  # Text that closes every turn, the last one too, such as <|im_end|>. After an answer it is trained.
+  # chat_suffix: 
+
+  # The text between two turns. After an answer it is trained, so that the model learns where to stop.
+  # chat_separator: \n\n
+
+  # Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent:
+  # assistant}. The usual names, such as human, gpt and function, are known already.
+  # chat_role_map: null
+
+  # Remove blank lines and outer spaces from all turns but the assistant's, as RWKV's chat programs do. With
+  # false they stay as typed. The assistant's turns always do.
+  # chat_clean_prompts: true
+
+  # ---- Conversations in a layout of your own. OpenAI and ShareGPT chats need none of these keys
+
+  # iopairs if each turn holds both sides, as in {input: Hi, output: Hello}; sender if each turn names its
+  # speaker, as in {from: human, value: Hi}. Leave it null for OpenAI and ShareGPT chats, which are
+  # recognised.
+  # conversation_format: null
+
+  # The column that holds the list of turns. With null, it is conversation, conversations or messages.
+  # conversation_key: null
+
+  # Text to add after the last turn. It is always trained.
+  # conversation_end_of_conversation: 
+
+  # For iopairs: the text before each field of a turn, as in {input: "User: "}. It is always trained. A field
+  # that is not listed is included without one.
+  # conversation_input_key_prefix_map: null
+
+  # For iopairs: false for each field that the model only reads, as in {input: false}. The others are trained.
+  # conversation_input_key_mask: null
+
+  # For sender: the fields of a turn to include, each with the text before it, as in {value: "{sender}: "}.
+  # That text is always trained.
+  # conversation_input_key_map: null
+
+  # For sender: the field of a turn that names its speaker, such as from or role.
+  # conversation_sender_key: null
+
+  # For sender: what {sender} becomes for each speaker, as in {human: User, gpt: Assistant}. A speaker that is
+  # not listed gets no text before its turn. With null, {sender} is the name in the data.
+  # conversation_sender_value_map: null
+
+  # For sender: false for each speaker whose turns the model only reads, as in {human: false}. The others are
+  # trained.
+  # conversation_sender_mask: null
+
+  # The text after a turn, by speaker for sender and by field for iopairs. It is always trained.
+  # conversation_sender_suffix: null
+
+  # ---- Which rows become samples, how long these are, and the order in which they are saved
+
+  # Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half. -1
+  # skips none. With source: text, a row is a whole file.
+  # dataset_offset: -1
+
+  # Use at most this many rows of the source, from dataset_offset on, or a fraction of all its rows, such as
+  # 0.1. -1 uses all that are left. The rows that test_split holds out are among them.
+  # dataset_length: -1
 
   # Drop rows with fewer tokens than this, counting the end token; -1 sets no limit. With source: text the
   # limit applies to the chunks, otherwise to the rows before any rechunking.
@@ -247,6 +384,49 @@ data:
   # Rechunk whatever the source is. A cut may then fall between a prompt and its completion.
   # text_rechunk_force: false
 
+  # The model reads this many tokens at the start of each document, and of each rechunked sample, but is not
+  # trained to write them, since it has too little to go on there.
+  # data_prefix_skip_mask: 0
+
+  # Train on the rows in order of length, the same in every epoch, instead of shuffling them.
+  # sort_by_length: false
+
+  # With sort_by_length, start with the shortest rows. With false, start with the longest.
+  # sort_asc: true
+
+  # Save the training rows last to first. It shows only when they are sorted or dataloader_shuffle_training is
+  # false, since they are otherwise shuffled anyway.
+  # reverse_train_dataset_before_save: false
+
+  # The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows.
+  # processing_max_batch_size: 100000
+
+  # ---- Joining several short documents into one training sample
+
+  # Join whole documents into samples of about equal length, called packs. A step then holds more documents,
+  # since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed.
+  # packing_enable: false
+
+  # A pack holds up to this many tokens. A longer document raises that to the next multiple of this number,
+  # for its own pack and the others of its group (see packing_batchsize).
+  # packing_chunksize: 4096
+
+  # Let every pack hold at least this many tokens; -1 means packing_chunksize.
+  # packing_min_ctx_len: -1
+
+  # This many consecutive packs form a group, in which all may grow as long as the longest needs. Lower it if
+  # a few very long documents make all packs long.
+  # packing_batchsize: 20160
+
+  # Take the documents in their order, instead of shuffling them once before packing. Each still goes into the
+  # first pack with room for it.
+  # packing_in_sequence: false
+
+  # Clear the model's memory, its state, where each document of a pack starts, so that it learns the same as
+  # without packing. With false, a document is read with the ones before it still in mind, as in RWKV-infctx-
+  # trainer.
+  # packing_reset_state: true
+
   # ---- The rows held out for validation, and the order of the rest
 
   # How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such
@@ -260,3 +440,25 @@ data:
   # Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved
   # order.
   # dataloader_shuffle_training: true
+
+  # Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it
+  # is.
+  # dataloader_swap_train_test_split: false
+
+  # ---- Reading the data during the run
+
+  # Tokenize the source while training instead of beforehand, for a corpus too large to prepare. It needs
+  # trainer.max_steps, and validates only on validation_data_dir or the source's own test split.
+  # streaming: false
+
+  # When streaming, each sample is drawn from this many that wait in memory. More mixes distant rows better.
+  # streaming_shuffle_rows: 2000
+
+  # When streaming, validate on at most this many samples, from the start of the validation data.
+  # streaming_validation_rows: 1000
+
+  # No effect: a step's rows are read straight from the mapped data set, which needs no workers.
+  # dataloader_prefetch_factor: 4
+
+  # No effect: tokens always reach a GPU through pinned memory.
+  # dataloader_pin_memory: true

@@ -11,7 +11,7 @@ import jsonargparse
 
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
-from infctx.options.config_file import data_options, dump_config, expand_configs, read_config
+from infctx.options.config_file import data_options, dump_config, expand_configs, read_config, restore_text
 from infctx.options.data import DataOptions
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,9 @@ class _Parser(ShortErrors, jsonargparse.ArgumentParser):
         expanded = expand_configs(arguments, self._data_part)
         if self.datapack is not None:
             self._check_datapack(self.datapack, expanded)
-        return self.parse_args(expanded)
+        parsed = self.parse_args(expanded)
+        restore_text(parsed.data, expanded)
+        return parsed
 
     def _data_part(self, path: str) -> dict[str, Any]:
         config = read_config(path)

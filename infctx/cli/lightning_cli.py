@@ -22,7 +22,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from infctx.cli.parser import ShortErrors, shorten
 from infctx.errors import UserError
-from infctx.options.config_file import dump_config
+from infctx.options.config_file import dump_config, restore_text
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
@@ -44,6 +44,7 @@ def run_lightning(arguments: list[str]) -> "InfctxCLI":
         logging.getLogger(name).setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no test row.
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
             return InfctxCLI(
                 RWKVModule,
@@ -103,6 +104,7 @@ class InfctxCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # The parent would warn that `args` differs from sys.argv, whose config files have been read into it.
         self.config = parser.parse_args(args)
+        restore_text(self.config[self.config.subcommand].data, args)
 
     def _parse_ckpt_path(self) -> None:
         """Nothing: the parent lets a checkpoint's settings override the config."""

@@ -37,4 +37,4 @@ def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tupl
     if name is None or name == "binidx":
         name = default_tokenizer(vocab_size) if vocab_size else "world"
         log.warning(f"Nothing says which tokenizer made these ids. They are decoded with {name!r}.")
-    return rows, load_tokenizer(name), account
+    return rows, load_tokenizer(name, auto_tokenizer=options.autoTokenizer), account

@@ -8,7 +8,7 @@ from infctx.data.account import Account
 from infctx.errors import UserError
 
 MANIFEST_FILE = "infctx_manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,6 @@ def read_manifest(folder: Path) -> Manifest | None:
                 f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
                 f"up to version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
             )
-        if version == 1:  # It kept its account as a sentence.
-            del fields["account"], fields["rows_dropped"]
         accounts = {title: Account.from_json(saved) for title, saved in fields.pop("accounts", {}).items()}
         manifest = Manifest(**fields, accounts=accounts)
         sizes = {folder / name: size for name, size in manifest.files.items()}

@@ -68,7 +68,7 @@ class StreamedData:
         for number in count():
             self.account = Account()
             rows = shaped_rows(self._source, self._tokenizer, self._options, self.account, is_train=True)
-            samples = (self._checked(index, row) for index, row in enumerate(rows))
+            samples: Iterator[Sample] = (self._checked(index, row) for index, row in enumerate(rows))
             if seed is not None:
                 samples = _shuffled(
                     samples, self._options.streaming_shuffle_rows, np.random.default_rng([seed, number])

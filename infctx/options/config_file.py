@@ -1,8 +1,9 @@
 """Read a config and the command line's overrides, and check their keys, without importing torch."""
 
+import copy
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
@@ -29,7 +30,7 @@ _COMMON_TRAINER_KEYS = (
     "precision",
     "gradient_clip_val",
 )
-SECRET_KEYS = ("data_path_storage_options", "storage_options", "token", "use_auth_token")
+_SECRET_KEYS = ("data_path_storage_options", "storage_options", "token", "use_auth_token")
 _DROPPED_WANDB_ARGUMENTS = ("magic",)
 _CHECKPOINT_CALLBACK = "lightning.pytorch.callbacks.ModelCheckpoint"
 
@@ -79,9 +80,7 @@ def read_config(path: str) -> dict[str, Any]:
                 f"In {path}, `{section}:` is {keys!r}. It should be followed by indented `key: value` lines."
             )
         if keys:
-            config[section] = keys
-            for key, value in keys.items():
-                check_key(section, str(key), value)
+            config[section] = _checked_keys(section, keys)
     _drop_obsolete_logger_arguments(config.get("trainer", {}))
     return config
 
@@ -94,20 +93,37 @@ def dump_config(config: dict[str, Any]) -> str:
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: None if key in SECRET_KEYS else _without_secrets(item) for key, item in value.items()}
+        return {key: None if key in _SECRET_KEYS else _without_secrets(item) for key, item in value.items()}
     return [_without_secrets(item) for item in value] if isinstance(value, list) else value
+
+
+def restore_text(data: Any, expanded: list[str]) -> None:
+    """Undo jsonargparse's second reading of the text under `data:`, which turns "#" into null and "007" into 7."""
+    for argument in expanded:
+        if argument.startswith("--config="):
+            _restore_text(data, yaml.safe_load(argument.removeprefix("--config=")).get("data", {}), expanded)
+
+
+def _restore_text(data: Any, typed: dict[str, Any], flags: Sequence[str] = ()) -> None:
+    overridden = {match[1] for flag in flags if (match := re.match(r"--data\.(\w+)", flag))}
+    for key in typed.keys() - overridden:
+        if _SECTION_KEYS["data"][key] in (str | None, dict[str, Any] | None) and isinstance(
+            typed[key], str | dict | None
+        ):
+            data[key] = typed[key]
 
 
 def data_options(keys: dict[str, Any]) -> DataOptions:
     """Options from keys that do not come through the command line's parser, such as a datapack entry's."""
     from jsonargparse import ArgumentError, ArgumentParser
 
-    for key, value in keys.items():
-        check_key("data", str(key), value)
+    keys = _checked_keys("data", keys)
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(DataOptions, "data")
     try:
-        return DataOptions(**parser.parse_object({"data": keys}).data.as_dict())
+        data = parser.parse_object({"data": copy.deepcopy(keys)}).data
+        _restore_text(data, keys)
+        return DataOptions(**data.as_dict())
     except ArgumentError as error:
         key = match[1] if (match := re.search(r'"data\.(\w+)"', str(error))) else "?"
         value = "" if "options" in key or "params" in key else f" is {keys.get(key)!r}, which"  # It may be a secret.
@@ -124,7 +140,7 @@ def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] =
         elif name.endswith((".yml", ".yaml")) and value is None:
             raise UserError(f"Put -c before the config: -c {name}")
         else:
-            check_key(section, key.split(".")[0].rstrip("+"), _scalar(value))
+            _check_key(section, key.split(".")[0].rstrip("+"), _scalar(value))
             flags.append(name if value is None else f"{name}={value}")
     if not configs and not flags:
         raise UserError("No config was given. Name one with -c CONFIG; config-example.yaml is one to start from.")
@@ -158,7 +174,17 @@ def _scalar(text: str | None) -> Any:
         return text
 
 
-def check_key(section: str, key: str, value: Any) -> None:
+def _checked_keys(section: str, keys: dict[str, Any]) -> dict[str, Any]:
+    # Where the default is no text, null means the same.
+    keys = {
+        key: value for key, value in keys.items() if value is not None or getattr(DataOptions, str(key), None) != ""
+    }
+    for key, value in keys.items():
+        _check_key(section, str(key), value)
+    return keys
+
+
+def _check_key(section: str, key: str, value: Any) -> None:
     """Refuse a key that is misspelt, misplaced or empty."""
     for other, keys in (*_SECTION_KEYS.items(), ("trainer", _COMMON_TRAINER_KEYS)):
         if key in keys and section != other and section in ("trainer", *_SECTION_KEYS):

@@ -2,11 +2,12 @@
 
 import json
 import re
+import struct
 from pathlib import Path
 
 import pytest
 import yaml
-from datasets import load_from_disk
+from datasets import Dataset, DatasetDict, load_from_disk
 
 from infctx.cli import main
 from tests.models import worst_error
@@ -54,6 +55,34 @@ def test_preview_builds_nothing_and_reads_little(project, capsys):
     main(["preview", *project.arguments()[:2], "--color=always"])
     assert "\x1b[" in capsys.readouterr().out
     assert not Path("built").exists()
+
+
+@pytest.mark.parametrize("text", ["#", "---", "~", "007", "null"])
+def test_text_that_looks_like_yaml_stays_text(project, text):
+    delimiter = text[0] if text[0] in "#~" else ";"
+    Path("rows.csv").write_text(f'"{text}"{delimiter}other\n' + f"abc{delimiter}no\n" * 3)
+    project.config["data"] |= {"source": "csv", "source_data_dir": "rows.csv", "custom_text_key": text}
+    project.config["data"] |= {"source_dataset_params": {"delimiter": delimiter}, "multi_column_separator": None}
+    main(["prepare", *project.arguments()[:2]])
+    assert project.fit().logged("train/data_ctxlen") == [3]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "saved", "repository", "binidx"])
+def test_other_sources_train(project, kind):
+    rows, data = Dataset.from_dict({"text": ["abc"] * 3}), project.config["data"]
+    if kind == "parquet":
+        rows.to_parquet("rows.parquet")
+        data |= {"source": "parquet", "source_data_dir": "rows.parquet"}
+    elif kind == "binidx":
+        header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 3, 4)
+        Path("ids.idx").write_bytes(header + struct.pack("<3i3q4q", 4, 4, 4, 0, 8, 16, 0, 1, 2, 3))
+        Path("ids.bin").write_bytes(struct.pack("<12H", *b"abc\0" * 3))
+        data |= {"source": "ids", "source_data_dir": None, "tokenizer": "binidx"}
+    else:
+        DatasetDict(train=rows).save_to_disk("set") if kind == "saved" else rows.to_json("set/train.jsonl")
+        data |= {"source": "set", "source_data_dir": None, "cache_dir": "cache"}
+    assert project.fit().logged("train/tok")[-1] == 6
+    assert load_from_disk("built")["train"]["input_ids"][0] == [*b"abc", 0]
 
 
 def test_preview_of_saved_data(project, capsys):
@@ -123,7 +152,7 @@ def test_a_datapack_under_prepare_preview_and_fit(project, capsys):
     pack = {"datapack": {"data_path": "mixed", "mixing_mode": "shuffle"}, "default": default, "dataset": entries}
     Path("pack.yml").write_text(yaml.safe_dump(pack))
     main(["preview", "-c", "pack.yml"])
-    assert re.search("Hello 0.*xxx", capsys.readouterr().out, re.DOTALL)
+    assert re.search("Hello 0.*entry 1, row 3", capsys.readouterr().out, re.DOTALL)
     project.config["data"] = {"datapack_config_path": "pack.yml"}
     assert project.fit().logged("substep")[-1] == 8 + 2 * 4
     main(["prepare", "-c", "pack.yml"])
@@ -136,7 +165,7 @@ def test_a_datapack_under_prepare_preview_and_fit(project, capsys):
         ("tinyshakespeare.txt", {"source": "text", "text_rechunk_size": 256}, "First Citizen"),
         ("gsm8k-test.jsonl", {"multi_column_keys": ["question", "answer"], "multi_column_train_mask": [0, 1]}, "ducks"),
         ("sharegpt-identity.json", {}, "Assistant:"),
-        ("alpaca-zh.json", {}, "Instruction:"),
+        ("alpaca-zh.json", {}, "Output:"),
     ],
 )
 def test_public_data_previews_prepares_and_trains(project, assets, capsys, name, settings, shown):

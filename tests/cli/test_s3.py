@@ -49,7 +49,11 @@ def prepare(project, *overrides):
 
 
 def saved_text(name, storage):
-    rows = load_from_disk(f"s3://{name}/set", storage_options={**storage, "use_listings_cache": False})["train"]
+    import s3fs
+
+    copy = uuid.uuid4().hex  # From a URL, load_from_disk would reuse its first download.
+    s3fs.S3FileSystem(**storage, use_listings_cache=False).get(f"{name}/set", copy, recursive=True)
+    rows = load_from_disk(copy)["train"]
     return [bytes(row[:-1]).decode() for row in rows["input_ids"]]
 
 

@@ -52,7 +52,7 @@ def test_the_datasets_library_opens_what_is_saved(project, built):
     saved = load_from_disk(project.data_path)
     assert saved["train"].to_dict() == {"input_ids": [[97, 97, 0], [98, 98, 0]], "attention_mask": [[1, 1, 1]] * 2}
     assert saved["test"].to_dict() == {"input_ids": [[99, 99, 0]], "attention_mask": [[1, 1, 1]]}
-    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 2
+    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 1
 
 
 def test_the_tokenizer_follows_the_model(project):
@@ -104,14 +104,6 @@ def test_storage_options_are_never_saved(project):
     project.write_texts("a", "b")
     project.prepare(data_path_storage_options={"secret": "hunter2"})
     assert not any(b"hunter2" in content for content, _ in snapshot(project.data_path).values())
-
-
-def test_a_manifest_of_the_first_version_is_read(project, built):
-    file = project.data_path / MANIFEST_FILE
-    fields = json.loads(file.read_text())
-    old = {key: fields[key] for key in fields.keys() - {"accounts", "is_sorted", "tokenizer_identity"}}
-    file.write_text(json.dumps(old | {"format_version": 1, "account": "read 3 rows", "rows_dropped": 0}))
-    assert project.shown(**NO_SOURCE) == ["aa$", "bb$", "cc$"]
 
 
 def test_moved_sources_reuse(project, built, caplog):
