@@ -38,36 +38,35 @@ def write_corpus(folder: Path, megabytes: float, one_file: bool) -> None:
 
 
 def bare_seconds(name: str, megabytes: float) -> float:
-    """The tokenizer's library alone, on texts that are already in memory, in batches that use every core."""
-    texts = list(documents(megabytes))
+    """The tokenizer's library alone, on batches that are already in memory. As in `prepare`, loading it counts."""
+    texts, start = list(documents(megabytes)), time.perf_counter()
     if name == "world":
         from pyrwkv_tokenizer import RWKVTokenizer
 
         encode = RWKVTokenizer().encode_batch
     else:
         encode = load_tokenizer(name).encode_batch
-    start = time.perf_counter()
     for first in range(0, len(texts), BATCH):
         encode(texts[first : first + BATCH])
     return time.perf_counter() - start
 
 
 def timed_prepare(folder: str, name: str) -> None:
-    """Runs in a process of its own, and prints its seconds and its peak memory without mapped files (Linux only)."""
+    """Prints the seconds, and the peak memory without mapped files (Linux only)."""
     peak = 0
 
     def watch() -> None:
         nonlocal peak
         while True:
-            peak = max(peak, int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]))
-            time.sleep(0.02)
+            peak = max(peak, 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]))
+            time.sleep(0.05)
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     prepare(
         DataOptions(data_path=f"{folder}/built", source="text", source_data_dir=f"{folder}/text", tokenizer=name), None
     )
-    print(json.dumps([time.perf_counter() - start, peak * 1024 / 1e6]))
+    print(json.dumps([time.perf_counter() - start, peak / 1e6]))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import kernels
+from benchmarks import kernels, prepare
 from benchmarks.memory import measure
 from tests.cuda.emulation import emulated_gpu
 
@@ -45,3 +45,10 @@ def test_the_kernel_benchmark_on_the_emulated_gpu(capsys, fault):
     output = capsys.readouterr().out
     assert "| cuda | fla | torch | cuda without spans |" in output
     assert status == ("FAILED" in output) == (fault is not None)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_prepare_benchmark(capsys):
+    prepare.main(["--megabytes", "1.5"])
+    assert [line.split(" | ")[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["many", "one"]

@@ -67,7 +67,11 @@ def prepare(arguments: list[str]) -> None:
     from infctx.data.loading import load_data, load_datapack
 
     vocab_size = _vocabulary_size(parsed.model.load_model)
-    data = load_data(options, vocab_size) if options else load_datapack(parser.datapack or {}, vocab_size)
+    data = (
+        load_data(options, vocab_size)
+        if options
+        else load_datapack(parser.datapack or {}, vocab_size, parsed.data.skip_datapath_setup)
+    )
     print(f"{describe(data)}\nReady: {len(data.train):,} rows to train on and {len(data.test):,} to test on.")
 
 
@@ -106,7 +110,8 @@ def _show(text: str) -> None:
 def _parts(datapack: dict[str, Any] | None, parsed: Any) -> Iterator[tuple[str, DataOptions]]:
     from infctx.data.datapack import read_datapack
 
-    if datapack is None and parsed.data.datapack_config_path:
+    # With skip_datapath_setup, training takes the saved mix whatever its entries say now.
+    if datapack is None and parsed.data.datapack_config_path and not parsed.data.skip_datapath_setup:
         datapack = read_config(parsed.data.datapack_config_path)
     if datapack is None:
         yield "", DataOptions(**parsed.data.as_dict())

@@ -123,6 +123,8 @@ class InfctxCLI(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:  # How jsonargparse reports a callback or logger that refuses its arguments.
             raise UserError(shorten(str(error))) from error
+        # Instantiating reads the text once more, so the data's options are taken from the restored config.
+        self.datamodule = RWKVDataModule(**self.config[self.config.subcommand].data.as_dict())
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         try:
@@ -163,7 +165,11 @@ class InfctxCLI(LightningCLI):
     def _start_loggers(self) -> None:
         """wandb records the command line as it starts, so it must not see one that holds credentials."""
         arguments = sys.argv
-        if any(key in argument for argument in arguments for key in ("storage_options", "source_dataset_params")):
+        if any(
+            key in argument
+            for argument in arguments
+            for key in ("storage_options", "source_dataset_params", "autoTokenizer")
+        ):
             sys.argv = arguments[:1]
             try:
                 for logger in self.trainer.loggers:

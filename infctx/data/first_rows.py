@@ -9,6 +9,7 @@ from infctx.data.formats import check_columns
 from infctx.data.loading import load_data
 from infctx.data.manifest import read_manifest
 from infctx.data.pipeline import shaped_rows, tokenizer_for
+from infctx.data.remote import holds_foreign_dataset, is_remote
 from infctx.data.sources import open_source
 from infctx.data.storage import holds_dataset
 from infctx.data.tokens import Tokenized
@@ -21,9 +22,10 @@ log = logging.getLogger(__name__)
 def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tuple[list[Tokenized], Tokenizer, Account]:
     """The rows, a tokenizer that can decode them, and the account so far."""
 
-    account, folder = Account(), Path(options.data_path or "").expanduser()
-    is_foreign = holds_dataset(folder) and read_manifest(folder) is None
-    if options.streaming or not (options.source is None or options.skip_datapath_setup or is_foreign):
+    account = Account()
+    if options.streaming or not _trains_on_what_is_saved(options):
+        if options.dataloader_swap_train_test_split:
+            log.warning("These rows are from the source. With dataloader_swap_train_test_split, only test rows train.")
         source, tokenizer = open_source(options, streaming=True), tokenizer_for(options, vocab_size)
         check_columns(source, options)
         rows = list(islice(shaped_rows(source, tokenizer, options, account, is_train=True), count))
@@ -38,3 +40,12 @@ def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tupl
         name = default_tokenizer(vocab_size) if vocab_size else "world"
         log.warning(f"Nothing says which tokenizer made these ids. They are decoded with {name!r}.")
     return rows, load_tokenizer(name, auto_tokenizer=options.autoTokenizer), account
+
+
+def _trains_on_what_is_saved(options: DataOptions) -> bool:
+    if options.source is None or options.skip_datapath_setup:
+        return True
+    if is_remote(options.data_path):
+        return holds_foreign_dataset(str(options.data_path), options.data_path_storage_options)
+    folder = Path(str(options.data_path)).expanduser()
+    return holds_dataset(folder) and read_manifest(folder) is None

@@ -13,7 +13,7 @@ import numpy as np
 from infctx.data.batching import batches
 from infctx.tokenizer import Tokenizer
 
-_PIECE = 1 << 16
+_PIECE = 1 << 17
 _CONTEXT = 512  # Several times the longest token of the usual vocabularies.
 _TRIES = 32
 

@@ -30,6 +30,13 @@ def is_remote(data_path: str | None) -> bool:
     return "://" in str(data_path)
 
 
+def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None) -> bool:
+    """Whether another program saved a data set there. Such a one is used as it is."""
+    with _short_errors(url, storage_options):
+        files = _Store(url, storage_options).files()
+    return _INDEX_FILE in files and MANIFEST_FILE not in files
+
+
 def through_mirror(
     url: str, storage_options: dict[str, Any] | None, cache_dir: str | None, work: Callable[[Path], PreparedData]
 ) -> PreparedData:
@@ -52,7 +59,10 @@ def through_mirror(
                 stamp.unlink(missing_ok=True)
                 store.download(files, mirror)
         before = _fingerprint(mirror)
-        data = work(mirror)
+        try:
+            data = work(mirror)
+        except UserError as error:  # What is wrong with the mirror has to be mended in the store.
+            raise UserError(str(error).replace(str(mirror.resolve()), url)) from None
         with _short_errors(url, storage_options):
             if _fingerprint(mirror) != before:
                 log.info(f"Uploading to {url}.")

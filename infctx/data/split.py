@@ -25,6 +25,18 @@ STARTS_COLUMN = "document_starts"
 TRAINED, STARTS_DOCUMENT = 1, 2
 
 
+# pyarrow's own conversions import pandas, which takes as long as tokenizing ten megabytes.
+def _to_arrow(numbers: np.ndarray) -> pa.Array:
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def _to_numpy(values: pa.Array) -> np.ndarray:
+    if not pa.types.is_integer(values.type) or len(values) == 0:
+        return values.to_numpy(zero_copy_only=False)
+    return np.frombuffer(values.buffers()[1], str(values.type), len(values), values.offset * values.type.byte_width)
+
+
 class FlatRows(NamedTuple):
     """Rows laid end to end, the form in which they are moved in bulk."""
 
@@ -52,7 +64,10 @@ class FlatRows(NamedTuple):
             positions = np.flatnonzero(self.flags & STARTS_DOCUMENT)
             firsts = np.searchsorted(positions, offsets)
             columns[STARTS_COLUMN] = (firsts, (positions - np.repeat(offsets[:-1], np.diff(firsts))).astype(np.int32))
-        lists = [pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), values) for bounds, values in columns.values()]
+        lists = [
+            pa.ListArray.from_arrays(_to_arrow(bounds.astype(np.int32)), _to_arrow(values))
+            for bounds, values in columns.values()
+        ]
         return pa.record_batch(lists, names=list(columns))
 
 
@@ -197,10 +212,10 @@ class Split:
         if values.null_count:
             row = pc.list_parent_indices(column).filter(values.is_null())[0].as_py()
             raise self._malformed(f"{name} holds a null", row)
-        flat = values.to_numpy(zero_copy_only=False)
+        flat = _to_numpy(values)
         if flat.dtype.kind not in number_kinds:
             raise wrong_type
-        return flat, pc.list_value_length(column).to_numpy().astype(np.int64)
+        return flat, _to_numpy(pc.list_value_length(column)).astype(np.int64)
 
     def _malformed(self, fault: str, row_in_batch: int | None = None) -> UserError:
         where = self.name if row_in_batch is None else f"row {self._first_rows[-1] + row_in_batch} of {self.name}"

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
+from pathlib import Path
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _NEED_ALL_ROWS = (
     "reverse_train_dataset_before_save",
     "dataloader_swap_train_test_split",
 )
+_GLANCE_BYTES = 1 << 16
 _IDLE_KEYS = ("data_path", "test_split", "test_split_shuffle", "skip_datapath_setup")
 
 
@@ -41,8 +43,7 @@ class StreamedData:
         self._tokenizer = tokenizer_for(options, vocab_size)
         self.tokenizer: str | None = self._tokenizer.name
         check_columns(self._source, options)
-        # Sizes stand in for the content, which is too much to read ahead of the run.
-        marks = [f"{file.name} {file.stat().st_size}" for file in self._source.files]
+        marks = [_glance(file) for file in self._source.files]
         order = f"{options.streaming_shuffle_rows} {options.dataloader_shuffle_training}"
         self.fingerprint: str | None = hashlib.sha256(
             (fingerprint([*marks, self._source.identity], self._tokenizer, options) + order).encode()
@@ -83,6 +84,15 @@ class StreamedData:
         if self._vocab_size is not None and not 0 <= row.tokens.min() <= row.tokens.max() < self._vocab_size:
             checks.check_token_ids(from_rows([row], f"the stream's sample {index:,}"), self._vocab_size, self.tokenizer)
         return Sample(index, row.tokens.astype(np.int64), row.mask.astype(bool))
+
+
+def _glance(file: Path) -> str:
+    """The size and both ends stand in for the content, which is too much to read ahead of the run."""
+    size = file.stat().st_size
+    with file.open("rb") as content:
+        start = content.read(_GLANCE_BYTES)
+        content.seek(max(0, size - _GLANCE_BYTES))
+        return f"{size} {hashlib.sha256(start + content.read()).hexdigest()}"
 
 
 def _shuffled(samples: Iterator[Sample], size: int, rng: np.random.Generator) -> Iterator[Sample]:

@@ -124,6 +124,9 @@ class TestStreaming:
         assert project.fit(f"--ckpt_path={checkpoint}").logged("train/data_ctxlen") == lengths[6:]
         assert worst_error(project.update(), expected) == 0
         assert "changed" not in capsys.readouterr().err
+        write_rows("rows.jsonl", [{"text": "y" * length} for length in range(1, 12)])
+        project.fit(f"--ckpt_path={checkpoint}", "--trainer.max_steps=7")
+        assert "data has changed" in capsys.readouterr().err
 
     @pytest.mark.slow
     def test_two_ranks_share_it(self, project):
@@ -157,6 +160,10 @@ def test_a_datapack_under_prepare_preview_and_fit(project, capsys):
     assert project.fit().logged("substep")[-1] == 8 + 2 * 4
     main(["prepare", "-c", "pack.yml"])
     assert len(load_from_disk("mixed")["test"]) == 2
+    write_rows("rows.jsonl", [{"text": "changed"}] * 3)
+    main(["prepare", "-c", "pack.yml", "--data.skip_datapath_setup=true"])
+    main(["preview", *project.arguments()[:2], "--data.skip_datapath_setup=true", "--rows=99"])
+    assert "hanged" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,15 @@ def test_an_interrupted_upload_leaves_the_old_or_the_new(project, bucket, storag
     assert saved_text(bucket[1], storage) == survivor
 
 
+def test_preview_shows_a_foreign_data_set_since_that_is_what_trains(project, bucket, capsys):
+    system, name = bucket
+    main(["preview", *project.arguments()[:2]])
+    assert "«t»⟦wo" in capsys.readouterr().out
+    system.put("data", f"{name}/set", recursive=True)
+    main(["preview", *project.arguments()[:2]])
+    assert "row 1: 70 tokens" in capsys.readouterr().out
+
+
 def test_other_files_are_left_alone(project, bucket, refusal):
     system, name = bucket
     system.pipe(f"{name}/set/thesis.txt", b"precious")
