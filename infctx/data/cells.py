@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from infctx.data.readers import Row
+from infctx.data.readers import AS_TYPED, Row
 from infctx.errors import UserError
 
 Value = TypeVar("Value")
@@ -73,7 +73,7 @@ class Cells:
             raise self.error(
                 f"{self._called(name)} holds {kind}, but only plain text can be trained. Write it as a string."
             )
-        return self.checked(name, cell)
+        return self.checked(name, str(cell))
 
     def checked(self, name: str, text: str) -> str:
         if not text.isascii():
@@ -91,7 +91,7 @@ class Cells:
         items = self.get(name)
         if isinstance(items, str) and items.strip():
             try:
-                items = json.loads(items, strict=False)
+                items = json.loads(items, strict=False, **AS_TYPED)
             except (ValueError, RecursionError) as error:
                 raise self.error(
                     f"{self._called(name)} must hold a list of {noun}s in JSON, with double quotes, "

@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from infctx.data.cells import Cells, by_plain_name, is_empty, plain
+from infctx.data.readers import Number
 from infctx.data.spans import Dropped, Span, Spans, unescape
 from infctx.errors import did_you_mean
 from infctx.options.data_format import CHAT_ROLES, ChatOptions
@@ -19,7 +20,6 @@ _SPEAKERS_BY_ROLE = {
 }
 _TEXT_PARTS = ("", "text", "input_text", "output_text")
 _BLANK_LINES = re.compile(r"\n{2,}")
-_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 
 
 class _Turn(NamedTuple):
@@ -84,7 +84,7 @@ class Chat:
         if reasoning := turn.first(("reasoning_content", "reasoning", "thinking")):
             text = f"<think>{turn.text(reasoning)}</think>\n{text}"
         text = "\n".join(filter(None, [text, *_calls(turn)]))
-        return _Turn(role, text, not is_empty(text) and _has_weight(turn))
+        return _Turn(role, text, not is_empty(text) and _is_trained(turn))
 
 
 def _content(turn: Cells, name: str) -> str:
@@ -102,12 +102,15 @@ def _content(turn: Cells, name: str) -> str:
     return "\n".join(texts)
 
 
-def _has_weight(turn: Cells) -> bool:
-    """OpenAI's files give the weight 0 to an answer that is context only."""
-    weight = plain(turn.text("weight"))
-    if weight not in ("", "0", "0.0", "false", "1", "1.0", "true"):
-        raise turn.error(f"the weight is {weight!r}, but must be 1 for a turn that is trained, or 0.")
-    return weight not in ("0", "0.0", "false")
+def _is_trained(turn: Cells) -> bool:
+    """OpenAI's files give the weight 0 to an answer that is context only; other tools write train or loss."""
+    for name in ("weight", "train", "loss"):
+        flag = plain(turn.text(name))
+        if flag in ("0", "0.0", "false"):
+            return False
+        if flag not in ("", "1", "1.0", "true"):
+            raise turn.error(f"the {name} is {flag!r}, but must be 1 or true for a trained turn, or else 0 or false.")
+    return True
 
 
 def _calls(turn: Cells) -> list[str]:
@@ -146,6 +149,6 @@ def _json(value: Any) -> str:
         return "{" + ", ".join(f"{json.dumps(k, ensure_ascii=False)}: {_json(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_json, value)) + "]"
-    if isinstance(value, str) and _NUMBER.fullmatch(value):
+    if isinstance(value, Number):
         return value
     return json.dumps(value, ensure_ascii=False)

@@ -16,6 +16,8 @@ from infctx.errors import UserError
 log = logging.getLogger(__name__)
 
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
+# A file manager leaves these in any folder that it shows.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 @contextmanager
@@ -73,7 +75,8 @@ def _check_replaceable(folder: Path) -> None:
             f"data.data_path ({folder}) is a file. Name a new folder; your own data goes in source_data_dir."
         )
     manifest = read_manifest(folder)
-    others = sorted(file_sizes(folder).keys() - manifest.files.keys() if manifest else os.listdir(folder))
+    names = file_sizes(folder).keys() - manifest.files.keys() if manifest else os.listdir(folder)
+    others = sorted(name for name in names if Path(name).name not in _LITTER)
     if others:
         raise UserError(
             f"The data must be built, but data.data_path ({folder}) holds files that infctx did not write, "

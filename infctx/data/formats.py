@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import fields
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from infctx.data.chat import Chat
 from infctx.data.conversations import Conversations
 from infctx.data.long_text import LongText
 from infctx.data.multi_column import MultiColumn
+from infctx.data.notices import ANSWER_NAMES, Notices, warn_of_surprising_keys
 from infctx.data.readers import Row
 from infctx.data.spans import ESCAPE, Document, Dropped, Ids, Span, Spans
 from infctx.errors import UserError, did_you_mean
@@ -27,20 +28,28 @@ _LOOK_AHEAD = 10_000
 _PAIR, _MULTI_COLUMN, _CHAT = "prompt/completion", "multi-column", "chat"
 _EMPTY = Dropped("rows whose text is empty")
 _TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")
-_ANSWER_NAMES = ("answer", "response", "output", "completion", "target", "solution", "summary", "chosen")
 
 
 def documents(rows: Iterable[Row], options: DataOptions, account: Account) -> Iterator[Document]:
     """Each row that has something to train."""
-    formats = _Formats(options)
+    formats, notices = _Formats(options), Notices()
+    first, has_custom = None, False
     for row in rows:
         account.rows_read += 1
-        name, document = formats.read(Cells(row))
+        cells = Cells(row)
+        first, has_custom = first or cells, has_custom or formats.custom in cells.names
+        name, document = formats.read(cells)
+        if formats.conversations:
+            notices.of_unlisted_speakers(cells, formats.conversations)
         if isinstance(document, Dropped):
             account.dropped[document.reason] += 1
         else:
+            notices.of_unread_columns(cells, name, formats.columns_read(name))
             account.rows_by_format[name] += 1
             yield document
+    # check_columns cannot judge a long source, of which these rows may be a selection.
+    if first and formats.custom and not has_custom and (account.rows_read >= _LOOK_AHEAD or account.selection):
+        raise _no_custom_column(first, options)
 
 
 class _Formats:
@@ -50,6 +59,17 @@ class _Formats:
         self.conversations = Conversations(options) if options.conversation_format else None
         self.multi_column = MultiColumn(options)
         self.chat = Chat(options)
+        self._columns_read: dict[str, Collection[str]] = {
+            str(options.custom_text_key): (self.custom or "",),
+            _MULTI_COLUMN: self.multi_column.names,
+            _CHAT: (*self.chat.columns, "system"),
+            _PAIR: ("prompt", "completion"),
+        }
+        if self.conversations:
+            self._columns_read[self.conversations.name] = self.conversations.columns
+
+    def columns_read(self, format_name: str) -> Collection[str]:
+        return self._columns_read.get(format_name, ())
 
     def read(self, cells: Cells) -> tuple[str, Document | Dropped]:
         """The first format that the row fills. What the config names comes before what is recognised."""
@@ -62,18 +82,20 @@ class _Formats:
             return str(options.custom_text_key), _EMPTY
         if self.conversations and (document := self.conversations.spans(cells)):
             return self.conversations.name, document
-        if options.multi_column_keys and (document := self.multi_column.spans(cells)):
-            return _MULTI_COLUMN, document
+        joined = self.multi_column.spans(cells) if options.multi_column_keys else None
+        if isinstance(joined, Spans):
+            return _MULTI_COLUMN, joined
         if document := self.chat.spans(cells, options.add_end_token):
             return _CHAT, document
-        if options.multi_column_keys is None and (document := self.multi_column.spans(cells)):
-            return _MULTI_COLUMN, document
+        if options.multi_column_keys is None and isinstance(joined := self.multi_column.spans(cells), Spans):
+            return _MULTI_COLUMN, joined
         is_pair = "prompt" in names and "completion" in names
         if is_pair and cells.first(("prompt", "completion")):
-            prompt, completion = cells.text("prompt"), cells.text("completion")
-            if not completion:
-                return _PAIR, Dropped("rows whose completion is empty")
-            return _PAIR, Spans([Span(prompt, options.disable_prompt_completion_mask), Span(completion, True)])
+            pair = _pair(cells, options.disable_prompt_completion_mask)
+            if isinstance(pair, Spans) or not joined:
+                return _PAIR, pair
+        if joined:  # A text column beside these would hold the same question, with no answer either.
+            return _MULTI_COLUMN, joined
         if cells.first(("text",)):
             return "text", _whole(cells, "text")
         if any(cells.first((name,)) for name in self.multi_column.names):
@@ -85,6 +107,19 @@ class _Formats:
         if not self.multi_column.names.isdisjoint(names):
             return "", _TOO_FEW
         raise _no_format(cells, options)
+
+
+def _pair(cells: Cells, train_prompt: bool) -> Spans | Dropped:
+    for name in ("prompt", "completion"):
+        if isinstance(cells.get(name), list):
+            raise cells.error(
+                f"the column {name!r} holds a list, but must be plain text. If these are turns of a chat, put those "
+                "of the prompt and then those of the completion in one list, in a column named messages."
+            )
+    prompt, completion = cells.text("prompt"), cells.text("completion")
+    if is_empty(completion):
+        return Dropped("rows whose completion is empty")
+    return Spans([Span(prompt, train_prompt), Span(completion, True)])
 
 
 def _whole(cells: Cells, column: str) -> Document | Dropped:
@@ -103,6 +138,13 @@ def _ids(cells: Cells) -> Ids:
     return Ids(tokens.astype(np.int32, copy=False), np.ones(len(tokens), bool) if mask is None else mask != 0)
 
 
+def _no_custom_column(first: Cells, options: DataOptions) -> UserError:
+    return first.error(
+        f"data.custom_text_key is {options.custom_text_key!r}, but neither this row nor any other that was read has "
+        f"that column.{did_you_mean(plain(options.custom_text_key), first.values)} Name one of {list(first.values)}."
+    )
+
+
 def _no_format(cells: Cells, options: DataOptions) -> UserError:
     columns = list(cells.values)
     texts = [name for name in columns if isinstance(cells.values[name], str) and plain(name) != "id"]
@@ -114,7 +156,7 @@ def _no_format(cells: Cells, options: DataOptions) -> UserError:
     if len(columns) == 1 and any(separator in columns[0] for separator in ";\t|"):
         remedy = 'For a CSV file with another separator, set data.source_dataset_params: {delimiter: ";"}.'
     elif len(texts) >= 2:
-        answer = next((name for name in texts[1:] if plain(name) in _ANSWER_NAMES), texts[-1])
+        answer = next((name for name in texts[1:] if plain(name) in ANSWER_NAMES), texts[-1])
         keys = [*texts[: texts.index(answer)], answer]
         remedy = (
             f"To train the model to write {answer!r}, add this under data:\n"
@@ -140,6 +182,7 @@ def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
     It reads rows only until every key that is set has been seen to act, and never more than 10,000.
     """
     _tell_of_escapes(options)
+    warn_of_surprising_keys(options)
     for key in options.idle_conversation_keys:
         log.warning(f"data.{key} has no effect with conversation_format: {options.conversation_format}.")
     survey = _Survey(options)
@@ -191,10 +234,7 @@ class _Survey:
                 yield _no_format(self._first_dropped, options)
             yield f"In the source, {no_row} has text to train."
         if formats.custom and formats.custom not in self._columns and seen_all:
-            yield first.error(
-                f"data.custom_text_key is {options.custom_text_key!r}, but neither this row nor any other has that "
-                f"column.{did_you_mean(formats.custom, first.values)} Name one of {list(first.values)}."
-            )
+            yield _no_custom_column(first, options)
         for name, keys in self._keys_by_format.items():
             if keys and name not in self._used:
                 yield (
@@ -212,14 +252,6 @@ class _Survey:
                     )
                     is_answer = column.train and column is formats.multi_column.columns[-1]
                     yield cells.error(message) if is_answer else f"In the source, {message}"
-        if (layout := formats.conversations) and layout.name in self._used:
-            unlisted = sorted(layout.speakers - layout.mask.keys())
-            unseen = [name for name, train in layout.mask.items() if not train and name not in layout.speakers]
-            if unlisted and unseen:
-                yield (
-                    f"data.{layout.mask_key} masks {unseen}, which {no_row} has. "
-                    f"It does not list {unlisted}, so that text is trained. Check the spelling."
-                )
 
 
 def _changed(options: DataOptions, group: Any) -> list[str]:

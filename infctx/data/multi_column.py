@@ -35,17 +35,20 @@ class MultiColumn:
             for key, prefix, suffix, train in entries
         ]
         self.names = {column.name for column in self.columns}
+        self.answer = next((column.name for column in reversed(self.columns) if column.train), "")
+        """The last trained column."""
         self._separator = unescape(options.multi_column_separator) or ("\n\n" if is_default else "")
 
     def spans(self, cells: Cells) -> Spans | Dropped | None:
-        """None if too few of the columns are filled."""
+        """Dropped if the row lacks its answer, and None if too few of the columns are filled to tell."""
         if self.names.isdisjoint(cells.names):
             return None
         filled = [column for column in self.columns if not is_empty(cells.get(column.name))]
-        if len(filled) < min(2, len(self.columns)):
+        has_enough = len(filled) >= min(2, len(self.columns))
+        if filled and is_empty(cells.get(self.answer)) and (has_enough or self.answer in cells.names):
+            return Dropped(f"rows whose {self.answer!r} is empty")
+        if not has_enough:
             return None
-        if not any(column.train for column in filled):
-            return Dropped("rows in which every column that data.multi_column_train_mask trains is empty")
         spans: list[Span] = []
         for column in filled:
             spans += [
@@ -54,6 +57,4 @@ class MultiColumn:
                 Span(cells.text(column.name), column.train),
                 Span(column.suffix, True),
             ]
-        # Otherwise a row without its answer would teach the model to stop instead of answering.
-        lacks_answer = self.columns[-1].train and filled[-1] is not self.columns[-1]
-        return Spans(spans, train_end=not lacks_answer)
+        return Spans(spans)

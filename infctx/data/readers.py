@@ -13,6 +13,20 @@ MAX_ROW_SIZE = 32_000_000
 MAX_NESTING = 100
 
 
+class Number(str):
+    """A number as it was written, which differs from a text of digits only where it is written as JSON again."""
+
+    __slots__ = ()
+
+
+def _constant(word: str) -> Number | None:
+    return None if word == "NaN" else Number(word)  # pandas and Python write NaN for a missing cell.
+
+
+AS_TYPED: dict[str, Any] = {"parse_int": Number, "parse_float": Number, "parse_constant": _constant}
+"""Arguments for a JSON decoder."""
+
+
 @dataclass(frozen=True)
 class Row:
     cells: dict[str, Any]

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from infctx.data import chat
 from infctx.data.inputs import binidx_reader
 from infctx.data.inputs.files import EXTENSIONS, File, kind_of
 from infctx.data.inputs.hub import hub_splits
@@ -24,7 +25,7 @@ __all__ = ["Source", "open_source"]
 
 log = logging.getLogger(__name__)
 
-_USUAL_COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", "messages", "conversations")
+_USUAL_COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", *chat.USUAL_COLUMNS)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _MISSPELT_KINDS = {"jsonl": "json", "ndjson": "json", "txt": "text", "pq": "parquet"}
 
@@ -153,7 +154,7 @@ def _check_hub_name(name: str, path: Path) -> None:
 
 
 def _known_columns(options: DataOptions) -> frozenset[str]:
-    chosen = [getattr(options, key, None) for key in ("custom_text_key", "conversation_key")]
+    chosen = [getattr(options, key, None) for key in ("custom_text_key", "conversation_key", "chat_key")]
     names = [*_USUAL_COLUMNS, *chosen, *(getattr(options, "multi_column_keys", None) or ())]
     return frozenset(column_key(str(name)) for name in names if name)
 
@@ -165,5 +166,7 @@ def _with_token_arrays(source: Source, known: frozenset[str]) -> Source:
 
 def _warn_of_idle_keys(options: DataOptions, what: str, *keys: str) -> None:
     for key in keys:
-        if getattr(options, key):
+        # cache_dir also places the mirror of a remote data_path, which is what data_path names by now.
+        holds_mirror = key == "cache_dir" and Path(str(options.data_path)).parent.name == "mirrors"
+        if getattr(options, key) and not holds_mirror:
             log.warning(f"data.{key} has no effect on {what}.")

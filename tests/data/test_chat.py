@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from infctx.data.account import Account
+from infctx.data.readers import Number
 from infctx.errors import UserError
 from tests.data.rows import built_in, encoded, random_text, show, shown, tokenizer_called
 
@@ -55,7 +56,7 @@ def test_an_answer_of_weight_zero_is_masked():
 
 @pytest.mark.parametrize("as_text", [True, False])
 def test_tool_calls_are_trained_and_results_are_not(as_text):
-    arguments = '{"n": 2, "to": "007"}' if as_text else {"n": "2", "to": "007"}
+    arguments = '{"n": 2, "to": "007"}' if as_text else {"n": Number("2"), "to": "007"}
     call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": arguments}}]}
     row = {**chat(ROUND[0], call, ("tool", "4"), ROUND[1]), "system": "S", "tools": [{"name": "f"}]}
     assert shown(row) == [

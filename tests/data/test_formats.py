@@ -88,7 +88,7 @@ def test_default_columns():
     assert shown(full, short) == ["Instruction:\ni\n\nInput:\n«x»\n\nOutput:\no$", "Instruction:\ni\n\nOutput:\no$"]
     assert shown(short, multi_column_train_mask=[0, 0, 1]) == ["Instruction:\n«i»\n\nOutput:\no$"]
     assert shown({**full, "text": "t"}, multi_column_keys=[]) == ["t$"]
-    assert shown(full, {**full, "output": None})[1] == "Instruction:\ni\n\nInput:\n«x$»"
+    assert shown(full, {**full, "output": None}) == shown(full)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,10 @@ def test_rows_that_lack_columns_fall_back_or_are_counted():
     account = Account()
     rows = {"id": "1", "c": "x"}, {**ABC, "c": ""}, {"a": "x", "text": "t"}, {"a": "1.50", "c": True}
     assert shown(*rows, account=account, **COLUMNS) == ["t$", "A:«1.50»a;|C:truec;$"]
-    assert ["data.multi_column" in reason for reason in account.dropped] == [True, True]
+    assert list(account.dropped) == [
+        "rows with fewer than two of data.multi_column_keys filled",
+        "rows whose 'c' is empty",
+    ]
 
 
 def test_escapes_are_read_with_one_notice(caplog):

@@ -52,7 +52,7 @@ def test_csv_cells_are_not_retyped(project):
 
 
 def test_json_cells_are_not_retyped(project):
-    cells = ["1.50", "1e3", "-0", "true", "NaN", "9" * 5000]
+    cells = ["1.50", "1e3", "-0", "true", "9" * 5000]
     project.write("rows.json", "\n".join(f'{{"text": {cell}}}' for cell in cells))
     assert project.shown() == [f"{cell}$" for cell in cells]
 

@@ -1,7 +1,9 @@
 """Parquet and Arrow to rows, with cells of the same types as the other readers give."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 from infctx.data import readers
 from infctx.data.inputs.files import File
 from infctx.data.inputs.tokenized import TOKEN_COLUMNS
-from infctx.data.readers import MAX_NESTING, Row, column_key, repeated, too_deep, too_long
+from infctx.data.readers import AS_TYPED, MAX_NESTING, Number, Row, column_key, repeated, too_deep, too_long
 from infctx.errors import UserError
 
 _BATCH_ROWS = 256
@@ -85,7 +87,7 @@ def _token_array(values: pa.Array | None) -> np.ndarray | list[Any] | None:
 
 def _as_typed(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
-        return json.loads(value, parse_int=str, parse_float=str, parse_constant=str)
+        return json.loads(value, **AS_TYPED)
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(kind, pa.BaseExtensionType) and isinstance(value, list | dict):
@@ -104,8 +106,11 @@ def _as_typed(value: Any, kind: pa.DataType) -> Any:
             return value.decode()
         except UnicodeDecodeError:
             return {"bytes": str(len(value))}  # As an object it is ignored in a spare column, and refused as text.
+    if isinstance(value, float) and math.isnan(value):
+        return None
     # Widened to 64 bits, 0.1 would read 0.10000000149011612.
-    return str(np.float32(value) if pa.types.is_float32(kind) else value)
+    text = str(np.float32(value) if pa.types.is_float32(kind) else value)
+    return Number(text) if isinstance(value, int | float | Decimal) else text
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from infctx.data import readers
 from infctx.data.inputs import decoding
 from infctx.data.inputs.files import File
-from infctx.data.readers import MAX_NESTING, Row, column_key, line_error, repeated, too_deep, too_long
+from infctx.data.readers import AS_TYPED, MAX_NESTING, Row, column_key, line_error, repeated, too_deep, too_long
 from infctx.errors import UserError, did_you_mean
 
 # Joining files leaves their byte-order marks between the rows.
@@ -74,9 +74,7 @@ class _Scanner:
     def __init__(self, file: File) -> None:
         self._name, self._blocks = str(file), decoding.blocks(file)
         self._text, self._position, self._line = "", 0, 1
-        self._decoder = json.JSONDecoder(
-            parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=self._object
-        )
+        self._decoder = json.JSONDecoder(object_pairs_hook=self._object, **AS_TYPED)
 
     def peek(self) -> str:
         """The next character that is not white space; empty at the end of the file."""

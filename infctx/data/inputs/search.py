@@ -52,10 +52,13 @@ def walk(folder: Path, visited: set[Path] | None = None) -> Iterator[Path]:
 
 def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[Path]) -> list[Path]:
     present = [file for file in walk(root) if not excluded or file.resolve() not in excluded]
+    # The pattern picks the training files. It helps here only with extensions that the kind does not know.
+    if key == "validation_data_dir" and any(is_of_kind(file, kind) or _is_unnamed_zip(file, kind) for file in present):
+        pattern = None
     if pattern is None:
         wanted = f"files that end in {', '.join(EXTENSIONS[kind])}"
         chosen = {file for file in present if is_of_kind(file, kind) or _is_unnamed_zip(file, kind)}
-        _refuse_packed_copies(chosen)
+        _refuse_copies(chosen)
     else:
         wanted = f"files that match {pattern!r}"
         chosen = _matches(root, pattern)
@@ -89,13 +92,39 @@ def _is_unnamed_zip(file: Path, kind: str) -> bool:
         return True  # Reading it will say what is wrong.
 
 
-def _refuse_packed_copies(files: set[Path]) -> None:
+def _refuse_copies(files: set[Path]) -> None:
+    by_name: dict[Path, Path] = {}
+    by_target: dict[Path, Path] = {}
     for file in sorted(files):
-        if file.suffix.lower() != extension(file) and file.with_suffix("") in files:
-            raise UserError(
-                f"{file} lies beside {file.stem}, so its rows would probably be trained twice. Move one of them away, "
-                "or pick the files with data.source_dataset_params: {data_files: PATTERN}."
-            )
+        unpacked = file.with_suffix("") if file.suffix.lower() != extension(file) else file
+        for other in (by_name.setdefault(unpacked, file), by_target.setdefault(file.resolve(), file)):
+            if other != file:
+                raise _trained_twice(file, other)
+    for archive in sorted(file for file in files if file.suffix.lower() == ".zip"):
+        for member in _members(archive):
+            name = Path(member.filename)
+            # Some programs unpack in place, and others into a folder named after the archive.
+            for place in (archive.parent / name, archive.with_suffix("") / name, archive.parent / name.name):
+                loose = by_name.get(place)
+                if loose is None or loose == archive or not loose.is_file():
+                    continue
+                if loose != place or loose.stat().st_size == member.file_size:
+                    raise _trained_twice(archive, loose)
+
+
+def _members(file: Path) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.infolist()
+    except (OSError, zipfile.BadZipFile):
+        return []  # Reading it will say what is wrong.
+
+
+def _trained_twice(file: Path, other: Path) -> UserError:
+    return UserError(
+        f"{file} lies beside {os.path.relpath(other, file.parent)}, so its rows would probably be trained twice. "
+        "Move one of them away, or pick the files with data.source_dataset_params: {data_files: PATTERN}."
+    )
 
 
 def _matches(root: Path, pattern: object) -> set[Path]:

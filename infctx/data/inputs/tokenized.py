@@ -12,7 +12,8 @@ from infctx.data.readers import Row, column_key, too_long
 
 log = logging.getLogger(__name__)
 
-TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
+_MASK_COLUMNS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+TOKEN_COLUMNS = ("input_ids", "labels", *_MASK_COLUMNS)
 _NOT_TRAINED = -100  # In `labels`, by the convention of the transformers library.
 
 
@@ -49,10 +50,15 @@ def _token_cells(row: Row, cells: dict[str, Any]) -> dict[str, np.ndarray]:
     if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < 2**31:
         raise row.error(f"{ids.min() if ids.min() < 0 else ids.max()} is not a token id. Tokenize the data again.")
     mask = None
-    if cells.get("attention_mask") is not None:
-        mask = _one_per_token(row, "attention_mask", cells["attention_mask"], len(ids))
-        if len(wrong := mask[(mask != 0) & (mask != 1)]):
-            raise row.error(f"'attention_mask' holds {wrong[0]}. It must be 1 for a trained token and 0 for any other.")
+    for column in _MASK_COLUMNS:
+        if (cell := cells.get(column)) is None:
+            continue
+        if isinstance(cell, list):  # A loss mask is often saved as floats.
+            cell = [flag.removesuffix(".0") if isinstance(flag, str) else flag for flag in cell]
+        flags = _one_per_token(row, column, cell, len(ids))
+        if len(wrong := flags[(flags != 0) & (flags != 1)]):
+            raise row.error(f"{column!r} holds {wrong[0]}. It must be 1 for a trained token and 0 for any other.")
+        mask = flags if mask is None else flags * (mask == 1)
     if isinstance(cells.get("labels"), list | np.ndarray):
         labels = _one_per_token(row, "labels", cells["labels"], len(ids))
         trained = labels != _NOT_TRAINED
