@@ -10,6 +10,9 @@ from pathlib import Path
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer
 
+# Raise it with any change that makes other rows from the same files and settings, so that saved data is built again.
+_PIPELINE_VERSION = 1
+
 # Some file systems keep times in steps of two seconds, so an edit that soon after the last may leave no trace.
 _SETTLED_AFTER_NS = 3 * 10**9
 
@@ -51,7 +54,17 @@ def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dic
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
     """`source_marks` stand for the source: its files' hashes, and whatever else decides its rows."""
     settings = [(key, getattr(options, key)) for key in sorted(_keys_that_count(options))]
-    return digest([source_marks, tokenizer.identity, options.chunk_size, options.packs, options.keeps_order, settings])
+    return digest(
+        [
+            _PIPELINE_VERSION,
+            source_marks,
+            tokenizer.identity,
+            options.chunk_size,
+            options.packs,
+            options.keeps_order,
+            settings,
+        ]
+    )
 
 
 def digest(inputs: object) -> str:
