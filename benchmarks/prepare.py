@@ -1,6 +1,6 @@
 """How `prepare` scales with the corpus, and how near it comes to the bare tokenizer.
 
-python benchmarks/prepare.py [--tokenizer world] [--megabytes 20 200]
+python benchmarks/prepare.py [--tokenizer world] [--megabytes 20 200] [--json-rows CHARACTERS]
 """
 
 import argparse
@@ -30,28 +30,35 @@ def documents(megabytes: float) -> Iterator[str]:
         yield "\n\n".join(rng.choices(paragraphs, k=DOCUMENT_BYTES // 50))[:DOCUMENT_BYTES]
 
 
-def write_corpus(folder: Path, megabytes: float, one_file: bool) -> None:
+def rows(text: str, size: int | None) -> list[str]:
+    return [text[start : start + size] for start in range(0, len(text), size)] if size else [text]
+
+
+def write_corpus(folder: Path, megabytes: float, one_file: bool, row_size: int | None = None) -> None:
     folder.mkdir()
     for number, text in enumerate(documents(megabytes)):
-        with (folder / f"{0 if one_file else number:05}.txt").open("a", encoding="utf-8") as file:
-            file.write(text)
+        name = f"{0 if one_file else number:05}.{'jsonl' if row_size else 'txt'}"
+        with (folder / name).open("a", encoding="utf-8") as file:
+            file.writelines([json.dumps({"text": row}) + "\n" for row in rows(text, row_size)] if row_size else [text])
 
 
-def bare_seconds(name: str, megabytes: float) -> float:
+def bare_seconds(name: str, megabytes: float, row_size: int | None = None) -> float:
     """The tokenizer's library alone, on batches that are already in memory. As in `prepare`, loading it counts."""
-    texts, start = list(documents(megabytes)), time.perf_counter()
+    texts = [row for text in documents(megabytes) for row in rows(text, row_size)]
+    batch = max(1, BATCH * DOCUMENT_BYTES // (row_size or DOCUMENT_BYTES))
+    start = time.perf_counter()
     if name == "world":
         from pyrwkv_tokenizer import RWKVTokenizer
 
         encode = RWKVTokenizer().encode_batch
     else:
         encode = load_tokenizer(name).encode_batch
-    for first in range(0, len(texts), BATCH):
-        encode(texts[first : first + BATCH])
+    for first in range(0, len(texts), batch):
+        encode(texts[first : first + batch])
     return time.perf_counter() - start
 
 
-def timed_prepare(folder: str, name: str) -> None:
+def timed_prepare(folder: str, name: str, source: str = "text") -> None:
     """Prints the seconds, and the peak memory without mapped files (Linux only)."""
     peak = 0
 
@@ -64,7 +71,7 @@ def timed_prepare(folder: str, name: str) -> None:
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     prepare(
-        DataOptions(data_path=f"{folder}/built", source="text", source_data_dir=f"{folder}/text", tokenizer=name), None
+        DataOptions(data_path=f"{folder}/built", source=source, source_data_dir=f"{folder}/text", tokenizer=name), None
     )
     print(json.dumps([time.perf_counter() - start, peak / 1e6]))
 
@@ -73,21 +80,25 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="world")
     parser.add_argument("--megabytes", type=float, nargs="+", default=[20, 200])
+    parser.add_argument("--json-rows", type=int, metavar="CHARACTERS", help="JSON Lines with rows of this length")
+    parser.add_argument("--source", default="text", help=argparse.SUPPRESS)
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args(arguments)
     if args.child:
-        return timed_prepare(args.child, args.tokenizer)
+        return timed_prepare(args.child, args.tokenizer, args.source)
+    load_tokenizer(args.tokenizer).encode("a")  # Downloading or compiling it happens once per machine.
     print(
         "| MB | Files | Seconds | Seconds per 100 MB | Share of the bare rate | Peak memory, MB |\n" + "|---" * 6 + "|"
     )
     for megabytes in args.megabytes:
         for one_file in (False, True):
             with tempfile.TemporaryDirectory() as folder:
-                write_corpus(Path(folder, "text"), megabytes, one_file)
-                before = bare_seconds(args.tokenizer, megabytes)
+                write_corpus(Path(folder, "text"), megabytes, one_file, args.json_rows)
+                before = bare_seconds(args.tokenizer, megabytes, args.json_rows)
                 command = [sys.executable, __file__, "--child", folder, "--tokenizer", args.tokenizer]
+                command += ["--source", "json" if args.json_rows else "text"]
                 seconds, memory = json.loads(subprocess.check_output(command))
-                bare = (before + bare_seconds(args.tokenizer, megabytes)) / 2
+                bare = (before + bare_seconds(args.tokenizer, megabytes, args.json_rows)) / 2
             cells = (
                 f"{megabytes:g}",
                 "one" if one_file else "many",

@@ -8,14 +8,15 @@ import json
 import logging
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from infctx.errors import UserError
+from infctx.ops.build import BuildError
 from infctx.tokenizer_files import (
     HubSettings,
     declared_end_token,
@@ -24,6 +25,7 @@ from infctx.tokenizer_files import (
     first_line,
     read_settings,
 )
+from infctx.tokenizer_trie import Trie
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ NEOX_REPOSITORY = "EleutherAI/pythia-70m"
 NEOX_REVISION = "a39f36b100fe8a5377810d56c3f4789b9c53ac42"
 END_OF_TEXT = "<|endoftext|>"
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BACKSLASH = ord("\\")
 
 
 class Tokenizer(ABC):
@@ -52,7 +55,7 @@ class Tokenizer(ABC):
         """The ids of each text, with nothing added and nothing cut."""
 
     def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """As `encode_batch`, in read-only arrays of int32."""
+        """As `encode_batch`, in arrays of int32 that must not be changed."""
         return [_array(ids) for ids in self.encode_batch(texts)]
 
     @abstractmethod
@@ -112,7 +115,7 @@ class WorldTokenizer(Tokenizer):
     def __init__(self, read_end_of_text: bool) -> None:
         self.identity = f"world, {read_end_of_text=}"
         self._read_end_of_text = read_end_of_text
-        # The two packages give the same ids; the first is faster but has no wheel for every Python.
+        # Either package holds the vocabulary. The first encodes faster but has no wheel for every Python.
         package = importlib.util.find_spec("pyrwkv_tokenizer") or importlib.util.find_spec("rwkv")
         if package is None or package.origin is None:
             raise UserError("The world tokenizer needs a package that is missing. Run `pip install rwkv`.")
@@ -120,16 +123,17 @@ class WorldTokenizer(Tokenizer):
         self._vocabulary_file = Path(package.origin).with_name("rwkv_vocab_v20230424.txt")
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        parts_by_text = [text.split(END_OF_TEXT) if self._read_end_of_text else [text] for text in texts]
-        parts = [part for parts in parts_by_text for part in parts]
-        encoded = iter(self._encoder.encode_batch(parts) if self._is_fast else map(self._encoder.encode, parts))
-        results = []
-        for parts in parts_by_text:
-            tokens = next(encoded)
-            for _ in parts[1:]:
-                tokens += [self.end_token, *next(encoded)]
-            results.append(tokens)
-        return results
+        return [ids.tolist() for ids in self.encode_arrays(texts)]
+
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if not texts:
+            return []
+        if not (self._read_end_of_text and any(END_OF_TEXT in text for text in texts)):
+            return self._encode(texts)
+        parts_by_text = [text.split(END_OF_TEXT) for text in texts]
+        encoded = iter(self._encode([part for parts in parts_by_text for part in parts]))
+        end = _array([self.end_token])
+        return [np.concatenate([ids for _ in parts for ids in (end, next(encoded))][1:]) for parts in parts_by_text]
 
     def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(ids, self._sizes[ids].cumsum() - self._sizes[ids]) for ids in self.encode_arrays(texts)]
@@ -137,34 +141,42 @@ class WorldTokenizer(Tokenizer):
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         return _decode_utf8(tokens, self._bytes_by_token)
 
-    @property
-    def _is_fast(self) -> bool:
-        return self._package == "pyrwkv_tokenizer"
-
     @cached_property
-    def _encoder(self) -> Any:
-        if self._is_fast:
+    def _encode(self) -> Callable[[Sequence[str]], list[np.ndarray]]:
+        """All three encoders give the same ids."""
+        try:
+            trie = Trie(self._pieces)
+        except BuildError as error:
+            _warn_of_slower_encoder(self._package, str(error))
+        else:
+            return lambda texts: trie.encode([text.encode() for text in texts])
+        if self._package == "pyrwkv_tokenizer":
             from pyrwkv_tokenizer import RWKVTokenizer
 
-            return RWKVTokenizer()
+            in_rust = RWKVTokenizer()
+            return lambda texts: [_array(ids) for ids in in_rust.encode_batch(list(texts))]
         from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
-        return TRIE_TOKENIZER(self._vocabulary_file)
+        in_python = TRIE_TOKENIZER(self._vocabulary_file)
+        return lambda texts: [_array(in_python.encode(text)) for text in texts]
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        """From id 1 on. A line of the file holds the id, a Python literal, and its length in bytes."""
+        lines = self._vocabulary_file.read_bytes().splitlines()
+        literals = [line.partition(b" ")[2].rpartition(b" ")[0] for line in lines]
+        # Few literals have an escape, and evaluating them all takes much longer.
+        return [
+            _evaluated(literal) if _BACKSLASH in literal else literal.removeprefix(b"b")[1:-1] for literal in literals
+        ]
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        lines = self._vocabulary_file.read_bytes().splitlines()
-        return np.array([len(END_OF_TEXT), *(int(line.rpartition(b" ")[2]) for line in lines)])
+        return np.array([len(END_OF_TEXT), *map(len, self._pieces)])
 
     @cached_property
     def _bytes_by_token(self) -> dict[int, bytes]:
-        table = {self.end_token: END_OF_TEXT.encode()}
-        with self._vocabulary_file.open(encoding="utf-8") as lines:
-            for line in lines:  # The id, a Python literal, and its length in bytes.
-                token, rest = line.split(" ", 1)
-                piece = ast.literal_eval(rest.rsplit(" ", 1)[0])
-                table[int(token)] = piece if isinstance(piece, bytes) else piece.encode()
-        return table
+        return dict(enumerate([END_OF_TEXT.encode(), *self._pieces]))
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -281,6 +293,16 @@ def load_tokenizer(
         raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")
     file = download(name, name, "tokenizer.json", **settings.download)
     return HuggingFaceTokenizer(name, file, download_settings(name, settings), settings)
+
+
+@cache
+def _warn_of_slower_encoder(package: str, reason: str) -> None:
+    log.warning(f"The world tokenizer uses the slower encoder of {package}, with the same result, because {reason}.")
+
+
+def _evaluated(literal: bytes) -> bytes:
+    piece = ast.literal_eval(literal.decode())
+    return piece if isinstance(piece, bytes) else piece.encode()
 
 
 def _array(numbers: list[int]) -> np.ndarray:

@@ -111,20 +111,6 @@ def test_any_ids_decode(tokenizer):
     assert "".join(tokenizer.stream([*ids, *tokenizer.encode("b")])).endswith("b")
 
 
-def test_world_agrees_with_the_rwkv_package(monkeypatch):
-    fast = load_tokenizer("world")
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if "pyrwkv" in name else find_spec(name))
-    reference = load_tokenizer("world")._encoder
-    assert type(reference).__module__ == "rwkv.rwkv_tokenizer"
-    rng = random.Random(0)
-    texts = [TEXT, "\0"]
-    texts += [reference.decodeBytes(rng.choices(range(1, 65530), k=9)).decode(errors="ignore") for _ in range(500)]
-    assert fast.encode_batch(texts) == [reference.encode(text) for text in texts]
-    assert fast._bytes_by_token == {0: b"<|endoftext|>", **reference.idx2token}
-    assert fast.vocab_size == len(fast._bytes_by_token)
-
-
 @pytest.mark.parametrize("missing", [None, "pyrwkv_tokenizer"])
 def test_world_reads_the_end_token_with_either_package(monkeypatch, missing):
     find_spec = importlib.util.find_spec

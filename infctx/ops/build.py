@@ -133,7 +133,7 @@ def _build_and_load(recipe: Recipe, cache: Path, stem: str) -> ctypes.CDLL:
         built = _compile(recipe, work, failure_log=work.parent / f"{stem}.log")
         if cache_error:
             logger.warning(
-                f"Cannot write to the cache {cache} ({cache_error.strerror}), so every run builds the kernels anew. "
+                f"Cannot write to the cache {cache} ({cache_error.strerror}), so every run builds {recipe.name} anew. "
                 "Set INFCTX_CACHE_DIR to a writable folder."
             )
             return ctypes.CDLL(str(built))

@@ -1,0 +1,68 @@
+"""A greedy longest-match encoder in C++, built on first use. It gives arrays, and does not hold Python's lock."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from infctx.ops.build import Recipe, find_compiler, load_library, once
+
+
+class Trie:
+    """Piece i has the id i + 1. Raises BuildError."""
+
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        if len(pieces) >= 1 << 16 or len({piece for piece in pieces if len(piece) == 1}) < 256:
+            raise ValueError("A trie needs each byte as a piece, and ids that fit in 16 bits.")
+        content, offsets = b"".join(pieces), _offsets(pieces)
+        room, size = 0, len(content)  # Nearly always enough, since pieces share their starts.
+        while size > room:
+            room, slots = size, np.empty(size, np.uint64)
+            size = load().trie_build(content, offsets.ctypes.data, len(pieces), slots.ctypes.data, room)
+        self._slots = slots[:size].copy()
+        self._threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def encode(self, texts: Sequence[bytes]) -> list[np.ndarray]:
+        """The ids of each text, in read-only arrays of int32."""
+        content, offsets = b"".join(texts), _offsets(texts)
+        tokens, bounds = np.empty(len(content), np.int32), np.empty_like(offsets)
+        load().trie_encode(
+            self._slots.ctypes.data,
+            content,
+            offsets.ctypes.data,
+            len(texts),
+            tokens.ctypes.data,
+            bounds.ctypes.data,
+            self._threads,
+        )
+        tokens = tokens[: bounds[-1]].copy()  # A view would keep the unused room alive.
+        tokens.flags.writeable = False
+        return [tokens[start:end] for start, end in pairwise(bounds.tolist())]
+
+
+@once
+def load() -> ctypes.CDLL:
+    """Raises BuildError."""
+    library = load_library(
+        Recipe(
+            name="tokenizer_trie",
+            compiler=find_compiler("CXX", ("c++", "g++", "clang++")),
+            folder=Path(__file__).parent / "tokenizer_csrc",
+            sources=("trie.cpp",),
+            compile_flags=("-std=c++17", "-O2", "-fPIC", "-pthread"),
+            link_flags=("-pthread",),
+        )
+    )
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    library.trie_build.argtypes = (pointer, pointer, number, pointer, number)
+    library.trie_build.restype = number
+    library.trie_encode.argtypes = (pointer, pointer, pointer, number, pointer, pointer, number)
+    library.trie_encode.restype = None
+    return library
+
+
+def _offsets(items: Sequence[bytes]) -> np.ndarray:
+    return np.cumsum([0, *map(len, items)], dtype=np.int64)
