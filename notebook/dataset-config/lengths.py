@@ -1,15 +1,25 @@
 """The plot that these notebooks share."""
 
 import matplotlib.pyplot as plt
+import numpy as np
 from datasets import load_from_disk
+from matplotlib.ticker import MaxNLocator
+
+BINS = 50
 
 
 def plot_lengths(data_path: str) -> None:
     """How long the training samples are, and how much of each is trained."""
     masks = list(load_from_disk(data_path)["train"]["attention_mask"])
-    plt.figure(figsize=(6, 2.5))
-    plt.hist([[len(mask) for mask in masks], [sum(mask[1:]) for mask in masks]], label=["all tokens", "trained tokens"])
-    plt.xlabel("tokens in a sample")
-    plt.ylabel("samples")
-    plt.legend()
+    counts = {"All tokens": [len(mask) for mask in masks], "Trained tokens": [sum(mask[1:]) for mask in masks]}
+    longest = max(counts["All tokens"])
+    width = longest // BINS + 1  # A whole number of tokens, so that every bin holds as many lengths.
+    edges = np.arange(0, longest + width + 1, width) - 0.5
+    _, panels = plt.subplots(1, 2, figsize=(8, 2.5), sharex=True, sharey=True, layout="constrained")
+    for panel, (label, values), color in zip(panels, counts.items(), ("tab:gray", "tab:green"), strict=True):
+        panel.hist(values, edges, color=color, edgecolor="white", linewidth=0.5)
+        panel.set_xlabel(f"{label} in a sample")
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        panel.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    panels[0].set_ylabel("Samples")
     plt.show()
