@@ -335,7 +335,8 @@ data:
   # that is not listed is included without one.
   # conversation_input_key_prefix_map: null
 
-  # For iopairs: false for each field that the model only reads, as in {input: false}. The others are trained.
+  # For iopairs: true for each field that the model learns to write, false for each that it only reads, as in
+  # {input: false, output: true}. A field that is not listed is trained, with a warning.
   # conversation_input_key_mask: null
 
   # For sender: the fields of a turn to include, each with the text before it, as in {value: "{sender}: "}.
@@ -349,8 +350,8 @@ data:
   # not listed gets no text before its turn. With null, {sender} is the name in the data.
   # conversation_sender_value_map: null
 
-  # For sender: false for each speaker whose turns the model only reads, as in {human: false}. The others are
-  # trained.
+  # For sender: true for each speaker whose turns the model learns to write, false for each whose turns it
+  # only reads, as in {human: false, gpt: true}. A speaker that is not listed is trained, with a warning.
   # conversation_sender_mask: null
 
   # The text after a turn, by speaker for sender and by field for iopairs. It is always trained.

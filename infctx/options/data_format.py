@@ -120,7 +120,8 @@ class ConversationOptions:
     A field that is not listed is included without one."""
 
     conversation_input_key_mask: dict[str, bool | int] | None = None
-    """For iopairs: false for each field that the model only reads, as in {input: false}. The others are trained."""
+    """For iopairs: true for each field that the model learns to write, false for each that it only reads, as in
+    {input: false, output: true}. A field that is not listed is trained, with a warning."""
 
     conversation_input_key_map: dict[str, str | None] | None = None
     """For sender: the fields of a turn to include, each with the text before it, as in {value: "{sender}: "}.
@@ -134,8 +135,8 @@ class ConversationOptions:
     A speaker that is not listed gets no text before its turn. With null, {sender} is the name in the data."""
 
     conversation_sender_mask: dict[str, bool | int] | None = None
-    """For sender: false for each speaker whose turns the model only reads, as in {human: false}.
-    The others are trained."""
+    """For sender: true for each speaker whose turns the model learns to write, false for each whose turns it only
+    reads, as in {human: false, gpt: true}. A speaker that is not listed is trained, with a warning."""
 
     conversation_sender_suffix: dict[str, str | None] | None = None
     """The text after a turn, by speaker for sender and by field for iopairs. It is always trained."""
