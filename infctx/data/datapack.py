@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tqdm import tqdm
 from infctx.data.account import Account
 from infctx.data.datapack_config import Datapack, Entry, MakeOptions, naming, read_datapack
 from infctx.data.fingerprint import digest, hash_files
-from infctx.data.folder import locked, replacing, update_manifest
+from infctx.data.folder import locked, refresh_manifest, replacing
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.packing import SHUFFLE_SEED
 from infctx.data.prepare import PreparedData, local_folder, open_prepared, prepare, reporting_os_errors
@@ -139,10 +139,7 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, datapack: Datapack, 
     accounts = {title: account for part in parts for title, account in _accounts(part).items()}
     if saved and saved.fingerprint == wanted:
         log.info(f"The datapack in {folder} is up to date.")
-        manifest = replace(saved, accounts=accounts, source_hashes=source_hashes)
-        if manifest != saved:
-            update_manifest(folder, manifest)
-        return manifest
+        return refresh_manifest(folder, saved, accounts=accounts, source_hashes=source_hashes)
 
     with replacing(folder) as new:
         log.info(f"Mixing {len(parts)} data set(s) into {folder}.")

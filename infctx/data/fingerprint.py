@@ -37,6 +37,7 @@ _KEYS_LEFT_OUT = {
     "packing_enable",
     "sort_by_length",
 }
+_CREDENTIALS = ("token", "use_auth_token", "storage_options")
 
 
 def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -53,7 +54,7 @@ def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dic
 
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
     """`source_marks` stand for the source: its files' hashes, and whatever else decides its rows."""
-    settings = [(key, getattr(options, key)) for key in sorted(_keys_that_count(options))]
+    settings = [(key, _setting(options, key)) for key in sorted(_keys_that_count(options))]
     return digest(
         [
             _PIPELINE_VERSION,
@@ -70,6 +71,13 @@ def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOpti
 def digest(inputs: object) -> str:
     """The order within a mapping counts, as it does in the maps that lay out a conversation."""
     return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
+
+
+def _setting(options: DataOptions, key: str) -> object:
+    value = getattr(options, key)
+    if key == "source_dataset_params" and value:
+        return {name: item for name, item in value.items() if name not in _CREDENTIALS} or None
+    return value
 
 
 def _keys_that_count(options: DataOptions) -> set[str]:

@@ -5,8 +5,10 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -18,28 +20,41 @@ log = logging.getLogger(__name__)
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 # A file manager leaves these in any folder that it shows.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+_SILENT_SECONDS = 1
+
+
+def is_remote(data_path: str | None) -> bool:
+    return "://" in str(data_path)
+
+
+@contextmanager
+def holding(lock_file: Path, data_path: Path | str) -> Iterator[None]:
+    """Waits for the lock as long as it takes. The system releases it if its holder is killed."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=_SILENT_SECONDS)
+    except Timeout:
+        log.info(f"Waiting for another process that is preparing {data_path}.")
+        lock.acquire(timeout=-1)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other processes out, with a lock that the system releases if this one is killed."""
-    lock = FileLock(_beside(folder, "lock"))
-    try:
+    """Keeps other processes out, and clears away what a killed one left."""
+    with ExitStack() as stack:
         try:
-            lock.acquire(timeout=5)
-        except Timeout:
-            log.info(f"Waiting for another process that is preparing {folder}.")
-            lock.acquire()
-    except OSError as error:
-        # Data in a read-only place can still be used, and a build there fails by itself.
-        if error.errno not in _READ_ONLY:
-            raise
-    try:
-        if lock.is_locked:
+            stack.enter_context(holding(_beside(folder, "lock"), folder))
+        except OSError as error:
+            # Data in a read-only place can still be used, and a build there fails by itself.
+            if error.errno not in _READ_ONLY:
+                raise
+        else:
             _tidy_up(folder)
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager
@@ -59,12 +74,15 @@ def replacing(folder: Path) -> Iterator[Path]:
         _tidy_up(folder)
 
 
-def update_manifest(folder: Path, manifest: Manifest) -> None:
-    """For changes that only save time, so a folder that cannot be written is left alone. Needs the lock."""
-    with suppress(OSError):
-        draft = _beside(folder, "manifest")
-        manifest.write(draft)
-        draft.replace(folder / MANIFEST_FILE)
+def refresh_manifest(folder: Path, saved: Manifest, **changes: Any) -> Manifest:
+    """For data that is up to date. The write can wait, so a read-only folder is left alone. Needs the lock."""
+    manifest = replace(saved, **changes)
+    if manifest != saved:
+        with suppress(OSError):
+            draft = _beside(folder, "manifest")
+            manifest.write(draft)
+            draft.replace(folder / MANIFEST_FILE)
+    return manifest
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -30,9 +30,11 @@ _EMPTY = Dropped("rows whose text is empty")
 _TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")
 
 
-def documents(rows: Iterable[Row], options: DataOptions, account: Account) -> Iterator[Document]:
-    """Each row that has something to train."""
-    formats, notices = _Formats(options), Notices()
+def documents(
+    rows: Iterable[Row], options: DataOptions, account: Account, notices: Notices | None = None
+) -> Iterator[Document]:
+    """Each row that has something to train. Passes over the same rows share `notices`, so that none is repeated."""
+    formats, notices = _Formats(options), notices or Notices()
     first, has_custom = None, False
     for row in rows:
         account.rows_read += 1

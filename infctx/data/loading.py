@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ def load_data(options: DataOptions, vocab_size: int | None) -> PreparedData:
     """Opens the data, after building whatever is absent or stale. `vocab_size` is the model's, if there is one."""
     options.warn_of_idle_loading_keys()
     if not options.datapack_config_path:
-        return _in_folder(options, lambda folder: prepare(replace(options, data_path=str(folder)), vocab_size))
+        return _in_folder(options, lambda folder: prepare(options, vocab_size, folder))
     set_keys = [*checks.keys_for_building(options), *(key for key in ("source", "data_path") if getattr(options, key))]
     if idle := sorted(set(set_keys) - {"datapack_config_path"}):
         log.warning(f"These data keys have no effect, since the datapack has its own: {', '.join(idle)}.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from infctx.data import checks
 from infctx.data.account import Account
+from infctx.data.notices import Notices
 from infctx.data.shaping import selected, shape
 from infctx.data.sources import Source
 from infctx.data.tokens import Tokenized, tokenized_documents
@@ -23,8 +24,14 @@ def tokenizer_for(options: DataOptions, vocab_size: int | None) -> Tokenizer:
 
 
 def shaped_rows(
-    source: Source, tokenizer: Tokenizer, options: DataOptions, account: Account, *, is_train: bool
+    source: Source,
+    tokenizer: Tokenizer,
+    options: DataOptions,
+    account: Account,
+    *,
+    is_train: bool,
+    notices: Notices | None = None,
 ) -> Iterator[Tokenized]:
     """Rows ready to train on, in the source's order. The source is read only as they are asked for."""
     rows = selected(source, options, account) if is_train else source
-    return shape(tokenized_documents(rows, tokenizer, options, account), options, account)
+    return shape(tokenized_documents(rows, tokenizer, options, account, notices), options, account)

@@ -10,7 +10,7 @@ from infctx.data import checks
 from infctx.data.account import Account
 from infctx.data.build import build
 from infctx.data.fingerprint import digest, fingerprint, hash_files
-from infctx.data.folder import locked, replacing, update_manifest
+from infctx.data.folder import locked, refresh_manifest, replacing
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
 from infctx.data.sources import open_source
@@ -41,12 +41,13 @@ class PreparedData:
         return self.manifest.accounts if self.manifest else {}
 
 
-def prepare(options: DataOptions, vocab_size: int | None) -> PreparedData:
+def prepare(options: DataOptions, vocab_size: int | None, folder: Path | None = None) -> PreparedData:
     """Opens the data set at `data_path`, after building it if it is absent or stale.
 
-    `vocab_size` is the model's, if there is a model. Several processes may call this at once.
+    `vocab_size` is the model's, if there is a model. `folder` stands for a `data_path` that is not local.
+    Several processes may call this at once.
     """
-    folder = local_folder(options)
+    folder = folder or local_folder(options)
     may_build = options.source is not None and not options.skip_datapath_setup
     if not may_build and not folder.parent.is_dir():  # Taking the lock would create it.
         raise _no_dataset(folder, options)
@@ -121,10 +122,7 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
 
     if saved and saved.fingerprint == wanted:
         log.info(f"The data set in {folder} is up to date.")
-        manifest = replace(saved, tokenizer=name, source_hashes=source_hashes)
-        if manifest != saved:
-            update_manifest(folder, manifest)
-        return manifest
+        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes)
 
     with replacing(folder) as new:
         reason = ", because the files, the tokenizer or the settings have changed" if saved else ""

@@ -13,21 +13,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from infctx.cache import cache_folder
+from infctx.data.folder import holding, is_remote
 from infctx.data.manifest import MANIFEST_FILE, read_manifest
 from infctx.data.prepare import PreparedData
 from infctx.errors import UserError
+
+__all__ = ["holds_foreign_dataset", "is_remote", "through_mirror"]
 
 log = logging.getLogger(__name__)
 
 _UPLOAD = ".infctx-upload"
 _INDEX_FILE = "dataset_dict.json"
-
-
-def is_remote(data_path: str | None) -> bool:
-    return "://" in str(data_path)
 
 
 def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None) -> bool:
@@ -45,7 +42,7 @@ def through_mirror(
     home.mkdir(parents=True, exist_ok=True)
     mirror = home / hashlib.sha256(url.encode()).hexdigest()[:16]
     stamp = mirror.with_suffix(".json")
-    with FileLock(mirror.with_suffix(".lock")):
+    with holding(mirror.with_suffix(".lock"), url):
         with _short_errors(url, storage_options):
             store = _Store(url, storage_options)
             store.finish_upload()
@@ -60,7 +57,7 @@ def through_mirror(
                 store.download(files, mirror)
         before = _fingerprint(mirror)
         try:
-            data = work(mirror)
+            data = work(mirror.resolve())
         except UserError as error:  # What is wrong with the mirror has to be mended in the store.
             raise UserError(str(error).replace(str(mirror.resolve()), url)) from None
         with _short_errors(url, storage_options):

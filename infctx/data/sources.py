@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from infctx.data import chat
+from infctx.data.folder import is_remote
 from infctx.data.inputs import binidx_reader
 from infctx.data.inputs.files import EXTENSIONS, File, kind_of
 from infctx.data.inputs.hub import hub_splits
@@ -18,6 +19,7 @@ from infctx.data.inputs.search import find_files, walk
 from infctx.data.inputs.splits import choose_splits, with_test
 from infctx.data.inputs.tokenized import with_token_arrays
 from infctx.data.readers import Row, Source, column_key
+from infctx.data.warning_once import WarningOnce
 from infctx.errors import UserError, did_you_mean
 from infctx.options.data import DataOptions
 
@@ -161,12 +163,11 @@ def _known_columns(options: DataOptions) -> frozenset[str]:
 
 def _with_token_arrays(source: Source, known: frozenset[str]) -> Source:
     test = _with_token_arrays(source.test, known) if source.test else None
-    return replace(source, read=partial(with_token_arrays, source, known), test=test)
+    return replace(source, read=partial(with_token_arrays, source, known, WarningOnce()), test=test)
 
 
 def _warn_of_idle_keys(options: DataOptions, what: str, *keys: str) -> None:
+    has_mirror = is_remote(options.data_path) and not options.streaming  # cache_dir places that too.
     for key in keys:
-        # cache_dir also places the mirror of a remote data_path, which is what data_path names by now.
-        holds_mirror = key == "cache_dir" and Path(str(options.data_path)).parent.name == "mirrors"
-        if getattr(options, key) and not holds_mirror:
+        if getattr(options, key) and not (key == "cache_dir" and has_mirror):
             log.warning(f"data.{key} has no effect on {what}.")

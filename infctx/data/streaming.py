@@ -12,6 +12,7 @@ from infctx.data import checks
 from infctx.data.account import Account
 from infctx.data.fingerprint import fingerprint
 from infctx.data.formats import check_columns
+from infctx.data.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.sources import open_source
 from infctx.data.split import Sample, from_rows
@@ -66,9 +67,12 @@ class StreamedData:
         return islice(self._passes(seed), skip, None)
 
     def _passes(self, seed: int | None) -> Iterator[Sample]:
+        notices = Notices()
         for number in count():
             self.account = Account()
-            rows = shaped_rows(self._source, self._tokenizer, self._options, self.account, is_train=True)
+            rows = shaped_rows(
+                self._source, self._tokenizer, self._options, self.account, is_train=True, notices=notices
+            )
             samples: Iterator[Sample] = (self._checked(index, row) for index, row in enumerate(rows))
             if seed is not None:
                 samples = _shuffled(

@@ -11,6 +11,7 @@ from infctx.data.batching import batches
 from infctx.data.formats import documents
 from infctx.data.long_text import LongText
 from infctx.data.long_tokens import encode_long
+from infctx.data.notices import Notices
 from infctx.data.readers import Row
 from infctx.data.spans import Document, Ids, Span, Spans
 from infctx.options.data import DataOptions
@@ -33,10 +34,10 @@ class Tokenized(NamedTuple):
 
 
 def tokenized_documents(
-    rows: Iterable[Row], tokenizer: Tokenizer, options: DataOptions, account: Account
+    rows: Iterable[Row], tokenizer: Tokenizer, options: DataOptions, account: Account, notices: Notices | None = None
 ) -> Iterator[Tokenized]:
     """Each row that has something to train, in order. The others are counted in `account`."""
-    return tokenize(documents(rows, options, account), tokenizer, options.add_end_token)
+    return tokenize(documents(rows, options, account, notices), tokenizer, options.add_end_token)
 
 
 def tokenize(documents: Iterable[Document], tokenizer: Tokenizer, add_end_token: bool) -> Iterator[Tokenized]:

@@ -10,8 +10,11 @@ import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 
 from infctx.data import fingerprint, folder
+from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
 from infctx.errors import UserError
+from infctx.options.data import DataOptions
+from infctx.tokenizer import ByteTokenizer
 
 NO_SOURCE = {"source": None, "source_data_dir": None, "tokenizer": None}
 
@@ -98,6 +101,24 @@ def test_other_settings_reuse(project, built, keys):
     before = snapshot(project.data_path / "train")
     assert project.prepare(**keys).fingerprint == built.fingerprint
     assert snapshot(project.data_path / "train") == before
+
+
+def test_credentials_of_the_source_are_not_in_the_fingerprint(project):
+    def mark(parameters):
+        options = DataOptions(**project.keys(source="me/set", source_dataset_params=parameters))
+        return fingerprint.fingerprint([], ByteTokenizer(), options)
+
+    assert mark({"token": "a"}) == mark({"token": "b", "storage_options": {"secret": "c"}}) == mark(None)
+    assert mark({"token": "a", "name": "en"}) == mark({"name": "en"}) != mark(None)
+
+
+def test_cache_dir_is_idle_for_local_files_unless_it_holds_a_mirror(project, caplog):
+    project.write_texts("a", "b")
+    keys = {"cache_dir": str(project.root / "cache")}
+    load_data(DataOptions(**project.keys(**keys, data_path=f"memory://{project.root.name}")), None)
+    assert "no effect" not in caplog.text
+    project.prepare(**keys, data_path=str(project.root / "mirrors" / "mine"))
+    assert "data.cache_dir has no effect" in caplog.text
 
 
 def test_storage_options_are_never_saved(project):

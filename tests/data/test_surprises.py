@@ -4,13 +4,17 @@ import gzip
 import json
 import lzma
 import zipfile
+from collections import Counter
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from infctx.data.account import Account
+from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
+from infctx.options.data import DataOptions
 from tests.data.rows import shown
 
 TWO_ROWS = b'{"text": "a"}\n{"text": "b"}\n'
@@ -139,3 +143,25 @@ def test_keys_that_surprise(keys, message, caplog):
     shown({"prompt": "a", "completion": "b"}, **keys)
     (warning,) = caplog.messages
     assert message in warning
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "content", "warning"),
+    [
+        ("csv", "text,answer\n" + "a,b\n" * 4, "leaves out the filled columns"),
+        ("csv", "My title\ntext,id\n" + "a,1\n" * 4, "Skipped as a title"),
+        ("json", '{"text": "a", "input_ids": [1]}\n' * 4, "tokenized anew"),
+    ],
+)
+def test_a_warning_is_given_once_however_often_the_source_is_read(project, caplog, streaming, kind, content, warning):
+    project.write(f"a.{kind}", "")
+    project.write(f"b.{kind}", content)
+    if streaming:
+        stream = StreamedData(DataOptions(**project.keys(source=kind, streaming=True)), None)
+        assert len(list(islice(stream.samples(None, 0), 12))) == 12
+    else:
+        project.prepare(source=kind, dataset_length=0.9)
+    assert warning in caplog.text
+    assert "holds no rows" in caplog.text
+    assert set(Counter(caplog.messages).values()) == {1}

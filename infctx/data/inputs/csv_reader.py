@@ -1,7 +1,6 @@
 """CSV and TSV to rows, finding the separator and the line that names the columns."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,8 +11,6 @@ from infctx.data import readers
 from infctx.data.inputs.decoding import lines
 from infctx.data.inputs.files import File, extension
 from infctx.data.readers import Row, column_key, line_error, repeated, too_long
-
-log = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\udfff"  # Decoded text never holds half of a character.
@@ -71,17 +68,17 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
             copies += 1
             continue
         if is_spaced and _is_spaced(cells):
-            log.warning(
+            file.warn(
                 f"{file}, line {line}: the space after each separator is kept as part of the cell. "
                 f"To drop it, set {_SETTING}: {{skipinitialspace: true}}."
             )
             is_spaced = False
         if unnamed and any(cells[index].strip() for index in unnamed if index < len(cells)):
-            log.warning(f"{file}, line {line}: a column with no name holds text. Such columns are not read.")
+            file.warn(f"{file}, line {line}: a column with no name holds text. Such columns are not read.")
             unnamed = []
         yield Row({column: cell for column, cell in zip(header, cells, strict=False) if column.strip()}, name, line)
     if copies:
-        log.warning(f"{file}: skipped {copies:,} line(s) that repeat the header.")
+        file.warn(f"{file}: skipped {copies:,} line(s) that repeat the header.")
 
 
 def _head(rest: Iterator[str]) -> list[str]:
@@ -125,7 +122,7 @@ def _layout(file: File, head: list[str], settings: CsvSettings) -> _Layout:
             # A full line above may be a header with unknown names, and this one a row that holds the word "input".
             if titles and (count > 1 or all(_filled_cells(title, delimiter) < width for title in titles)):
                 shown = ", ".join(repr(title.strip()[:60]) for title in titles)
-                log.warning(f"{file}: line {number + 1} names the columns. Skipped as a title above it: {shown}.")
+                file.warn(f"{file}: line {number + 1} names the columns. Skipped as a title above it: {shown}.")
                 header = number
             break
     delimiter = best(head[header])
@@ -162,7 +159,7 @@ def _records(
         to_announce = delimiter == _NO_SEPARATOR
         for piece in text:
             if to_announce and not size and piece[0] != '"' and ("," in piece or "\t" in piece):
-                log.warning(f"{file}, line {line}: the file has one column, so commas and tabs are read as its text.")
+                file.warn(f"{file}, line {line}: the file has one column, so commas and tabs are read as its text.")
                 to_announce = False
             if (size := size + len(piece)) > readers.MAX_ROW_SIZE:
                 raise line_error(file, line, f"{too_long()} Look for a quote that is not closed, or divide the row.")

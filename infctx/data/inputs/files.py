@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import logging
 import lzma
 import re
 import shutil
@@ -11,16 +10,15 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
 
 import pyarrow as pa
 
+from infctx.data.warning_once import WarningOnce
 from infctx.errors import UserError
-
-log = logging.getLogger(__name__)
 
 EXTENSIONS = {
     "text": (".txt", ".text", ".md"),
@@ -50,6 +48,7 @@ class File:
     member: str | None = None
     """The file within, if this is a zip archive."""
     encoding: str | None = None
+    warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
     @classmethod
     def at(cls, path: Path, encoding: str | None = None) -> "File":
@@ -95,7 +94,7 @@ class File:
                 "Check data.source, or move the archive away."
             )
         if others:
-            log.warning(f"Not read from {self}: {others}.")
+            self.warn(f"Not read from {self}: {others}.")
         return [replace(self, member=name) for name in chosen]
 
     def _open_member(self, archive: zipfile.ZipFile) -> IO[bytes]:

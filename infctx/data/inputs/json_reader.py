@@ -12,7 +12,8 @@ from infctx.data.readers import AS_TYPED, MAX_NESTING, Row, column_key, line_err
 from infctx.errors import UserError, did_you_mean
 
 # Joining files leaves their byte-order marks between the rows.
-_NOT_SPACE = re.compile("[^ \t\n\ufeff]")
+_SPACE = " \t\n\ufeff"
+_NOT_SPACE = re.compile(f"[^{_SPACE}]")
 _FIELD_REMEDY = "name its key, as in data.source_dataset_params: {{field: {}}}."
 
 
@@ -78,6 +79,8 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character that is not white space; empty at the end of the file."""
+        if (character := self._text[self._position : self._position + 1]) not in _SPACE:  # Nor is it empty, then.
+            return character
         while not (found := _NOT_SPACE.search(self._text, self._position)):
             self._advance(len(self._text))
             if not self._read_more():

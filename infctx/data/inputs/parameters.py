@@ -1,6 +1,5 @@
 """From a kind of file and `source_dataset_params` to the reader for it."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -12,8 +11,6 @@ from infctx.data.inputs.json_reader import read_json
 from infctx.data.inputs.text_reader import read_lines, read_paragraphs, read_whole
 from infctx.data.readers import Row
 from infctx.errors import UserError, did_you_mean
-
-log = logging.getLogger(__name__)
 
 Reader = Callable[[File], Iterator[Row]]
 
@@ -63,7 +60,7 @@ def read_files(files: Iterable[File], kind: str, read: Reader) -> Iterator[Row]:
         for member in file.members(kind):
             rows = read(member)
             if (first := next(rows, None)) is None:
-                log.warning(f"{member} holds no rows.")
+                member.warn(f"{member} holds no rows.")
             else:
                 yield first
                 yield from rows

@@ -1,6 +1,5 @@
 """Rows that hold token ids instead of text, checked and brought to one form."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,15 +8,14 @@ import numpy as np
 
 from infctx.data import readers
 from infctx.data.readers import Row, column_key, too_long
-
-log = logging.getLogger(__name__)
+from infctx.data.warning_once import WarningOnce
 
 _MASK_COLUMNS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 TOKEN_COLUMNS = ("input_ids", "labels", *_MASK_COLUMNS)
 _NOT_TRAINED = -100  # In `labels`, by the convention of the transformers library.
 
 
-def with_token_arrays(rows: Iterable[Row], known: frozenset[str]) -> Iterator[Row]:
+def with_token_arrays(rows: Iterable[Row], known: frozenset[str], warn: WarningOnce) -> Iterator[Row]:
     """A row with text as well keeps its text, since nothing says which tokenizer made its ids."""
     columns: tuple[str, ...] = ()
     names: dict[str, str] = {}
@@ -33,7 +31,7 @@ def with_token_arrays(rows: Iterable[Row], known: frozenset[str]) -> Iterator[Ro
         texts = [name for name, cell in others.items() if column_key(name) in known and cell]
         has_ids = row.cells[names["input_ids"]] is not None
         if texts and has_ids and not announced:
-            log.warning(f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text.")
+            warn(f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text.")
             announced = True
         if texts or (not has_ids and not known.isdisjoint(names)):
             yield replace(row, cells=others)
