@@ -19,7 +19,7 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
 
 test-full: install
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
 
 # Runs fla's kernels under Triton's interpreter. They stay out of .venv proper, where DeepSpeed would find Triton.
 test-fla: install

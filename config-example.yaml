@@ -16,7 +16,8 @@ trainer:
   # auto takes the GPUs if there are any, and the CPU otherwise.
   accelerator: auto
   devices: auto
-  # auto, or ddp: each device holds the whole model and takes a share of every step's samples.
+  # How devices share the work. With auto each holds the whole model. If that does not fit, try deepspeed_stage_1,
+  # deepspeed_stage_2, deepspeed_stage_3 or fsdp, and then deepspeed_stage_2_offload: see docs/scaling.md.
   strategy: auto
   # bf16 multiplies matrices in 16 bits and keeps the weights, state and gradients in 32. 32 is slower and finer.
   precision: bf16
@@ -458,8 +459,14 @@ data:
   # When streaming, validate on at most this many samples, from the start of the validation data.
   # streaming_validation_rows: 1000
 
-  # No effect: a step's rows are read straight from the mapped data set, which needs no workers.
+  # Threads that read the rows of later steps while this one trains. The rows and their order stay the same.
+  # Try 1 when streaming, which uses no more, or 2 to 4 if the data is on a slow network disk; each costs a
+  # little memory.
+  # dataloader_num_workers: 0
+
+  # How many steps each of those workers may be ahead. Raise it if the disk stalls now and then.
   # dataloader_prefetch_factor: 4
 
-  # No effect: tokens always reach a GPU through pinned memory.
+  # Pass tokens and boundary states to and from a GPU through page-locked memory, so that copying does not
+  # make it wait. Turn it off only if the machine limits such memory; steps then take a little longer.
   # dataloader_pin_memory: true

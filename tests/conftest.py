@@ -32,3 +32,19 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):  # A run leaves its seed there.
         yield Project(tmp_path)
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Calls a command that must fail as a user's mistake does, and returns its message."""
+
+    def call(command, *arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            command(*arguments)
+        assert stop.value.code == 2
+        _, _, message = capsys.readouterr().err.partition("Error: ")
+        assert 1 <= len(message.splitlines()) <= 4
+        return message
+
+    return call

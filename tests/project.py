@@ -5,16 +5,44 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 from datasets import Dataset, DatasetDict
 
 import infctx
 from infctx.cli import main
+from infctx.weights.read import read_checkpoint
 from infctx.weights.write import save_model
-from tests.models import random_model, random_sample
+from tests.models import plain_loss, random_model, random_sample
+from tests.ranks import Job, lightning_ranks
 
 ROOT = Path(__file__).parent.parent
+SAVER = "lightning.pytorch.callbacks.ModelCheckpoint"
+
+
+def deepspeed(stage, *offloaded, **settings):
+    """Nothing is compiled, and even toy weights are released, prefetched and reduced in several buckets."""
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0} | {part: {"device": "cpu"} for part in offloaded}
+    zero |= {"reduce_bucket_size": 2000, "allgather_bucket_size": 2000, "stage3_prefetch_bucket_size": 500}
+    config = {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False, **settings}
+    return {"class_path": "lightning.pytorch.strategies.DeepSpeedStrategy", "init_args": {"config": config}}
+
+
+STRATEGIES = {
+    "ddp": "ddp",
+    "fsdp": "fsdp",
+    "zero1": deepspeed(1),
+    "zero2": deepspeed(2),
+    "zero2_offload": deepspeed(2, "offload_optimizer"),
+    "zero3": deepspeed(3),
+    "zero3_offload": deepspeed(3, "offload_optimizer", "offload_param"),
+}
+
+
+def quick(*names):
+    """Every strategy as a test parameter, of which only the named ones are in `make test`."""
+    return [name if name in names else pytest.param(name, marks=pytest.mark.slow) for name in STRATEGIES]
 
 
 class Project:
@@ -55,6 +83,16 @@ class Project:
         (self.folder / "config.yml").write_text(yaml.safe_dump(self.config))
         return ["-c", "config.yml", f"--trainer.default_root_dir=run{self.runs}", *map(str, overrides)]
 
+    def save_to(self, dirpath="saved", *other_callbacks, **arguments):
+        """The other callbacks are (name in tests.callbacks, arguments)."""
+        others = [{"class_path": f"tests.callbacks.{name}", "init_args": init} for name, init in other_callbacks]
+        saver = {"class_path": SAVER, "init_args": {"dirpath": dirpath, **arguments}}
+        self.config["trainer"]["callbacks"] = [*others, saver] if others else saver
+        return self
+
+    def saved_steps(self, folder="saved"):
+        return {path.name: read_checkpoint(path)["global_step"] for path in (self.folder / folder).glob("*.ckpt")}
+
     def fit(self, *overrides):
         main(["fit", *self.arguments(*overrides)])
         return self
@@ -62,6 +100,16 @@ class Project:
     def validate(self, *overrides):
         main(["validate", *self.arguments(*overrides)])
         return self
+
+    def start(self, strategy, *overrides, devices=2, nodes=1, command="fit", ranks=None, before=None):
+        """On real ranks. `strategy` is a key of STRATEGIES, or what a user would write."""
+        self.config["trainer"] |= {
+            "strategy": STRATEGIES.get(str(strategy), strategy),
+            "devices": devices,
+            "num_nodes": nodes,
+        }
+        arguments = [command, *self.arguments(*overrides)]
+        return Job(self.folder, arguments, ranks or lightning_ranks(devices, nodes), before)
 
     def script(self, name, *arguments, status=0, **run_arguments):
         command = [sys.executable, ROOT / name, *map(str, arguments)]
@@ -87,3 +135,40 @@ class Project:
 
 def moved(after, before):
     return {name: (value - before.get_parameter(name)).detach() for name, value in after.named_parameters()}
+
+
+def plain_update(project, batches, rates, weight_decay=0.0, clip=None, autocast=None, **adam):
+    model = project.model().float() if autocast else project.model()
+    groups = [
+        {
+            "params": [parameter],
+            "multiplier": 2 if name.endswith(("time_decay", "w0")) else 3 if name.endswith("time_first") else 1,
+            "weight_decay": weight_decay if name.endswith("weight") and parameter.dim() == 2 else 0,
+        }
+        for name, parameter in model.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, **{"eps": 100, "betas": (0.9, 0.99), **adam})
+    for batch, rate in zip(batches, rates, strict=True):
+        with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            objective, _ = plain_loss(model, batch)
+        objective.backward()
+        if clip:
+            clip(model.parameters())
+        for group in groups:
+            group["lr"] = rate * group["multiplier"]
+        optimizer.step()
+        optimizer.zero_grad()
+    return moved(model, project.model())
+
+
+def clipped(limit):
+    return lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, limit)
+
+
+def largest_difference(actual, expected):
+    assert actual.keys() == expected.keys()
+    return max((actual[name] - expected[name]).abs().max().item() for name in expected)
+
+
+def joined(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()])

@@ -19,6 +19,7 @@ _COMMANDS = {
     "export": ("models", "turn a checkpoint into a .pth file"),
     "generate": ("models", "continue a text"),
 }
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -58,6 +59,7 @@ class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        if os.environ.get("LOCAL_RANK", "0") == "0" or record.levelno >= logging.ERROR:
+        local_rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), "0")
+        if local_rank == "0" or record.levelno >= logging.ERROR:
             prefix = "Note: " if record.levelno >= logging.WARNING else ""
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)

@@ -4,11 +4,11 @@ import inspect
 import logging
 import os
 import secrets
-import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,13 @@ from infctx.options.config_file import dump_config, restore_text
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
-from infctx.training.resume import find_checkpoint
+from infctx.training.parallel.strategies import require_deepspeed
+from infctx.training.parallel.zero_config import check_json
+from infctx.training.report import describe_end, describe_stop
+from infctx.training.resume import check_same_model, find_checkpoint, require_optimizer_state
+from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.trainer import InfctxTrainer
-from infctx.weights.read import find_file, read_checkpoint
+from infctx.weights.read import find_file, read_checkpoint, weights_in
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +44,13 @@ def run_lightning(arguments: list[str]) -> "InfctxCLI":
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
     jsonargparse.set_dumper("yaml", dump_config)
     # The plan says what Lightning's start-up lines and tips would.
-    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "fabric.utilities.distributed"):
+        logging.getLogger(f"lightning.{name}").setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no test row.
+            warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
+            warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
             return InfctxCLI(
                 RWKVModule,
@@ -100,6 +106,14 @@ class InfctxCLI(LightningCLI):
         parser.add_argument(
             "--auto-resume-ckpt-mode", choices=["last", "2nd-last"], default="last", help="Which checkpoint to take."
         )
+        parser.add_argument(
+            "--overwrite-checkpoints",
+            type=bool,
+            nargs="?",
+            const=True,
+            default=False,
+            help="Start a new run although the checkpoint folder holds another's, which go once this one has saved.",
+        )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # The parent would warn that `args` differs from sys.argv, whose config files have been read into it.
@@ -119,6 +133,10 @@ class InfctxCLI(LightningCLI):
         seed_everything(settings.seed_everything, verbose=False)
 
     def instantiate_classes(self) -> None:
+        strategy = self.config[self.config.subcommand].trainer.strategy
+        if "DeepSpeed" in str(getattr(strategy, "class_path", "")):
+            require_deepspeed(self.config[self.config.subcommand].trainer.accelerator == "cpu")
+            check_json(strategy.init_args.get("config") or os.environ.get("PL_DEEPSPEED_CONFIG_PATH"))
         try:
             super().instantiate_classes()
         except ValueError as error:  # How jsonargparse reports a callback or logger that refuses its arguments.
@@ -135,27 +153,40 @@ class InfctxCLI(LightningCLI):
     def fit(self, ckpt_path: str | None, **modules: Any) -> None:
         """Everything that can be wrong with the settings is found before the data is built."""
         trainer, keeper = self.trainer, self.trainer.checkpoint_keeper
-        require_rate(self.model.options)
-        ckpt_path = self._checkpoint(ckpt_path)
-        if keeper:
-            keeper.check_folders(ckpt_path)
-        self._load_data()
-        trainer.fit(ckpt_path=ckpt_path, **modules)
-        if not trainer.is_global_zero:
-            return
-        if not hasattr(self.model, "meter"):
-            limits = (
-                "max_time, max_steps or max_epochs" if self.config.fit.trainer.max_time else "max_steps or max_epochs"
-            )
-            print(f"Nothing to train: at step {trainer.global_step:,} the run has already reached its {limits}.")
-        elif keeper:
-            print(f"Finished at step {trainer.global_step:,}. To get a model file from the last checkpoint, run:")
-            print(f"  infctx export {shlex.quote(keeper.last_path)}")
+        with self._as_team():
+            require_rate(self.model.options)
+            ckpt_path = self._checkpoint(ckpt_path)
+            if keeper:
+                keeper.overwrites = self.config.fit.overwrite_checkpoints
+                if trainer.is_global_zero:
+                    keeper.check_folders(ckpt_path, str(self.model.options.load_model))
+            self._load_data()
+            trainer.fit(ckpt_path=ckpt_path, **modules)
+            if trainer.is_global_zero:
+                print(describe_end(self.model, bool(self.config.fit.trainer.max_time)))
 
     def validate(self, ckpt_path: str | None, **modules: Any) -> None:
-        ckpt_path = self._checkpoint(ckpt_path)
-        self._load_data()
-        self.trainer.validate(ckpt_path=ckpt_path, **modules)
+        with self._as_team():
+            ckpt_path = self._checkpoint(ckpt_path)
+            self._load_data()
+            self.trainer.validate(ckpt_path=ckpt_path, **modules)
+
+    @contextmanager
+    def _as_team(self) -> Iterator[None]:
+        """A stopped run exits as the signal would have made it, so that a scheduler sees that it is unfinished."""
+        trainer, stop = self.trainer, None
+        with trainer.join_team():
+            try:
+                self.model.open_model()
+                yield
+            except RunStopped as stopped:
+                stop = stopped.signal
+                if trainer.is_global_zero:
+                    print(describe_stop(self.model, stop), flush=True)
+                    if stop not in (signal.SIGTERM, signal.SIGINT):
+                        requeue_slurm_job()
+        if stop:
+            sys.exit(128 + stop)
 
     def _load_data(self) -> None:
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
@@ -185,14 +216,18 @@ class InfctxCLI(LightningCLI):
             folder = self._checkpoint_folder("--auto-resume-ckpt-dir auto")
         if folder and str(folder).lower() != "false":
             if found := find_checkpoint(Path(folder).expanduser(), settings.auto_resume_ckpt_mode == "2nd-last"):
-                return str(found)
-            log.info(f"There is no checkpoint in {folder} yet.")
+                ckpt_path = str(found)
+            else:
+                log.info(f"There is no checkpoint in {folder} yet.")
         if ckpt_path == "last":
             ckpt_path = self._checkpoint_folder("ckpt_path: last")
         if not ckpt_path or "://" in ckpt_path:
             return ckpt_path or None
         file = find_file(ckpt_path)
-        read_checkpoint(file)
+        checkpoint = read_checkpoint(file)
+        check_same_model(weights_in(checkpoint, file), self.model.model, file)
+        if self.config.subcommand == "fit":
+            require_optimizer_state(checkpoint, file)
         return str(file)
 
     def _checkpoint_folder(self, needed_by: str) -> str:

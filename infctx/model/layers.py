@@ -75,7 +75,8 @@ class HeadNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.bias, F.layer_norm(x, x.shape[-1:], eps=self.EPSILON).flatten(-2), self.weight)
+        normed = F.layer_norm(x, x.shape[-1:], eps=self.EPSILON).flatten(-2)
+        return torch.addcmul(self.bias, normed, self.weight).to(self.weight.dtype)
 
 
 class Head(nn.Linear):

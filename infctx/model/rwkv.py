@@ -1,16 +1,15 @@
 """The network that every generation shares: embedding, blocks, head."""
 
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from infctx.errors import UserError
 from infctx.model import v4, v5, v6, v7
 from infctx.model.layers import Context, Head, HeadNorm, Mix, TimeMixBase, init_orthogonal, token_shift, wkv6_dtype
-from infctx.model.spec import ModelSpec, read_spec
+from infctx.model.spec import ModelSpec
 from infctx.model.state import LayerState, State
 from infctx.ops.backends import choose_backend
 from infctx.ops.cross_entropy import product_dtype
@@ -69,13 +68,20 @@ class RWKV(nn.Module):
         self.ln_out = nn.LayerNorm(spec.n_embd)
         self.head = Head(spec.n_embd, spec.vocab_size, bias=False)
 
-    def forward(self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None) -> tuple[Tensor, State]:
+    def forward(
+        self,
+        tokens: Tensor,
+        state: State | None = None,
+        resets: Tensor | None = None,
+        finish: Callable[[Tensor], Any] | None = None,
+    ) -> tuple[Any, State]:
         """The logits [B, T, vocabulary] for `tokens` [B, T], and the state after them.
 
-        Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered.
+        Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered. `finish` takes the
+        head's place: sharded strategies need all the work on a segment to lie within this one call.
         """
         hidden, state = self.features(tokens, state, resets)
-        return self.head(hidden), state
+        return (finish or self.head)(hidden), state
 
     def features(
         self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None
@@ -83,11 +89,12 @@ class RWKV(nn.Module):
         """Like `forward`, but returns the head's input [B, T, n_embd]."""
         if tokens.dim() != 2 or tokens.numel() == 0:
             raise ValueError(f"tokens must have the shape [batch, time] and not be empty; got {list(tokens.shape)}")
-        if state is None:
-            state = self.initial_state(len(tokens))
-        # Chosen out here: a first use runs a trial, which must not land in a block that `grad_cp` computes twice.
-        context = Context(resets, self.backend_on(tokens.device, product_dtype(self.emb.weight)))
+        # From here on x tells the weights' dtype: under a sharded strategy, they exist only while their layer runs.
         x, first_value = self.dropout(self.emb(tokens)), None
+        if state is None:
+            state = self.initial_state(len(tokens), like=x)
+        # Chosen out here: a first use runs a trial, which must not land in a block that `grad_cp` computes twice.
+        context = Context(resets, self.backend_on(tokens.device, product_dtype(x)))
         layer_states = []
         for block, layer_state in zip(self.blocks, state, strict=True):
             arguments = (x, layer_state, first_value, context)
@@ -98,9 +105,9 @@ class RWKV(nn.Module):
             layer_states.append(layer_state)
         return self.ln_out(x), tuple(layer_states)
 
-    def initial_state(self, batch_size: int) -> State:
+    def initial_state(self, batch_size: int, like: Tensor | None = None) -> State:
         """The state before a sample's first token. It is fp32 at the least, whatever the weights are."""
-        spec, weight = self.spec, self.emb.weight
+        spec, weight = self.spec, self.emb.weight if like is None else like
 
         def zeros(*shape: int) -> Tensor:
             return weight.new_zeros(batch_size, *shape, dtype=torch.promote_types(weight.dtype, torch.float32))
@@ -115,6 +122,11 @@ class RWKV(nn.Module):
         operator = _MIXES[self.spec.arch][0].OPERATOR
         dtype = wkv6_dtype(dtype) if operator == "wkv6" else dtype
         return choose_backend(requested or self.wkv_backend, operator, device, self.spec.head_size, dtype)
+
+    def units(self) -> list[tuple[str, nn.Module]]:
+        """The parts, by name, that are loaded and sharded one at a time."""
+        blocks = [(f"blocks.{layer}", block) for layer, block in enumerate(self.blocks)]
+        return [("emb", self.emb), *blocks, ("ln_out", self.ln_out), ("head", self.head)]
 
     def lr_multipliers(self) -> dict[str, float]:
         """The parameters that RWKV-LM trains faster than the rest, by their full names."""
@@ -139,40 +151,3 @@ def new_model(spec: ModelSpec, emb_scale: float = 1e-4) -> RWKV:
                 module.weight.fill_(((layer + 1) / spec.n_layer) ** 0.7)
     init_orthogonal(model.head.weight, 0.5)
     return model
-
-
-def from_weights(
-    weights: Mapping[str, Tensor],
-    dtype: torch.dtype = torch.float32,
-    *,
-    wkv_backend: str = "auto",
-    grad_cp: bool = False,
-    dropout: float = 0.0,
-) -> RWKV:
-    """A model that holds a copy of `weights`. Every tensor must have its place, and every place its tensor."""
-    with torch.device("meta"):
-        model = RWKV(read_spec(weights), wkv_backend=wkv_backend, grad_cp=grad_cp, dropout=dropout)
-    places = model.state_dict()
-    for keys, fault in (
-        (weights.keys() - places.keys(), "have no place in"),
-        (places.keys() - weights.keys(), "are missing for"),
-    ):
-        if keys:
-            listed = ", ".join(sorted(keys)[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
-            raise UserError(f"These tensors {fault} an RWKV-{model.spec.arch[1:]} model: {listed}.")
-    model.load_state_dict({key: _fit(key, weights[key], place, dtype) for key, place in places.items()}, assign=True)
-    return model
-
-
-def _fit(key: str, tensor: Tensor, place: Tensor, dtype: torch.dtype) -> Tensor:
-    # Converters drop or add axes of length 1, which changes nothing.
-    if [size for size in tensor.shape if size != 1] != [size for size in place.shape if size != 1]:
-        raise UserError(
-            f"The tensor {key!r} has the shape {tuple(tensor.shape)}, but the others imply {tuple(place.shape)}."
-        )
-    if not tensor.is_floating_point():
-        raise UserError(f"The tensor {key!r} holds {tensor.dtype} values. Use the model before it was quantised.")
-    copy = tensor.detach().reshape(place.shape).to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if not copy.isfinite().all():
-        raise UserError(f"The tensor {key!r} holds NaN or infinite values. The run that made it had diverged.")
-    return copy

@@ -130,7 +130,7 @@ def _detect_arch(weights: Mapping[str, Tensor]) -> str:
             "It is not an RWKV model in the official layout, which has 'emb.weight' and 'blocks.0.att.key.weight'. "
             f"Its first keys are {first_keys or 'missing'}."
         )
-    att = {key.removeprefix("blocks.0.att."): tensor for key, tensor in weights.items() if "blocks.0.att." in key}
+    att = {key.removeprefix("blocks.0.att."): weights[key] for key in weights if "blocks.0.att." in key}
     if "r_k" in att or "x_r" in att:
         return "v7"
     if "time_maa_k" in att:

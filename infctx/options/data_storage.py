@@ -53,19 +53,29 @@ class LoadingOptions:
     streaming_validation_rows: int = 1000
     """When streaming, validate on at most this many samples, from the start of the validation data."""
 
+    dataloader_num_workers: int = 0
+    """Threads that read the rows of later steps while this one trains. The rows and their order stay the same. Try 1
+    when streaming, which uses no more, or 2 to 4 if the data is on a slow network disk; each costs a little memory."""
+
     dataloader_prefetch_factor: int = 4
-    """No effect: a step's rows are read straight from the mapped data set, which needs no workers."""
+    """How many steps each of those workers may be ahead. Raise it if the disk stalls now and then."""
 
     dataloader_pin_memory: bool = True
-    """No effect: tokens always reach a GPU through pinned memory."""
+    """Pass tokens and boundary states to and from a GPU through page-locked memory, so that copying does not make it
+    wait. Turn it off only if the machine limits such memory; steps then take a little longer."""
 
     def __post_init__(self) -> None:
-        for key in ("streaming_shuffle_rows", "streaming_validation_rows"):
+        for key in ("streaming_shuffle_rows", "streaming_validation_rows", "dataloader_prefetch_factor"):
             if getattr(self, key) < 1:
                 raise UserError(f"data.{key} is {getattr(self, key)}; it must be at least 1.")
+        if self.dataloader_num_workers < 0:
+            raise UserError(f"data.dataloader_num_workers is {self.dataloader_num_workers}; it must be 0 or more.")
 
     def warn_of_idle_loading_keys(self) -> None:
-        idle = ["dataloader_prefetch_factor", "dataloader_pin_memory"]
-        for key in idle if self.streaming else [*idle, "streaming_shuffle_rows", "streaming_validation_rows"]:
-            if getattr(self, key) != getattr(LoadingOptions, key):
-                log.warning(f"data.{key} has no effect{' without data.streaming' * key.startswith('streaming')}.")
+        for key, needed in (
+            ("streaming_shuffle_rows", "streaming"),
+            ("streaming_validation_rows", "streaming"),
+            ("dataloader_prefetch_factor", "dataloader_num_workers"),
+        ):
+            if getattr(self, key) != getattr(LoadingOptions, key) and not getattr(self, needed):
+                log.warning(f"data.{key} has no effect without data.{needed}.")

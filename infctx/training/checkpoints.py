@@ -2,9 +2,9 @@
 
 import logging
 import os
-import tempfile
 import time
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,18 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from infctx.errors import UserError
-from infctx.training.resume import steps_saved_in
+from infctx.training import storage
+from infctx.training.checkpoint_folder import (
+    check_folder,
+    claimed,
+    is_resumed_in,
+    remove_set_aside,
+    require_shared,
+    set_aside,
+    set_later_steps_aside,
+)
 from infctx.weights.read import read_checkpoint
-from infctx.weights.write import save_atomically
+from infctx.weights.write import save_durably, staging_path, writing
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +42,28 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning stages a file in the temporary folder, and the move from there is not atomic across file systems."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        if _is_local_file_protocol(path):
-            save_atomically(checkpoint, Path(path))
-        else:
+        if not _is_local_file_protocol(path):
             super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        staged = staging_path(path := Path(path))
+        try:
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                save_durably(checkpoint, staged)
+            storage.publish(staged, path)
+        finally:
+            storage.discard(staged)
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if _is_local_file_protocol(path):
-            # Not mapped: the optimizer would keep using the pages of a file that the run goes on to replace.
-            return read_checkpoint(Path(path), mapped=False)
+            return read_checkpoint(Path(path))
         return super().load_checkpoint(path, *args, **kwargs)
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        if _is_local_file_protocol(path):
+            storage.remove(Path(path))
+        else:
+            super().remove_checkpoint(path)
 
 
 class CheckpointKeeper(Callback):
@@ -50,8 +71,16 @@ class CheckpointKeeper(Callback):
 
     def __init__(self, savers: list[ModelCheckpoint]) -> None:
         self.savers = savers
+        self.overwrites = False
+        """Whether this run replaces the checkpoints that it finds, once it has saved one of its own."""
+        self.has_saved = False
         self._timed_saves: dict[int, float] = {}
-        self._epoch = 0
+        self._epoch = self._first_step = 0
+        self._claims = ExitStack()
+        self._replaced: list[Path] = []
+        for saver in savers:
+            # A symbolic link would dangle while its target is replaced. last.ckpt is a hard link in any case.
+            saver.save_last = True if saver.save_last == "link" else saver.save_last
 
     @property
     def folder(self) -> str | None:
@@ -62,30 +91,60 @@ class CheckpointKeeper(Callback):
     def last_path(self) -> str:
         return _last_path(self.savers[0])
 
-    def check_folders(self, resumed_from: str | Path | None) -> None:
-        for saver in self.savers:
-            if saver.dirpath is not None and _is_local_file_protocol(saver.dirpath):
-                _check_folder(Path(saver.dirpath), resumed_from)
+    def is_last_path(self, path: str | Path) -> bool:
+        return str(path) in map(_last_path, self.savers)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def check_folders(self, resumed_from: str | Path | None, base_model: str) -> None:
+        for folder in self._local_folders():
+            check_folder(folder, resumed_from, base_model, self.overwrites)
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
+        for saver in self.savers:
+            if saver.save_on_exception and trainer.world_size > 1:
+                log.warning("save_on_exception has no effect on several devices: saving needs every rank.")
+                saver.save_on_exception = False
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         for saver in self.savers:  # One that follows a logger's save_dir would take a ~ literally.
             saver.dirpath = os.path.expanduser(str(saver.dirpath))
-        self.check_folders(trainer.ckpt_path)
+            if pl_module.is_sharded and not _is_local_file_protocol(saver.dirpath):
+                raise UserError(f"DeepSpeed and FSDP save to a folder that all nodes share, not to {saver.dirpath!r}.")
+        if trainer.is_global_zero:
+            self.check_folders(trainer.ckpt_path, pl_module.options.load_model)
+        for folder in self._local_folders():
+            if trainer.is_global_zero:
+                self._claims.enter_context(claimed(folder))
+                storage.remove_leftovers(folder)
+            if pl_module.is_sharded and trainer.num_nodes > 1:
+                require_shared(folder, trainer.strategy)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_step = trainer.global_step
         for index, saver in enumerate(self.savers):
             self._timed_saves[index] = time.monotonic()
             # Unless told that the file is its own, a saver writes last-v1.ckpt and leaves last.ckpt stale.
             saver.last_model_path = _last_path(saver)
-            if trainer.ckpt_path and trainer.is_global_zero and _is_local_file_protocol(str(saver.dirpath)):
-                _set_later_steps_aside(Path(str(saver.dirpath)), trainer.global_step)
+        for folder in self._local_folders() if trainer.is_global_zero else []:
+            if self.overwrites and not is_resumed_in(folder, trainer.ckpt_path):
+                self._replaced += set_aside(list(folder.glob("*.ckpt")), "being-replaced")
+            elif trainer.ckpt_path:
+                set_later_steps_aside(folder, trainer.global_step)
         trainer.strategy.barrier()
         if self.savers[0].file_exists(self.last_path, trainer):
             _keep_last(self.savers[0])
+
+    def after_save(self) -> None:
+        self.has_saved = True
+        while self._replaced:
+            remove_set_aside(self._replaced.pop())
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._claims.close()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._claims.close()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
@@ -99,7 +158,12 @@ class CheckpointKeeper(Callback):
                 self._save(saver, trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.save_end(trainer)
+
+    def save_end(self, trainer: Trainer) -> None:
         saver = self.savers[0]
+        if trainer.global_step == self._first_step:
+            return
         if not saver.save_last and saver._last_global_step_saved == trainer.global_step:
             _keep_last(saver)
             saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
@@ -115,10 +179,11 @@ class CheckpointKeeper(Callback):
             saver._save_topk_checkpoint(trainer, metrics)
         else:  # Before the first validation there is nothing to rank by, and the saver would save nothing at all.
             _keep_last(saver)
-        if saver.save_last == "link" and saver._last_global_step_saved != trainer.global_step:
-            saver._save_checkpoint(trainer, _last_path(saver))  # A link would lead to an older step.
-        else:
-            saver._save_last_checkpoint(trainer, metrics)
+        saver._save_last_checkpoint(trainer, metrics)
+
+    def _local_folders(self) -> list[Path]:
+        paths = (saver.dirpath for saver in self.savers)
+        return list(dict.fromkeys(Path(path) for path in paths if path is not None and _is_local_file_protocol(path)))
 
 
 def _keep_last(saver: ModelCheckpoint) -> None:
@@ -126,32 +191,5 @@ def _keep_last(saver: ModelCheckpoint) -> None:
     saver.save_last = saver.save_last or True
 
 
-def _set_later_steps_aside(folder: Path, step: int) -> None:
-    """A run that goes back to an earlier step must neither replace the later ones nor be taken for them."""
-    if later := [path for path, saved in steps_saved_in(folder).items() if saved > step]:
-        aside = Path(tempfile.mkdtemp(prefix=f"set-aside-after-step-{step}-", dir=folder))
-        for path in later:
-            path.rename(aside / path.name)
-        log.warning(f"The checkpoints after step {step:,} were moved to {aside}. Delete it if you do not need them.")
-
-
 def _last_path(saver: ModelCheckpoint) -> str:
     return saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
-
-
-def _check_folder(folder: Path, resumed_from: str | Path | None) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(
-            f"Cannot write checkpoints to {str(folder)!r}: {error.strerror}. "
-            "Change trainer.callbacks.init_args.dirpath."
-        ) from error
-    is_resumed_here = resumed_from is not None and folder.resolve() in Path(resumed_from).resolve().parents
-    if not is_resumed_here and any(folder.glob("*.ckpt")):
-        raise UserError(
-            f"{str(folder)!r} holds the checkpoints of an earlier run.\n"
-            f"To go on with that run, add --auto-resume-ckpt-dir auto. For a new run, move or delete them, "
-            "or set another trainer.callbacks.init_args.dirpath."
-        )

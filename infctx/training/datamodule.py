@@ -1,16 +1,20 @@
 """The LightningDataModule: prepared or streamed data, handed out one optimizer step at a time."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from infctx.data.loading import load_data
 from infctx.data.prepare import PreparedData
 from infctx.data.sampler import epoch_steps
-from infctx.data.split import Sample
+from infctx.data.split import Sample, Split
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
@@ -24,8 +28,6 @@ class StepBatch:
 
 
 class _StepLoader:
-    """Reading takes a negligible part of a step, so there are no workers."""
-
     def __init__(self, rows: int, samples_per_step: int, steps: Callable[[], Iterator[list[Sample]]]) -> None:
         self._length = math.ceil(rows / samples_per_step)
         self._steps = steps
@@ -64,6 +66,7 @@ class RWKVDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.options.streaming and self.trainer.max_steps < 1:
             raise UserError("data.streaming needs trainer.max_steps, since a stream's length is unknown. Set it.")
+        self.trainer.lightning_module.open_model()
         self.load(self.trainer.lightning_module.model.spec.vocab_size)
 
     @property
@@ -83,9 +86,7 @@ class RWKVDataModule(LightningDataModule):
 
     def val_dataloader(self) -> _StepLoader:
         test, size = self.data.test, self.trainer.samples_per_step
-        return _StepLoader(
-            len(test), size, lambda: ([test[row] for row in rows] for rows in epoch_steps(len(test), size))
-        )
+        return _StepLoader(len(test), size, lambda: self._read(test, epoch_steps(len(test), size)))
 
     def _rest_of_epoch(self) -> Iterator[list[Sample]]:
         data, size, record = self.data, self.trainer.samples_per_step, self.trainer.lightning_module.record
@@ -94,6 +95,27 @@ class RWKVDataModule(LightningDataModule):
         seed = record.seed if self.shuffles else None
         if isinstance(data, StreamedData):
             stream = self._stream = self._stream or data.samples(seed, skip=record.samples)
-            return (list(islice(stream, size)) for _ in range(position, length))
-        steps = islice(epoch_steps(len(data.train), size, epoch, seed), position, length)
-        return ([data.train[row] for row in rows] for rows in steps)
+            workers = min(1, self.options.dataloader_num_workers)
+            return self._ahead(repeat(lambda: list(islice(stream, size)), length - position), workers)
+        return self._read(data.train, islice(epoch_steps(len(data.train), size, epoch, seed), position, length))
+
+    def _read(self, split: Split, steps: Iterator[np.ndarray]) -> Iterator[list[Sample]]:
+        def read(rows: np.ndarray) -> list[Sample]:
+            return [split[row] for row in rows]
+
+        return self._ahead((partial(read, rows) for rows in steps), self.options.dataloader_num_workers)
+
+    def _ahead(self, reads: Iterator[Callable[[], list[Sample]]], workers: int) -> Iterator[list[Sample]]:
+        """Threads rather than processes, which a scheduler's SIGTERM would kill before the run has saved."""
+        if workers == 0:
+            yield from (read() for read in reads)
+            return
+        pool = ThreadPoolExecutor(workers, "loader")
+        try:
+            pending = deque(map(pool.submit, islice(reads, workers * self.options.dataloader_prefetch_factor)))
+            while pending:
+                samples = pending.popleft().result()
+                pending.extend(map(pool.submit, islice(reads, 1)))
+                yield samples
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

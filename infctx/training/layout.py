@@ -1,7 +1,7 @@
 """Share a step's examples out to the ranks, lay them on lanes, and cut the lanes into segments."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool 
             waves.append(_Wave([cells, *([] for _ in range(lanes - 1))]))
         open_cells.append(cells[-1])
     columns = [column for wave in waves for column in wave.columns()]
-    return [_segment(cells, truncate) for cells in columns or [[_Cell()]]]
+    return [_segment(cells, truncate) for cells in columns] or [Segment.filler()]
 
 
 class _Piece(NamedTuple):
@@ -57,11 +57,11 @@ class _Piece(NamedTuple):
 class _Cell:
     """One lane of one segment."""
 
-    pieces: list[_Piece] = field(default_factory=list)
+    pieces: list[_Piece]
 
     @property
     def end(self) -> int:
-        return self.pieces[-1].offset + self.pieces[-1].stop - self.pieces[-1].start if self.pieces else 0
+        return self.pieces[-1].offset + self.pieces[-1].stop - self.pieces[-1].start
 
 
 @dataclass
@@ -94,7 +94,7 @@ def _cut(example: Example, width: int) -> list[_Cell]:
 
 
 def _segment(cells: list[_Cell], truncate: bool) -> Segment:
-    shape = (len(cells), max(1, *(cell.end for cell in cells)))
+    shape = (len(cells), max(cell.end for cell in cells))
     tokens, targets, weights = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape)
     resets, trained = np.zeros(shape, bool), np.zeros(shape, bool)
     runs_on, gradient_lanes = False, np.zeros(len(cells), bool)

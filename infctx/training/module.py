@@ -1,27 +1,36 @@
 """The LightningModule: one `training_step` is one whole optimizer step."""
 
 import logging
-import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from infctx.errors import UserError
+from infctx.model.building import empty_model, fill
 from infctx.options.model import ModelOptions
-from infctx.training import metrics
+from infctx.training import metrics, resume
 from infctx.training.datamodule import StepBatch
 from infctx.training.examples import Example, documents, training_example, validation_example
-from infctx.training.optimizer import configure_step, make_optimizer, make_schedule
+from infctx.training.optimizer import configure_step, make_optimizer, make_schedule, parameter_groups
+from infctx.training.parallel.agreement import announce_own_fallback, require_same_run
+from infctx.training.parallel.cpu_adam import cpu_adam
+from infctx.training.parallel.pace import Abandoned, Lockstep, pace
+from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.report import describe_run
-from infctx.training.resume import RunRecord, align_loops, check_same_model
+from infctx.training.segment import Segment
+from infctx.training.signals import RunStopped
+from infctx.training.skips import note_rows_without_target, note_update, require_some_update
 from infctx.training.step import StepPlan, plan_step
 from infctx.training.sweep import LossSums, Sweep
-from infctx.weights.load import load_model
-from infctx.weights.read import find_file, fingerprint
+from infctx.training.updates import OptimizerState, Update
+from infctx.weights.load import interpret_file
+from infctx.weights.read import find_file, fingerprint, weights_in
+from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +43,21 @@ class RWKVModule(LightningModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = ModelOptions(**options)
-        self.automatic_optimization = False
+        self.automatic_optimization = self.strict_loading = False
+        self.resumed_step: int | None = None
         if not self.options.load_model:
             raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
-        self.model = load_model(
-            self.options.load_model,
-            wkv_backend=self.options.wkv_backend,
-            grad_cp=self.options.grad_cp,
-            dropout=self.options.dropout,
-        ).train()
-        self._base = str(find_file(self.options.load_model).resolve()), fingerprint(self.model.state_dict())
+        self._optimizer_state: OptimizerState = {}
+
+    def open_model(self) -> None:
+        """Check the model's file. The model stays empty until it is known which part of it this rank holds."""
+        if hasattr(self, "model"):
+            return
+        path = str(self.options.load_model)
+        settings = {key: getattr(self.options, key) for key in ("wkv_backend", "grad_cp", "dropout")}
+        self.model, self._weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
+        self._base = str(find_file(path).resolve()), fingerprint(self._weights)
+        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(self.options, key), getattr(self.model.spec, key)
             if configured not in (None, -1, actual):
@@ -55,8 +69,9 @@ class RWKVModule(LightningModule):
     def setup(self, stage: str) -> None:
         trainer, options, data = self.trainer, self.options, self.trainer.datamodule.data
         device = trainer.strategy.root_device
+        self.open_model()
         self.backend = self.model.backend_on(device, trainer.product_dtype)
-        self._announce_own_fallback(device)
+        announce_own_fallback(self)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type != "cuda" and options.substep_cuda_cache_clear:
@@ -71,7 +86,7 @@ class RWKVModule(LightningModule):
             raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
         rows, streams = trainer.datamodule.rows_per_epoch, trainer.datamodule.options.streaming
         seed = trainer.strategy.broadcast(torch.initial_seed())
-        self.record = RunRecord(
+        self.record = resume.RunRecord(
             seed, trainer.samples_per_step, None if streams else rows, data.fingerprint, *self._base
         )
         if stage == "fit":
@@ -79,19 +94,41 @@ class RWKVModule(LightningModule):
             self.total_steps: int | None = trainer.total_steps(rows)
             self.schedule = make_schedule(options, trainer.steps_per_epoch(rows), self.total_steps)
 
-    def _announce_own_fallback(self, device: torch.device) -> None:
-        """Each rank builds and checks its kernels by itself, and only the first one's notices are shown."""
-        if (first := self.trainer.strategy.broadcast(self.backend)) != self.backend:
-            try:
-                self.model.backend_on(device, self.trainer.product_dtype, first)
-            except UserError as reason:
-                log.error(
-                    f"RANK {self.global_rank} FALLS BACK to {self.backend!r}, and all ranks wait for it. {reason}"
-                )
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.trainer.strategy, ShardedStrategy)
+
+    def configure_model(self) -> None:
+        if not self.is_sharded and self._weights:
+            self.trainer.precision_plugin.convert_module(self.model)
+            fill(self.model, self.take_weights())
+
+    def cpu(self) -> "RWKVModule":
+        """Lightning calls this after any error, even one that came before the model was filled."""
+        return self if any(parameter.is_meta for parameter in self.parameters()) else super().cpu()
+
+    def take_weights(self) -> Weights:
+        """Once: holding on to them would keep their file in use."""
+        weights, self._weights = self._weights, Weights({})
+        return weights
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        if getattr(self.trainer.strategy, "wants_cpu_adam", False) and (adam := cpu_adam(parameter_groups(self.model))):
+            return adam
         # Under loss scaling a fused optimizer unscales the gradient itself, which is too late for clipping.
-        return make_optimizer(self.model, fused=self._loss_scaler is None)
+        return make_optimizer(self.model, fused=getattr(self.trainer.precision_plugin, "scaler", None) is None)
+
+    @property
+    def update(self) -> Update:
+        if not hasattr(self, "_update"):
+            self._update = self.trainer.strategy.update if self.is_sharded else Update(self)
+        return self._update
+
+    def on_fit_start(self) -> None:
+        require_same_run(self)
+        if self._optimizer_state:
+            self.update.restore(self._optimizer_state)
+            self._optimizer_state = {}
 
     def on_train_start(self) -> None:
         self.print(describe_run(self))
@@ -99,28 +136,26 @@ class RWKVModule(LightningModule):
         self._configure_next_step()
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> None:
-        step, options = self.global_step, self.options
+        step, options, update = self.global_step, self.options, self.update
         self.meter.start_step()
         examples = [training_example(sample, options, self.record.seed, step) for sample in documents(batch.samples)]
-        self._count_rows_without_target(examples.count(None))
         plan = self._plan([example for example in examples if example is not None], options)
+        self._passes = 0
         sweep = Sweep(
             self.model,
             options.token_loss_threshold,
             self._backward,
-            self._loss_scaler.get_scale() if self._loss_scaler else 1.0,
+            update.loss_scale,
             self._dropout_seed(step),
+            update.network,
         )
-        self._passes = 0
-        sums = sweep.train(plan.segments, plan.loss_factor)
-        total_sums = self._sum_over_ranks(sums)
-        self._require_finite("loss", total_sums.data.item(), batch)
+        sums, total_sums = self._sweep(sweep, partial(sweep.train, plan.segments, plan.loss_factor), update.lockstep)
 
-        optimizer: Any = self.optimizers()
-        self._batch = batch
-        optimizer.step()
-        optimizer.zero_grad()
+        loss_scale = update.loss_scale if update.can_lower_loss_scale else None
+        gradient_norm = update.apply()
         self._configure_next_step()
+        note_rows_without_target(self.record, step, examples.count(None))
+        note_update(self.record, step, batch, total_sums.data.item(), gradient_norm, loss_scale, self.trainer)
 
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
@@ -130,57 +165,76 @@ class RWKVModule(LightningModule):
             metrics.loss_metrics(*logged)
             | metrics.position_metrics(self.record, step, batch_idx, self.global_rank)
             | self.meter.metrics(self.global_rank)
-            | metrics.optimizer_metrics(self.schedule.rate(step), self._gradient_norm),
+            | metrics.optimizer_metrics(self.schedule.rate(step), gradient_norm),
             batch_size=1,
         )
         # Lightning's own count, which numbers the log's rows, slips by one when a run resumes at a validation.
         self.trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Clip here, where the gradient has been averaged over the ranks and its loss scale removed."""
-        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
-        self._gradient_norm = norm.item()
-        if self._loss_scaler is None or self._loss_scaler.get_scale() <= 1:
-            self._require_finite("gradient", self._gradient_norm, self._batch)
-        elif not math.isfinite(self._gradient_norm):
-            self.record.skipped_steps += 1
-            log.warning(
-                f"Step {self.global_step + 1} overflowed in fp16 at the loss scale {self._loss_scaler.get_scale():g}, "
-                f"so it is skipped ({self.record.skipped_steps:,} so far) and the scale lowered. A few are normal."
-            )
-        if self.trainer.clip_value and self.trainer.clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(parameters, self.trainer.clip_value)
-        elif self.trainer.clip_value:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.trainer.clip_value, norm)
+        self.update.before_step()
+
+    def on_train_end(self) -> None:
+        require_some_update(self.record, self.global_step)
 
     def on_validation_start(self) -> None:
-        if self.trainer.state.fn == "validate" and self.trainer.validate_loop.verbose:
-            self.print(describe_run(self))
+        if self.trainer.state.fn == "validate":
+            require_same_run(self)
+            if self.trainer.validate_loop.verbose:
+                self.print(describe_run(self))
         self._validation = metrics.ValidationTotals()
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
         examples = [validation_example(sample, self.options) for sample in documents(batch.samples)]
         # Without gradients there is never a reason to hold more than one segment.
         plan = self._plan([example for example in examples if example], ModelOptions(ctx_len=self.options.ctx_len))
-        self._validation.add(self._sum_over_ranks(Sweep(self.model).evaluate(plan.segments)), plan.total)
+        sweep = Sweep(self.model, network=self.update.network)
+        lockstep = Lockstep.EVERY_PASS if self.update.lockstep is Lockstep.EVERY_PASS else Lockstep.NONE
+        self._validation.add(self._sweep(sweep, partial(sweep.evaluate, plan.segments), lockstep)[1], plan.total)
 
     def on_validation_epoch_end(self) -> None:
         # The totals are the same on all ranks already; `sync_dist` only keeps Lightning from advising it.
         self.log_dict(self._validation.metrics(), sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.record.save_into(checkpoint)
+        self.record.save_into(checkpoint, self.model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_same_model(checkpoint, self, self.trainer.ckpt_path)
+        """The tensors are taken out here, by name, since Lightning could only load those of its own strategy."""
+        path = self.trainer.ckpt_path
+        self._weights = weights_in(checkpoint, path)
+        resume.check_same_model(self._weights, self.model, path)
+        self.configure_model()
+        self.resumed_step = checkpoint["global_step"]
         if self.trainer.state.fn == "fit":
+            resume.require_optimizer_state(checkpoint, path)
             steps_per_epoch = self.trainer.steps_per_epoch(self.trainer.datamodule.rows_per_epoch)
-            align_loops(checkpoint, steps_per_epoch, self.trainer.ckpt_path)
-            # It decides which device the optimizer's step counts are loaded to, and the precision may have changed.
-            for group in checkpoint["optimizer_states"][0]["param_groups"]:
-                group["fused"] = self._loss_scaler is None
+            resume.align_loops(checkpoint, steps_per_epoch)
             self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps)
+            resume.restore_random_state(checkpoint)
+            names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]
+            self._optimizer_state = resume.optimizer_state(checkpoint, names)
+        checkpoint.update(state_dict={}, optimizer_states=[])
+
+    def _sweep(self, sweep: Sweep, work: Callable[[], LossSums], lockstep: Lockstep) -> tuple[LossSums, LossSums]:
+        """This rank's sums and those of all ranks. If any has been told to stop, all of them do so here."""
+        team, device, stop = self.trainer.team, self.trainer.strategy.root_device, 0
+        sweep.pin_memory = self.trainer.datamodule.options.dataloader_pin_memory
+        sweep.agree = pace(lockstep, device, lambda: bool(team.stop_signal))
+        try:
+            sums = work()
+        except Abandoned:
+            stop, sweep.agree = 1, lambda turn: turn
+            if lockstep is Lockstep.LAST_PASS and self.trainer.world_size > 1:
+                sweep.train([Segment.filler()], 0.0)  # The others may be waiting for this rank's gradient.
+            sums = LossSums(*sweep.no_loss())
+        *totals, stops = self.trainer.strategy.reduce(
+            torch.stack([*sums, sums.data.new_full((), stop)]), reduce_op="sum"
+        ).cpu()
+        if stops:
+            signal = self.trainer.strategy.reduce(torch.tensor(team.stop_signal, device=device), reduce_op="max")
+            raise RunStopped(int(signal))
+        return sums, LossSums(*totals)
 
     def _configure_next_step(self) -> None:
         """Done ahead of the step, where callbacks look at the rate."""
@@ -190,40 +244,14 @@ class RWKVModule(LightningModule):
         return plan_step(examples, options, self.trainer.microbatch_size, self.global_rank, self.trainer.world_size)
 
     def _backward(self, objective: Tensor, is_last: bool) -> None:
-        if isinstance(self.trainer.model, DistributedDataParallel):
-            self.trainer.model.require_backward_grad_sync = is_last
-        self.manual_backward(objective)
+        self.update.backward(objective, is_last)
         self._passes += 1
         if self.options.substep_logging:
             self.print(f"step {self.global_step + 1}: backward pass {self._passes} done")
         if self.options.substep_cuda_cache_clear:
             torch.cuda.empty_cache()
 
-    @property
-    def _loss_scaler(self) -> torch.amp.GradScaler | None:
-        return getattr(self.trainer.precision_plugin, "scaler", None)
-
     def _dropout_seed(self, step: int) -> int | None:
         if self.options.dropout == 0:
             return None
         return int(np.random.SeedSequence([self.record.seed, step, self.global_rank]).generate_state(1)[0])
-
-    def _sum_over_ranks(self, sums: LossSums) -> LossSums:
-        return LossSums(*self.trainer.strategy.reduce(torch.stack(sums), reduce_op="sum").cpu())
-
-    def _count_rows_without_target(self, rows: int) -> None:
-        if rows and not self.record.rows_without_target:
-            log.warning(
-                f"Step {self.global_step + 1} skips {rows} of its rows: model.bptt_learning_range or the cutoffs leave "
-                "them no trained token. Such rows are counted as train/skipped_rows."
-            )
-        self.record.rows_without_target += rows
-
-    def _require_finite(self, what: str, value: float, batch: StepBatch) -> None:
-        if not math.isfinite(value):
-            rows = ", ".join(str(sample.row) for sample in batch.samples[:16]) + (", ..." if batch.samples[16:] else "")
-            raise UserError(
-                f"The {what} of step {self.global_step + 1} is {value} (training rows {rows}). The run stopped before "
-                "it reached the weights. Lower model.lr_init or set trainer.gradient_clip_val, and start from the last "
-                "checkpoint."
-            )

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -82,21 +83,22 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
     )
 
 
-def make_optimizer(model: RWKV, fused: bool) -> torch.optim.AdamW:
+def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
     """The groups depend on the model alone, so that a checkpoint resumes under any options."""
     multipliers = model.lr_multipliers()
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = defaultdict(list)
+    groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_large_matrix = name.endswith(".weight") and parameter.dim() == 2
-            groups[multipliers.get(name, 1.0), is_large_matrix].append(parameter)
-    return torch.optim.AdamW(
-        [
-            {"params": parameters, "lr_multiplier": multiplier, "decays": decays}
-            for (multiplier, decays), parameters in sorted(groups.items())
-        ],
-        fused=fused,
-    )
+            groups[multipliers.get(name, 1.0), is_large_matrix].append((name, parameter))
+    return [
+        {"params": parameters, "lr_multiplier": multiplier, "decays": decays}
+        for (multiplier, decays), parameters in sorted(groups.items())
+    ]
+
+
+def make_optimizer(model: RWKV, fused: bool) -> torch.optim.AdamW:
+    return torch.optim.AdamW(parameter_groups(model), fused=fused)
 
 
 def configure_step(optimizer: torch.optim.Optimizer, options: ModelOptions, rate: float) -> None:

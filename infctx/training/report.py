@@ -1,5 +1,8 @@
-"""The plan that a run prints before it starts."""
+"""The plan that a run prints before it starts, and its last words."""
 
+import shlex
+import signal
+from pathlib import Path
 from typing import Any
 
 from infctx.data.split import Split
@@ -14,11 +17,12 @@ def describe_run(module: Any) -> str:
     """`module` is an RWKVModule that has been set up."""
     trainer, options = module.trainer, module.options
     datamodule = trainer.datamodule
-    parameters = sum(parameter.numel() for parameter in module.parameters())
     devices = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
+    if trainer.world_size > 1 or module.is_sharded:
+        devices += f", {getattr(trainer.strategy, 'strategy_name', 'ddp')}"
     tokenizer = f", {datamodule.data.tokenizer} tokenizer" if datamodule.data.tokenizer else ""
     lines = {
-        "Model": f"{module.model.spec}, {parameters:,} parameters",
+        "Model": f"{module.model.spec}, {module.parameter_count:,} parameters",
         "Weights": trainer.ckpt_path or options.load_model,
         "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, WKV backend {module.backend}",
         "Data": f"{_describe_origin(datamodule.options)}{tokenizer}",
@@ -42,6 +46,32 @@ def describe_run(module: Any) -> str:
         }
     lines["Logs"] = ", ".join(logger.log_dir or type(logger).__name__ for logger in trainer.loggers)
     return "\n".join(f"{label + ':':<13}{text}" for label, text in lines.items() if text)
+
+
+def describe_end(module: Any, has_time_limit: bool) -> str:
+    trainer, keeper = module.trainer, module.trainer.checkpoint_keeper
+    if not hasattr(module, "meter"):
+        limits = f"{'max_time, ' * has_time_limit}max_steps or max_epochs"
+        return f"Nothing to train: at step {trainer.global_step:,} the run has already reached its {limits}."
+    skipped = module.record.skipped_steps
+    text = f"Finished at step {trainer.global_step:,}{f', with {skipped:,} of the steps SKIPPED' if skipped else ''}."
+    if keeper:
+        text += f" To get a model file from the last checkpoint, run:\n  infctx export {shlex.quote(keeper.last_path)}"
+    return text
+
+
+def describe_stop(module: Any, cause: signal.Signals) -> str:
+    trainer, keeper = module.trainer, module.trainer.checkpoint_keeper
+    text = f"Stopped by {'Ctrl-C' if cause == signal.SIGINT else cause.name}"
+    if trainer.state.fn != "fit":
+        return f"{text}."
+    if not keeper or trainer.global_step == 0:
+        return f"{text} after step {trainer.global_step:,}. Nothing was saved."
+    folder = keeper.folder if keeper.has_saved or not trainer.ckpt_path else Path(trainer.ckpt_path).parent
+    return (
+        f"{text}. The run is unfinished, and saved up to step {trainer.global_step:,}. To go on, run the same command "
+        f"with:\n  --auto-resume-ckpt-dir {shlex.quote(str(folder))}"
+    )
 
 
 def _describe_origin(options: DataOptions) -> str:

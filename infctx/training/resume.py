@@ -1,14 +1,21 @@
 """What a checkpoint records of a run, and how a run takes it up again."""
 
 import logging
+import random
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.model.rwkv import RWKV
+from infctx.training.updates import OptimizerState
+from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint
+from infctx.weights.stored import Stored, Weights
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +35,15 @@ class RunRecord:
     tokens: int = 0
     rows_without_target: int = 0
     skipped_steps: int = 0
+    nonfinite_in_a_row: int = 0
 
-    def save_into(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CHECKPOINT_KEY] = {"format_version": CHECKPOINT_VERSION, **asdict(self)}
+    def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
+        checkpoint[CHECKPOINT_KEY] = {
+            "format_version": CHECKPOINT_VERSION,
+            "model": asdict(model.spec),
+            "random_state": _random_state(),
+            **asdict(self),
+        }
 
     def resume_from(self, checkpoint: dict[str, Any], steps_per_epoch: int, total_steps: int | None) -> None:
         saved, step = checkpoint[CHECKPOINT_KEY], checkpoint["global_step"]
@@ -68,31 +81,61 @@ class RunRecord:
             "tokens",
             "rows_without_target",
             "skipped_steps",
+            "nonfinite_in_a_row",
         ):
-            setattr(self, name, saved[name])
+            setattr(self, name, saved.get(name, 0))
 
 
-def check_same_model(checkpoint: dict[str, Any], module: nn.Module, path: object) -> None:
-    saved = {key: tuple(tensor.shape) for key, tensor in checkpoint["state_dict"].items()}
-    loaded = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
+def _random_state() -> dict[str, Any]:
+    """Training itself draws from the seed and the step alone. These are for a user's callbacks."""
+    kind, keys, *rest = np.random.get_state()
+    return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}  # type: ignore[attr-defined]
+
+
+def restore_random_state(checkpoint: dict[str, Any]) -> None:
+    if state := checkpoint[CHECKPOINT_KEY].get("random_state"):
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"].clone())
+
+
+def optimizer_state(checkpoint: dict[str, Any], own_names: list[str]) -> OptimizerState:
+    """A file's parameters are numbered. Where it does not name them too, they are in the order of `own_names`."""
+    saved = checkpoint["optimizer_states"][0]
+    names = [name for group in saved.get("param_groups", []) for name in group.get("param_names", [])] or own_names
+    return {
+        names[key] if isinstance(key, int) else key: {
+            name: Stored.of(value) if isinstance(value, Tensor) and value.dim() else value
+            for name, value in state.items()
+        }
+        for key, state in saved["state"].items()
+    }
+
+
+def check_same_model(weights: Weights, model: RWKV, path: object) -> None:
+    saved = {key: tuple(stored.shape) for key, stored in weights.stored.items()}
+    loaded = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     if differing := sorted(key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key)):
         key = differing[0]
         raise UserError(
-            f"The checkpoint {str(path)!r} is of another model than model.load_model: {key.removeprefix('model.')} is "
+            f"The checkpoint {str(path)!r} is of another model than model.load_model: {key} is "
             f"{saved.get(key, 'absent')} in one and {loaded.get(key, 'absent')} in the other."
         )
 
 
-def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int, path: object) -> None:
-    """Derive Lightning's epoch and batch counters from the step count, as the order of the rows is.
-
-    The saved ones depend on the hook that saved them: a run that stopped in mid-epoch counts that epoch as done.
-    """
+def require_optimizer_state(checkpoint: dict[str, Any], path: object) -> None:
     if "optimizer_states" not in checkpoint:
         raise UserError(
             f"The checkpoint {str(path)!r} was saved with save_weights_only, so it lacks the optimizer's state. "
             "To train on from its weights, give it as model.load_model instead of ckpt_path."
         )
+
+
+def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
+    """Derive Lightning's epoch and batch counters from the step count, as the order of the rows is.
+
+    The saved ones depend on the hook that saved them: a run that stopped in mid-epoch counts that epoch as done.
+    """
     step = checkpoint["global_step"]
     epoch, position = divmod(step, steps_per_epoch)
 
@@ -115,17 +158,30 @@ def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int, path: object) 
     }
 
 
-def steps_saved_in(folder: Path) -> dict[Path, int]:
-    return {path: read_checkpoint(path)["global_step"] for path in sorted(folder.glob("*.ckpt"))}
+def steps_saved_in(folder: Path) -> tuple[dict[Path, int], list[UserError]]:
+    """The step of each checkpoint that can be read, and what is wrong with the others."""
+    steps, faults = {}, []
+    for path in sorted(folder.glob("*.ckpt")):
+        try:
+            if path.is_dir() and not is_checkpoint_folder(path):
+                raise UserError(f"The checkpoint {str(path)!r} is incomplete: it has no file `latest`.")
+            steps[path] = read_checkpoint(path, tensors=False)["global_step"]
+        except UserError as fault:
+            faults.append(fault)
+    return steps, faults
 
 
 def find_checkpoint(folder: Path, second_last: bool = False) -> Path | None:
     """The checkpoint in `folder` with the highest step, or the next highest if there is one. None if it holds none."""
     if folder.is_file():
         raise UserError(f"--auto-resume-ckpt-dir is {str(folder)!r}, a file. Name its folder, or use --ckpt_path.")
+    saved, faults = steps_saved_in(folder)
+    for fault in faults:
+        # Passing over it might lose its steps, or a later release's whole run.
+        if not (saved and second_last):
+            raise UserError(f"{fault}\nOr move it out of {str(folder)!r}, to go on from what else is there.")
+        log.warning(f"{fault} It is passed over.")
     # Where a step has two files, the one that is not last.ckpt wins, as nothing will replace it.
-    by_step = {
-        step: path for path, step in sorted(steps_saved_in(folder).items(), key=lambda item: item[0].stem != "last")
-    }
-    steps = sorted(by_step)[-2 if second_last else -1 :]
+    by_step = {step: path for path, step in sorted(saved.items(), key=lambda item: item[0].stem != "last")}
+    steps = sorted(by_step)[-2 if second_last and not faults else -1 :]
     return by_step[steps[0]] if steps else None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -23,3 +24,9 @@ class Segment:
     """Whether an example runs on from the previous segment."""
     gradient_lanes: Tensor
     """[lanes]: the lanes whose gradient flows back into the previous segment."""
+
+    @classmethod
+    def filler(cls) -> "Segment":
+        """One token and nothing to learn, for a rank that must take part in a pass."""
+        token, nothing = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(0, dtype=torch.int64)
+        return cls(token, token.bool(), nothing, nothing, nothing.double(), False, token[0].bool())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -32,11 +33,24 @@ class LossSums(NamedTuple):
     """The number of tokens that `learned` covers."""
 
 
+class Turn(NamedTuple):
+    """What a rank would do next or, as the greatest of each over the ranks, what all of them do."""
+
+    state_only: bool
+    """A pass without gradients and without the head."""
+    passes_left: int
+    """The passes of the other kind, this one included."""
+
+
 def _plain_backward(objective: Tensor, is_last: bool) -> None:
     objective.backward()
 
 
-@dataclass(frozen=True)
+def _alone(wanted: Turn) -> Turn:
+    return wanted
+
+
+@dataclass
 class Sweep:
     model: RWKV
     loss_threshold: float = 0.0
@@ -46,44 +60,74 @@ class Sweep:
     """What `backward` multiplies its scalar by (fp16 loss scaling)."""
     dropout_seed: int | None = None
     """Makes both computations of a segment draw the same dropout. Needed if the model has any."""
+    network: Callable[..., Any] | None = None
+    """Called in the model's place, if a strategy has wrapped it."""
+    agree: Callable[[Turn], Turn] = _alone
+    """Asked before each pass. Where the answer is another kind of pass, this rank runs that on a filler first."""
+    pin_memory: bool = True
+
+    def __post_init__(self) -> None:
+        weight = self.model.emb.weight
+        self._device, self._sum_dtype = weight.device, torch.promote_types(weight.dtype, torch.float32)
 
     def train(self, segments: Sequence[Segment], loss_factor: float) -> LossSums:
         """Add the gradient of `loss_factor` x the summed loss to the parameters' `.grad`."""
-        sums, state = self._no_loss(), None
-        for chain in _chains(segments):
-            ends_step = chain.stop == len(segments)
-            if not ends_step and not any(len(segments[index].targets) for index in chain):
+        sums, state, chains = self.no_loss(), None, _chains(segments)
+        learns = [chain is chains[-1] or any(len(segments[index].targets) for index in chain) for chain in chains]
+        self._passes_left = sum(len(chain) for chain in compress(chains, learns))
+        for chain, has_loss in zip(chains, learns, strict=True):
+            if not has_loss:
                 for index in chain:
                     state = self._advance(segments[index], index, state)
                 continue
 
-            first_state, boundaries = state, BoundaryStack(len(chain) - 1)
+            first_state, boundaries = state, BoundaryStack(len(chain) - 1, self.pin_memory)
             for index in chain[:-1]:
                 state = self._advance(segments[index], index, state)
                 boundaries.push(state)
             state_gradient = None
             for index in reversed(chain):
-                is_first = index == chain.start
-                incoming = first_state if is_first else boundaries.pop()
+                incoming = first_state if index == chain.start else boundaries.pop()
                 segment_sums, outgoing, state_gradient = self._backpropagate(
-                    segments[index], index, incoming, state_gradient, loss_factor, is_last=ends_step and is_first
+                    segments[index], index, incoming, state_gradient, loss_factor, is_last=self._await_turn()
                 )
                 sums += segment_sums
                 if index == chain[-1]:
                     state = outgoing
+        self._fill_in(lambda is_last: self._backpropagate(Segment.filler(), 0, None, None, 0.0, is_last))
         return LossSums(*sums)
 
     @torch.no_grad()
     def evaluate(self, segments: Sequence[Segment]) -> LossSums:
-        sums, state = self._no_loss(), None
+        sums, state = self.no_loss(), None
+        self._passes_left, self._all_done = len(segments), not segments
         for index, segment in enumerate(segments):
-            hidden, state = self._features(segment, index, self._incoming(segment, state))
-            sums += self._loss(segment, hidden)[1]
+            self._await_turn()
+            (_, segment_sums), state = self._run(segment, index, self._incoming(segment, state))
+            sums += segment_sums
+        self._fill_in(lambda _: self._run(Segment.filler(), 0, None))
         return LossSums(*sums)
 
-    @torch.no_grad()
+    def _await_turn(self) -> bool:
+        """Returns when the ranks agree on a pass with the head, and tells whether it is the last."""
+        while (turn := self.agree(Turn(False, self._passes_left))).state_only:
+            self._state_after(Segment.filler(), 0, None)
+        self._passes_left -= 1
+        self._all_done = turn.passes_left == 1
+        return self._all_done
+
+    def _fill_in(self, filler_pass: Callable[[bool], object]) -> None:
+        """Keep the others company until they too are done."""
+        while not self._all_done:
+            filler_pass(self._await_turn())
+
     def _advance(self, segment: Segment, index: int, state: State | None) -> State:
-        return self._features(segment, index, self._incoming(segment, state))[1]
+        self.agree(Turn(True, self._passes_left))
+        return self._state_after(segment, index, self._incoming(segment, state))
+
+    @torch.no_grad()
+    def _state_after(self, segment: Segment, index: int, state: State | None) -> State:
+        return self._run(segment, index, state, with_loss=False)[1]
 
     def _backpropagate(
         self,
@@ -94,22 +138,24 @@ class Sweep:
         loss_factor: float,
         is_last: bool,
     ) -> tuple[Tensor, State, list[Tensor] | None]:
-        """One segment with gradients: its loss sums, its outgoing state, and the gradient of its incoming state."""
-        incoming = self._incoming(segment, state)
-        leaves: list[Any] = []
-        if incoming is not None and segment.gradient_lanes.any():
-            leaves = [tensor.requires_grad_() for tensor in state_tensors(incoming)]
-        hidden, outgoing = self._features(segment, index, incoming)
-        loss, sums = self._loss(segment, hidden)
-        objective = loss * loss_factor
-        if outgoing_gradient is not None:
-            pairs = zip(state_tensors(outgoing), outgoing_gradient, strict=True)
-            objective = objective + torch.stack([(tensor[: len(grad)] * grad).sum() for tensor, grad in pairs]).sum()
-        with torch.autocast(hidden.device.type, enabled=False):
+        """One segment with gradients: its loss sums, its outgoing state, and the gradient of its incoming state.
+
+        The graph reaches both states even where no gradient passes. ZeRO gathers and reduces as it is walked, so it
+        must be the same on every rank.
+        """
+        incoming = self._incoming(segment, state) or self.model.initial_state(len(segment.tokens), like=self.no_loss())
+        leaves: list[Any] = [tensor.requires_grad_() for tensor in state_tensors(incoming)]
+        (loss, sums), outgoing = self._run(segment, index, incoming)
+        # An infinite loss can have a finite gradient. This spoils it, so that one check on all ranks finds both.
+        terms = [loss * (loss_factor + 0 * loss.detach())]
+        for tensor, gradient in zip_longest(state_tensors(outgoing), outgoing_gradient or []):
+            terms.append(tensor[:0].sum() if gradient is None else (tensor[: len(gradient)] * gradient).sum())
+        objective = torch.stack(terms).sum()
+        with torch.autocast(self._device.type, enabled=False):
             self.backward(objective, is_last)
 
         incoming_gradient = None
-        if leaves:
+        if segment.gradient_lanes.any():
             # The scale comes off here because the next `backward` puts it on again.
             passed_on = self._to_device(segment.gradient_lanes.double() / self.backward_scale, leaves[0].dtype)
             incoming_gradient = [leaf.grad * passed_on.view(-1, *[1] * (leaf.dim() - 1)) for leaf in leaves]
@@ -121,12 +167,15 @@ class Sweep:
         lanes = len(segment.tokens)
         return map_state(lambda tensor: tensor[:lanes].to(self._device, non_blocking=True).detach(), state)
 
-    def _features(self, segment: Segment, index: int, state: State | None) -> tuple[Tensor, State]:
+    def _run(self, segment: Segment, index: int, state: State | None, with_loss: bool = True) -> tuple[Any, State]:
         # A reset at the very start of a fresh state does nothing, and the model is quicker without any.
         resets = segment.resets if segment.needs_state else segment.resets[:, 1:]
         with self._dropout_for(index):
-            return self.model.features(
-                self._to_device(segment.tokens), state, self._to_device(segment.resets) if resets.any() else None
+            return (self.network or self.model)(
+                self._to_device(segment.tokens),
+                state,
+                self._to_device(segment.resets) if resets.any() else None,
+                partial(self._loss, segment) if with_loss else lambda _: None,
             )
 
     def _loss(self, segment: Segment, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,9 +191,8 @@ class Sweep:
         result: HeadLoss = self.model.head(hidden, readout)
         return result.loss, torch.stack([result.token_losses.sum(), result.loss.detach(), result.selected])
 
-    def _no_loss(self) -> Tensor:
-        dtype = torch.promote_types(self.model.emb.weight.dtype, torch.float32)
-        return torch.zeros(len(LossSums._fields), dtype=dtype, device=self._device)
+    def no_loss(self) -> Tensor:
+        return torch.zeros(len(LossSums._fields), dtype=self._sum_dtype, device=self._device)
 
     @contextmanager
     def _dropout_for(self, index: int) -> Iterator[None]:
@@ -156,13 +204,9 @@ class Sweep:
             torch.manual_seed(self.dropout_seed + index)
             yield
 
-    @property
-    def _device(self) -> torch.device:
-        return self.model.emb.weight.device
-
     def _to_device(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         tensor = tensor.to(dtype or tensor.dtype)
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and self.pin_memory:
             # A copy from pageable memory would wait for all the work queued on the GPU.
             return tensor.pin_memory().to(self._device, non_blocking=True)
         return tensor.to(self._device)

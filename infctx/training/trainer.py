@@ -3,20 +3,29 @@
 import logging
 import math
 import os
-from typing import Any
+import signal
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
 from infctx.options.config_file import as_list
+from infctx.training import storage
 from infctx.training.checkpoints import AtomicCheckpointIO, CheckpointKeeper
-from infctx.training.hardware import PRODUCT_DTYPES, check_accelerator, check_strategy, choose_precision
+from infctx.training.hardware import PRODUCT_DTYPES, check_accelerator, check_processes, choose_precision, device_type
 from infctx.training.metrics import check_monitors
+from infctx.training.parallel.strategies import choose_strategy
+from infctx.training.parallel.team import Alone, Team
 from infctx.training.progress import StepProgressBar
+from infctx.training.signals import RunStopped, catching
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +36,15 @@ class InfctxTrainer(Trainer):
     def __init__(
         self,
         *,
+        strategy: str | Strategy = "auto",
         target_batch_size: int | None = -1,
         microbatch_size: int | None = 1,
         accumulate_grad_batches: int | None = 1,
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
         precision: int | str | None = "bf16",
+        grad_accum_dtype: Literal["fp32", "16-bit"] = "fp32",
+        max_nonfinite_steps: int = 3,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
         enable_model_summary: bool | None = None,
@@ -41,12 +53,15 @@ class InfctxTrainer(Trainer):
     ) -> None:
         """
         Args:
+            strategy: How devices share the work: auto, ddp, fsdp, or deepspeed_stage_1, _2, _2_offload, _3, _3_offload.
             target_batch_size: Samples per optimizer step over all devices, rounded down to a multiple of their number.
             microbatch_size: How many segments a device computes side by side. More is faster and needs more memory.
             accumulate_grad_batches: Instead of target_batch_size: a step is this x microbatch_size x devices samples.
             gradient_clip_val: Scale the gradient down when its norm exceeds this. 1.0 is usual; null does not clip.
             gradient_clip_algorithm: norm (the default), or value to limit each entry on its own.
             precision: bf16 or 16 (both with fp32 weights, state and gradients), 32 or 64.
+            grad_accum_dtype: Under DeepSpeed, 16-bit halves the gradient's memory, but long sums lose small terms.
+            max_nonfinite_steps: A step whose loss or gradient is not finite is skipped; so many in a row end the run.
             num_sanity_val_steps: Validation batches to run before training; none by default.
             log_every_n_steps: How often metrics are logged; every step by default.
             enable_model_summary: Print Lightning's table of layers.
@@ -57,10 +72,25 @@ class InfctxTrainer(Trainer):
         self.accumulation = 1 if accumulate_grad_batches is None else accumulate_grad_batches
         self.clip_value = gradient_clip_val or 0.0
         self.clip_algorithm = (gradient_clip_algorithm or "norm").lower()
+        self.max_nonfinite_steps = max_nonfinite_steps
+        self.team = Alone()
+        self._latest_save: tuple[int, bool, Path] | None = None
         self._check_settings()
         accelerator = kwargs.get("accelerator", "auto")
         check_accelerator(accelerator)
-        check_strategy(kwargs.get("strategy", "auto"))
+        precision = choose_precision(precision, accelerator)
+        strategy = choose_strategy(
+            strategy,
+            device_type(accelerator),
+            precision=precision,
+            clip_norm=self.clip_value,
+            fp32_accumulation=grad_accum_dtype == "fp32",
+        )
+        is_zero = getattr(strategy, "strategy_name", "").startswith("deepspeed")
+        if is_zero and self.clip_value and self.clip_algorithm == "value":
+            raise UserError("DeepSpeed clips by norm only. Remove trainer.gradient_clip_algorithm, or use ddp or fsdp.")
+        if grad_accum_dtype != "fp32" and not (is_zero and "16" in precision):
+            log.warning("trainer.grad_accum_dtype has no effect: only DeepSpeed's 16-bit training has the choice.")
 
         for key in ("val_check_interval", "check_val_every_n_epoch"):
             if kwargs.get(key) == 0:
@@ -82,7 +112,8 @@ class InfctxTrainer(Trainer):
 
         # Accumulation and clipping happen inside the step: Lightning refuses both under manual optimization.
         super().__init__(
-            precision=None if has_precision_plugin else choose_precision(precision, accelerator),
+            strategy=strategy,
+            precision=None if has_precision_plugin or is_zero else precision,
             num_sanity_val_steps=num_sanity_val_steps or 0,
             log_every_n_steps=1 if log_every_n_steps is None and not barebones else log_every_n_steps,
             enable_model_summary=bool(enable_model_summary),
@@ -91,6 +122,9 @@ class InfctxTrainer(Trainer):
         )
         if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
+        check_processes(self.environment, self.num_devices * self.num_nodes)
+        if is_zero:
+            self.strategy.check_setup()  # type: ignore[attr-defined]
         check_monitors(self.callbacks)  # type: ignore[attr-defined]
         savers = [callback for callback in self.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
         self.checkpoint_keeper = CheckpointKeeper(savers) if savers and not kwargs.get("fast_dev_run") else None
@@ -101,7 +135,11 @@ class InfctxTrainer(Trainer):
     def _check_settings(self) -> None:
         if self.target_batch_size < 1 and self.target_batch_size != -1:
             raise UserError(f"trainer.target_batch_size is {self.target_batch_size}; it must be at least 1, or -1.")
-        for key, value in (("microbatch_size", self.microbatch_size), ("accumulate_grad_batches", self.accumulation)):
+        for key, value in (
+            ("microbatch_size", self.microbatch_size),
+            ("accumulate_grad_batches", self.accumulation),
+            ("max_nonfinite_steps", self.max_nonfinite_steps),
+        ):
             if value < 1:
                 raise UserError(f"trainer.{key} is {value}; it must be at least 1.")
         if self.target_batch_size > 0 and self.accumulation > 1:
@@ -113,6 +151,54 @@ class InfctxTrainer(Trainer):
             raise UserError(f"trainer.gradient_clip_val is {self.clip_value}; it must be positive, or null.")
         if self.clip_algorithm not in ("norm", "value"):
             raise UserError(f"trainer.gradient_clip_algorithm is {self.clip_algorithm!r}; it must be norm or value.")
+
+    @property
+    def environment(self) -> Any:
+        return self._accelerator_connector.cluster_environment
+
+    def join_team(self) -> Alone:
+        """A context for the whole run, data preparation included."""
+        if self.world_size > 1:
+            try:
+                self.environment.validate_settings(self.num_devices, self.num_nodes)
+            except ValueError as error:
+                raise UserError(f"In the trainer settings: {error}") from error
+            self.team = Team(self.environment, self.strategy._timeout)  # type: ignore[attr-defined]
+        return self.team
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        self.team.assemble(getattr(self.strategy.launcher, "procs", []))
+        return super()._run(*args, **kwargs)
+
+    def _run_stage(self) -> Any:
+        """Lightning's handlers would end a run without saving, or hang it unless every rank got the signal."""
+        signals = [signal.SIGTERM, signal.SIGINT]
+        if isinstance(self.environment, SLURMEnvironment) and self.environment.auto_requeue:
+            signals.append(self.environment.requeue_signal or signal.SIGUSR1)
+        with catching(signals, self.team):
+            try:
+                return super()._run_stage()
+            except RunStopped:
+                if self.checkpoint_keeper and self.state.fn == "fit":
+                    self.checkpoint_keeper.save_end(self)
+                raise
+
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
+        """A step that is saved under two names, such as its own and last.ckpt, is written once."""
+        if not _is_local_file_protocol(filepath):
+            super().save_checkpoint(filepath, weights_only, storage_options)
+            return
+        *saved, source = self._latest_save or (None,)
+        is_last = self.checkpoint_keeper and self.checkpoint_keeper.is_last_path(filepath)
+        if is_last and saved == [self.global_step, bool(weights_only)] and isinstance(source, Path):
+            if self.is_global_zero and source != Path(filepath):
+                storage.duplicate(source, Path(filepath))
+            self.strategy.barrier()
+        else:
+            super().save_checkpoint(filepath, bool(weights_only), storage_options)
+        self._latest_save = (self.global_step, bool(weights_only), Path(filepath))
+        if self.checkpoint_keeper:
+            self.checkpoint_keeper.after_save()
 
     @property
     def product_dtype(self) -> torch.dtype:

@@ -21,12 +21,12 @@ _LEAST_SURVIVING_SHARE = 0.9
 
 
 def export(checkpoint: str | Path, output: str | Path | None = None, dtype: str = "bf16") -> Path:
-    """Write a checkpoint's weights as a .pth file, by default `rwkv_model.pth` beside it, and return its path."""
+    """Write a checkpoint's weights as a .pth file, by default `rwkv_model.pth` beside or in it, and return its path."""
     source = find_file(checkpoint)
-    content = read_file(source)
+    content = read_file(source, tensors=False)
     record = content.get(CHECKPOINT_KEY)
     base = Path(record["base_model"]) if record else None
-    target = Path(output).expanduser() if output else source.parent
+    target = Path(output).expanduser() if output else source if source.is_dir() else source.parent
     if target.is_dir() or str(output).endswith(("/", os.sep)):
         target /= "rwkv_model.pth"
     _check_target(target, source, base)
@@ -52,7 +52,7 @@ def _check_target(target: Path, source: Path, base: Path | None) -> None:
     raise UserError(f"Exporting to {str(target)!r} could replace {what}. Name a new .pth file.")
 
 
-def _weights_if_unchanged(path: Path, expected_fingerprint: str) -> dict[str, Tensor] | None:
+def _weights_if_unchanged(path: Path, expected_fingerprint: str) -> Mapping[str, Tensor] | None:
     try:
         weights = read_weights(find_file(path))
     except UserError:

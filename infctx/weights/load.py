@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.model.rwkv import RWKV, from_weights
+from infctx.model.building import from_weights
+from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec, read_spec
 from infctx.weights.read import find_file, read_weights
+from infctx.weights.stored import Weights
 
 T = TypeVar("T")
 
@@ -30,15 +31,16 @@ def load_model(
     Call it as `logits, state = model(tokens, state)`, with `tokens` of shape [B, T] and `state=None` at the start.
     """
     build = partial(from_weights, dtype=dtype, wkv_backend=wkv_backend, grad_cp=grad_cp, dropout=dropout)
-    return _from_file(path, build).to(device).eval()
+    return interpret_file(path, build).to(device).eval()
 
 
 def load_spec(path: str | Path) -> ModelSpec:
     """The generation and sizes of the model in a file, without reading its tensors."""
-    return _from_file(path, read_spec)
+    return interpret_file(path, read_spec)
 
 
-def _from_file(path: str | Path, interpret: Callable[[dict[str, Tensor]], T]) -> T:
+def interpret_file(path: str | Path, interpret: Callable[[Weights], T]) -> T:
+    """What `interpret` makes of the weights in a file. Its complaints get the file's name."""
     file = find_file(path)
     weights = read_weights(file)
     try:

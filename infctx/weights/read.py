@@ -1,10 +1,10 @@
 """Read a model file or a checkpoint without running any code from it."""
 
 import hashlib
+import math
 import pickle
 import warnings
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
+from infctx.weights.folders import is_checkpoint_folder, read_folder
+from infctx.weights.stored import Stored, Weights
 
 CHECKPOINT_KEY = "infctx"
 """The checkpoint entry that holds this trainer's own record, beside Lightning's."""
@@ -22,17 +24,11 @@ _PREFIXES = ("_forward_module.", "_orig_mod.", "model.")
 
 
 def find_file(path: str | Path) -> Path:
-    """The file that `path` names: itself, or the `last.ckpt` of a checkpoint folder."""
+    """The model or checkpoint that `path` names: itself, or the `last.ckpt` in it. A checkpoint may be a folder."""
     path = Path(path).expanduser()
-    if path.is_file():
-        return path
-    if (path / "last.ckpt").is_file():
-        return path / "last.ckpt"
-    if (path / "latest").is_file():
-        raise UserError(
-            f"{str(path)!r} is a DeepSpeed checkpoint, which cannot be read yet. "
-            "Export it to a .pth with the trainer that wrote it."
-        )
+    for candidate in (path, path / "last.ckpt"):
+        if candidate.is_file() or is_checkpoint_folder(candidate):
+            return candidate
     if path.is_dir():
         raise UserError(f"{str(path)!r} is a folder without a last.ckpt. Name a .pth or .ckpt file.")
     neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt")]
@@ -40,18 +36,12 @@ def find_file(path: str | Path) -> Path:
     raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbours) or start}")
 
 
-def read_file(path: Path, mapped: bool = True) -> dict[str, Any]:
-    """The dictionary in a .pth or .ckpt file. If `mapped`, tensors stay on the disk until they are used."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))
-    except PermissionError as error:
-        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-    except Exception as error:  # What torch raises depends on where the damage is.
-        raise UserError(f"Cannot read {str(path)!r}: {_diagnose(path, error)}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
+def read_file(path: Path, tensors: bool = True) -> dict[str, Any]:
+    """The dictionary in a .pth or .ckpt, whose tensors stay on the disk until they are used.
+
+    Without `tensors` they may be absent, which spares reading every rank's file of a folder.
+    """
+    content = read_folder(path, tensors) if path.is_dir() else _load(path)
     record = content.get(CHECKPOINT_KEY)
     if isinstance(record, dict) and record["format_version"] > CHECKPOINT_VERSION:
         raise UserError(
@@ -61,9 +51,9 @@ def read_file(path: Path, mapped: bool = True) -> dict[str, Any]:
     return content
 
 
-def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
     """The content of a checkpoint that this trainer saved."""
-    content = read_file(find_file(path), mapped)
+    content = read_file(find_file(path), tensors)
     if CHECKPOINT_KEY not in content:
         raise UserError(
             f"{str(path)!r} is not a checkpoint of an infctx run. To use its weights, give it as model.load_model."
@@ -71,27 +61,45 @@ def read_checkpoint(path: Path, mapped: bool = True) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """The weights in a .pth or .ckpt file, under their official names."""
-    content = read_file(path)
+def read_weights(path: Path) -> Weights:
+    """The weights in a .pth or .ckpt, under their official names."""
+    return weights_in(read_file(path), path)
+
+
+def weights_in(content: dict[str, Any], path: object) -> Weights:
     if isinstance(content.get("state_dict"), dict):
         content = content["state_dict"]
     weights = {}
     for key, value in content.items():
-        if not isinstance(key, str) or not isinstance(value, Tensor):
+        if not isinstance(key, str) or not isinstance(value, Tensor | Stored):
             raise UserError(f"{str(path)!r} is not an RWKV model: its entry {key!r} is not a named tensor.")
         for prefix in _PREFIXES:
             key = key.removeprefix(prefix)
-        weights[key] = value
-    return weights
+        weights[key] = Stored.of(value) if isinstance(value, Tensor) else value
+    return Weights(weights)
 
 
-def fingerprint(weights: Mapping[str, Tensor]) -> str:
+def fingerprint(weights: Weights) -> str:
     """Tells models apart by the start of each tensor, whatever file or dtype holds them."""
     digest = hashlib.sha256()
-    for key in sorted(weights):
-        digest.update(weights[key].detach().flatten()[:1024].to("cpu", torch.float32).numpy().tobytes())
+    for _, stored in sorted(weights.stored.items()):
+        start = stored.cut(0, [min(1024, math.prod(stored.shape))]).read()
+        digest.update(start.detach().float().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except PermissionError as error:
+        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+    except Exception as error:  # What torch raises depends on where the damage is.
+        raise UserError(f"Cannot read {str(path)!r}: {_diagnose(path, error)}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
+    return content
 
 
 def _diagnose(path: Path, error: Exception) -> str:

@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import pytest
 import torch
@@ -6,10 +7,10 @@ from lightning.pytorch import Callback
 
 from infctx.cache import cache_folder
 from infctx.cli import main
+from infctx.data.split import Split
 from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
-
-SAVER = "lightning.pytorch.callbacks.ModelCheckpoint"
+from tests.project import SAVER
 
 
 @pytest.fixture
@@ -20,38 +21,30 @@ def project(project):
     return project
 
 
-def save_to(project, dirpath="saved", **arguments):
-    project.config["trainer"]["callbacks"] = {"class_path": SAVER, "init_args": {"dirpath": dirpath, **arguments}}
-
-
-def saved_steps(project, folder="saved"):
-    return {path.name: torch.load(path)["global_step"] for path in (project.folder / folder).glob("*.ckpt")}
-
-
 @pytest.mark.parametrize("save_last", [True, False, "link"])
 def test_the_end_of_a_run_is_saved(project, save_last):
-    save_to(project, monitor="step", mode="max", save_top_k=2, every_n_train_steps=2, save_last=save_last)
+    project.save_to(monitor="step", mode="max", save_top_k=2, every_n_train_steps=2, save_last=save_last)
     project.fit("--trainer.max_steps=5")
-    assert saved_steps(project) == {"epoch=0-step=4.ckpt": 4, "epoch=1-step=5.ckpt": 5, "last.ckpt": 5}
+    assert project.saved_steps() == {"epoch=0-step=4.ckpt": 4, "epoch=1-step=5.ckpt": 5, "last.ckpt": 5}
 
 
 @pytest.mark.parametrize("save_last", [None, "link"])
 def test_last_is_the_end_even_where_an_earlier_step_was_better(project, save_last):
-    save_to(project, monitor="train/tok", mode="min", every_n_train_steps=1, save_last=save_last)
+    project.save_to(monitor="train/tok", mode="min", every_n_train_steps=1, save_last=save_last)
     project.fit("--trainer.max_steps=3")
-    assert saved_steps(project) == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 3}
+    assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 3}
 
 
 def test_a_run_that_the_clock_ends_is_saved(project):
-    save_to(project, every_n_train_steps=100)
+    project.save_to(every_n_train_steps=100)
     project.fit("--trainer.max_time=00:00:00:01", "--trainer.max_epochs=-1")
-    assert saved_steps(project)["last.ckpt"] == len(project.logged("train/loss"))
+    assert project.saved_steps()["last.ckpt"] == len(project.logged("train/loss"))
 
 
 def test_saving_by_the_clock(project):
-    save_to(project, train_time_interval="0:00:00.000001", save_top_k=-1)
+    project.save_to(train_time_interval="0:00:00.000001", save_top_k=-1)
     project.fit("--trainer.max_steps=3")
-    assert sorted(saved_steps(project).values()) == [1, 2, 3, 3]
+    assert sorted(project.saved_steps().values()) == [1, 2, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -65,24 +58,24 @@ def test_saving_by_the_clock(project):
 def test_an_override_reaches_the_checkpoint_callback(project, callbacks):
     project.config["trainer"]["callbacks"] = callbacks
     project.fit("--trainer.callbacks.init_args.dirpath=saved", "--trainer.max_steps", 1)
-    assert saved_steps(project) == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
+    assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
 
 
 @pytest.mark.parametrize("ending", ["--trainer.max_epochs=3", "--trainer.max_steps=12"])
 def test_a_resumed_run_is_the_unbroken_one(project, ending):
     """From saves in mid-epoch and on an epoch's last step, and from runs that ended at either."""
     project.config["trainer"] |= {"max_epochs": -1, "val_check_interval": 2}
-    save_to(project, "whole", every_n_train_steps=1, save_top_k=-1)
+    project.save_to("whole", every_n_train_steps=1, save_top_k=-1)
     expected = project.fit(ending).update("whole/last.ckpt")
     rates, losses = project.logged("trainer/learning_rate"), project.logged("train/loss")
 
     starts = [(step, f"whole/epoch={(step - 1) // 4}-step={step}.ckpt") for step in (4, 5, 6)]
     for step in (5, 8):
-        save_to(project, f"stopped{step}")
+        project.save_to(f"stopped{step}")
         project.fit(f"--trainer.max_steps={step}")
         starts.append((step, f"stopped{step}/last.ckpt/"))
     for index, (step, checkpoint) in enumerate(starts):
-        save_to(project, f"resumed{index}")
+        project.save_to(f"resumed{index}")
         project.fit(ending, f"--ckpt_path={checkpoint}", "--seed_everything=true")
         assert project.logged("trainer/learning_rate") == rates[step:]
         assert project.logged("train/loss") == losses[step:]
@@ -92,16 +85,16 @@ def test_a_resumed_run_is_the_unbroken_one(project, ending):
 
 
 def test_auto_resume(project, capsys):
-    save_to(project, every_n_train_steps=2, save_top_k=-1, save_last=True)
+    project.save_to(every_n_train_steps=2, save_top_k=-1, save_last=True)
     project.fit("--auto-resume-ckpt-dir", "auto", "--trainer.max_steps=3")
     project.fit("--auto-resume-ckpt-dir=true", "--trainer.max_steps=4", "--model.lr_init=0.5", "--model.lr_final=-1")
     assert (project.logged("global_step"), project.logged("trainer/learning_rate")) == ([3], [0.5])
-    assert saved_steps(project)["last.ckpt"] == 4
+    assert project.saved_steps()["last.ckpt"] == 4
     project.fit("--auto-resume-ckpt-dir=saved", "--trainer.max_steps=4")
     assert "Nothing to train" in capsys.readouterr().out
     project.fit("--auto-resume-ckpt-dir=saved", "--auto-resume-ckpt-mode=2nd-last", "--trainer.max_steps=5")
     assert project.logged("global_step") == [3, 4]
-    assert [name for name in saved_steps(project) if "last" in name] == ["last.ckpt"]
+    assert [name for name in project.saved_steps() if "last" in name] == ["last.ckpt"]
 
 
 class Crash(Callback):
@@ -116,25 +109,25 @@ def crash_after_step_7(project, *overrides):
 
 
 def test_last_does_not_go_stale_in_a_resumed_run(project):
-    save_to(project, every_n_train_steps=2)
+    project.save_to(every_n_train_steps=2)
     project.fit("--trainer.max_steps=2")
     crash_after_step_7(project, "--auto-resume-ckpt-dir=auto")
-    assert saved_steps(project)["last.ckpt"] == 6
+    assert project.saved_steps()["last.ckpt"] == 6
 
 
 def test_steps_are_saved_before_the_monitored_loss_exists(project):
-    save_to(project, every_n_train_steps=2, monitor="validation/loss")
+    project.save_to(every_n_train_steps=2, monitor="validation/loss")
     crash_after_step_7(project, "--trainer.target_batch_size=1")
-    assert saved_steps(project) == {"last.ckpt": 6}
+    assert project.saved_steps() == {"last.ckpt": 6}
 
 
 def test_going_back_sets_the_later_checkpoints_aside(project, capsys):
-    save_to(project, every_n_train_steps=2, save_top_k=-1)
+    project.save_to(every_n_train_steps=2, save_top_k=-1)
     project.fit("--trainer.max_steps=6")
     project.fit("--ckpt_path=saved/epoch=0-step=2.ckpt", "--trainer.max_steps=3")
     (aside,) = (project.folder / "saved").glob("set-aside-*")
     assert str(aside) in capsys.readouterr().err
-    assert sorted(saved_steps(project, aside).values()) == [4, 6, 6]
+    assert sorted(project.saved_steps(aside).values()) == [4, 6, 6]
     assert project.fit("--auto-resume-ckpt-dir=auto", "--trainer.max_steps=4").logged("global_step") == [3]
 
 
@@ -179,7 +172,7 @@ def test_a_changed_batch_data_set_or_model_is_reported(project, capsys, refusal)
 
 
 def test_what_cannot_be_resumed_says_why(project, refusal):
-    save_to(project, save_weights_only=True)
+    project.save_to(save_weights_only=True)
     project.fit("--trainer.max_steps=1")
     assert "earlier run" in refusal(project.fit)
     assert "save_weights_only" in refusal(project.fit, "--ckpt_path=saved/last.ckpt")
@@ -195,3 +188,57 @@ def test_runs_that_save_nothing(project, capsys):
         project.fit(override, "--trainer.max_steps=2")
         assert "none will be saved" in capsys.readouterr().out
     assert not list(project.folder.rglob("*.ckpt"))
+
+
+def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal):
+    project.save_to(every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
+    assert "--overwrite-checkpoints" in refusal(project.fit)
+    assert "would delete model.load_model" in refusal(
+        project.fit, "--overwrite-checkpoints", "--model.load_model=saved"
+    )
+    project.fit("--overwrite-checkpoints", "--trainer.max_steps=1")
+    assert sorted(path.name for path in project.folder.glob("saved/[!.]*")) == ["epoch=0-step=1.ckpt", "last.ckpt"]
+    crash_after_step_7(project.save_to(every_n_train_steps=100), "--overwrite-checkpoints")
+    assert len(list(project.folder.glob("saved/being-replaced-*/*.ckpt"))) == 2
+
+
+def test_a_checkpoint_says_what_it_is_of_and_restores_the_generators(project):
+    project.save_to("whole", ("Draw", {}), every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
+    record = torch.load("whole/last.ckpt", weights_only=True)["infctx"]
+    assert (record["format_version"], record["model"]["arch"], record["model"]["n_embd"]) == (1, "v7", 16)
+    assert (record["seed"], record["train_rows"]) == (3, 12)
+    draws = project.logged("draw")
+    project.save_to("resumed", ("Draw", {})).fit("--trainer.max_steps=4", "--ckpt_path=whole/epoch=0-step=2.ckpt")
+    assert project.logged("draw") == draws[2:]
+
+
+def test_a_checkpoint_whose_parameters_are_only_numbered_resumes(project):
+    project.save_to("whole", every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
+    checkpoint = torch.load("whole/epoch=0-step=2.ckpt")
+    for group in checkpoint["optimizer_states"][0]["param_groups"]:
+        del group["param_names"]
+    for key in ("model", "random_state", "nonfinite_in_a_row"):
+        del checkpoint["infctx"][key]
+    torch.save(checkpoint, "plain.ckpt")
+    project.save_to("resumed").fit("--trainer.max_steps=4", "--ckpt_path=plain.ckpt")
+    assert worst_error(project.update("resumed"), project.update("whole")) == 0
+
+
+def test_a_damaged_checkpoint_is_passed_over_only_on_request(project, refusal):
+    project.save_to(every_n_train_steps=1, save_top_k=-1).fit("--trainer.max_steps=3")
+    (project.folder / "saved/last.ckpt").write_bytes(b"PK")
+    assert "truncated or damaged" in refusal(project.fit, "--auto-resume-ckpt-dir=auto")
+    project.fit("--auto-resume-ckpt-dir=auto", "--auto-resume-ckpt-mode=2nd-last", "--trainer.max_steps=4")
+    assert project.logged("global_step") == [2, 3]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_loader_workers_change_neither_the_run_nor_its_resuming(project, monkeypatch, workers):
+    expected = project.save_to("whole").fit().update("whole")
+    threads, read = set(), Split.__getitem__
+    monkeypatch.setattr(Split, "__getitem__", lambda *args: threads.add(threading.current_thread().name) or read(*args))
+    project.config["data"] |= {"dataloader_num_workers": workers, "dataloader_prefetch_factor": 2}
+    project.save_to().fit("--trainer.max_steps=6")
+    project.fit("--auto-resume-ckpt-dir=auto")
+    assert worst_error(project.update("saved"), expected) == 0
+    assert {name.partition("_")[0] for name in threads} == {"loader"}

@@ -10,31 +10,7 @@ import torch
 from infctx.model.spec import ARCHITECTURES
 from infctx.training import hardware
 from tests.models import plain_loss, random_sample, relative_error, worst_error
-from tests.project import moved
-
-
-def plain_update(project, batches, rates, weight_decay=0.0, clip=None, autocast=None, **adam):
-    model = project.model().float() if autocast else project.model()
-    groups = [
-        {
-            "params": [parameter],
-            "multiplier": 2 if name.endswith(("time_decay", "w0")) else 3 if name.endswith("time_first") else 1,
-            "weight_decay": weight_decay if name.endswith("weight") and parameter.dim() == 2 else 0,
-        }
-        for name, parameter in model.named_parameters()
-    ]
-    optimizer = torch.optim.AdamW(groups, **{"eps": 100, "betas": (0.9, 0.99), **adam})
-    for batch, rate in zip(batches, rates, strict=True):
-        with torch.autocast("cpu", autocast, enabled=autocast is not None):
-            objective, _ = plain_loss(model, batch)
-        objective.backward()
-        if clip:
-            clip(model.parameters())
-        for group in groups:
-            group["lr"] = rate * group["multiplier"]
-        optimizer.step()
-        optimizer.zero_grad()
-    return moved(model, project.model())
+from tests.project import plain_update
 
 
 @pytest.mark.parametrize("grad_cp", [True, False])
@@ -108,7 +84,9 @@ def test_a_step_that_overflows_in_fp16_is_reported(project, capsys):
     torch.save(weights | {"ln_out.weight": 30 * weights["ln_out.weight"]}, "model.pth")
     plugin = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
     project.config["trainer"]["plugins"] = plugin
-    assert project.fit("--trainer.max_epochs=2").logged("train/skipped_steps") == [1, 2]
+    with pytest.raises(SystemExit):
+        project.fit("--trainer.max_epochs=2")
+    assert project.logged("train/skipped_steps") == [1, 2]
     assert "Step 2 overflowed in fp16 at the loss scale 32768" in capsys.readouterr().err
     assert not any(update.any() for update in project.update().values())
 
@@ -247,22 +225,3 @@ def test_keys_that_only_print(project, capsys):
     output = capsys.readouterr()
     assert "step 1: backward pass 9 done" in output.out
     assert "substep_cuda_cache_clear has no effect" in output.err
-
-
-def test_two_ranks_give_the_update_of_one(project):
-    """The last step has one row, so one rank has none. With seven test rows, neither count divides."""
-    project.use_rows(
-        [random_sample(targets + 1) for targets in (2, 5, 40, 90, 20)], [random_sample(n) for n in range(5, 12)]
-    )
-    project.config["trainer"] |= {"devices": 2, "strategy": "ddp", "precision": 64, "target_batch_size": 5}
-    project.config["trainer"] |= {"gradient_clip_val": 0.5, "use_distributed_sampler": True}
-    output = project.script(
-        "lightning_trainer.py", "fit", *project.arguments("--data.dataloader_shuffle_training=false")
-    )
-    assert output.stdout.count("4 samples a step = 2 per device x 2 device(s) (target_batch_size is 5)") == 1
-    batches = [project.train[:4], project.train[4:]]
-    expected = plain_update(project, batches, [50, 50], clip=lambda p: torch.nn.utils.clip_grad_norm_(p, 0.5))
-    assert worst_error(project.update(), expected) < 1e-10
-    assert project.logged("train/loss")[0] == pytest.approx(plain_loss(project.model(), batches[0])[1])
-    trained = project.model(project.last_checkpoint)
-    assert project.logged("validation/loss") == [pytest.approx(plain_loss(trained, project.test)[1])]

@@ -36,7 +36,8 @@ from tests.models import random_sample
         ("--trainer.microbatch_size=0", "microbatch_size is 0"),
         ("--trainer.precision=bf16-true", "round small updates away"),
         ("--trainer.strategy=dpp", "strategy='dpp'"),
-        ("--trainer.strategy=deepspeed_stage_1", "not supported yet. Use 'auto' or 'ddp'"),
+        ("--trainer.strategy=deepspeed_stage2", "Did you mean 'deepspeed_stage_2'?"),
+        ("--trainer.max_nonfinite_steps=0", "it must be at least 1"),
         ("--trainer.val_check_interval=50", "an epoch has only 1"),
         ("--trainer.callbacks.init_args.dirpth=x", "Did you mean 'dirpath'"),
         ("--trainer.callbacks.init_args.save_top_k=3", "save_top_k=3, monitor=None"),
@@ -96,10 +97,11 @@ def test_a_token_beyond_the_vocabulary(project, refusal):
     assert re.search(r"[Rr]ow 1 .* 50", refusal(project.fit), re.DOTALL)
 
 
-def test_a_diverged_step_never_reaches_a_checkpoint(project, refusal):
-    message = refusal(project.fit, "--model.lr_init=1e38", "--model.adam_eps=1e-8", "--trainer.max_epochs=3")
-    assert re.search(r"loss of step 2 is nan \(training rows \d", message)
-    assert [path.name for path in project.last_checkpoint.parent.iterdir()] == ["epoch=0-step=1.ckpt"]
+def test_a_diverged_run_stops(project, refusal):
+    message = refusal(project.fit, "--model.lr_init=1e38", "--model.adam_eps=1e-8", "--trainer.max_epochs=5")
+    assert "The run stops at step 4: 3 step(s) in a row" in message
+    project.save_to("saved", ("Spoil", {"steps": [1, 2]}))
+    assert "All 2 step(s) of this run were skipped" in refusal(project.fit, "--trainer.max_epochs=2")
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 import errno
 import os
+import shutil
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import infctx
 from infctx import UserError
-from infctx.model.rwkv import from_weights
+from infctx.model.building import from_weights
 from infctx.model.spec import ARCHITECTURES
 from infctx.weights.export import export
+from infctx.weights.stored import Stored
 from infctx.weights.write import save_model
 from tests.models import random_model
 
@@ -137,3 +141,41 @@ def test_an_export_never_replaces_its_source(tmp_path):
     path = saved(tmp_path, random_model("v7").state_dict())
     with pytest.raises(UserError, match="could replace"):
         export(path, path)
+
+
+class Payload:
+    def __reduce__(self):
+        return shutil.rmtree, ("victim",)
+
+
+def test_a_deepspeed_folder_is_read_without_running_its_code(tmp_path, monkeypatch):
+    """In the layout of DeepSpeed 0.12's stage 2, which RWKV-infctx-trainer used, with one frozen tensor."""
+    monkeypatch.chdir(tmp_path)
+    weights = {f"_forward_module.{key}": tensor for key, tensor in random_model("v5.2").state_dict().items()}
+    shapes = {key: tensor.shape for key, tensor in weights.items() if "emb" not in key}
+    folder = tmp_path / "last.ckpt/checkpoint"
+    for made in (folder, tmp_path / "victim"):
+        made.mkdir(parents=True)
+    (folder.parent / "latest").write_text("checkpoint")
+    rounded = {key: tensor.bfloat16() for key, tensor in weights.items()}
+    account = {"module": rounded, "param_shapes": [shapes], "dp_world_size": 3, "hyper_parameters": Payload()}
+    torch.save(account, folder / "mp_rank_00_model_states.pt")
+    for rank, part in enumerate(torch.cat([weights[key].flatten() for key in shapes]).chunk(3)):
+        shard = {"single_partition_of_fp32_groups": [part.clone()], "base_optimizer_state": {"state": {}}}
+        file = folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        torch.save({"optimizer_state_dict": shard | {"loss_scaler": Payload()}}, file)
+    for key, tensor in infctx.load_model("last.ckpt").state_dict().items():
+        assert torch.equal(tensor, (rounded if "emb" in key else weights)[f"_forward_module.{key}"].float())
+    assert (tmp_path / "victim").exists()
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.data())
+@settings(derandomize=True, deadline=None)
+def test_any_stretch_of_a_tensor_in_pieces(sizes, data):
+    whole = torch.arange(sum(sizes))
+    start = data.draw(st.integers(0, len(whole)))
+    count = data.draw(st.integers(0, len(whole) - start))
+    stored = Stored(whole.shape, whole.split(sizes))
+    assert torch.equal(stored.cut(start, [count]).read(), whole[start : start + count])
+    with pytest.raises(ValueError, match="missing"):
+        stored.cut(start, [len(whole) - start + 1])

@@ -1,0 +1,1 @@
+"""Training on several devices: the strategies, and how their ranks keep together."""

@@ -1,0 +1,91 @@
+"""`strategy: fsdp`, on torch's `fully_shard`. Weights stay fp32 and products run under autocast, as with ddp."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from infctx.model.rwkv import RWKV
+from infctx.training import storage
+from infctx.training.parallel.pace import Lockstep
+from infctx.training.parallel.sharded import ShardedStrategy
+from infctx.training.updates import Update
+from infctx.weights.folders import FSDP_RUN, FSDP_SHARD
+from infctx.weights.stored import Stored, Weights
+from infctx.weights.write import save_durably
+
+
+class FsdpStrategy(ShardedStrategy):
+    strategy_name = "fsdp"
+
+    def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
+        self.precision_plugin.convert_module(model)
+        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
+        for _, unit in model.units():
+            # The head's backward pass follows its forward pass at once.
+            fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not model.head)
+        fully_shard(model, mesh=mesh)
+        model.to_empty(device=self.root_device)
+        for name, place in model.state_dict().items():
+            _copy_own_rows(weights.stored[name], place)
+        self.update = _FsdpUpdate(module)
+        if module.trainer.state.fn == "fit":
+            self.setup_optimizers(module.trainer)
+
+    def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
+        model, state = self.update.model, self.optimizers[0].state
+        model.head.reshard()  # type: ignore[operator]
+        parameters = dict(model.named_parameters())
+        shard = {
+            "weights": {name: _own_rows(parameter).detach() for name, parameter in parameters.items()},
+            "state": {
+                name: {key: _own_rows(value) for key, value in state[parameter].items()}
+                for name, parameter in parameters.items()
+                if parameter in state
+            },
+        }
+        save_durably(shard, folder / storage.CONTENT / FSDP_SHARD.format(self.global_rank))
+        if self.is_global_zero:
+            layout = {
+                "ranks": self.world_size,
+                "shapes": {name: parameter.shape for name, parameter in parameters.items()},
+                "buffers": dict(model.named_buffers()),
+            }
+            save_durably(checkpoint | layout, folder / storage.CONTENT / FSDP_RUN)
+
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+
+
+class _FsdpUpdate(Update):
+    lockstep = Lockstep.EVERY_PASS
+
+    def own_gradients(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups
+        return [_own_rows(parameter.grad) for group in groups for parameter in group["params"]]
+
+    def norm_of(self, gradients: list[Tensor]) -> Tensor:
+        return self.trainer.strategy.reduce(super().norm_of(gradients).square(), reduce_op="sum").sqrt()
+
+    def load_state(self, stored: Stored, parameter: Tensor) -> Tensor:
+        place = torch.empty_like(parameter)
+        _copy_own_rows(stored, place)
+        return place
+
+
+def _own_rows(value: Any) -> Any:
+    return value.to_local() if isinstance(value, DTensor) else value
+
+
+@torch.no_grad()
+def _copy_own_rows(stored: Stored, place: Tensor) -> None:
+    start, rows = 0, _own_rows(place)
+    if isinstance(place, DTensor):
+        mesh = place.device_mesh
+        start = mesh.get_local_rank() * math.ceil(len(place) / mesh.size()) * math.prod(place.shape[1:])
+    rows.copy_(stored.cut(start, rows.shape).read())

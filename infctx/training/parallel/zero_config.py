@@ -1,0 +1,124 @@
+"""DeepSpeed's settings: those of a named strategy or of the user's JSON, with what exact training needs on top."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# What the YAML decides, so that a run means the same under every strategy.
+_DECIDED_BY = {
+    "optimizer": "the keys under model:",
+    "scheduler": "model.lr_init and the keys after it",
+    "train_batch_size": "trainer.target_batch_size",
+    "gradient_accumulation_steps": "trainer.target_batch_size",
+    "train_micro_batch_size_per_gpu": "trainer.microbatch_size",
+    "gradient_clipping": "trainer.gradient_clip_val",
+    "amp": "trainer.precision",
+    "torch_autocast": "trainer.precision",
+    "checkpoint": "the checkpoint callback",
+    "prescale_gradients": "infctx",
+    "managed_gradient_accumulation": "infctx",
+}
+# These change the result, or where the shards lie.
+_REFUSED = ("elasticity", "pipeline", "tensor_parallel", "compression_training", "sparse_gradients")
+_REFUSED_IN_ZERO = (
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "zero_quantized_gradients",
+    "elastic_checkpoint",
+    "zenflow",
+)
+
+
+def import_deepspeed() -> Any:
+    """Quietly, and without the operator that it would compile at the start of every run on a CPU."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logging.logger.setLevel(logging.ERROR)
+    return deepspeed
+
+
+def check_json(config: object) -> None:
+    """Lightning would read the file too, but not say which one is at fault."""
+    if isinstance(config, str | Path):
+        try:
+            json.loads(Path(config).read_text(encoding="utf-8"))
+        except OSError as error:
+            raise UserError(f"Cannot read the DeepSpeed config {str(config)!r}: {error.strerror}.") from error
+        except ValueError as error:
+            raise UserError(f"The DeepSpeed config {str(config)!r} is not valid JSON: {error}.") from error
+
+
+def zero_config(stock: Any, precision: str, clip_norm: float, fp32_accumulation: bool) -> dict[str, Any]:
+    """`stock` is Lightning's DeepSpeedStrategy, which has made or read the settings."""
+    if precision == "64-true":
+        raise UserError("DeepSpeed has no 64-bit training. Set trainer.precision to 32, or use ddp or fsdp.")
+    config = _without_auto(copy.deepcopy(stock.config))
+    zero = config.get("zero_optimization")
+    _check_supported(config, zero)
+    if "gradient_clipping" in config and not clip_norm:
+        clip_norm = config.pop("gradient_clipping")
+    ours = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": clip_norm,
+    }
+    for key, decider in _DECIDED_BY.items():
+        if key in config and config.pop(key) != ours.get(key):
+            log.warning(f"{key} in the DeepSpeed config has no effect: {decider} decides that.")
+    for key in ("bf16", "fp16"):
+        section = config[key] = config.get(key, {})
+        is_used = precision == {"bf16": "bf16-mixed", "fp16": "16-mixed"}[key]
+        if section.get("enabled", is_used) != is_used:
+            log.warning(f"{key}.enabled in the DeepSpeed config has no effect: trainer.precision decides that.")
+        section["enabled"] = is_used
+    if any(config.pop("activation_checkpointing", {}).values()):
+        log.warning("activation_checkpointing in the DeepSpeed config has no effect: model.grad_cp decides that.")
+
+    scaling = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
+    config["fp16"] = {name: getattr(stock, name) for name in scaling} | config["fp16"]
+    # Without the first, a non-finite gradient is applied. Without the second, stage 1 adds earlier segments again.
+    config["bf16"] |= {"check_grad_overflow": True, "immediate_grad_update": True}
+    if fp32_accumulation:
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        config.setdefault("communication_data_type", "fp32")
+    zero["compute_grad_norm"] = True
+    if zero["stage"] == 1:  # It would reduce the gradient after every segment.
+        zero["overlap_comm"] = False
+    return config | ours | {"zero_allow_untested_optimizer": True}
+
+
+def offloads_optimizer(config: dict[str, Any]) -> bool:
+    zero = config["zero_optimization"]
+    return bool(zero.get("cpu_offload")) or (zero.get("offload_optimizer") or {}).get("device") == "cpu"
+
+
+def _without_auto(settings: Any) -> Any:
+    """Configs for the Hugging Face Trainer leave values to it in this way."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_auto(value) for key, value in settings.items() if value != "auto"}
+
+
+def _check_supported(config: dict[str, Any], zero: Any) -> None:
+    if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
+        raise UserError("The DeepSpeed config needs a zero_optimization.stage of 1, 2 or 3. For none, use ddp.")
+    refused = [key for key in _REFUSED if config.get(key)] + [key for key in _REFUSED_IN_ZERO if zero.get(key)]
+    refused += ["mics_shard_size"] * (zero.get("mics_shard_size", -1) > 0)
+    refused += [key for key in config.get("bf16", {}) | config.get("fp16", {}) if "master_weights" in key]
+    for key in ("offload_optimizer", "offload_param"):
+        offload = zero.get(key) or {}
+        refused += [f"{key} to NVMe"] * (offload.get("device") == "nvme")
+        refused += [f"{key}.{name}" for name in ("super_offload",) if offload.get(name)]
+        refused += [f"{key}.ratio"] * (offload.get("ratio", 1) != 1)
+    if refused:
+        raise UserError(f"The DeepSpeed settings ask for {refused[0]}, which infctx does not support. Remove it.")

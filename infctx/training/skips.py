@@ -1,0 +1,60 @@
+"""Count and announce what a step did not learn from, and end a run that has stopped learning."""
+
+import logging
+import math
+from typing import Any
+
+from infctx.errors import UserError
+from infctx.training.datamodule import StepBatch
+from infctx.training.resume import RunRecord
+
+log = logging.getLogger(__name__)
+
+_ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and go on from an earlier checkpoint."
+_LISTED_ROWS = 64
+
+
+def note_rows_without_target(record: RunRecord, step: int, rows: int) -> None:
+    if rows and not record.rows_without_target:
+        log.warning(
+            f"Step {step + 1} skips {rows} of its rows: model.bptt_learning_range or the cutoffs leave "
+            "them no trained token. Such rows are counted as train/skipped_rows."
+        )
+    record.rows_without_target += rows
+
+
+def note_update(
+    record: RunRecord,
+    step: int,
+    batch: StepBatch,
+    loss: float,
+    gradient_norm: float,
+    loss_scale: float | None,
+    trainer: Any,
+) -> None:
+    """`loss_scale` is the step's, if a lower one is left to try."""
+    if math.isfinite(gradient_norm):
+        record.nonfinite_in_a_row = 0
+        return
+    record.skipped_steps += 1
+    if loss_scale is not None and math.isfinite(loss):
+        log.warning(
+            f"Step {step + 1} overflowed in fp16 at the loss scale {loss_scale:g}, "
+            f"so it is skipped ({record.skipped_steps:,} so far) and the scale lowered. A few are normal."
+        )
+        return
+    record.nonfinite_in_a_row += 1
+    rows = ", ".join(str(sample.row) for sample in batch.samples[:_LISTED_ROWS])
+    more = f" and {len(batch.samples) - _LISTED_ROWS:,} more" if len(batch.samples) > _LISTED_ROWS else ""
+    fault = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+    log.warning(f"Step {step + 1} is SKIPPED, because its {fault} (training rows {rows}{more}).")
+    if record.nonfinite_in_a_row >= trainer.max_nonfinite_steps:
+        raise UserError(
+            f"The run stops at step {step + 1}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
+            f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{_ADVICE}"
+        )
+
+
+def require_some_update(record: RunRecord, steps: int) -> None:
+    if steps and record.skipped_steps == steps:
+        raise UserError(f"All {steps:,} step(s) of this run were skipped, so the model has learned nothing.")

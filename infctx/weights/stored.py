@@ -1,0 +1,56 @@
+"""Tensors that stay in their files, perhaps in pieces, until someone wants them or a part of them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Flattened and joined, the pieces give the tensor's entries, and perhaps some padding after them."""
+
+    shape: Sequence[int]
+    pieces: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Stored":
+        return cls(tensor.shape, [tensor])
+
+    def cut(self, start: int, shape: Sequence[int]) -> "Stored":
+        """The tensor of this shape whose entries begin at entry `start`."""
+        pieces, missing = [], math.prod(shape)
+        for piece in self.pieces:
+            if start < piece.numel() and missing > 0:
+                pieces.append(piece.reshape(-1)[start : start + missing])
+                missing -= len(pieces[-1])
+            start = max(0, start - piece.numel())
+        if missing:
+            raise ValueError(f"{missing:,} entries of a tensor of the shape {tuple(shape)} are missing")
+        return Stored(shape, pieces or [self.pieces[0].new_empty(0)])
+
+    def read(self) -> Tensor:
+        """The tensor, which may be a view of the file."""
+        pieces = self.cut(0, self.shape).pieces
+        return (pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))).view(tuple(self.shape))
+
+
+class Weights(Mapping[str, Tensor]):
+    """A model's tensors by name. Going through them holds one at a time."""
+
+    def __init__(self, stored: Mapping[str, Stored]) -> None:
+        self.stored = dict(stored)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.stored[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
