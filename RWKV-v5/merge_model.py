@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""Write one model into another: python merge_model.py SOURCE.pth TARGET.pth OUTPUT.pth [--write_mode average]"""
+
+import sys
+
+from infctx.cli import reshape, run
+
+if __name__ == "__main__":
+    run(reshape.merge, sys.argv[1:])

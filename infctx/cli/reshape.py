@@ -1,0 +1,128 @@
+"""The commands that make a model file from others: resize, and the merge of RWKV-v5/merge_model.py."""
+
+import argparse
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from infctx.cli.parser import ShortErrors, number
+from infctx.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_TOKENS = number(int, 1, 2**24)
+
+
+def resize(arguments: list[str]) -> None:
+    parser = ShortErrors(
+        prog="infctx resize",
+        description="Grow a model's vocabulary. The old tokens keep their logits, and the new ones start unlikely.",
+    )
+    parser.add_argument("model", help="a .pth file or a checkpoint")
+    parser.add_argument("output", help="the .pth file to write")
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument("--vocab_size", "--vocab-size", type=_TOKENS, help="the new size")
+    size.add_argument("--add_tokens", "--add-tokens", type=_TOKENS, help="how many tokens to add to the model's")
+    size.add_argument("--tokenizer", help="take the size of this one: a Hugging Face name or path, neox or world")
+    parser.add_argument("--force", action="store_true", help="replace an existing output")
+    args = parser.parse_args(arguments)
+    output = _checked_output(args.output, [args.model])
+    if output.exists() and not args.force:
+        raise UserError(f"{str(output)!r} exists. Name a new file, or add --force.")
+
+    from infctx.tokenizer import load_tokenizer
+    from infctx.weights.resize import with_vocabulary
+
+    if args.tokenizer is not None and not (args.tokenizer and (tokens := load_tokenizer(args.tokenizer).vocab_size)):
+        raise UserError(f"--tokenizer {args.tokenizer!r} has no vocabulary. Give --vocab_size instead.")
+    weights = _read(args.model, output)
+    old_size = len(weights["emb.weight"])
+    new_size = tokens if args.tokenizer else args.vocab_size or old_size + args.add_tokens
+    _save(with_vocabulary(weights, new_size), output)
+    print(
+        f"Wrote {output}: the vocabulary grew from {old_size:,} to {new_size:,} tokens.\n"
+        f"To train the new ones, set data.tokenizer to {args.tokenizer or 'the tokenizer that has them'}."
+    )
+
+
+def merge(arguments: list[str]) -> None:
+    parser = ShortErrors(prog="merge_model.py", description="Write one model into another of its size or larger.")
+    parser.add_argument("source", help="the model to take weights from")
+    parser.add_argument("target", help="the model that gives the result its shape; its file stays as it is")
+    parser.add_argument("output", help="the .pth file to write")
+    parser.add_argument(
+        "--write_mode",
+        type=str.lower,
+        choices=["overwrite", "average"],
+        default="overwrite",
+        help="take the source's values (default), or the mean of both models'",
+    )
+    parser.add_argument(
+        "--resize_mode",
+        type=str.lower,
+        choices=["core", "reshape"],
+        default="core",
+        help="put a smaller tensor in the centre of the target's (default), or interpolate it to that shape",
+    )
+    parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing output")
+    parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
+    args = parser.parse_args(arguments)
+    if args.skip_if_exists and os.path.isfile(os.path.expanduser(args.output)):
+        print(f"{args.output} exists, so it was kept.")
+        return
+    output = _checked_output(args.output, [args.source, args.target])
+
+    from infctx.weights.merge import merged_weights
+
+    average, stretch = args.write_mode == "average", args.resize_mode == "reshape"
+    weights = merged_weights(_read(args.source, output), _read(args.target, output), average=average, stretch=stretch)
+    verb = "Replaced" if output.exists() else "Wrote"
+    _save(weights, output)
+    print(f"{verb} {output}.")
+
+
+def _checked_output(name: str, inputs: list[str]) -> Path:
+    output = Path(os.path.expanduser(name))
+    if os.path.isdir(output) or name.endswith(("/", os.sep)):
+        raise UserError(f"{name!r} is a folder. Name the .pth file to write.")
+    exists, real = os.path.exists(output), Path(os.path.realpath(output))
+    sources = [Path(os.path.realpath(os.path.expanduser(path))) for path in inputs]
+    if real in sources or (exists and any(os.path.exists(path) and path.samefile(real) for path in sources)):
+        what = "an input"
+    elif output.suffix == ".ckpt" or (exists and output.suffix != ".pth" and set(sources) & set(real.parents)):
+        what = "a checkpoint"
+    elif exists and output.suffix != ".pth" and not zipfile.is_zipfile(output):
+        what = "a file that is no model"
+    else:
+        return output
+    raise UserError(f"Writing to {name!r} could replace {what}. Name a new .pth file.")
+
+
+def _read(path: str, output: Path) -> dict[str, "Tensor"]:
+    """The tensors in their own shapes and dtypes, once they are known to make up a model."""
+    from infctx.model.building import empty_model
+    from infctx.weights.load import interpret_file
+    from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
+
+    record = read_file(find_file(path), tensors=False).get(CHECKPOINT_KEY, {})
+    if record.get("tuning"):  # Such a checkpoint holds only what was trained, so its starting model is an input too.
+        _checked_output(str(output), [record["base_model"]])
+
+    def checked(weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+        empty_model(weights)
+        return {key: tensor.detach() for key, tensor in weights.items()}
+
+    return interpret_file(path, checked)
+
+
+def _save(weights: Mapping[str, "Tensor"], path: Path) -> None:
+    from infctx.weights.write import save_atomically
+
+    # A view of a checkpoint's flat buffer would bring all of that buffer into the file.
+    views = {
+        key: tensor.clone() for key, tensor in weights.items() if tensor.untyped_storage().nbytes() > tensor.nbytes
+    }
+    save_atomically({**weights, **views}, path)
