@@ -9,28 +9,32 @@ from typing import Any
 
 import jsonargparse
 
+from infctx.cli.notices import expand_and_set_level
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
-from infctx.options.config_file import data_options, dump_config, expand_configs, read_config, restore_text
+from infctx.options.config_file import data_options, dump_config, read_config, restore_text
 from infctx.options.data import DataOptions
+from infctx.options.run import RUN_HELP
+from infctx.options.yaml_text import set_up_jsonargparse
 
 log = logging.getLogger(__name__)
 
 
 class _Parser(ShortErrors, jsonargparse.ArgumentParser):
-    """Reads a training config, of which only `data` and `model.load_model` count, or a datapack file."""
+    """Reads a training config, of which only `data`, `model.load_model` and `log_level` count, or a datapack file."""
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(prog=f"infctx {command}", description=description)
         self.datapack: dict[str, Any] | None = None
         self.add_argument("-c", "--config", action="config", help="A training config or a datapack file.")
         self.add_argument("--model.load_model", type=str | None, help="Its vocabulary picks the default tokenizer.")
+        self.add_argument("--log_level", type=str | None, default="info", help=RUN_HELP["log_level"])
 
     def read(self, arguments: list[str]) -> Any:
         jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
-        jsonargparse.set_dumper("yaml", dump_config)
+        set_up_jsonargparse()
         self.add_class_arguments(DataOptions, "data")
-        expanded = expand_configs(arguments, self._data_part)
+        expanded = expand_and_set_level(arguments, self._data_part)
         if self.datapack is not None:
             self._check_datapack(self.datapack, expanded)
         parsed = self.parse_args(expanded)
@@ -41,7 +45,8 @@ class _Parser(ShortErrors, jsonargparse.ArgumentParser):
         config = read_config(path)
         if config.keys() & {"datapack", "dataset"}:
             self.datapack = config
-        return {"data": config.get("data", {}), "model": {"load_model": config.get("model", {}).get("load_model")}}
+        part = {"data": config.get("data", {}), "model": {"load_model": config.get("model", {}).get("load_model")}}
+        return part | ({"log_level": config["log_level"]} if "log_level" in config else {})
 
     def _check_datapack(self, config: dict[str, Any], flags: list[str]) -> None:
         from infctx.data.datapack import read_datapack

@@ -13,26 +13,31 @@ from pathlib import Path
 from typing import Any
 
 import jsonargparse
-import yaml
-from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from infctx.cli.parser import ShortErrors, shorten
+from infctx.cli.resolved_config import ResolvedConfig
+from infctx.cli.run_folder import place_checkpoints, placed
+from infctx.cli.wandb_run import WandbRun
 from infctx.errors import UserError
-from infctx.options.config_file import dump_config, restore_text
+from infctx.options.config_file import restore_text
+from infctx.options.run import RUN_HELP, RUN_KEYS, RunOptions
+from infctx.options.yaml_text import set_up_jsonargparse
+from infctx.training.checkpoint_folder import is_resumed_in
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
 from infctx.training.parallel.strategies import require_deepspeed
 from infctx.training.parallel.zero_config import check_json
 from infctx.training.report import describe_end, describe_stop
-from infctx.training.resume import check_same_model, find_checkpoint, require_optimizer_state
+from infctx.training.resume import find_checkpoint, require_optimizer_state
 from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.trainer import InfctxTrainer
-from infctx.weights.read import find_file, read_checkpoint, weights_in
+from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -42,25 +47,25 @@ _SEEDS = range(2**32)
 def run_lightning(arguments: list[str]) -> "InfctxCLI":
     # Reading the docstrings takes a second, and only the help shows them.
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
-    jsonargparse.set_dumper("yaml", dump_config)
-    # The plan says what Lightning's start-up lines and tips would.
-    for name in ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "fabric.utilities.distributed"):
-        logging.getLogger(f"lightning.{name}").setLevel(logging.WARNING)
+    set_up_jsonargparse()
+    level = log.getEffectiveLevel()
+    _set_lightning_level(level)
     try:
         with warnings.catch_warnings():
+            if level >= logging.ERROR:
+                warnings.simplefilter("ignore")
             warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no test row.
             warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
             warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
+            warnings.filterwarnings("ignore", module="infctx.cli.resolved_config")  # skip_none has a new name in 4.49.
             return InfctxCLI(
                 RWKVModule,
                 RWKVDataModule,
                 trainer_class=InfctxTrainer,
                 parser_class=_Parser,
                 parser_kwargs={"prog": "infctx"},
-                save_config_callback=_SaveConfig,
-                # Not config.yaml: with wandb the file lands in the working directory, where that may be the user's.
-                save_config_kwargs={"config_filename": "resolved-config.yaml", "overwrite": True},
+                save_config_callback=None,
                 seed_everything_default=0,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
@@ -72,18 +77,20 @@ def run_lightning(arguments: list[str]) -> "InfctxCLI":
         sys.exit(128 + signal.SIGTERM)
 
 
+def _set_lightning_level(level: int) -> None:
+    for name in ("pytorch", "fabric"):
+        logging.getLogger(f"lightning.{name}").setLevel(max(level, logging.INFO))
+    # The plan says what Lightning's start-up lines and tips would.
+    start_up = logging.INFO if level <= logging.DEBUG else max(level, logging.WARNING)
+    for name in ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "fabric.utilities.distributed"):
+        logging.getLogger(f"lightning.{name}").setLevel(start_up)
+
+
 class _Parser(ShortErrors, LightningArgumentParser):
     def _known_names(self) -> Iterable[str]:
         yield from super()._known_names()
         for common_class in (ModelCheckpoint, CSVLogger, WandbLogger):
             yield from inspect.signature(common_class).parameters
-
-
-class _SaveConfig(SaveConfigCallback):
-    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        config = yaml.safe_load(self.parser.dump(self.config))
-        for logger in trainer.loggers:
-            logger.log_hyperparams(config)
 
 
 class InfctxCLI(LightningCLI):
@@ -97,6 +104,8 @@ class InfctxCLI(LightningCLI):
         return {name: skipped[name] | {"weights_only"} for name in ("fit", "validate")}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for key in RUN_KEYS:
+            parser.add_argument(f"--{key}", type=str | None, default=getattr(RunOptions, key), help=RUN_HELP[key])
         parser.add_argument(
             "--auto-resume-ckpt-dir",
             type=str | bool | None,
@@ -118,7 +127,11 @@ class InfctxCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # The parent would warn that `args` differs from sys.argv, whose config files have been read into it.
         self.config = parser.parse_args(args)
-        restore_text(self.config[self.config.subcommand].data, args)
+        settings = self.config[self.config.subcommand]
+        restore_text(settings.data, args)
+        self.run_options = RunOptions.from_arguments(args)
+        for key in RUN_KEYS:
+            settings[key] = getattr(self.run_options, key)
 
     def _parse_ckpt_path(self) -> None:
         """Nothing: the parent lets a checkpoint's settings override the config."""
@@ -137,12 +150,22 @@ class InfctxCLI(LightningCLI):
         if "DeepSpeed" in str(getattr(strategy, "class_path", "")):
             require_deepspeed(self.config[self.config.subcommand].trainer.accelerator == "cpu")
             check_json(strategy.init_args.get("config") or os.environ.get("PL_DEEPSPEED_CONFIG_PATH"))
+        # The saved config must not name the run folder's paths, or it could not be run under another name.
+        settings = self.config[self.config.subcommand]
+        self.config[self.config.subcommand] = placed(settings, self.run_options)
         try:
             super().instantiate_classes()
         except ValueError as error:  # How jsonargparse reports a callback or logger that refuses its arguments.
             raise UserError(shorten(str(error))) from error
+        self.config[self.config.subcommand] = settings
         # Instantiating reads the text once more, so the data's options are taken from the restored config.
-        self.datamodule = RWKVDataModule(**self.config[self.config.subcommand].data.as_dict())
+        self.datamodule = RWKVDataModule(**settings.data.as_dict())
+        place_checkpoints(self.trainer, self.run_options)
+        self.wandb_run = WandbRun(self.trainer, self.run_options.run_name)
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks.append(self.wandb_run)
+        if not settings.trainer.fast_dev_run:
+            callbacks.append(ResolvedConfig(self._parser(self.subcommand), settings))
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         try:
@@ -178,6 +201,8 @@ class InfctxCLI(LightningCLI):
         with trainer.join_team():
             try:
                 self.model.open_model()
+                if trainer.is_global_zero:
+                    self.run_options.make_folder()
                 yield
             except RunStopped as stopped:
                 stop = stopped.signal
@@ -225,13 +250,23 @@ class InfctxCLI(LightningCLI):
             return ckpt_path or None
         file = find_file(ckpt_path)
         checkpoint = read_checkpoint(file)
-        check_same_model(weights_in(checkpoint, file), self.model.model, file)
+        self.model.check_checkpoint(checkpoint, file)
         if self.config.subcommand == "fit":
             require_optimizer_state(checkpoint, file)
+            settings.seed_everything = checkpoint[CHECKPOINT_KEY]["seed"]  # The one that the run will use.
+            if not self._replaces_another_run(file):
+                self.wandb_run.continue_from(checkpoint)
         return str(file)
+
+    def _replaces_another_run(self, checkpoint: Path) -> bool:
+        keeper = self.trainer.checkpoint_keeper
+        folder = keeper.folder if keeper else None
+        return self.config.fit.overwrite_checkpoints and not (folder and is_resumed_in(Path(folder), checkpoint))
 
     def _checkpoint_folder(self, needed_by: str) -> str:
         keeper = self.trainer.checkpoint_keeper
         if keeper is None or keeper.folder is None:
-            raise UserError(f"{needed_by} needs a checkpoint folder. Set trainer.callbacks.init_args.dirpath.")
+            raise UserError(
+                f"{needed_by} needs a checkpoint folder. Set run_name, or trainer.callbacks.init_args.dirpath."
+            )
         return keeper.folder
