@@ -74,6 +74,55 @@ model:
   # A check on the width of the channel mix.
   # dim_ffn: null
 
+  # ---- Fine-tuning only a part of the model
+
+  # Turns LoRA on: the model is frozen, and a pair of thin matrices of this rank is trained beside each linear
+  # layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less.
+  # Start with 16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the model itself.
+  # lora_r: 0
+
+  # The pairs' effect is multiplied by this over lora_r, so a higher value acts like a higher rate. null is
+  # twice lora_r, which rarely needs changing.
+  # lora_alpha: null
+
+  # The share of each pair's inputs zeroed at random in training. Try 0.05 if the validation loss rises while
+  # the training loss falls; it costs a little speed.
+  # lora_dropout: 0.0
+
+  # The linear layers that get a pair, by the end of their names, such as [att.key, att.value] or [ffn.*].
+  # Fewer save a little memory and learn less. Empty is all of the blocks' linear layers.
+  # lora_target_modules: []
+
+  # Parts that are trained in full beside the pairs, and saved with them. After `infctx resize`, give [emb,
+  # head], or the new tokens learn nothing. Each costs as much memory as in full training.
+  # lora_modules_to_save: []
+
+  # A folder from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA
+  # on and brings its rank, alpha and layers; those keys are then only checks.
+  # load_adapter: null
+
+  # Freeze the model and train only the state that every sample starts from, which acts like a learned prompt.
+  # It is the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and
+  # lr_final 0.01. For RWKV-5 to 7, also together with LoRA.
+  # state_tuning: false
+
+  # A file from `infctx export --format state` to train further, instead of starting from zero. It turns
+  # state_tuning on.
+  # load_state: null
+
+  # Do not train the first so many blocks, which saves their gradients and optimizer state. With emb in
+  # freeze_patterns it saves their backward pass too. Try half of them on little data.
+  # freeze_layers: 0
+
+  # Do not train the parts with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * stands for
+  # any text. Each saves memory and keeps what that part knows.
+  # freeze_patterns: []
+
+  # With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the
+  # model does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization
+  # extra.
+  # quantization: null
+
   # ---- Memory and speed (the result stays the same)
 
   # How many tokens of a sample are in memory at once. A longer sample is worked through in segments of this
@@ -92,6 +141,10 @@ model:
   # (CPUs), torch (any device, slow) or reference (for checks). auto takes the first that works, and says so
   # when it falls back; a backend that you name fails instead.
   # wkv_backend: auto
+
+  # Let torch.compile fuse the blocks' small operations. It can speed up a long run, and costs some minutes at
+  # the start, once for all lengths. null turns it on if RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3.
+  # torch_compile: null
 
   # Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation.
   # substep_cuda_cache_clear: false
@@ -113,20 +166,33 @@ model:
   # of the run, or 10 epochs if the run has no end.
   # lr_period: -1
 
-  # The unit of lr_period: passes over the data, or optimizer steps.
+  # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
   # lr_period_type: epoch
 
-  # The shape of the decay.
+  # The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. constant stays
+  # at lr_init, for a run that you may want to extend. exponential multiplies by lr_gamma after each epoch.
   # lr_type: cosine
+
+  # With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a
+  # floor.
+  # lr_gamma: 0.85
 
   # Climb from a fifth of the rate to all of it over this many first steps. 10 steadies a new model; -1 is
   # none.
   warmup_steps: 10
 
+  # The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03.
+  # warmup_ratio: 0.0
+
   # Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does.
   # layerwise_lr: true
 
-  # ---- The AdamW optimizer
+  # ---- The optimizer
+
+  # Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the
+  # rate and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect
+  # to find a new rate for it.
+  # optimizer: null
 
   # How slowly the running average of the gradient forgets. Rarely changed.
   # beta1: 0.9
@@ -149,6 +215,19 @@ model:
   # Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught
   # what to remember for later segments.
   # bptt_truncated_learning: false
+
+  # For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full
+  # one. That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0
+  # is off.
+  # seq_len_warmup_ratio: 0.0
+
+  # The length in tokens that this warm-up starts at. Keep it above your prompts, or early steps have no
+  # answers.
+  # seq_len_warmup_min: 64
+
+  # The length that it rises to. null is the longest sample's; set it if a few samples are far longer than
+  # most.
+  # seq_len_warmup_max: null
 
   # Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches.
   # ctx_len_cutoffs: []

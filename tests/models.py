@@ -76,7 +76,7 @@ def _rwkv_package(v7):
     return module
 
 
-def rwkv_package_logits(path, token_lists):
+def rwkv_package_logits(path, token_lists, state_file=None):
     """The logits [T, vocabulary] that the `rwkv` package computes from a file, for each list of tokens."""
     v7 = "blocks.0.att.r_k" in torch.load(path, weights_only=True)
     with (
@@ -87,4 +87,13 @@ def rwkv_package_logits(path, token_lists):
     ):
         warnings.simplefilter("ignore")
         model = _rwkv_package(v7).RWKV(str(path).removesuffix(".pth"), "cpu fp32")
-        return [model.forward([int(token) for token in tokens], None, full_output=True)[0] for tokens in token_lists]
+
+        def start():
+            """The package keeps RWKV-7's state as a file has it, and the others' transposed."""
+            if state_file is None:
+                return None
+            matrices = [matrix.float() if v7 else matrix.float().mT for matrix in torch.load(state_file).values()]
+            shift = torch.zeros(model.args.n_embd)
+            return [part.clone().contiguous() for matrix in matrices for part in (shift, matrix, shift)]
+
+        return [model.forward([int(token) for token in tokens], start(), full_output=True)[0] for tokens in token_lists]

@@ -72,10 +72,16 @@ def _vocabulary(text: str) -> int:
 
 def export(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model file.")
-    parser.add_argument("checkpoint", help="a .ckpt file, or a folder that holds a last.ckpt")
+    parser.add_argument("checkpoint", help="a .ckpt, or a folder that holds a last.ckpt")
     parser.add_argument("output", nargs="?", help="the file to write; by default rwkv_model.pth beside the checkpoint")
     parser.add_argument("dtype", nargs="?", choices=_DTYPES, help="bf16 (default) is half the size; fp32 is exact")
-    parser.add_argument("--format", choices=["pth"], default="pth", help="the kind of file")
+    parser.add_argument(
+        "--format",
+        choices=["pth", "adapter", "state"],
+        default="pth",
+        help="pth (default) is the whole model, with any LoRA merged in; the others are the tuned part alone",
+    )
+    parser.add_argument("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
     parser.add_argument("-d", "--debug", action="store_true", help="list the tensors written")
     args = parser.parse_intermixed_args(arguments)
     if args.dtype is None and args.output in (*_DTYPES, "fp16"):
@@ -83,12 +89,13 @@ def export(arguments: list[str]) -> None:
     if args.dtype == "fp16":
         raise UserError("Exporting as 'fp16' is not supported; choose bf16 or fp32.")
 
+    from infctx.weights.adapters import read_adapter
     from infctx.weights.export import export
     from infctx.weights.read import read_weights
 
-    path = export(args.checkpoint, args.output, args.dtype or "bf16")
+    path = export(args.checkpoint, args.output, args.dtype or "bf16", args.format, args.base)
     if args.debug:
-        for key, tensor in read_weights(path).items():
+        for key, tensor in (read_adapter(path).tensors if path.is_dir() else read_weights(path)).items():
             print(f"{key:<40}{tuple(tensor.shape)}")
     print(f"Wrote {path} ({args.dtype or 'bf16'}).")
 
@@ -115,6 +122,7 @@ def generate(arguments: list[str]) -> None:
         "--tokenizer",
         help="neox, world, bytes, or a Hugging Face name or path; by default the vocabulary's size decides",
     )
+    parser.add_argument("--state", help="a file from `export --format state` to start from")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
     parser.add_argument("--ignore_end", "--ignore-end", action="store_true", help="go on past the end of a document")
     args = parser.parse_args(arguments)
@@ -123,7 +131,7 @@ def generate(arguments: list[str]) -> None:
     from infctx.tokenizer import default_tokenizer, load_tokenizer
     from infctx.weights.load import load_model
 
-    model = load_model(args.model, device=pick_device(args.device))
+    model = load_model(args.model, device=pick_device(args.device), state=args.state)
     tokenizer = load_tokenizer(args.tokenizer or default_tokenizer(model.spec.vocab_size))
     pieces = generate_text(
         model,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from infctx.errors import UserError
+from infctx.model.adapters import AdaptedLinear
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import read_spec
 
@@ -35,16 +36,25 @@ def empty_model(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float3
     return model
 
 
-def fill(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:
+def fill(
+    module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "", device: torch.device | str = "cpu"
+) -> None:
     """Give a model, or its part of the name `prefix`, copies of its weights, in the dtypes that it has."""
     copies = {
         key: weights[f"{prefix}.{key}" if prefix else key]
         .detach()
         .reshape(place.shape)
-        .to(place.dtype, copy=True, memory_format=torch.contiguous_format)
+        .to(device, place.dtype, copy=True, memory_format=torch.contiguous_format)
         for key, place in module.state_dict().items()
     }
     module.load_state_dict(copies, assign=True)
+    fill_quantized(module, weights, prefix, device)
+
+
+def fill_quantized(module: nn.Module, weights: Mapping[str, Tensor], prefix: str, device: torch.device | str) -> None:
+    for name, layer in module.named_modules(prefix=prefix):
+        if isinstance(layer, AdaptedLinear) and layer.quantization:
+            layer.take_matrix(weights[f"{name}.weight"].detach().to(device))
 
 
 def _check(key: str, tensor: Tensor, place: Tensor) -> None:

@@ -1,6 +1,6 @@
 """The small parts that the generations share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ class Context(NamedTuple):
     resets: Tensor | None
     """[B, T]: true where a sample starts."""
     backend: str
+    stretches: Sequence[int] = ()
+    """With a trained initial state: the lengths into which the resets of all lanes cut T."""
 
 
 class Mix(nn.Module):
@@ -50,6 +52,24 @@ class TimeMixBase(Mix):
         super().__init__(spec, layer)
         self.receptance, self.key, self.value = (linear(spec.n_embd, spec.dim_att) for _ in range(3))
         self.output = linear(spec.dim_att, spec.n_embd)
+        self.time_state = parameter(spec.n_head, spec.head_size, spec.head_size) if spec.has_initial_state else None
+
+    @torch.compiler.disable
+    def recur(
+        self, operator: Callable[..., Any], inputs: Sequence[Tensor], state: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """The kernels reset the state to zero. To start samples from a trained one, they run from reset to reset."""
+        if self.time_state is None or context.resets is None:
+            return operator(*inputs, state, context.resets, backend=context.backend)
+        trained, outputs, start = self.time_state.to(state.dtype), [], 0
+        pieces = [x.split(list(context.stretches), dim=1) if x.dim() == 4 else None for x in inputs]
+        for index, length in enumerate(context.stretches):
+            state = torch.where(context.resets[:, start, None, None, None], trained, state)
+            stretch = [x if split is None else split[index] for x, split in zip(inputs, pieces, strict=True)]
+            y, state = operator(*stretch, state, backend=context.backend)
+            outputs.append(y)
+            start += length
+        return torch.cat(outputs, dim=1), state
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
         """`zeros` makes a tensor of the given shape for each sample of the batch."""

@@ -1,6 +1,7 @@
 """The network that every generation shares: embedding, blocks, head."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -90,11 +91,19 @@ class RWKV(nn.Module):
         if tokens.dim() != 2 or tokens.numel() == 0:
             raise ValueError(f"tokens must have the shape [batch, time] and not be empty; got {list(tokens.shape)}")
         # From here on x tells the weights' dtype: under a sharded strategy, they exist only while their layer runs.
-        x, first_value = self.dropout(self.emb(tokens)), None
+        x, first_value = self.emb(tokens), None
+        if torch.is_autocast_enabled(x.device.type) and x.element_size() < 4:  # A frozen embedding may be narrow.
+            x = x.float()
+        x, stretches = self.dropout(x), []
+        if self.spec.has_initial_state:
+            resets = torch.zeros_like(tokens, dtype=torch.bool) if resets is None else resets.clone()
+            resets[:, 0] |= state is None
+            cuts = [0, *(resets[:, 1:].any(dim=0).nonzero().flatten() + 1).tolist(), tokens.shape[1]]
+            stretches = [stop - start for start, stop in pairwise(cuts)]
         if state is None:
-            state = self.initial_state(len(tokens), like=x)
+            state = self.empty_state(len(tokens), x)
         # Chosen out here: a first use runs a trial, which must not land in a block that `grad_cp` computes twice.
-        context = Context(resets, self.backend_on(tokens.device, product_dtype(x)))
+        context = Context(resets, self.backend_on(tokens.device, product_dtype(x)), stretches)
         layer_states = []
         for block, layer_state in zip(self.blocks, state, strict=True):
             arguments = (x, layer_state, first_value, context)
@@ -105,12 +114,21 @@ class RWKV(nn.Module):
             layer_states.append(layer_state)
         return self.ln_out(x), tuple(layer_states)
 
-    def initial_state(self, batch_size: int, like: Tensor | None = None) -> State:
+    def initial_state(self, batch_size: int) -> State:
         """The state before a sample's first token. It is fp32 at the least, whatever the weights are."""
-        spec, weight = self.spec, self.emb.weight if like is None else like
+        state = self.empty_state(batch_size, self.emb.weight)
+        trained = (block.att.time_state for block in cast(list[Block], self.blocks))
+        return tuple(
+            layer if start is None else layer._replace(wkv=layer.wkv + start)
+            for layer, start in zip(state, trained, strict=True)
+        )
+
+    def empty_state(self, batch_size: int, like: Tensor) -> State:
+        """A state that remembers nothing, on the device of `like`."""
+        spec = self.spec
 
         def zeros(*shape: int) -> Tensor:
-            return weight.new_zeros(batch_size, *shape, dtype=torch.promote_types(weight.dtype, torch.float32))
+            return like.new_zeros(batch_size, *shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
         return tuple(
             LayerState(zeros(spec.n_embd), block.att.empty_state(zeros), zeros(spec.n_embd))
@@ -127,6 +145,11 @@ class RWKV(nn.Module):
         """The parts, by name, that are loaded and sharded one at a time."""
         blocks = [(f"blocks.{layer}", block) for layer, block in enumerate(self.blocks)]
         return [("emb", self.emb), *blocks, ("ln_out", self.ln_out), ("head", self.head)]
+
+    def first_trained_layer(self) -> int:
+        """No gradient needs to reach the blocks before it."""
+        trained = [any(parameter.requires_grad for parameter in unit.parameters()) for _, unit in self.units()]
+        return max(0, min([*trained, True].index(True) - 1, self.spec.n_layer))
 
     def lr_multipliers(self) -> dict[str, float]:
         """The parameters that RWKV-LM trains faster than the rest, by their full names."""

@@ -28,6 +28,8 @@ class ModelSpec:
     """Whether the bonus is stored as a logarithm, `time_first`, and not as it is, `time_faaaa`."""
     first_layer_has_value_mix: bool = False
     """Whether an RWKV-7 file holds layer 0's unused `v0`, `v1` and `v2`."""
+    has_initial_state: bool = False
+    """Whether samples start from a trained state, `time_state`, and not from zero."""
 
     def __post_init__(self) -> None:
         for name in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
@@ -116,6 +118,7 @@ def read_spec(weights: Mapping[str, Tensor]) -> ModelSpec:
         ranks=ranks,
         has_time_first="blocks.0.att.time_first" in weights,
         first_layer_has_value_mix="blocks.0.att.v1" in weights,
+        has_initial_state=arch != "v4" and "blocks.0.att.time_state" in weights,
     )
 
 
@@ -124,6 +127,8 @@ def _detect_arch(weights: Mapping[str, Tensor]) -> str:
     for mark, relative in (("qkv.", "RWKV-7b"), ("ffn.s_emb", "RWKV-7a")):
         if key := next((key for key in weights if mark in key), None):
             raise UserError(f"It is {relative} (it has {key!r}), another architecture than RWKV-7 and not supported.")
+    if weights and all(key.endswith("time_state") for key in weights):
+        raise UserError("It is a state file. Give it as model.load_state or --state, beside its model.")
     if "emb.weight" not in weights or "blocks.0.att.key.weight" not in weights:
         first_keys = ", ".join(repr(key) for key in list(weights)[:3])
         raise UserError(

@@ -43,7 +43,7 @@ class TimeMix(ShiftedProjections):
         self, x: Tensor, previous: Tensor, state: Tensor, first_value: None, context: Context
     ) -> tuple[Tensor, Tensor, None]:
         r, k, v = self.project(x, previous)
-        y, state = wkv4(k, v, self.time_decay, self.time_first, state, context.resets, backend=context.backend)
+        y, state = self.recur(wkv4, (k, v, self.time_decay, self.time_first), state, context)
         return self.output(r.sigmoid() * y), state, None
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:

@@ -45,7 +45,7 @@ class TimeMix(ShiftedProjections):
         r, k, v = (projection.unflatten(-1, heads) for projection in self.project(x, previous))
         bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
         w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
-        y, state = wkv6(r.to(wkv6_dtype(r.dtype)), k, v, w, u, state, context.resets, backend=context.backend)
+        y, state = self.recur(wkv6, (r.to(wkv6_dtype(r.dtype)), k, v, w, u), state, context)
         y = self.ln_x(y)
         if self.spec.arch != "v5.0":
             y = y * F.silu(self.gate(previous.lerp(x, self.time_mix_g)))

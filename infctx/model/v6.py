@@ -54,7 +54,7 @@ class TimeMix(TimeMixBase):
         heads = (self.spec.n_head, self.spec.head_size)
         r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
         r = r.to(wkv6_dtype(r.dtype))
-        y, state = wkv6(r, k, v, w, self.time_faaaa, state, context.resets, backend=context.backend)
+        y, state = self.recur(wkv6, (r, k, v, w, self.time_faaaa), state, context)
         return self.output(self.ln_x(y) * F.silu(self.gate(xg))), state, None
 
     def initialise(self) -> None:

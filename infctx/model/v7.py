@@ -74,7 +74,7 @@ class TimeMix(TimeMixBase):
         erase_key = F.normalize(erase_key, dim=-1)
         # Under autocast the parameters have widened these. In r's dtype they are half as much to move and to keep.
         k, v, a, b = (t.to(r.dtype) for t in (k, v, -erase_key, erase_key * erase_rate))
-        y, state = wkv7(r, w, k, v, a, b, state, context.resets, backend=context.backend)
+        y, state = self.recur(wkv7, (r, w, k, v, a, b), state, context)
         bonus = (r * k * self.r_k).sum(dim=-1, keepdim=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(-2)) * gate), state, first_value
 

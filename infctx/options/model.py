@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from infctx.errors import UserError
+from infctx.options.tuning import TuningOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,9 @@ class MemoryOptions:
     """The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
     torch (any device, slow) or reference (for checks). auto takes the first that works, and says so when it falls
     back; a backend that you name fails instead."""
+    torch_compile: bool | None = None
+    """Let torch.compile fuse the blocks' small operations. It can speed up a long run, and costs some minutes at the
+    start, once for all lengths. null turns it on if RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3."""
     substep_cuda_cache_clear: bool = False
     """Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation."""
     torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
@@ -62,20 +66,29 @@ class RateOptions:
     lr_period: float = -1
     """When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once.
     -1 is the end of the run, or 10 epochs if the run has no end."""
-    lr_period_type: Literal["epoch", "step"] = "epoch"
-    """The unit of lr_period: passes over the data, or optimizer steps."""
-    lr_type: Literal["cosine", "linear"] = "cosine"
-    """The shape of the decay."""
+    lr_period_type: Literal["epoch", "step", "run"] = "epoch"
+    """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
+    lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
+    """The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. constant stays at
+    lr_init, for a run that you may want to extend. exponential multiplies by lr_gamma after each epoch."""
+    lr_gamma: float = 0.85
+    """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
     warmup_steps: int = -1
     """Climb from a fifth of the rate to all of it over this many first steps. 10 steadies a new model; -1 is none."""
+    warmup_ratio: float = 0.0
+    """The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
     layerwise_lr: bool = True
     """Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
-    """The AdamW optimizer"""
+    """The optimizer"""
 
+    optimizer: dict[str, Any] | None = None
+    """Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the rate
+    and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect to find a
+    new rate for it."""
     beta1: float = 0.9
     """How slowly the running average of the gradient forgets. Rarely changed."""
     beta2: float = 0.99
@@ -96,6 +109,13 @@ class ShortcutOptions:
     bptt_truncated_learning: bool = False
     """Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught what
     to remember for later segments."""
+    seq_len_warmup_ratio: float = 0.0
+    """For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full one.
+    That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0 is off."""
+    seq_len_warmup_min: int = 64
+    """The length in tokens that this warm-up starts at. Keep it above your prompts, or early steps have no answers."""
+    seq_len_warmup_max: int | None = None
+    """The length that it rises to. null is the longest sample's; set it if a few samples are far longer than most."""
     ctx_len_cutoffs: list[int] = field(default_factory=list)
     """Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches."""
     ctx_len_warmup_steps: list[int] = field(default_factory=list)
@@ -132,7 +152,7 @@ class LogOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(
-    WeightOptions, MemoryOptions, RateOptions, OptimizerOptions, ShortcutOptions, LossOptions, LogOptions
+    WeightOptions, TuningOptions, MemoryOptions, RateOptions, OptimizerOptions, ShortcutOptions, LossOptions, LogOptions
 ):
     """Every key under `model:`."""
 
@@ -142,7 +162,7 @@ class ModelOptions(
                 self._refuse(key, "a finite number")
         if self.ctx_len < 1:
             self._refuse("ctx_len", "at least 1")
-        for key in ("beta1", "beta2", "dropout", "token_dropout_rate"):
+        for key in ("beta1", "beta2", "dropout", "lora_dropout", "token_dropout_rate"):
             if not 0 <= getattr(self, key) < 1:
                 self._refuse(key, "at least 0 and less than 1")
         for key in ("weight_decay", "token_loss_threshold"):
@@ -153,6 +173,24 @@ class ModelOptions(
         if not 0 <= self.position_loss_bias <= 2:
             self._refuse("position_loss_bias", "between 0 and 2")
         self._check_cutoffs()
+        self._check_schedule()
+        self.check_tuning()
+
+    def _check_schedule(self) -> None:
+        for key in ("warmup_ratio", "seq_len_warmup_ratio"):
+            if not 0 <= getattr(self, key) <= 1:
+                self._refuse(key, "a share of the run, between 0 and 1")
+        if self.lr_period_type == "run" and self.lr_period > 1:
+            self._refuse("lr_period", "at most 1 with lr_period_type run")
+        if self.warmup_ratio and self.warmup_steps > 0:
+            self._refuse("warmup_ratio", f"0 while model.warmup_steps is {self.warmup_steps}. Set one of them")
+        if not 0 < self.lr_gamma <= 1:
+            self._refuse("lr_gamma", "more than 0 and at most 1")
+        if self.seq_len_warmup_min < 2:
+            self._refuse("seq_len_warmup_min", "at least 2")
+        for key in ("seq_len_warmup_min", "seq_len_warmup_max"):
+            if getattr(self, key) != getattr(ShortcutOptions, key) and not self.seq_len_warmup_ratio:
+                self._refuse("seq_len_warmup_ratio", f"more than 0 for model.{key} to act")
 
     def _check_cutoffs(self) -> None:
         cutoffs, warmups = self.ctx_len_cutoffs, self.ctx_len_warmup_steps

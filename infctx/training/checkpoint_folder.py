@@ -17,6 +17,7 @@ from infctx.training.resume import steps_saved_in
 
 log = logging.getLogger(__name__)
 
+BEING_REPLACED = "being-replaced"
 _LOCK_SECONDS = 5
 _NETWORK_CACHE_SECONDS = 70  # NFS may take a minute to show another machine's file.
 
@@ -25,7 +26,7 @@ def is_resumed_in(folder: Path, resumed_from: str | Path | None) -> bool:
     return resumed_from is not None and folder.resolve() in Path(resumed_from).expanduser().resolve().parents
 
 
-def check_folder(folder: Path, resumed_from: str | Path | None, base_model: str, overwrites: bool) -> None:
+def check_folder(folder: Path, is_resumed: bool, base_model: str, overwrites: bool) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -34,7 +35,10 @@ def check_folder(folder: Path, resumed_from: str | Path | None, base_model: str,
             f"Cannot write checkpoints to {str(folder)!r}: {error.strerror}. "
             "Change trainer.callbacks.init_args.dirpath."
         ) from error
-    if is_resumed_in(folder, resumed_from) or not any(folder.glob("*.ckpt")):
+    if not any(folder.glob("*.ckpt")):
+        for aside in list(folder.glob(f"{BEING_REPLACED}-*"))[:1]:  # The run that was to replace them was killed.
+            bring_back(aside)
+    if is_resumed or not any(folder.glob("*.ckpt")):
         return
     if not overwrites:
         raise UserError(
@@ -78,7 +82,7 @@ def require_shared(folder: Path, strategy: Any) -> None:
         if time.monotonic() > deadline:
             raise UserError(
                 f"Node {strategy.node_rank} does not see the first node's {str(mark.parent)!r}. DeepSpeed and FSDP "
-                "need a trainer.callbacks.init_args.dirpath on a file system that all nodes share; ddp does not."
+                "need a trainer.callbacks.init_args.dirpath on a file system that all nodes share."
             )
         time.sleep(0.2)
     strategy.barrier()
@@ -94,6 +98,20 @@ def set_aside(checkpoints: list[Path], reason: str) -> list[Path]:
     for path in checkpoints:
         path.rename(aside / path.name)
     return [aside]
+
+
+def bring_back(aside: Path) -> None:
+    for path in aside.glob("*.ckpt"):
+        path.rename(aside.parent / path.name)
+    with contextlib.suppress(OSError):
+        aside.rmdir()
+
+
+def catch_up(last: Path, resumed: Path, step: int, is_due: bool) -> None:
+    """A run that was killed between saving a step and making it last.ckpt may have no later step to mend that."""
+    saved = steps_saved_in(last.parent)[0].get(last)
+    if (is_due and not last.exists()) or (saved is not None and saved < step):
+        storage.duplicate(resumed, last)
 
 
 def remove_set_aside(aside: Path) -> None:

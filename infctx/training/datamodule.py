@@ -77,6 +77,12 @@ class RWKVDataModule(LightningDataModule):
         return len(self.data.train)
 
     @property
+    def longest_row(self) -> int | None:
+        if isinstance(self.data, StreamedData):
+            return max(0, self.options.chunk_size or self.options.max_token_size) or None
+        return int(self.data.train.lengths.max())
+
+    @property
     def shuffles(self) -> bool:
         wanted = self.options.dataloader_shuffle_training
         return wanted and not self.data.is_sorted and not self.trainer.overfit_batches
@@ -85,7 +91,7 @@ class RWKVDataModule(LightningDataModule):
         return _StepLoader(self.rows_per_epoch, self.trainer.samples_per_step, self._rest_of_epoch)
 
     def val_dataloader(self) -> _StepLoader:
-        test, size = self.data.test, self.trainer.samples_per_step
+        test, size = self.data.test, self.trainer.val_batch_size or self.trainer.samples_per_step
         return _StepLoader(len(test), size, lambda: self._read(test, epoch_steps(len(test), size)))
 
     def _rest_of_epoch(self) -> Iterator[list[Sample]]:

@@ -52,9 +52,11 @@ def training_windows(lengths: np.ndarray, options: ModelOptions) -> tuple[np.nda
     return kept, lead_in
 
 
-def training_example(sample: Sample, options: ModelOptions, seed: int, step: int) -> Example | None:
+def training_example(
+    sample: Sample, options: ModelOptions, seed: int, step: int, limit: int | None = None
+) -> Example | None:
     """The part of `sample` that this step trains on; None if that holds no trained token."""
-    (kept,), (lead_in,) = training_windows(np.array([len(sample.tokens)]), options)
+    (kept,), (lead_in,) = training_windows(np.array([len(sample.tokens[:limit])]), options)
     example = _example(sample.tokens[:kept], sample.mask[:kept], int(lead_in), options.position_loss_bias)
     if example is not None and options.token_dropout_rate > 0:
         # Drawn for the document rather than the segment, so that the layout has no say in it.

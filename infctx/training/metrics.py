@@ -55,6 +55,7 @@ def position_metrics(record: RunRecord, step: int, step_in_epoch: int, rank: int
         "global_rank": rank,
         "train/tok": record.tokens,
         "train/skipped_rows": record.rows_without_target,
+        "train/cut_tokens": record.cut_tokens,
         "train/skipped_steps": record.skipped_steps,
     }
     return {name: float(value) for name, value in counters.items()}

@@ -14,22 +14,31 @@ from infctx.errors import UserError
 from infctx.model.building import empty_model, fill
 from infctx.options.model import ModelOptions
 from infctx.training import metrics, resume
+from infctx.training.compiling import compile_blocks, wants_compiling
 from infctx.training.datamodule import StepBatch
 from infctx.training.examples import Example, documents, training_example, validation_example
-from infctx.training.optimizer import configure_step, make_optimizer, make_schedule, parameter_groups
+from infctx.training.optimizer import (
+    configure_step,
+    make_optimizer,
+    optimizer_class,
+    parameter_groups,
+    restore_group_state,
+)
 from infctx.training.parallel.agreement import announce_own_fallback, require_same_run
 from infctx.training.parallel.cpu_adam import cpu_adam
 from infctx.training.parallel.pace import Abandoned, Lockstep, pace
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.report import describe_run
+from infctx.training.schedule import make_length_warmup, make_schedule
 from infctx.training.segment import Segment
 from infctx.training.signals import RunStopped
 from infctx.training.skips import note_rows_without_target, note_update, require_some_update
 from infctx.training.step import StepPlan, plan_step
 from infctx.training.sweep import LossSums, Sweep
+from infctx.training.tuning import Tuning
 from infctx.training.updates import OptimizerState, Update
 from infctx.weights.load import interpret_file
-from infctx.weights.read import find_file, fingerprint, weights_in
+from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, weights_in
 from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
@@ -48,6 +57,7 @@ class RWKVModule(LightningModule):
         if not self.options.load_model:
             raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
         self._optimizer_state: OptimizerState = {}
+        self._optimizer_groups: list[dict[str, Any]] = []
 
     def open_model(self) -> None:
         """Check the model's file. The model stays empty until it is known which part of it this rank holds."""
@@ -57,7 +67,6 @@ class RWKVModule(LightningModule):
         settings = {key: getattr(self.options, key) for key in ("wkv_backend", "grad_cp", "dropout")}
         self.model, self._weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
         self._base = str(find_file(path).resolve()), fingerprint(self._weights)
-        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(self.options, key), getattr(self.model.spec, key)
             if configured not in (None, -1, actual):
@@ -65,11 +74,14 @@ class RWKVModule(LightningModule):
                     f"model.{key} is {configured}, but {self.options.load_model!r} has {actual}. "
                     "Remove the key, or load the model that you meant."
                 )
+        self._optimizer_name = optimizer_class(self.options).__name__
+        self.tuning = Tuning(self.model, self.options, self._base[1])
 
     def setup(self, stage: str) -> None:
         trainer, options, data = self.trainer, self.options, self.trainer.datamodule.data
         device = trainer.strategy.root_device
         self.open_model()
+        optimizer_class(options, self.is_sharded)
         self.backend = self.model.backend_on(device, trainer.product_dtype)
         announce_own_fallback(self)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
@@ -89,19 +101,25 @@ class RWKVModule(LightningModule):
         self.record = resume.RunRecord(
             seed, trainer.samples_per_step, None if streams else rows, data.fingerprint, *self._base
         )
+        self.record.tuning, self.record.optimizer = self.tuning.record(), self._optimizer_name
+        self._weights |= self.tuning.starting_weights(seed)
         if stage == "fit":
             trainer.check_run_length(rows)
             self.total_steps: int | None = trainer.total_steps(rows)
             self.schedule = make_schedule(options, trainer.steps_per_epoch(rows), self.total_steps)
+            self.length_warmup = make_length_warmup(options, trainer.datamodule.longest_row, self.total_steps)
 
     @property
     def is_sharded(self) -> bool:
         return isinstance(self.trainer.strategy, ShardedStrategy)
 
     def configure_model(self) -> None:
-        if not self.is_sharded and self._weights:
-            self.trainer.precision_plugin.convert_module(self.model)
-            fill(self.model, self.take_weights())
+        if self.is_sharded or not self._weights or (self.trainer.resumes and self.resumed_step is None):
+            return
+        self.trainer.precision_plugin.convert_module(self.model)
+        fill(self.model, self.take_weights(), device=self.trainer.strategy.root_device)
+        # ddp would send them to every rank again at each step.
+        self._ddp_params_and_buffers_to_ignore = [name for name, _ in self.named_buffers()]
 
     def cpu(self) -> "RWKVModule":
         """Lightning calls this after any error, even one that came before the model was filled."""
@@ -110,13 +128,18 @@ class RWKVModule(LightningModule):
     def take_weights(self) -> Weights:
         """Once: holding on to them would keep their file in use."""
         weights, self._weights = self._weights, Weights({})
+        for name, parameter in self.model.named_parameters():
+            is_frozen_matrix = not parameter.requires_grad and name.endswith(".weight") and parameter.dim() == 2
+            if is_frozen_matrix and weights.stored[name].dtype.itemsize == self.trainer.product_dtype.itemsize == 2:
+                parameter.data = parameter.data.to(weights.stored[name].dtype)
         return weights
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if getattr(self.trainer.strategy, "wants_cpu_adam", False) and (adam := cpu_adam(parameter_groups(self.model))):
+        wants_cpu_adam = getattr(self.trainer.strategy, "wants_cpu_adam", False) and not self.options.optimizer
+        if wants_cpu_adam and (adam := cpu_adam(parameter_groups(self.model))):
             return adam
         # Under loss scaling a fused optimizer unscales the gradient itself, which is too late for clipping.
-        return make_optimizer(self.model, fused=getattr(self.trainer.precision_plugin, "scaler", None) is None)
+        return make_optimizer(self.model, getattr(self.trainer.precision_plugin, "scaler", None) is None, self.options)
 
     @property
     def update(self) -> Update:
@@ -128,7 +151,14 @@ class RWKVModule(LightningModule):
         require_same_run(self)
         if self._optimizer_state:
             self.update.restore(self._optimizer_state)
+            restore_group_state(self.update.optimizer, self._optimizer_groups)
             self._optimizer_state = {}
+        self.is_compiled = wants_compiling(self.options.torch_compile)
+        if self.is_compiled and getattr(self.trainer.strategy, "stage", None) == 3:
+            log.warning("torch.compile is left off: it cannot follow how DeepSpeed's stage 3 gathers weights.")
+            self.is_compiled = False
+        if self.is_compiled:
+            compile_blocks(self.model)
 
     def on_train_start(self) -> None:
         self.print(describe_run(self))
@@ -138,8 +168,9 @@ class RWKVModule(LightningModule):
     def training_step(self, batch: StepBatch, batch_idx: int) -> None:
         step, options, update = self.global_step, self.options, self.update
         self.meter.start_step()
-        examples = [training_example(sample, options, self.record.seed, step) for sample in documents(batch.samples)]
-        plan = self._plan([example for example in examples if example is not None], options)
+        samples, limit = documents(batch.samples), self.length_warmup.limit(step) if self.length_warmup else None
+        examples = [training_example(sample, options, self.record.seed, step, limit) for sample in samples]
+        plan = self._plan([example for example in examples if example], options, self.trainer.microbatch_size)
         self._passes = 0
         sweep = Sweep(
             self.model,
@@ -159,6 +190,7 @@ class RWKVModule(LightningModule):
 
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
+        self.record.cut_tokens += sum(len(sample.tokens[limit:]) for sample in samples) if limit else 0
         self.meter.end_step(plan)
         logged = (total_sums, plan.total) if options.consolidated_logging else (sums, plan.own)
         self.log_dict(
@@ -187,7 +219,8 @@ class RWKVModule(LightningModule):
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
         examples = [validation_example(sample, self.options) for sample in documents(batch.samples)]
         # Without gradients there is never a reason to hold more than one segment.
-        plan = self._plan([example for example in examples if example], ModelOptions(ctx_len=self.options.ctx_len))
+        options = ModelOptions(ctx_len=self.options.ctx_len)
+        plan = self._plan([example for example in examples if example], options, self.trainer.val_microbatch_size)
         sweep = Sweep(self.model, network=self.update.network)
         lockstep = Lockstep.EVERY_PASS if self.update.lockstep is Lockstep.EVERY_PASS else Lockstep.NONE
         self._validation.add(self._sweep(sweep, partial(sweep.evaluate, plan.segments), lockstep)[1], plan.total)
@@ -198,14 +231,22 @@ class RWKVModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.save_into(checkpoint, self.model)
+        weights = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {
+            key: weights[key] for key in weights if self.tuning.saves(key.removeprefix("model."))
+        }
+
+    def check_checkpoint(self, checkpoint: dict[str, Any], path: object) -> None:
+        resume.check_same_tuning(checkpoint[CHECKPOINT_KEY], self.tuning.record(), self._base[1], path)
+        resume.check_same_model(weights_in(checkpoint, path), self.tuning.shapes, path)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The tensors are taken out here, by name, since Lightning could only load those of its own strategy."""
         path = self.trainer.ckpt_path
-        self._weights = weights_in(checkpoint, path)
-        resume.check_same_model(self._weights, self.model, path)
-        self.configure_model()
+        self.check_checkpoint(checkpoint, path)
+        self._weights |= weights_in(checkpoint, path)
         self.resumed_step = checkpoint["global_step"]
+        self.configure_model()
         if self.trainer.state.fn == "fit":
             resume.require_optimizer_state(checkpoint, path)
             steps_per_epoch = self.trainer.steps_per_epoch(self.trainer.datamodule.rows_per_epoch)
@@ -213,7 +254,8 @@ class RWKVModule(LightningModule):
             self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps)
             resume.restore_random_state(checkpoint)
             names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]
-            self._optimizer_state = resume.optimizer_state(checkpoint, names)
+            self._optimizer_state = resume.optimizer_state(checkpoint, names, self.record.optimizer)
+            self._optimizer_groups = checkpoint["optimizer_states"][0].get("param_groups", [])
         checkpoint.update(state_dict={}, optimizer_states=[])
 
     def _sweep(self, sweep: Sweep, work: Callable[[], LossSums], lockstep: Lockstep) -> tuple[LossSums, LossSums]:
@@ -240,8 +282,8 @@ class RWKVModule(LightningModule):
         """Done ahead of the step, where callbacks look at the rate."""
         configure_step(self.trainer.optimizers[0], self.options, self.schedule.rate(self.global_step))
 
-    def _plan(self, examples: list[Example], options: ModelOptions) -> StepPlan:
-        return plan_step(examples, options, self.trainer.microbatch_size, self.global_rank, self.trainer.world_size)
+    def _plan(self, examples: list[Example], options: ModelOptions, lanes: int) -> StepPlan:
+        return plan_step(examples, options, lanes, self.global_rank, self.trainer.world_size)
 
     def _backward(self, objective: Tensor, is_last: bool) -> None:
         self.update.backward(objective, is_last)
@@ -252,6 +294,6 @@ class RWKVModule(LightningModule):
             torch.cuda.empty_cache()
 
     def _dropout_seed(self, step: int) -> int | None:
-        if self.options.dropout == 0:
+        if self.options.dropout == self.options.lora_dropout == 0:
             return None
         return int(np.random.SeedSequence([self.record.seed, step, self.global_rank]).generate_state(1)[0])

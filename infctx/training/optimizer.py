@@ -1,52 +1,20 @@
-"""AdamW with RWKV-LM's parameter groups, and the learning-rate schedule."""
+"""AdamW, or an optimizer of the user's choice, with RWKV-LM's parameter groups."""
 
-import logging
-import math
+import inspect
 from collections import defaultdict
-from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import nn
 
-from infctx.errors import UserError
+from infctx.errors import UserError, did_you_mean
 from infctx.model.rwkv import RWKV
 from infctx.options.model import ModelOptions
 
-log = logging.getLogger(__name__)
-
-_WARMUP_START = 0.2
-_ENDLESS_RUN_DECAY_EPOCHS = 10
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Linear warm-up to `peak`, decay that reaches `final` at step `decay_end`, then constant."""
-
-    peak: float
-    final: float
-    warmup_steps: int
-    decay_end: float
-    shape: str
-
-    def rate(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones."""
-        if step < self.warmup_steps:
-            return self.peak * (_WARMUP_START + (1 - _WARMUP_START) * step / self.warmup_steps)
-        if step >= self.decay_end:
-            return self.final
-        progress = (step - self.warmup_steps) / (self.decay_end - self.warmup_steps)
-        remaining = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return self.final + (self.peak - self.final) * remaining
-
-    def __str__(self) -> str:
-        warmup = f" after {self.warmup_steps:,} warm-up steps" if self.warmup_steps else ""
-        if self.final == self.peak:
-            return f"{self.peak:g}{warmup}, constant"
-        if self.decay_end <= self.warmup_steps:
-            return f"{self.peak:g}{warmup}, which leave no time for a decay"
-        change = "decay" if self.final < self.peak else "RISE"
-        return f"{self.peak:g}{warmup}, {self.shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
+# These treat every entry of a parameter on its own, so it does not matter how a strategy cuts the parameters up.
+_ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+_OWN_GROUP_KEYS = ("params", "param_names", "lr", "lr_multiplier", "decays")
 
 
 def require_rate(options: ModelOptions) -> None:
@@ -55,32 +23,6 @@ def require_rate(options: ModelOptions) -> None:
             "model.lr_init is not set, and training needs it. "
             "Try 6e-4 for a small new model, or 1e-5 to fine-tune a large one."
         )
-
-
-def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int | None) -> Schedule:
-    require_rate(options)
-    final = options.lr_init if options.lr_final < 0 else options.lr_final
-    warmup_steps = max(0, options.warmup_steps)
-    decay_end: float = _ENDLESS_RUN_DECAY_EPOCHS * steps_per_epoch if total_steps is None else total_steps
-    if options.lr_period >= 0:
-        decay_end = options.lr_period * (steps_per_epoch if options.lr_period_type == "epoch" else 1)
-        if 0 < decay_end <= warmup_steps and final != options.lr_init:
-            raise UserError(
-                f"model.lr_period ends the decay at step {decay_end:g}, but model.warmup_steps is {warmup_steps}. "
-                "Shorten the warm-up or lengthen the period."
-            )
-    if final > options.lr_init and options.lr_period != 0:
-        log.warning(
-            f"The learning rate will RISE, from model.lr_init {options.lr_init:g} to model.lr_final {final:g}. "
-            "If you lowered lr_init, lower lr_final too."
-        )
-    if final == options.lr_init == 0:
-        log.warning("model.lr_init is 0, so the model will not change.")
-    if total_steps is not None and warmup_steps >= total_steps > 0:
-        log.warning(f"The run ends after {total_steps:,} steps, within its {warmup_steps:,} model.warmup_steps.")
-    return Schedule(
-        final if options.lr_period == 0 else options.lr_init, final, warmup_steps, decay_end, options.lr_type
-    )
 
 
 def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
@@ -97,14 +39,66 @@ def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
     ]
 
 
-def make_optimizer(model: RWKV, fused: bool) -> torch.optim.AdamW:
-    return torch.optim.AdamW(parameter_groups(model), fused=fused)
+def make_optimizer(model: RWKV, fused: bool, options: ModelOptions | None = None) -> torch.optim.Optimizer:
+    if options is None or options.optimizer is None:
+        return torch.optim.AdamW(parameter_groups(model), fused=fused)
+    return optimizer_class(options)(parameter_groups(model), lr=1.0, **_arguments(options))
+
+
+def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
+    """Checked by a step on a toy parameter, since its own complaints would come after the data is built."""
+    if options.optimizer is None:
+        return torch.optim.AdamW
+    path, arguments = options.optimizer.get("class_path"), _arguments(options)
+    if options.optimizer.keys() - {"class_path", "init_args"} or not isinstance(path, str):
+        raise UserError(f"model.optimizer is {options.optimizer}; it takes a class_path and, optionally, init_args.")
+    for name, key in (("lr", "lr_init"), ("weight_decay", "weight_decay")):
+        if name in arguments:
+            raise UserError(f"model.optimizer.init_args has {name}. Set model.{key} instead.")
+    try:
+        chosen = resolve_name(path if "." in path else f"torch.optim.{path}")
+    except (ImportError, AttributeError, ValueError) as error:
+        advice = did_you_mean(path, [f"torch.optim.{name}" for name in torch.optim.__all__]) if "torch" in path else ""
+        raise UserError(f"model.optimizer.class_path {path!r} cannot be imported: {error}.{advice}") from error
+    if not (isinstance(chosen, type) and issubclass(chosen, torch.optim.Optimizer)):
+        raise UserError(f"model.optimizer.class_path {path!r} is not a torch optimizer.")
+    if is_sharded and chosen.__name__ not in _ELEMENTWISE:
+        raise UserError(
+            f"{chosen.__name__} may give another result on the shards that DeepSpeed and FSDP hand it. "
+            f"Use ddp, or one of {', '.join(sorted(_ELEMENTWISE))}."
+        )
+    toys = [nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (1, 1, 2))]
+    try:
+        trial = chosen([{"params": [(str(index), toy)]} for index, toy in enumerate(toys)], lr=1.0, **arguments)  # type: ignore[call-arg]
+        if "closure" in (step := inspect.signature(trial.step).parameters) and step["closure"].default is not None:
+            raise ValueError("it needs to compute the loss several times a step")
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise UserError(f"model.optimizer {path} cannot be used: {error}") from error
+    return chosen
 
 
 def configure_step(optimizer: torch.optim.Optimizer, options: ModelOptions, rate: float) -> None:
-    """Set everything before each step, since a checkpoint brings back the settings that it was saved with."""
+    adam_settings = {"betas": (options.beta1, options.beta2), "eps": options.adam_eps}
     for group in optimizer.param_groups:
         group["lr"] = rate * (group["lr_multiplier"] if options.layerwise_lr else 1.0)
         group["weight_decay"] = options.weight_decay if group["decays"] else 0.0
-        group["betas"] = (options.beta1, options.beta2)
-        group["eps"] = options.adam_eps
+        for key, value in adam_settings.items():
+            if key not in _arguments(options) and _same_form(group.get(key), value):
+                group[key] = value
+
+
+def restore_group_state(optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]) -> None:
+    """Some optimizers keep running values in their groups. What the constructor takes stays as this run has it."""
+    settings = {*_OWN_GROUP_KEYS, *inspect.signature(type(optimizer)).parameters}
+    by_kind = {(group["lr_multiplier"], group["decays"]): group for group in saved_groups}
+    for group in optimizer.param_groups:
+        saved = by_kind.get((group["lr_multiplier"], group["decays"]), {})
+        group.update({key: value for key, value in saved.items() if key not in settings})
+
+
+def _arguments(options: ModelOptions) -> dict[str, Any]:
+    return dict((options.optimizer or {}).get("init_args") or {})
+
+
+def _same_form(own: Any, value: Any) -> bool:
+    return isinstance(own, float) if isinstance(value, float) else isinstance(own, tuple | list) and len(own) == 2

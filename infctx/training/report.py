@@ -22,9 +22,11 @@ def describe_run(module: Any) -> str:
         devices += f", {getattr(trainer.strategy, 'strategy_name', 'ddp')}"
     tokenizer = f", {datamodule.data.tokenizer} tokenizer" if datamodule.data.tokenizer else ""
     lines = {
-        "Model": f"{module.model.spec}, {module.parameter_count:,} parameters",
+        "Model": f"{module.model.spec}",
+        "Parameters": module.tuning,
         "Weights": trainer.ckpt_path or options.load_model,
-        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, WKV backend {module.backend}",
+        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, WKV backend {module.backend}"
+        + ", compiled" * getattr(module, "is_compiled", False),
         "Data": f"{_describe_origin(datamodule.options)}{tokenizer}",
         "Test rows": _describe_split(datamodule.data.test),
     }
@@ -39,8 +41,9 @@ def describe_run(module: Any) -> str:
             "Batch": _describe_batch(trainer),
             "Segments": f"{trainer.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
+            "Lengths": module.length_warmup,
             "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(datamodule.rows_per_epoch)),
-            "Rate": module.schedule,
+            "Rate": f"{module.schedule}{f', for {module.record.optimizer}' if options.optimizer else ''}",
             "Seed": f"{module.record.seed}{' (from the checkpoint)' if trainer.ckpt_path else ''}",
             "Checkpoints": keeper.folder if keeper else "none will be saved",
         }
@@ -56,7 +59,9 @@ def describe_end(module: Any, has_time_limit: bool) -> str:
     skipped = module.record.skipped_steps
     text = f"Finished at step {trainer.global_step:,}{f', with {skipped:,} of the steps SKIPPED' if skipped else ''}."
     if keeper:
-        text += f" To get a model file from the last checkpoint, run:\n  infctx export {shlex.quote(keeper.last_path)}"
+        is_state = module.options.tunes_state and not module.options.uses_lora
+        text += f" To get a {'state' if is_state else 'model'} file from the last checkpoint, run:\n"
+        text += f"  infctx export {shlex.quote(keeper.last_path)}{' --format state' * is_state}"
     return text
 
 

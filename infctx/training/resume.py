@@ -36,6 +36,10 @@ class RunRecord:
     rows_without_target: int = 0
     skipped_steps: int = 0
     nonfinite_in_a_row: int = 0
+    cut_tokens: int = 0
+    tuning: dict[str, Any] | None = None
+    """Set if the checkpoint holds only what LoRA or state tuning adds to `base_model`."""
+    optimizer: str = "AdamW"
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -68,7 +72,9 @@ class RunRecord:
                 f"{' '.join(changes)} Step {step + 1:,} now starts {position * self.samples_per_step:,} rows into "
                 f"epoch {epoch + 1}, so some rows may be repeated or skipped."
             )
-        if saved["base_fingerprint"] != self.base_fingerprint:
+        if self.tuning:  # The model may have moved since.
+            saved = saved | {"base_model": self.base_model}
+        elif saved["base_fingerprint"] != self.base_fingerprint:
             log.warning(
                 f"The weights in model.load_model are NOT used: the checkpoint, which began as {saved['base_model']}, "
                 "replaces them. To train that model instead, start a new run in another checkpoint folder."
@@ -82,6 +88,7 @@ class RunRecord:
             "rows_without_target",
             "skipped_steps",
             "nonfinite_in_a_row",
+            "cut_tokens",
         ):
             setattr(self, name, saved.get(name, 0))
 
@@ -99,26 +106,53 @@ def restore_random_state(checkpoint: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"].clone())
 
 
-def optimizer_state(checkpoint: dict[str, Any], own_names: list[str]) -> OptimizerState:
+def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimizer: str) -> OptimizerState:
     """A file's parameters are numbered. Where it does not name them too, they are in the order of `own_names`."""
-    saved = checkpoint["optimizer_states"][0]
+    saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY].get("optimizer", "AdamW")
+    if optimizer != own_optimizer:
+        log.warning(f"The checkpoint was trained with {optimizer}, so {own_optimizer} starts without its state.")
+        return {}
     names = [name for group in saved.get("param_groups", []) for name in group.get("param_names", [])] or own_names
-    return {
+    states = {
         names[key] if isinstance(key, int) else key: {
             name: Stored.of(value) if isinstance(value, Tensor) and value.dim() else value
             for name, value in state.items()
         }
         for key, state in saved["state"].items()
     }
+    if any(states.values()) and (changed := states.keys() ^ set(own_names)):
+        log.warning(f"{len(changed)} tensors, such as {min(changed)}, were frozen or thawed since the checkpoint.")
+    return states
 
 
-def check_same_model(weights: Weights, model: RWKV, path: object) -> None:
+def check_same_tuning(
+    saved: dict[str, Any], tuning: dict[str, Any] | None, base_fingerprint: str, path: object
+) -> None:
+    theirs = saved.get("tuning")
+    if bool(theirs) != bool(tuning):
+        raise UserError(
+            f"The checkpoint {str(path)!r} is {'' if theirs else 'not '}of LoRA or state tuning, and this run is"
+            f"{' not' if theirs else ''}. To start from its weights, give it as model.load_model instead."
+        )
+    for key, value in (tuning or {}).items():
+        if theirs and theirs[key] != value:
+            raise UserError(
+                f"The checkpoint {str(path)!r} was trained with model.{key} {theirs[key]}, and this run has {value}. "
+                "Undo the change, or start a new run with the checkpoint as model.load_model."
+            )
+    if theirs and saved["base_fingerprint"] != base_fingerprint:
+        raise UserError(
+            f"The checkpoint {str(path)!r} holds only what was added to {saved['base_model']}, "
+            "and model.load_model is another model. Name the one that the run started from."
+        )
+
+
+def check_same_model(weights: Weights, loaded: dict[str, tuple[int, ...]], path: object) -> None:
     saved = {key: tuple(stored.shape) for key, stored in weights.stored.items()}
-    loaded = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     if differing := sorted(key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key)):
         key = differing[0]
         raise UserError(
-            f"The checkpoint {str(path)!r} is of another model than model.load_model: {key} is "
+            f"The checkpoint {str(path)!r} is of another model than this config's: {key} is "
             f"{saved.get(key, 'absent')} in one and {loaded.get(key, 'absent')} in the other."
         )
 
@@ -158,14 +192,16 @@ def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
     }
 
 
-def steps_saved_in(folder: Path) -> tuple[dict[Path, int], list[UserError]]:
+def steps_saved_in(folder: Path, resumable: bool = False) -> tuple[dict[Path, int], list[UserError]]:
     """The step of each checkpoint that can be read, and what is wrong with the others."""
     steps, faults = {}, []
     for path in sorted(folder.glob("*.ckpt")):
         try:
             if path.is_dir() and not is_checkpoint_folder(path):
                 raise UserError(f"The checkpoint {str(path)!r} is incomplete: it has no file `latest`.")
-            steps[path] = read_checkpoint(path, tensors=False)["global_step"]
+            checkpoint = read_checkpoint(path, tensors=False)
+            if not resumable or path.is_dir() or "optimizer_states" in checkpoint:
+                steps[path] = checkpoint["global_step"]
         except UserError as fault:
             faults.append(fault)
     return steps, faults
@@ -175,7 +211,8 @@ def find_checkpoint(folder: Path, second_last: bool = False) -> Path | None:
     """The checkpoint in `folder` with the highest step, or the next highest if there is one. None if it holds none."""
     if folder.is_file():
         raise UserError(f"--auto-resume-ckpt-dir is {str(folder)!r}, a file. Name its folder, or use --ckpt_path.")
-    saved, faults = steps_saved_in(folder)
+    saved, faults = steps_saved_in(folder, resumable=True)
+    saved = saved or steps_saved_in(folder)[0]  # So that the user hears why they will not do.
     for fault in faults:
         # Passing over it might lose its steps, or a later release's whole run.
         if not (saved and second_last):

@@ -17,7 +17,7 @@ _LISTED_ROWS = 64
 def note_rows_without_target(record: RunRecord, step: int, rows: int) -> None:
     if rows and not record.rows_without_target:
         log.warning(
-            f"Step {step + 1} skips {rows} of its rows: model.bptt_learning_range or the cutoffs leave "
+            f"Step {step + 1} skips {rows} of its rows: the length warm-up, the BPTT range or the cutoffs leave "
             "them no trained token. Such rows are counted as train/skipped_rows."
         )
     record.rows_without_target += rows

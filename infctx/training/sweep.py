@@ -69,6 +69,7 @@ class Sweep:
     def __post_init__(self) -> None:
         weight = self.model.emb.weight
         self._device, self._sum_dtype = weight.device, torch.promote_types(weight.dtype, torch.float32)
+        self._first_trained = self.model.first_trained_layer()
 
     def train(self, segments: Sequence[Segment], loss_factor: float) -> LossSums:
         """Add the gradient of `loss_factor` x the summed loss to the parameters' `.grad`."""
@@ -143,12 +144,12 @@ class Sweep:
         The graph reaches both states even where no gradient passes. ZeRO gathers and reduces as it is walked, so it
         must be the same on every rank.
         """
-        incoming = self._incoming(segment, state) or self.model.initial_state(len(segment.tokens), like=self.no_loss())
-        leaves: list[Any] = [tensor.requires_grad_() for tensor in state_tensors(incoming)]
+        incoming = self._incoming(segment, state) or self.model.empty_state(len(segment.tokens), self.no_loss())
+        leaves: list[Any] = [tensor.requires_grad_() for tensor in state_tensors(incoming[self._first_trained :])]
         (loss, sums), outgoing = self._run(segment, index, incoming)
         # An infinite loss can have a finite gradient. This spoils it, so that one check on all ranks finds both.
         terms = [loss * (loss_factor + 0 * loss.detach())]
-        for tensor, gradient in zip_longest(state_tensors(outgoing), outgoing_gradient or []):
+        for tensor, gradient in zip_longest(state_tensors(outgoing[self._first_trained :]), outgoing_gradient or []):
             terms.append(tensor[:0].sum() if gradient is None else (tensor[: len(gradient)] * gradient).sum())
         objective = torch.stack(terms).sum()
         with torch.autocast(self._device.type, enabled=False):
@@ -157,7 +158,7 @@ class Sweep:
         incoming_gradient = None
         if segment.gradient_lanes.any():
             # The scale comes off here because the next `backward` puts it on again.
-            passed_on = self._to_device(segment.gradient_lanes.double() / self.backward_scale, leaves[0].dtype)
+            passed_on = self._to_device(segment.gradient_lanes.double() / self.backward_scale, self._sum_dtype)
             incoming_gradient = [leaf.grad * passed_on.view(-1, *[1] * (leaf.dim() - 1)) for leaf in leaves]
         return sums, map_state(Tensor.detach, outgoing), incoming_gradient
 
@@ -168,8 +169,8 @@ class Sweep:
         return map_state(lambda tensor: tensor[:lanes].to(self._device, non_blocking=True).detach(), state)
 
     def _run(self, segment: Segment, index: int, state: State | None, with_loss: bool = True) -> tuple[Any, State]:
-        # A reset at the very start of a fresh state does nothing, and the model is quicker without any.
-        resets = segment.resets if segment.needs_state else segment.resets[:, 1:]
+        # A reset at the very start of an empty state does nothing, and the model is quicker without any.
+        resets = segment.resets if segment.needs_state or self.model.spec.has_initial_state else segment.resets[:, 1:]
         with self._dropout_for(index):
             return (self.network or self.model)(
                 self._to_device(segment.tokens),

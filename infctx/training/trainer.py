@@ -25,6 +25,7 @@ from infctx.training.metrics import check_monitors
 from infctx.training.parallel.strategies import choose_strategy
 from infctx.training.parallel.team import Alone, Team
 from infctx.training.progress import StepProgressBar
+from infctx.training.save_steps import SaveSteps
 from infctx.training.signals import RunStopped, catching
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,11 @@ class InfctxTrainer(Trainer):
         target_batch_size: int | None = -1,
         microbatch_size: int | None = 1,
         accumulate_grad_batches: int | None = 1,
+        strict_batch_size: bool = False,
+        val_batch_size: int | None = None,
+        val_microbatch_size: int | None = None,
+        checkpoint_tiers: list[tuple[int, int]] | None = None,
+        checkpoint_ratio: float | None = None,
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
         precision: int | str | None = "bf16",
@@ -57,6 +63,11 @@ class InfctxTrainer(Trainer):
             target_batch_size: Samples per optimizer step over all devices, rounded down to a multiple of their number.
             microbatch_size: How many segments a device computes side by side. More is faster and needs more memory.
             accumulate_grad_batches: Instead of target_batch_size: a step is this x microbatch_size x devices samples.
+            strict_batch_size: Make it an error if the devices do not divide target_batch_size.
+            val_batch_size: Samples per validation batch, which limit_val_batches counts; by default a step's.
+            val_microbatch_size: microbatch_size for validation, which has memory to spare; by default the same.
+            checkpoint_tiers: Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]].
+            checkpoint_ratio: Save after each such share of the run, such as 0.1.
             gradient_clip_val: Scale the gradient down when its norm exceeds this. 1.0 is usual; null does not clip.
             gradient_clip_algorithm: norm (the default), or value to limit each entry on its own.
             precision: bf16 or 16 (both with fp32 weights, state and gradients), 32 or 64.
@@ -73,7 +84,11 @@ class InfctxTrainer(Trainer):
         self.clip_value = gradient_clip_val or 0.0
         self.clip_algorithm = (gradient_clip_algorithm or "norm").lower()
         self.max_nonfinite_steps = max_nonfinite_steps
+        self.val_batch_size = val_batch_size
+        self.val_microbatch_size = self.microbatch_size if val_microbatch_size is None else val_microbatch_size
+        self.resumes = False
         self.team = Alone()
+        save_steps = SaveSteps(checkpoint_tiers or [], checkpoint_ratio)
         self._latest_save: tuple[int, bool, Path] | None = None
         self._check_settings()
         accelerator = kwargs.get("accelerator", "auto")
@@ -105,6 +120,8 @@ class InfctxTrainer(Trainer):
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if not barebones and kwargs.get("enable_progress_bar") is not False and not has_bar:
             callbacks.append(StepProgressBar())
+        if save_steps and not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
+            callbacks.append(ModelCheckpoint(save_top_k=-1, every_n_epochs=0))
         if not barebones and kwargs.get("logger") in (None, True):
             kwargs["logger"] = CSVLogger(root)
         kwargs["callbacks"] = callbacks
@@ -123,11 +140,18 @@ class InfctxTrainer(Trainer):
         if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
         check_processes(self.environment, self.num_devices * self.num_nodes)
+        if strict_batch_size and self.target_batch_size not in (-1, self.samples_per_step):
+            raise UserError(
+                f"trainer.target_batch_size is {self.target_batch_size}, which {self.world_size} devices cannot share "
+                f"evenly (trainer.strict_batch_size). Set it to a multiple, such as {self.samples_per_step}."
+            )
         if is_zero:
             self.strategy.check_setup()  # type: ignore[attr-defined]
         check_monitors(self.callbacks)  # type: ignore[attr-defined]
         savers = [callback for callback in self.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-        self.checkpoint_keeper = CheckpointKeeper(savers) if savers and not kwargs.get("fast_dev_run") else None
+        self.checkpoint_keeper = (
+            CheckpointKeeper(savers, save_steps) if savers and not kwargs.get("fast_dev_run") else None
+        )
         if self.checkpoint_keeper:
             # First, so that its final save comes before a saver's own, which would write last.ckpt alone.
             self.callbacks.insert(0, self.checkpoint_keeper)  # type: ignore[attr-defined]
@@ -138,6 +162,8 @@ class InfctxTrainer(Trainer):
         for key, value in (
             ("microbatch_size", self.microbatch_size),
             ("accumulate_grad_batches", self.accumulation),
+            ("val_batch_size", 1 if self.val_batch_size is None else self.val_batch_size),
+            ("val_microbatch_size", self.val_microbatch_size),
             ("max_nonfinite_steps", self.max_nonfinite_steps),
         ):
             if value < 1:
@@ -166,9 +192,10 @@ class InfctxTrainer(Trainer):
             self.team = Team(self.environment, self.strategy._timeout)  # type: ignore[attr-defined]
         return self.team
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+        self.resumes = bool(ckpt_path)
         self.team.assemble(getattr(self.strategy.launcher, "procs", []))
-        return super()._run(*args, **kwargs)
+        return super()._run(model, ckpt_path, weights_only)
 
     def _run_stage(self) -> Any:
         """Lightning's handlers would end a run without saving, or hang it unless every rank got the signal."""
@@ -180,14 +207,13 @@ class InfctxTrainer(Trainer):
                 return super()._run_stage()
             except RunStopped:
                 if self.checkpoint_keeper and self.state.fn == "fit":
-                    self.checkpoint_keeper.save_end(self)
+                    self.checkpoint_keeper.save_end(self, is_finished=False)
                 raise
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """A step that is saved under two names, such as its own and last.ckpt, is written once."""
         if not _is_local_file_protocol(filepath):
-            super().save_checkpoint(filepath, weights_only, storage_options)
-            return
+            raise UserError(f"A checkpoint cannot go to {filepath!r}: it needs a local or mounted folder.")
         *saved, source = self._latest_save or (None,)
         is_last = self.checkpoint_keeper and self.checkpoint_keeper.is_last_path(filepath)
         if is_last and saved == [self.global_step, bool(weights_only)] and isinstance(source, Path):

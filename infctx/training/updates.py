@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from infctx.model.rwkv import RWKV
 from infctx.training.parallel.pace import Lockstep
@@ -72,12 +73,17 @@ class Update:
         return torch.nn.utils.get_total_norm(gradients)
 
     def restore(self, saved: OptimizerState) -> None:
-        """Take up an optimizer's state, whichever strategy saved it. The settings stay those of this run."""
+        """Take up an optimizer's state, whichever strategy saved it. The settings stay those of this run.
+
+        Everything is copied: a view would keep the file's space taken after the run has replaced it.
+        """
         groups = self.optimizer.param_groups
         named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]
         state = {
             index: {
-                key: self.load_state(value, parameter) if isinstance(value, Stored) else _copy(value)
+                key: self.load_state(value, parameter)
+                if isinstance(value, Stored)
+                else tree_map_only(Tensor, Tensor.clone, value)
                 for key, value in saved[name].items()
             }
             for index, (name, parameter) in enumerate(named)
@@ -91,8 +97,3 @@ class Update:
     @property
     def _grad_scaler(self) -> torch.amp.GradScaler | None:
         return getattr(self.trainer.precision_plugin, "scaler", None)
-
-
-def _copy(value: Any) -> Any:
-    """A view would keep the checkpoint's file mapped, and its space taken, after the run has replaced it."""
-    return value.clone() if isinstance(value, Tensor) else value

@@ -1,42 +1,98 @@
-"""From a checkpoint to a model file."""
+"""From a checkpoint to a model file, an adapter or a state file."""
 
 import logging
 import os
 import zipfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.weights.load import load_model
-from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, read_file, read_weights
-from infctx.weights.write import save_model
+from infctx.model.building import from_weights
+from infctx.weights.adapters import CONFIG_FILE, DOWN, STATE, TENSOR_FILE, Adapter, write_adapter
+from infctx.weights.load import interpret_file
+from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, read_file, read_weights, weights_in
+from infctx.weights.write import save_atomically
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_DEFAULT_NAMES = {"pth": "rwkv_model.pth", "adapter": "adapter", "state": "rwkv_state.pth"}
 _LEAST_SURVIVING_SHARE = 0.9
 
 
-def export(checkpoint: str | Path, output: str | Path | None = None, dtype: str = "bf16") -> Path:
-    """Write a checkpoint's weights as a .pth file, by default `rwkv_model.pth` beside or in it, and return its path."""
-    source = find_file(checkpoint)
-    content = read_file(source, tensors=False)
-    record = content.get(CHECKPOINT_KEY)
-    base = Path(record["base_model"]) if record else None
-    target = Path(output).expanduser() if output else source if source.is_dir() else source.parent
-    if target.is_dir() or str(output).endswith(("/", os.sep)):
-        target /= "rwkv_model.pth"
-    _check_target(target, source, base)
+def export(
+    checkpoint: str | Path,
+    output: str | Path | None = None,
+    dtype: str = "bf16",
+    format: str = "pth",
+    base: str | Path | None = None,
+) -> Path:
+    """Write a checkpoint's weights, by default beside or in it, and return the path.
 
-    save_model(load_model(source, dtype=_DTYPES[dtype]), target, _DTYPES[dtype])
-    if record and base:
+    `pth` is the whole model, with any LoRA merged in. `base` is the model that was fine-tuned, if it has moved.
+    """
+    source = find_file(checkpoint)
+    content = read_file(source)
+    record = content.get(CHECKPOINT_KEY) or {}
+    target = Path(output).expanduser() if output else source if source.is_dir() else source.parent
+    if not output or (format != "adapter" and (target.is_dir() or str(output).endswith(("/", os.sep)))):
+        target /= _DEFAULT_NAMES[format]
+    start = find_file(base).resolve() if base else Path(record["base_model"]) if record else None
+    saved = weights_in(content, source)
+    if format == "adapter":
+        _export_adapter(saved, record, target, _DTYPES[dtype])
+    elif format == "state":
+        _check_target(target, source, start)
+        _export_state(saved, target, _DTYPES[dtype])
+    else:
+        _check_target(target, source, start)
+        model = interpret_file(source, partial(from_weights, dtype=_DTYPES[dtype]), base)
+        save_atomically(_as_model_file(model.state_dict(), model.spec.arch, saved), target)
+    if record and start:
         log.info(f"Exported step {content['global_step']:,} from {source}.")
-        if dtype == "bf16" and (start := _weights_if_unchanged(base, record["base_fingerprint"])):
-            _warn_if_rounded_away(start, read_weights(source))
+        if (format, dtype) == ("pth", "bf16") and (before := _weights_if_unchanged(start, record["base_fingerprint"])):
+            _warn_if_rounded_away(before, read_weights(source, base))
     return target
+
+
+def _as_model_file(weights: dict[str, Tensor], arch: str, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if not any(name.endswith(STATE) for name in weights):
+        return dict(weights)
+    if arch != "v7":
+        log.warning("The file includes the tuned state. The rwkv package reads that; others need --format state.")
+        return dict(weights)
+    if all(name.endswith(STATE) for name in saved):
+        raise UserError("This run tuned only the state, which an RWKV-7 model file cannot hold. Add --format state.")
+    log.warning("The tuned state is NOT in this file, as RWKV-7 programs would ignore it. Also export --format state.")
+    return {name: tensor for name, tensor in weights.items() if not name.endswith(STATE)}
+
+
+def _export_state(saved: Mapping[str, Tensor], target: Path, dtype: torch.dtype) -> None:
+    names = sorted((name for name in saved if name.endswith(STATE)), key=lambda name: int(name.split(".")[1]))
+    if not names:
+        raise UserError("--format state needs a checkpoint of a run with model.state_tuning. Leave --format out.")
+    if target.is_file() and not all(name.endswith(STATE) for name in read_file(target)):
+        raise UserError(f"Exporting to {str(target)!r} would replace a model with a state. Name a new .pth file.")
+    if len(names) < len(saved):
+        log.warning("This state belongs to weights that the run also changed. Export those too, without --format.")
+    save_atomically({name: saved[name].to(dtype, copy=True) for name in names}, target)
+
+
+def _export_adapter(saved: Mapping[str, Tensor], record: dict[str, Any], target: Path, dtype: torch.dtype) -> None:
+    if not any(name.endswith(DOWN) for name in saved):
+        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
+    if target.is_file() or (target / TENSOR_FILE).exists() != (target / CONFIG_FILE).exists():
+        raise UserError(f"An adapter is a folder, and {str(target)!r} is something else. Name a new folder.")
+    tensors = {name: saved[name] for name in saved if not name.endswith(STATE)}
+    if len(tensors) < len(saved):
+        log.warning("The tuned state is NOT in the adapter. Also export --format state.")
+    adapter = Adapter(record["tuning"]["lora_r"], record["tuning"]["lora_alpha"], tensors, record["base_fingerprint"])
+    write_adapter(adapter, target, dtype)
 
 
 def _check_target(target: Path, source: Path, base: Path | None) -> None:
@@ -63,7 +119,8 @@ def _weights_if_unchanged(path: Path, expected_fingerprint: str) -> Mapping[str,
 def _warn_if_rounded_away(start: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:
     """A short fine-tune of a bf16 model moves most weights by less than bf16 can tell apart."""
     surviving = whole = 0.0
-    for key, weight in trained.items():
+    for key in trained.keys() & start.keys():
+        weight = trained[key]
         before = start[key].reshape(weight.shape).float()
         change = weight.float() - before
         surviving += (change * (weight.bfloat16().float() - before)).sum().item()

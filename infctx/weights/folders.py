@@ -17,6 +17,8 @@ from infctx.errors import UserError
 from infctx.weights.stored import Stored
 
 POINTER = "latest"
+ZERO_UNTRAINED = "infctx_untrained"
+"""Where a ZeRO checkpoint leaves out the base model: all that it holds besides the optimizer's tensors."""
 FSDP_RUN = "run.pt"
 FSDP_SHARD = "shard-{}.pt"
 
@@ -109,7 +111,9 @@ def _join_zero(folder: Path, account: dict[str, Any]) -> _Joined:
         for rank in ranks
     ]
     is_stage_3 = "fp32_flat_groups" in shards[0]
-    if is_stage_3:
+    if ZERO_UNTRAINED in account:
+        weights = {name: Stored.of(tensor) for name, tensor in account[ZERO_UNTRAINED].items()}
+    elif is_stage_3:
         weights = {name: weights[name] for name in account["buffer_names"]}
         if frozen := account.get("frozen_param_shapes"):
             accounts = [_load(folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt") for rank in ranks]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
+from infctx.weights.adapters import merged
 from infctx.weights.folders import is_checkpoint_folder, read_folder
 from infctx.weights.stored import Stored, Weights
 
@@ -29,6 +30,8 @@ def find_file(path: str | Path) -> Path:
     for candidate in (path, path / "last.ckpt"):
         if candidate.is_file() or is_checkpoint_folder(candidate):
             return candidate
+    if (path / "adapter_config.json").is_file():
+        raise UserError(f"{str(path)!r} is an adapter, not a model. Give it as model.load_adapter, beside its model.")
     if path.is_dir():
         raise UserError(f"{str(path)!r} is a folder without a last.ckpt. Name a .pth or .ckpt file.")
     neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt")]
@@ -61,9 +64,28 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path) -> Weights:
-    """The weights in a .pth or .ckpt, under their official names."""
-    return weights_in(read_file(path), path)
+def read_weights(path: Path, base: str | Path | None = None) -> Weights:
+    """The weights in a .pth or .ckpt, under their official names.
+
+    A checkpoint of LoRA or state tuning is merged into the model that it was trained on: `base`, if that has moved.
+    """
+    content = read_file(path)
+    weights, record = weights_in(content, path), content.get(CHECKPOINT_KEY)
+    if not (record and (tuning := record.get("tuning"))):
+        return weights
+    return merged(_base_of(record, path, base), weights, tuning["lora_alpha"] / max(1, tuning["lora_r"]))
+
+
+def _base_of(record: dict[str, Any], path: Path, base: str | Path | None) -> Weights:
+    needs = f"{str(path)!r} holds only what was fine-tuned, and needs the model that it was trained on."
+    advice = "Tell `infctx export` where that model is with --base."
+    try:
+        file = find_file(base or record["base_model"])
+    except UserError as error:
+        raise UserError(f"{needs} {error}\n{advice}") from error
+    if file.resolve() == path.resolve() or fingerprint(weights := read_weights(file)) != record["base_fingerprint"]:
+        raise UserError(f"{needs} {str(file)!r} is another model{'' if base else ' by now'}.\n{advice}")
+    return weights
 
 
 def weights_in(content: dict[str, Any], path: object) -> Weights:

@@ -19,6 +19,10 @@ class Stored:
     def of(cls, tensor: Tensor) -> "Stored":
         return cls(tensor.shape, [tensor])
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.pieces[0].dtype
+
     def cut(self, start: int, shape: Sequence[int]) -> "Stored":
         """The tensor of this shape whose entries begin at entry `start`."""
         pieces, missing = [], math.prod(shape)
@@ -45,6 +49,9 @@ class Weights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         return self.stored[name].read()
+
+    def __or__(self, other: "Weights") -> "Weights":
+        return Weights(self.stored | other.stored)
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored

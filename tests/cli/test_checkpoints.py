@@ -1,4 +1,5 @@
 import shutil
+import signal
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ from lightning.pytorch import Callback
 from infctx.cache import cache_folder
 from infctx.cli import main
 from infctx.data.split import Split
+from infctx.training.checkpoint_folder import BEING_REPLACED, set_aside
 from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
@@ -199,7 +201,9 @@ def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal):
     project.fit("--overwrite-checkpoints", "--trainer.max_steps=1")
     assert sorted(path.name for path in project.folder.glob("saved/[!.]*")) == ["epoch=0-step=1.ckpt", "last.ckpt"]
     crash_after_step_7(project.save_to(every_n_train_steps=100), "--overwrite-checkpoints")
-    assert len(list(project.folder.glob("saved/being-replaced-*/*.ckpt"))) == 2
+    assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
+    set_aside(list(project.folder.glob("saved/*.ckpt")), BEING_REPLACED)  # As a kill would have left them.
+    assert "earlier run" in refusal(project.fit, "--auto-resume-ckpt-dir=auto")
 
 
 def test_a_checkpoint_says_what_it_is_of_and_restores_the_generators(project):
@@ -242,3 +246,52 @@ def test_loader_workers_change_neither_the_run_nor_its_resuming(project, monkeyp
     project.fit("--auto-resume-ckpt-dir=auto")
     assert worst_error(project.update("saved"), expected) == 0
     assert {name.partition("_")[0] for name in threads} == {"loader"}
+
+
+def stop_in_step(project, step, *overrides):
+    callback = {"class_path": "tests.callbacks.Signal", "init_args": {"number": int(signal.SIGTERM), "step": step}}
+    with pytest.raises(SystemExit, match="143"):
+        project.fit(*overrides, f"--trainer.callbacks+={callback}")
+
+
+@pytest.mark.parametrize("folder", ["saved", "best"])
+def test_a_second_saver_that_keeps_the_best_weights(project, folder):
+    best = {"dirpath": folder, "monitor": "validation/loss", "save_weights_only": True, "save_last": True}
+    savers = [best | {"filename": "best"}, {"dirpath": "saved", "every_n_train_steps": 5}]
+    expected = project.fit().update()
+    project.config["trainer"]["callbacks"] = [{"class_path": SAVER, "init_args": arguments} for arguments in savers]
+    stop_in_step(project, 8)
+    assert project.fit("--auto-resume-ckpt-dir=auto").logged("global_step")[0] == 7
+    assert worst_error(project.update("saved"), expected) == 0
+    assert "best.ckpt" in project.saved_steps(folder)
+
+
+def test_a_stopped_run_can_resume_even_if_it_saves_only_weights(project):
+    stop_in_step(project.save_to(save_weights_only=True), 6)
+    assert project.fit("--auto-resume-ckpt-dir=auto").logged("global_step")[0] == 5
+
+
+def test_a_stop_is_not_ranked_by_an_earlier_validation(project):
+    stop_in_step(project.save_to(monitor="validation/loss", save_top_k=2, filename="{step}-{validation/loss:.0f}"), 11)
+    steps = project.saved_steps()
+    assert (steps.pop("last.ckpt"), sorted(steps.values())) == (10, [4, 8])
+    assert all(name.startswith(f"step={step}-validation_loss=") for name, step in steps.items())
+
+
+def test_a_kill_before_the_end_became_last_is_mended(project, capsys):
+    project.save_to(every_n_train_steps=2, save_top_k=-1, save_last=True).fit("--trainer.max_steps=4")
+    (project.folder / "saved/last.ckpt").unlink()
+    shutil.copy("saved/epoch=0-step=2.ckpt", "saved/last.ckpt")
+    project.fit("--trainer.max_steps=4", "--auto-resume-ckpt-dir=auto")
+    assert "Nothing to train" in capsys.readouterr().out
+    assert project.saved_steps()["last.ckpt"] == 4
+
+
+def test_resuming_keeps_no_more_checkpoints_than_asked(project):
+    for steps in (2, 4, 6):
+        project.save_to(every_n_train_steps=1).fit(f"--trainer.max_steps={steps}", "--auto-resume-ckpt-dir=auto")
+    assert project.saved_steps() == {"epoch=1-step=6.ckpt": 6, "last.ckpt": 6}
+
+
+def test_checkpoints_need_a_real_folder(project, refusal):
+    assert "local or mounted folder" in refusal(project.save_to("memory://bucket/run").fit)

@@ -22,7 +22,7 @@ TRAINER = [sys.executable, str(ROOT / "lightning_trainer.py"), "fit"]
 @pytest.fixture(autouse=True)
 def _one_thread_and_importable_callbacks(project, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
 
 
 def slurm_tasks(nodes, per_node):

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+from infctx.model.building import fill_quantized
 from infctx.model.rwkv import RWKV
 from infctx.training import storage
 from infctx.training.parallel.pace import Lockstep
@@ -24,7 +25,8 @@ class FsdpStrategy(ShardedStrategy):
     strategy_name = "fsdp"
 
     def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
-        self.precision_plugin.convert_module(model)
+        if self.precision_plugin.precision == "64-true":
+            model.double()
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
         for _, unit in model.units():
             # The head's backward pass follows its forward pass at once.
@@ -33,14 +35,14 @@ class FsdpStrategy(ShardedStrategy):
         model.to_empty(device=self.root_device)
         for name, place in model.state_dict().items():
             _copy_own_rows(weights.stored[name], place)
+        fill_quantized(model, weights, "", self.root_device)
         self.update = _FsdpUpdate(module)
         if module.trainer.state.fn == "fit":
             self.setup_optimizers(module.trainer)
 
     def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
-        model, state = self.update.model, self.optimizers[0].state
-        model.head.reshard()  # type: ignore[operator]
-        parameters = dict(model.named_parameters())
+        state, saved = self.optimizers[0].state, self.saved_tensors()
+        parameters = {name: tensor for name, tensor in saved.items() if isinstance(tensor, DTensor)}
         shard = {
             "weights": {name: _own_rows(parameter).detach() for name, parameter in parameters.items()},
             "state": {
@@ -54,11 +56,15 @@ class FsdpStrategy(ShardedStrategy):
             layout = {
                 "ranks": self.world_size,
                 "shapes": {name: parameter.shape for name, parameter in parameters.items()},
-                "buffers": dict(model.named_buffers()),
+                "buffers": {name: tensor for name, tensor in saved.items() if name not in parameters},
             }
             save_durably(checkpoint | layout, folder / storage.CONTENT / FSDP_RUN)
 
-    def gather(self, parameter: nn.Parameter) -> Tensor:
+    def saved_tensors(self) -> dict[str, Tensor]:
+        self.update.model.head.reshard()  # type: ignore[operator]
+        return super().saved_tensors()
+
+    def gather(self, parameter: Tensor) -> Tensor:
         return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
 
 

@@ -30,7 +30,7 @@ class ShardedStrategy(DDPStrategy):
         """On all ranks: write the tensors and `checkpoint` into `folder / storage.CONTENT`."""
 
     @abstractmethod
-    def gather(self, parameter: nn.Parameter) -> Tensor:
+    def gather(self, parameter: Tensor) -> Tensor:
         """On all ranks: the whole parameter, at the precision that it is trained in."""
 
     def setup(self, trainer: Any) -> None:
@@ -69,10 +69,15 @@ class ShardedStrategy(DDPStrategy):
 
     @torch.no_grad()
     def _weights_on_first_rank(self) -> dict[str, Tensor]:
-        assert self.lightning_module is not None
-        weights = dict(self.lightning_module.named_buffers())
-        for name, parameter in self.lightning_module.named_parameters():
-            whole = self.gather(parameter)
+        weights = {}
+        for name, tensor in self.saved_tensors().items():
+            whole = self.gather(tensor) if isinstance(tensor, nn.Parameter) else tensor
             if self.is_global_zero:
-                weights[name] = whole.to("cpu", copy=True)
+                weights[f"model.{name}"] = whole.to("cpu", copy=True)
         return weights
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """The parameters and buffers that belong in a checkpoint."""
+        model = self.update.model
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        return {name: tensors[name] for name in self.update.module.tuning.shapes}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from infctx.errors import UserError
@@ -20,6 +20,7 @@ from infctx.training.parallel.pace import Lockstep
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.parallel.zero_config import import_deepspeed, offloads_optimizer, zero_config
 from infctx.training.updates import OptimizerState, Update
+from infctx.weights.folders import ZERO_UNTRAINED
 from infctx.weights.stored import Stored, Weights
 from infctx.weights.write import save_durably
 
@@ -99,8 +100,7 @@ class ZeroStrategy(ShardedStrategy):
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
         for name, unit in model.units():
-            fill(unit, weights, name)
-            unit.to(self.root_device)
+            fill(unit, weights, name, self.root_device)
             if self.stage == 3:
                 deepspeed.zero.Init(unit, config_dict_or_path=self.config, dtype=dtype)
         trains = module.trainer.state.fn == "fit"
@@ -119,9 +119,15 @@ class ZeroStrategy(ShardedStrategy):
 
     def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
         run = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        self.engine.save_checkpoint(str(folder), storage.CONTENT, run, save_latest=False)
+        leaves_out_base, saved = self.update.module.tuning.leaves_out_base, self.saved_tensors()
+        if leaves_out_base:
+            untrained = (name for name, tensor in saved.items() if not tensor.requires_grad)
+            run[ZERO_UNTRAINED] = {name: self.gather(saved[name]) for name in untrained}
+        self.engine.save_checkpoint(
+            str(folder), storage.CONTENT, run, save_latest=False, exclude_frozen_parameters=leaves_out_base
+        )
 
-    def gather(self, parameter: nn.Parameter) -> Tensor:
+    def gather(self, parameter: Tensor) -> Tensor:
         deepspeed = import_deepspeed()
         if parameter.requires_grad:
             return deepspeed.utils.safe_get_full_fp32_param(parameter)

@@ -1,0 +1,141 @@
+"""What changes from step to step: the learning rate, and the length that samples are cut to at first."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from infctx.errors import UserError
+from infctx.options.model import ModelOptions
+from infctx.training.optimizer import require_rate
+
+log = logging.getLogger(__name__)
+
+_WARMUP_START = 0.2
+_ENDLESS_RUN_DECAY_EPOCHS = 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Linear warm-up to `peak`, decay that reaches `final` at step `decay_end`, then constant."""
+
+    peak: float
+    final: float
+    warmup_steps: int
+    decay_end: float
+    shape: str
+
+    def rate(self, step: int) -> float:
+        """The rate of the update that follows `step` finished ones."""
+        if step < self.warmup_steps:
+            return self.peak * (_WARMUP_START + (1 - _WARMUP_START) * step / self.warmup_steps)
+        return self._after_warmup(step)
+
+    def _after_warmup(self, step: int) -> float:
+        if step >= self.decay_end:
+            return self.final
+        progress = (step - self.warmup_steps) / (self.decay_end - self.warmup_steps)
+        remaining = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.final + (self.peak - self.final) * remaining
+
+    def __str__(self) -> str:
+        warmup = f" after {self.warmup_steps:,} warm-up steps" if self.warmup_steps else ""
+        return f"{self.peak:g}{warmup}, {self._describe_decay()}"
+
+    def _describe_decay(self) -> str:
+        if self.final == self.peak:
+            return "constant"
+        if self.decay_end <= self.warmup_steps:
+            return "which leave no time for a decay"
+        change = "decay" if self.final < self.peak else "RISE"
+        return f"{self.shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
+
+
+@dataclass(frozen=True)
+class EpochSchedule(Schedule):
+    """After the warm-up, a factor for each finished epoch, down to `final` at the least."""
+
+    factor: float
+    steps_per_epoch: int
+
+    def _after_warmup(self, step: int) -> float:
+        return max(self.final, self.peak * self.factor ** (step // self.steps_per_epoch))
+
+    def _describe_decay(self) -> str:
+        return f"times {self.factor:g} after each epoch{f', down to {self.final:g}' if self.final else ''}"
+
+
+@dataclass(frozen=True)
+class LengthWarmup:
+    start: int
+    full: int
+    steps: int
+
+    def limit(self, step: int) -> int | None:
+        """The most tokens of a sample that this step trains on; None for all."""
+        return self.start + (self.full - self.start) * step // self.steps if step < self.steps else None
+
+    def __str__(self) -> str:
+        return f"samples are cut to {self.start:,} tokens at first, rising to {self.full:,} over {self.steps:,} steps"
+
+
+def steps_in_share(share: float, total_steps: int | None, key: str) -> int:
+    if total_steps is None:
+        raise UserError(f"{key} is a share of the run, and this run has no end. Set trainer.max_steps or max_epochs.")
+    return math.ceil(round(share * total_steps, 6))
+
+
+def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int | None) -> Schedule:
+    require_rate(options)
+    warmup_steps = max(0, options.warmup_steps)
+    if options.warmup_ratio:
+        warmup_steps = steps_in_share(options.warmup_ratio, total_steps, "model.warmup_ratio")
+    if options.lr_init == 0 >= options.lr_final:
+        log.warning("model.lr_init is 0, so the model will not change.")
+    if total_steps is not None and warmup_steps >= total_steps > 0:
+        log.warning(f"The run ends after {total_steps:,} steps, within its {warmup_steps:,} model.warmup_steps.")
+    used = {"constant": (), "exponential": ("lr_final", "lr_gamma")}.get(options.lr_type, ("lr_final", "lr_period"))
+    for key in ("lr_final", "lr_period", "lr_gamma"):
+        if key not in used and getattr(options, key) != getattr(ModelOptions, key):
+            log.warning(f"model.{key} has no effect with model.lr_type {options.lr_type}.")
+
+    final = options.lr_init if options.lr_final < 0 or options.lr_type == "constant" else options.lr_final
+    if final > options.lr_init and options.lr_period != 0:
+        log.warning(
+            f"The learning rate will RISE, from model.lr_init {options.lr_init:g} to model.lr_final {final:g}. "
+            "If you lowered lr_init, lower lr_final too."
+        )
+    if options.lr_type == "exponential":
+        if total_steps is not None and total_steps <= steps_per_epoch:
+            log.warning("model.lr_type exponential lowers the rate after each epoch, and this run has only one.")
+        floor = max(0, options.lr_final)
+        return EpochSchedule(options.lr_init, floor, warmup_steps, 0, "", options.lr_gamma, steps_per_epoch)
+    decay_end = _decay_end(options, steps_per_epoch, total_steps)
+    if options.lr_period > 0 and decay_end <= warmup_steps and final != options.lr_init:
+        raise UserError(
+            f"model.lr_period ends the decay at step {decay_end:g}, but model.warmup_steps is {warmup_steps}. "
+            "Shorten the warm-up or lengthen the period."
+        )
+    peak = final if options.lr_period == 0 else options.lr_init
+    return Schedule(peak, final, warmup_steps, decay_end, options.lr_type)
+
+
+def _decay_end(options: ModelOptions, steps_per_epoch: int, total_steps: int | None) -> float:
+    if options.lr_period < 0:
+        return _ENDLESS_RUN_DECAY_EPOCHS * steps_per_epoch if total_steps is None else total_steps
+    if options.lr_period_type == "run":
+        return steps_in_share(options.lr_period, total_steps, "model.lr_period")
+    return options.lr_period * (steps_per_epoch if options.lr_period_type == "epoch" else 1)
+
+
+def make_length_warmup(options: ModelOptions, longest: int | None, total_steps: int | None) -> LengthWarmup | None:
+    """`longest` is the length of the longest sample, if that is known."""
+    if not options.seq_len_warmup_ratio:
+        return None
+    full = options.seq_len_warmup_max or longest
+    if full is None:
+        raise UserError("The longest sample of this stream is not known. Set model.seq_len_warmup_max to its length.")
+    if options.seq_len_warmup_min >= full:
+        log.warning(f"model.seq_len_warmup_min is no less than the full length, {full:,}, so nothing is warmed up.")
+        return None
+    steps = steps_in_share(options.seq_len_warmup_ratio, total_steps, "model.seq_len_warmup_ratio")
+    return LengthWarmup(options.seq_len_warmup_min, full, steps)

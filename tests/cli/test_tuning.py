@@ -1,0 +1,315 @@
+"""LoRA, state tuning, freezing and quantisation, against a plain loop on an ordinary model with merged weights."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback
+from torch.func import functional_call
+
+from infctx import load_model
+from infctx.cli import main
+from infctx.ops.quantized import dequantize, quantize
+from infctx.training import hardware
+from infctx.weights.read import read_checkpoint, weights_in
+from infctx.weights.write import save_model
+from tests.models import plain_loss, random_sample, relative_error, rwkv_package_logits, worst_error
+from tests.project import largest_difference, plain_update
+
+LORA, STATE = "--model.lora_r=2", "--model.state_tuning=true"
+TOKENS = torch.tensor([[3, 1, 4, 1, 5]])
+
+
+def saved(project, folder=None):
+    return dict(weights_in(read_checkpoint(folder or project.last_checkpoint), "last"))
+
+
+class Tuned:
+    """The base model with the tuned tensors worked in by plain autograd, one sample at a time."""
+
+    def __init__(self, base, tensors, scale):
+        self.base, self.tensors, self.scale, self.head = base, tensors, scale, base.head
+
+    def __call__(self, tokens):
+        weights = dict(self.base.named_parameters()) | self.tensors
+        for name in [name for name in self.tensors if "lora_A" in name]:
+            product = weights.pop(name.replace("lora_A", "lora_B")) @ weights.pop(name)
+            weights[name.replace(".lora_A", "")] = weights[name.replace(".lora_A", "")] + self.scale * product
+        state = [
+            layer._replace(wkv=layer.wkv + weights.pop(f"blocks.{index}.att.time_state", 0))
+            for index, layer in enumerate(self.base.initial_state(1))
+        ]
+        return functional_call(self.base, weights, (tokens, state))
+
+
+def check_against_plain_loop(project, *options, base=None, scale=2.0, tolerance=1e-9):
+    """Two steps, since a pair's first matrix gets no gradient in the first."""
+    start = saved(project.fit(*options, "--model.lr_init=0", "--trainer.precision=64"))
+    tensors = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
+    optimizer = torch.optim.AdamW(tensors.values(), lr=50, eps=100, betas=(0.9, 0.99), weight_decay=0)
+    for _ in range(2):
+        plain_loss(Tuned(base or project.model(), tensors, scale), project.train)[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    actual = saved(project.fit(*options, "--trainer.precision=64", "--trainer.max_epochs=2"))
+    updates = [{name: end[name].detach() - start[name] for name in start} for end in (actual, tensors)]
+    assert all(update.any() for update in updates[1].values())
+    assert worst_error(*updates) < tolerance
+    return actual
+
+
+@pytest.mark.parametrize("arch", ["v4", "v5.2", "v6", "v7"])
+def test_lora(project, arch, capsys):
+    project.use_model(arch)
+    tensors = check_against_plain_loop(project, LORA)
+    linears = [
+        key for key, value in torch.load("model.pth").items() if re.match(r"blocks.*\.weight", key) and value.dim() == 2
+    ]
+    assert len(tensors) == 2 * len(linears)
+    counts = sum(map(torch.numel, tensors.values())), sum(map(torch.numel, project.model().parameters()))
+    assert "{:,} trainable, {:,} frozen: LoRA of rank 2 and alpha 4".format(*counts) in capsys.readouterr().out
+    main(["export", str(project.last_checkpoint), "out.pth", "fp32"])
+    assert torch.load("out.pth").keys() == torch.load("model.pth").keys()
+    expected = Tuned(project.model(), tensors, 2.0)(TOKENS)[0][0]
+    assert relative_error(rwkv_package_logits("out.pth", TOKENS)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("layout", ["--trainer.microbatch_size=3", "--model.ctx_len=200", "--model.grad_cp=false"])
+@pytest.mark.parametrize("arch", ["v5.2", "v7"])
+def test_state_tuning_segmented_or_not(project, arch, layout):
+    project.use_model(arch)
+    tensors = check_against_plain_loop(project, STATE, layout)
+    assert sorted(tensors) == ["blocks.0.att.time_state", "blocks.1.att.time_state"]
+
+
+def test_chosen_layers_and_whole_parts_with_a_state(project):
+    options = ["--model.lora_target_modules=[att.key, blocks.1.ffn.*]", "--model.lora_modules_to_save=[emb, head]"]
+    tensors = check_against_plain_loop(
+        project, LORA, STATE, "--model.lora_alpha=1", "--model.ctx_len=99", *options, scale=0.5
+    )
+    layers = {name.removesuffix(".lora_A.weight") for name in tensors if "lora_A" in name}
+    assert layers == {"blocks.0.att.key", "blocks.1.att.key", "blocks.1.ffn.key", "blocks.1.ffn.value"}
+    assert {"emb.weight", "head.weight"} < tensors.keys()
+
+
+@pytest.mark.parametrize("arch", ["v5.2", "v6", "v7"])
+def test_a_state_file_in_the_rwkv_package(project, arch, capsys, refusal):
+    project.use_model(arch, vocab_size=256)
+    checkpoint = str(project.fit(STATE, "--model.lr_init=0.3", "--model.adam_eps=1e-8").last_checkpoint)
+    assert f"infctx export {Path(checkpoint).relative_to(project.folder)} --format state" in capsys.readouterr().out
+    main(["export", checkpoint, "state.pth", "fp32", "--format=state"])
+    expected = Tuned(project.model(), saved(project), 0)(TOKENS)[0][0]
+    assert relative_error(rwkv_package_logits("model.pth", TOKENS, "state.pth")[0], expected) < 1e-4
+    torch.save({name: matrix.mT for name, matrix in torch.load("state.pth").items()}, "transposed.pth")
+    assert relative_error(rwkv_package_logits("model.pth", TOKENS, "transposed.pth")[0], expected) > 0.05
+    for model in (load_model("model.pth", state="state.pth"), load_model(checkpoint)):
+        for state in (None, model.initial_state(1)):
+            assert relative_error(model(TOKENS, state)[0][0], expected) < 1e-4
+    if arch == "v7":
+        assert "Add --format state" in refusal(main, ["export", checkpoint, "out.pth"])
+    else:
+        main(["export", checkpoint, "out.pth", "fp32"])
+        assert relative_error(rwkv_package_logits("out.pth", TOKENS)[0], expected) < 1e-4
+
+    def generated(*arguments):
+        capsys.readouterr()
+        main(["generate", *arguments, "--prompt=a", "--temperature=0", "--max_tokens=9", "--ignore_end"])
+        return capsys.readouterr().out
+
+    assert generated("model.pth") != generated("model.pth", "--state=state.pth") == generated(checkpoint)
+    assert (
+        largest_difference(
+            saved(project.fit("--model.load_state=state.pth", "--model.lr_init=0")), torch.load("state.pth")
+        )
+        == 0
+    )
+
+
+@pytest.fixture
+def adapter(project):
+    project.fit(LORA, "--model.lora_modules_to_save=[head]", "--trainer.max_epochs=2")
+    main(["export", str(project.last_checkpoint), "adapter", "fp32", "--format=adapter"])
+    return saved(project)
+
+
+def test_an_adapter_goes_to_peft_and_back(project, adapter):
+    from peft import PeftModel
+
+    expected = Tuned(project.model(), {name: tensor.double() for name, tensor in adapter.items()}, 2.0)(TOKENS)[0]
+    theirs = PeftModel.from_pretrained(load_model("model.pth"), "adapter")
+    assert relative_error(theirs(TOKENS)[0], expected) < 1e-4
+    theirs.save_pretrained("theirs")
+    for folder in ("adapter", "theirs"):
+        assert (
+            largest_difference(saved(project.fit(f"--model.load_adapter={folder}", "--model.lr_init=0")), adapter) == 0
+        )
+        assert relative_error(project.model(project.last_checkpoint)(TOKENS)[0], expected) < 1e-5
+
+
+def test_adapters_that_do_not_fit(project, adapter, refusal, capsys):
+    def refused(folder, *overrides):
+        message = refusal(project.fit, f"--model.load_adapter={folder}", *overrides)
+        assert not project.run_folder.exists()
+        return message
+
+    assert "'adaptr' does not exist" in refused("adaptr")
+    assert "model.lora_r is 4, but the adapter 'adapter' has 2" in refused("adapter", "--model.lora_r=4")
+    assert "is an adapter, not a model" in refused("adapter", "--model.load_model=adapter")
+    file = Path(shutil.copytree("adapter", "odd"), "adapter_model.safetensors")
+    tensors = safetensors.torch.load(file.read_bytes())
+    for name in ("blocks.0.att.magic", "blocks.7.att.key.lora_A.weight"):
+        safetensors.torch.save_file(tensors | {name: torch.zeros(2)}, file)
+        assert f"no place in this model: {name!r}" in refused("odd")
+    file.write_bytes(b"half a file")
+    assert "damaged" in refused("odd")
+    config = Path(shutil.copytree("adapter", "dora"), "adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
+    assert "use_dora" in refused("dora")
+    project.use_model("v7", n_embd=24)
+    assert "made for another model" in refused("adapter")
+    project.use_model("v7", seed=1)
+    project.fit("--model.load_adapter=adapter")
+    assert "trained on ANOTHER model" in capsys.readouterr().err
+
+
+def test_a_checkpoint_without_its_base_checks_that(project, refusal):
+    checkpoint = str(project.fit(LORA).last_checkpoint)
+    assert all("lora_" in name for name in torch.load(checkpoint)["state_dict"])
+    expected, resume = project.model(checkpoint).state_dict(), [f"--ckpt_path={checkpoint}", "--trainer.max_epochs=2"]
+    assert "model.lora_alpha 4.0, and this run has 8" in refusal(project.fit, *resume, LORA, "--model.lora_alpha=8")
+    assert "is of LoRA or state tuning, and this run is not" in refusal(project.fit, *resume)
+    assert "--format state needs" in refusal(main, ["export", checkpoint, "--format=state"])
+    Path("model.pth").rename("moved.pth")
+    assert "--base" in refusal(main, ["export", checkpoint, "out.pth"])
+    project.use_model("v7", seed=1)
+    assert "is another model by now" in refusal(main, ["export", checkpoint, "out.pth"])
+    assert "model.load_model is another model" in refusal(project.fit, *resume, LORA)
+    assert not Path("out.pth").exists()
+    main(["export", checkpoint, "out.pth", "fp32", "--base=moved.pth"])
+    assert worst_error(torch.load("out.pth"), expected) == 0
+    project.model(project.fit(*resume, LORA, "--model.load_model=moved.pth").last_checkpoint)
+
+
+def test_lora_dropout_acts_and_resumes_exactly(project):
+    project.config["trainer"]["max_epochs"] = 3
+    plain, options = saved(project.fit(LORA)), [LORA, "--model.lora_dropout=0.3"]
+    whole = saved(project.fit(*options))
+    assert worst_error(whole, plain) > 0.01
+    checkpoint = project.fit(*options, "--trainer.max_epochs=2").last_checkpoint
+    assert largest_difference(saved(project.fit(*options, f"--ckpt_path={checkpoint}")), whole) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "frozen"),
+    [
+        (["--model.freeze_layers=1"], r"blocks\.0\."),
+        (["--model.freeze_layers=1", "--model.freeze_patterns=[emb]"], r"blocks\.0\.|emb"),
+        (["--model.freeze_layers=2", "--model.freeze_patterns=[emb, ln_out]"], r"blocks|emb|ln_out"),
+        (["--model.freeze_patterns=[head, 'blocks.*.ffn', w0]"], r"head|.*ffn|.*\.w0"),
+    ],
+)
+def test_freezing(project, options, frozen, capsys):
+    update = project.fit(*options, "--trainer.precision=64", "--model.weight_decay=1e-3").update()
+    expected = plain_update(project, [project.train], [50], weight_decay=1e-3)
+    trained = [name for name in update if not re.match(frozen, name)]
+    assert [name for name in update if update[name].any()] == trained
+    assert max(relative_error(update[name], expected[name]) for name in trained) < 1e-10
+    count = sum(update[name].numel() for name in trained)
+    assert f"{count:,} trainable, {sum(map(torch.numel, update.values())) - count:,} frozen" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("kind", "method", "rounding"), [("int8", STATE, 0.01), ("nf4", LORA, 0.12)])
+def test_a_quantised_base(project, kind, method, rounding):
+    rounded = project.model()
+    for name, weight in rounded.blocks.named_parameters():
+        if name.endswith(".weight") and weight.dim() == 2:
+            packed = quantize(weight.detach(), kind)
+            assert packed.codes.nbytes == weight.numel() // (2 if kind == "nf4" else 1)
+            assert 1e-4 < relative_error(dequantize(packed, torch.float32), weight) < rounding
+            weight.data = dequantize(packed, torch.float32).double()
+    tensors = check_against_plain_loop(project, method, f"--model.quantization={kind}", base=rounded)
+    unquantised = Tuned(project.model(), tensors, 2.0)(TOKENS)[0]
+    assert relative_error(project.model(project.last_checkpoint)(TOKENS)[0], unquantised) < 1e-10
+
+
+class PrintDtypes(Callback):
+    def on_train_end(self, trainer, module):
+        print({name: str(parameter.dtype) for name, parameter in module.model.named_parameters()})
+
+
+def test_frozen_matrices_stay_in_bf16(project, monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+    save_model(project.model(), Path("model.pth"), torch.bfloat16)
+    exact = saved(project.fit(LORA))
+    rounded = saved(project.fit(LORA, "--trainer.precision=bf16", f"--trainer.callbacks+={__name__}.PrintDtypes"))
+    dtypes = dict(re.findall(r"'(\S+)': 'torch\.(\w+)'", capsys.readouterr().out))
+    narrow = {name for name, dtype in dtypes.items() if dtype == "bfloat16"}
+    assert {"emb.weight", "head.weight", "blocks.0.att.key.weight"} <= narrow
+    assert not any("lora" in name or ".ln" in name or "w0" in name for name in narrow)
+    ups = [torch.cat([run[name].flatten() for name in run if "lora_B" in name]) for run in (rounded, exact)]
+    assert 1e-4 < relative_error(*ups) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--model.lora_alpha=8", "LoRA is off"),
+        ("--model.quantization=nf4", "cannot be trained"),
+        (f"{LORA} --model.lora_target_modules=[q_proj]", "'q_proj', which names no linear layer"),
+        (f"{LORA} --model.lora_target_modules=[att.kye]", "Did you mean 'att.key'"),
+        (f"{LORA} --model.lora_target_modules=[head]", "no linear layer of the blocks"),
+        (f"{LORA} --model.lora_target_modules=[key] --model.lora_modules_to_save=[att]", "Pick one"),
+        ("--model.freeze_patterns=[embedding]", "names no part"),
+        ("--model.freeze_layers=3", "the model has 2"),
+        (f"{STATE} --model.freeze_layers=2", "nothing to train"),
+        ("--model.load_state=model.pth", "The state 'model.pth' has a tensor that has no place"),
+        (f"{LORA} --model.quantization=nf4", 'pip install ".[quantization]"'),
+    ],
+)
+def test_mistakes(project, refusal, monkeypatch, options, message):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    assert message in refusal(project.fit, *options.split())
+
+
+def test_rwkv_4_has_no_state_to_tune(project, refusal):
+    project.use_model("v4")
+    assert "needs RWKV-5, 6 or 7" in refusal(project.fit, STATE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["lora", "state"])
+@pytest.mark.parametrize("name", ["v5.2", "v7"])
+def test_trained_models_get_better_in_the_rwkv_package(project, assets, name, method):
+    text = (assets / "data/tinyshakespeare.txt").read_bytes()
+    Path("text.txt").write_bytes(text[:16000])
+    shutil.copy(assets / f"models/{name}.pth", "model.pth")
+    project.config["data"] = {
+        "data_path": "bytes",
+        "source": "text",
+        "source_data_dir": "text.txt",
+        "text_rechunk_size": 100,
+    }
+    project.config["model"] = {"load_model": "model.pth", "ctx_len": 64, "grad_cp": False}
+    project.config["trainer"] |= {"target_batch_size": 8, "microbatch_size": 8}
+    options = ["--model.lora_r=8", "--model.lr_init=2e-3"] if method == "lora" else [STATE, "--model.lr_init=0.03"]
+    main(["export", str(project.fit(*options).last_checkpoint), "out.pth", *["--format=state"] * (method == "state")])
+    held_out = torch.tensor(list(text[-1000:])).view(10, 100)
+
+    def loss(model, state=None):
+        logits = torch.stack(rwkv_package_logits(model, held_out[:, :-1], state))
+        return F.cross_entropy(logits.flatten(0, 1), held_out[:, 1:].flatten()).item()
+
+    before, after = loss("model.pth"), loss("out.pth") if method == "lora" else loss("model.pth", "out.pth")
+    print(f"FIGURE {name} {method}: {before:.3f} to {after:.3f}")
+    assert after < before - 0.05
+
+
+def test_short_rows_on_one_lane_each_start_from_the_tuned_state(project):
+    project.use_rows([random_sample(length, seed) for seed, length in enumerate((4, 2, 7, 3))])
+    check_against_plain_loop(project, STATE)
