@@ -208,7 +208,9 @@ class InfctxCLI(LightningCLI):
                 stop = stopped.signal
                 if trainer.is_global_zero:
                     print(describe_stop(self.model, stop), flush=True)
-                    if stop not in (signal.SIGTERM, signal.SIGINT):
+                    # Without auto-resume, the same command would start again, or even delete what was just saved.
+                    resumes = self.config[self.config.subcommand].auto_resume_ckpt_dir
+                    if stop not in (signal.SIGTERM, signal.SIGINT) and resumes:
                         requeue_slurm_job()
         if stop:
             sys.exit(128 + stop)

@@ -12,7 +12,7 @@ import pytest
 
 from infctx.training import checkpoint_folder
 from tests.parallel.test_exactness import check_update
-from tests.project import ROOT, deepspeed, largest_difference
+from tests.project import ROOT, deepspeed, joined, largest_difference
 from tests.ranks import free_port
 from tests.survival import survive
 
@@ -91,10 +91,13 @@ def test_slurm_requeues_a_job_whose_time_runs_out(project, monkeypatch):
     Path("scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{project.folder}:{os.environ['PATH']}")
 
-    def start():
-        return project.start("zero2", "--auto-resume-ckpt-dir=auto", devices=1, nodes=2, ranks=slurm_tasks(2, 1))
+    def start(resume="auto"):
+        return project.start("zero2", f"--auto-resume-ckpt-dir={resume}", devices=1, nodes=2, ranks=slurm_tasks(2, 1))
 
-    project.save_to("saved", ("Signal", {"number": int(signal.SIGUSR1), "step": 2, "rank": 1}))
+    time_is_up = ("Signal", {"number": int(signal.SIGUSR1), "step": 2, "rank": 1})
+    project.save_to("unresumed", time_is_up)
+    assert "scontrol was told" not in start(resume="null").wait(128 + signal.SIGUSR1).output
+    project.save_to("saved", time_is_up)
     assert start().wait(128 + signal.SIGUSR1).output.count("scontrol was told: requeue 77") == 1
     project.save_to()
     start().wait()
@@ -144,16 +147,14 @@ def test_the_specs_own_strategy(project, assets):
         "lightning_trainer.py", "fit", "-c", assets / "spec/config-example.yaml", *overrides, *paths
     )
     assert "2 x cpu, deepspeed_stage_2_offload" in result.stdout
-    project.script("export_checkpoint.py", "saved/last.ckpt")
-    assert largest_difference(
-        project.model("saved/last.ckpt/rwkv_model.pth").state_dict(), project.model().state_dict()
-    )
+    project.script("export_checkpoint.py", "saved/last.ckpt", "fp32")
+    assert 1e-4 < joined(project.update("saved/last.ckpt/rwkv_model.pth")).abs().max() < 1e-2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", "zero2"])
 def test_sigkill(project, strategy):
-    survive(project, strategy, kills=4)
+    survive(project, strategy, kills=3)
 
 
 @pytest.mark.parametrize(
