@@ -4,12 +4,13 @@ python benchmarks/memory.py [--arch v7] [--lengths 8192 131072] [--model.grad_cp
 """
 
 import argparse
-import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 CONFIG = """
 trainer: {accelerator: cpu, precision: 32, max_steps: 1, limit_val_batches: 0}
@@ -18,29 +19,56 @@ data: {data_path: data, source: text, source_data_dir: text.txt, tokenizer: byte
 """
 
 
-def infctx(folder: str, *arguments: str) -> float:
-    """Run a command and return its peak resident memory in MB."""
-    command = [sys.executable, "-m", "infctx", *arguments]
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            raise RuntimeError(log.read())
-    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+# On Linux, ru_maxrss starts at the peak of the process that started this one, which hides a smaller peak of its own.
+_MEASURED = """
+import re, resource, sys
+from infctx.cli import main
+main(sys.argv[1:])
+if sys.platform == "linux":
+    host = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+else:
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+torch = sys.modules.get("torch")
+print("\\nPeaks:", host, torch.cuda.max_memory_allocated() if torch and torch.cuda.is_initialized() else 0)
+"""
+
+
+class Run(NamedTuple):
+    host: float
+    """The process's peak resident memory in MB."""
+    gpu: float
+    """The peak of the tensors on its GPU in MB, or 0."""
+    output: str
+
+
+def infctx(folder: str, *arguments: str) -> Run:
+    """Run a command in a process of its own."""
+    command = [sys.executable, "-c", _MEASURED, *arguments]
+    result = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stdout)
+    host, gpu = re.findall(r"Peaks: (\d+) (\d+)", result.stdout)[-1]
+    return Run(int(host) / 1e6, int(gpu) / 1e6, result.stdout)
+
+
+def prepare(folder: str, length: int, samples: int, *model: str) -> list[str]:
+    """Write a new model and `samples` samples of `length` tokens, and return the arguments for `fit`."""
+    Path(folder, "config.yml").write_text(CONFIG)
+    # A short chunk more, which becomes the test row.
+    size = samples * length + min(100, length // 2)
+    Path(folder, "text.txt").write_text(("The quick brown fox. " * size)[:size])
+    settings = ["-c", "config.yml", f"--data.text_rechunk_size={length}"]
+    infctx(folder, "init", *model, "model.pth")
+    infctx(folder, "prepare", *settings)
+    return settings
 
 
 def measure(arch: str, length: int, overrides: list[str]) -> tuple[float, float]:
     """The peak memory in MB and the seconds of a one-step run of a 4 x 256 model."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.yml").write_text(CONFIG)
-        # One chunk to train on, and a short one that becomes the test row.
-        Path(folder, "text.txt").write_text(("The quick brown fox. " * length)[: length + 100])
-        settings = ["-c", "config.yml", f"--data.text_rechunk_size={length}"]
-        infctx(folder, "init", "--arch", arch, "--n_layer=4", "--n_embd=256", "--vocab_size=bytes", "model.pth")
-        infctx(folder, "prepare", *settings)
+        settings = prepare(folder, length, 1, f"--arch={arch}", "--n_layer=4", "--n_embd=256", "--vocab_size=bytes")
         start = time.perf_counter()
-        return infctx(folder, "fit", *settings, *overrides), time.perf_counter() - start
+        return infctx(folder, "fit", *settings, *overrides).host, time.perf_counter() - start
 
 
 def main() -> None:

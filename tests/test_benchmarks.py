@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import kernels, prepare
+from benchmarks import kernels, prepare, tuning
 from benchmarks.memory import measure
 from tests.cuda.emulation import emulated_gpu
 
@@ -23,6 +23,18 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def test_memory_does_not_grow_with_the_sample():
     (short, _), (long, _) = (measure("v7", length, []) for length in (8192, 131072))
     assert long < 1.15 * short
+
+
+@pytest.mark.slow
+def test_the_tuning_benchmark(tmp_path):
+    command = [sys.executable, tuning.__file__, "--device", "cpu", "--toy"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.replace(",", "").split(" | ") for line in result.stdout.splitlines()[-len(tuning.METHODS) :]]
+    assert [row[0].removeprefix("| ") for row in rows] == list(tuning.METHODS)
+    full, lora, nf4, state = (int(row[1]) for row in rows)
+    assert full > lora == nf4 > state == 2 * 64 * 64
+    assert all(100 < float(row[2].removesuffix(" MB")) < 4000 for row in rows)
 
 
 @pytest.mark.slow
