@@ -1,56 +1,224 @@
-# An infctx config. Copy it, set model.load_model and data.source_data_dir, and run:
+# An infctx config that explains every key. Copy it, set model.load_model and data.source_data_dir, and run:
 #
 #   python lightning_trainer.py fit -c config.yml
 #
 # A commented key shows its default. Any key can be overridden on the command line, as in --model.ctx_len=4096.
-# Relative paths start at the folder that you run the command in.
+# Relative paths start at the folder that you run the command in. `trainer:` also takes every other argument of
+# Lightning's Trainer. For short configs for common jobs, see recipes/.
 
-# Decides the order of the rows and any dropout. With true, a seed is drawn at random and printed.
+# ---- The run
+
+# Other config files to build on, as in [base.yml, small-gpu.yml], relative to this file. Later ones win, this
+# file wins over them, and flags win over all. Use it to keep only what differs in each run's file.
+# inherit: []
+
+# Decides the order of the rows, any dropout and LoRA's starting values, so the same number repeats a run.
+# Change it to see how much of a result is chance. true or false draws a seed and prints it. A resumed run
+# keeps its checkpoint's.
 seed_everything: 1
 
-# A checkpoint to go on from. The run continues as if it had never stopped.
-ckpt_path: null
+# Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config places them itself. Give
+# each experiment its own, such as chat-lr2e-5.
+# run_name: null
 
-# Every argument of Lightning's Trainer is accepted here. Where Lightning says "batch", read "optimizer step".
+# The folder that holds the named runs; null is runs. Without a run_name, it is this run's folder. Pick a disk
+# with room: a checkpoint of full training takes about 12 bytes per parameter.
+# run_dir: null
+
+# A checkpoint to go on from as if the run had never stopped, or to validate; last is the run's last.ckpt. The
+# config stays in charge, so a changed rate applies. To start a new run from a checkpoint's weights, give it
+# as model.load_model instead.
+# ckpt_path: null
+
+# The least important messages to show: debug, info, warning (notices alone) or error. Try debug to see which
+# config files are applied. error also hides notices of fallbacks and dropped rows.
+# log_level: info
+
 trainer:
-  # auto takes the GPUs if there are any, and the CPU otherwise.
+  # ---- Hardware
+
+  # What computes: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead of a
+  # very slow run when the driver is missing.
   accelerator: auto
+
+  # How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. More finish a step sooner and,
+  # with target_batch_size set, give the same result. On a CPU it is the number of processes.
   devices: auto
-  # How devices share the work. With auto each holds the whole model. If that does not fit, try deepspeed_stage_1,
-  # deepspeed_stage_2, deepspeed_stage_3 or fsdp, and then deepspeed_stage_2_offload: see docs/scaling.md.
+
+  # The number of machines, each of which runs the same command. Raise it only when one is too slow: gradients
+  # then cross the network in every step.
+  # num_nodes: 1
+
+  # How devices share the work. With auto or ddp each holds the whole model, which communicates least. If that
+  # does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shares out
+  # more and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use the host's
+  # memory, and so help on one GPU too. See docs/scaling.md.
   strategy: auto
-  # bf16 multiplies matrices in 16 bits and keeps the weights, state and gradients in 32. 32 is slower and finer.
+
+  # The number format of matrix products. Keep bf16. 16, with loss scaling, is for GPUs without bf16; both
+  # keep the trained weights, the state and the gradients in 32 bits. 32 is finer and needs more time and
+  # memory, and 64 is for checks. A CPU gets 32 in place of 16, as does any device that lacks bf16 in place of
+  # that, with a notice.
   precision: bf16
 
-  # The run ends at whichever limit it meets first. -1 sets none.
-  max_epochs: 1
-  max_steps: -1
+  # Under DeepSpeed, what a step's gradient is added up in. 16-bit halves its memory, but long sums lose small
+  # terms. Try it only if a run just fails to fit.
+  # grad_accum_dtype: fp32
 
-  # How many samples go into one update of the weights. More gives steadier and fewer updates, and needs no more memory.
+  # ---- The length of the run
+
+  # Stop after this many epochs, which are passes over the training rows. Start with 1, or 2 to 3 on little
+  # data; after too many the model recites the rows and validation/loss rises. -1 sets no limit, and null is
+  # 1000 unless max_steps or max_time is set.
+  max_epochs: 1
+
+  # Stop after this many steps, which are updates of the weights; -1 sets no limit. The first limit that is
+  # met ends the run, and the rate's decay is fitted to it. Try 20 to see that a config works.
+  # max_steps: -1
+
+  # Save and stop after this much training, as in "00:12:00:00" (days, hours, minutes, seconds). Use it on a
+  # fixed budget. The rate's decay does not know of it, so set max_steps too.
+  # max_time: null
+
+  # ---- Samples per step
+
+  # Samples per optimizer step over all devices, rounded down to a multiple of their number (at least one
+  # each). More gives steadier and fewer updates, and needs no more memory. Start with 32 to fine-tune, and a
+  # few hundred to pre-train. -1 leaves it to accumulate_grad_batches.
   target_batch_size: 32
-  # How many segments of ctx_len tokens a device computes side by side. Raise it while memory allows.
+
+  # How many segments of ctx_len tokens a device computes side by side. More keeps a GPU busier and needs more
+  # memory: start with 1, and double it while that fits. With target_batch_size set, the result stays the
+  # same.
   microbatch_size: 1
-  # Shrinks an unusually large gradient, so that one odd batch cannot wreck the model.
+
+  # Instead of target_batch_size, for configs from other trainers: a step has this x microbatch_size x devices
+  # samples, so the result then changes with the hardware. Setting both is an error.
+  # accumulate_grad_batches: 1
+
+  # Stop with an error, instead of rounding, if the devices do not divide target_batch_size. Turn it on when
+  # runs on different machines must be comparable.
+  # strict_batch_size: false
+
+  # Has no effect: samples are always shared out to the devices exactly once.
+  # use_distributed_sampler: false
+
+  # ---- Guarding against bad steps
+
+  # Scale a step's gradient down to this size (norm) when it is larger, so that one odd batch cannot wreck the
+  # model. Start with 1.0, and lower it if the loss has spikes. null does not clip.
   gradient_clip_val: 1.0
 
-  # The end of the run is always saved, under its own name and as last.ckpt.
+  # norm (the default) keeps the gradient's direction. value limits each entry on its own, and is not
+  # available under DeepSpeed. Rarely changed.
+  # gradient_clip_algorithm: null
+
+  # A step whose loss or gradient is NaN or infinite is skipped, and so many in a row end the run. Before you
+  # raise it, try a lower rate: skipped steps teach nothing.
+  # max_nonfinite_steps: 3
+
+  # ---- Validation
+
+  # Validate, which is to measure the loss on the test rows, every so many steps, or after each such share of
+  # an epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training waits meanwhile.
+  # val_check_interval: null
+
+  # Validate only in every so-manyth epoch, which saves time if epochs are very short. With null,
+  # val_check_interval counts steps across epochs, and may be longer than one; a run shorter than it never
+  # validates.
+  # check_val_every_n_epoch: 1
+
+  # Validate on only this many batches of val_batch_size, or this share of them, as in 0.1. Try 20 if
+  # validation takes too long; its loss is then a rougher estimate. 0 turns it off, and null is all.
+  # limit_val_batches: null
+
+  # Samples per validation batch, which is what limit_val_batches counts. null is a training step's. Set it to
+  # validate on the same rows whatever the training batch is; it costs no memory.
+  # val_batch_size: null
+
+  # microbatch_size for validation, which keeps nothing for a backward pass and so has memory to spare. null
+  # is the same as in training. Try twice that if validation takes long.
+  # val_microbatch_size: null
+
+  # Validation batches to run before training; null is none. Try 2 to learn at once whether validation fits in
+  # memory.
+  # num_sanity_val_steps: null
+
+  # ---- Logs and progress
+
+  # Where metrics go. null writes lightning_logs/version_N/metrics.csv. For live charts, give
+  # TensorBoardLogger, or {class_path: WandbLogger, init_args: {project: rwkv}}, which uploads them to Weights
+  # & Biases; they need the tensorboard or wandb extra. A list gives several, and false none.
+  # logger: null
+
+  # Log the metrics of every so-manyth step; null is every step. Try 10 or 50 on a very long run, for smaller
+  # logs that may miss a spike.
+  # log_every_n_steps: null
+
+  # Where logs and checkpoints go that nothing else places. null is the run folder, or else the working
+  # directory. It is simpler to set run_name.
+  # default_root_dir: null
+
+  # false hides the progress bar. Set it when the output goes to a file, which the bar would fill.
+  # enable_progress_bar: null
+
+  # true prints Lightning's table of layers at the start. The plan has the parameter counts in any case.
+  # enable_model_summary: null
+
+  # ---- Saving
+
+  # Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the last tier goes
+  # on to the end. Use it to study how a model learns early on. Mind the disk: without a ModelCheckpoint whose
+  # save_top_k limits them, all are kept.
+  # checkpoint_tiers: null
+
+  # Save after each such share of the run, so that 0.1 gives ten checkpoints however long it is. They are kept
+  # like those of checkpoint_tiers.
+  # checkpoint_ratio: null
+
+  # Lightning's add-ons, as one class_path with its init_args or a list of them. ModelCheckpoint saves the
+  # run; without one, the latest epoch is kept. The end of the run is always saved, also as last.ckpt. The
+  # flag --trainer.callbacks.init_args.KEY reaches the ModelCheckpoint, and adds one if there is none.
   callbacks:
     class_path: lightning.pytorch.callbacks.ModelCheckpoint
     init_args:
+
+      # ---- The init_args of a ModelCheckpoint in callbacks
+
+      # The folder for checkpoints. null is the run folder's checkpoints/, or else one beside the logs. Remove
+      # it if run_name is to place them.
       dirpath: checkpoints
+
+      # Save every so many steps. A crash loses the steps since the last save, and each save pauses training,
+      # so aim at a few saves an hour.
       every_n_train_steps: 100
-      # Keep the three latest.
-      monitor: step
-      mode: max
+
+      # Save by the clock instead, as in "0:30:00" for every half hour. Use it when you do not know how long a
+      # step takes. Only one of the three intervals may be set.
+      # train_time_interval: null
+
+      # Save every so many epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or
+      # checkpoint_ratio, to save only when they say.
+      # every_n_epochs: null
+
+      # How many checkpoints to keep: the best by monitor. -1 keeps all, which can fill the disk. Start with
+      # 3.
       save_top_k: 3
+
+      # What ranks the checkpoints: step to keep the latest, or validation/loss to keep those that do best on
+      # the test rows.
+      monitor: step
+
+      # Whether the highest or the lowest of monitor is best: max for step, min for a loss.
+      mode: max
+
+      # Give each save the name last.ckpt too, so that export finds the latest during the run. It takes no
+      # more space while that step is also kept under its own name.
       save_last: true
 
-  # Metrics go to a CSV file under lightning_logs. For Weights & Biases instead:
-  # logger:
-  #   class_path: lightning.pytorch.loggers.WandbLogger
-  #   init_args:
-  #     project: rwkv
-  #     name: my first run
+      # Leave out the optimizer's state. A checkpoint is then a third of the size and can be exported, but not
+      # resumed.
+      # save_weights_only: false
 
 model:
   # ---- The starting model
@@ -59,7 +227,8 @@ model:
   # and every size are read from the file.
   load_model: model.pth
 
-  # A check: the run stops unless the file has this many layers. -1 or null skips it.
+  # A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong
+  # file. -1 or null skips it.
   # n_layer: -1
 
   # A check on the model's width.
@@ -68,10 +237,10 @@ model:
   # A check on the size of the model's vocabulary.
   # vocab_size: -1
 
-  # A check on the width of the time mix.
+  # A check on the width of the time mix, the half of each layer that remembers earlier tokens.
   # dim_att: null
 
-  # A check on the width of the channel mix.
+  # A check on the width of the channel mix, the other half of each layer.
   # dim_ffn: null
 
   # ---- Fine-tuning only a part of the model
@@ -129,12 +298,13 @@ model:
   # size and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy.
   ctx_len: 2048
 
-  # Compute each layer again in the backward pass instead of keeping its activations. This saves most of the
-  # activation memory for one more forward pass. Turn it off if the run fits without.
+  # Compute each layer again in the backward pass instead of keeping its intermediate results, the
+  # activations. This saves most of their memory for one more forward pass. Turn it off if the run fits
+  # without.
   # grad_cp: true
 
   # Work through long samples segment by segment. With false, a whole sample is in memory at once: the
-  # gradient is the same, and memory grows with its length.
+  # gradient is the same, and memory grows with its length. Leave it on.
   # bptt_learning: true
 
   # The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
@@ -149,8 +319,9 @@ model:
   # Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation.
   # substep_cuda_cache_clear: false
 
-  # How exact a GPU's fp32 matrix products are: high allows TF32, highest does not, null keeps torch's
-  # setting. A CPU always computes them in full.
+  # How exact a GPU's fp32 matrix products are: high allows the faster, coarser TF32, highest does not, null
+  # keeps torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in
+  # full.
   # torch_set_float32_matmul_precision: high
 
   # ---- Learning rate: warm-up, then decay, then constant
@@ -159,11 +330,13 @@ model:
   # fine-tune a large one. If the loss jumps or climbs, it is too high.
   lr_init: 6e-4
 
-  # The rate that the decay ends at and stays at. A negative value keeps lr_init throughout.
+  # The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth
+  # of lr_init. A negative value keeps lr_init throughout.
   lr_final: 6e-5
 
   # When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end
-  # of the run, or 10 epochs if the run has no end.
+  # of the run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps
+  # after it learn slowly.
   # lr_period: -1
 
   # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
@@ -177,14 +350,15 @@ model:
   # floor.
   # lr_gamma: 0.85
 
-  # Climb from a fifth of the rate to all of it over this many first steps. 10 steadies a new model; -1 is
-  # none.
+  # Climb from a fifth of the rate to all of it over this many first steps, while the optimizer learns the
+  # size of the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none.
   warmup_steps: 10
 
   # The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03.
   # warmup_ratio: 0.0
 
-  # Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does.
+  # Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn
+  # it off only to match a trainer that has one rate for all.
   # layerwise_lr: true
 
   # ---- The optimizer
@@ -194,26 +368,30 @@ model:
   # to find a new rate for it.
   # optimizer: null
 
-  # How slowly the running average of the gradient forgets. Rarely changed.
+  # How slowly the running average of the gradient forgets. Higher gives smoother updates that react later.
+  # Rarely changed.
   # beta1: 0.9
 
-  # How slowly the running average of the squared gradient forgets. Rarely changed.
+  # How slowly the running average of the squared gradient, which scales each weight's updates, forgets. Try
+  # 0.95 against spikes in the loss, at the price of noisier updates.
   # beta2: 0.99
 
-  # Gradients smaller than this get smaller updates. RWKV-LM trains RWKV-7 with 1e-18.
+  # Gradients smaller than this get smaller updates. RWKV-LM trains RWKV-7 with 1e-18, so that weights with
+  # tiny gradients learn too; use that for a new one.
   # adam_eps: 1e-08
 
-  # How strongly the large matrices are pulled towards zero, which counters overfitting.
+  # How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training
+  # rows by heart. Try 0.1 for long pre-training; too much wears away what the model knows.
   # weight_decay: 0.01
 
   # ---- Shortcuts on long samples (these change what is learned)
 
   # Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state.
-  # -1 learns from all of it.
+  # That saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it.
   # bptt_learning_range: -1
 
   # Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught
-  # what to remember for later segments.
+  # what to remember for later segments. Leave it off unless you are repeating a run that was trained so.
   # bptt_truncated_learning: false
 
   # For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full
@@ -229,34 +407,41 @@ model:
   # most.
   # seq_len_warmup_max: null
 
-  # Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches.
+  # Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches, as
+  # in [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned.
   # ctx_len_cutoffs: []
 
-  # For each cutoff, how many leading tokens of a sample cut to it just build the state. Empty means none.
+  # For each cutoff, how many leading tokens of a sample cut to it just build the state, as in [0, 8192]. They
+  # cost only a forward pass, and are not learned. Empty means none.
   # ctx_len_warmup_steps: []
 
   # ---- Dropout and token weights
 
-  # The share of the model's activations zeroed at random in training. 0.01 to 0.05 can help with many epochs
-  # on little data.
+  # The share of the model's activations zeroed at random in training, which makes it harder to learn rows by
+  # heart and slows all learning. 0.01 to 0.05 can help with many epochs on little data.
   # dropout: 0.0
 
-  # Do not learn from tokens whose loss is already at or below this. 0 learns from all.
+  # Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90%
+  # or more. Try it on data full of boilerplate. It saves no time. 0 learns from all.
   # token_loss_threshold: 0.0
 
-  # The share of tokens, picked at random in each step, not to learn from.
+  # The share of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the
+  # model recite its rows; each epoch then teaches less.
   # token_dropout_rate: 0.0
 
-  # The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Below 1
-  # stresses the end of each sample.
+  # The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Try 0.5 to
+  # stress the end of long samples, which needs the longest memory, at the expense of their start. 1 weighs
+  # all alike.
   # position_loss_bias: 1.0
 
-  # Weight validation/loss in the same way.
+  # Weight validation/loss in the same way, so that it is comparable with train/loss, but no longer with other
+  # runs.
   # position_loss_bias_in_validation: false
 
   # ---- Logging
 
-  # Log the training loss of all devices together. With false it is that of the first device's samples.
+  # Log the training loss of all devices together. With false it is that of the first device's samples, which
+  # is noisier and saves nothing. Leave it on.
   # consolidated_logging: true
 
   # Print a line for each backward pass within a step, to watch very long steps advance.
@@ -310,7 +495,8 @@ data:
   # data_path_storage_options: null
 
   # Use data_path as it is, without looking at the source files. Later changes to them, or to the settings
-  # that shape the data, then have no effect.
+  # that shape the data, then have no effect. Turn it on where the source cannot be reached, as on a machine
+  # that is offline.
   # skip_datapath_setup: false
 
   # A datapack file, which mixes several sources and names its own data_path. It takes the place of source.
@@ -329,10 +515,11 @@ data:
   # autoTokenizer: null
 
   # End each document with the tokenizer's end token, so that the model learns when to stop. With false,
-  # rechunking joins documents with nothing between them.
+  # rechunking joins documents with nothing between them. Turn it off if your text has end tokens already.
   # add_end_token: true
 
   # With the world tokenizer, read <|endoftext|> in your text as the end token rather than as ordinary text.
+  # Turn it off if the text only mentions it, as source code may.
   # world_add_endoftext_token: true
 
   # ---- Which parts of a JSON or CSV row are trained
@@ -342,6 +529,7 @@ data:
   # custom_text_key: null
 
   # Teach the model to write the prompts too. By default it reads the prompt and learns only the completion.
+  # Turn it on if the prompts hold knowledge worth learning; the answers then count for less.
   # disable_prompt_completion_mask: false
 
   # ---- Rows whose columns are joined into one text
@@ -363,7 +551,7 @@ data:
 
   # The text between two of multi_column_keys. It is always trained. When it is empty and multi_column_keys is
   # null, a blank line is used.
-  # multi_column_separator: 
+  # multi_column_separator: ""
 
   # ---- How OpenAI and ShareGPT chats are written out. Only the assistant's turns are trained
 
@@ -372,23 +560,23 @@ data:
   # chat_key: null
 
   # The label before a system turn, which holds standing instructions for the model.
-  # chat_system_prefix: System: 
+  # chat_system_prefix: "System: "
 
   # The label before a user's turn. The default labels are those that RWKV's chat models know.
-  # chat_user_prefix: User: 
+  # chat_user_prefix: "User: "
 
   # The label before an assistant's turn. A space at its end counts as the start of the answer, so prompt the
   # trained model without that space.
-  # chat_assistant_prefix: Assistant: 
+  # chat_assistant_prefix: "Assistant: "
 
   # The label before the result of a tool or function call.
-  # chat_tool_prefix: User: 
+  # chat_tool_prefix: "User: "
 
   # Text that closes every turn, the last one too, such as <|im_end|>. After an answer it is trained.
-  # chat_suffix: 
+  # chat_suffix: ""
 
   # The text between two turns. After an answer it is trained, so that the model learns where to stop.
-  # chat_separator: \n\n
+  # chat_separator: "\n\n"
 
   # Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent:
   # assistant}. The usual names, such as human, gpt and function, are known already.
@@ -409,7 +597,7 @@ data:
   # conversation_key: null
 
   # Text to add after the last turn. It is always trained.
-  # conversation_end_of_conversation: 
+  # conversation_end_of_conversation: ""
 
   # For iopairs: the text before each field of a turn, as in {input: "User: "}. It is always trained. A field
   # that is not listed is included without one.
@@ -440,36 +628,43 @@ data:
   # ---- Which rows become samples, how long these are, and the order in which they are saved
 
   # Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half. -1
-  # skips none. With source: text, a row is a whole file.
+  # skips none. With source: text, a row is a whole file. Use it to go on with rows that an earlier run did
+  # not see.
   # dataset_offset: -1
 
   # Use at most this many rows of the source, from dataset_offset on, or a fraction of all its rows, such as
-  # 0.1. -1 uses all that are left. The rows that test_split holds out are among them.
+  # 0.1. -1 uses all that are left. The rows that test_split holds out are among them. Try 1000 for a quick
+  # trial.
   # dataset_length: -1
 
   # Drop rows with fewer tokens than this, counting the end token; -1 sets no limit. With source: text the
-  # limit applies to the chunks, otherwise to the rows before any rechunking.
+  # limit applies to the chunks, otherwise to the rows before any rechunking. Try 16 to weed out scraps.
   # min_token_size: -1
 
   # Drop rows with more tokens than this; -1 sets no limit. It is applied like min_token_size. A row that is
-  # too long is left out whole, never shortened.
+  # too long is left out whole, never shortened. Long rows cost time but hardly any memory, so set it only
+  # against outliers.
   # max_token_size: -1
 
   # Rechunking joins all documents and cuts them into samples of this many tokens; the last may be shorter. It
   # sets how far back the model learns to look, and may exceed model.ctx_len. 0 keeps each document whole.
+  # Raise it to the longest text that the model is to handle; a step then holds more tokens, and takes longer.
   # text_rechunk_size: 2048
 
-  # Rechunk when the source is text.
+  # Rechunk when the source is text. Turn it off if each file must be one sample; steps then vary in length.
   # text_rechunk_auto: true
 
-  # Rechunk whatever the source is. A cut may then fall between a prompt and its completion.
+  # Rechunk whatever the source is. Turn it on to pre-train on JSON or Parquet documents, so that every step
+  # holds as many tokens. Not for prompts: a cut may fall between one and its completion.
   # text_rechunk_force: false
 
   # The model reads this many tokens at the start of each document, and of each rechunked sample, but is not
-  # trained to write them, since it has too little to go on there.
+  # trained to write them, since it has too little to go on there. Leave it at 0 unless documents open with a
+  # header that is not worth learning.
   # data_prefix_skip_mask: 0
 
-  # Train on the rows in order of length, the same in every epoch, instead of shuffling them.
+  # Train on the rows in order of length, the same in every epoch, instead of shuffling them. It saves little,
+  # as nothing is padded, and the model ends up favouring the last rows; use it only to teach in that order.
   # sort_by_length: false
 
   # With sort_by_length, start with the shortest rows. With false, start with the longest.
@@ -480,19 +675,23 @@ data:
   # reverse_train_dataset_before_save: false
 
   # The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows.
+  # There is no need to change it.
   # processing_max_batch_size: 100000
 
   # ---- Joining several short documents into one training sample
 
   # Join whole documents into samples of about equal length, called packs. A step then holds more documents,
-  # since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed.
+  # since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed. Turn it
+  # on if lengths vary widely and you want each step to hold about as many tokens.
   # packing_enable: false
 
   # A pack holds up to this many tokens. A longer document raises that to the next multiple of this number,
-  # for its own pack and the others of its group (see packing_batchsize).
+  # for its own pack and the others of its group (see packing_batchsize). Start with model.ctx_len; larger
+  # packs mean fewer and longer steps.
   # packing_chunksize: 4096
 
-  # Let every pack hold at least this many tokens; -1 means packing_chunksize.
+  # Let every pack hold at least this many tokens; -1 means packing_chunksize. It is for older configs: set
+  # packing_chunksize instead.
   # packing_min_ctx_len: -1
 
   # This many consecutive packs form a group, in which all may grow as long as the longest needs. Lower it if
@@ -500,26 +699,28 @@ data:
   # packing_batchsize: 20160
 
   # Take the documents in their order, instead of shuffling them once before packing. Each still goes into the
-  # first pack with room for it.
+  # first pack with room for it. Turn it on only if that order is deliberate.
   # packing_in_sequence: false
 
   # Clear the model's memory, its state, where each document of a pack starts, so that it learns the same as
-  # without packing. With false, a document is read with the ones before it still in mind, as in RWKV-infctx-
-  # trainer.
+  # without packing. With false, a document is read with the ones before it still in mind, as in
+  # RWKV-infctx-trainer. Turn it off only to teach a model to move on to a new topic without a reset.
   # packing_reset_state: true
 
   # ---- The rows held out for validation, and the order of the rest
 
   # How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such
-  # as 0.01 (rounded up) or a whole number of rows. At least one row is always held out.
+  # as 0.01 (rounded up) or a whole number of rows. At least one row is always held out. A few hundred give a
+  # steady figure; more make each validation longer.
   # test_split: 0.01
 
   # Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows
-  # are the last ones.
+  # are the last ones. Turn it on if the file is sorted, as by topic or date.
   # test_split_shuffle: false
 
   # Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved
-  # order.
+  # order. Turn it off only if that order is deliberate: long runs of similar rows make the model forget the
+  # others.
   # dataloader_shuffle_training: true
 
   # Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it
@@ -532,10 +733,12 @@ data:
   # trainer.max_steps, and validates only on validation_data_dir or the source's own test split.
   # streaming: false
 
-  # When streaming, each sample is drawn from this many that wait in memory. More mixes distant rows better.
+  # When streaming, each sample is drawn from this many that wait in memory. Raise it tenfold if the source is
+  # sorted by topic: that mixes distant rows better, for more memory and a slower start.
   # streaming_shuffle_rows: 2000
 
-  # When streaming, validate on at most this many samples, from the start of the validation data.
+  # When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
+  # validation takes too long; its loss is then a rougher estimate.
   # streaming_validation_rows: 1000
 
   # Threads that read the rows of later steps while this one trains. The rows and their order stay the same.

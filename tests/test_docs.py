@@ -4,9 +4,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
+from lightning.pytorch import Trainer
 
-from docs.write_options import ROOT, contents
+from docs.write_options import ROOT, contents, defaults_of, sections
 from infctx.cli import main
+from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP
+from infctx.options.keys import SECTIONS
+from infctx.training.trainer import InfctxTrainer
+
+PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_example_and_the_manual_follow_the_docstrings():
@@ -14,12 +21,73 @@ def test_the_example_and_the_manual_follow_the_docstrings():
         assert path.read_text(encoding="utf-8") == text, "Run `make docs`."
 
 
-def test_the_help_explains_the_keys(capsys):
+@pytest.fixture
+def fit_help(capsys):
     with pytest.raises(SystemExit):
         main(["fit", "--help"])
-    text = " ".join(capsys.readouterr().out.split())
-    for start in ("How many tokens of a sample", "The folder that holds", "Samples per optimizer step"):
-        assert start in text
+    return capsys.readouterr().out
+
+
+def test_the_help_has_the_same_explanations(fit_help):
+    unwrapped = "".join(fit_help.split())
+    texts = {key.name: key.text for groups in sections().values() for group in groups for key in group.keys}
+    assert [name for name, text in (texts | FLAG_HELP).items() if "".join(text.split()) not in unwrapped] == []
+
+
+def test_every_key_of_ours_is_explained(fit_help):
+    explained = {f"--{name}" for name in known_keys()} | FLAG_HELP.keys()
+    offered = set(re.findall(r"(?m)^  (?:-\w[^,]*, )?(--[\w.-]+)", fit_help)) - {f"--{name}" for name in SECTIONS}
+    lightnings = {f"--trainer.{name}" for name in defaults_of(Trainer).keys() - defaults_of(InfctxTrainer).keys()}
+    assert {flag for flag in offered - explained - lightnings if not flag.endswith("help")} == set()
+    assert explained - offered == {"--inherit"}
+
+
+def test_the_stated_defaults_are_the_parsers(project, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--print_config"])
+    config = yaml.safe_load(capsys.readouterr().out) | {"inherit": []}
+    for section, groups in sections().items():
+        stated = {key.name: key.default for group in groups if group.depth < 2 for key in group.keys}
+        assert stated == {name: config.get(section, config)[name] for name in stated}
+
+
+def known_keys():
+    prefixes = {0: "", 1: "{}.", 3: "{}.callbacks.init_args."}
+    return {
+        prefixes[group.depth].format(section) + key.name
+        for section, groups in sections().items()
+        for group in groups
+        for key in group.keys
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_table_of_other_trainers_names_real_keys():
+    ours = " ".join(re.findall(r"(?m)^\|([^|]*)\|", (ROOT / "docs/other-trainers.md").read_text()))
+    names = set(re.findall(r"`([a-z][\w.]*)[`:]", ours))
+    assert len(names) > 40
+    assert names - known_keys() - CHECKPOINT_HELP.keys() == set()
+
+
+def test_the_example_of_saving_validating_and_logging(project):
+    import wandb
+
+    example = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/options.md").read_text())[1]
+    Path("example.yml").write_text(example.replace("500", "2"))
+    project.fit("-c", "example.yml", "--trainer.max_epochs=8")
+    wandb.finish()
+    assert sorted(project.saved_steps("runs/first/checkpoints").values()) == [4, 6, 8, 8]
+    assert list(Path("runs/first").rglob("events.out.*"))
+    assert list(Path("runs/first/wandb").glob("offline-run-*"))
 
 
 def test_the_readme_commands_at_toy_size(project, capsys):
@@ -37,8 +105,12 @@ def test_the_readme_commands_at_toy_size(project, capsys):
 
 
 def test_every_commented_default_in_the_example_is_valid(project):
-    text = re.sub(r"(?m)^  # (\w+: \S+)$", r"  \1", (ROOT / "config-example.yaml").read_text())
+    text = re.sub(r'(?m)^( *)# (\w+: (\S+|".*"))$', r"\1\2", (ROOT / "config-example.yaml").read_text())
     assert "\n  adam_eps: 1e-08\n" in text
+    example = yaml.safe_load(text)
+    assert len(known_keys()) == sum(
+        map(len, (example, *(example[name] for name in SECTIONS), example["trainer"]["callbacks"]["init_args"]))
+    ) - len(SECTIONS)
     Path("example.yml").write_text(text)
     main(["fit", "-c", "example.yml", "--data.data_path=data", "--data.source=null", "--data.source_data_dir=null"])
     assert Path("checkpoints/last.ckpt").exists()

@@ -14,7 +14,7 @@ from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
 from infctx.options.config_file import data_options, dump_config, read_config, restore_text
 from infctx.options.data import DataOptions
-from infctx.options.run import RUN_HELP
+from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.yaml_text import set_up_jsonargparse
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class _Parser(ShortErrors, jsonargparse.ArgumentParser):
         self.datapack: dict[str, Any] | None = None
         self.add_argument("-c", "--config", action="config", help="A training config or a datapack file.")
         self.add_argument("--model.load_model", type=str | None, help="Its vocabulary picks the default tokenizer.")
-        self.add_argument("--log_level", type=str | None, default="info", help=RUN_HELP["log_level"])
+        self.add_argument("--log_level", type=str | None, default="info", help=TOP_LEVEL_HELP["log_level"])
 
     def read(self, arguments: list[str]) -> Any:
         jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))

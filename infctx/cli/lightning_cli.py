@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,8 @@ from infctx.cli.run_folder import place_checkpoints, placed
 from infctx.cli.wandb_run import WandbRun
 from infctx.errors import UserError
 from infctx.options.config_file import restore_text
-from infctx.options.run import RUN_HELP, RUN_KEYS, RunOptions
+from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
+from infctx.options.run import RUN_KEYS, RunOptions
 from infctx.options.yaml_text import set_up_jsonargparse
 from infctx.training.checkpoint_folder import is_resumed_in
 from infctx.training.datamodule import RWKVDataModule
@@ -92,6 +94,18 @@ class _Parser(ShortErrors, LightningArgumentParser):
         for common_class in (ModelCheckpoint, CSVLogger, WandbLogger):
             yield from inspect.signature(common_class).parameters
 
+    def format_help(self) -> str:
+        """With our explanations in place of Lightning's, which speak of batches and of other defaults."""
+        texts = FLAG_HELP | {f"--{key}": text for key, text in TOP_LEVEL_HELP.items()}
+        texts |= {f"--trainer.{key}": text for key, text in LIGHTNING_HELP.items()}
+        for action in self._actions:
+            for flag in texts.keys() & action.option_strings:
+                action.help = texts[flag]
+        flagless = {"inherit (in a config file)": TOP_LEVEL_HELP["inherit"]}
+        flagless |= {f"--trainer.callbacks.init_args.{key}": text for key, text in CHECKPOINT_HELP.items()}
+        entries = (f"  {name}\n{textwrap.indent(textwrap.fill(text, 54), ' ' * 24)}" for name, text in flagless.items())
+        return "\n".join([super().format_help(), "Layering, and ModelCheckpoint's main keys:", *entries, ""])
+
 
 class InfctxCLI(LightningCLI):
     trainer: InfctxTrainer
@@ -105,24 +119,10 @@ class InfctxCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key in RUN_KEYS:
-            parser.add_argument(f"--{key}", type=str | None, default=getattr(RunOptions, key), help=RUN_HELP[key])
-        parser.add_argument(
-            "--auto-resume-ckpt-dir",
-            type=str | bool | None,
-            help="Go on from the newest checkpoint in this folder, or start afresh if it holds none. "
-            "auto is the checkpoint callback's dirpath.",
-        )
-        parser.add_argument(
-            "--auto-resume-ckpt-mode", choices=["last", "2nd-last"], default="last", help="Which checkpoint to take."
-        )
-        parser.add_argument(
-            "--overwrite-checkpoints",
-            type=bool,
-            nargs="?",
-            const=True,
-            default=False,
-            help="Start a new run although the checkpoint folder holds another's, which go once this one has saved.",
-        )
+            parser.add_argument(f"--{key}", type=str | None, default=getattr(RunOptions, key))
+        parser.add_argument("--auto-resume-ckpt-dir", type=str | bool | None)
+        parser.add_argument("--auto-resume-ckpt-mode", choices=["last", "2nd-last"], default="last")
+        parser.add_argument("--overwrite-checkpoints", type=bool, nargs="?", const=True, default=False)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # The parent would warn that `args` differs from sys.argv, whose config files have been read into it.

@@ -30,11 +30,12 @@ class TokenOptions:
     Settings for padding and the like get a warning, and any other is refused."""
 
     add_end_token: bool = True
-    """End each document with the tokenizer's end token, so that the model learns when to stop.
-    With false, rechunking joins documents with nothing between them."""
+    """End each document with the tokenizer's end token, so that the model learns when to stop. With false, rechunking
+    joins documents with nothing between them. Turn it off if your text has end tokens already."""
 
     world_add_endoftext_token: bool = True
-    """With the world tokenizer, read <|endoftext|> in your text as the end token rather than as ordinary text."""
+    """With the world tokenizer, read <|endoftext|> in your text as the end token rather than as ordinary text. Turn it
+    off if the text only mentions it, as source code may."""
 
     def __post_init__(self) -> None:
         for name, settings in (self.autoTokenizer or {}).items():
@@ -54,7 +55,8 @@ class FormatOptions:
     the columns prompt and completion, a chat in messages or conversations, or two of multi_column_keys."""
 
     disable_prompt_completion_mask: bool = False
-    """Teach the model to write the prompts too. By default it reads the prompt and learns only the completion."""
+    """Teach the model to write the prompts too. By default it reads the prompt and learns only the completion. Turn it
+    on if the prompts hold knowledge worth learning; the answers then count for less."""
 
 
 @dataclass(frozen=True, kw_only=True)

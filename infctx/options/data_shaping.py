@@ -27,37 +27,41 @@ class ShapingOptions:
     """Which rows become samples, how long these are, and the order in which they are saved."""
 
     dataset_offset: int | float = -1
-    """Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half.
-    -1 skips none. With source: text, a row is a whole file."""
+    """Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half. -1 skips
+    none. With source: text, a row is a whole file. Use it to go on with rows that an earlier run did not see."""
 
     dataset_length: int | float = -1
-    """Use at most this many rows of the source, from dataset_offset on, or a fraction of all its rows, such as 0.1.
-    -1 uses all that are left. The rows that test_split holds out are among them."""
+    """Use at most this many rows of the source, from dataset_offset on, or a fraction of all its rows, such as 0.1. -1
+    uses all that are left. The rows that test_split holds out are among them. Try 1000 for a quick trial."""
 
     min_token_size: int = -1
-    """Drop rows with fewer tokens than this, counting the end token; -1 sets no limit.
-    With source: text the limit applies to the chunks, otherwise to the rows before any rechunking."""
+    """Drop rows with fewer tokens than this, counting the end token; -1 sets no limit. With source: text the limit
+    applies to the chunks, otherwise to the rows before any rechunking. Try 16 to weed out scraps."""
 
     max_token_size: int = -1
-    """Drop rows with more tokens than this; -1 sets no limit. It is applied like min_token_size.
-    A row that is too long is left out whole, never shortened."""
+    """Drop rows with more tokens than this; -1 sets no limit. It is applied like min_token_size. A row that is too long
+    is left out whole, never shortened. Long rows cost time but hardly any memory, so set it only against outliers."""
 
     text_rechunk_size: int = 2048
-    """Rechunking joins all documents and cuts them into samples of this many tokens; the last may be shorter.
-    It sets how far back the model learns to look, and may exceed model.ctx_len. 0 keeps each document whole."""
+    """Rechunking joins all documents and cuts them into samples of this many tokens; the last may be shorter. It sets
+    how far back the model learns to look, and may exceed model.ctx_len. 0 keeps each document whole. Raise it to the
+    longest text that the model is to handle; a step then holds more tokens, and takes longer."""
 
     text_rechunk_auto: bool = True
-    """Rechunk when the source is text."""
+    """Rechunk when the source is text. Turn it off if each file must be one sample; steps then vary in length."""
 
     text_rechunk_force: bool = False
-    """Rechunk whatever the source is. A cut may then fall between a prompt and its completion."""
+    """Rechunk whatever the source is. Turn it on to pre-train on JSON or Parquet documents, so that every step holds as
+    many tokens. Not for prompts: a cut may fall between one and its completion."""
 
     data_prefix_skip_mask: int = 0
     """The model reads this many tokens at the start of each document, and of each rechunked sample, but is not trained
-    to write them, since it has too little to go on there."""
+    to write them, since it has too little to go on there. Leave it at 0 unless documents open with a header that is not
+    worth learning."""
 
     sort_by_length: bool = False
-    """Train on the rows in order of length, the same in every epoch, instead of shuffling them."""
+    """Train on the rows in order of length, the same in every epoch, instead of shuffling them. It saves little, as
+    nothing is padded, and the model ends up favouring the last rows; use it only to teach in that order."""
 
     sort_asc: bool = True
     """With sort_by_length, start with the shortest rows. With false, start with the longest."""
@@ -67,7 +71,8 @@ class ShapingOptions:
     false, since they are otherwise shuffled anyway."""
 
     processing_max_batch_size: int = 100000
-    """The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows."""
+    """The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows. There
+    is no need to change it."""
 
     @property
     def keeps_order(self: _AllOptions) -> bool:
@@ -102,15 +107,17 @@ class SplitOptions:
     """The rows held out for validation, and the order of the rest."""
 
     test_split: int | float = 0.01
-    """How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such as
-    0.01 (rounded up) or a whole number of rows. At least one row is always held out."""
+    """How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such as 0.01
+    (rounded up) or a whole number of rows. At least one row is always held out. A few hundred give a steady figure;
+    more make each validation longer."""
 
     test_split_shuffle: bool = False
-    """Shuffle the rows once, the same way every time, before the test rows are taken.
-    With false, the test rows are the last ones."""
+    """Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows are the
+    last ones. Turn it on if the file is sorted, as by topic or date."""
 
     dataloader_shuffle_training: bool = True
-    """Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved order."""
+    """Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved order. Turn
+    it off only if that order is deliberate: long runs of similar rows make the model forget the others."""
 
     dataloader_swap_train_test_split: bool = False
     """Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it is."""
@@ -129,26 +136,30 @@ class PackingOptions:
 
     packing_enable: bool = False
     """Join whole documents into samples of about equal length, called packs. A step then holds more documents, since
-    the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed."""
+    the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed. Turn it on if lengths
+    vary widely and you want each step to hold about as many tokens."""
 
     packing_chunksize: int = 4096
     """A pack holds up to this many tokens. A longer document raises that to the next multiple of this number, for its
-    own pack and the others of its group (see packing_batchsize)."""
+    own pack and the others of its group (see packing_batchsize). Start with model.ctx_len; larger packs mean fewer and
+    longer steps."""
 
     packing_min_ctx_len: int = -1
-    """Let every pack hold at least this many tokens; -1 means packing_chunksize."""
+    """Let every pack hold at least this many tokens; -1 means packing_chunksize. It is for older configs: set
+    packing_chunksize instead."""
 
     packing_batchsize: int = 20160
     """This many consecutive packs form a group, in which all may grow as long as the longest needs.
     Lower it if a few very long documents make all packs long."""
 
     packing_in_sequence: bool = False
-    """Take the documents in their order, instead of shuffling them once before packing.
-    Each still goes into the first pack with room for it."""
+    """Take the documents in their order, instead of shuffling them once before packing. Each still goes into the first
+    pack with room for it. Turn it on only if that order is deliberate."""
 
     packing_reset_state: bool = True
     """Clear the model's memory, its state, where each document of a pack starts, so that it learns the same as without
-    packing. With false, a document is read with the ones before it still in mind, as in RWKV-infctx-trainer."""
+    packing. With false, a document is read with the ones before it still in mind, as in RWKV-infctx-trainer. Turn it
+    off only to teach a model to move on to a new topic without a reset."""
 
     @property
     def packs(self: _AllOptions) -> bool:

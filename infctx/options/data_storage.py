@@ -22,8 +22,8 @@ class StorageOptions:
     environment variables and files count. It is left out of every log and saved config."""
 
     skip_datapath_setup: bool = False
-    """Use data_path as it is, without looking at the source files. Later changes to them, or to the settings that
-    shape the data, then have no effect."""
+    """Use data_path as it is, without looking at the source files. Later changes to them, or to the settings that shape
+    the data, then have no effect. Turn it on where the source cannot be reached, as on a machine that is offline."""
 
     datapack_config_path: str | None = None
     """A datapack file, which mixes several sources and names its own data_path. It takes the place of source."""
@@ -48,10 +48,12 @@ class LoadingOptions:
     trainer.max_steps, and validates only on validation_data_dir or the source's own test split."""
 
     streaming_shuffle_rows: int = 2000
-    """When streaming, each sample is drawn from this many that wait in memory. More mixes distant rows better."""
+    """When streaming, each sample is drawn from this many that wait in memory. Raise it tenfold if the source is sorted
+    by topic: that mixes distant rows better, for more memory and a slower start."""
 
     streaming_validation_rows: int = 1000
-    """When streaming, validate on at most this many samples, from the start of the validation data."""
+    """When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
+    validation takes too long; its loss is then a rougher estimate."""
 
     dataloader_num_workers: int = 0
     """Threads that read the rows of later steps while this one trains. The rows and their order stay the same. Try 1

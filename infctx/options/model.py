@@ -16,15 +16,16 @@ class WeightOptions:
     """The .pth file or checkpoint to start from. Required; `infctx init` makes an untrained one.
     The generation and every size are read from the file."""
     n_layer: int | None = -1
-    """A check: the run stops unless the file has this many layers. -1 or null skips it."""
+    """A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong file.
+    -1 or null skips it."""
     n_embd: int | None = -1
     """A check on the model's width."""
     vocab_size: int | None = -1
     """A check on the size of the model's vocabulary."""
     dim_att: int | None = None
-    """A check on the width of the time mix."""
+    """A check on the width of the time mix, the half of each layer that remembers earlier tokens."""
     dim_ffn: int | None = None
-    """A check on the width of the channel mix."""
+    """A check on the width of the channel mix, the other half of each layer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +36,11 @@ class MemoryOptions:
     """How many tokens of a sample are in memory at once. A longer sample is worked through in segments of this size
     and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
     grad_cp: bool = True
-    """Compute each layer again in the backward pass instead of keeping its activations. This saves most of the
-    activation memory for one more forward pass. Turn it off if the run fits without."""
+    """Compute each layer again in the backward pass instead of keeping its intermediate results, the activations. This
+    saves most of their memory for one more forward pass. Turn it off if the run fits without."""
     bptt_learning: bool = True
     """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
-    the same, and memory grows with its length."""
+    the same, and memory grows with its length. Leave it on."""
     wkv_backend: str = "auto"
     """The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
     torch (any device, slow) or reference (for checks). auto takes the first that works, and says so when it falls
@@ -50,8 +51,8 @@ class MemoryOptions:
     substep_cuda_cache_clear: bool = False
     """Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation."""
     torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
-    """How exact a GPU's fp32 matrix products are: high allows TF32, highest does not, null keeps torch's setting.
-    A CPU always computes them in full."""
+    """How exact a GPU's fp32 matrix products are: high allows the faster, coarser TF32, highest does not, null keeps
+    torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in full."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +63,12 @@ class RateOptions:
     """The size of the updates at the start. Required for training. Try 6e-4 for a small new model and 1e-5 to
     fine-tune a large one. If the loss jumps or climbs, it is too high."""
     lr_final: float = -1.0
-    """The rate that the decay ends at and stays at. A negative value keeps lr_init throughout."""
+    """The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth of
+    lr_init. A negative value keeps lr_init throughout."""
     lr_period: float = -1
-    """When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once.
-    -1 is the end of the run, or 10 epochs if the run has no end."""
+    """When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end of the
+    run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps after it learn
+    slowly."""
     lr_period_type: Literal["epoch", "step", "run"] = "epoch"
     """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
     lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
@@ -74,11 +77,13 @@ class RateOptions:
     lr_gamma: float = 0.85
     """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
     warmup_steps: int = -1
-    """Climb from a fifth of the rate to all of it over this many first steps. 10 steadies a new model; -1 is none."""
+    """Climb from a fifth of the rate to all of it over this many first steps, while the optimizer learns the size of
+    the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none."""
     warmup_ratio: float = 0.0
     """The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
     layerwise_lr: bool = True
-    """Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does."""
+    """Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn it off
+    only to match a trainer that has one rate for all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,13 +95,17 @@ class OptimizerOptions:
     and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect to find a
     new rate for it."""
     beta1: float = 0.9
-    """How slowly the running average of the gradient forgets. Rarely changed."""
+    """How slowly the running average of the gradient forgets. Higher gives smoother updates that react later. Rarely
+    changed."""
     beta2: float = 0.99
-    """How slowly the running average of the squared gradient forgets. Rarely changed."""
+    """How slowly the running average of the squared gradient, which scales each weight's updates, forgets. Try 0.95
+    against spikes in the loss, at the price of noisier updates."""
     adam_eps: float = 1e-8
-    """Gradients smaller than this get smaller updates. RWKV-LM trains RWKV-7 with 1e-18."""
+    """Gradients smaller than this get smaller updates. RWKV-LM trains RWKV-7 with 1e-18, so that weights with tiny
+    gradients learn too; use that for a new one."""
     weight_decay: float = 0.01
-    """How strongly the large matrices are pulled towards zero, which counters overfitting."""
+    """How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training rows
+    by heart. Try 0.1 for long pre-training; too much wears away what the model knows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,11 +113,11 @@ class ShortcutOptions:
     """Shortcuts on long samples (these change what is learned)"""
 
     bptt_learning_range: int = -1
-    """Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state.
-    -1 learns from all of it."""
+    """Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state. That
+    saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it."""
     bptt_truncated_learning: bool = False
-    """Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught what
-    to remember for later segments."""
+    """Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught what to
+    remember for later segments. Leave it off unless you are repeating a run that was trained so."""
     seq_len_warmup_ratio: float = 0.0
     """For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full one.
     That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0 is off."""
@@ -117,9 +126,11 @@ class ShortcutOptions:
     seq_len_warmup_max: int | None = None
     """The length that it rises to. null is the longest sample's; set it if a few samples are far longer than most."""
     ctx_len_cutoffs: list[int] = field(default_factory=list)
-    """Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches."""
+    """Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches, as in
+    [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned."""
     ctx_len_warmup_steps: list[int] = field(default_factory=list)
-    """For each cutoff, how many leading tokens of a sample cut to it just build the state. Empty means none."""
+    """For each cutoff, how many leading tokens of a sample cut to it just build the state, as in [0, 8192]. They cost
+    only a forward pass, and are not learned. Empty means none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,17 +138,20 @@ class LossOptions:
     """Dropout and token weights"""
 
     dropout: float = 0.0
-    """The share of the model's activations zeroed at random in training. 0.01 to 0.05 can help with many epochs on
-    little data."""
+    """The share of the model's activations zeroed at random in training, which makes it harder to learn rows by heart
+    and slows all learning. 0.01 to 0.05 can help with many epochs on little data."""
     token_loss_threshold: float = 0.0
-    """Do not learn from tokens whose loss is already at or below this. 0 learns from all."""
+    """Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90% or
+    more. Try it on data full of boilerplate. It saves no time. 0 learns from all."""
     token_dropout_rate: float = 0.0
-    """The share of tokens, picked at random in each step, not to learn from."""
+    """The share of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the model
+    recite its rows; each epoch then teaches less."""
     position_loss_bias: float = 1.0
-    """The weight of a sample's first trained token; weights run evenly to 2 minus this at its last.
-    Below 1 stresses the end of each sample."""
+    """The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Try 0.5 to stress
+    the end of long samples, which needs the longest memory, at the expense of their start. 1 weighs all alike."""
     position_loss_bias_in_validation: bool = False
-    """Weight validation/loss in the same way."""
+    """Weight validation/loss in the same way, so that it is comparable with train/loss, but no longer with other
+    runs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +159,8 @@ class LogOptions:
     """Logging"""
 
     consolidated_logging: bool = True
-    """Log the training loss of all devices together. With false it is that of the first device's samples."""
+    """Log the training loss of all devices together. With false it is that of the first device's samples, which is
+    noisier and saves nothing. Leave it on."""
     substep_logging: bool = False
     """Print a line for each backward pass within a step, to watch very long steps advance."""
 

@@ -10,11 +10,6 @@ import yaml
 from infctx.errors import UserError
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
-RUN_HELP = {
-    "run_name": "Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config places them itself.",
-    "run_dir": "The folder that holds the named runs; by default runs. Without a run_name, it is this run's folder.",
-    "log_level": "The least important messages to show: debug, info, warning (notices alone) or error.",
-}
 _DEFAULT_RUN_DIR = "runs"
 
 

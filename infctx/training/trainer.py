@@ -59,23 +59,48 @@ class InfctxTrainer(Trainer):
     ) -> None:
         """
         Args:
-            strategy: How devices share the work: auto, ddp, fsdp, or deepspeed_stage_1, _2, _2_offload, _3, _3_offload.
-            target_batch_size: Samples per optimizer step over all devices, rounded down to a multiple of their number.
-            microbatch_size: How many segments a device computes side by side. More is faster and needs more memory.
-            accumulate_grad_batches: Instead of target_batch_size: a step is this x microbatch_size x devices samples.
-            strict_batch_size: Make it an error if the devices do not divide target_batch_size.
-            val_batch_size: Samples per validation batch, which limit_val_batches counts; by default a step's.
-            val_microbatch_size: microbatch_size for validation, which has memory to spare; by default the same.
-            checkpoint_tiers: Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]].
-            checkpoint_ratio: Save after each such share of the run, such as 0.1.
-            gradient_clip_val: Scale the gradient down when its norm exceeds this. 1.0 is usual; null does not clip.
-            gradient_clip_algorithm: norm (the default), or value to limit each entry on its own.
-            precision: bf16 or 16 (both with fp32 weights, state and gradients), 32 or 64.
-            grad_accum_dtype: Under DeepSpeed, 16-bit halves the gradient's memory, but long sums lose small terms.
-            max_nonfinite_steps: A step whose loss or gradient is not finite is skipped; so many in a row end the run.
-            num_sanity_val_steps: Validation batches to run before training; none by default.
-            log_every_n_steps: How often metrics are logged; every step by default.
-            enable_model_summary: Print Lightning's table of layers.
+            strategy: How devices share the work. With auto or ddp each holds the whole model, which communicates least.
+                If that does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each
+                shares out more and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use
+                the host's memory, and so help on one GPU too. See docs/scaling.md.
+            target_batch_size: Samples per optimizer step over all devices, rounded down to a multiple of their number
+                (at least one each). More gives steadier and fewer updates, and needs no more memory. Start with 32 to
+                fine-tune, and a few hundred to pre-train. -1 leaves it to accumulate_grad_batches.
+            microbatch_size: How many segments of ctx_len tokens a device computes side by side. More keeps a GPU busier
+                and needs more memory: start with 1, and double it while that fits. With target_batch_size set, the
+                result stays the same.
+            accumulate_grad_batches: Instead of target_batch_size, for configs from other trainers: a step has this x
+                microbatch_size x devices samples, so the result then changes with the hardware. Setting both is an
+                error.
+            strict_batch_size: Stop with an error, instead of rounding, if the devices do not divide target_batch_size.
+                Turn it on when runs on different machines must be comparable.
+            val_batch_size: Samples per validation batch, which is what limit_val_batches counts. null is a training
+                step's. Set it to validate on the same rows whatever the training batch is; it costs no memory.
+            val_microbatch_size: microbatch_size for validation, which keeps nothing for a backward pass and so has
+                memory to spare. null is the same as in training. Try twice that if validation takes long.
+            checkpoint_tiers: Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the
+                last tier goes on to the end. Use it to study how a model learns early on. Mind the disk: without a
+                ModelCheckpoint whose save_top_k limits them, all are kept.
+            checkpoint_ratio: Save after each such share of the run, so that 0.1 gives ten checkpoints however long it
+                is. They are kept like those of checkpoint_tiers.
+            gradient_clip_val: Scale a step's gradient down to this size (norm) when it is larger, so that one odd batch
+                cannot wreck the model. Start with 1.0, and lower it if the loss has spikes. null does not clip.
+            gradient_clip_algorithm: norm (the default) keeps the gradient's direction. value limits each entry on its
+                own, and is not available under DeepSpeed. Rarely changed.
+            precision: The number format of matrix products. Keep bf16. 16, with loss scaling, is for GPUs without bf16;
+                both keep the trained weights, the state and the gradients in 32 bits. 32 is finer and needs more time
+                and memory, and 64 is for checks. A CPU gets 32 in place of 16, as does any device that lacks bf16 in
+                place of that, with a notice.
+            grad_accum_dtype: Under DeepSpeed, what a step's gradient is added up in. 16-bit halves its memory, but long
+                sums lose small terms. Try it only if a run just fails to fit.
+            max_nonfinite_steps: A step whose loss or gradient is NaN or infinite is skipped, and so many in a row end
+                the run. Before you raise it, try a lower rate: skipped steps teach nothing.
+            num_sanity_val_steps: Validation batches to run before training; null is none. Try 2 to learn at once
+                whether validation fits in memory.
+            log_every_n_steps: Log the metrics of every so-manyth step; null is every step. Try 10 or 50 on a very long
+                run, for smaller logs that may miss a spike.
+            enable_model_summary: true prints Lightning's table of layers at the start. The plan has the parameter
+                counts in any case.
             use_distributed_sampler: Has no effect: samples are always shared out to the devices exactly once.
         """
         self.target_batch_size = -1 if target_batch_size is None else target_batch_size

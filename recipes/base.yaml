@@ -1,0 +1,34 @@
+# What all recipes share. By itself, it trains all of model.pth further on the .txt files in my-texts/.
+#
+#   infctx fit -c recipes/base.yaml --auto-resume-ckpt-dir auto
+#   infctx export runs/text/checkpoints text.pth fp32
+
+run_name: text
+seed_everything: 1
+
+trainer:
+  max_epochs: 1
+  target_batch_size: 32
+  microbatch_size: 1 # Double it while memory allows: the result stays the same.
+  gradient_clip_val: 1.0
+  val_check_interval: 0.25
+  callbacks:
+    class_path: lightning.pytorch.callbacks.ModelCheckpoint
+    init_args:
+      train_time_interval: "0:30:00" # To use every_n_train_steps instead, set this to null.
+      monitor: step # Keep the two latest.
+      mode: max
+      save_top_k: 2
+      save_last: true
+
+model:
+  load_model: model.pth
+  ctx_len: 2048 # Halve it if memory runs out: the result stays the same.
+  lr_init: 1e-5
+  lr_final: 1e-6
+  warmup_ratio: 0.03
+
+data:
+  data_path: datapath/text
+  source: text
+  source_data_dir: my-texts

@@ -1,0 +1,22 @@
+# Teach model.pth to use 131,072 tokens of context. Fill my-long-texts/ with .txt files of about that length or more,
+# such as books: short ones laid end to end give it nothing to remember. ctx_len stays as it is, and so does the memory
+# for activations, while each sample still gets its exact gradient.
+#
+#   infctx fit -c recipes/context-128k.yaml --auto-resume-ckpt-dir auto
+#   infctx export runs/context-128k/checkpoints context-128k.pth fp32
+
+inherit: base.yaml
+run_name: context-128k
+
+trainer:
+  target_batch_size: 8 # A million tokens a step. A sample stays on one device, so use no more devices than this.
+
+model:
+  # Samples grow to their full length over the first tenth of the run.
+  seq_len_warmup_ratio: 0.1
+  seq_len_warmup_min: 4096
+
+data:
+  data_path: datapath/context-128k
+  source_data_dir: my-long-texts
+  text_rechunk_size: 131072

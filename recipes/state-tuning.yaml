@@ -1,0 +1,14 @@
+# Teach model.pth the style or task of my-chats.jsonl by training only the state that it starts from.
+# The rates are those that RWKV-LM suggests. If the loss rises, try a tenth of them.
+#
+#   infctx fit -c recipes/state-tuning.yaml --auto-resume-ckpt-dir auto
+#   infctx export runs/state-tuning/checkpoints state.pth --format state
+#   infctx generate model.pth --state state.pth --prompt $'User: Hi\n\nAssistant:'
+
+inherit: chat.yaml
+run_name: state-tuning
+
+model:
+  state_tuning: true
+  lr_init: 1.0
+  lr_final: 0.01
