@@ -94,7 +94,7 @@ class _Parser(ShortErrors, LightningArgumentParser):
         for common_class in (ModelCheckpoint, CSVLogger, WandbLogger):
             yield from inspect.signature(common_class).parameters
 
-    def format_help(self) -> str:
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
         """With our explanations in place of Lightning's, which speak of batches and of other defaults."""
         texts = FLAG_HELP | {f"--{key}": text for key, text in TOP_LEVEL_HELP.items()}
         texts |= {f"--trainer.{key}": text for key, text in LIGHTNING_HELP.items()}
@@ -104,7 +104,9 @@ class _Parser(ShortErrors, LightningArgumentParser):
         flagless = {"inherit (in a config file)": TOP_LEVEL_HELP["inherit"]}
         flagless |= {f"--trainer.callbacks.init_args.{key}": text for key, text in CHECKPOINT_HELP.items()}
         entries = (f"  {name}\n{textwrap.indent(textwrap.fill(text, 54), ' ' * 24)}" for name, text in flagless.items())
-        return "\n".join([super().format_help(), "Layering, and ModelCheckpoint's main keys:", *entries, ""])
+        return "\n".join(
+            [super().format_help(*args, **kwargs), "Layering, and ModelCheckpoint's main keys:", *entries, ""]
+        )
 
 
 class InfctxCLI(LightningCLI):
