@@ -201,8 +201,8 @@ trainer:
       # checkpoint_ratio, to save only when they say.
       # every_n_epochs: null
 
-      # How many checkpoints to keep: the best by monitor. -1 keeps all, which can fill the disk. Start with
-      # 3.
+      # How many checkpoints to keep: the best by monitor, or without one the latest. -1 keeps all, which can
+      # fill the disk. Start with 3.
       save_top_k: 3
 
       # What ranks the checkpoints: step to keep the latest, or validation/loss to keep those that do best on
@@ -306,6 +306,10 @@ model:
   # Work through long samples segment by segment. With false, a whole sample is in memory at once: the
   # gradient is the same, and memory grows with its length. Leave it on.
   # bptt_learning: true
+
+  # How much host memory each device may fill with the states between a long sample's segments: 35 MB each for
+  # a 7B model. Those beyond it go to a file in the cache folder. Raise it if that disk is slow or small.
+  # boundary_memory_gb: 2.0
 
   # The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
   # (CPUs), torch (any device, slow) or reference (for checks). auto takes the first that works, and says so

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import kernels, prepare, tuning
+from benchmarks import kernels, prepare, recall, speed, tuning
 from benchmarks.memory import measure
 from tests.cuda.emulation import emulated_gpu
 
@@ -64,3 +64,19 @@ def test_the_kernel_benchmark_on_the_emulated_gpu(capsys, fault):
 def test_the_prepare_benchmark(capsys):
     prepare.main(["--megabytes", "1.5"])
     assert [line.split(" | ")[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["many", "one"]
+
+
+@pytest.mark.slow
+def test_the_speed_benchmark(tmp_path):
+    options = ["--toy", "--device=cpu", "--archs=v7", "--shapes=tiny", "--only", "shapes", "lengths"]
+    results = speed.main([*options, f"--out={tmp_path}"])
+    assert [row["grad_cp"] for row in results["shapes"]] == [False, True]
+    assert [round(row["seconds"] * row["tokens_per_second"]) for row in results["lengths"]] == [256, 512]
+    assert {path.name for path in tmp_path.iterdir()} == {"speed.json", "speed.png"}
+
+
+@pytest.mark.slow
+def test_only_the_exact_gradient_learns_to_recall(tmp_path):
+    exact, truncated = recall.main(["--segments=8", "--steps=60", "--seeds=1", f"--out={tmp_path}"])
+    assert exact["accuracy"][60] > 0.9
+    assert truncated["accuracy"][60] < 0.5

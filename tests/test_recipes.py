@@ -105,7 +105,12 @@ def check_export(path, start):
 
 @pytest.mark.parametrize(
     "recipe",
-    [pytest.param(path, id=str(path), marks=[pytest.mark.slow] * (path.stem == "multi-node")) for path in RECIPES],
+    [
+        pytest.param(
+            path, id=str(path), marks=[pytest.mark.slow] * (path.stem == "multi-node" or path.parts[0] != "recipes")
+        )
+        for path in RECIPES
+    ],
 )
 def test_a_recipe(workplace, recipe, capsys):
     assert recipe.stem in PLANS, "Add this recipe to PLANS."
@@ -144,13 +149,3 @@ def test_the_long_context_recipe_at_its_full_length(workplace, capsys):
     assert "cut to 4,096 tokens at first, rising to 131,072" in capsys.readouterr().out
     record = read_checkpoint(Path("runs/context-128k/checkpoints"))["infctx"]
     assert (record["samples"], record["cut_tokens"], record["skipped_steps"]) == (2, 131072 - 4096, 0)
-
-
-def test_the_manuals_way_to_merge_an_adapter(workplace):
-    main(["fit", "-c", "recipes/lora.yaml", *TOY_RUN, "--model.lora_r=2", "--model.lr_init=0.01"])
-    main(["export", "runs/lora/checkpoints", "expected.pth"])
-    main(["export", "runs/lora/checkpoints", "adapter", "fp32", "--format=adapter"])
-    block = re.search(r"(?s)```sh\n(infctx fit .*?)```", (ROOT / "docs/fine-tuning.md").read_text())[1]
-    for line in block.replace("\\\n", "").splitlines():
-        run_at_toy_size(shlex.split(line), read_config("recipes/lora.yaml"))
-    torch.testing.assert_close(torch.load("merged.pth"), torch.load("expected.pth"), rtol=0, atol=0)

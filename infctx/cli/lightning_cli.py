@@ -114,10 +114,13 @@ class InfctxCLI(LightningCLI):
     model: RWKVModule
     datamodule: RWKVDataModule
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        skipped = LightningCLI.subcommands()
-        return {name: skipped[name] | {"weights_only"} for name in ("fit", "validate")}
+    def __init__(self, *classes: Any, **settings: Any) -> None:
+        self._command = settings["args"][0]
+        super().__init__(*classes, **settings)
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that runs, as each parser takes a while to build."""
+        return {self._command: LightningCLI.subcommands()[self._command] | {"weights_only"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key in RUN_KEYS:

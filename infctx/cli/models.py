@@ -81,7 +81,10 @@ def export(arguments: list[str]) -> None:
         default="pth",
         help="pth (default) is the whole model, with any LoRA merged in; the others are the tuned part alone",
     )
-    parser.add_argument("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
+    parser.add_argument(
+        "--base",
+        help="the model that a LoRA or state-tuning run started from, if it has moved; or the one for an adapter",
+    )
     parser.add_argument("-d", "--debug", action="store_true", help="list the tensors written")
     args = parser.parse_intermixed_args(arguments)
     if args.dtype is None and args.output in (*_DTYPES, "fp16"):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from infctx.model.layers import linear, parameter
 from infctx.model.rwkv import RWKV, Block
+from infctx.ops import products
 from infctx.ops.quantized import Quantization, Quantized, quantize, quantized_linear
 
 
@@ -39,7 +40,7 @@ class AdaptedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.quantization is None:
-            y = nn.functional.linear(x, self.weight)
+            y = products.linear(x, self.weight)
         else:
             y = quantized_linear(x, Quantized(self.quantization, self.shape, self.codes, self.scales))
         return y.add(self.lora_B(self.lora_A(self.lora_dropout(x))), alpha=self.lora_scale) if self.lora_scale else y

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infctx.model.spec import ModelSpec
+from infctx.ops import products
 from infctx.ops.backends import Operator
+from infctx.ops.shift import blend_with_previous, previous_tokens
 
 
 class Context(NamedTuple):
@@ -44,7 +46,7 @@ class Mix(nn.Module):
 
 
 class TimeMixBase(Mix):
-    """The half that remembers. Its `forward` takes (x, previous, state, first_value, context)."""
+    """The half that remembers. Its `forward` takes (shift, state, first_value)."""
 
     OPERATOR: ClassVar[Operator]
 
@@ -110,19 +112,28 @@ class Head(nn.Linear):
         return readout(hidden, self.weight)
 
 
-def token_shift(x: Tensor, last: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each position's predecessor (zero where a sample starts), and the `last` for the next call."""
-    previous = torch.cat([last.to(x.dtype).unsqueeze(1), x[:, :-1]], dim=1)
-    if resets is not None:
-        previous.masked_fill_(resets.unsqueeze(-1), 0)
-    # A copy, because a view would keep all of x alive for as long as the state.
-    return previous, x[:, -1].to(last.dtype, copy=True)
+class Shift(NamedTuple):
+    """A mix's input, with what precedes it."""
+
+    x: Tensor
+    last: Tensor
+    context: Context
+
+    def blends(self, *mixes: Tensor) -> Sequence[Tensor]:
+        """Each mix is the share of the token before."""
+        return blend_with_previous(self.x, self.last, self.context.resets, mixes, self.context.backend)
+
+    def previous(self) -> Tensor:
+        return previous_tokens(self.x, self.last, self.context.resets)
+
+    def next_last(self) -> Tensor:
+        # A copy, because a view would keep all of x alive for as long as the state.
+        return self.x[:, -1].to(self.last.dtype, copy=True)
 
 
-def squared_relu(x: Tensor) -> Tensor:
-    # A product rather than `square`, which autocast would widen to fp32 on a GPU.
-    positive = x.relu()
-    return positive * positive
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return products.linear(x, self.weight)
 
 
 def wkv6_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -131,7 +142,7 @@ def wkv6_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
+    return Linear(inputs, outputs, bias=False)
 
 
 def parameter(*shape: int) -> nn.Parameter:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from infctx.model import v4, v5, v6, v7
-from infctx.model.layers import Context, Head, HeadNorm, Mix, TimeMixBase, init_orthogonal, token_shift, wkv6_dtype
+from infctx.model.layers import Context, Head, HeadNorm, Mix, Shift, TimeMixBase, init_orthogonal, wkv6_dtype
 from infctx.model.spec import ModelSpec
 from infctx.model.state import LayerState, State
 from infctx.ops.backends import choose_backend
@@ -40,14 +40,12 @@ class Block(nn.Module):
         self, x: Tensor, state: LayerState, first_value: Tensor | None, context: Context
     ) -> tuple[Tensor, LayerState, Tensor | None]:
         x = self.ln0(x)
-        normed = self.ln1(x)
-        previous, att_shift = token_shift(normed, state.att_shift, context.resets)
-        mixed, wkv, first_value = self.att(normed, previous, state.wkv, first_value, context)
+        att = Shift(self.ln1(x), state.att_shift, context)
+        mixed, wkv, first_value = self.att(att, state.wkv, first_value)
         x = self.dropout(x + mixed)
-        normed = self.ln2(x)
-        previous, ffn_shift = token_shift(normed, state.ffn_shift, context.resets)
-        x = self.dropout(x + self.ffn(normed, previous))
-        return x, LayerState(att_shift, wkv, ffn_shift), first_value
+        ffn = Shift(self.ln2(x), state.ffn_shift, context)
+        x = self.dropout(x + self.ffn(ffn))
+        return x, LayerState(att.next_last(), wkv, ffn.next_last()), first_value
 
 
 class RWKV(nn.Module):

@@ -1,15 +1,24 @@
 """RWKV-4 ("Dove"): each channel keeps a weighted mean of its past values. RWKV-5 builds on its token shift."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from torch import Tensor
 
-from infctx.model.layers import Context, Mix, TimeMixBase, init_matrices, linear, parameter, per_channel, squared_relu
+from infctx.model.layers import Mix, Shift, TimeMixBase, init_matrices, linear, parameter, per_channel
 from infctx.model.spec import ModelSpec
+from infctx.ops.activation import squared_relu
 from infctx.ops.decay import EMPTY_LOG_WEIGHT
 from infctx.ops.wkv import wkv4
+
+
+def _blends(shift: Shift, *mixes: Tensor) -> Sequence[Tensor]:
+    """Up to RWKV-5, a mix is the share of the token itself."""
+    if mixes[0].element_size() < 4:  # 1 - mix would round a small share away.
+        previous = shift.previous()
+        return [previous.lerp(shift.x, mix) for mix in mixes]
+    return shift.blends(*(1 - mix for mix in mixes))
 
 
 class ShiftedProjections(TimeMixBase):
@@ -21,9 +30,10 @@ class ShiftedProjections(TimeMixBase):
         super().__init__(spec, layer)
         self.time_mix_k, self.time_mix_v, self.time_mix_r = (per_channel(spec.n_embd) for _ in range(3))
 
-    def project(self, x: Tensor, previous: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        r = self.receptance(previous.lerp(x, self.time_mix_r))
-        return r, self.key(previous.lerp(x, self.time_mix_k)), self.value(previous.lerp(x, self.time_mix_v))
+    def project(self, shift: Shift, *other_mixes: Tensor) -> tuple[Tensor, ...]:
+        """r, k and v, and then the plain blends of any other mixes."""
+        xr, xk, xv, *others = _blends(shift, self.time_mix_r, self.time_mix_k, self.time_mix_v, *other_mixes)
+        return self.receptance(xr), self.key(xk), self.value(xv), *others
 
     def initialise(self) -> None:
         self.time_mix_k.copy_(self.channel_ramp(self.shallowness))
@@ -39,11 +49,9 @@ class TimeMix(ShiftedProjections):
         self.time_decay = parameter(spec.dim_att)
         self.time_first = parameter(spec.dim_att)
 
-    def forward(
-        self, x: Tensor, previous: Tensor, state: Tensor, first_value: None, context: Context
-    ) -> tuple[Tensor, Tensor, None]:
-        r, k, v = self.project(x, previous)
-        y, state = self.recur(wkv4, (k, v, self.time_decay, self.time_first), state, context)
+    def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
+        r, k, v = self.project(shift)
+        y, state = self.recur(wkv4, (k, v, self.time_decay, self.time_first), state, shift.context)
         return self.output(r.sigmoid() * y), state, None
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
@@ -67,8 +75,9 @@ class GatedChannelMix(Mix):
         self.receptance = linear(spec.n_embd, spec.n_embd)
         self.value = linear(spec.dim_ffn, spec.n_embd)
 
-    def mix(self, xk: Tensor, xr: Tensor) -> Tensor:
-        return self.receptance(xr).sigmoid() * self.value(squared_relu(self.key(xk)))
+    def mix(self, blends: Sequence[Tensor], backend: str) -> Tensor:
+        xk, xr = blends
+        return self.receptance(xr).sigmoid() * self.value(squared_relu(self.key(xk), backend))
 
     def initialise(self) -> None:
         init_matrices(self, key=1, receptance=0, value=0)
@@ -79,8 +88,8 @@ class ChannelMix(GatedChannelMix):
         super().__init__(spec, layer)
         self.time_mix_k, self.time_mix_r = per_channel(spec.n_embd), per_channel(spec.n_embd)
 
-    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
-        return self.mix(previous.lerp(x, self.time_mix_k), previous.lerp(x, self.time_mix_r))
+    def forward(self, shift: Shift) -> Tensor:
+        return self.mix(_blends(shift, self.time_mix_k, self.time_mix_r), shift.context.backend)
 
     def initialise(self) -> None:
         super().initialise()

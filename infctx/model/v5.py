@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.model.layers import (
-    Context,
     HeadNorm,
+    Shift,
     TimeMixBase,
     init_matrices,
     linear,
@@ -38,17 +38,16 @@ class TimeMix(ShiftedProjections):
             self.gate = linear(spec.n_embd, spec.dim_att)
         self.ln_x = HeadNorm(spec.dim_att)
 
-    def forward(
-        self, x: Tensor, previous: Tensor, state: Tensor, first_value: None, context: Context
-    ) -> tuple[Tensor, Tensor, None]:
+    def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
         heads = (self.spec.n_head, self.spec.head_size)
-        r, k, v = (projection.unflatten(-1, heads) for projection in self.project(x, previous))
+        r, k, v, *gated = self.project(shift, *([] if self.spec.arch == "v5.0" else [self.time_mix_g]))
+        r, k, v = (projection.unflatten(-1, heads) for projection in (r, k, v))
         bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
         w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
-        y, state = self.recur(wkv6, (r.to(wkv6_dtype(r.dtype)), k, v, w, u), state, context)
+        y, state = self.recur(wkv6, (r.to(wkv6_dtype(r.dtype)), k, v, w, u), state, shift.context)
         y = self.ln_x(y)
-        if self.spec.arch != "v5.0":
-            y = y * F.silu(self.gate(previous.lerp(x, self.time_mix_g)))
+        if gated:
+            y = y * F.silu(self.gate(gated[0]))
         return self.output(y), state, None
 
     def initialise(self) -> None:

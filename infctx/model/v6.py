@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.model.layers import (
-    Context,
     HeadNorm,
+    Shift,
     TimeMixBase,
     init_matrices,
     linear,
@@ -41,20 +41,20 @@ class TimeMix(TimeMixBase):
         self.gate = linear(spec.n_embd, spec.dim_att)
         self.ln_x = HeadNorm(spec.dim_att)
 
-    def forward(
-        self, x: Tensor, previous: Tensor, state: Tensor, first_value: None, context: Context
-    ) -> tuple[Tensor, Tensor, None]:
-        codes = (x.lerp(previous, self.time_maa_x) @ self.time_maa_w1).tanh().chunk(_BLENDS, dim=-1)
+    def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
+        x, towards_previous = shift.x, shift.previous() - shift.x
+        codes = (torch.addcmul(x, towards_previous, self.time_maa_x) @ self.time_maa_w1).tanh().chunk(_BLENDS, dim=-1)
         bases = (self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g)
         xw, xk, xv, xr, xg = (
-            x.lerp(previous, base + code @ up) for base, code, up in zip(bases, codes, self.time_maa_w2, strict=True)
+            torch.addcmul(x, towards_previous, base + code @ up)
+            for base, code, up in zip(bases, codes, self.time_maa_w2, strict=True)
         )
         # In the state's precision: rounding this sum to bf16 would move slow decays by a percent.
         w = self.time_decay.to(state.dtype) + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
         heads = (self.spec.n_head, self.spec.head_size)
         r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
         r = r.to(wkv6_dtype(r.dtype))
-        y, state = self.recur(wkv6, (r, k, v, w, self.time_faaaa), state, context)
+        y, state = self.recur(wkv6, (r, k, v, w, self.time_faaaa), state, shift.context)
         return self.output(self.ln_x(y) * F.silu(self.gate(xg))), state, None
 
     def initialise(self) -> None:
@@ -76,8 +76,8 @@ class ChannelMix(GatedChannelMix):
         super().__init__(spec, layer)
         self.time_maa_k, self.time_maa_r = per_channel(spec.n_embd), per_channel(spec.n_embd)
 
-    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
-        return self.mix(x.lerp(previous, self.time_maa_k), x.lerp(previous, self.time_maa_r))
+    def forward(self, shift: Shift) -> Tensor:
+        return self.mix(shift.blends(self.time_maa_k, self.time_maa_r), shift.context.backend)
 
     def initialise(self) -> None:
         super().initialise()

@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infctx.model.layers import (
-    Context,
     HeadNorm,
     Mix,
+    Shift,
     TimeMixBase,
     init_matrices,
     init_orthogonal,
     linear,
     parameter,
     per_channel,
-    squared_relu,
 )
 from infctx.model.spec import ModelSpec
+from infctx.ops.activation import squared_relu
 from infctx.ops.wkv import wkv7
 
 
@@ -50,18 +50,14 @@ class TimeMix(TimeMixBase):
         rank = self.spec.ranks[name]
         return parameter(self.spec.n_embd, rank), parameter(rank, self.spec.dim_att)
 
-    def forward(
-        self, x: Tensor, previous: Tensor, state: Tensor, first_value: Tensor | None, context: Context
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, shift: Shift, state: Tensor, first_value: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """`first_value` is layer 0's value, which every later layer mixes into its own."""
-        xv = x.lerp(previous, self.x_v)
-        r = self.receptance(x.lerp(previous, self.x_r))
-        k = self.key(x.lerp(previous, self.x_k))
-        v = self.value(xv)
+        xr, xw, xk, xv, xa, xg = shift.blends(self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
+        r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
         # The sum is taken in the state's precision: rounding it to bf16 would move slow decays by a percent.
-        w = self.w0.to(state.dtype) + (x.lerp(previous, self.x_w) @ self.w1).tanh() @ self.w2
-        erase_rate = (self.a0 + x.lerp(previous, self.x_a) @ self.a1 @ self.a2).sigmoid()
-        gate = (x.lerp(previous, self.x_g) @ self.g1).sigmoid() @ self.g2
+        w = self.w0.to(state.dtype) + (xw @ self.w1).tanh() @ self.w2
+        erase_rate = (self.a0 + xa @ self.a1 @ self.a2).sigmoid()
+        gate = (xg @ self.g1).sigmoid() @ self.g2
         if first_value is None:
             first_value = v
         else:
@@ -74,7 +70,7 @@ class TimeMix(TimeMixBase):
         erase_key = F.normalize(erase_key, dim=-1)
         # Under autocast the parameters have widened these. In r's dtype they are half as much to move and to keep.
         k, v, a, b = (t.to(r.dtype) for t in (k, v, -erase_key, erase_key * erase_rate))
-        y, state = self.recur(wkv7, (r, w, k, v, a, b), state, context)
+        y, state = self.recur(wkv7, (r, w, k, v, a, b), state, shift.context)
         bonus = (r * k * self.r_k).sum(dim=-1, keepdim=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(-2)) * gate), state, first_value
 
@@ -108,8 +104,8 @@ class ChannelMix(Mix):
         self.key = linear(spec.n_embd, spec.dim_ffn)
         self.value = linear(spec.dim_ffn, spec.n_embd)
 
-    def forward(self, x: Tensor, previous: Tensor) -> Tensor:
-        return self.value(squared_relu(self.key(x.lerp(previous, self.x_k))))
+    def forward(self, shift: Shift) -> Tensor:
+        return self.value(squared_relu(self.key(*shift.blends(self.x_k)), shift.context.backend))
 
     def initialise(self) -> None:
         self.x_k.copy_(1 - self.channel_ramp(self.shallowness**4))

@@ -11,11 +11,19 @@ from infctx.ops import abi
 from infctx.ops.build import BuildError, Recipe, find_compiler, load_library, once
 
 CHECKPOINT_INTERVAL = 64
+SHIFT_ROWS = 64
 SEQUENCE_DTYPES = ()
 
 # By PyTorch's name for the CPU. Any other gets the compiler's baseline: SSE2 on x86-64, NEON on 64-bit ARM.
 _TARGET_FLAGS = {"AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
-_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-ffp-contract=fast", f"-DCHECKPOINT_INTERVAL={CHECKPOINT_INTERVAL}")
+_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    f"-DCHECKPOINT_INTERVAL={CHECKPOINT_INTERVAL}",
+)
 
 
 def recipe(capability: str, *, openmp: bool) -> Recipe:
@@ -24,8 +32,8 @@ def recipe(capability: str, *, openmp: bool) -> Recipe:
         name="wkv_cpu",
         compiler=find_compiler("CXX", ("c++", "g++", "clang++")),
         folder=Path(__file__).parent / "csrc",
-        sources=("cpu/wkv.cpp",),
-        compile_flags=(*_FLAGS, *_TARGET_FLAGS.get(capability, ()), threading),
+        sources=("cpu/wkv.cpp", "cpu/shift.cpp", "cpu/squared_relu.cpp"),
+        compile_flags=(*_FLAGS, f"-DSHIFT_ROWS={SHIFT_ROWS}", *_TARGET_FLAGS.get(capability, ()), threading),
         link_flags=(threading,),
     )
 
@@ -38,6 +46,12 @@ def load() -> ctypes.CDLL:
         return load_library(recipe(capability, openmp=True))
     except BuildError:  # Without OpenMP (Apple's Clang has none) the kernels start threads of their own.
         return load_library(recipe(capability, openmp=False))
+
+
+def can_fuse(x: Tensor, backend: str) -> bool:
+    """Whether the small C++ kernels around WKV can take `x`. torch.compile fuses that work by itself."""
+    is_plain = type(x) is Tensor and not torch.compiler.is_compiling()
+    return backend == "cpp" and is_plain and x.dtype in (torch.float32, torch.float64)
 
 
 def launch(k: Tensor) -> AbstractContextManager[abi.Launch]:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from infctx.ops.products import linear
+
 L2WRAP_STRENGTH = 1e-4
 
 # Logits per chunk. A GPU needs taller products than a CPU to stay busy.
@@ -80,12 +82,11 @@ class _HeadCrossEntropy(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         token_weights = token_weights.to(wide, copy=True)
         losses = torch.empty_like(token_weights)
-        buffer = hidden.new_empty(min(chunk_rows, len(hidden)), len(weight))
 
         for start in range(0, len(hidden), chunk_rows):
             rows = slice(start, start + chunk_rows)
             target = targets[rows, None]
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(target)]).to(wide)
+            logits = linear(hidden[rows], weight).to(wide)
             largest, largest_at = logits.max(dim=1, keepdim=True)
             target_logit = logits.gather(1, target)
             exponentials = logits.sub_(largest).exp_()
@@ -101,11 +102,12 @@ class _HeadCrossEntropy(torch.autograd.Function):
             grad_logits.scatter_add_(1, target, -scale).scatter_add_(1, largest_at, l2wrap * largest * scale)
             grad_logits = grad_logits.to(dtype)
             if grad_hidden is not None:
-                grad_hidden[rows] = grad_logits @ weight
+                grad_hidden[rows] = linear(grad_logits, weight.T)
             if grad_weight is not None and dtype == wide:
                 grad_weight.addmm_(grad_logits.T, hidden[rows])
             elif grad_weight is not None:
                 grad_weight += grad_logits.T @ hidden[rows]
+            del logits, exponentials, grad_logits  # Or they would still be there when the next chunk's are made.
 
         ctx.gradients = (grad_hidden, grad_weight)
         selected = token_weights.count_nonzero()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.ops.cross_entropy import product_dtype
+from infctx.ops.products import linear
 
 Quantization = Literal["int8", "nf4"]
 
@@ -81,8 +82,8 @@ class _QuantizedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Quantized) -> Tensor:
         ctx.weight = weight
-        return F.linear(x, dequantize(weight, x.dtype))
+        return linear(x, dequantize(weight, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ dequantize(ctx.weight, gradient.dtype), None
+        return linear(gradient, dequantize(ctx.weight, gradient.dtype).T), None

@@ -1,5 +1,6 @@
 """Read a config and the command line's overrides, and check their keys, without importing torch."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -67,9 +68,34 @@ def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] =
             flags.append(name if value is None else f"{name}={value}")
     if not configs and not flags:
         raise UserError("No config was given. Name one with -c CONFIG; config-example.yaml is one to start from.")
-    flags = fit_to_flags(configs, flags)
+    flags = fit_to_flags(configs, _fold_optimizer_flags(configs, flags))
     # With every scalar quoted and tagged, the second reading cannot give a value another type.
     return ["--config=" + yaml.safe_dump(config, default_style='"', sort_keys=False) for config in configs] + flags
+
+
+def _fold_optimizer_flags(configs: list[dict[str, Any]], flags: list[str]) -> list[str]:
+    """Make one flag of `--model.optimizer.*`: to jsonargparse that key is a plain mapping, and no class."""
+    given = (config["model"]["optimizer"] for config in configs if "optimizer" in config.get("model", {}))
+    optimizer, others = [None, *given][-1], []
+    for flag in flags:
+        name, _, text = flag.partition("=")
+        if not f"{name}.".startswith("--model.optimizer."):
+            others.append(flag)
+            continue
+        key, value = name.removeprefix("--model.optimizer").lstrip("."), read_flag(name, text)
+        current = optimizer if isinstance(optimizer, dict) else {}
+        if not key and not isinstance(value, str):
+            optimizer = value
+        elif key in ("", "class_path"):
+            optimizer = current if current.get("class_path") == value else {"class_path": value}
+        else:
+            arguments = (current.get("init_args") or {}) | {key.removeprefix("init_args."): value}
+            optimizer = current | {"init_args": value if key == "init_args" else arguments}
+    if len(others) < len(flags):
+        for config in configs:
+            config.get("model", {}).pop("optimizer", None)
+        others.append(f"--model.optimizer={json.dumps(optimizer)}")
+    return others
 
 
 def _options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:

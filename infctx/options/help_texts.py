@@ -77,8 +77,8 @@ CHECKPOINT_HELP = {
     "know how long a step takes. Only one of the three intervals may be set.",
     "every_n_epochs": "Save every so many epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or "
     "checkpoint_ratio, to save only when they say.",
-    "save_top_k": "How many checkpoints to keep: the best by monitor. -1 keeps all, which can fill the disk. "
-    "Start with 3.",
+    "save_top_k": "How many checkpoints to keep: the best by monitor, or without one the latest. -1 keeps all, "
+    "which can fill the disk. Start with 3.",
     "monitor": "What ranks the checkpoints: step to keep the latest, or validation/loss to keep those that do best "
     "on the test rows.",
     "mode": "Whether the highest or the lowest of monitor is best: max for step, min for a loss.",

@@ -46,7 +46,7 @@ def checked_keys(section: str, keys: dict[str, Any]) -> dict[str, Any]:
         key: value for key, value in keys.items() if value is not None or getattr(DataOptions, str(key), None) != ""
     }
     for key, value in keys.items():
-        check_key(section, str(key), value)
+        check_key(section, str(key).rstrip("+"), value)
     return keys
 
 

@@ -41,6 +41,9 @@ class MemoryOptions:
     bptt_learning: bool = True
     """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
     the same, and memory grows with its length. Leave it on."""
+    boundary_memory_gb: float = 2.0
+    """How much host memory each device may fill with the states between a long sample's segments: 35 MB each for a 7B
+    model. Those beyond it go to a file in the cache folder. Raise it if that disk is slow or small."""
     wkv_backend: str = "auto"
     """The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
     torch (any device, slow) or reference (for checks). auto takes the first that works, and says so when it falls
@@ -180,7 +183,7 @@ class ModelOptions(
         for key in ("beta1", "beta2", "dropout", "lora_dropout", "token_dropout_rate"):
             if not 0 <= getattr(self, key) < 1:
                 self._refuse(key, "at least 0 and less than 1")
-        for key in ("weight_decay", "token_loss_threshold"):
+        for key in ("weight_decay", "token_loss_threshold", "boundary_memory_gb"):
             if getattr(self, key) < 0:
                 self._refuse(key, "0 or more")
         if self.adam_eps <= 0:

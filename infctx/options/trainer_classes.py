@@ -31,6 +31,8 @@ def fit_to_flags(configs: list[dict[str, Any]], flags: list[str]) -> list[str]:
         _put_checkpoint_callback_last(configs)
     has_logger = False
     for trainer in (config.get("trainer", {}) for config in configs):
+        for callback in as_list(trainer.get("callbacks")):
+            _keep_the_latest(callback)
         if logger := trainer.get("logger"):
             if isinstance(logger, list):
                 trainer["logger"] = [_with_folder(entry) for entry in logger]
@@ -47,6 +49,15 @@ def fit_to_flags(configs: list[dict[str, Any]], flags: list[str]) -> list[str]:
         if name == "--trainer.logger" and not has_logger and class_name(value) in _LOGGERS_THAT_NEED_A_FOLDER:
             completed.append(f"--trainer.logger.init_args.save_dir={UNPLACED}")
     return completed
+
+
+def _keep_the_latest(callback: Any) -> None:
+    """Lightning refuses to keep several checkpoints without a measure to rank them by."""
+    arguments = callback.get("init_args") if isinstance(callback, dict) else None
+    if class_name(callback) != "ModelCheckpoint" or not isinstance(arguments, dict) or arguments.get("monitor"):
+        return
+    if isinstance(count := arguments.get("save_top_k"), int) and count > 1:
+        arguments |= {"monitor": "step", "mode": "max"}
 
 
 def _with_folder(logger: Any) -> Any:

@@ -1,22 +1,30 @@
-"""The states at the segment boundaries of one chain, kept in host memory for the way back."""
+"""The states at the segment boundaries of one chain, for the way back: in host memory or, past a budget, on disk."""
+
+import math
+import tempfile
+from typing import IO
 
 import torch
 from torch import Tensor
 
+from infctx.cache import cache_folder
+from infctx.errors import UserError
 from infctx.model.state import State, map_state, state_tensors
 
 
 class BoundaryStack:
-    """Holds up to `capacity` states, none with more lanes than the first.
+    """Holds up to `capacity` states, none with more lanes than the first. All are pushed before any is popped.
 
-    They are copied into one block. Left where the model put them, the small tensors would pin the memory of the
-    activations around them, and the process would grow by megabytes for each segment.
+    The last ones, as many as `budget` bytes hold, are copied into one block. Left where the model put them, the small
+    tensors would pin the memory of the activations around them, and the process would grow with each segment.
     """
 
-    def __init__(self, capacity: int, pin_memory: bool = True) -> None:
-        self._capacity, self._pin_memory = capacity, pin_memory
+    def __init__(self, capacity: int, pin_memory: bool = True, budget: float = math.inf) -> None:
+        self._capacity, self._pin_memory, self._budget = capacity, pin_memory, budget
         self._block: Tensor | None = None
+        self._file: IO[bytes] | None = None
         self._states: list[State] = []
+        """One that is in the file stands here on the meta device."""
 
     def push(self, state: State) -> None:
         tensors = list(state_tensors(state))
@@ -24,9 +32,41 @@ class BoundaryStack:
         # Pinned, so that the copies need not wait for the GPU. Its own stream orders them before the reads.
         pinned = self._pin_memory and tensors[0].is_cuda
         if self._block is None:
-            self._block = torch.empty(self._capacity, sum(sizes), dtype=tensors[0].dtype, pin_memory=pinned)
-        places = iter(self._block[len(self._states), : sum(sizes)].split(sizes))
-        self._states.append(map_state(lambda tensor: next(places).view(tensor.shape).copy_(tensor, pinned), state))
+            rows = int(min(self._capacity, self._budget / (sum(sizes) * tensors[0].element_size())))
+            self._block = torch.empty(rows, sum(sizes), dtype=tensors[0].dtype, pin_memory=pinned)
+        if (row := len(self._states) - (self._capacity - len(self._block))) < 0:
+            self._write(torch.cat([tensor.flatten() for tensor in tensors]).cpu())
+            self._states.append(map_state(lambda tensor: tensor.to("meta"), state))
+        else:
+            places = iter(self._block[row, : sum(sizes)].split(sizes))
+            self._states.append(map_state(lambda tensor: next(places).view(tensor.shape).copy_(tensor, pinned), state))
 
     def pop(self) -> State:
-        return self._states.pop()
+        state = self._states.pop()
+        tensors = list(state_tensors(state))
+        if self._file is None or not tensors[0].is_meta:
+            return state
+        sizes = [tensor.numel() for tensor in tensors]
+        flat = torch.empty(sum(sizes), dtype=tensors[0].dtype)
+        start = self._file.seek(-flat.nbytes, 2)
+        self._file.readinto(flat.numpy().data)  # type: ignore[attr-defined]
+        self._file.truncate(start)
+        if not self._states:
+            self._file.close()
+        parts = iter(flat.split(sizes))
+        return map_state(lambda tensor: next(parts).view(tensor.shape), state)
+
+    def _write(self, flat: Tensor) -> None:
+        """The file has no name, so even a kill leaves nothing. The temporary folder is avoided: it may be memory."""
+        try:
+            if self._file is None:
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+            self._file.write(flat.numpy().data)
+            self._file.flush()
+        except OSError as error:
+            raise UserError(
+                f"A sample's {self._capacity:,} boundary states need {self._capacity * flat.nbytes / 1e9:.1f} GB, and "
+                f"those past model.boundary_memory_gb cannot be written to {cache_folder()}: {error.strerror}. "
+                "Raise that key or model.ctx_len, or set INFCTX_CACHE_DIR to a folder with room."
+            ) from error

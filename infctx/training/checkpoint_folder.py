@@ -18,12 +18,16 @@ from infctx.training.resume import steps_saved_in
 log = logging.getLogger(__name__)
 
 BEING_REPLACED = "being-replaced"
+_SET_ASIDE = "set-aside-after-step"
 _LOCK_SECONDS = 5
 _NETWORK_CACHE_SECONDS = 70  # NFS may take a minute to show another machine's file.
 
 
 def is_resumed_in(folder: Path, resumed_from: str | Path | None) -> bool:
-    return resumed_from is not None and folder.resolve() in Path(resumed_from).expanduser().resolve().parents
+    if resumed_from is None:
+        return False
+    home = Path(resumed_from).expanduser().resolve().parent
+    return folder.resolve() == (home.parent if home.name.startswith(_SET_ASIDE) else home)
 
 
 def check_folder(folder: Path, is_resumed: bool, base_model: str, overwrites: bool) -> None:
@@ -49,7 +53,8 @@ def check_folder(folder: Path, is_resumed: bool, base_model: str, overwrites: bo
     base = Path(base_model).expanduser().resolve()
     if base == folder.resolve() or any(path.resolve() in (base, *base.parents) for path in folder.glob("*.ckpt")):
         raise UserError(
-            f"--overwrite-checkpoints would delete model.load_model, {base_model!r}. Export it to another folder first."
+            f"--overwrite-checkpoints would delete {base_model!r}, which this run starts from. "
+            "Export it to another folder first."
         )
 
 
@@ -125,5 +130,5 @@ def set_later_steps_aside(folder: Path, step: int) -> None:
     """A run that goes back to an earlier step must neither replace the later ones nor be taken for them."""
     steps, _ = steps_saved_in(folder)
     later = [path for path in sorted(folder.glob("*.ckpt")) if steps.get(path, step + 1) > step]
-    for aside in set_aside(later, f"set-aside-after-step-{step}"):
+    for aside in set_aside(later, f"{_SET_ASIDE}-{step}"):
         log.warning(f"The checkpoints after step {step:,} were moved to {aside}. Delete it if you do not need them.")

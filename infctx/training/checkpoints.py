@@ -6,7 +6,6 @@ import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -77,6 +76,7 @@ class CheckpointKeeper(Callback):
         self.has_saved = False
         self._timed_saves: dict[int, float] = {}
         self._epoch = self._first_step = self._validated_step = 0
+        self._awaiting_validation: set[int] = set()
         self._claims = ExitStack()
         self._replaced: list[Path] = []
         for saver in savers:
@@ -104,6 +104,8 @@ class CheckpointKeeper(Callback):
         for saver in self.savers:
             if (saver.monitor, saver.mode) == ("step", "min") and saver.save_top_k > 0:
                 log.warning("The checkpoints of the EARLIEST steps are kept. For the latest, set their mode to max.")
+            if saver is self.main and self._save_steps and saver.save_top_k == 1:
+                log.warning("Only ONE checkpoint is kept. For more, set the callback's save_top_k: -1 keeps all.")
             if saver.save_on_exception and trainer.world_size > 1:
                 log.warning("save_on_exception has no effect on several devices: saving needs every rank.")
                 saver.save_on_exception = False
@@ -117,7 +119,8 @@ class CheckpointKeeper(Callback):
             if saver is not self.main and saver.save_last and _last_path(saver) == self.last_path:
                 saver.save_last, self.main.save_last = False, True  # It might put weights alone in its place.
         if trainer.is_global_zero:
-            self.check_folders(trainer.ckpt_path, pl_module.options.load_model)
+            for start in filter(None, (pl_module.options.load_model, pl_module.options.load_state)):
+                self.check_folders(trainer.ckpt_path, start)
         for folder in self._folders():
             if trainer.is_global_zero:
                 self._claims.enter_context(claimed(folder))
@@ -172,6 +175,11 @@ class CheckpointKeeper(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated_step = trainer.global_step
+        for saver in self.savers:
+            if id(saver) in self._awaiting_validation:
+                saver._last_global_step_saved = -1
+                self._save(saver, trainer)
+        self._awaiting_validation.clear()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.save_end(trainer, is_finished=True)
@@ -185,20 +193,22 @@ class CheckpointKeeper(Callback):
         if saver.save_weights_only and not is_finished:
             trainer.save_checkpoint(self.last_path, weights_only=False)
         elif saver._last_global_step_saved != step:
-            is_measured = self._validated_step == step or not str(saver.monitor).startswith("validation/")
-            self._save(saver, trainer, is_measured)
+            self._save(saver, trainer)
         elif not has_last:
             saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
 
-    def _save(self, saver: ModelCheckpoint, trainer: Trainer, is_measured: bool = True) -> None:
+    def _save(self, saver: ModelCheckpoint, trainer: Trainer) -> None:
         """Save this step, unless that is done: under its own name if it is among the best, and as last.ckpt."""
         if saver._last_global_step_saved == trainer.global_step:
             return
         metrics = saver._monitor_candidates(trainer) | {"epoch": torch.tensor(self._epoch)}
-        if saver.monitor is None or (saver.monitor in metrics and is_measured):
+        is_outdated = str(saver.monitor).startswith("validation/") and self._validated_step != trainer.global_step
+        if saver.monitor is None or (saver.monitor in metrics and not is_outdated):
             saver._save_topk_checkpoint(trainer, metrics)
-        elif saver is self.main:  # There is nothing to rank by, and the saver would save nothing at all.
-            saver.save_last = True
+        else:  # There is nothing to rank this step by yet. Lightning would take the last validation's figure.
+            self._awaiting_validation.add(id(saver))
+            saver._last_global_step_saved = trainer.global_step
+            saver.save_last = saver.save_last or saver is self.main
         saver._save_last_checkpoint(trainer, metrics)
 
     def _folders(self) -> list[Path]:
@@ -215,13 +225,13 @@ class CheckpointKeeper(Callback):
 
 
 def _adjust(saver: Any) -> None:
-    name, should_remove = saver._format_checkpoint_name, saver._should_remove_checkpoint
+    name = saver._format_checkpoint_name
     # A symbolic link would dangle while its target is replaced. last.ckpt is a hard link in any case.
     saver.save_last = bool(saver.save_last)
     # A name with train/loss in it would make a subfolder, where nothing looks for checkpoints.
     saver._format_checkpoint_name = lambda *args, **kwargs: name(*args, **kwargs).replace("/", "_")
     # Lightning spares the one that a run resumed from, so every interruption would leave one more.
-    saver._should_remove_checkpoint = lambda _, *paths: should_remove(SimpleNamespace(ckpt_path=None), *paths)
+    saver._should_remove_checkpoint = lambda _, old, new: Path(old).parent == Path(new).parent and old != new
 
 
 def _last_path(saver: ModelCheckpoint) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from infctx.errors import UserError, did_you_mean
+from infctx.ops.host_memory import peak_memory
 from infctx.training.resume import RunRecord
 from infctx.training.step import Counts, StepPlan
 from infctx.training.sweep import LossSums
@@ -76,8 +77,8 @@ class SpeedMeter:
         self._own_tokens += plan.own.tokens
         self._all_tokens += plan.total.tokens
 
-    def metrics(self, rank: int) -> dict[str, float]:
-        metrics = {}
+    def metrics(self, rank: int, device: torch.device) -> dict[str, float]:
+        metrics = {} if (peak := peak_memory(device)) is None else {"perf/peak_memory_gb": peak / 1e9}
         for name, in_step, in_run in (
             (f"perf/{{}}.gpu.{rank}", self._plan.own.tokens, self._own_tokens),
             ("perf/cluster/{}", self._plan.total.tokens, self._all_tokens),

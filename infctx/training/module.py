@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.building import empty_model, fill
+from infctx.ops.host_memory import reuse_memory
 from infctx.options.model import ModelOptions
 from infctx.training import metrics, resume
 from infctx.training.compiling import compile_blocks, wants_compiling
@@ -32,7 +34,7 @@ from infctx.training.report import describe_run
 from infctx.training.schedule import make_length_warmup, make_schedule
 from infctx.training.segment import Segment
 from infctx.training.signals import RunStopped
-from infctx.training.skips import note_rows_without_target, note_update, require_some_update
+from infctx.training.skips import note_faint_gradient, note_rows_without_target, note_update, require_some_update
 from infctx.training.step import StepPlan, plan_step
 from infctx.training.sweep import LossSums, Sweep
 from infctx.training.tuning import Tuning
@@ -86,6 +88,8 @@ class RWKVModule(LightningModule):
         announce_own_fallback(self)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
+        if device.type == "cpu":
+            reuse_memory()
         if device.type != "cuda" and options.substep_cuda_cache_clear:
             log.warning("model.substep_cuda_cache_clear has no effect without a GPU.")
         if not options.bptt_learning and (options.bptt_learning_range > 0 or options.bptt_truncated_learning):
@@ -102,6 +106,8 @@ class RWKVModule(LightningModule):
             seed, trainer.samples_per_step, None if streams else rows, data.fingerprint, *self._base
         )
         self.record.tuning, self.record.optimizer = self.tuning.record(), self._optimizer_name
+        starts = filter(None, (options.load_adapter, options.load_state))
+        self.record.other_inputs = [str(Path(start).expanduser().resolve()) for start in starts]
         self._weights |= self.tuning.starting_weights(seed)
         if stage == "fit":
             trainer.check_run_length(rows)
@@ -139,7 +145,11 @@ class RWKVModule(LightningModule):
         if wants_cpu_adam and (adam := cpu_adam(parameter_groups(self.model))):
             return adam
         # Under loss scaling a fused optimizer unscales the gradient itself, which is too late for clipping.
-        return make_optimizer(self.model, getattr(self.trainer.precision_plugin, "scaler", None) is None, self.options)
+        is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        optimizer = make_optimizer(self.model, not is_scaled, self.options)
+        if is_scaled and getattr(optimizer, "_step_supports_amp_scaling", False):
+            raise UserError("A fused model.optimizer cannot be used with trainer.precision 16. Remove `fused`.")
+        return optimizer
 
     @property
     def update(self) -> Update:
@@ -188,6 +198,8 @@ class RWKVModule(LightningModule):
         note_rows_without_target(self.record, step, examples.count(None))
         note_update(self.record, step, batch, total_sums.data.item(), gradient_norm, loss_scale, self.trainer)
 
+        if step == 0 and options.tunes_state and not options.uses_lora:
+            note_faint_gradient(gradient_norm)
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
         self.record.cut_tokens += sum(len(sample.tokens[limit:]) for sample in samples) if limit else 0
@@ -196,7 +208,7 @@ class RWKVModule(LightningModule):
         self.log_dict(
             metrics.loss_metrics(*logged)
             | metrics.position_metrics(self.record, step, batch_idx, self.global_rank)
-            | self.meter.metrics(self.global_rank)
+            | self.meter.metrics(self.global_rank, self.trainer.strategy.root_device)
             | metrics.optimizer_metrics(self.schedule.rate(step), gradient_norm),
             batch_size=1,
         )
@@ -262,6 +274,7 @@ class RWKVModule(LightningModule):
         """This rank's sums and those of all ranks. If any has been told to stop, all of them do so here."""
         team, device, stop = self.trainer.team, self.trainer.strategy.root_device, 0
         sweep.pin_memory = self.trainer.datamodule.options.dataloader_pin_memory
+        sweep.boundary_bytes = 1e9 * self.options.boundary_memory_gb
         sweep.agree = pace(lockstep, device, lambda: bool(team.stop_signal))
         try:
             sums = work()

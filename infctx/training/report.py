@@ -62,6 +62,8 @@ def describe_end(module: Any, has_time_limit: bool) -> str:
         is_state = module.options.tunes_state and not module.options.uses_lora
         text += f" To get a {'state' if is_state else 'model'} file from the last checkpoint, run:\n"
         text += f"  infctx export {shlex.quote(keeper.last_path)}{' --format state' * is_state}"
+        if module.options.tunes_state and not is_state:
+            text += "\nRun it again with --format state for the tuned state."
     return text
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ class RunRecord:
     tuning: dict[str, Any] | None = None
     """Set if the checkpoint holds only what LoRA or state tuning adds to `base_model`."""
     optimizer: str = "AdamW"
+    other_inputs: list[str] = field(default_factory=list)
+    """The adapter and the state that the run began with, which an export must not replace."""
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -132,13 +134,13 @@ def check_same_tuning(
     if bool(theirs) != bool(tuning):
         raise UserError(
             f"The checkpoint {str(path)!r} is {'' if theirs else 'not '}of LoRA or state tuning, and this run is"
-            f"{' not' if theirs else ''}. To start from its weights, give it as model.load_model instead."
+            f"{' not' if theirs else ''}. To start from its weights, export it and give that as model.load_model."
         )
     for key, value in (tuning or {}).items():
         if theirs and theirs[key] != value:
             raise UserError(
                 f"The checkpoint {str(path)!r} was trained with model.{key} {theirs[key]}, and this run has {value}. "
-                "Undo the change, or start a new run with the checkpoint as model.load_model."
+                "Undo the change, or start a new run from an export of the checkpoint."
             )
     if theirs and saved["base_fingerprint"] != base_fingerprint:
         raise UserError(

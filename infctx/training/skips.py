@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 _ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and go on from an earlier checkpoint."
 _LISTED_ROWS = 64
+_FAINT_GRADIENT = 1e-6
 
 
 def note_rows_without_target(record: RunRecord, step: int, rows: int) -> None:
@@ -52,6 +53,14 @@ def note_update(
         raise UserError(
             f"The run stops at step {step + 1}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
             f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{_ADVICE}"
+        )
+
+
+def note_faint_gradient(norm: float) -> None:
+    if norm < _FAINT_GRADIENT:
+        log.warning(
+            f"The state's gradient is only {norm:.0e}, so it will HARDLY LEARN: this model forgets its state before "
+            "the first trained token. Shorten the prompts, or use model.lora_r."
         )
 
 

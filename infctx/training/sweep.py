@@ -5,6 +5,7 @@ keeping the state at each boundary. It then goes backward, computes each segment
 backpropagates the segment's loss together with the gradient that the next segment left for its outgoing state.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Sweep:
     agree: Callable[[Turn], Turn] = _alone
     """Asked before each pass. Where the answer is another kind of pass, this rank runs that on a filler first."""
     pin_memory: bool = True
+    boundary_bytes: float = math.inf
 
     def __post_init__(self) -> None:
         weight = self.model.emb.weight
@@ -82,7 +84,7 @@ class Sweep:
                     state = self._advance(segments[index], index, state)
                 continue
 
-            first_state, boundaries = state, BoundaryStack(len(chain) - 1, self.pin_memory)
+            first_state, boundaries = state, BoundaryStack(len(chain) - 1, self.pin_memory, self.boundary_bytes)
             for index in chain[:-1]:
                 state = self._advance(segments[index], index, state)
                 boundaries.push(state)

@@ -276,6 +276,8 @@ class InfctxTrainer(Trainer):
                 "Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
             )
         total = self.total_steps(rows)
+        if total is not None and isinstance(interval, int) and interval > total and self.limit_val_batches:
+            log.warning(f"The run ends after {total:,} steps, before trainer.val_check_interval: it never validates.")
         if total is not None and max(self.min_steps or 0, (self.min_epochs or 0) * steps) > total:
             log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
 

@@ -1,10 +1,12 @@
 """From the fine-tuning options to a model in which the right tensors exist and are trained."""
 
 import logging
+import shlex
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +14,10 @@ from infctx.errors import UserError, did_you_mean
 from infctx.model.adapters import adapt, add_initial_state, block_linears
 from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
-from infctx.options.tuning import TuningOptions
+from infctx.options.model import ModelOptions
 from infctx.weights.adapters import DOWN, STATE, UP, Adapter, check_fit, read_adapter
 from infctx.weights.load import read_state
+from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
 from infctx.weights.stored import Stored, Weights
 
 log = logging.getLogger(__name__)
@@ -23,7 +26,7 @@ log = logging.getLogger(__name__)
 class Tuning:
     """Changes an empty model as the options say, and keeps what a checkpoint must record of that."""
 
-    def __init__(self, model: RWKV, options: TuningOptions, base_fingerprint: str) -> None:
+    def __init__(self, model: RWKV, options: ModelOptions, base_fingerprint: str) -> None:
         self.model, self.options = model, options
         self.leaves_out_base = options.uses_lora or options.tunes_state
         self.rank, self.alpha = options.lora_r, options.lora_alpha or 2.0 * options.lora_r
@@ -33,6 +36,7 @@ class Tuning:
         if options.quantization:
             require_bitsandbytes()
         if self.leaves_out_base:
+            _require_lasting_base(str(options.load_model))
             self._add_adapters(read_adapter(options.load_adapter) if options.load_adapter else None, base_fingerprint)
         self._kept = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._freeze()
@@ -100,6 +104,12 @@ class Tuning:
     def _tune_state(self) -> None:
         if self.model.spec.arch == "v4":
             raise UserError("model.state_tuning needs RWKV-5, 6 or 7, and this model is RWKV-4. Use model.lora_r.")
+        for key in ("bptt_truncated_learning", "bptt_learning_range", "ctx_len_warmup_steps"):
+            if np.any(np.greater(getattr(self.options, key), 0)):
+                raise UserError(
+                    f"model.{key} keeps the gradient from reaching the start of a long sample, which is all that "
+                    "model.state_tuning trains. Remove the key."
+                )
         add_initial_state(self.model)
         if self.options.load_state:
             self._given |= read_state(self.options.load_state, self.model.spec)
@@ -137,6 +147,15 @@ class Tuning:
         stored = f" (the blocks' matrices in {self.options.quantization})" if self.options.quantization else ""
         counts = f"{self.trainable:,} trainable, {self.frozen:,} frozen{stored}"
         return f"{counts}: {' and '.join(methods)}" if methods else counts
+
+
+def _require_lasting_base(path: str) -> None:
+    if CHECKPOINT_KEY in read_file(file := find_file(path), tensors=False):
+        raise UserError(
+            "The checkpoints of LoRA and state tuning need model.load_model to stay as it is, and this one is a "
+            f"checkpoint, which its run may replace. Make a model file of it, and name that:\n"
+            f"  infctx export {shlex.quote(str(file))} base.pth fp32"
+        )
 
 
 def _matching(names: Iterable[str], patterns: list[str], key: str, kind: str = "part of the model") -> set[str]:

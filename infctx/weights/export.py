@@ -13,10 +13,21 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.building import from_weights
-from infctx.weights.adapters import CONFIG_FILE, DOWN, STATE, TENSOR_FILE, Adapter, write_adapter
+from infctx.weights.adapters import (
+    CONFIG_FILE,
+    DOWN,
+    STATE,
+    TENSOR_FILE,
+    UP,
+    Adapter,
+    check_fit,
+    merged,
+    read_adapter,
+    write_adapter,
+)
 from infctx.weights.load import interpret_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, read_file, read_weights, weights_in
-from infctx.weights.write import save_atomically
+from infctx.weights.write import save_atomically, save_model
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +47,16 @@ def export(
 
     `pth` is the whole model, with any LoRA merged in. `base` is the model that was fine-tuned, if it has moved.
     """
+    if (Path(checkpoint).expanduser() / CONFIG_FILE).is_file() and format == "pth":
+        return _merge_adapter(Path(checkpoint).expanduser(), output, _DTYPES[dtype], base)
     source = find_file(checkpoint)
     content = read_file(source)
     record = content.get(CHECKPOINT_KEY) or {}
-    target = Path(output).expanduser() if output else source if source.is_dir() else source.parent
-    if not output or (format != "adapter" and (target.is_dir() or str(output).endswith(("/", os.sep)))):
-        target /= _DEFAULT_NAMES[format]
+    target = _target(output, source if source.is_dir() else source.parent, format)
     start = find_file(base).resolve() if base else Path(record["base_model"]) if record else None
     saved = weights_in(content, source)
+    if any(Path(path) in (target.resolve(), target.resolve() / TENSOR_FILE) for path in record.get("other_inputs", [])):
+        raise UserError(f"Exporting to {str(target)!r} would replace what the run started from. Name a new path.")
     if format == "adapter":
         _export_adapter(saved, record, target, _DTYPES[dtype])
     elif format == "state":
@@ -58,6 +71,30 @@ def export(
         if (format, dtype) == ("pth", "bf16") and (before := _weights_if_unchanged(start, record["base_fingerprint"])):
             _warn_if_rounded_away(before, read_weights(source, base))
     return target
+
+
+def _merge_adapter(folder: Path, output: str | Path | None, dtype: torch.dtype, base: str | Path | None) -> Path:
+    if base is None:
+        raise UserError(f"{str(folder)!r} is an adapter. Name the model to merge it into with --base.")
+    adapter, source, what = read_adapter(folder), find_file(base), f"The adapter {str(folder)!r}"
+    weights, target = read_weights(source), _target(output, folder, "pth")
+    _check_target(target, source, None)
+    places = {name: weights.stored[name].shape for name in adapter.whole_tensors if name in weights}
+    for layer in (layer for layer in adapter.targets if f"{layer}.weight" in weights):
+        outputs, inputs = weights.stored[f"{layer}.weight"].shape[0], weights.stored[f"{layer}.weight"].shape[-1]
+        places |= {layer + DOWN: (adapter.rank, inputs), layer + UP: (outputs, adapter.rank)}
+    check_fit(adapter.tensors, places, what)
+    if adapter.base_fingerprint not in (None, fingerprint(weights)):
+        log.warning(f"{what} was trained on ANOTHER model than {str(base)!r}.")
+    tuned = weights_in(dict(adapter.tensors), folder)
+    save_model(from_weights(merged(weights, tuned, adapter.alpha / adapter.rank), dtype), target, dtype)
+    return target
+
+
+def _target(output: str | Path | None, folder: Path, format: str) -> Path:
+    target = Path(output).expanduser() if output else folder
+    is_place = not output or (format != "adapter" and (target.is_dir() or str(output).endswith(("/", os.sep))))
+    return target / _DEFAULT_NAMES[format] if is_place else target
 
 
 def _as_model_file(weights: dict[str, Tensor], arch: str, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -91,6 +128,8 @@ def _export_adapter(saved: Mapping[str, Tensor], record: dict[str, Any], target:
     tensors = {name: saved[name] for name in saved if not name.endswith(STATE)}
     if len(tensors) < len(saved):
         log.warning("The tuned state is NOT in the adapter. Also export --format state.")
+    if bare := [name for name in tensors if not name.endswith((".weight", ".bias"))]:
+        log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
     adapter = Adapter(record["tuning"]["lora_r"], record["tuning"]["lora_alpha"], tensors, record["base_fingerprint"])
     write_adapter(adapter, target, dtype)
 

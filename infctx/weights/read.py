@@ -102,11 +102,13 @@ def weights_in(content: dict[str, Any], path: object) -> Weights:
 
 
 def fingerprint(weights: Weights) -> str:
-    """Tells models apart by the start of each tensor, whatever file or dtype holds them."""
+    """Tells models apart by each tensor's name, size, start and end, whatever file or dtype holds them."""
     digest = hashlib.sha256()
-    for _, stored in sorted(weights.stored.items()):
-        start = stored.cut(0, [min(1024, math.prod(stored.shape))]).read()
-        digest.update(start.detach().float().numpy().tobytes())
+    for name, stored in sorted(weights.stored.items()):
+        size = math.prod(stored.shape)
+        digest.update(f"{name}{size}".encode())
+        for start in (0, max(0, size - 1024)):
+            digest.update(stored.cut(start, [min(1024, size)]).read().detach().float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

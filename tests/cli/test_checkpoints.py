@@ -195,9 +195,7 @@ def test_runs_that_save_nothing(project, capsys):
 def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal):
     project.save_to(every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
     assert "--overwrite-checkpoints" in refusal(project.fit)
-    assert "would delete model.load_model" in refusal(
-        project.fit, "--overwrite-checkpoints", "--model.load_model=saved"
-    )
+    assert "which this run starts from" in refusal(project.fit, "--overwrite-checkpoints", "--model.load_model=saved")
     project.fit("--overwrite-checkpoints", "--trainer.max_steps=1")
     assert sorted(path.name for path in project.folder.glob("saved/[!.]*")) == ["epoch=0-step=1.ckpt", "last.ckpt"]
     crash_after_step_7(project.save_to(every_n_train_steps=100), "--overwrite-checkpoints")
@@ -295,3 +293,9 @@ def test_resuming_keeps_no_more_checkpoints_than_asked(project):
 
 def test_checkpoints_need_a_real_folder(project, refusal):
     assert "local or mounted folder" in refusal(project.save_to("memory://bucket/run").fit)
+
+
+def test_an_earlier_stage_in_a_subfolder_is_left_alone(project):
+    before = project.save_to("saved/stage1").fit("--trainer.max_steps=1").saved_steps("saved/stage1")
+    project.save_to().fit("--ckpt_path=saved/stage1/last.ckpt", "--trainer.max_steps=2")
+    assert project.saved_steps("saved/stage1") == before

@@ -42,6 +42,7 @@ def test_from_init_to_the_rwkv_package(project, arch):
         assert relative_error(logits, expected) < (1e-5 if dtype == torch.float32 else 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["v4", "v5.0", "v5.2", "v6", "v7"])
 def test_a_trained_model_trains_on_and_goes_back_to_the_rwkv_package(project, assets, name):
     base, text = assets / "models" / f"{name}.pth", (assets / "data" / "tinyshakespeare.txt").read_text()[:600]

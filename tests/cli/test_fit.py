@@ -117,7 +117,7 @@ def test_ten_rows_in_twos_for_two_epochs(project, capsys):
     tokens = project.logged("train/tok")
     assert (tokens[4], tokens[9]) == (65, 130)
     assert project.logged("train/data_ctxlen")[:5] != project.logged("train/data_ctxlen")[5:]
-    assert sorted(path.name for path in project.last_checkpoint.parent.iterdir()) == [
+    assert sorted(path.name for path in project.last_checkpoint.parent.glob("[!.]*")) == [
         "epoch=1-step=10.ckpt",
         "last.ckpt",
     ]

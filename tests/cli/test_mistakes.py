@@ -35,7 +35,7 @@ from tests.models import random_sample
         ("--trainer.accumulate_grad_batches=2", r"target_batch_size \(4\) and .*accumulate_grad_batches \(2\)"),
         ("--trainer.microbatch_size=0", "microbatch_size is 0"),
         ("--trainer.precision=bf16-true", "round small updates away"),
-        ("--trainer.strategy=dpp", "strategy='dpp'"),
+        ("--trainer.strategy=dpp", "Did you mean 'ddp'?"),
         ("--trainer.strategy=deepspeed_stage2", "Did you mean 'deepspeed_stage_2'?"),
         ("--trainer.max_nonfinite_steps=0", "it must be at least 1"),
         ("--trainer.val_check_interval=50", "an epoch has only 1"),

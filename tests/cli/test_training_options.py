@@ -65,7 +65,7 @@ def test_length_warm_up(project, capsys):
 def test_saving_in_tiers_or_by_share(tiny_steps, override, steps):
     tiny_steps.fit(override)
     assert sorted(tiny_steps.saved_steps(tiny_steps.last_checkpoint.parent).values()) == [*steps, 10]
-    tiny_steps.save_to(monitor="step", mode="max", save_top_k=3, every_n_epochs=0).fit(override)
+    tiny_steps.save_to(save_top_k=3, every_n_epochs=0).fit(override)
     assert sorted(tiny_steps.saved_steps().values()) == [*steps[-3:], 10]
 
 
@@ -120,6 +120,32 @@ def test_adams_keys_reach_another_optimizer_unless_it_has_its_own(project):
     assert worst_error(project.fit().update(), plain_update(project, [project.train], [50], eps=1000)) < 0.01
 
 
+def test_flags_reach_into_the_optimizer(project, refusal):
+    project.config["model"]["optimizer"] = {"class_path": "torch.optim.SGD", "init_args": {"nesterov": False}}
+
+    def settings(*flags):
+        return torch.load(project.fit(*flags).last_checkpoint)["optimizer_states"][0]["param_groups"][0]
+
+    assert settings("--model.optimizer.init_args.momentum=0.5")["momentum"] == 0.5
+    assert settings("--model.optimizer.class_path=torch.optim.RMSprop", "--model.optimizer.alpha=0.7")["alpha"] == 0.7
+    plugin = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
+    project.config["trainer"]["plugins"] = plugin
+    assert "Remove `fused`" in refusal(project.fit, "--model.optimizer.fused=true")
+
+
+@pytest.mark.parametrize(
+    "when", [["--trainer.checkpoint_ratio=0.5"], ["--trainer.callbacks.init_args.every_n_train_steps=2"]]
+)
+def test_a_step_is_ranked_by_its_own_validation(project, when):
+    project.config["trainer"] |= {"target_batch_size": 1, "val_check_interval": 2}
+    project.save_to(monitor="validation/loss", save_top_k=5, filename="{step}-{validation/loss:.5f}").fit(*when)
+    names = [
+        f"step={step}-validation_loss={loss:.5f}.ckpt"
+        for step, loss in zip((2, 4), project.logged("validation/loss"), strict=True)
+    ]
+    assert sorted(project.saved_steps()) == ["last.ckpt", *names]
+
+
 def test_tensorboard(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -132,9 +158,22 @@ def test_tensorboard(project):
 
 def test_pinned_memory_can_be_turned_off(project, monkeypatch):
     asked, stack = set(), sweep.BoundaryStack
-    monkeypatch.setattr(sweep, "BoundaryStack", lambda size, pinned: asked.add(pinned) or stack(size, pinned))
+    monkeypatch.setattr(sweep, "BoundaryStack", lambda size, pinned, _: asked.add(pinned) or stack(size, pinned))
     project.fit("--data.dataloader_pin_memory=false")
     assert asked == {False}
+
+
+def test_boundary_states_on_disk_give_the_same_update(project, monkeypatch):
+    written, write = [], sweep.BoundaryStack._write
+    monkeypatch.setattr(sweep.BoundaryStack, "_write", lambda *args: written.append(1) or write(*args))
+    expected = project.fit("--trainer.microbatch_size=2").update()
+    assert not written
+    assert (
+        worst_error(project.fit("--trainer.microbatch_size=2", "--model.boundary_memory_gb=6e-6").update(), expected)
+        == 0
+    )
+    assert len(written) == 2  # Of four boundaries, at 2,560 bytes each.
+    assert 0.1 < project.logged("perf/peak_memory_gb")[0] < 100
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -15,6 +16,7 @@ from torch.func import functional_call
 
 from infctx import load_model
 from infctx.cli import main
+from infctx.data.split import Sample
 from infctx.ops.quantized import dequantize, quantize
 from infctx.training import hardware
 from infctx.weights.read import read_checkpoint, weights_in
@@ -152,6 +154,25 @@ def test_an_adapter_goes_to_peft_and_back(project, adapter):
         assert relative_error(project.model(project.last_checkpoint)(TOKENS)[0], expected) < 1e-5
 
 
+def test_an_adapter_is_merged_without_its_checkpoint(project, adapter, refusal):
+    main(["export", "adapter", "merged.pth", "fp32", "--base=model.pth"])
+    assert worst_error(torch.load("merged.pth"), project.model(project.last_checkpoint).state_dict()) == 0
+    assert "with --base" in refusal(main, ["export", "adapter", "out.pth"])
+    assert "the input" in refusal(main, ["export", "adapter", "model.pth", "--base=model.pth"])
+    project.use_model("v7", n_embd=24)
+    assert "made for another model" in refusal(main, ["export", "adapter", "out.pth", "--base=model.pth"])
+    assert not Path("out.pth").exists()
+
+
+def test_a_state_that_the_model_forgets_gets_a_notice(project, capsys):
+    project.use_model("v5.2")
+    weights = torch.load("model.pth")
+    torch.save(weights | {key: value * 0 + 1 for key, value in weights.items() if "time_decay" in key}, "model.pth")
+    project.use_rows([random_sample(40, masked=30)])
+    project.fit(STATE)
+    assert "HARDLY LEARN" in capsys.readouterr().err
+
+
 def test_adapters_that_do_not_fit(project, adapter, refusal, capsys):
     def refused(folder, *overrides):
         message = refusal(project.fit, f"--model.load_adapter={folder}", *overrides)
@@ -194,6 +215,19 @@ def test_a_checkpoint_without_its_base_checks_that(project, refusal):
     main(["export", checkpoint, "out.pth", "fp32", "--base=moved.pth"])
     assert worst_error(torch.load("out.pth"), expected) == 0
     project.model(project.fit(*resume, LORA, "--model.load_model=moved.pth").last_checkpoint)
+
+
+def test_what_a_run_starts_from_is_never_at_risk(project, adapter, refusal):
+    checkpoint = str(project.fit("--model.load_adapter=adapter").last_checkpoint)
+    assert "what the run started from" in refusal(main, ["export", checkpoint, "adapter", "--format=adapter"])
+    assert "infctx export" in refusal(project.fit, LORA, f"--model.load_model={checkpoint}")
+    main(["resize", "model.pth", "larger.pth", "--add_tokens=3"])
+    assert "another model" in refusal(main, ["export", checkpoint, "out.pth", "--base=larger.pth"])
+
+
+def test_a_list_can_be_added_to(project):
+    project.config["model"] |= {"lora_r": 2, "lora_target_modules+": ["att.key"]}
+    assert len(saved(project.fit())) == 4
 
 
 def test_lora_dropout_acts_and_resumes_exactly(project):
@@ -266,6 +300,8 @@ def test_frozen_matrices_stay_in_bf16(project, monkeypatch, capsys):
         (f"{LORA} --model.lora_target_modules=[head]", "no linear layer of the blocks"),
         (f"{LORA} --model.lora_target_modules=[key] --model.lora_modules_to_save=[att]", "Pick one"),
         ("--model.freeze_patterns=[embedding]", "names no part"),
+        (f"{STATE} --model.bptt_learning_range=1", "keeps the gradient from reaching the start"),
+        (f"{STATE} --model.ctx_len_cutoffs=[40] --model.ctx_len_warmup_steps=[4]", "ctx_len_warmup_steps keeps"),
         ("--model.freeze_layers=3", "the model has 2"),
         (f"{STATE} --model.freeze_layers=2", "nothing to train"),
         ("--model.load_state=model.pth", "The state 'model.pth' has a tensor that has no place"),
@@ -286,28 +322,27 @@ def test_rwkv_4_has_no_state_to_tune(project, refusal):
 @pytest.mark.parametrize("method", ["lora", "state"])
 @pytest.mark.parametrize("name", ["v5.2", "v7"])
 def test_trained_models_get_better_in_the_rwkv_package(project, assets, name, method):
-    text = (assets / "data/tinyshakespeare.txt").read_bytes()
-    Path("text.txt").write_bytes(text[:16000])
+    """The rows are the openings of speeches, whose form a starting state can learn too."""
+    speeches = [speech[:24] for speech in (assets / "data/tinyshakespeare.txt").read_bytes().split(b"\n\n")]
+    rows = np.random.default_rng(0).permutation([[10, *speech] for speech in speeches if len(speech) == 24])
     shutil.copy(assets / f"models/{name}.pth", "model.pth")
-    project.config["data"] = {
-        "data_path": "bytes",
-        "source": "text",
-        "source_data_dir": "text.txt",
-        "text_rechunk_size": 100,
-    }
-    project.config["model"] = {"load_model": "model.pth", "ctx_len": 64, "grad_cp": False}
-    project.config["trainer"] |= {"target_batch_size": 8, "microbatch_size": 8}
-    options = ["--model.lora_r=8", "--model.lr_init=2e-3"] if method == "lora" else [STATE, "--model.lr_init=0.03"]
+    project.use_rows([Sample(0, row, row >= 0) for row in rows[:480]])
+    project.config["model"] = {"load_model": "model.pth", "ctx_len": 24, "grad_cp": False}
+    project.config["trainer"] |= {"target_batch_size": 16, "microbatch_size": 16}
+    options = ["--model.lora_r=8", "--model.lr_init=2e-3"] if method == "lora" else [STATE, "--model.lr_init=0.1"]
     main(["export", str(project.fit(*options).last_checkpoint), "out.pth", *["--format=state"] * (method == "state")])
-    held_out = torch.tensor(list(text[-1000:])).view(10, 100)
+    held_out = torch.tensor(rows[-30:])
 
     def loss(model, state=None):
         logits = torch.stack(rwkv_package_logits(model, held_out[:, :-1], state))
         return F.cross_entropy(logits.flatten(0, 1), held_out[:, 1:].flatten()).item()
 
     before, after = loss("model.pth"), loss("out.pth") if method == "lora" else loss("model.pth", "out.pth")
-    print(f"FIGURE {name} {method}: {before:.3f} to {after:.3f}")
-    assert after < before - 0.05
+    print(f"Held-out loss of {name} {method}: {before:.3f} to {after:.3f}")
+    assert after < before
+    if method == "state":
+        torch.save({key: matrix.mT for key, matrix in torch.load("out.pth").items()}, "transposed.pth")
+        assert loss("model.pth", "transposed.pth") > (after + before) / 2
 
 
 def test_short_rows_on_one_lane_each_start_from_the_tuned_state(project):

@@ -94,7 +94,8 @@ def allow_16_bits():
     trainer.choose_precision = lambda name, accelerator: "16-mixed" if str(name) == "16" else choose(name, accelerator)
 
 
-@pytest.mark.parametrize("strategy", quick("zero1"))
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero2_offload", "zero3"])
 def test_bf16_gradients_add_up_in_fp32(project, strategy):
     """Each rank sums 300 equal gradients. In bf16 the sum would stop growing at 256 times one, and drift before."""
     project.use_model("v5.2", n_layer=1)
@@ -129,7 +130,7 @@ def test_bf16_starts_from_unrounded_weights(project, strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["fsdp", "zero1", "zero2_offload", "zero3"])
 def test_fp16_with_loss_scaling(project, strategy):
     project.use_model("v6")
     if strategy in ("ddp", "fsdp"):

@@ -14,7 +14,7 @@ from tests.parallel.test_exactness import allow_16_bits
 from tests.project import joined, largest_difference, quick
 
 
-@pytest.mark.parametrize("strategy", quick("zero2"))
+@pytest.mark.parametrize("strategy", quick())
 def test_resuming_is_exact(real_adam, strategy):
     """In mid-epoch and at an epoch's end, in bf16, with dropout and a loader worker."""
     project = real_adam

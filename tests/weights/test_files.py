@@ -63,7 +63,7 @@ def test_wrapped_squeezed_and_old_format_files_load(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"blocks.0.att.time_state": torch.zeros(2)}, "no place.*blocks.0.att.time_state"),
+        ({"blocks.0.att.time_stamp": torch.zeros(2)}, "no place.*blocks.0.att.time_stamp"),
         ({"blocks.1.ln2.bias": None}, "missing.*blocks.1.ln2.bias"),
         ({"blocks.1.att.w1": torch.zeros(16, 5)}, r"blocks.1.att.w1.*\(16, 5\).*\(16, 32\)"),
         ({"head.weight": torch.full((50, 16), torch.nan)}, "head.weight.*NaN"),

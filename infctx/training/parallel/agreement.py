@@ -9,7 +9,7 @@ from infctx.errors import UserError
 log = logging.getLogger(__name__)
 
 # These may differ between nodes without changing the result.
-_OWN_OPTIONS = ("load_model", "wkv_backend", "substep_cuda_cache_clear", "substep_logging")
+_OWN_OPTIONS = ("load_model", "wkv_backend", "boundary_memory_gb", "substep_cuda_cache_clear", "substep_logging")
 
 
 def announce_own_fallback(module: Any) -> None:

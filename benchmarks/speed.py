@@ -1,0 +1,197 @@
+"""Speed and memory of the real `fit`, as tables, JSON and a plot.
+
+python benchmarks/speed.py [--device cuda] [--only shapes lengths ...] [--instructions gsm8k.jsonl] [--out results]
+
+The share of peak is the useful FLOP/s of whole steps (6 x matrix parameters without the embedding x tokens) over the
+rate of a 2048-cubed torch.mm in the same precision, timed right before and after each step.
+"""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset, DatasetDict, disable_progress_bars
+
+from infctx.model.rwkv import RWKV
+from infctx.model.spec import new_spec
+from infctx.weights.write import save_model
+
+# Layers, width, vocabulary, and steps to time.
+SHAPES = {"tiny": (4, 256, 256, 9), "small": (6, 512, 65536, 3), "0.1B": (12, 768, 65536, 3)}
+TOY_SHAPES = {"tiny": (2, 64, 256, 1), "small": (2, 64, 65536, 1)}
+PEERS = {"transformers": "transformers", "rwkv7-hf": "rwkv7_hf"}
+PARTS = ("shapes", "peers", "segments", "lengths", "instructions", "start")
+
+Row = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.folder = args, folder
+        self.table = TOY_SHAPES if args.toy else SHAPES
+        self.ctx_len = 64 if args.toy else 2048
+
+    def probe(self, *arguments: object) -> Row:
+        began = time.time()
+        # Without -P, kernels.py here would hide the package of that name from transformers.
+        command = [sys.executable, "-P", Path(__file__).with_name("probe.py").resolve(), *map(str, arguments)]
+        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(result.stdout + result.stderr)
+        row = json.loads((self.folder / "probe.json").read_text())
+        return row | {"first_step_at": row["first_step_at"] - began}
+
+    def model(self, arch: str, shape: str) -> Path:
+        """Random weights, since the official orthogonal ones are slow to draw and their zeros are untypical."""
+        path = self.folder / f"{arch}-{shape}.pth"
+        if not path.exists():
+            model = RWKV(new_spec(arch, *self.table[shape][:3]))
+            for tensor in model.state_dict().values():
+                tensor.uniform_(-0.05, 0.05)
+            save_model(model, path, torch.bfloat16)
+        return path
+
+    def random_data(self, shape: str, tokens: int, rows: int = 1) -> list[str]:
+        path = self.folder / f"{shape}-{tokens}-{rows}"
+        if not path.exists():
+            ids = np.random.default_rng(0).integers(self.table[shape][2], size=(rows, tokens + 1), dtype=np.int32)
+            split = Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids, np.int8)})
+            DatasetDict(train=split, test=split.select([0])).save_to_disk(path)
+        return [f"--data.data_path={path}", f"--trainer.target_batch_size={rows}"]
+
+    def fit(self, arch: str, shape: str, data: list[str], grad_cp: bool = False, steps: int | None = None) -> Row:
+        return self.probe(
+            "fit",
+            f"--model.load_model={self.model(arch, shape)}",
+            f"--model.ctx_len={self.ctx_len}",
+            f"--model.grad_cp={grad_cp}",
+            "--model.lr_init=1e-5",
+            f"--trainer.accelerator={self.args.device}",
+            "--trainer.devices=1",
+            f"--trainer.precision={32 if self.args.device == 'cpu' else 'bf16'}",
+            f"--trainer.max_steps={steps or 1 + self.table[shape][3]}",
+            "--trainer.gradient_clip_val=1",
+            "--trainer.limit_val_batches=0",
+            "--trainer.enable_checkpointing=false",
+            *data,
+        )
+
+    def shapes(self) -> Iterator[Row]:
+        for shape in (shape for shape in self.table if shape in self.args.shapes):
+            for arch in self.args.archs:
+                for grad_cp in (False, True):
+                    row = self.fit(arch, shape, self.random_data(shape, self.ctx_len), grad_cp)
+                    yield {"shape": shape, "arch": arch, "grad_cp": grad_cp} | row
+
+    def peers(self) -> Iterator[Row]:
+        for name, module in PEERS.items():
+            if find_spec(module):
+                row = self.probe(name, self.args.device, *self.table["tiny"][:3], self.ctx_len // 2)
+                yield {"peer": name, "shape": "tiny"} | row
+            else:
+                print(f"{name} is not installed.")
+
+    def segments(self) -> Iterator[Row]:
+        """Each rate is taken as a share of its own peak, which cancels the machine's noise."""
+        for shape in ("tiny", "small"):
+            one = self.fit("v5", shape, self.random_data(shape, self.ctx_len))
+            many = self.fit("v5", shape, self.random_data(shape, 16 * self.ctx_len), steps=4 if shape == "tiny" else 1)
+            yield {"shape": shape, "segments": 16, "of_one_segment": many["share"] / one["share"]} | many
+
+    def lengths(self) -> Iterator[Row]:
+        for segments in (4, 8) if self.args.toy else (4, 8, 64, 512):
+            tokens = segments * self.ctx_len
+            yield {"tokens": tokens} | self.fit(
+                "v5", "tiny", self.random_data("tiny", tokens), steps=1 + (segments < 64)
+            )
+
+    def instructions(self) -> Iterator[Row]:
+        if not self.args.instructions:
+            print("Give --instructions, a JSON Lines file with the columns question and answer.")
+            return
+        source = ["--data.source=json", f"--data.source_data_dir={self.args.instructions.resolve()}"]
+        columns = ["--data.multi_column_keys=[question, answer]", "--data.multi_column_train_mask=[false, true]"]
+        rows = self.fit("v5", "small", [*source, *columns, "--data.data_path=rows", "--trainer.target_batch_size=32"])
+        full = self.fit("v5", "small", self.random_data("small", self.ctx_len, rows=3), steps=3)
+        yield {"shape": "small", "of_full_segments": rows["share"] / full["share"]} | rows
+
+    def start(self) -> Iterator[Row]:
+        (self.folder / "wrong.yml").write_text("model: {lr_int: 1}")
+        for name, arguments in (("--help", ["--help"]), ("a misspelt key", ["fit", "-c", "wrong.yml"])):
+            began = time.perf_counter()
+            subprocess.run([sys.executable, "-m", "infctx", *arguments], cwd=self.folder, capture_output=True)
+            yield {"until": name, "seconds": time.perf_counter() - began}
+        shape = list(self.table)[-1]
+        row = self.fit("v5", shape, self.random_data(shape, 16), steps=1)
+        yield {"until": f"the first step, {shape}", "seconds": row["first_step_at"]}
+
+
+def describe(row: Row) -> str:
+    shown = {key: value for key, value in row.items() if key not in ("peak", "first_step_at")}
+    return " | ".join(
+        f"{key} {value:,.{0 if value > 999 else 2}f}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in shown.items()
+    )
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, (speed, times, memory) = plt.subplots(1, 3, figsize=(13, 4), width_ratios=(2, 1, 1), layout="constrained")
+    figure.suptitle(results["hardware"])
+    bars = [row for row in results.get("shapes", []) if not row["grad_cp"]] + results.get("peers", [])
+    labels = [f"{row.get('arch') or row['peer']}, {row['shape']}" for row in bars]
+    speed.bar_label(speed.barh(labels, [row["share"] for row in bars]), fmt="%.2f", padding=2)
+    speed.invert_yaxis()
+    speed.set(xlabel="share of torch.mm's rate, grad_cp off")
+    tokens, seconds, gigabytes = (
+        [row[key] for row in results.get("lengths", [])] for key in ("tokens", "seconds", "gb")
+    )
+    if tokens:
+        times.loglog(tokens, seconds, "o-")
+        memory.semilogx(tokens, gigabytes, "o-")
+    times.set(xlabel="tokens in the sample", ylabel="seconds a step")
+    memory.set(xlabel="tokens in the sample", ylabel="peak memory, GB", ylim=(0, None))
+    figure.savefig(path, dpi=90)
+
+
+def main(arguments: list[str] | None = None) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--archs", nargs="+", default=["v5", "v4", "v6", "v7"])
+    parser.add_argument("--instructions", type=Path, help="such as GSM8K's test.jsonl")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for speed.json and speed.png")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that this still runs")
+    args = parser.parse_args(arguments)
+    disable_progress_bars()
+    cpu = f"{torch.get_num_threads()} threads, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    results: dict[str, Any] = {"hardware": f"{cpu if args.device == 'cpu' else torch.cuda.get_device_name()}"}
+    print(f"{results['hardware']}, torch {torch.__version__}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args, Path(folder))
+        for part in args.only:
+            print(f"\n{part}")
+            for row in getattr(bench, part)():
+                print(describe(row), flush=True)
+                results.setdefault(part, []).append(row)
+                (args.out / "speed.json").write_text(json.dumps(results, indent=1))
+    if find_spec("matplotlib"):
+        plot(results, args.out / "speed.png")
+    return results
+
+
+if __name__ == "__main__":
+    main()

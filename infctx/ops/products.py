@@ -1,0 +1,69 @@
+"""Large fp32 matrix products through oneDNN, on the CPUs where that beats torch's default.
+
+torch hands fp32 products to MKL, which is slower on AMD's processors with AVX-512. torch also ships oneDNN.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# oneDNN makes code for each new shape, which a small product does not repay.
+_LEAST_ROWS = 256
+# From here on, the weight's gradient repays the transposed copy that oneDNN needs.
+_LEAST_WIDTH_FOR_TRANSPOSING = 512
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return False
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return "AuthenticAMD" in file.read(200)
+    except OSError:
+        return False
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    is_plain = {type(x), type(weight)} <= {Tensor, nn.Parameter} and not torch.compiler.is_compiling()
+    return (
+        is_plain
+        and x.device.type == "cpu"
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() >= _LEAST_ROWS * x.shape[-1]
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+        and prefers_onednn()
+    )
+
+
+def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`"""
+    return _OneDnnLinear.apply(x, weight) if _suits_onednn(x, weight) else F.linear(x, weight)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _onednn_linear(x, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        d_x = _onednn_linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        if x is None:
+            return d_x, None
+        gradient, x = gradient.flatten(0, -2), x.flatten(0, -2).contiguous()
+        if len(weight) <= 4 * weight.shape[1] and min(weight.shape) >= _LEAST_WIDTH_FOR_TRANSPOSING:
+            return d_x, _onednn_linear(gradient.T, x.T)
+        return d_x, gradient.T @ x
