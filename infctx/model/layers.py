@@ -21,6 +21,8 @@ class Context(NamedTuple):
     backend: str
     stretches: Sequence[int] = ()
     """With a trained initial state: the lengths into which the resets of all lanes cut T."""
+    stops_at_state: bool = False
+    """Whether this block's output is of no use, so that it may leave out its channel mix."""
 
 
 class Mix(nn.Module):

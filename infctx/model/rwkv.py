@@ -44,14 +44,15 @@ class Block(nn.Module):
         mixed, wkv, first_value = self.att(att, state.wkv, first_value)
         x = self.dropout(x + mixed)
         ffn = Shift(self.ln2(x), state.ffn_shift, context)
-        x = self.dropout(x + self.ffn(ffn))
+        if not context.stops_at_state:
+            x = self.dropout(x + self.ffn(ffn))
         return x, LayerState(att.next_last(), wkv, ffn.next_last()), first_value
 
 
 class RWKV(nn.Module):
     """An RWKV language model. Get one from `infctx.load_model`, `from_weights` or `new_model`.
 
-    With `grad_cp`, each block is computed again in the backward pass instead of keeping its activations.
+    With `grad_cp`, each block but the last is computed again in the backward pass instead of keeping its activations.
     """
 
     def __init__(
@@ -73,17 +74,19 @@ class RWKV(nn.Module):
         state: State | None = None,
         resets: Tensor | None = None,
         finish: Callable[[Tensor], Any] | None = None,
+        state_only: bool = False,
     ) -> tuple[Any, State]:
         """The logits [B, T, vocabulary] for `tokens` [B, T], and the state after them.
 
         Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered. `finish` takes the
-        head's place: sharded strategies need all the work on a segment to lie within this one call.
+        head's place: sharded strategies need all the work on a segment to lie within this one call. With
+        `state_only`, None stands for the logits, and what only they need is not computed.
         """
-        hidden, state = self.features(tokens, state, resets)
-        return (finish or self.head)(hidden), state
+        hidden, state = self.features(tokens, state, resets, state_only)
+        return None if state_only else (finish or self.head)(hidden), state
 
     def features(
-        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None
+        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None, state_only: bool = False
     ) -> tuple[Tensor, State]:
         """Like `forward`, but returns the head's input [B, T, n_embd]."""
         if tokens.dim() != 2 or tokens.numel() == 0:
@@ -104,8 +107,10 @@ class RWKV(nn.Module):
         context = Context(resets, self.backend_on(tokens.device, product_dtype(x)), stretches)
         layer_states = []
         for block, layer_state in zip(self.blocks, state, strict=True):
-            arguments = (x, layer_state, first_value, context)
-            if self.grad_cp and torch.is_grad_enabled():
+            is_last = block is self.blocks[-1]
+            arguments = (x, layer_state, first_value, context._replace(stops_at_state=state_only and is_last))
+            # The last block's backward pass comes first, so its activations would be needed again at once.
+            if self.grad_cp and torch.is_grad_enabled() and not is_last:
                 x, layer_state, first_value = checkpoint(block, *arguments, use_reentrant=False)
             else:
                 x, layer_state, first_value = block(*arguments)

@@ -130,7 +130,7 @@ class Sweep:
 
     @torch.no_grad()
     def _state_after(self, segment: Segment, index: int, state: State | None) -> State:
-        return self._run(segment, index, state, with_loss=False)[1]
+        return self._run(segment, index, state, state_only=True)[1]
 
     def _backpropagate(
         self,
@@ -170,7 +170,7 @@ class Sweep:
         lanes = len(segment.tokens)
         return map_state(lambda tensor: tensor[:lanes].to(self._device, non_blocking=True).detach(), state)
 
-    def _run(self, segment: Segment, index: int, state: State | None, with_loss: bool = True) -> tuple[Any, State]:
+    def _run(self, segment: Segment, index: int, state: State | None, state_only: bool = False) -> tuple[Any, State]:
         # A reset at the very start of an empty state does nothing, and the model is quicker without any.
         resets = segment.resets if segment.needs_state or self.model.spec.has_initial_state else segment.resets[:, 1:]
         with self._dropout_for(index):
@@ -178,7 +178,8 @@ class Sweep:
                 self._to_device(segment.tokens),
                 state,
                 self._to_device(segment.resets) if resets.any() else None,
-                partial(self._loss, segment) if with_loss else lambda _: None,
+                partial(self._loss, segment),
+                state_only,
             )
 
     def _loss(self, segment: Segment, hidden: Tensor) -> tuple[Tensor, Tensor]:
