@@ -82,7 +82,7 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     for segments, axis in zip(lengths, axes[0], strict=True):
         for row in (row for row in runs if row["segments"] == segments):
             label = None if row["seed"] else "truncated" if row["truncated"] else "exact"
-            steps, values = [0, *map(int, row["accuracy"])], [1 / SYMBOLS, *row["accuracy"].values()]
+            steps, values = list(map(int, row["accuracy"])), row["accuracy"].values()
             axis.plot(
                 steps, [100 * value for value in values], "o-", ms=3, color=f"C{int(row['truncated'])}", label=label
             )

@@ -153,6 +153,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     labels = [f"{row.get('arch') or row['peer']}, {row['shape']}" for row in bars]
     speed.bar_label(speed.barh(labels, [row["share"] for row in bars]), fmt="%.2f", padding=2)
     speed.invert_yaxis()
+    speed.margins(x=0.1)
     speed.set(xlabel="share of torch.mm's rate, grad_cp off")
     tokens, seconds, gigabytes = (
         [row[key] for row in results.get("lengths", [])] for key in ("tokens", "seconds", "gb")
