@@ -18,8 +18,8 @@ from tests.models import plain_gradients, plain_loss, random_sample, relative_er
 from tests.project import STRATEGIES, clipped, deepspeed, joined, largest_difference, plain_update, quick
 
 
-def check_update(project, steps=None):
-    expected = plain_update(project, steps or project.steps, [200] * len(steps or project.steps), clip=clipped(0.5))
+def check_update(project, steps=None, rate=200):
+    expected = plain_update(project, steps or project.steps, [rate] * len(steps or project.steps), clip=clipped(0.5))
     assert largest_difference(project.update(), expected) < 1e-5
     assert joined(expected).abs().max() > 0.05
     assert min(project.logged("train/grad_norm")) > 0.5
@@ -62,8 +62,9 @@ def test_other_generations_in_lockstep(project, strategy, arch):
 def test_three_ranks_whose_shards_are_uneven(project, strategy):
     tests = [random_sample(length) for length in (5, 60, 9, 18, 7, 33, 20)]
     project.use_rows(project.train, tests)
-    project.start(strategy, "--trainer.target_batch_size=3", devices=3).wait()
-    check_update(project, [project.train[:3], project.train[3:6], project.train[6:]])
+    # At the usual rate, these steps magnify fp32's rounding to 1e-5 even in one process.
+    project.start(strategy, "--trainer.target_batch_size=3", "--model.lr_init=50", devices=3).wait()
+    check_update(project, [project.train[:3], project.train[3:6], project.train[6:]], rate=50)
     trained = project.model(project.last_checkpoint)
     assert project.logged("validation/loss") == [pytest.approx(plain_loss(trained, tests)[1])]
 
