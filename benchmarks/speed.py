@@ -127,7 +127,8 @@ class Bench:
 
     def start(self) -> Iterator[Row]:
         (self.folder / "wrong.yml").write_text("model: {lr_int: 1}")
-        for name, arguments in (("--help", ["--help"]), ("a misspelt key", ["fit", "-c", "wrong.yml"])):
+        mistakes = {"a misspelt key": ["fit", "-c", "wrong.yml"], "a bad value": ["fit", "--model.ctx_len=0"]}
+        for name, arguments in {"--help": ["--help"], **mistakes}.items():
             began = time.perf_counter()
             subprocess.run([sys.executable, "-m", "infctx", *arguments], cwd=self.folder, capture_output=True)
             yield {"until": name, "seconds": time.perf_counter() - began}

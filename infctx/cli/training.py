@@ -1,5 +1,7 @@
 """The commands that run Lightning: fit and validate."""
 
+import sys
+
 from infctx.cli.notices import expand_and_set_level
 from infctx.options.run import RunOptions
 
@@ -13,9 +15,13 @@ def validate(arguments: list[str]) -> None:
 
 
 def _run_lightning(subcommand: str, arguments: list[str]) -> None:
-    # Checked before the slow imports, so that a misspelt key is reported at once.
+    # Checked before the slow imports, so that a mistake is reported at once.
     expanded = expand_and_set_level(arguments)
     RunOptions.from_arguments(expanded).check_folder()
+    if "lightning" not in sys.modules:
+        from infctx.cli.early_check import check_values
+
+        check_values(expanded)
 
     from infctx.cli.lightning_cli import run_lightning
 

@@ -1,12 +1,16 @@
 """Each mistake ends in a few lines that name it, before anything is trained."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from infctx.cli import main
+from infctx.cli.early_check import check_values
+from infctx.options.config_file import expand_configs
 from tests.models import random_sample
 
 
@@ -130,3 +134,26 @@ def test_a_file_of_another_kind_than_the_source_gets_a_notice(project, capsys):
     notices = capsys.readouterr().err
     assert "Its name suggests `source: json`" in notices
     assert "'typo.pth' does not exist" in notices
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("--model.ctx_lem=8", "Did you mean 'ctx_len'"),
+        ("--model.ctx_len=0", "ctx_len is 0; it must be at least 1"),
+        ("--model.ctx_len=long", "model.ctx_len: Expected int. Got value: long"),
+        ("--data.test_split=-3", "test_split is -3"),
+    ],
+)
+def test_a_mistake_that_needs_no_torch_is_found_without_it(project, override, message):
+    without_torch = "import sys; sys.modules['torch'] = None; from infctx.cli import main; main()"
+    command = [sys.executable, "-c", without_torch, "fit", *project.arguments(override)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+def test_the_early_check_lets_real_configs_through(assets):
+    for config in [*(assets / "configs").rglob("*.y*ml"), assets / "spec/config-example.yaml"]:
+        if "trainer:" in config.read_text() and "multi_column_masking" not in config.read_text():
+            check_values(expand_configs(["-c", str(config), "--model.ctx_len_cutoffs+=4096", "--data.tokenizer=world"]))
