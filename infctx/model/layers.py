@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from infctx.model.spec import ModelSpec
 from infctx.ops import products
 from infctx.ops.backends import Operator
+from infctx.ops.gating import head_norm
 from infctx.ops.shift import blend_with_previous, previous_tokens
 
 
@@ -89,18 +90,20 @@ class TimeMixBase(Mix):
 
 
 class HeadNorm(nn.Module):
-    """Group normalisation with one group per head: [B, T, heads, N] to [B, T, heads x N]."""
+    """Group normalisation with one group per head.
 
-    EPSILON = 64e-5
+    A `form` from `ops.gating` adds the gate. It runs inside this call, where sharded strategies make the weights whole.
+    """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
+        self.heads = (spec.n_head, spec.head_size)
+        self.weight = nn.Parameter(torch.ones(spec.dim_att))
+        self.bias = nn.Parameter(torch.zeros(spec.dim_att))
 
-    def forward(self, x: Tensor) -> Tensor:
-        normed = F.layer_norm(x, x.shape[-1:], eps=self.EPSILON).flatten(-2)
-        return torch.addcmul(self.bias, normed, self.weight).to(self.weight.dtype)
+    def forward(self, y: Tensor, form: Callable[..., Tensor] = head_norm, *arguments: Any) -> Tensor:
+        """From [B, T, heads, N] to [B, T, heads x N]."""
+        return form(y.flatten(-2), self.weight, self.bias, self.heads, *arguments)
 
 
 class Head(nn.Linear):

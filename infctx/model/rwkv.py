@@ -88,7 +88,7 @@ class RWKV(nn.Module):
     def features(
         self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None, state_only: bool = False
     ) -> tuple[Tensor, State]:
-        """Like `forward`, but returns the head's input [B, T, n_embd]."""
+        """Like `forward`, but returns the head's input [B, T, n_embd], which `state_only` leaves meaningless."""
         if tokens.dim() != 2 or tokens.numel() == 0:
             raise ValueError(f"tokens must have the shape [batch, time] and not be empty; got {list(tokens.shape)}")
         # From here on x tells the weights' dtype: under a sharded strategy, they exist only while their layer runs.

@@ -10,6 +10,7 @@ from infctx.model.layers import Mix, Shift, TimeMixBase, init_matrices, linear, 
 from infctx.model.spec import ModelSpec
 from infctx.ops.activation import squared_relu
 from infctx.ops.decay import EMPTY_LOG_WEIGHT
+from infctx.ops.gating import sigmoid_gate
 from infctx.ops.wkv import wkv4
 
 
@@ -52,7 +53,7 @@ class TimeMix(ShiftedProjections):
     def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
         r, k, v = self.project(shift)
         y, state = self.recur(wkv4, (k, v, self.time_decay, self.time_first), state, shift.context)
-        return self.output(r.sigmoid() * y), state, None
+        return self.output(sigmoid_gate(y, r, shift.context.backend)), state, None
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
         state = zeros(2, self.spec.dim_att)
@@ -77,7 +78,7 @@ class GatedChannelMix(Mix):
 
     def mix(self, blends: Sequence[Tensor], backend: str) -> Tensor:
         xk, xr = blends
-        return self.receptance(xr).sigmoid() * self.value(squared_relu(self.key(xk), backend))
+        return sigmoid_gate(self.value(squared_relu(self.key(xk), backend)), self.receptance(xr), backend)
 
     def initialise(self) -> None:
         init_matrices(self, key=1, receptance=0, value=0)

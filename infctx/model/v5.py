@@ -4,7 +4,6 @@
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.model.layers import (
@@ -19,6 +18,7 @@ from infctx.model.layers import (
 )
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import ShiftedProjections
+from infctx.ops.gating import silu_gated_norm
 from infctx.ops.wkv import wkv6
 
 
@@ -36,7 +36,7 @@ class TimeMix(ShiftedProjections):
         if spec.arch != "v5.0":
             self.time_mix_g = per_channel(spec.n_embd)
             self.gate = linear(spec.n_embd, spec.dim_att)
-        self.ln_x = HeadNorm(spec.dim_att)
+        self.ln_x = HeadNorm(spec)
 
     def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
         heads = (self.spec.n_head, self.spec.head_size)
@@ -45,9 +45,7 @@ class TimeMix(ShiftedProjections):
         bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
         w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
         y, state = self.recur(wkv6, (r.to(wkv6_dtype(r.dtype)), k, v, w, u), state, shift.context)
-        y = self.ln_x(y)
-        if gated:
-            y = y * F.silu(self.gate(gated[0]))
+        y = self.ln_x(y, silu_gated_norm, self.gate(gated[0]), shift.context.backend) if gated else self.ln_x(y)
         return self.output(y), state, None
 
     def initialise(self) -> None:

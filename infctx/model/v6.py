@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.model.layers import (
@@ -19,6 +18,7 @@ from infctx.model.layers import (
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import GatedChannelMix
 from infctx.model.v5 import initial_bonus
+from infctx.ops.gating import silu_gated_norm, varying_blends
 from infctx.ops.wkv import wkv6
 
 _BLENDS = 5  # For w, k, v, r and g, in that order.
@@ -39,23 +39,21 @@ class TimeMix(TimeMixBase):
         self.time_decay_w2 = parameter(spec.ranks["time_decay"], spec.dim_att)
         self.time_faaaa = parameter(spec.n_head, spec.head_size)
         self.gate = linear(spec.n_embd, spec.dim_att)
-        self.ln_x = HeadNorm(spec.dim_att)
+        self.ln_x = HeadNorm(spec)
 
     def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
         x, towards_previous = shift.x, shift.previous() - shift.x
         codes = (torch.addcmul(x, towards_previous, self.time_maa_x) @ self.time_maa_w1).tanh().chunk(_BLENDS, dim=-1)
         bases = (self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g)
-        xw, xk, xv, xr, xg = (
-            torch.addcmul(x, towards_previous, base + code @ up)
-            for base, code, up in zip(bases, codes, self.time_maa_w2, strict=True)
-        )
+        offsets = [code @ up for code, up in zip(codes, self.time_maa_w2, strict=True)]
+        xw, xk, xv, xr, xg = varying_blends(x, towards_previous, bases, offsets, shift.context.backend)
         # In the state's precision: rounding this sum to bf16 would move slow decays by a percent.
         w = self.time_decay.to(state.dtype) + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
         heads = (self.spec.n_head, self.spec.head_size)
         r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
         r = r.to(wkv6_dtype(r.dtype))
         y, state = self.recur(wkv6, (r, k, v, w, self.time_faaaa), state, shift.context)
-        return self.output(self.ln_x(y) * F.silu(self.gate(xg))), state, None
+        return self.output(self.ln_x(y, silu_gated_norm, self.gate(xg), shift.context.backend)), state, None
 
     def initialise(self) -> None:
         for blend in (self.time_maa_x, self.time_maa_w, self.time_maa_k):

@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infctx.model.layers import (
@@ -19,6 +18,7 @@ from infctx.model.layers import (
 )
 from infctx.model.spec import ModelSpec
 from infctx.ops.activation import squared_relu
+from infctx.ops.gating import erase_keys, gated_norm_with_bonus, sigmoid_blend
 from infctx.ops.wkv import wkv7
 
 
@@ -44,7 +44,7 @@ class TimeMix(TimeMixBase):
             for name, unused in zip(("v0", "v1", "v2"), (self.w0, *self._low_rank_pair("v")), strict=True):
                 self.register_buffer(name, torch.empty(unused.shape))
         self.r_k = parameter(spec.n_head, spec.head_size)
-        self.ln_x = HeadNorm(spec.dim_att)
+        self.ln_x = HeadNorm(spec)
 
     def _low_rank_pair(self, name: str) -> tuple[nn.Parameter, nn.Parameter]:
         rank = self.spec.ranks[name]
@@ -56,23 +56,18 @@ class TimeMix(TimeMixBase):
         r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
         # The sum is taken in the state's precision: rounding it to bf16 would move slow decays by a percent.
         w = self.w0.to(state.dtype) + (xw @ self.w1).tanh() @ self.w2
-        erase_rate = (self.a0 + xa @ self.a1 @ self.a2).sigmoid()
         gate = (xg @ self.g1).sigmoid() @ self.g2
+        heads, backend = (self.spec.n_head, self.spec.head_size), shift.context.backend
         if first_value is None:
             first_value = v
         else:
-            v = torch.addcmul(v, first_value - v, (self.v0 + xv @ self.v1 @ self.v2).sigmoid())
-        erase_key = k * self.k_k
-        k = torch.addcmul(k, k, (erase_rate - 1) * self.k_a)
-
-        heads = (self.spec.n_head, self.spec.head_size)
-        r, w, k, v, erase_key, erase_rate = (t.unflatten(-1, heads) for t in (r, w, k, v, erase_key, erase_rate))
-        erase_key = F.normalize(erase_key, dim=-1)
+            v = sigmoid_blend(v, first_value, xv @ self.v1 @ self.v2, self.v0, backend)
+        k, a, b = erase_keys(k, xa @ self.a1 @ self.a2, self.a0, self.k_k, self.k_a, heads, backend)
         # Under autocast the parameters have widened these. In r's dtype they are half as much to move and to keep.
-        k, v, a, b = (t.to(r.dtype) for t in (k, v, -erase_key, erase_key * erase_rate))
-        y, state = self.recur(wkv7, (r, w, k, v, a, b), state, shift.context)
-        bonus = (r * k * self.r_k).sum(dim=-1, keepdim=True) * v
-        return self.output((self.ln_x(y) + bonus.flatten(-2)) * gate), state, first_value
+        k, v, a, b = (t.to(r.dtype) for t in (k, v, a, b))
+        y, state = self.recur(wkv7, [t.unflatten(-1, heads) for t in (r, w, k, v, a, b)], state, shift.context)
+        y = self.ln_x(y, gated_norm_with_bonus, gate, (r, k, v, self.r_k), backend)
+        return self.output(y), state, first_value
 
     def initialise(self) -> None:
         for pair, exponent in (((self.x_r, self.x_g), 0.2), ((self.x_k, self.x_v), 0.7), ((self.x_w, self.x_a), 0.9)):

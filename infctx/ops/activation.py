@@ -10,7 +10,7 @@ from infctx.ops import cpu_library
 
 
 def squared_relu(x: Tensor, backend: str) -> Tensor:
-    if cpu_library.can_fuse(x, backend):
+    if cpu_library.can_fuse(backend, x):
         return _NativeSquaredRelu.apply(x)
     # A product rather than `square`, which autocast would widen to fp32 on a GPU.
     positive = x.relu()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from infctx.ops.products import linear
+from infctx.ops.softmax import scaled_softmax_
 
 L2WRAP_STRENGTH = 1e-4
 
@@ -39,6 +40,7 @@ def head_cross_entropy(
     loss_threshold: float = 0.0,
     l2wrap: float = L2WRAP_STRENGTH,
     chunk_rows: int | None = None,
+    backend: str = "torch",
 ) -> HeadLoss:
     """The cross-entropy of `hidden @ weight.T` ([M, C] and [V, C]) against `targets` [M].
 
@@ -56,7 +58,7 @@ def head_cross_entropy(
         hidden, weight = hidden.detach(), weight.detach()
     with torch.autocast(device, enabled=False):
         outputs = _HeadCrossEntropy.apply(
-            hidden, weight, targets, token_weights, loss_threshold, l2wrap, chunk_rows, dtype
+            hidden, weight, targets, token_weights, loss_threshold, l2wrap, chunk_rows, dtype, backend
         )
     return HeadLoss(*outputs)
 
@@ -75,6 +77,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         l2wrap: float,
         chunk_rows: int,
         dtype: torch.dtype,
+        backend: str,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wide = torch.promote_types(dtype, torch.float32)
         grad_hidden = torch.empty_like(hidden, dtype=wide) if ctx.needs_input_grad[0] else None
@@ -86,19 +89,18 @@ class _HeadCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), chunk_rows):
             rows = slice(start, start + chunk_rows)
             target = targets[rows, None]
-            logits = linear(hidden[rows], weight).to(wide)
-            largest, largest_at = logits.max(dim=1, keepdim=True)
+            logits, scale = linear(hidden[rows], weight).to(wide), token_weights[rows, None]
             target_logit = logits.gather(1, target)
-            exponentials = logits.sub_(largest).exp_()
-            total = exponentials.sum(dim=1, keepdim=True)
+            largest, largest_at, total = scaled_softmax_(grad_logits := logits, scale, backend)
             losses[rows] = (total.log() + (largest - target_logit)).squeeze(1)
             if loss_threshold > 0:
-                token_weights[rows] *= losses[rows] > loss_threshold
+                is_selected = losses[rows, None] > loss_threshold
+                scale *= is_selected
+                grad_logits *= is_selected
             if grad_hidden is None and grad_weight is None:
+                del logits, grad_logits
                 continue
 
-            scale = token_weights[rows, None]
-            grad_logits = exponentials.mul_(scale / total)
             grad_logits.scatter_add_(1, target, -scale).scatter_add_(1, largest_at, l2wrap * largest * scale)
             grad_logits = grad_logits.to(dtype)
             if grad_hidden is not None:
@@ -107,7 +109,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
                 grad_weight.addmm_(grad_logits.T, hidden[rows])
             elif grad_weight is not None:
                 grad_weight += grad_logits.T @ hidden[rows]
-            del logits, exponentials, grad_logits  # Or they would still be there when the next chunk's are made.
+            del logits, grad_logits  # Or they would still be there when the next chunk's are made.
 
         ctx.gradients = (grad_hidden, grad_weight)
         selected = token_weights.count_nonzero()
@@ -121,4 +123,4 @@ class _HeadCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("head_cross_entropy allows one backward pass for each forward pass")
-        return *(None if gradient is None else gradient.mul_(grad_loss) for gradient in gradients), *[None] * 6
+        return *(None if gradient is None else gradient.mul_(grad_loss) for gradient in gradients), *[None] * 7

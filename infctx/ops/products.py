@@ -4,6 +4,7 @@ torch hands fp32 products to MKL, which is slower on AMD's processors with AVX-5
 """
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 _LEAST_ROWS = 256
 # From here on, the weight's gradient repays the transposed copy that oneDNN needs.
 _LEAST_WIDTH_FOR_TRANSPOSING = 512
+_CACHED_SHAPES = 48
 
 
 @functools.cache
@@ -41,7 +43,15 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+@functools.cache
+def _limit_caches() -> None:
+    """Both keep code for 1,024 shapes by default: 800 MB once segments vary in length. They read these on first use."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(_CACHED_SHAPES))
+
+
 def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    _limit_caches()
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 

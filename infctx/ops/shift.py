@@ -20,7 +20,7 @@ def blend_with_previous(
     x: Tensor, last: Tensor, resets: Tensor | None, mixes: Sequence[Tensor], backend: str
 ) -> Sequence[Tensor]:
     """`x + (previous - x) * mix` for each of `mixes` [1, 1, C]."""
-    if cpu_library.can_fuse(x, backend) and all(tensor.dtype == x.dtype for tensor in (last, *mixes)):
+    if cpu_library.can_fuse(backend, x, last, *mixes):
         return _NativeBlends.apply(x, last, resets, torch.cat(list(mixes)))
     previous = previous_tokens(x, last, resets)
     return [x.lerp(previous, mix) for mix in mixes]
@@ -65,7 +65,7 @@ class _NativeBlends(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *d_blends: Tensor) -> tuple[Tensor | None, ...]:
         x, last, _, mixes = inputs = ctx.saved_tensors
-        shares = mixes.new_zeros(len(x) * -(-x.shape[1] // cpu_library.SHIFT_ROWS), *mixes.shape)
+        shares = mixes.new_zeros(len(x) * -(-x.shape[1] // cpu_library.TASK_ROWS), *mixes.shape)
         d_x, d_last = torch.empty_like(x), torch.empty_like(last)
         dense = [gradient.contiguous() for gradient in d_blends]
         _call(cpu_library.load().shift_backward, inputs, dense, (d_x, d_last, shares))

@@ -15,7 +15,8 @@ def inputs(rows=23, dtype=torch.float64):
 
 @pytest.mark.parametrize("chunk_rows", [1, 5, None])
 @pytest.mark.parametrize("threshold", [0.0, 4.0])
-def test_matches_full_logits_with_an_explicit_penalty(chunk_rows, threshold):
+@pytest.mark.parametrize("backend", ["torch", "cpp"])
+def test_matches_full_logits_with_an_explicit_penalty(chunk_rows, threshold, backend):
     hidden, weight, targets, token_weights = inputs()
     logits = hidden @ weight.T
     losses = F.cross_entropy(logits, targets, reduction="none")
@@ -23,7 +24,7 @@ def test_matches_full_logits_with_an_explicit_penalty(chunk_rows, threshold):
     penalty = 0.3 / 2 * logits.max(dim=1).values ** 2
     expected = torch.autograd.grad(7 * (chosen * (losses + penalty)).sum(), (hidden, weight))
 
-    result = head_cross_entropy(hidden, weight, targets, token_weights, threshold, 0.3, chunk_rows)
+    result = head_cross_entropy(hidden, weight, targets, token_weights, threshold, 0.3, chunk_rows, backend)
     assert relative_error(result.loss, (chosen * losses).sum()) < 1e-13
     assert relative_error(result.token_losses, losses) < 1e-13
     assert result.selected == chosen.count_nonzero() < 23

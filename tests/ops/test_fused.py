@@ -1,13 +1,21 @@
 """The fast paths around WKV, each against plain autograd in float64."""
 
+import math
+import subprocess
+import sys
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.ops import products
+from infctx.ops import gating, products
 from infctx.ops.activation import squared_relu
 from infctx.ops.shift import blend_with_previous
+from infctx.ops.softmax import scaled_softmax_
 from tests.models import plain_gradients, random_model, random_sample, relative_error, worst_error
 from tests.training.test_sweep import swept
 
@@ -94,3 +102,119 @@ def test_a_model_on_every_fast_path(onednn, arch):
     expected, expected_loss = plain_gradients(model, samples)
     assert worst_error(gradients, expected) < 1e-4
     assert relative_error(torch.tensor(loss), torch.tensor(expected_loss)) < 1e-6
+
+
+def each_head(x, size):
+    return x.unflatten(-1, (-1, size))
+
+
+def grouped(y, weight, bias, size):
+    return F.group_norm(y.flatten(0, 1), y.shape[-1] // size, weight, bias, 64e-5).view(y.shape)
+
+
+def plain_erase_keys(size, k, logit, a0, k_k, k_a):
+    rate, key = torch.sigmoid(logit + a0), each_head(k * k_k, size)
+    unit = (key / key.norm(dim=-1, keepdim=True).clamp_min(1e-12)).flatten(-2)
+    return torch.stack([k * (1 + (rate - 1) * k_a), -unit, unit * rate])
+
+
+def plain_bonus_norm(size, y, gate, r, k, v, weight, bias, r_k):
+    share = each_head(r * k * r_k, size).sum(dim=-1).repeat_interleave(size, dim=-1)
+    return (grouped(y, weight, bias, size) + share * v) * gate
+
+
+# The numbers of tensors and parameters, the function with (backend, heads) first, and the formula with the head size.
+GATING = {
+    "sigmoid_gate": (2, 0, lambda b, _, *x: gating.sigmoid_gate(*x, b), lambda _, x, g: x / (1 + torch.exp(-g))),
+    "silu_gated_norm": (
+        2,
+        2,
+        lambda b, heads, y, gate, *p: gating.silu_gated_norm(y, *p, heads, gate, b),
+        lambda size, y, gate, *p: grouped(y, *p, size) * gate * gate.sigmoid(),
+    ),
+    "gated_norm_with_bonus": (
+        5,
+        3,
+        lambda b, heads, y, gate, *x: gating.gated_norm_with_bonus(
+            y, *x[3:5], heads, gate, (*x[:3], x[5].view(heads)), b
+        ),
+        plain_bonus_norm,
+    ),
+    "erase_keys": (2, 3, lambda b, heads, *x: torch.stack(gating.erase_keys(*x, heads, b)), plain_erase_keys),
+    "sigmoid_blend": (
+        3,
+        1,
+        lambda b, _, *x: gating.sigmoid_blend(*x, b),
+        lambda _, start, end, logit, bias: start.lerp(end, (logit + bias).sigmoid()),
+    ),
+    "varying_blends": (
+        4,
+        2,
+        lambda b, _, x, towards, *rest: torch.stack(gating.varying_blends(x, towards, rest[2:], rest[:2], b)),
+        lambda _, x, towards, *rest: torch.stack([x + towards * (rest[i] + rest[i + 2]) for i in (0, 1)]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GATING)
+@given(st.integers(1, 2), st.integers(1, 100), st.integers(1, 3), st.integers(8, 70), st.sampled_from(list(DTYPES)))
+@settings(derandomize=True, deadline=None, max_examples=12)
+def test_gating(name, batch, length, count, size, dtype):
+    tensors, parameters, function, formula = GATING[name]
+    torch.manual_seed(0)
+    inputs = [torch.randn(length, batch, count * size).transpose(0, 1) for _ in range(tensors)]
+    inputs += [torch.randn(count * size) for _ in range(parameters)]
+    for backend in ("cpp", "torch"):
+        with mock.patch.object(gating, "_call", wraps=gating._call) as native:
+            compare(partial(function, backend, (count, size)), partial(formula, size), inputs, dtype)
+        assert native.call_count == 2 * (backend == "cpp")
+
+
+@pytest.mark.parametrize("name", GATING)
+@pytest.mark.parametrize("value", [0, 200, -200, torch.nan])
+def test_gating_at_the_extremes(name, value):
+    tensors, parameters, function, formula = GATING[name]
+    torch.manual_seed(0)
+    for spoiled in range(tensors):
+        inputs = [*torch.randn(tensors, 1, 2, 20), *torch.randn(parameters, 20)]
+        inputs[spoiled][0, 1] = value
+        if math.isnan(value):
+            assert function("cpp", (2, 10), *inputs).isnan().equal(formula(10, *inputs).isnan())
+        elif value == 0 or spoiled > 0:  # A constant 200 under a norm only measures the rounding of its mean.
+            compare(partial(function, "cpp", (2, 10)), partial(formula, 10), inputs, torch.float64)
+
+
+@given(st.integers(1, 5), st.integers(1, 1500), st.sampled_from([0.1, 30]), st.sampled_from(list(DTYPES)))
+@settings(derandomize=True, deadline=None, max_examples=40)
+def test_softmax(rows, width, spread, dtype):
+    torch.manual_seed(0)
+    logits, scales = (spread * torch.randn(rows, width, dtype=dtype)).round(decimals=1), torch.rand(rows, 1).to(dtype)
+    summary = scaled_softmax_(result := logits.clone(), scales, "cpp")
+    assert summary.largest_at.flatten().equal(logits.argmax(dim=1))
+    assert relative_error(result, logits.double().softmax(dim=1) * scales) < DTYPES[dtype]
+    assert relative_error(summary.largest + summary.total.log(), logits.double().logsumexp(1, True)) < DTYPES[dtype]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("position", [0, 300, 600])
+def test_softmax_keeps_a_bad_logit_visible(bad, position):
+    logits = torch.randn(2, 601)
+    logits[1, position] = bad
+    summary = scaled_softmax_(logits, torch.ones(2, 1), "cpp")
+    assert summary.total.isnan().flatten().tolist() == [False, True]
+    assert 0 <= summary.largest_at[1] < 601
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_products_of_many_shapes_do_not_fill_the_memory(onednn):
+    script = """
+import torch
+from infctx.ops import host_memory, products
+products.prefers_onednn, weight = lambda: True, torch.randn(128, 128)
+for rows in range(900, 256, -1):
+    products.linear(torch.randn(rows, 128), weight)
+    print(host_memory.peak_memory(weight.device))
+"""
+    peaks = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()
+    assert int(peaks[-1]) - int(peaks[100]) < 20e6

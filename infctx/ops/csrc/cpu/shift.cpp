@@ -11,12 +11,12 @@ struct ShiftCall {
     const void* mixes;      // [count, C]
     void* const* blends;    // count x [B, T, C]: written by forward; backward reads their gradients here
     void *d_x, *d_last;
-    void* d_mix_shares;  // [B, ceil(T / SHIFT_ROWS), count, C], zeroed: summed by the caller, in a fixed order
+    void* d_mix_shares;  // [B, ceil(T / TASK_ROWS), count, C], zeroed: summed by the caller, in a fixed order
 };
 
 namespace {
 
-constexpr int64_t kRows = SHIFT_ROWS;
+constexpr int64_t kRows = TASK_ROWS;
 
 // A task is kRows tokens of one sample.
 template <class Real, bool Backward>

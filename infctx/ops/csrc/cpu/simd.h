@@ -1,11 +1,16 @@
 // Vectors as wide as the target's registers, through the vector extensions of GCC and Clang.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#endif
 
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
@@ -64,6 +69,16 @@ struct Simd {
     // Comparisons with NaN are false, so these keep a NaN.
     static INLINE Vec at_most(Vec x, Real limit) { return x > limit ? splat(limit) : x; }
     static INLINE Vec at_least(Vec x, Real limit) { return x < limit ? splat(limit) : x; }
+
+    static INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+        // The compiler would take half a register at a time, through memory.
+        if constexpr (!kDouble) return _mm512_sqrt_ps(x);
+#endif
+        Real roots[kLanes];
+        for (int i = 0; i < kLanes; ++i) roots[i] = std::sqrt(lanes(x)[i]);
+        return load(roots, 0, kLanes);
+    }
 
     struct Exponential {
         Vec value, minus_one;

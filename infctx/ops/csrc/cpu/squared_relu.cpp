@@ -1,6 +1,4 @@
 // max(x, 0)^2 and its gradient, each in one pass. The gradient is taken from the output, so the input need not be kept.
-#include <cmath>
-
 #include "parallel.h"
 #include "simd.h"
 
@@ -22,15 +20,8 @@ struct SquaredRelu {
     void run(int64_t task) {
         const int64_t stop = std::min(size_, (task + 1) * kTaskSize);
         for (int64_t v = task * kTaskSize / V::kLanes; v * V::kLanes < stop; ++v) {
-            typename V::Vec x = V::at_least(V::load(input_, v, size_), 0);
-            if (d_output_) {
-                Real roots[V::kLanes];
-                for (int i = 0; i < V::kLanes; ++i) roots[i] = std::sqrt(V::lanes(x)[i]);
-                x = 2 * V::load(roots, 0, V::kLanes) * V::load(d_output_, v, size_);
-            } else {
-                x *= x;
-            }
-            V::store(result_, v, size_, x);
+            const auto x = V::at_least(V::load(input_, v, size_), 0);
+            V::store(result_, v, size_, d_output_ ? 2 * V::sqrt(x) * V::load(d_output_, v, size_) : x * x);
         }
     }
 
