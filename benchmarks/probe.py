@@ -58,8 +58,10 @@ class Meter:
         """Medians, without the first step if there are more."""
         steps = self.steps[1:] or self.steps
         medians = {key: statistics.median(step[key] for step in steps) for key in steps[0]}
+        shares = [step["share"] for step in steps]
         memory = (peak_memory(self.device) or 0) - 2 * self.square.nbytes
-        Path("probe.json").write_text(json.dumps(medians | {"gb": memory / 1e9, "first_step_at": self.first_step_at}))
+        rest = {"spread": max(shares) - min(shares), "timed_steps": len(steps), "gb": memory / 1e9}
+        Path("probe.json").write_text(json.dumps(medians | rest | {"first_step_at": self.first_step_at}))
 
 
 class Probe(Callback):

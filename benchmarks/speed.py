@@ -9,6 +9,7 @@ rate of a 2048-cubed torch.mm in the same precision, timed right before and afte
 import argparse
 import json
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ from infctx.model.spec import new_spec
 from infctx.weights.write import save_model
 
 # Layers, width, vocabulary, and steps to time.
-SHAPES = {"tiny": (4, 256, 256, 9), "small": (6, 512, 65536, 3), "0.1B": (12, 768, 65536, 3)}
+SHAPES = {"tiny": (4, 256, 256, 9), "small": (6, 512, 65536, 3), "0.1B": (12, 768, 65536, 2)}
 TOY_SHAPES = {"tiny": (2, 64, 256, 1), "small": (2, 64, 65536, 1)}
 PEERS = {"transformers": "transformers", "rwkv7-hf": "rwkv7_hf"}
 PARTS = ("shapes", "peers", "segments", "lengths", "instructions", "start")
@@ -109,32 +110,45 @@ class Bench:
             yield {"shape": shape, "segments": 16, "of_one_segment": many["share"] / one["share"]} | many
 
     def lengths(self) -> Iterator[Row]:
+        """One step each, so that all hold the same optimizer state."""
         for segments in (4, 8) if self.args.toy else (4, 8, 64, 512):
             tokens = segments * self.ctx_len
-            yield {"tokens": tokens} | self.fit(
-                "v5", "tiny", self.random_data("tiny", tokens), steps=1 + (segments < 64)
-            )
+            yield {"tokens": tokens} | self.fit("v5", "tiny", self.random_data("tiny", tokens), steps=1)
 
     def instructions(self) -> Iterator[Row]:
         if not self.args.instructions:
             print("Give --instructions, a JSON Lines file with the columns question and answer.")
             return
         source = ["--data.source=json", f"--data.source_data_dir={self.args.instructions.resolve()}"]
-        columns = ["--data.multi_column_keys=[question, answer]", "--data.multi_column_train_mask=[false, true]"]
-        rows = self.fit("v5", "small", [*source, *columns, "--data.data_path=rows", "--trainer.target_batch_size=32"])
+        source += ["--data.multi_column_keys=[question, answer]", "--trainer.target_batch_size=32"]
         full = self.fit("v5", "small", self.random_data("small", self.ctx_len, rows=3), steps=3)
-        yield {"shape": "small", "of_full_segments": rows["share"] / full["share"]} | rows
+        # The head skips masked tokens, so with the answers alone `share` counts some work that is not done.
+        for trained, mask in (("all", "[true, true]"), ("answers", "[false, true]")):
+            data = [*source, f"--data.multi_column_train_mask={mask}", f"--data.data_path=rows-{trained}"]
+            rows = self.fit("v5", "small", data, steps=3)
+            yield {"shape": "small", "trained": trained, "of_full_segments": rows["share"] / full["share"]} | rows
 
     def start(self) -> Iterator[Row]:
         (self.folder / "wrong.yml").write_text("model: {lr_int: 1}")
         mistakes = {"a misspelt key": ["fit", "-c", "wrong.yml"], "a bad value": ["fit", "--model.ctx_len=0"]}
         for name, arguments in {"--help": ["--help"], **mistakes}.items():
             began = time.perf_counter()
-            subprocess.run([sys.executable, "-m", "infctx", *arguments], cwd=self.folder, capture_output=True)
+            result = subprocess.run([sys.executable, "-m", "infctx", *arguments], cwd=self.folder, capture_output=True)
+            if result.returncode != (2 if name in mistakes else 0):
+                raise RuntimeError(result.stderr)
             yield {"until": name, "seconds": time.perf_counter() - began}
         shape = list(self.table)[-1]
         row = self.fit("v5", shape, self.random_data(shape, 16), steps=1)
-        yield {"until": f"the first step, {shape}", "seconds": row["first_step_at"]}
+        yield {"until": f"the first step begins, {shape}", "seconds": row["first_step_at"]}
+
+
+def describe_hardware(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    threads = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{name[1] if name else platform.machine()}, {threads}, torch {torch.__version__}"
 
 
 def describe(row: Row) -> str:
@@ -148,14 +162,25 @@ def describe(row: Row) -> str:
 def plot(results: dict[str, Any], path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure, (speed, times, memory) = plt.subplots(1, 3, figsize=(13, 4), width_ratios=(2, 1, 1), layout="constrained")
+    figure, axes = plt.subplots(2, 2, figsize=(12, 9), height_ratios=(2, 1), layout="constrained")
+    (speed, peaks), (times, memory) = axes
     figure.suptitle(results["hardware"])
-    bars = [row for row in results.get("shapes", []) if not row["grad_cp"]] + results.get("peers", [])
-    labels = [f"{row.get('arch') or row['peer']}, {row['shape']}" for row in bars]
-    speed.bar_label(speed.barh(labels, [row["share"] for row in bars]), fmt="%.2f", padding=2)
-    speed.invert_yaxis()
-    speed.margins(x=0.1)
-    speed.set(xlabel="share of torch.mm's rate, grad_cp off")
+    rows = results.get("shapes", []) + results.get("peers", [])
+    names = [f"{row.get('arch') or row['peer'] + ' (half the tokens, fp32)'}, {row['shape']}" for row in rows]
+    labels = list(dict.fromkeys(names))
+    for axis, key, title in ((speed, "share", "share of torch.mm's rate"), (peaks, "gb", "peak memory, GB")):
+        for grad_cp, label in ((False, "grad_cp off"), (True, "grad_cp on")):
+            bars = {
+                labels.index(name) + 0.4 * grad_cp - 0.2: row[key]
+                for name, row in zip(names, rows, strict=True)
+                if row.get("grad_cp", False) == grad_cp
+            }
+            axis.bar_label(axis.barh(list(bars), list(bars.values()), 0.4, label=label), fmt="%.2f", padding=2)
+        axis.set_yticks(range(len(labels)), labels)
+        axis.invert_yaxis()
+        axis.margins(x=0.12)
+        axis.set(xlabel=title)
+    peaks.legend()
     tokens, seconds, gigabytes = (
         [row[key] for row in results.get("lengths", [])] for key in ("tokens", "seconds", "gb")
     )
@@ -178,10 +203,13 @@ def main(arguments: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that this still runs")
     args = parser.parse_args(arguments)
     disable_progress_bars()
-    cpu = f"{torch.get_num_threads()} threads, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
-    results: dict[str, Any] = {"hardware": f"{cpu if args.device == 'cpu' else torch.cuda.get_device_name()}"}
-    print(f"{results['hardware']}, torch {torch.__version__}")
     args.out.mkdir(parents=True, exist_ok=True)
+    record, hardware = args.out / "speed.json", describe_hardware(args.device)
+    earlier = json.loads(record.read_text()) if record.exists() else {}
+    # The parts that are not run again stay, unless they are another machine's.
+    kept = {part: rows for part, rows in earlier.items() if part not in args.only and earlier["hardware"] == hardware}
+    results: dict[str, Any] = kept | {"hardware": hardware}
+    print(hardware)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
         for part in args.only:
@@ -189,7 +217,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Any]:
             for row in getattr(bench, part)():
                 print(describe(row), flush=True)
                 results.setdefault(part, []).append(row)
-                (args.out / "speed.json").write_text(json.dumps(results, indent=1))
+                record.write_text(json.dumps(results, indent=1))
     if find_spec("matplotlib"):
         plot(results, args.out / "speed.png")
     return results

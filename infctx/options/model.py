@@ -36,8 +36,8 @@ class MemoryOptions:
     """How many tokens of a sample are in memory at once. A longer sample is worked through in segments of this size
     and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
     grad_cp: bool = True
-    """Compute each layer again in the backward pass instead of keeping its intermediate results, the activations. This
-    saves most of their memory for one more forward pass. Turn it off if the run fits without."""
+    """Compute each layer but the last again in the backward pass instead of keeping its intermediate results, the
+    activations. This saves most of their memory for one more forward pass. Turn it off if the run fits without."""
     bptt_learning: bool = True
     """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
     the same, and memory grows with its length. Leave it on."""

@@ -1,7 +1,10 @@
 """The states at the segment boundaries of one chain, for the way back: in host memory or, past a budget, on disk."""
 
+import logging
 import math
 import tempfile
+from functools import cache
+from pathlib import Path
 from typing import IO
 
 import torch
@@ -10,6 +13,8 @@ from torch import Tensor
 from infctx.cache import cache_folder
 from infctx.errors import UserError
 from infctx.model.state import State, map_state, state_tensors
+
+log = logging.getLogger(__name__)
 
 
 class BoundaryStack:
@@ -62,11 +67,17 @@ class BoundaryStack:
             if self._file is None:
                 cache_folder().mkdir(parents=True, exist_ok=True)
                 self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+                _announce_spill(cache_folder())
             self._file.write(flat.numpy().data)
             self._file.flush()
         except OSError as error:
             raise UserError(
-                f"A sample's {self._capacity:,} boundary states need {self._capacity * flat.nbytes / 1e9:.1f} GB, and "
+                f"A sample's {self._capacity:,} boundary states need {self._capacity * flat.nbytes / 1e9:.3g} GB, and "
                 f"those past model.boundary_memory_gb cannot be written to {cache_folder()}: {error.strerror}. "
                 "Raise that key or model.ctx_len, or set INFCTX_CACHE_DIR to a folder with room."
             ) from error
+
+
+@cache
+def _announce_spill(folder: Path) -> None:
+    log.warning(f"A sample's boundary states exceed model.boundary_memory_gb, so the rest go to a file in {folder}.")

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
-from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
+from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy, product_dtype
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.segment import Segment
 
@@ -188,6 +188,7 @@ class Sweep:
             targets=self._to_device(segment.targets),
             token_weights=self._to_device(segment.weights, torch.promote_types(hidden.dtype, torch.float32)),
             loss_threshold=self.loss_threshold,
+            backend=self.model.backend_on(self._device, product_dtype(hidden)),
         )
         hidden = hidden.flatten(0, 1)
         if len(segment.positions) < len(hidden):

@@ -12,12 +12,13 @@ def states():
 
 
 @pytest.mark.parametrize(("budget", "in_memory"), [(0, 0), (300, 2), (1e9, 5)])
-def test_states_come_back_from_memory_or_disk(tmp_path, monkeypatch, budget, in_memory):
+def test_states_come_back_from_memory_or_disk(tmp_path, monkeypatch, caplog, budget, in_memory):
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path))
     stack, pushed = BoundaryStack(5, budget=budget), states()
     for state in pushed:
         stack.push(state)
     assert stack._block.nbytes == 144 * in_memory
+    assert caplog.text.count(str(tmp_path)) == (in_memory < 5)
     assert not any(tmp_path.iterdir())
     for state in reversed(pushed):
         assert all(map(torch.equal, state_tensors(stack.pop()), state_tensors(state)))
