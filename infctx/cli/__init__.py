@@ -10,14 +10,17 @@ from infctx.errors import UserError, did_you_mean
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {
     "demo": ("demo", "train a small model from nothing in a few minutes, on any CPU"),
-    "init": ("models", "write a new, untrained model"),
+    "init": ("init", "write a new, untrained model"),
     "preview": ("data", "show a few rows as the model will see them, and what of them is trained"),
     "prepare": ("data", "tokenize a config's data ahead of the run"),
+    "check": ("check", "try everything short of training, and estimate the memory and disk that a run needs"),
     "fit": ("training", "train: infctx fit -c CONFIG [--model.ctx_len=4096 ...]"),
     "validate": ("training", "measure the loss on a config's test rows"),
-    "export": ("models", "turn a checkpoint into a .pth file"),
+    "plot": ("plot", "draw the loss, rate, gradient norm and speed of one or more runs"),
+    "evaluate": ("evaluate", "measure a model's loss on any data, by position too, or run a passkey test"),
+    "export": ("export", "turn a checkpoint into a .pth file, or another format"),
     "resize": ("reshape", "grow a model's vocabulary, to make room for new tokens"),
-    "generate": ("models", "continue a text"),
+    "generate": ("generate", "continue a text, or chat"),
 }
 
 

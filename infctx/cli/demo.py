@@ -5,7 +5,9 @@ import logging
 import shlex
 from pathlib import Path
 
-from infctx.cli import models
+from infctx.cli.export import export
+from infctx.cli.generate import generate
+from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors, number
 from infctx.errors import UserError
 from infctx.options.config_file import expand_configs
@@ -53,7 +55,7 @@ def demo(arguments: list[str]) -> None:
     print(f"[1/4] A new model, and the text, in {folder}")
     _write_inputs(folder, config, untrained)
     sizes = ["--n_layer=3", "--n_embd=128", "--vocab_size=bytes"]
-    models.init([*sizes, "--seed=1", "--skip-if-exists", str(untrained)])
+    init([*sizes, "--seed=1", "--skip-if-exists", str(untrained)])
 
     from infctx.cli.lightning_cli import run_lightning
 
@@ -70,13 +72,13 @@ def demo(arguments: list[str]) -> None:
         raise UserError(f"{config} turns checkpoints off, so there is nothing to export. Delete it to start afresh.")
 
     print("\n[3/4] Export")
-    models.export([run.trainer.checkpoint_keeper.last_path, str(trained)])
+    export([run.trainer.checkpoint_keeper.last_path, str(trained)])
     logging.getLogger("infctx").setLevel(logging.WARNING)  # The account of the data has been printed once.
     before, after = held_out_loss(), held_out_loss(f"--model.load_model={trained}")
     print(f"Loss on held-out text: {before:.3f} before training, {after:.3f} after (lower is better).")
 
     print("\n[4/4] What the model writes")
-    models.generate([str(trained), "--prompt", _PROMPT, "--max_tokens=400", "--seed=1", "--device=cpu"])
+    generate([str(trained), "--prompt", _PROMPT, "--max_tokens=400", "--seed=1", "--device=cpu"])
     print(f"\nTo go on, edit {config} and run:\n  infctx fit -c {shlex.quote(str(config))}")
 
 

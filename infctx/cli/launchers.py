@@ -1,13 +1,15 @@
 """The scripts of RWKV-infctx-trainer whose arguments differ from the `infctx` command that does their work."""
 
-from infctx.cli import data, models
+from infctx.cli import data
+from infctx.cli.generate import generate
+from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors
 
 _DRAGON_PROMPT = "\nThe survey team reached the hidden valley at dawn and found, to their amazement, a herd of dragons."
 
 
 def init_model(arguments: list[str]) -> None:
-    models.init(["--arch", "v5", "--force", *arguments])
+    init(["--arch", "v5", "--force", *arguments])
 
 
 def preload_datapath(arguments: list[str]) -> None:
@@ -24,6 +26,6 @@ def dragon_test(arguments: list[str]) -> None:
     args = parser.parse_args(arguments)
     device = args.device.partition(" ")[0]
     sampling = ["--device=cpu", "--temperature=0"] if device == "ref" else [f"--device={device}"]
-    models.generate(
+    generate(
         [args.model, f"--prompt={_DRAGON_PROMPT}", f"--max_tokens={args.length}", "--ignore_end", *sampling]
     )

@@ -43,6 +43,9 @@ def number(kind: Callable[[str], float], minimum: float, maximum: float = float(
     return number
 
 
+SEED = number(int, 0, 2**63 - 1)
+
+
 def shorten(message: str, known_names: Iterable[str] = ()) -> str:
     """One or two sentences from argparse's or jsonargparse's account, which lists every type that it tried."""
     key = match[1] if (match := re.match(r'Parser key "([^"]+)"', message)) else None

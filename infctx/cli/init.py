@@ -1,0 +1,65 @@
+"""`infctx init`"""
+
+import argparse
+from pathlib import Path
+
+from infctx.cli.parser import SEED, ShortErrors, number
+from infctx.errors import UserError
+
+_VOCABULARIES = {"neox": 50277, "world": 65536, "bytes": 256}  # The official models' sizes, padding included.
+
+
+def init(arguments: list[str]) -> None:
+    parser = ShortErrors(prog="infctx init", description="Write a new, untrained model.")
+    parser.add_argument(
+        "--arch", default="v7", help="the generation: v7 (default), v6, v5 (which is v5.2), v5.1, v5.0 or v4"
+    )
+    parser.add_argument("--n_layer", type=number(int, 1), required=True, help="the number of layers")
+    parser.add_argument("--n_embd", type=number(int, 1), required=True, help="the width")
+    parser.add_argument(
+        "--vocab_size", type=_vocabulary, default="neox", help="a number, neox (default), world or bytes"
+    )
+    parser.add_argument("--head_size", type=int, default=64, help="8 to 128; most inference programs need 64 (default)")
+    parser.add_argument("--dim_ffn", type=number(int, 1), help="the channel mix's width; by default the official one")
+    parser.add_argument("--emb-scale", type=number(float, 0), default=1e-4, help="the embedding's range (1e-4)")
+    parser.add_argument("--seed", type=SEED, help="for the same weights every time")
+    parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing file")
+    parser.add_argument("--force", action="store_true", help="replace an existing file even if it is a trained model")
+    parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
+    parser.add_argument("output", type=Path, help="the .pth file to write")
+    args = parser.parse_args(arguments)
+    output = args.output.expanduser()
+    if output.is_dir():
+        raise UserError(f"{str(output)!r} is a folder. Name the .pth file to write.")
+    if args.skip_if_exists and output.exists():
+        print(f"{output} exists, so it was kept.")
+        return
+    if output.exists() and not args.force and not _is_untrained(output):
+        raise UserError(f"{str(output)!r} exists and is not an untrained model. Name a new file, or add --force.")
+
+    import torch
+
+    from infctx.model.rwkv import new_model
+    from infctx.model.spec import new_spec
+    from infctx.weights.write import save_model
+
+    spec = new_spec(args.arch, args.n_layer, args.n_embd, args.vocab_size, args.head_size, args.dim_ffn)
+    torch.manual_seed(torch.seed() if args.seed is None else args.seed)
+    verb = "Replaced" if output.exists() else "Wrote"
+    save_model(new_model(spec, args.emb_scale), output, torch.bfloat16)
+    print(f"{verb} {output}: {spec}.")
+
+
+def _is_untrained(path: Path) -> bool:
+    from infctx.weights.read import read_weights
+
+    try:
+        return not read_weights(path)["blocks.0.att.output.weight"].any()
+    except (UserError, KeyError):
+        return False
+
+
+def _vocabulary(text: str) -> int:
+    if text.lower() not in _VOCABULARIES and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor one of {', '.join(_VOCABULARIES)}")
+    return _VOCABULARIES.get(text.lower()) or int(text)
