@@ -121,6 +121,7 @@ trainer:
 
   # Validate, which is to measure the loss on the test rows, every so many steps, or after each such share of
   # an epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training waits meanwhile.
+  # The run's last step is validated too.
   # val_check_interval: null
 
   # Validate only in every so-manyth epoch, which saves time if epochs are very short. With null,
@@ -298,8 +299,8 @@ model:
   # size and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy.
   ctx_len: 2048
 
-  # Compute each layer again in the backward pass instead of keeping its intermediate results, the
-  # activations. This saves most of their memory for one more forward pass. Turn it off if the run fits
+  # Compute each layer but the last again in the backward pass instead of keeping its intermediate results,
+  # the activations. This saves most of their memory for one more forward pass. Turn it off if the run fits
   # without.
   # grad_cp: true
 
@@ -450,6 +451,28 @@ model:
 
   # Print a line for each backward pass within a step, to watch very long steps advance.
   # substep_logging: false
+
+  # ---- Sample generations at each validation (training stays the same)
+
+  # Texts that the model answers or continues after each validation, as in ["Who are you?"], so that you can
+  # read what it has learned. The results are printed, and kept in samples.txt beside the logs. Training waits
+  # meanwhile.
+  # sample_prompts: []
+
+  # The most tokens to write for each prompt. They are computed one at a time, so keep it low if you validate
+  # often, above all under deepspeed_stage_3 or fsdp.
+  # sample_tokens: 100
+
+  # Whether each prompt is a user's message, put in the training data's template as by generate --chat. null
+  # does so if the data has prompts and answers. With false, the model continues the prompts as they are.
+  # sample_chat: null
+
+  # 0 always takes the likeliest token; higher is more varied. Every validation draws from the run's seed, so
+  # a sample changes only because the model has.
+  # sample_temperature: 1.0
+
+  # Draw from the likeliest tokens that together have this probability. Lower it for safer, duller text.
+  # sample_top_p: 0.7
 
 data:
   # ---- Where the data comes from

@@ -1,16 +1,66 @@
 """Continue a text, one token at a time."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice, takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
-from infctx.tokenizer import Tokenizer
+from infctx.model.state import State
+from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
+from infctx.weights.usage import Usage
 
-_PROMPT_CHUNK = 1024
+log = logging.getLogger(__name__)
+
+Choose = Callable[[Tensor], int]
+"""From the logits, on the CPU, to the next token."""
+
+
+@dataclass
+class Writer:
+    """Draws the tokens that follow a prompt. Of a prompt that extends the one before, it reads only the new part."""
+
+    model: RWKV
+    tokenizer: Tokenizer
+    choose: Choose
+    network: Callable[..., Any] | None = None
+    """Called in the model's place, if a strategy has wrapped it."""
+    chunk: int = 1024
+
+    def __post_init__(self) -> None:
+        self._prompt: list[int] = []
+        self._state: State | None = None
+
+    def tokens_after(self, prompt: list[int]) -> Iterator[int]:
+        """Endless. The model runs only as tokens are asked for."""
+        # An empty prompt starts where a document does: after the end of the one before.
+        prompt = prompt or [self.tokenizer.end_token]
+        check_prompt(prompt, self.tokenizer, self.model.spec.vocab_size)
+        return self._draw(prompt)
+
+    def _draw(self, prompt: list[int]) -> Iterator[int]:
+        known, state = len(self._prompt), self._state
+        if known >= len(prompt) or prompt[:known] != self._prompt:
+            known, state = 0, None
+        logits, state = self._read(prompt[known:], state)
+        self._prompt, self._state = prompt, state
+        while True:
+            token = self.choose(logits)
+            yield token
+            logits, state = self._read([token], state)
+
+    @torch.no_grad()
+    def _read(self, tokens: list[int], state: State | None) -> tuple[Tensor, State | None]:
+        model = self.model
+        for chunk in torch.tensor([tokens], device=model.emb.weight.device).split(self.chunk, dim=1):
+            logits, state = (self.network or model)(chunk, state, None, lambda hidden: model.head(hidden[0, -1]))
+        # Vocabularies are padded with ids that stand for no text.
+        return logits[: self.tokenizer.vocab_size].cpu(), state
 
 
 def generate_text(
@@ -25,33 +75,44 @@ def generate_text(
     stop_at_end: bool = True,
 ) -> Iterator[str]:
     """The continuation of `prompt`, in pieces of whole characters, as they are drawn."""
-    # An empty prompt starts where a document does: after the end of the one before.
-    prompt_tokens = tokenizer.encode(prompt) or [tokenizer.end_token]
-    if max(prompt_tokens) >= model.spec.vocab_size:
+    return continuation(Writer(model, tokenizer, sampler(temperature, top_p, seed)), prompt, max_tokens, stop_at_end)
+
+
+def continuation(writer: Writer, prompt: str, max_tokens: int, stop_at_end: bool = True) -> Iterator[str]:
+    tokenizer = writer.tokenizer
+    tokens = islice(writer.tokens_after(tokenizer.encode(prompt)), max_tokens)
+    return tokenizer.stream(takewhile(lambda token: not stop_at_end or token != tokenizer.end_token, tokens))
+
+
+def check_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> None:
+    if max(tokens, default=0) >= vocab_size:
         raise UserError(
-            f"The tokenizer {tokenizer.name!r} turns the prompt into token {max(prompt_tokens)}, but the model knows "
-            f"only {model.spec.vocab_size} tokens. Name the tokenizer that the model was trained with."
+            f"The tokenizer {tokenizer.name!r} turns the prompt into token {max(tokens)}, but the model knows "
+            f"only {vocab_size} tokens. Name the tokenizer that the model was trained with."
         )
+
+
+def tokenizer_in(usage: Usage | None, vocab_size: int) -> Tokenizer:
+    """The recorded tokenizer, or else the one that goes with the vocabulary's size."""
+    if usage is None or usage.tokenizer is None:
+        return load_tokenizer(default_tokenizer(vocab_size))
+    tokenizer = load_tokenizer(usage.tokenizer, **usage.tokenizer_settings)
+    if usage.tokenizer_identity not in ("", tokenizer.identity):
+        log.warning(f"The tokenizer {usage.tokenizer!r} differs from the one of that name that made the training data.")
+    return tokenizer
+
+
+def sampler(temperature: float, top_p: float, seed: int | None) -> Choose:
+    """It has a generator of its own, and leaves torch's as it is."""
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
-
-    @torch.inference_mode()
-    def draw() -> Iterator[int]:
-        unread, state = prompt_tokens, None
-        while True:
-            for chunk in torch.tensor([unread], device=model.emb.weight.device).split(_PROMPT_CHUNK, dim=1):
-                hidden, state = model.features(chunk, state)
-            # Vocabularies are padded with ids that stand for no text.
-            logits = model.head(hidden[0, -1])[: tokenizer.vocab_size]
-            unread = [sample_token(logits.cpu(), temperature, top_p, generator)]
-            yield unread[0]
-
-    tokens = islice(draw(), max_tokens)
-    return tokenizer.stream(takewhile(lambda token: not stop_at_end or token != tokenizer.end_token, tokens))
+    return lambda logits: sample_token(logits, temperature, top_p, generator)
 
 
 def sample_token(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
     """Draw from the fewest likeliest tokens whose probability, at this temperature, reaches `top_p`."""
+    if not logits.max().isfinite():
+        raise UserError("The model computes NaN or infinity, so its weights are damaged. Use an earlier checkpoint.")
     if temperature == 0:
         return int(logits.argmax())
     probabilities, order = ((logits.double() - logits.max()) / temperature).softmax(dim=0).sort(descending=True)

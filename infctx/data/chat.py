@@ -12,7 +12,7 @@ from infctx.options.data_format import CHAT_ROLES, ChatOptions
 
 USUAL_COLUMNS = ("messages", "conversations", "conversation")
 
-_SPEAKERS_BY_ROLE = {
+SPEAKERS_BY_ROLE = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call", "tool_call"),
@@ -31,7 +31,7 @@ class _Turn(NamedTuple):
 class Chat:
     def __init__(self, options: ChatOptions) -> None:
         self.columns = (plain(options.chat_key),) if options.chat_key else USUAL_COLUMNS
-        self._roles = {speaker: role for role, speakers in _SPEAKERS_BY_ROLE.items() for speaker in speakers}
+        self._roles = {speaker: role for role, speakers in SPEAKERS_BY_ROLE.items() for speaker in speakers}
         self._roles |= by_plain_name("chat_role_map", options.chat_role_map)
         self._prefixes = {role: unescape(getattr(options, f"chat_{role}_prefix")) for role in CHAT_ROLES}
         self._suffix, self._separator = unescape(options.chat_suffix), unescape(options.chat_separator)

@@ -20,6 +20,7 @@ from infctx.data.packing import SHUFFLE_SEED
 from infctx.data.prepare import PreparedData, local_folder, open_prepared, prepare, reporting_os_errors
 from infctx.data.spool import Layout, spooling
 from infctx.data.storage import data_files, holds_dataset, write_dataset
+from infctx.data.template_choice import mixed_text_fields
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.tokenizer import MODEL_VOCAB_SIZES
@@ -137,9 +138,10 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, datapack: Datapack, 
             f"Nothing says which tokenizer made the datapack's {unknown}. It must be {known[0][1].tokenizer!r}."
         )
     accounts = {title: account for part in parts for title, account in _accounts(part).items()}
+    text = mixed_text_fields((part.data.manifest, part.entry.weight) for part in parts)
     if saved and saved.fingerprint == wanted:
         log.info(f"The datapack in {folder} is up to date.")
-        return refresh_manifest(folder, saved, accounts=accounts, source_hashes=source_hashes)
+        return refresh_manifest(folder, saved, accounts=accounts, source_hashes=source_hashes, **text)
 
     with replacing(folder) as new:
         log.info(f"Mixing {len(parts)} data set(s) into {folder}.")
@@ -154,6 +156,7 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, datapack: Datapack, 
             is_sorted=is_sorted,
             source_hashes=source_hashes,
             files=file_sizes(new),
+            **text,
         )
         manifest.write(new / MANIFEST_FILE)
     return manifest

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from infctx.data.account import Account
 from infctx.errors import UserError
@@ -24,6 +25,10 @@ class Manifest:
     accounts: dict[str, Account] = field(default_factory=dict)
     """What became of the rows of each part of the source, by its title."""
     is_sorted: bool = False
+    tokenizer_settings: dict[str, Any] | None = None
+    """Further arguments of `load_tokenizer`. None if the data set was saved before these were kept."""
+    template: dict[str, Any] | None = None
+    """The fields of the `Template` that its rows were written in, if they have prompts and answers."""
 
     def write(self, file: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **vars(self)}

@@ -16,6 +16,7 @@ from infctx.data.pipeline import tokenizer_for
 from infctx.data.sources import open_source
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
+from infctx.data.template_choice import text_fields
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 
@@ -122,7 +123,8 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
 
     if saved and saved.fingerprint == wanted:
         log.info(f"The data set in {folder} is up to date.")
-        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes)
+        text = text_fields(options, saved.accounts.values())  # An older manifest may lack these.
+        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes, **text)
 
     with replacing(folder) as new:
         reason = ", because the files, the tokenizer or the settings have changed" if saved else ""
@@ -137,6 +139,7 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
             is_sorted=options.keeps_order,
             source_hashes=source_hashes,
             files=file_sizes(new),
+            **text_fields(options, accounts.values()),
         )
         manifest.write(new / MANIFEST_FILE)
     return manifest

@@ -169,8 +169,36 @@ class LogOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """Sample generations at each validation (training stays the same)"""
+
+    sample_prompts: list[str] = field(default_factory=list)
+    """Texts that the model answers or continues after each validation, as in ["Who are you?"], so that you can read
+    what it has learned. The results are printed, and kept in samples.txt beside the logs. Training waits meanwhile."""
+    sample_tokens: int = 100
+    """The most tokens to write for each prompt. They are computed one at a time, so keep it low if you validate often,
+    above all under deepspeed_stage_3 or fsdp."""
+    sample_chat: bool | None = None
+    """Whether each prompt is a user's message, put in the training data's template as by generate --chat. null does so
+    if the data has prompts and answers. With false, the model continues the prompts as they are."""
+    sample_temperature: float = 1.0
+    """0 always takes the likeliest token; higher is more varied. Every validation draws from the run's seed, so a
+    sample changes only because the model has."""
+    sample_top_p: float = 0.7
+    """Draw from the likeliest tokens that together have this probability. Lower it for safer, duller text."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(
-    WeightOptions, TuningOptions, MemoryOptions, RateOptions, OptimizerOptions, ShortcutOptions, LossOptions, LogOptions
+    WeightOptions,
+    TuningOptions,
+    MemoryOptions,
+    RateOptions,
+    OptimizerOptions,
+    ShortcutOptions,
+    LossOptions,
+    LogOptions,
+    SampleOptions,
 ):
     """Every key under `model:`."""
 
@@ -192,7 +220,18 @@ class ModelOptions(
             self._refuse("position_loss_bias", "between 0 and 2")
         self._check_cutoffs()
         self._check_schedule()
+        self._check_samples()
         self.check_tuning()
+
+    def _check_samples(self) -> None:
+        if self.sample_tokens < 1:
+            self._refuse("sample_tokens", "at least 1")
+        if self.sample_temperature < 0:
+            self._refuse("sample_temperature", "0 or more")
+        if not 0 <= self.sample_top_p <= 1:
+            self._refuse("sample_top_p", "between 0 and 1")
+        if any("\ud800" <= character <= "\udfff" for prompt in self.sample_prompts for character in prompt):
+            self._refuse("sample_prompts", "text in UTF-8, without halves of characters")
 
     def _check_schedule(self) -> None:
         for key in ("warmup_ratio", "seq_len_warmup_ratio"):

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, repeat
 from typing import Any
 
@@ -16,8 +16,10 @@ from infctx.data.prepare import PreparedData
 from infctx.data.sampler import epoch_steps
 from infctx.data.split import Sample, Split
 from infctx.data.streaming import StreamedData
+from infctx.data.survey import survey_saved, survey_stream
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.weights.usage import Usage
 
 
 class StepBatch:
@@ -68,6 +70,13 @@ class RWKVDataModule(LightningDataModule):
             raise UserError("data.streaming needs trainer.max_steps, since a stream's length is unknown. Set it.")
         self.trainer.lightning_module.open_model()
         self.load(self.trainer.lightning_module.model.spec.vocab_size)
+
+    @cached_property
+    def usage(self) -> Usage:
+        """How the loaded data's text became tokens."""
+        if isinstance(self.data, StreamedData):
+            return Usage(**survey_stream(self.options, self.data.tokenizer))
+        return Usage(**survey_saved(self.options, self.data))
 
     @property
     def rows_per_epoch(self) -> int:

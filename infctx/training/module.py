@@ -31,6 +31,7 @@ from infctx.training.parallel.cpu_adam import cpu_adam
 from infctx.training.parallel.pace import Abandoned, Lockstep, pace
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.report import describe_run
+from infctx.training.samples import make_samples
 from infctx.training.schedule import make_length_warmup, make_schedule
 from infctx.training.segment import Segment
 from infctx.training.signals import RunStopped
@@ -114,6 +115,8 @@ class RWKVModule(LightningModule):
             self.total_steps: int | None = trainer.total_steps(rows)
             self.schedule = make_schedule(options, trainer.steps_per_epoch(rows), self.total_steps)
             self.length_warmup = make_length_warmup(options, trainer.datamodule.longest_row, self.total_steps)
+            self.record.usage = trainer.datamodule.usage.to_json()
+        self._samples = make_samples(self, stage != "fit" or trainer.validates())
 
     @property
     def is_sharded(self) -> bool:
@@ -240,6 +243,10 @@ class RWKVModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         # The totals are the same on all ranks already; `sync_dist` only keeps Lightning from advising it.
         self.log_dict(self._validation.metrics(), sync_dist=True)
+
+    def on_validation_end(self) -> None:
+        if self._samples:
+            self._samples.write()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.save_into(checkpoint, self.model)

@@ -42,6 +42,8 @@ class RunRecord:
     optimizer: str = "AdamW"
     other_inputs: list[str] = field(default_factory=list)
     """The adapter and the state that the run began with, which an export must not replace."""
+    usage: dict[str, Any] | None = None
+    """The tokenizer and the template, as `Usage.to_json` gives them."""
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {

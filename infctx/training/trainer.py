@@ -12,6 +12,7 @@ from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
@@ -29,6 +30,16 @@ from infctx.training.save_steps import SaveSteps
 from infctx.training.signals import RunStopped, catching
 
 log = logging.getLogger(__name__)
+
+
+class _EpochLoop(_TrainingEpochLoop):
+    trainer: Any
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        """Also after the run's last step, wherever in an epoch or an interval that falls."""
+        trainer = self.trainer
+        is_end = trainer.global_step == trainer.lightning_module.total_steps
+        return super()._should_check_val_fx(data_fetcher) or (is_end and trainer.validates())
 
 
 class InfctxTrainer(Trainer):
@@ -162,6 +173,7 @@ class InfctxTrainer(Trainer):
             use_distributed_sampler=False,
             **kwargs,
         )
+        self.fit_loop.epoch_loop = _EpochLoop(self, self.min_steps, self.max_steps)
         if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
         check_processes(self.environment, self.num_devices * self.num_nodes)
@@ -280,6 +292,17 @@ class InfctxTrainer(Trainer):
             log.warning(f"The run ends after {total:,} steps, before trainer.val_check_interval: it never validates.")
         if total is not None and max(self.min_steps or 0, (self.min_epochs or 0) * steps) > total:
             log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
+
+    def validates(self) -> bool:
+        """Whether `fit` does at all. An interval longer than the run is a way to turn validation off."""
+        datamodule = self.datamodule  # type: ignore[attr-defined]
+        if not (self.limit_val_batches and len(datamodule.data.test)):
+            return False
+        rows, interval = datamodule.rows_per_epoch, getattr(self, "val_check_interval", None)
+        if (total := self.total_steps(rows)) is None:
+            return True
+        epochs = math.ceil(total / self.steps_per_epoch(rows))
+        return not (isinstance(interval, int) and interval > total) and (self.check_val_every_n_epoch or 1) <= epochs
 
     def total_steps(self, rows: int) -> int | None:
         """Where the run ends, unless the clock or a callback ends it first; None if nothing else would."""

@@ -1,0 +1,151 @@
+"""What is needed to prompt a model as its data did, found from the data or from a config alone."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, fields, replace
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infctx.data.account import Account
+from infctx.data.datapack import read_datapack
+from infctx.data.manifest import Manifest, read_manifest
+from infctx.data.prepare import PreparedData
+from infctx.data.sources import open_source
+from infctx.data.split import Sample, Split
+from infctx.data.storage import open_dataset
+from infctx.data.template import CHAT, KEY_GROUPS, Template
+from infctx.data.template_choice import on_this_machine, text_fields, tokenizer_settings
+from infctx.data.tokens import Tokenized, tokenized_documents
+from infctx.errors import UserError
+from infctx.options.config_file import data_options, read_config
+from infctx.options.data import DataOptions
+from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+_ROWS, _TOKENS = 500, 200_000
+
+UsageFields = dict[str, Any]
+"""The fields of a `weights.usage.Usage`."""
+
+
+def survey_saved(options: DataOptions, data: PreparedData) -> UsageFields:
+    """Where saved data is used as it is, its manifest counts: the config may say anything."""
+    manifest = data.manifest
+    if manifest is None or manifest.tokenizer == "binidx":
+        return _named_tokenizer(options.tokenizer, tokenizer_settings(options))
+    return _from_manifest(manifest, data.train, options)
+
+
+def survey_stream(options: DataOptions, tokenizer_name: str | None) -> UsageFields:
+    found = _named_tokenizer(tokenizer_name, tokenizer_settings(options))
+    if found and options.source != "text":
+        with suppress(UserError), _quietly():  # Training reports a bad row when it gets there.
+            tokenizer = _load(found, options)
+            template = _in_source(options, tokenizer)
+            found |= {"tokenizer_identity": tokenizer.identity, "template": template and asdict(template)}
+    return found
+
+
+def survey_config(options: DataOptions) -> UsageFields:
+    """Nothing is built or copied. Where the data is out of reach, the keys that are set tell its format."""
+    with _quietly():
+        sources, folder = [options], options.data_path
+        if options.datapack_config_path:
+            datapack = read_datapack(read_config(options.datapack_config_path), data_options)
+            sources, folder = [entry.options for entry in datapack.entries], datapack.options.data_path
+        builds = options.source and not (options.skip_datapath_setup or options.datapack_config_path)
+        if folder and not builds:
+            manifest = read_manifest(path := Path(folder).expanduser())
+            if manifest and manifest.template:
+                return _from_manifest(manifest, open_dataset(path)[0], options)
+    name = next((source.tokenizer for source in sources if source.tokenizer), None)
+    template = next(filter(None, map(_in_source_or_keys, sources)), None)
+    return _named_tokenizer(name, tokenizer_settings(sources[0])) | {"template": template and asdict(template)}
+
+
+def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> UsageFields:
+    if name is None or name == "binidx":
+        return {}
+    if name not in MODEL_VOCAB_SIZES and (path := Path(name).expanduser()).exists():
+        name = str(path.resolve())  # The model may be used from any folder.
+    return {"tokenizer": name, "tokenizer_settings": settings}
+
+
+def _load(found: UsageFields, options: DataOptions) -> Tokenizer:
+    return load_tokenizer(found["tokenizer"], **on_this_machine(found["tokenizer_settings"], options))
+
+
+def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> UsageFields:
+    found = _named_tokenizer(manifest.tokenizer, manifest.tokenizer_settings or {})
+    template = Template.from_json(manifest.template) if manifest.template else None
+    if found and template and template.format == CHAT:
+        with suppress(UserError), _quietly():  # Saved data can be trained where its tokenizer cannot be had.
+            # In an order that spreads over the whole split, however early the survey has seen enough.
+            rows = np.random.default_rng(0).choice(len(train), min(_ROWS, len(train)), replace=False)
+            template = _with_reply_end(template, (train[int(row)] for row in rows), _load(found, options))
+    return found | {"tokenizer_identity": manifest.tokenizer_identity, "template": template and asdict(template)}
+
+
+def _in_source(options: DataOptions, tokenizer: Tokenizer) -> Template | None:
+    account, source = Account(), open_source(options, streaming=True)
+    rows = list(_until_enough(tokenized_documents(islice(source, _ROWS), tokenizer, options, account)))
+    saved = text_fields(options, [account])["template"]
+    return _with_reply_end(Template(**saved), rows, tokenizer) if saved else None
+
+
+def _in_source_or_keys(options: DataOptions) -> Template | None:
+    if options.source in ("text", "binidx") or options.tokenizer == "binidx":
+        return None
+    if options.source:
+        try:
+            with _quietly():
+                return _in_source(options, load_tokenizer("bytes"))  # Any tokenizer shows the same text.
+        except UserError as error:
+            cause = str(error).partition("\n")[0]
+            log.warning(f"The config's data cannot be read, so its keys alone tell the template. {cause}")
+    for name, group in KEY_GROUPS.items():
+        is_set = group and any(getattr(options, key.name) != key.default for key in fields(group))
+        if is_set and options.conversation_format in (None, name):
+            return Template.of(name, options)
+    return None
+
+
+def _with_reply_end(template: Template, rows: Iterable[Sample | Tokenized], tokenizer: Tokenizer) -> Template:
+    """A blank line ends a reply in some chats, and only a paragraph in others."""
+    ending = template.turn_ending
+    if template.format != CHAT or not ending:
+        return template
+    is_seen, end = False, "".join(tokenizer.stream([tokenizer.end_token]))
+    for row in _until_enough(rows):
+        cuts = [0, *(np.flatnonzero(row.mask[1:] != row.mask[:-1]) + 1).tolist(), len(row.tokens)]
+        runs = [(row.mask[a], "".join(tokenizer.stream(row.tokens[a:b].tolist()))) for a, b in pairwise(cuts)]
+        for (_, before), (is_trained, answer) in pairwise(runs):
+            if is_trained and before.endswith(template.answer_label):
+                if ending in answer.removesuffix(end).removesuffix(ending):
+                    return template
+                is_seen = is_seen or answer.endswith(ending)
+    return replace(template, separator_ends_reply=is_seen)
+
+
+def _until_enough(rows: Iterable[Any]) -> Iterator[Any]:
+    tokens = 0
+    for row in rows:
+        yield row
+        if (tokens := tokens + len(row.tokens)) >= _TOKENS:
+            return
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The notices about the data are given where it is trained."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
