@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ def share_out(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
     return shares
 
 
-def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool = False) -> list[Segment]:
+def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool = False) -> Sequence[Segment]:
     """Segments of at most `lanes` x `width` positions that hold every example once.
 
     An example that fits in `width` is never split. A longer one starts on a segment boundary or, if it has a lead-in,
@@ -41,7 +42,7 @@ def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool 
             waves.append(_Wave([cells, *([] for _ in range(lanes - 1))]))
         open_cells.append(cells[-1])
     columns = [column for wave in waves for column in wave.columns()]
-    return [_segment(cells, truncate) for cells in columns] or [Segment.filler()]
+    return _Segments(columns, truncate) if columns else [Segment.filler()]
 
 
 class _Piece(NamedTuple):
@@ -83,6 +84,21 @@ class _Wave:
     def columns(self) -> list[list[_Cell]]:
         lanes = sorted(self.lanes, key=len, reverse=True)
         return [[lane[index] for lane in lanes if index < len(lane)] for index in range(len(lanes[0]))]
+
+
+class _Segments(Sequence[Segment]):
+    """Each is made when it is asked for. All of them would take 33 bytes for each token of the step."""
+
+    def __init__(self, columns: list[list[_Cell]], truncate: bool) -> None:
+        self._indices = range(len(columns))
+        self._make = lru_cache(32)(lambda index: _segment(columns[index], truncate))
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)
 
 
 def _cut(example: Example, width: int) -> list[_Cell]:

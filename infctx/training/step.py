@@ -23,7 +23,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class StepPlan:
-    segments: list[Segment]
+    segments: Sequence[Segment]
     own: Counts
     total: Counts
     """Over all ranks. Each rank plans the whole step, so that none has to ask the others."""
