@@ -70,9 +70,17 @@ class Bench:
             DatasetDict(train=split, test=split.select([0])).save_to_disk(path)
         return [f"--data.data_path={path}", f"--trainer.target_batch_size={rows}"]
 
-    def fit(self, arch: str, shape: str, data: list[str], grad_cp: bool = False, steps: int | None = None) -> Row:
-        return self.probe(
-            "fit",
+    def fit(self, *run: Any, **settings: Any) -> Row:
+        return self.probe("fit", *self.flags(*run, **settings))
+
+    def estimate(self, *run: Any) -> float:
+        """The GB that `infctx check` expects."""
+        command = [sys.executable, "-m", "infctx", "check", *self.flags(*run)]
+        output = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=True).stdout
+        return float(re.findall(r"Memory: +([\d.]+) GB", output)[0])
+
+    def flags(self, arch: str, shape: str, data: list[str], grad_cp: bool = False, steps: int = 0) -> list[str]:
+        return [
             f"--model.load_model={self.model(arch, shape)}",
             f"--model.ctx_len={self.ctx_len}",
             f"--model.grad_cp={grad_cp}",
@@ -85,13 +93,14 @@ class Bench:
             "--trainer.limit_val_batches=0",
             "--trainer.enable_checkpointing=false",
             *data,
-        )
+        ]
 
     def shapes(self) -> Iterator[Row]:
         for shape in (shape for shape in self.table if shape in self.args.shapes):
             for arch in self.args.archs:
                 for grad_cp in (False, True):
-                    row = self.fit(arch, shape, self.random_data(shape, self.ctx_len), grad_cp)
+                    run = (arch, shape, self.random_data(shape, self.ctx_len), grad_cp)
+                    row = self.fit(*run) | {"estimated_gb": self.estimate(*run)}
                     yield {"shape": shape, "arch": arch, "grad_cp": grad_cp} | row
 
     def peers(self) -> Iterator[Row]:
@@ -164,9 +173,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
 
     figure, axes = plt.subplots(2, 2, figsize=(12, 9), height_ratios=(2, 1), layout="constrained")
     (speed, peaks), (times, memory) = axes
-    figure.suptitle(results["hardware"])
+    figure.suptitle(f"{results['hardware']}\nThe peers run in fp32, on half the tokens.")
     rows = results.get("shapes", []) + results.get("peers", [])
-    names = [f"{row.get('arch') or row['peer'] + ' (half the tokens, fp32)'}, {row['shape']}" for row in rows]
+    names = [f"{row['shape']}, {row.get('arch') or row['peer']}" for row in rows]
     labels = list(dict.fromkeys(names))
     for axis, key, title in ((speed, "share", "share of torch.mm's rate"), (peaks, "gb", "peak memory, GB")):
         for grad_cp, label in ((False, "grad_cp off"), (True, "grad_cp on")):
@@ -178,7 +187,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
             axis.bar_label(axis.barh(list(bars), list(bars.values()), 0.4, label=label), fmt="%.2f", padding=2)
         axis.set_yticks(range(len(labels)), labels)
         axis.invert_yaxis()
-        axis.margins(x=0.12)
+        axis.margins(x=0.1, y=0.02)
         axis.set(xlabel=title)
     peaks.legend()
     tokens, seconds, gigabytes = (
@@ -188,7 +197,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         times.loglog(tokens, seconds, "o-")
         memory.semilogx(tokens, gigabytes, "o-")
     times.set(xlabel="tokens in the sample", ylabel="seconds a step")
-    memory.set(xlabel="tokens in the sample", ylabel="peak memory, GB", ylim=(0, None))
+    memory.set(xlabel="tokens in the sample", ylabel="peak memory, GB", ylim=(0, 1.2 * max([1, *gigabytes])))
     figure.savefig(path, dpi=90)
 
 

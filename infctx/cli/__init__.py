@@ -13,7 +13,7 @@ _COMMANDS = {
     "init": ("init", "write a new, untrained model"),
     "preview": ("data", "show a few rows as the model will see them, and what of them is trained"),
     "prepare": ("data", "tokenize a config's data ahead of the run"),
-    "check": ("check", "try everything short of training, and estimate the memory and disk that a run needs"),
+    "check": ("training", "try everything short of training, and estimate the memory and disk that a run needs"),
     "fit": ("training", "train: infctx fit -c CONFIG [--model.ctx_len=4096 ...]"),
     "validate": ("training", "measure the loss on a config's test rows"),
     "plot": ("plot", "draw the loss, rate, gradient norm and speed of one or more runs"),
@@ -46,6 +46,11 @@ def _dispatch(arguments: list[str]) -> None:
         print("\n".join(f"  {name:<10}{summary}" for name, (_, summary) in _COMMANDS.items()))
         sys.exit(0 if arguments else 2)
     name = arguments[0]
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"infctx {version('infctx')}")
+        return
     if name not in _COMMANDS:
         raise UserError(f"{name!r} is not a command.{did_you_mean(name, _COMMANDS) or ' `infctx --help` lists them.'}")
     getattr(import_module(f"infctx.cli.{_COMMANDS[name][0]}"), name)(arguments[1:])

@@ -26,6 +26,4 @@ def dragon_test(arguments: list[str]) -> None:
     args = parser.parse_args(arguments)
     device = args.device.partition(" ")[0]
     sampling = ["--device=cpu", "--temperature=0"] if device == "ref" else [f"--device={device}"]
-    generate(
-        [args.model, f"--prompt={_DRAGON_PROMPT}", f"--max_tokens={args.length}", "--ignore_end", *sampling]
-    )
+    generate([args.model, f"--prompt={_DRAGON_PROMPT}", f"--max_tokens={args.length}", "--ignore_end", *sampling])

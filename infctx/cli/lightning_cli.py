@@ -31,6 +31,7 @@ from infctx.options.run import RUN_KEYS, RunOptions
 from infctx.options.yaml_text import set_up_jsonargparse
 from infctx.training.checkpoint_folder import is_resumed_in
 from infctx.training.datamodule import RWKVDataModule
+from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
 from infctx.training.parallel.strategies import require_deepspeed
@@ -46,7 +47,7 @@ log = logging.getLogger(__name__)
 _SEEDS = range(2**32)
 
 
-def run_lightning(arguments: list[str]) -> "InfctxCLI":
+def run_lightning(arguments: list[str], cli_class: "type[InfctxCLI] | None" = None) -> "InfctxCLI":
     # Reading the docstrings takes a second, and only the help shows them.
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
     set_up_jsonargparse()
@@ -61,7 +62,7 @@ def run_lightning(arguments: list[str]) -> "InfctxCLI":
             warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
             warnings.filterwarnings("ignore", module="infctx.cli.resolved_config")  # skip_none has a new name in 4.49.
-            return InfctxCLI(
+            return (cli_class or InfctxCLI)(
                 RWKVModule,
                 RWKVDataModule,
                 trainer_class=InfctxTrainer,
@@ -189,6 +190,7 @@ class InfctxCLI(LightningCLI):
                 if trainer.is_global_zero:
                     keeper.check_folders(ckpt_path, str(self.model.options.load_model))
             self._load_data()
+            warn_if_short_of_memory(self.model, trainer, self.datamodule)
             trainer.fit(ckpt_path=ckpt_path, **modules)
             if trainer.is_global_zero:
                 print(describe_end(self.model, bool(self.config.fit.trainer.max_time)))
@@ -203,7 +205,7 @@ class InfctxCLI(LightningCLI):
     def _as_team(self) -> Iterator[None]:
         """A stopped run exits as the signal would have made it, so that a scheduler sees that it is unfinished."""
         trainer, stop = self.trainer, None
-        with trainer.join_team():
+        with trainer.join_team(), advising_on_memory(self.model, trainer):
             try:
                 self.model.open_model()
                 if trainer.is_global_zero:

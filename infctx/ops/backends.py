@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from infctx.errors import UserError, did_you_mean
+from infctx.errors import UserError, did_you_mean, first_line
 from infctx.ops import chunked, cpu_library, cuda_library, fla_kernels, native, reference
 from infctx.ops.build import BuildError
 from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
@@ -66,6 +66,21 @@ def choose_backend(
     return name
 
 
+def explain_backend(requested: str, chosen: str, device: torch.device) -> str:
+    """Why `choose_backend` gave this answer. It has logged what ruled out any faster one."""
+    if requested != "auto":
+        return f"{chosen}, as model.wkv_backend asks"
+    reasons = {
+        "cpp": "the C++ kernels, which are the fastest on a CPU",
+        "cuda": "the CUDA kernels, which agreed with the PyTorch form in a trial on this GPU",
+        "fla": "flash-linear-attention's kernels, since ours cannot be used (see the note above)",
+    }
+    cause = "the native kernels cannot be used (see the note above)"
+    if device.type not in ("cpu", "cuda"):
+        cause = f"there are no native kernels for {device.type}"
+    return f"{chosen}: {reasons.get(chosen, f'the SLOW PyTorch form, since {cause}')}"
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     logger.warning(message)
@@ -118,7 +133,7 @@ def _disagreement(
                     trial.results(getattr(IMPLEMENTATIONS[name], operator)), expected, TOLERANCES[name]
                 )
             except Exception as failure:  # A launch, a driver or Triton's compiler can fail in any way.
-                return f"its trial run failed ({type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]})"
+                return f"its trial run failed ({type(failure).__name__}: {first_line(failure)})"
             if worst.error > worst.tolerance:
                 what = worst.name if worst.name in ("y", "final_state") else f"gradient of {worst.name}"
                 return f"in a trial run its {what} differed from the PyTorch form's by {worst.error:.1e}"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infctx.ops.products import linear
+from infctx.ops.products import linear, product_dtype
 from infctx.ops.softmax import scaled_softmax_
 
 L2WRAP_STRENGTH = 1e-4
@@ -26,10 +26,8 @@ class HeadLoss(NamedTuple):
     """How many tokens took part in `loss`."""
 
 
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """The dtype that a matrix product with `weight` has at present."""
-    autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
-    return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
+    return max(1, (_CPU_CHUNK if on_cpu else _GPU_CHUNK) // vocab_size)
 
 
 def head_cross_entropy(
@@ -51,7 +49,7 @@ def head_cross_entropy(
     device = hidden.device.type
     dtype = product_dtype(weight)
     if chunk_rows is None:
-        chunk_rows = max(1, (_CPU_CHUNK if device == "cpu" else _GPU_CHUNK) // len(weight))
+        chunk_rows = rows_per_chunk(len(weight), device == "cpu")
     if dtype == torch.float16:
         chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
     if not torch.is_grad_enabled():

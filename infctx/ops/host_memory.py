@@ -1,5 +1,6 @@
 """The memory of this process: reusing it between passes, and how much of it a run has needed."""
 
+import contextlib
 import ctypes
 import platform
 import re
@@ -26,8 +27,31 @@ def peak_memory(device: torch.device) -> int | None:
     if sys.platform == "win32":
         return None
     if sys.platform == "linux":  # Its ru_maxrss starts at the peak of the process that started this one.
-        peak = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
-        return 1024 * int(peak[1]) if peak else None
+        return _kilobytes("/proc/self/status", "VmHWM")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def resident_memory() -> int:
+    """What this process holds now, or where that cannot be read, the most that it has held."""
+    return _kilobytes("/proc/self/status", "VmRSS") or peak_memory(torch.device("cpu")) or 0
+
+
+def free_memory() -> int | None:
+    """What the host can still give, within a container's limit. None where that cannot be read."""
+    free = _kilobytes("/proc/meminfo", "MemAvailable")
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # Without a limit it holds "max".
+            room = int(Path(file).read_text()) - resident_memory()
+            free = room if free is None else min(free, room)
+    return free
+
+
+def _kilobytes(file: str, name: str) -> int | None:
+    """An entry of a file in /proc, in bytes."""
+    try:
+        entry = re.search(rf"{name}:\s*(\d+)".encode(), Path(file).read_bytes())
+    except OSError:
+        return None
+    return 1024 * int(entry[1]) if entry else None

@@ -68,7 +68,7 @@ class CheckpointKeeper(Callback):
     """Does for a run's `ModelCheckpoint` callbacks what they leave undone under manual optimization."""
 
     def __init__(self, savers: list[ModelCheckpoint], save_steps: SaveSteps) -> None:
-        self.savers, self._save_steps = savers, save_steps
+        self.savers, self.save_steps = savers, save_steps
         self.main = min(savers, key=lambda saver: (saver.save_weights_only, saver.monitor not in (None, "step")))
         """The one that saves the end of the run: if possible, one that keeps the latest steps for resuming."""
         self.overwrites = False
@@ -104,7 +104,7 @@ class CheckpointKeeper(Callback):
         for saver in self.savers:
             if (saver.monitor, saver.mode) == ("step", "min") and saver.save_top_k > 0:
                 log.warning("The checkpoints of the EARLIEST steps are kept. For the latest, set their mode to max.")
-            if saver is self.main and self._save_steps and saver.save_top_k == 1:
+            if saver is self.main and self.save_steps and saver.save_top_k == 1:
                 log.warning("Only ONE checkpoint is kept. For more, set the callback's save_top_k: -1 keeps all.")
             if saver.save_on_exception and trainer.world_size > 1:
                 log.warning("save_on_exception has no effect on several devices: saving needs every rank.")
@@ -112,7 +112,7 @@ class CheckpointKeeper(Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._total_steps = pl_module.total_steps
-        self._save_steps.includes(1, self._total_steps)
+        self.save_steps.includes(1, self._total_steps)
         for saver in self.savers:  # One that follows a logger's save_dir would take a ~ literally.
             saver.dirpath = os.path.expanduser(str(saver.dirpath))
         for saver in self.savers:
@@ -162,7 +162,7 @@ class CheckpointKeeper(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
-        if self._save_steps.includes(trainer.global_step, self._total_steps):
+        if self.save_steps.includes(trainer.global_step, self._total_steps):
             self._save(self.main, trainer)
         for index, saver in enumerate(self.savers):
             if saver._train_time_interval is not None:

@@ -70,6 +70,7 @@ class RWKVModule(LightningModule):
         settings = {key: getattr(self.options, key) for key in ("wkv_backend", "grad_cp", "dropout")}
         self.model, self._weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
         self._base = str(find_file(path).resolve()), fingerprint(self._weights)
+        self.stored_bytes = sum(piece.nbytes for stored in self._weights.stored.values() for piece in stored.pieces)
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(self.options, key), getattr(self.model.spec, key)
             if configured not in (None, -1, actual):

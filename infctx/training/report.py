@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,17 @@ def describe_run(module: Any) -> str:
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
             "Lengths": module.length_warmup,
             "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(datamodule.rows_per_epoch)),
+            "Tokens": "" if train is None else _describe_tokens(train, trainer, module.total_steps),
             "Rate": f"{module.schedule}{f', for {module.record.optimizer}' if options.optimizer else ''}",
             "Seed": f"{module.record.seed}{' (from the checkpoint)' if trainer.ckpt_path else ''}",
             "Checkpoints": keeper.folder if keeper else "none will be saved",
         }
     lines["Logs"] = ", ".join(logger.log_dir or type(logger).__name__ for logger in trainer.loggers)
-    return "\n".join(f"{label + ':':<13}{text}" for label, text in lines.items() if text)
+    return as_table(lines)
+
+
+def as_table(lines: Mapping[str, object]) -> str:
+    return "\n".join(f"{label + ':':<13}{text}".replace("\n", "\n" + " " * 13) for label, text in lines.items() if text)
 
 
 def describe_end(module: Any, has_time_limit: bool) -> str:
@@ -131,3 +137,11 @@ def _describe_steps(trainer: Any, total: int | None, per_epoch: int) -> str:
     length = "until stopped" if total is None else f"{total:,} in all"
     resumed = f", resuming after step {trainer.global_step:,}" if trainer.global_step else ""
     return f"{length}, {per_epoch:,} per epoch{resumed}"
+
+
+def _describe_tokens(train: Split, trainer: Any, total_steps: int | None) -> str:
+    """Of the rows as they are saved, before any shortcut."""
+    per_epoch = trainer.steps_per_epoch(len(train))
+    per_step = train.tokens * min(1, per_epoch * trainer.samples_per_step / len(train)) / per_epoch
+    in_all = "" if total_steps is None else f", {per_step * total_steps:,.0f} in all"
+    return f"about {per_step:,.0f} a step{in_all}"

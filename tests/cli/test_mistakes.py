@@ -154,6 +154,9 @@ def test_a_mistake_that_needs_no_torch_is_found_without_it(project, override, me
 
 
 def test_the_early_check_lets_real_configs_through(assets):
-    for config in [*(assets / "configs").rglob("*.y*ml"), assets / "spec/config-example.yaml"]:
-        if "trainer:" in config.read_text() and "multi_column_masking" not in config.read_text():
+    files = [*(assets / "configs").rglob("*.y*ml"), assets / "spec/config-example.yaml"]
+    configs = [file for file in files if "trainer:" in file.read_text()]
+    assert len(configs) > 20
+    for config in configs:
+        if "multi_column_masking" not in config.read_text():
             check_values(expand_configs(["-c", str(config), "--model.ctx_len_cutoffs+=4096", "--data.tokenizer=world"]))

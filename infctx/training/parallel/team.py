@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _EXIT_SECONDS = 20
 _NOTICE_AFTER_SECONDS = 30
+_KILLED_HINT = " The machine may have run out of memory; `infctx check` estimates what the run needs."
 _LAUNCHER_PID = "INFCTX_LAUNCHER_PID"
 
 
@@ -168,7 +169,7 @@ class Team(Alone):
         for offset, child in enumerate(self._children, 1):
             if (code := child.poll()) and (code < 0 or not self._is_leaving):
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-                hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
+                hint = _KILLED_HINT if code == -signal.SIGKILL else ""
                 self._report(self._rank + offset, 1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n")
 
     def _end_if_failed(self) -> None:

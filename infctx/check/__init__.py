@@ -1,0 +1,1 @@
+"""`infctx check`: everything short of training."""

@@ -1,0 +1,49 @@
+"""What this machine offers a run."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+from infctx.cache import cache_folder
+from infctx.ops import cpu_library, cuda_library
+from infctx.ops.build import BuildError, Recipe
+from infctx.ops.host_memory import free_memory
+
+_PACKAGES = ("infctx", "torch", "lightning", "deepspeed", "bitsandbytes", "fla-core", "wandb")
+
+
+def describe_environment() -> dict[str, str]:
+    free = "" if (memory := free_memory()) is None else f", {memory / 1e9:.1f} GB of memory free"
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    no_gpu = "torch finds none" if torch.version.cuda or torch.version.hip else "none: this torch is a CPU-only build"
+    lines = {
+        "Software": ", ".join([f"Python {platform.python_version()}", *filter(None, map(_installed, _PACKAGES))]),
+        "CPU": f"{os.cpu_count()} cores, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}{free}",
+        "GPUs": ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards) or no_gpu,
+        "Compiler": _compiler(lambda: cpu_library.recipe("", openmp=True), 0),
+    }
+    if cards:
+        lines["nvcc"] = _compiler(lambda: cuda_library.recipe(f"sm_{cards[0].major}{cards[0].minor}"), -2)
+    return lines | {"Cache": str(cache_folder())}
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return None
+
+
+def _compiler(recipe: Callable[[], Recipe], version_line: int) -> str:
+    try:
+        command = recipe().compiler
+        result = subprocess.run([*command, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        return f"{command[0]}: {result.stdout.splitlines()[version_line]}"
+    except (BuildError, OSError) as error:
+        return str(error)
+    except IndexError:
+        return f"{command[0]} does not tell its version"

@@ -1,0 +1,128 @@
+"""The peak memory of a run on each device, worked out before the model is loaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from infctx.model.adapters import AdaptedLinear
+from infctx.model.rwkv import RWKV
+from infctx.ops.cross_entropy import rows_per_chunk
+from infctx.training.memory_probe import measure_rates
+from infctx.training.parallel.sharded import ShardedStrategy
+
+_CUDA_OVERHEAD = 1e9
+"""The context, and the workspaces of cuBLAS and NCCL."""
+_QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5625}
+_SPARE_BLOCKS = 1.0
+"""The backward pass's temporaries, in blocks' worth of activations."""
+_ALLOCATOR_GAPS = 1.05
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, by what they are for."""
+
+    device: dict[str, float]
+    host: dict[str, float]
+    """For each GPU. On a CPU, all is under `device`."""
+    checkpoint_weights: float
+    checkpoint_optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(self.device.values())
+
+
+def estimate_needs(module: Any, trainer: Any, datamodule: Any, program: float) -> Needs:
+    """`module` is an RWKVModule whose model is open and still empty. `program` is what Python and its libraries hold.
+
+    If `datamodule` has no rows loaded, every segment is taken to be full.
+    """
+    model, options, dtype = module.model, module.options, trainer.product_dtype
+    on_cpu, is_zero = trainer.strategy.root_device.type == "cpu", hasattr(trainer.strategy, "stage")
+    autocasts = dtype.itemsize == 2 and not is_zero
+    rates = measure_rates(model, options, trainer.strategy.root_device, dtype, autocasts)
+    wide = max(4, dtype.itemsize)
+    tokens, boundaries = _largest_segment(trainer, options, datamodule)
+
+    device, host = _model_states(module, trainer, rates.optimizer)
+    layers = model.spec.n_layer - model.first_trained_layer()
+    activations = tokens * rates.activations * (_SPARE_BLOCKS + (min(1, layers) if options.grad_cp else layers))
+    activations += options.grad_cp * layers * tokens * model.spec.n_embd * wide
+    if autocasts and not options.grad_cp:
+        activations += 2 * sum(parameter.numel() for parameter in model.blocks.parameters() if parameter.requires_grad)
+    head = model.head.weight
+    logits = min(tokens, rows_per_chunk(len(head), on_cpu)) * len(head) * (wide + 2 * (dtype.itemsize == 2))
+    # Each segment's gradient of the head, and later of the embedding, is made beside the sum so far.
+    logits += head.numel() * (wide + 2 * autocasts) * (head.requires_grad or model.emb.weight.requires_grad)
+    device["activations"] = activations + logits
+    state = wide * model.spec.n_layer * (model.spec.dim_att * max(2, model.spec.head_size) + 2 * model.spec.n_embd)
+    host["boundary states"] = min(boundaries * state, 1e9 * options.boundary_memory_gb)
+
+    device = {part: size * _ALLOCATOR_GAPS for part, size in device.items()}
+    device["program"] = program if on_cpu else _CUDA_OVERHEAD
+    if on_cpu:
+        device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
+        # The model's file is mapped into memory while it is copied.
+        loading = device["weights"] + device["program"] + module.stored_bytes
+        device["the model's file"] = max(0, loading - sum(device.values()))
+    saved = sum(map(np.prod, module.tuning.shapes.values()))
+    weights = wide * saved + (dtype.itemsize * saved if is_zero else 0)
+    return Needs(device, host, float(weights), rates.optimizer * module.tuning.trainable)
+
+
+def _largest_segment(trainer: Any, options: Any, datamodule: Any) -> tuple[int, int]:
+    """Its tokens, and the boundary states of the longest chain, in a step that has all the longest rows."""
+    rows = trainer.samples_per_step // trainer.world_size
+    lanes = min(trainer.microbatch_size, rows)
+    if (train := getattr(getattr(datamodule, "data", None), "train", None)) is None:
+        return lanes * options.ctx_len, 0
+    longest = np.sort(train.lengths)[-rows:] - 1
+    width = options.ctx_len if options.bptt_learning else max(options.ctx_len, int(longest[-1]))
+    if datamodule.options.packing_enable:  # Each document of a pack may take a lane.
+        lanes = trainer.microbatch_size
+    boundaries = 0 if options.bptt_truncated_learning else lanes * ((int(longest[-1]) - 1) // width)
+    return min(lanes * width, int(longest.sum())), boundaries
+
+
+def _model_states(module: Any, trainer: Any, optimizer_rate: float) -> tuple[dict[str, float], dict[str, float]]:
+    """The weights, the gradients and the optimizer's state: on the device, and on the host."""
+    model, strategy, ranks, trained = module.model, trainer.strategy, trainer.world_size, module.tuning.trainable
+    narrow, wide = trainer.product_dtype.itemsize, max(4, trainer.product_dtype.itemsize)
+    frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+    largest = max(sum(parameter.numel() for parameter in unit.parameters()) for _, unit in model.units())
+    quantized = _quantized_bytes(model)
+    if not hasattr(strategy, "stage"):
+        frozen_size = narrow if module.stored_bytes < 3 * (module.tuning.frozen + trained) else wide
+        parts = {"weights": wide * trained + frozen_size * frozen, "gradients": wide * trained}
+        parts["optimizer"] = optimizer_rate * trained
+        if isinstance(strategy, ShardedStrategy):
+            parts = {part: size / ranks for part, size in parts.items()} | {"gathered layers": 3 * wide * largest}
+        elif ranks > 1:
+            parts["gradients"] *= 2
+        return parts | {"weights": parts["weights"] + quantized}, {}
+
+    zero = strategy.config["zero_optimization"]
+    sum_size = 4 if strategy.config.get("data_types", {}).get("grad_accum_dtype") == "fp32" else narrow
+    weights = narrow * (trained + frozen) / (ranks if strategy.stage == 3 else 1)
+    offloads_weights = strategy.stage == 3 and (zero.get("offload_param") or {}).get("device") == "cpu"
+    device = {"weights": quantized + weights * (not offloads_weights), "gradients": sum_size * trained / ranks}
+    host = {"weights": weights * offloads_weights}
+    if strategy.stage == 1:
+        device["gradients"] = (sum_size + narrow * (narrow != sum_size)) * trained
+    if strategy.stage == 3:
+        device["gathered layers"] = 3 * narrow * largest
+    device["buckets"] = sum_size * min(trained, float(zero.get("reduce_bucket_size", 5e8)))
+    (host if strategy.offloads else device)["optimizer"] = (
+        (optimizer_rate + 4 + 4 * strategy.offloads) * trained / ranks
+    )
+    if strategy.offloads and strategy.stage == 3:
+        device["gradients"] = 0
+    return device, host
+
+
+def _quantized_bytes(model: RWKV) -> float:
+    layers = [layer for layer in model.modules() if isinstance(layer, AdaptedLinear)]
+    return sum(_QUANTIZED_BYTES.get(str(layer.quantization), 0) * torch.Size(layer.shape).numel() for layer in layers)

@@ -1,0 +1,189 @@
+import re
+import shlex
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks import memory
+from infctx.check import run as check_run
+from infctx.cli import main
+from infctx.training import memory_advice
+from infctx.training.sweep import Sweep
+from tests.project import STRATEGIES, largest_difference
+
+
+@pytest.fixture
+def check(project, capsys):
+    def call(*overrides):
+        capsys.readouterr()
+        main(["check", *project.arguments(*overrides)])
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
+def failure(capsys):
+    def call(command, *arguments):
+        with pytest.raises(SystemExit) as stop:
+            command(*arguments)
+        assert stop.value.code == 2
+        return capsys.readouterr().err.partition("Error: ")[2]
+
+    return call
+
+
+def table(output):
+    return dict(re.findall(r"(?m)^ *([A-Z][\w ]+): +(.*)", output))
+
+
+def size(text):
+    number, unit = re.search(r"([\d.,]+) ([MG])B", text).groups()
+    return float(number.replace(",", "")) * {"M": 1e6, "G": 1e9}[unit]
+
+
+def use_text(project):
+    project.use_model("v7", vocab_size=256)
+    Path("rows.jsonl").write_text('{"prompt": "Two and two?", "completion": " Four."}\n' * 9)
+    project.config["data"] = {"source": "json", "source_data_dir": "rows.jsonl", "data_path": "built", "test_split": 1}
+
+
+def test_it_gives_the_plan_of_fit_and_leaves_only_the_data(project, check, capsys):
+    use_text(project)
+    settings = ["--run_name=first", "--trainer.max_epochs=3"]
+    output = check(*settings)
+    assert "«Two and two?»⟦ Four.⟨end⟩⟧" in output
+    assert "The bytes tokenizer has 256 tokens, and the model 256." in output
+    assert not Path("runs").exists()
+    assert not Path("run1").exists()
+    checked = table(output)
+    assert checked["Kernel"].startswith("cpp: ")
+    assert checked["Tokens"] == "about 76 a step, 456 in all"  # 8 rows of 19 tokens, three times.
+
+    project.fit(*settings)
+    captured = capsys.readouterr()
+    assert "is up to date" in captured.err
+    planned = table(captured.out.partition("Logs:")[0])
+    assert len(planned) > 10
+    assert {label: checked[label] for label in planned} == planned
+    resumed = check(*settings, "--trainer.max_epochs=5", "--auto-resume-ckpt-dir=auto")
+    assert table(resumed)["Steps"] == "10 in all, 2 per epoch, resuming after step 6"
+
+
+def test_a_large_source_is_not_built(project, check, monkeypatch):
+    use_text(project)
+    monkeypatch.setattr(check_run, "_MOST_BYTES_TO_BUILD", 10)
+    output = check()
+    assert "Four." in output
+    assert "infctx prepare" in output
+    assert size(table(output)["Memory"]) > 0
+    assert not Path("built").exists()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", pytest.param("zero3_offload", marks=pytest.mark.slow)])
+def test_several_nodes_are_checked_from_one_process(project, check, strategy):
+    project.config["trainer"] |= {"strategy": STRATEGIES[strategy], "devices": 2, "num_nodes": 2}
+    assert table(check())["Batch"] == "4 samples a step = 1 per device x 4 device(s)"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("--model.n_embd=768", "n_embd is 768"),
+        ("--model.lr_init=-1", "lr_init is not set"),
+        ("--data.tokenizer=world", "vocabulary has only 256"),
+        ("--trainer.val_check_interval=50", "an epoch has only 2"),
+        ("--trainer.callbacks.init_args.dirpath=model.pth/saved", "Cannot write checkpoints"),
+    ],
+)
+def test_it_refuses_what_fit_would(project, check, failure, override, message):
+    use_text(project)
+    assert message in failure(check, override)
+
+
+@pytest.mark.parametrize(
+    ("saver", "override", "count"),
+    [
+        ({"every_n_train_steps": 2, "save_top_k": -1}, "--model.lora_r=0", 3),
+        ({"save_top_k": -1, "save_weights_only": True}, "--model.lora_r=0", 5),
+        ({"save_top_k": -1, "every_n_epochs": 0}, "--trainer.checkpoint_tiers=[[1, 2], [4, 9]]", 4),
+        ({"save_top_k": -1}, "--model.lora_r=64", 5),
+    ],
+)
+def test_the_disk_estimate_is_what_a_run_writes(project, check, saver, override, count):
+    project.use_model("v6", n_embd=128, vocab_size=500)
+    line = table(project.save_to(**saver) and check("--trainer.max_epochs=5", override))["Disk"]
+    assert f"up to {count} at a time" in line
+    project.fit("--trainer.max_epochs=5", override)
+    files = {path.stat().st_ino: path.stat().st_size for path in Path("saved").glob("*.ckpt")}
+    assert len(files) == count
+    assert size(line) == pytest.approx(max(files.values()), rel=0.1)
+
+
+def test_too_little_disk_and_memory_are_both_reported(project, check, failure, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
+    monkeypatch.setattr(check_run, "free_memory", lambda: -check_run.resident_memory() + 10**8)
+    message = failure(check)
+    assert "--model.ctx_len=8" in message
+    assert "The checkpoints need" in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [["--model.grad_cp=false"], ["--model.lora_r=16"]], ids=["full", "lora"])
+def test_the_memory_estimate_is_within_a_fifth(tmp_path, overrides):
+    model = ["--arch=v7", "--n_layer=6", "--n_embd=512", "--vocab_size=4096"]
+    settings = [*memory.prepare(tmp_path, 1024, 2, *model), "--trainer.max_steps=2", *overrides]
+    estimate = size(table(memory.infctx(tmp_path, "check", *settings).output)["Memory"])
+    assert estimate == pytest.approx(1e6 * memory.infctx(tmp_path, "fit", *settings).host, rel=0.2)
+
+
+def out_of_memory(project, failure, *overrides, error=None):
+    def allocate(*_, **__):
+        if error:
+            raise error
+        torch.empty(2**50, dtype=torch.uint8)
+
+    with mock.patch.object(Sweep, "train", allocate):
+        return failure(project.fit, *overrides)
+
+
+def test_the_free_remedies_come_first_and_keep_the_result(project, failure):
+    settings = ["--trainer.target_batch_size=-1", "--trainer.microbatch_size=2", "--model.grad_cp=false"]
+    settings += ["--data.dataloader_shuffle_training=false", "--model.bptt_learning=false"]
+    free, _, costly = out_of_memory(project, failure, *settings).partition("Then:")
+    assert "can't allocate memory" in free
+    assert re.search(r"(?s)do not change the result.*microbatch_size=1.*ctx_len=8.*grad_cp=true", free)
+    assert "lora_r" in costly
+    remedies = shlex.split(" ".join(re.findall(r"(?m)^  (--[^,]*)", free)))
+    assert largest_difference(project.fit(*settings).update(), project.fit(*settings, *remedies).update()) < 1e-5
+
+
+@pytest.mark.parametrize("key", ["bptt_learning_range=2", "bptt_truncated_learning=true", "ctx_len_cutoffs=[32]"])
+def test_ctx_len_is_no_free_remedy_where_it_changes_the_result(project, failure, key):
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    free, _, costly = out_of_memory(project, failure, f"--model.{key}", error=error).partition("Then:")
+    assert "2.00 GiB" in free
+    assert "ctx_len" not in free
+    assert f"With model.{key.partition('=')[0]} set, this CHANGES the result" in costly
+
+
+def test_offloading_is_advised_last_on_a_gpu():
+    options = mock.Mock(ctx_len=8, bptt_learning_range=-1, bptt_truncated_learning=False, ctx_len_cutoffs=[])
+    options.uses_lora = options.tunes_state = False
+    trainer = mock.Mock(strategy=mock.Mock(spec=["root_device"], root_device=torch.device("cuda")), world_size=1)
+    assert re.search(r"lora_r.*deepspeed_stage_2_offload", " ".join(memory_advice._costly_remedies(options, trainer)))
+
+
+def test_another_error_is_not_taken_for_lack_of_memory(project, failure):
+    with pytest.raises(RuntimeError, match="shapes"):
+        out_of_memory(project, failure, error=RuntimeError("shapes differ"))
+
+
+def test_a_cpu_run_that_will_not_fit_is_warned_and_trains_the_same(project, capsys, monkeypatch):
+    expected = project.fit("--model.dropout=0.1").update()
+    monkeypatch.setattr(memory_advice, "free_memory", lambda: 1000)
+    assert largest_difference(project.fit("--model.dropout=0.1").update(), expected) == 0
+    assert "so the system may kill it" in capsys.readouterr().err
