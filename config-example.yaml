@@ -515,7 +515,7 @@ data:
   # The folder that holds the tokenized data set, here or on S3 (s3://bucket/folder). With a source, it is
   # built there, and built again whenever the files, the tokenizer or the settings change. Give it a folder of
   # its own.
-  data_path: datapath
+  data_path: datapath/example
 
   # How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual
   # AWS environment variables and files count. It is left out of every log and saved config.

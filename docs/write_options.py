@@ -55,7 +55,7 @@ EXAMPLE_VALUES = {
     "lr_init": "6e-4",
     "lr_final": "6e-5",
     "warmup_steps": "10",
-    "data_path": "datapath",
+    "data_path": "datapath/example",
     "source": "text",
     "source_data_dir": "my-texts",
 }
