@@ -7,15 +7,21 @@ _DTYPES = ("bf16", "fp32")
 
 
 def export(arguments: list[str]) -> None:
-    parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model file.")
-    parser.add_argument("checkpoint", help="a .ckpt, or a folder that holds a last.ckpt")
-    parser.add_argument("output", nargs="?", help="the file to write; by default rwkv_model.pth beside the checkpoint")
+    parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model, or convert a model.")
+    parser.add_argument("checkpoint", help="a .ckpt, a folder that holds a last.ckpt, or any model")
+    parser.add_argument("output", nargs="?", help="what to write; by default rwkv_model.pth beside the checkpoint")
     parser.add_argument("dtype", nargs="?", choices=_DTYPES, help="bf16 (default) is half the size; fp32 is exact")
     parser.add_argument(
         "--format",
-        choices=["pth", "adapter", "state"],
-        default="pth",
-        help="pth (default) is the whole model, with any LoRA merged in; the others are the tuned part alone",
+        choices=["pth", "safetensors", "hf", "fla", "gguf", "adapter", "state"],
+        help="pth, unless the output ends in .safetensors or .gguf. hf is a folder for transformers (RWKV-4), fla one "
+        "for flash-linear-attention, and gguf a file for llama.cpp (both RWKV-6 and 7). All these have any LoRA merged "
+        "in; adapter and state are the tuned part alone",
+    )
+    parser.add_argument(
+        "--tokenizer",
+        help="neox, world, bytes, or a Hugging Face name or path; by default the one that training used, or else the "
+        "vocabulary's size decides",
     )
     parser.add_argument(
         "--base",
@@ -28,12 +34,10 @@ def export(arguments: list[str]) -> None:
     if args.dtype == "fp16":
         raise UserError("Exporting as 'fp16' is not supported; choose bf16 or fp32.")
 
-    from infctx.weights.adapters import read_adapter
-    from infctx.weights.export import export
-    from infctx.weights.read import read_weights
+    from infctx.weights.export import export, written_shapes
 
-    path = export(args.checkpoint, args.output, args.dtype or "bf16", args.format, args.base)
+    path = export(args.checkpoint, args.output, args.dtype or "bf16", args.format, args.base, args.tokenizer)
     if args.debug:
-        for key, tensor in (read_adapter(path).tensors if path.is_dir() else read_weights(path)).items():
-            print(f"{key:<40}{tuple(tensor.shape)}")
+        for key, shape in written_shapes(path).items():
+            print(f"{key:<39} {shape}")
     print(f"Wrote {path} ({args.dtype or 'bf16'}).")

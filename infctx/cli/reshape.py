@@ -2,16 +2,18 @@
 
 import argparse
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infctx.cli.parser import ShortErrors, number
 from infctx.errors import UserError
+from infctx.weights.targets import check_file_target
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from infctx.weights.usage import Usage
 
 _TOKENS = number(int, 1, 2**24)
 
@@ -21,7 +23,7 @@ def resize(arguments: list[str]) -> None:
         prog="infctx resize",
         description="Grow a model's vocabulary. The old tokens keep their logits, and the new ones start unlikely.",
     )
-    parser.add_argument("model", help="a .pth file or a checkpoint")
+    parser.add_argument("model", help="a model or a checkpoint")
     parser.add_argument("output", help="the .pth file to write")
     size = parser.add_mutually_exclusive_group(required=True)
     size.add_argument("--vocab_size", "--vocab-size", type=_TOKENS, help="the new size")
@@ -35,13 +37,18 @@ def resize(arguments: list[str]) -> None:
 
     from infctx.tokenizer import load_tokenizer
     from infctx.weights.resize import with_vocabulary
+    from infctx.weights.usage import Usage, read_usage
+    from infctx.weights.vocabulary import tokenizer_name
 
     if args.tokenizer is not None and not (args.tokenizer and (tokens := load_tokenizer(args.tokenizer).vocab_size)):
         raise UserError(f"--tokenizer {args.tokenizer!r} has no vocabulary. Give --vocab_size instead.")
     weights = _read(args.model, output)
     old_size = len(weights["emb.weight"])
     new_size = tokens if args.tokenizer else args.vocab_size or old_size + args.add_tokens
-    _save(with_vocabulary(weights, new_size), output)
+    usage = read_usage(args.model)
+    if args.tokenizer:
+        usage = Usage(tokenizer_name(args.tokenizer), template=usage.template if usage else None)
+    _save(with_vocabulary(weights, new_size), usage, output)
     print(
         f"Wrote {output}: the vocabulary grew from {old_size:,} to {new_size:,} tokens.\n"
         f"To train the new ones, set data.tokenizer to {args.tokenizer or 'the tokenizer that has them'}."
@@ -80,25 +87,18 @@ def merge(arguments: list[str]) -> None:
     average, stretch = args.write_mode == "average", args.resize_mode == "reshape"
     weights = merged_weights(_read(args.source, output), _read(args.target, output), average=average, stretch=stretch)
     verb = "Replaced" if output.exists() else "Wrote"
-    _save(weights, output)
+    _save(weights, None, output)
     print(f"{verb} {output}.")
 
 
 def _checked_output(name: str, inputs: list[str]) -> Path:
     output = Path(os.path.expanduser(name))
-    if os.path.isdir(output) or name.endswith(("/", os.sep)):
+    if name.endswith(("/", os.sep)):
         raise UserError(f"{name!r} is a folder. Name the .pth file to write.")
-    exists, real = os.path.exists(output), Path(os.path.realpath(output))
-    sources = [Path(os.path.realpath(os.path.expanduser(path))) for path in inputs]
-    if real in sources or (exists and any(os.path.exists(path) and path.samefile(real) for path in sources)):
-        what = "an input"
-    elif output.suffix == ".ckpt" or (exists and output.suffix != ".pth" and set(sources) & set(real.parents)):
-        what = "a checkpoint"
-    elif exists and output.suffix != ".pth" and not zipfile.is_zipfile(output):
-        what = "a file that is no model"
-    else:
-        return output
-    raise UserError(f"Writing to {name!r} could replace {what}. Name a new .pth file.")
+    if output.suffix in (".safetensors", ".gguf"):
+        raise UserError(f"{name!r} would hold a .pth file. Name it so, and convert it with `infctx export`.")
+    check_file_target(output, dict.fromkeys(inputs, "an input"))
+    return output
 
 
 def _read(path: str, output: Path) -> dict[str, "Tensor"]:
@@ -118,7 +118,8 @@ def _read(path: str, output: Path) -> dict[str, "Tensor"]:
     return interpret_file(path, checked)
 
 
-def _save(weights: Mapping[str, "Tensor"], path: Path) -> None:
+def _save(weights: Mapping[str, "Tensor"], usage: "Usage | None", path: Path) -> None:
+    from infctx.weights.usage import write_usage
     from infctx.weights.write import save_atomically
 
     # A view of a checkpoint's flat buffer would bring all of that buffer into the file.
@@ -126,3 +127,4 @@ def _save(weights: Mapping[str, "Tensor"], path: Path) -> None:
         key: tensor.clone() for key, tensor in weights.items() if tensor.untyped_storage().nbytes() > tensor.nbytes
     }
     save_atomically({**weights, **views}, path)
+    write_usage(usage, path)

@@ -30,8 +30,9 @@ def load_model(
     dropout: float = 0.0,
     state: str | Path | None = None,
 ) -> RWKV:
-    """The model in a .pth file or a checkpoint, in evaluation mode. Its generation and sizes come from the weights.
+    """The model in a file or a checkpoint, in evaluation mode. Its generation and sizes come from the weights.
 
+    `path` may also be a Hugging Face or fla folder, or an address such as hf://owner/repository/file.pth.
     Call it as `logits, state = model(tokens, state)`, with `tokens` of shape [B, T] and `state=None` at the start.
     The argument `state` names a file from state tuning, which is then what the model starts from.
     """

@@ -2,19 +2,19 @@
 
 import hashlib
 import math
-import pickle
-import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
 from infctx.weights.adapters import merged
 from infctx.weights.folders import is_checkpoint_folder, read_folder
+from infctx.weights.hub import download
+from infctx.weights.pretrained import folder_of, needs_config, read_pretrained, weights_file
 from infctx.weights.stored import Stored, Weights
+from infctx.weights.targets import is_on_hub
+from infctx.weights.tensor_files import read_tensor_file
 
 CHECKPOINT_KEY = "infctx"
 """The checkpoint entry that holds this trainer's own record, beside Lightning's."""
@@ -25,26 +25,43 @@ _PREFIXES = ("_forward_module.", "_orig_mod.", "model.")
 
 
 def find_file(path: str | Path) -> Path:
-    """The model or checkpoint that `path` names: itself, or the `last.ckpt` in it. A checkpoint may be a folder."""
-    path = Path(path).expanduser()
+    """The model or checkpoint that `path` names: itself, or the `last.ckpt` in it. Either may be a folder.
+
+    What is on the hub is downloaded.
+    """
+    path = download(str(path)) if is_on_hub(path) else Path(path).expanduser()
+    if folder := folder_of(path):
+        return folder
     for candidate in (path, path / "last.ckpt"):
         if candidate.is_file() or is_checkpoint_folder(candidate):
             return candidate
+    if weights_file(path):
+        return path
     if (path / "adapter_config.json").is_file():
         raise UserError(f"{str(path)!r} is an adapter, not a model. Give it as model.load_adapter, beside its model.")
     if path.is_dir():
-        raise UserError(f"{str(path)!r} is a folder without a last.ckpt. Name a .pth or .ckpt file.")
-    neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt")]
+        raise UserError(
+            f"{str(path)!r} is a folder without a last.ckpt, or a config.json and weights. Name a .pth or .ckpt file."
+        )
+    if str(path).startswith(("http:", "https:")):
+        raise UserError("A model cannot be a web address. For one on the hub, write hf://owner/repository/file.pth.")
+    neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt", ".safetensors")]
     start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
     raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbours) or start}")
 
 
 def read_file(path: Path, tensors: bool = True) -> dict[str, Any]:
-    """The dictionary in a .pth or .ckpt, whose tensors stay on the disk until they are used.
+    """The dictionary in a model or a checkpoint, whose tensors stay on the disk until they are used.
 
     Without `tensors` they may be absent, which spares reading every rank's file of a folder.
     """
-    content = read_folder(path, tensors) if path.is_dir() else _load(path)
+    if path.is_dir() and not is_checkpoint_folder(path) and weights_file(path):
+        return read_pretrained(path)
+    content = read_folder(path, tensors) if path.is_dir() else read_tensor_file(path)
+    if needs_config(content):
+        raise UserError(
+            f"{str(path)!r} is a part of a Hugging Face or fla model. Name its folder, with the config.json."
+        )
     record = content.get(CHECKPOINT_KEY)
     if isinstance(record, dict) and record["format_version"] > CHECKPOINT_VERSION:
         raise UserError(
@@ -65,7 +82,7 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
 
 
 def read_weights(path: Path, base: str | Path | None = None) -> Weights:
-    """The weights in a .pth or .ckpt, under their official names.
+    """The weights in a model or a checkpoint, under their official names.
 
     A checkpoint of LoRA or state tuning is merged into the model that it was trained on: `base`, if that has moved.
     """
@@ -110,31 +127,3 @@ def fingerprint(weights: Weights) -> str:
         for start in (0, max(0, size - 1024)):
             digest.update(stored.cut(start, [min(1024, size)]).read().detach().float().numpy().tobytes())
     return digest.hexdigest()[:16]
-
-
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except PermissionError as error:
-        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-    except Exception as error:  # What torch raises depends on where the damage is.
-        raise UserError(f"Cannot read {str(path)!r}: {_diagnose(path, error)}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
-    return content
-
-
-def _diagnose(path: Path, error: Exception) -> str:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
-    if start.lstrip().startswith(b"<"):
-        return "it is a web page, not a model. Download the file itself (a /resolve/ address, not /blob/)."
-    if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-        return "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
-    if not start or start.startswith((b"PK", b"\x80")):
-        return f"it is truncated or damaged ({path.stat().st_size:,} bytes). Download or copy it again."
-    return "it is not a PyTorch file, so it is no RWKV model. Name a .pth or .ckpt file."

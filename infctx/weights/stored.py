@@ -41,6 +41,22 @@ class Stored:
         return (pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))).view(tuple(self.shape))
 
 
+@dataclass(frozen=True)
+class Scaled(Stored):
+    """A tensor times a number, worked out when it is read. Only a power of two leaves its dtype exact."""
+
+    factor: float
+
+    @property
+    def dtype(self) -> torch.dtype:
+        stored = self.pieces[0].dtype
+        return stored if math.log2(self.factor).is_integer() else torch.promote_types(stored, torch.float32)
+
+    def cut(self, start: int, shape: Sequence[int]) -> Stored:
+        part = Stored(self.shape, self.pieces).cut(start, shape).read()
+        return Stored.of(part.to(self.dtype) * self.factor)
+
+
 class Weights(Mapping[str, Tensor]):
     """A model's tensors by name. Going through them holds one at a time."""
 

@@ -43,10 +43,7 @@ def read_usage(path: str | Path) -> Usage | None:
         run = read_file(model, tensors=False).get(CHECKPOINT_KEY)
         if isinstance(run, dict):
             return _from_json(run["usage"], model) if run.get("usage") else None
-    places = [usage_path(model), usage_path(model.resolve())]
-    if model.is_file() and model.suffix == ".safetensors":  # One may name the file in an exported folder.
-        places.append(model.parent / NAME_IN_FOLDER)
-    file = next((place for place in places if place.is_file()), None)
+    file = next((place for place in map(usage_path, (model, model.resolve())) if place.is_file()), None)
     if file is None:
         return None
     try:

@@ -1,0 +1,143 @@
+"""The formats of a whole model: what each can hold, and what goes into it besides the weights."""
+
+import json
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from infctx.data.jinja_template import jinja_template
+from infctx.data.template import CHAT, Template
+from infctx.errors import UserError
+from infctx.model.spec import ModelSpec
+from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer
+from infctx.weights.fla_layout import check_fla, fla_config, to_fla
+from infctx.weights.gguf_file import check_gguf, write_gguf
+from infctx.weights.hf_layout import check_hf, hf_config, to_hf
+from infctx.weights.targets import CONFIG, SUFFIXES, Inputs, check_file_target, check_folder_target
+from infctx.weights.usage import Usage
+from infctx.weights.vocabulary import ChatForm, gguf_vocabulary, tokenizer_files
+from infctx.weights.write import save_atomically, save_pretrained, save_safetensors
+
+log = logging.getLogger(__name__)
+
+_GENERATIONS = {"hf": ("v4",), "fla": ("v6", "v7"), "gguf": ("v6", "v7")}
+_FOLDERS = {"hf": (check_hf, hf_config, to_hf), "fla": (check_fla, fla_config, to_fla)}
+# Programs leave an end token that is ordinary text in the reply, and the chat's template would add it once more.
+_WITHOUT_ENDS = (
+    '{% set kept = namespace(turns=[]) %}{% for turn in messages %}{% set text = turn["content"] or "" %}'
+    '{% if turn["role"] == "assistant" and text.endswith(END) %}{% set text = text.split(END)[:-1] | join(END) %}'
+    '{% endif %}{% set kept.turns = kept.turns + [{"role": turn["role"], "content": text}] %}{% endfor %}'
+    "{% set messages = kept.turns %}"
+)
+
+Write = Callable[[dict[str, Tensor]], None]
+
+
+def writer(
+    format: str, spec: ModelSpec, dtype: torch.dtype, usage: Usage | None, target: Path, inputs: Inputs
+) -> Write:
+    """What writes such a model's weights to `target`. Whatever would be refused is refused here, before the work."""
+    if format in SUFFIXES:
+        check_file_target(target, inputs, SUFFIXES[format])
+    if format not in _GENERATIONS:
+        return partial(save_atomically if format == "pth" else save_safetensors, path=target)
+    _check_kind(format, spec)
+    usage = usage or Usage()
+    if format == "gguf":
+        check_gguf(spec)
+        if (tokenizer := _tokenizer(usage, spec)) is None:
+            raise UserError(
+                f"A GGUF file needs the tokenizer, and a vocabulary of {spec.vocab_size:,} tokens does not tell which "
+                "it is. Name it with --tokenizer."
+            )
+        vocabulary, chat = gguf_vocabulary(tokenizer, spec.vocab_size), _chat_form(usage, tokenizer)
+        return lambda weights: write_gguf(weights, spec, vocabulary, chat, target)
+    check, config_of, convert = _FOLDERS[format]
+    check(spec)
+    tokenizer = _tokenizer_if_at_hand(usage, spec)
+    config = config_of(spec) | {
+        **dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_token if tokenizer else 0),
+        **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")),  # Its new name, and its old one.
+        "tie_word_embeddings": False,
+    }
+    texts = {CONFIG: json.dumps(config, indent=2)}
+    if tokenizer:
+        texts |= tokenizer_files(tokenizer, spec.vocab_size, _chat_form(usage, tokenizer))
+    check_folder_target(target, inputs, texts)
+    return lambda weights: save_pretrained(convert(weights, spec), texts, target)
+
+
+def _check_kind(format: str, spec: ModelSpec) -> None:
+    if spec.arch not in _GENERATIONS[format]:
+        others = [name for name, held in _GENERATIONS.items() if spec.arch in held]
+        raise UserError(
+            f"--format {format} holds RWKV-{' and '.join(arch[1:] for arch in _GENERATIONS[format])}, and this model "
+            f"is RWKV-{spec.arch[1:]}. Use --format {', '.join([*others, 'pth'])} or safetensors."
+        )
+    if spec.has_initial_state:
+        raise UserError(
+            f"This model has a tuned state, which --format {format} cannot hold, and without which it would answer "
+            "otherwise. Use --format state, and --format pth for weights that the run also changed."
+        )
+
+
+def _tokenizer(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
+    by_size = next((name for name, sizes in MODEL_VOCAB_SIZES.items() if spec.vocab_size in sizes), None)
+    name = by_size if usage.tokenizer in (None, "binidx") else usage.tokenizer
+    if name is None:
+        return None
+    try:
+        tokenizer = load_tokenizer(name, **usage.tokenizer_settings)
+    except UserError as error:
+        raise UserError(f"{error}\nTo export with another tokenizer or path, add --tokenizer.") from error
+    if usage.tokenizer_identity not in ("", "binidx", tokenizer.identity):
+        raise UserError(
+            f"The tokenizer {name!r} has changed since the training. Name the one that the run used with --tokenizer."
+        )
+    if tokenizer.vocab_size > spec.vocab_size and name != by_size:
+        raise UserError(
+            f"The tokenizer {name!r} has {tokenizer.vocab_size:,} tokens, and the model only {spec.vocab_size:,}. "
+            "Name the one that it was trained with in --tokenizer."
+        )
+    log.info(f"The export includes the tokenizer {name!r}.")
+    return tokenizer
+
+
+def _tokenizer_if_at_hand(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
+    """A folder is of use without one, so only one that was named must load."""
+    try:
+        tokenizer, cause = _tokenizer(usage, spec), "The vocabulary's size does not tell which; add --tokenizer."
+    except UserError as error:
+        if usage.tokenizer:
+            raise
+        tokenizer, cause = None, str(error)
+    if tokenizer is None:
+        log.warning(f"The folder gets NO tokenizer. {cause}")
+    return tokenizer
+
+
+def _chat_form(usage: Usage, tokenizer: Tokenizer) -> ChatForm | None:
+    """Without a record, a World model still knows RWKV's standard chat."""
+    if not usage.template and tokenizer.name != "world":
+        return None
+    if usage.template and (rows := usage.template.get("format")) != CHAT:
+        log.warning(
+            f"The export gets no chat template, as the data was {rows} rows. "
+            "Write prompts in the form that `infctx preview` shows."
+        )
+        return None
+    template = Template.from_json(usage.template or {})
+    # An end token is the only stop that a model's files can declare.
+    stops = {text: tokenizer.encode(text) for text in template.bounds().stops}
+    end = next((text for text, tokens in stops.items() if len(tokens) == 1), None)
+    if others := [text for text in stops if text != end]:
+        log.info(f"In a chat, have the program stop at {others[0]!r}, or a reply may run on into the next turn.")
+    if end is None:
+        return ChatForm(jinja_template(template.keys), None)
+    log.info(f"The export declares {end!r} an end token, as it ended the replies in training.")
+    preamble = _WITHOUT_ENDS.replace("END", json.dumps(end, ensure_ascii=False))
+    return ChatForm(preamble + jinja_template(template.keys), stops[end][0])

@@ -1,0 +1,151 @@
+"""RWKV-6 and 7 as a GGUF file, for llama.cpp."""
+
+import importlib.util
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infctx.errors import UserError
+from infctx.model.spec import ModelSpec
+from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION
+from infctx.weights.vocabulary import ChatForm, GgufVocabulary
+from infctx.weights.write import flush, staged_file
+
+log = logging.getLogger(__name__)
+
+_CONTEXT_LENGTH = 2**20  # llama.cpp wants a limit, which RWKV does not have.
+_OUTSIDE_BLOCKS = {"emb": "token_embd", "blocks.0.ln0": "token_embd_norm", "ln_out": "output_norm", "head": "output"}
+# Any other part of att or ffn keeps its name, behind time_mix_ or channel_mix_.
+_RENAMED = {
+    "ln1": "attn_norm",
+    "ln2": "attn_norm_2",
+    "att.ln_x": "time_mix_ln",
+    "att.time_maa_x": "time_mix_lerp_x",
+    "att.time_maa_w1": "time_mix_w1",
+    "att.time_maa_w2": "time_mix_w2",
+    "att.time_faaaa": "time_mix_first",
+    "att.time_decay": "time_mix_decay",
+    "att.time_decay_w1": "time_mix_decay_w1",
+    "att.time_decay_w2": "time_mix_decay_w2",
+    "ffn.time_maa_k": "channel_mix_lerp_k",
+    "ffn.time_maa_r": "channel_mix_lerp_r",
+    "ffn.x_k": "channel_mix_lerp_k",
+}
+_BLENDS = {"v6": [f"att.time_maa_{c}" for c in "wkvrg"], "v7": [f"att.x_{c}" for c in "rwkvag"]}
+
+
+def check_gguf(spec: ModelSpec) -> None:
+    if importlib.util.find_spec("gguf") is None:
+        raise UserError("--format gguf needs a package that is missing. Run `pip install gguf`.")
+    if spec.dim_att != spec.n_embd:
+        raise UserError(
+            f"llama.cpp cannot load a model whose attention width ({spec.dim_att}) is not its width ({spec.n_embd}). "
+            "Use another --format."
+        )
+    if spec.head_size in (64, 128):
+        return
+    if spec.arch == "v7":  # Its CPU kernel steps through a head by up to 64 floats, and past the end of a shorter one.
+        raise UserError(
+            f"llama.cpp runs RWKV-7 only with a head size of 64 or 128, and this model's is {spec.head_size}. "
+            "Use another --format."
+        )
+    log.warning(f"llama.cpp's GPU kernels do not take the head size {spec.head_size}. Run this file on the CPU.")
+
+
+def write_gguf(
+    weights: Mapping[str, Tensor], spec: ModelSpec, vocabulary: GgufVocabulary, chat: ChatForm | None, path: Path
+) -> None:
+    import gguf
+
+    is_bf16 = weights["head.weight"].dtype == torch.bfloat16
+    with staged_file(path) as staged:
+        writer = gguf.GGUFWriter(staged, f"rwkv{spec.arch[1:]}")
+        writer.add_uint32(f"{EXPORT_KEY}.format_version", EXPORT_VERSION)
+        writer.add_name(path.stem.encode(errors="replace").decode())
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if is_bf16 else gguf.LlamaFileType.ALL_F32)
+        _add_sizes(writer, spec)
+        _add_vocabulary(writer, vocabulary, chat)
+        for name, tensor in _tensors(weights, spec):
+            if tensor.dtype == torch.bfloat16:
+                writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+            else:
+                writer.add_tensor(name, tensor.contiguous().numpy())
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+        flush(staged)
+
+
+def gguf_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    import gguf
+
+    return {tensor.name: tuple(tensor.shape.tolist()[::-1]) for tensor in gguf.GGUFReader(path).tensors}
+
+
+def _add_sizes(writer: Any, spec: ModelSpec) -> None:
+    writer.add_context_length(_CONTEXT_LENGTH)
+    writer.add_block_count(spec.n_layer)
+    writer.add_embedding_length(spec.n_embd)
+    writer.add_feed_forward_length(spec.dim_ffn)
+    writer.add_wkv_head_size(spec.head_size)
+    writer.add_head_count(0)  # Of attention, which RWKV has none of.
+    writer.add_layer_norm_eps(1e-5)
+    if spec.arch == "v6":
+        writer.add_rescale_every_n_layers(0)
+        writer.add_time_mix_extra_dim(spec.ranks["time_maa"])
+        writer.add_time_decay_extra_dim(spec.ranks["time_decay"])
+    else:
+        writer.add_decay_lora_rank(spec.ranks["w"])
+        writer.add_iclr_lora_rank(spec.ranks["a"])
+        writer.add_value_residual_mix_lora_rank(spec.ranks.get("v", spec.ranks["a"]))
+        writer.add_gate_lora_rank(spec.ranks["g"])
+
+
+def _add_vocabulary(writer: Any, vocabulary: GgufVocabulary, chat: ChatForm | None) -> None:
+    import gguf
+
+    writer.add_tokenizer_model(vocabulary.model)
+    if vocabulary.model == "gpt2":
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_merges(vocabulary.merges)
+    writer.add_token_list([text for text, _ in vocabulary.tokens])
+    writer.add_token_types([gguf.TokenType[kind] for _, kind in vocabulary.tokens])
+    writer.add_bos_token_id(vocabulary.end_token)
+    writer.add_eos_token_id(vocabulary.end_token)
+    writer.add_add_bos_token(False)
+    if chat:
+        writer.add_chat_template(chat.jinja)
+        if chat.reply_end is not None:
+            writer.add_eot_token_id(chat.reply_end)
+
+
+def _tensors(weights: Mapping[str, Tensor], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
+    """llama.cpp takes 16 bits only for matrices. The thin ones, which its quantiser leaves alone, get fp32 too."""
+    weights = dict(weights)
+    if spec.arch == "v7":  # Unused, but required, and in the shapes of the a pair.
+        weights |= {f"blocks.0.att.v{part}": torch.zeros_like(weights[f"blocks.0.att.a{part}"]) for part in range(3)}
+    for layer in range(spec.n_layer):
+        blends = [weights.pop(f"blocks.{layer}.{name}") for name in _BLENDS[spec.arch]]
+        yield f"blk.{layer}.time_mix_lerp_fused.weight", torch.stack(blends).float()
+    for name, tensor in weights.items():
+        if name.endswith(("1", "2")):  # RWKV's own matrices multiply from the right.
+            tensor = tensor.mT
+        elif not name.endswith((".weight", "time_faaaa")):
+            tensor = tensor.flatten()
+        yield _gguf_name(name), tensor if name.endswith(".weight") and tensor.dim() == 2 else tensor.float()
+
+
+def _gguf_name(name: str) -> str:
+    part, kind = name.rsplit(".", 1) if name.endswith((".weight", ".bias")) else (name, "weight")
+    if part in _OUTSIDE_BLOCKS:
+        return f"{_OUTSIDE_BLOCKS[part]}.{kind}"
+    _, layer, part = part.split(".", 2)
+    usual = part.replace("att.", "time_mix_").replace("ffn.", "channel_mix_")
+    return f"blk.{layer}.{_RENAMED.get(part, usual)}.{kind}"

@@ -1,0 +1,106 @@
+"""Read a folder as `save_pretrained` writes it: a config.json, and weights in one file or several."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from infctx.errors import UserError
+from infctx.ops.gating import HEAD_NORM_EPSILON
+from infctx.weights.fla_layout import from_fla
+from infctx.weights.hf_layout import from_hf
+from infctx.weights.targets import CONFIG, INDEX, WEIGHT_FILES
+from infctx.weights.tensor_files import read_tensor_file
+
+# What infctx computes. With another value, the same tensors would mean another model.
+_FIXED_SETTINGS = {
+    "layer_norm_epsilon": 1e-5,
+    "norm_eps": 1e-5,
+    "group_norm_epsilon": HEAD_NORM_EPSILON,
+    "norm_first": True,
+    "norm_bias": True,
+    "hidden_act": "sqrelu",
+    "attn": None,
+    "tie_word_embeddings": False,
+    "embedding_layer_norm_fused": False,
+    "quantization_config": None,
+}
+
+
+def weights_file(folder: Path) -> Path | None:
+    """The file that `transformers` would start from, if this is such a folder."""
+    files = (folder / name for name in WEIGHT_FILES if (folder / CONFIG).is_file())
+    return next((file for file in files if file.is_file()), None)
+
+
+def folder_of(file: Path) -> Path | None:
+    """The model's folder, if `file` holds the weights that its config describes."""
+    try:
+        kind = _read_json(file.with_name(CONFIG)).get("model_type") if file == weights_file(file.parent) else None
+    except UserError:
+        return None
+    return file.parent if str(kind).startswith("rwkv") else None
+
+
+def needs_config(tensors: dict[str, Any]) -> bool:
+    """Whether these are named as in such a folder."""
+    return any(str(name).startswith(("rwkv.", "rwkv7.")) or ".attn_norm." in str(name) for name in tensors)
+
+
+def shard_names(index: Path) -> list[str]:
+    names = _read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+        raise UserError(f"{str(index)!r} has no weight_map that names files beside it. Download or copy it again.")
+    return sorted(set(names.values()))
+
+
+def read_pretrained(folder: Path) -> dict[str, Any]:
+    """The tensors, under their official names and in their official shapes."""
+    file = weights_file(folder)
+    assert file
+    config = _read_json(folder / CONFIG)
+    tensors: dict[str, Tensor] = {}
+    for name in shard_names(file) if file.name.endswith(INDEX) else [file.name]:
+        if not (folder / name).is_file():
+            raise UserError(f"The model is incomplete: {str(folder / name)!r} is missing. Copy the whole folder.")
+        tensors |= read_tensor_file(folder / name)
+    try:
+        return _official(tensors, config)
+    except UserError as error:
+        raise UserError(f"Cannot load {str(folder)!r}. {error}") from error
+    except (AttributeError, IndexError, KeyError, RuntimeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"Cannot load {str(folder)!r}: a tensor is missing or misshapen ({error!r}).") from error
+
+
+def _official(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Any]:
+    kind, is_fla = config.get("model_type"), any(name.startswith("model.layers.") for name in tensors)
+    if kind not in (("rwkv6", "rwkv7") if is_fla else ("rwkv", "rwkv7")):
+        raise UserError(
+            f"Its model_type is {kind!r}. infctx reads transformers' RWKV-4 and 7, and fla's RWKV-6 and 7. "
+            "For another RWKV, name the .pth file that it was made from."
+        )
+    for key, value in _FIXED_SETTINGS.items():
+        if config.get(key, value) != value:
+            raise UserError(
+                f"Its {CONFIG} sets {key} to {json.dumps(config[key])[:80]}, and infctx computes only the model with "
+                f"{json.dumps(value)}. Name a model with RWKV's own settings."
+            )
+    weights = from_fla(tensors, f"v{kind[-1]}") if is_fla else from_hf(tensors, config)
+    layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
+    if config.get("num_hidden_layers", layers) != layers:
+        raise UserError(
+            f"Its {CONFIG} sets num_hidden_layers to {config['num_hidden_layers']!r}, but its weights have {layers}. "
+            "Download or copy the whole folder again."
+        )
+    return weights
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {str(path)!r} ({error}). Download or copy it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"Cannot read {str(path)!r}: it holds no JSON object. Download or copy it again.")
+    return content
