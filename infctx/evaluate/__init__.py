@@ -1,0 +1,1 @@
+"""Measuring a model: its loss on any data, and a passkey test."""
