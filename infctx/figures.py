@@ -56,7 +56,9 @@ class _Axes(Axes):
         if args or "handles" in kwargs or "labels" in kwargs:
             return super().legend(*args, **kwargs)
         drawn: list[Artist | Any] = [*self.lines, *self.patches, *self.collections, *self.containers]
-        return add_legend(self, [one for one in drawn if not _UNLABELLED.fullmatch(one.get_label() or "")], **kwargs)
+        return add_legend(
+            self, [one for one in drawn if not _UNLABELLED.fullmatch(str(one.get_label() or ""))], **kwargs
+        )
 
 
 def check_picture_path(path: str | Path) -> Path:
