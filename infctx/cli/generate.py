@@ -1,14 +1,58 @@
 """`infctx generate`"""
 
+import argparse
+from itertools import chain
+
 from infctx.cli.parser import SEED, ShortErrors, number
+from infctx.errors import UserError
+
+_TEXT_TOKENS, _REPLY_TOKENS = 200, 1000
 
 
 def generate(arguments: list[str]) -> None:
-    parser = ShortErrors(prog="infctx generate", description="Continue a text, printing it as it is written.")
-    parser.add_argument("model", help="a .pth file or a checkpoint")
-    parser.add_argument("--prompt", required=True, help="the text to continue")
+    args = _parse(arguments)
+
+    from infctx.chat import Conversation
+    from infctx.cli.generate_setup import choose_template, choose_tokenizer, find_records, open_model
+    from infctx.cli.talking import show, show_reply, talk
+    from infctx.generate import Writer, continuation, pick_device, sampler
+
+    device, records = pick_device(args.device), find_records(args)
+    template = choose_template(records, args.system) if args.chat else None
+    model = open_model(args.model, args.base, args.state).to(device)
+    tokenizer = choose_tokenizer(records, args.tokenizer, model.spec.vocab_size)
+    writer = Writer(model, tokenizer, sampler(args.temperature, args.top_p, args.seed))
+    if template is None:
+        pieces = continuation(writer, args.prompt, args.max_tokens, stop_at_end=not args.ignore_end)
+        show(chain([args.prompt], pieces))
+    elif args.prompt is None:
+        talk(Conversation(writer, template, args.system), args.max_tokens, template.has_turns)
+    else:
+        show_reply(Conversation(writer, template, args.system), args.prompt, args.max_tokens)
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = ShortErrors(prog="infctx generate", description="Continue a text or chat, printing as it is written.")
+    parser.add_argument("model", help="a model or a checkpoint")
+    parser.add_argument("--prompt", help="the text to continue; with --chat, the one message to answer")
     parser.add_argument(
-        "--max_tokens", "--max-tokens", type=number(int, 0), default=200, help="at most this many (200)"
+        "--chat",
+        action="store_true",
+        help="answer in the template that training used; without --prompt, each line of input is a message",
+    )
+    parser.add_argument("--system", help="with --chat, standing instructions for the model")
+    parser.add_argument(
+        "-c",
+        "--config",
+        action="append",
+        default=[],
+        help="take the template and the tokenizer from this training config, not from the model's record",
+    )
+    parser.add_argument(
+        "--max_tokens",
+        "--max-tokens",
+        type=number(int, 0),
+        help=f"at most this many ({_TEXT_TOKENS}, or {_REPLY_TOKENS} for each reply in a chat)",
     )
     parser.add_argument(
         "--temperature", type=number(float, 0), default=1.0, help="0 always takes the likeliest token (1)"
@@ -23,30 +67,26 @@ def generate(arguments: list[str]) -> None:
     parser.add_argument("--seed", type=SEED, help="for the same text every time")
     parser.add_argument(
         "--tokenizer",
-        help="neox, world, bytes, or a Hugging Face name or path; by default the vocabulary's size decides",
+        help="neox, world, bytes, or a Hugging Face name or path; by default training's, or else the vocabulary's"
+        " size decides",
     )
     parser.add_argument("--state", help="a file from `export --format state` to start from")
+    parser.add_argument("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
     parser.add_argument("--ignore_end", "--ignore-end", action="store_true", help="go on past the end of a document")
     args = parser.parse_args(arguments)
 
-    from infctx.generate import generate_text, pick_device
-    from infctx.tokenizer import default_tokenizer, load_tokenizer
-    from infctx.weights.load import load_model
-
-    model = load_model(args.model, device=pick_device(args.device), state=args.state)
-    tokenizer = load_tokenizer(args.tokenizer or default_tokenizer(model.spec.vocab_size))
-    pieces = generate_text(
-        model,
-        tokenizer,
-        args.prompt,
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_p=args.top_p,
-        seed=args.seed,
-        stop_at_end=not args.ignore_end,
-    )
-    print(args.prompt, end="", flush=True)
-    for piece in pieces:
-        print(piece, end="", flush=True)
-    print()
+    if args.prompt is None and not args.chat:
+        raise UserError("Give the text to continue as --prompt, or add --chat for a conversation.")
+    if args.system is not None and not args.chat:
+        raise UserError("--system is a part of a chat's template. Add --chat, or put that text in --prompt.")
+    if args.chat and args.ignore_end:
+        raise UserError("--ignore_end does not go with --chat, where each reply must end. Remove one.")
+    if args.chat and args.prompt is not None and not args.prompt.strip():
+        raise UserError("--prompt is empty. Give a message to answer, or leave the flag out for a conversation.")
+    for flag in ("prompt", "system"):
+        if any("\ud800" <= character <= "\udfff" for character in getattr(args, flag) or ""):
+            raise UserError(f"--{flag} is not text in UTF-8. Convert it, with iconv for example.")
+    if args.max_tokens is None:
+        args.max_tokens = _REPLY_TOKENS if args.chat else _TEXT_TOKENS
+    return args
