@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+TOOLS := .venv/tools
 
-.PHONY: install demo test test-full test-fla lint docs
+.PHONY: install demo test test-full test-fla tools lint docs
 
 install: $(INSTALLED)
 
@@ -21,10 +22,22 @@ test: install
 test-full: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
 
-# Runs fla's kernels under Triton's interpreter. They stay out of .venv proper, where DeepSpeed would find Triton.
+# Runs fla's kernels and models under Triton's interpreter. They stay out of .venv proper, where DeepSpeed would find Triton.
 test-fla: install
-	test -d .venv/fla || $(BIN)/pip install --quiet --no-deps --target .venv/fla triton==3.7.1 fla-core==0.6.0
-	INFCTX_TEST_FLA=1 PYTHONPATH=.venv/fla $(BIN)/pytest tests/ops/test_fla.py
+	test -d .venv/fla/fla/models || $(BIN)/pip install --quiet --no-deps --upgrade --target .venv/fla \
+		triton==3.7.1 fla-core==0.6.0 flash-linear-attention==0.6.0
+	INFCTX_TEST_FLA=1 TRITON_INTERPRET=1 PYTHONPATH=.venv/fla \
+		$(BIN)/pytest tests/ops/test_fla.py tests/weights/test_fla_models.py
+
+# The programs that some tests need. .ci/run shows how to tell the tests of them.
+tools: $(TOOLS)/installed
+
+$(TOOLS)/installed: Makefile
+	@for program in micromamba npm; do command -v $$program >/dev/null || { echo "Install $$program first." >&2; exit 1; }; done
+	rm -rf $(TOOLS)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(TOOLS)" --channel conda-forge 'llama.cpp=9222=cpu*' shellcheck
+	npm install --silent --global --prefix $(TOOLS) dockerfile-utils@0.16.3
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

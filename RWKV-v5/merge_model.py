@@ -2,6 +2,9 @@
 """Write one model into another: python merge_model.py SOURCE.pth TARGET.pth OUTPUT.pth [--write_mode average]"""
 
 import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # This clone's package, installed or not.
 
 from infctx.cli import reshape, run
 

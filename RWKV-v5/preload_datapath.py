@@ -2,6 +2,9 @@
 """Tokenize a config's data: python preload_datapath.py CONFIG"""
 
 import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # This clone's package, installed or not.
 
 from infctx.cli import launchers, run
 

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 _WORK_PREFIX = "building-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 _LIBRARY = "library.so"
+_KERNELS = "kernels"
 
 
 class BuildError(Exception):
@@ -86,15 +87,29 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
 
 
 def load_library(recipe: Recipe) -> ctypes.CDLL:
-    """The recipe's library, from the cache or newly built."""
+    """The recipe's library: built ahead, from the cache, or newly built."""
     try:
-        cache = cache_folder() / "kernels"
-        stem = f"{recipe.name}-{_cache_key(recipe)}"
-        if cached := _find_intact(cache, stem):
-            return ctypes.CDLL(str(cached))
+        cache, stem = cache_folder() / _KERNELS, _stem(recipe)
+        prebuilt = os.path.expanduser(os.environ.get("INFCTX_PREBUILT_DIR", ""))
+        if found := (prebuilt and _find_intact(Path(prebuilt, _KERNELS).absolute(), stem)) or _find_intact(cache, stem):
+            return ctypes.CDLL(str(found))
         return _build_and_load(recipe, cache, stem)
     except OSError as error:
         raise BuildError(f"{recipe.name} could not be built or loaded ({error})") from error
+
+
+def cache_library(recipe: Recipe) -> Path:
+    """The library's file in the cache, built if need be. It is not loaded, so it may be for another processor."""
+    cache = cache_folder() / _KERNELS
+    try:
+        stem = _stem(recipe)
+        return _find_intact(cache, stem) or _build_and_publish(recipe, _new_work_folder(cache), stem)
+    except OSError as error:
+        raise BuildError(f"{recipe.name} could not be built in {cache} ({error.strerror})") from error
+
+
+def _stem(recipe: Recipe) -> str:
+    return f"{recipe.name}-{_cache_key(recipe)}"
 
 
 def _cache_key(recipe: Recipe) -> str:
@@ -121,27 +136,33 @@ def _find_intact(cache: Path, stem: str) -> Path | None:
 
 
 def _build_and_load(recipe: Recipe, cache: Path, stem: str) -> ctypes.CDLL:
-    cache_error = None
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        work = Path(tempfile.mkdtemp(prefix=_WORK_PREFIX, dir=cache))
-        _remove_abandoned_work(cache)
+        work = _new_work_folder(cache)
     except OSError as error:
-        cache_error = error
-        work = Path(tempfile.mkdtemp(prefix="infctx-"))
-    try:
-        built = _compile(recipe, work, failure_log=work.parent / f"{stem}.log")
-        if cache_error:
+        with tempfile.TemporaryDirectory(prefix="infctx-", ignore_cleanup_errors=True) as folder:
+            built = _compile(recipe, Path(folder), failure_log=Path(folder).with_name(f"{stem}.log"))
             logger.warning(
-                f"Cannot write to the cache {cache} ({cache_error.strerror}), so every run builds {recipe.name} anew. "
+                f"Cannot write to the cache {cache} ({error.strerror}), so every run builds {recipe.name} anew. "
                 "Set INFCTX_CACHE_DIR to a writable folder."
             )
             return ctypes.CDLL(str(built))
+    return ctypes.CDLL(str(_build_and_publish(recipe, work, stem)))
+
+
+def _new_work_folder(cache: Path) -> Path:
+    cache.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_work(cache)
+    return Path(tempfile.mkdtemp(prefix=_WORK_PREFIX, dir=cache))
+
+
+def _build_and_publish(recipe: Recipe, work: Path, stem: str) -> Path:
+    cache = work.parent
+    try:
+        built = _compile(recipe, work, failure_log=cache / f"{stem}.log")
         # Another process may have finished meanwhile.
-        published = _find_intact(cache, stem) or built.rename(
+        return _find_intact(cache, stem) or built.rename(
             cache / f"{stem}-{uuid.uuid4().hex[:8]}-{_checksum(built.read_bytes())}.so"
         )
-        return ctypes.CDLL(str(published))
     finally:
         shutil.rmtree(work, ignore_errors=True)
 

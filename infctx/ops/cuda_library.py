@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,17 +30,25 @@ _FEWEST_CHUNKS_PER_SPAN = 4
 
 def recipe(architecture: str, *extra_flags: str) -> Recipe:
     """`architecture` is such as sm_90. There is no fast math: a decay's error would add up over the sample."""
-    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")))
     return Recipe(
         name=f"wkv_{architecture}",
-        compiler=find_compiler(
-            "CUDACXX", (*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc")
-        ),
+        compiler=_nvcc(),
         folder=Path(__file__).parent / "csrc",
         sources=("cuda/wkv.cu",),
         compile_flags=("-std=c++17", "-O3", f"-arch={architecture}", "-Xcompiler=-fPIC", *SIZE_FLAGS, *extra_flags),
         link_flags=(f"-arch={architecture}",),
     )
+
+
+def known_architectures() -> list[str]:
+    """Those that this nvcc builds for. Raises BuildError."""
+    command = [*_nvcc(), "--list-gpu-code"]
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
+        ).stdout.split()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BuildError(f"{' '.join(command)} failed") from error
 
 
 def serves(device: torch.device) -> bool:
@@ -68,6 +77,11 @@ def span_count(shape: tuple[int, ...], multiprocessors: int) -> int:
     to_fill = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors // (batch * heads)
     spans = min(to_fill, math.ceil(length / CHECKPOINT_INTERVAL) // _FEWEST_CHUNKS_PER_SPAN)
     return spans if spans >= _FEWEST_SPANS else 1
+
+
+def _nvcc() -> tuple[str, ...]:
+    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")))
+    return find_compiler("CUDACXX", (*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"))
 
 
 @functools.cache

@@ -1,0 +1,81 @@
+"""`python -m infctx.cli.prebuild`: fill the cache with the native libraries ahead of a run. It needs no GPU."""
+
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from infctx.cli import run
+from infctx.cli.parser import ShortErrors
+from infctx.errors import UserError
+from infctx.ops.build import BuildError, cache_library
+
+USUAL_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
+_X86_CAPABILITIES = ("DEFAULT", "AVX2", "AVX512")
+
+
+def prebuild(arguments: list[str]) -> None:
+    parser = ShortErrors(
+        prog="python -m infctx.cli.prebuild",
+        description="Build the C++ kernels and the World tokenizer's encoder into the cache (INFCTX_CACHE_DIR).",
+    )
+    parser.add_argument(
+        "--cuda",
+        nargs="*",
+        metavar="ARCHITECTURE",
+        help="also the CUDA kernels, for cards such as sm_90 or 9.0; "
+        f"without a name, for those of {', '.join(USUAL_ARCHITECTURES)} that nvcc knows",
+    )
+    args = parser.parse_args(arguments)
+    try:
+        architectures = [] if args.cuda is None else _choose_architectures(_read_architectures(args.cuda))
+        for what, path in _build(architectures):
+            print(f"{what}: {path}", flush=True)
+    except BuildError as error:
+        raise UserError(f"The kernels cannot be built ahead: {error}.") from error
+
+
+def _read_architectures(arguments: list[str]) -> list[str]:
+    """One argument may hold several, as a Docker build argument does."""
+    names = []
+    for text in re.findall(r"[^\s,;]+", " ".join(arguments)):
+        if not (match := re.fullmatch(r"sm_(\d{2,3})|(\d{1,2}\.\d)", text)):
+            raise UserError(f"--cuda takes architectures such as sm_90 or 9.0, not {text!r}.")
+        names.append(f"sm_{match[1] or match[2].replace('.', '')}")
+    return names
+
+
+def _choose_architectures(named: list[str]) -> list[str]:
+    from infctx.ops import cuda_library
+
+    known = cuda_library.known_architectures()
+    wanted = list(dict.fromkeys(named or USUAL_ARCHITECTURES))
+    chosen = [name for name in wanted if name in known]
+    if unknown := ", ".join(name for name in wanted if name not in known):
+        if named or not chosen:
+            raise UserError(
+                f"This nvcc does not build for {unknown}. Choose from {', '.join(known)}, or use another CUDA version."
+            )
+        print(f"This nvcc does not build for {unknown}. Going on with the others.")
+    return chosen
+
+
+def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
+    from infctx import tokenizer_trie
+    from infctx.ops import cpu_library, cuda_library
+
+    # The machine that runs them may have another processor than this one.
+    for capability in _X86_CAPABILITIES if platform.machine() == "x86_64" else ("DEFAULT",):
+        try:
+            path = cache_library(cpu_library.recipe(capability, openmp=True))
+        except BuildError:  # The run falls back in the same way.
+            path = cache_library(cpu_library.recipe(capability, openmp=False))
+        yield f"C++ kernels, {capability}", path
+    yield "World tokenizer", Path(tokenizer_trie.load()._name)
+    for architecture in architectures:
+        yield f"CUDA kernels, {architecture}", cache_library(cuda_library.recipe(architecture))
+
+
+if __name__ == "__main__":
+    run(prebuild, sys.argv[1:])
