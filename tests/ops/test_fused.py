@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.ops import gating, products
+from infctx.ops import cpu_library, gating, products
 from infctx.ops.activation import squared_relu
+from infctx.ops.build import load_library
 from infctx.ops.shift import blend_with_previous
 from infctx.ops.softmax import scaled_softmax_
 from tests.models import plain_gradients, random_model, random_sample, relative_error, worst_error
@@ -182,6 +183,53 @@ def test_gating_at_the_extremes(name, value):
             assert function("cpp", (2, 10), *inputs).isnan().equal(formula(10, *inputs).isnan())
         elif value == 0 or spoiled > 0:  # A constant 200 under a norm only measures the rounding of its mean.
             compare(partial(function, "cpp", (2, 10)), partial(formula, 10), inputs, torch.float64)
+
+
+@pytest.mark.parametrize("name", GATING)
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+def test_gating_hides_no_infinity(name, value):
+    tensors, parameters, function, formula = GATING[name]
+    torch.manual_seed(0)
+    for spoiled in range(tensors):
+        inputs = [*torch.randn(tensors, 1, 2, 20), *torch.randn(parameters, 20)]
+        inputs[spoiled][0, 1, 13] = value
+        assert function("cpp", (2, 10), *inputs).isfinite().equal(formula(10, *inputs).isfinite())
+
+
+@pytest.mark.parametrize("name", GATING)
+def test_one_bf16_tensor_sends_gating_to_the_plain_form(name):
+    tensors, parameters, function, _ = GATING[name]
+    for narrow in range(tensors + parameters):
+        inputs = [*torch.randn(tensors, 1, 2, 20), *torch.randn(parameters, 20)]
+        inputs[narrow] = inputs[narrow].bfloat16()
+        assert function("cpp", (2, 10), *inputs).equal(function("torch", (2, 10), *inputs))
+
+
+@pytest.mark.parametrize("name", GATING)
+def test_thread_count_changes_no_bit_of_gating(name, monkeypatch):
+    tensors, parameters, function, _ = GATING[name]
+    inputs = [x.requires_grad_() for x in (*torch.randn(tensors, 3, 333, 39), *torch.randn(parameters, 39))]
+    results = []
+    for threads in (1, 5):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        output = function("cpp", (3, 13), *inputs)
+        results.append([output, *torch.autograd.grad(output, inputs, output)])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(("capability", "openmp"), [("AVX2", True), ("DEFAULT", False)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_builds_with_narrower_vectors(capability, openmp, dtype, monkeypatch):
+    if capability == "AVX2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this CPU has no AVX2")
+    library = load_library(cpu_library.recipe(capability, openmp=openmp))
+    monkeypatch.setattr(cpu_library, "load", lambda: library)
+    for size in (3, 8, 21):
+        for name in GATING:
+            test_gating.hypothesis.inner_test(name, 2, 35, 2, size, dtype)
+        test_blends.hypothesis.inner_test(2, 70, size, 2, 0.1, dtype)
+        test_softmax.hypothesis.inner_test(3, 15 * size + 1, 30, dtype)
+    test_squared_relu((129, 257), dtype)
 
 
 @given(st.integers(1, 5), st.integers(1, 1500), st.sampled_from([0.1, 30]), st.sampled_from(list(DTYPES)))
