@@ -15,3 +15,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known word nearest to `word`, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def first_line(error: Exception) -> str:
+    """What to quote of another library's error."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infctx.errors import UserError, did_you_mean
+from infctx.errors import UserError, did_you_mean, first_line
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,3 @@ def declared_end_token(settings_file: Path | None) -> str | None:
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"{settings_file} cannot be read: {first_line(error)}. Mend or remove it.") from error
     return token.get("content") if isinstance(token, dict) else token
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

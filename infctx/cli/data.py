@@ -16,6 +16,7 @@ from infctx.options.config_file import data_options, dump_config, read_config, r
 from infctx.options.data import DataOptions
 from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.yaml_text import set_up_jsonargparse
+from infctx.weights.targets import is_on_hub
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ def _vocabulary_size(model: str | None) -> int | None:
     """None without a model: the data may well be prepared before that is there."""
     if model is None:
         return None
-    if not Path(model).expanduser().exists():
+    if not is_on_hub(model) and not Path(model).expanduser().exists():
         log.warning(f"model.load_model {model!r} does not exist yet, so the data cannot be checked against it.")
         return None
 

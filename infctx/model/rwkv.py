@@ -13,7 +13,7 @@ from infctx.model.layers import Context, Head, HeadNorm, Mix, Shift, TimeMixBase
 from infctx.model.spec import ModelSpec
 from infctx.model.state import LayerState, State
 from infctx.ops.backends import choose_backend
-from infctx.ops.cross_entropy import product_dtype
+from infctx.ops.products import product_dtype
 
 _MIXES: dict[str, tuple[type[TimeMixBase], type[Mix]]] = {
     "v4": (v4.TimeMix, v4.ChannelMix),

@@ -1,4 +1,4 @@
-"""Large fp32 matrix products through oneDNN, on the CPUs where that beats torch's default.
+"""Matrix products: their dtype, and large fp32 ones through oneDNN on the CPUs where that beats torch's default.
 
 torch hands fp32 products to MKL, which is slower on AMD's processors with AVX-512. torch also ships oneDNN.
 """
@@ -17,6 +17,16 @@ _LEAST_ROWS = 256
 # From here on, the weight's gradient repays the transposed copy that oneDNN needs.
 _LEAST_WIDTH_FOR_TRANSPOSING = 512
 _CACHED_SHAPES = 48
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a matrix product with `weight` has at present."""
+    autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 @functools.cache

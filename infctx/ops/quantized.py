@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.ops.cross_entropy import product_dtype
-from infctx.ops.products import linear
+from infctx.ops.products import linear, product_dtype
 
 Quantization = Literal["int8", "nf4"]
 

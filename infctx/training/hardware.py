@@ -8,6 +8,7 @@ from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAcce
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from infctx.errors import UserError
+from infctx.ops.products import cpu_has_bf16
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,6 @@ def choose_precision(requested: int | str | None, accelerator: str | Accelerator
         log.warning("This GPU has no bf16 instructions: using fp32. trainer.precision 16 would be faster.")
         return "32-true"
     return precision
-
-
-def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def device_type(accelerator: str | Accelerator) -> str:

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
-from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy, product_dtype
+from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
+from infctx.ops.products import product_dtype
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.segment import Segment
 

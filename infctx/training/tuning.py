@@ -75,7 +75,7 @@ class Tuning:
         targets = _matching(linears, options.lora_target_modules, "lora_target_modules", "linear layer of the blocks")
         whole = _matching(names, options.lora_modules_to_save, "lora_modules_to_save")
         if adapter:
-            self._check_adapter(adapter, targets, whole, base_fingerprint)
+            self._check_adapter(adapter, targets, base_fingerprint)
             self.rank, self.alpha, self._given = adapter.rank, adapter.alpha, dict(adapter.tensors)
             targets, whole = set(adapter.targets), whole | set(adapter.whole_tensors)
         elif options.uses_lora and not targets:
@@ -114,7 +114,7 @@ class Tuning:
         if self.options.load_state:
             self._given |= read_state(self.options.load_state, self.model.spec)
 
-    def _check_adapter(self, adapter: Adapter, targets: set[str], whole: set[str], base_fingerprint: str) -> None:
+    def _check_adapter(self, adapter: Adapter, targets: set[str], base_fingerprint: str) -> None:
         options = self.options
         for key, own, theirs in (
             ("lora_r", options.lora_r, adapter.rank),

@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock
 
 from infctx.cache import cache_folder
+from infctx.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def cpu_adam(groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
     try:
         _load_operator()
     except Exception as error:  # Compilers, ninja and DeepSpeed's own checks all fail in their own ways.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        reason = first_line(error)
         log.warning(f"DeepSpeed's CPU Adam did not build ({reason}). torch's AdamW does the same, a little slower.")
         return None
     from deepspeed.ops.adam import DeepSpeedCPUAdam
