@@ -1,6 +1,8 @@
+import io
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,18 +92,49 @@ def test_the_example_of_saving_validating_and_logging(project):
     assert list(Path("runs/first/wandb").glob("offline-run-*"))
 
 
-def test_the_readme_commands_at_toy_size(project, capsys):
-    block = re.search(r"```sh\nsource .venv/bin/activate\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    Path("model.pth").unlink()
-    Path("my-texts").mkdir()
-    Path("my-texts/story.txt").write_text("Once upon a time there was a very small model. " * 200)
-    for line in block.replace("--n_layer 6 --n_embd 512", "--n_layer 1 --n_embd 64").splitlines():
-        program, *arguments = shlex.split(line, comments=True)
+def run_commands(page, toy_sizes):
+    """Every command of the page's shell blocks but those that install or test."""
+    for name in ("recipes", "config-example.yaml"):
+        Path(name).symlink_to(ROOT / name)
+    text = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text()))
+    for real, toy in toy_sizes.items():
+        assert real in text
+        text = text.replace(real, toy)
+    for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
         if program == "cp":
-            shutil.copy(ROOT / arguments[0], arguments[1])
-        else:
+            shutil.copy(*arguments)
+        elif program not in ("make", "source"):
             main(arguments[1:] if program == "python" else arguments)
-    assert "Wrote trained.pth (bf16).\nOnce upon a time" in capsys.readouterr().out
+
+
+def write_story(folder):
+    Path(folder).mkdir()
+    Path(folder, "story.txt").write_text("Once upon a time there was a very small model. " * 100)
+
+
+def test_the_readme_commands_at_toy_size(project, capsys, monkeypatch):
+    project.use_model("v7", vocab_size=256)
+    write_story("my-texts")
+    chat = re.search(r'`({"messages".*})`', (ROOT / "README.md").read_text())[1]
+    Path("my-chats.jsonl").write_text(f"{chat}\n" * 9)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
+    sizes = {"--n_layer 6 --n_embd 512": "--n_layer 1 --n_embd 64", "--chat": "--chat --max_tokens 5"}
+    run_commands("README.md", sizes | {"--prompt": "--max_tokens 5 --prompt"})
+    assert re.search(
+        r"(?s)No problem was found.*Finished at step 2.*Bits per byte.*Wrote tuned.pth.*Wrote trained.pth.*Once upon",
+        capsys.readouterr().out,
+    )
+    assert Path("infctx-plot.png").exists()
+
+
+@pytest.mark.slow
+def test_the_long_context_commands_at_toy_size(project):
+    project.use_model("v7", vocab_size=256)
+    write_story("my-long-texts")
+    write_story("held-out")
+    sizes = {"128k.yaml": "128k.yaml --data.text_rechunk_size=512 --model.ctx_len=128 --model.seq_len_warmup_min=64"}
+    run_commands("docs/long-context.md", sizes | {"131072": "512", "4k 16k 64k 128k": "512 --trials 1"})
+    assert {path.name for path in Path().glob("*.png")} == {"before.png", "after.png", "passkey.png"}
 
 
 def test_every_commented_default_in_the_example_is_valid(project):
