@@ -1,15 +1,10 @@
 """A conversation with a model, in the template that it was trained with."""
 
-import re
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from infctx.data.template import ReplyBounds, Template, Turn
 from infctx.generate import Writer
-
-# All control characters but the line break and the tab.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Conversation:
@@ -64,14 +59,3 @@ def within_bounds(pieces: Iterable[str], bounds: ReplyBounds) -> Iterator[str]:
         held = held.removesuffix(bounds.closing).rstrip()
     if held:
         yield held
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that a model's text cannot drive the terminal."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def encodable(text: str) -> str:
-    """With whatever the encoding of standard output lacks spelt out, where `print` would fail."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -102,7 +102,7 @@ def save_figure(figure: Figure, path: str | Path) -> Path:
     return path
 
 
-def printable(text: str) -> str:
+def on_one_line(text: str) -> str:
     """With control characters, and the bytes of a file name that is not UTF-8, written as escapes."""
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cs", "Cn") else character
@@ -115,7 +115,7 @@ def _show_text_as_typed(figure: Figure) -> set[str]:
     texts = [text for text in figure.findobj(Text) if text.get_text()]
     texts = [text for text in texts if not _LOGARITHMIC_TICK.fullmatch(text.get_text())]
     for text in texts:
-        text.set(text="\n".join(map(printable, text.get_text().split("\n"))), parse_math=False, usetex=False)
+        text.set(text="\n".join(map(on_one_line, text.get_text().split("\n"))), parse_math=False, usetex=False)
     families, missing = _fonts_for({character for text in texts for character in text.get_text()} - {"\n"})
     for text in texts:
         text.set_fontfamily([*text.get_fontfamily(), *families])

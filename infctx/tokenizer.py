@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import json
 import logging
+import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -248,18 +249,25 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._backend.decode(tokens, skip_special_tokens=False)
 
 
+def tokenizer_of_size(vocab_size: int) -> str | None:
+    return next((name for name, sizes in MODEL_VOCAB_SIZES.items() if vocab_size in sizes), None)
+
+
 def default_tokenizer(vocab_size: int | None) -> str:
     """The name of the tokenizer that goes with a model of this vocabulary size."""
-    if vocab_size is None:
-        return "neox"
-    for name, sizes in MODEL_VOCAB_SIZES.items():
-        if vocab_size in sizes:
-            return name
+    if name := "neox" if vocab_size is None else tokenizer_of_size(vocab_size):
+        return name
     raise UserError(
         f"The model has a vocabulary of {vocab_size} tokens, which fits none of neox, world and bytes.\n"
         "Name the tokenizer that it was trained with (data.tokenizer in a config): a Hugging Face name, "
         "a folder or a tokenizer.json."
     )
+
+
+def portable_name(name: str) -> str:
+    """A name that means the same tokenizer from any working directory. Links stay, since its settings lie beside it."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if name not in MODEL_VOCAB_SIZES and os.path.exists(path) else name
 
 
 def load_tokenizer(

@@ -23,11 +23,12 @@ BELOW = {
     "data": ["tokenizer", "options"],
     "tokenizer": ["ops.build"],
     "ops": ["ops.build"],
-    "ops.build": ["cache", "errors"],
+    "ops.build": ["cache", "errors", "terminal"],
     "options": ["errors"],
-    "figures": ["errors"],
+    "figures": ["errors", "terminal"],
     "cache": [],
     "errors": [],
+    "terminal": [],
 }
 TORCH = {"torch", "lightning", "deepspeed", "transformers"}
 # Each is imported inside the function that can do without it, or that the user asked for by name.

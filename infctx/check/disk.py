@@ -2,13 +2,15 @@
 
 import math
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from infctx.training.memory import Needs
 
 
-class DiskUse(NamedTuple):
+@dataclass(frozen=True)
+class DiskUse:
     folder: Path
     each: float
     """The bytes of one checkpoint."""

@@ -5,6 +5,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,16 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from infctx.check.disk import disk_use
 from infctx.check.environment import describe_environment
+from infctx.data.datapack import read_datapack
 from infctx.data.first_rows import first_rows
 from infctx.data.preview import legend, render
+from infctx.data.remote import is_remote
 from infctx.data.sources import open_source
 from infctx.data.storage import holds_dataset
 from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
 from infctx.ops.host_memory import free_memory, resident_memory
+from infctx.options.config_file import data_options, read_config
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer, load_tokenizer
 from infctx.training.memory import Needs, estimate_needs
@@ -62,7 +66,8 @@ class RunCheck:
 
     def data(self) -> None:
         options, vocabulary = self.datamodule.options, self.module.model.spec.vocab_size
-        self._has_plan = options.streaming or _is_quick_to_load(options)
+        slow_source = None if options.streaming else _slow_source(options)
+        self._has_plan = slow_source is None
         print("\nThe data", flush=True)
         if self._has_plan:
             self.datamodule.setup("fit")
@@ -73,7 +78,7 @@ class RunCheck:
             if name not in (None, "binidx"):
                 tokenizer = load_tokenizer(name, auto_tokenizer=options.autoTokenizer)
         else:
-            rows, tokenizer, account = first_rows(options, vocabulary, _ROWS)
+            rows, tokenizer, account = first_rows(slow_source or options, vocabulary, _ROWS)
             if not rows:
                 raise UserError(f"No row is left to train on: {account.summary()}. Change the setting named.")
             if (largest := max(int(row.tokens.max()) for row in rows)) >= vocabulary:
@@ -154,13 +159,21 @@ class RunCheck:
             self.problems.append(str(error))
 
 
-def _is_quick_to_load(options: DataOptions) -> bool:
-    if options.source is None or options.skip_datapath_setup or options.datapack_config_path or not options.data_path:
-        return True
-    if "://" in options.data_path or holds_dataset(Path(options.data_path).expanduser()):
-        return True
-    files = open_source(options, streaming=True).files  # A data set on the hub has none yet.
-    return bool(files) and sum(file.stat().st_size for file in files) <= _MOST_BYTES_TO_BUILD
+def _slow_source(options: DataOptions) -> DataOptions | None:
+    """The first source that is yet to be built, if building them all would take more than seconds."""
+    parts = [options]
+    if options.datapack_config_path:
+        datapack = read_datapack(read_config(options.datapack_config_path), data_options)
+        parts = [] if _is_saved(datapack.options) else [entry.options for entry in datapack.entries]
+    unbuilt = [part for part in parts if part.source and not (part.skip_datapath_setup or _is_saved(part))]
+    files = [open_source(part, streaming=True).files for part in unbuilt]  # A data set on the hub has none yet.
+    is_quick = all(files) and sum(file.stat().st_size for file in chain(*files)) <= _MOST_BYTES_TO_BUILD
+    return None if is_quick else unbuilt[0]
+
+
+def _is_saved(options: DataOptions) -> bool:
+    """A remote one is taken to be."""
+    return is_remote(options.data_path) or holds_dataset(Path(str(options.data_path)).expanduser())
 
 
 @contextlib.contextmanager

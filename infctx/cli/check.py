@@ -1,25 +1,19 @@
 """`infctx check`: `fit`'s own parser and classes, stopped before the first step."""
 
-import os
-import sys
 from typing import Any
 
 from infctx.check.run import RunCheck
 from infctx.cli.lightning_cli import InfctxCLI
 from infctx.errors import UserError
-from infctx.training.optimizer import require_rate
+from infctx.terminal import wants_colour
 
 
 class CheckCLI(InfctxCLI):
     def fit(self, ckpt_path: str | None, **modules: Any) -> None:
-        colour = sys.stdout.isatty() and not os.getenv("NO_COLOR")
-        check = RunCheck(self.model, self.trainer, self.datamodule, colour)
+        check = RunCheck(self.model, self.trainer, self.datamodule, wants_colour())
         self.model.open_model()
         check.machine()
-        require_rate(self.model.options)
-        ckpt_path = self._checkpoint(ckpt_path)
-        if keeper := self.trainer.checkpoint_keeper:
-            keeper.overwrites = self.config.fit.overwrite_checkpoints
+        ckpt_path = self._begin_fit(ckpt_path)
         check.checkpoint_folders(ckpt_path)
         check.data()
         check.plan(ckpt_path)

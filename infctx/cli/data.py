@@ -1,7 +1,6 @@
 """The commands that work on a config's data alone: preview and prepare."""
 
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,16 +11,17 @@ import jsonargparse
 from infctx.cli.notices import expand_and_set_level
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
-from infctx.options.config_file import data_options, dump_config, read_config, restore_text
+from infctx.options.config_file import data_options, dump_config, is_datapack, read_config, restore_text
 from infctx.options.data import DataOptions
 from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.yaml_text import set_up_jsonargparse
+from infctx.terminal import counted, encodable, wants_colour
 from infctx.weights.targets import is_on_hub
 
 log = logging.getLogger(__name__)
 
 
-class _Parser(ShortErrors, jsonargparse.ArgumentParser):
+class DataParser(ShortErrors, jsonargparse.ArgumentParser):
     """Reads a training config, of which only `data`, `model.load_model` and `log_level` count, or a datapack file."""
 
     def __init__(self, command: str, description: str) -> None:
@@ -44,7 +44,7 @@ class _Parser(ShortErrors, jsonargparse.ArgumentParser):
 
     def _data_part(self, path: str) -> dict[str, Any]:
         config = read_config(path)
-        if config.keys() & {"datapack", "dataset"}:
+        if is_datapack(config):
             self.datapack = config
         part = {"data": config.get("data", {}), "model": {"load_model": config.get("model", {}).get("load_model")}}
         return part | ({"log_level": config["log_level"]} if "log_level" in config else {})
@@ -63,7 +63,7 @@ class _Parser(ShortErrors, jsonargparse.ArgumentParser):
 
 
 def prepare(arguments: list[str]) -> None:
-    parser = _Parser("prepare", "Tokenize a config's data, if that is not done yet, and give an account of it.")
+    parser = DataParser("prepare", "Tokenize a config's data, if that is not done yet, and give an account of it.")
     parsed = parser.read(arguments)
     options = None if parser.datapack else DataOptions(**parsed.data.as_dict())
     if options and options.streaming:
@@ -78,18 +78,18 @@ def prepare(arguments: list[str]) -> None:
         if options
         else load_datapack(parser.datapack or {}, vocab_size, parsed.data.skip_datapath_setup)
     )
-    print(f"{describe(data)}\nReady: {len(data.train):,} rows to train on and {len(data.test):,} to test on.")
+    print(f"{describe(data)}\nReady: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
 
 
 def preview(arguments: list[str]) -> None:
-    parser = _Parser("preview", "Show the first rows as the model will see them. Nothing is built.")
+    parser = DataParser("preview", "Show the first rows as the model will see them. Nothing is built.")
     parser.add_argument("--rows", type=int, default=3, help="How many rows to show, of each entry in a datapack.")
     parser.add_argument("--tokens", type=int, default=300, help="How many tokens of each row to show; 0 shows all.")
     parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="Colours or brackets.")
     parsed = parser.read(arguments)
     if parsed.rows < 1:
         raise UserError(f"--rows is {parsed.rows}; it must be at least 1.")
-    colour = parsed.color == "always" or (parsed.color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
+    colour = parsed.color == "always" or (parsed.color == "auto" and wants_colour())
     vocab_size = _vocabulary_size(parsed.model.load_model)
 
     from infctx.data.first_rows import first_rows
@@ -109,8 +109,7 @@ def preview(arguments: list[str]) -> None:
 
 
 def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # Under LC_ALL=C it may lack the text's characters.
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(encodable(text))
 
 
 def _parts(datapack: dict[str, Any] | None, parsed: Any) -> Iterator[tuple[str, DataOptions]]:

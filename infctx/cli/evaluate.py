@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from infctx.cli.evaluate_arguments import Settings, read_arguments
 from infctx.errors import UserError
+from infctx.terminal import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,28 +64,21 @@ class _Evaluation:
     """The model's weights are loaded last, when everything else is known to be in order."""
 
     def __init__(self, args: Namespace, settings: Settings) -> None:
+        from infctx.cli.model_flags import read_model_flags
         from infctx.evaluate.model_tokenizer import ModelTokenizer
         from infctx.evaluate.precision import usable_precision
         from infctx.generate import pick_device
-        from infctx.model.spec import read_spec
-        from infctx.weights.load import interpret_file, read_state
-        from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
 
         self._args, self._settings, self._device = args, settings, pick_device(args.device)
         self._precision = usable_precision(args.precision or settings.precision, self._device)
-        spec = interpret_file(args.model, read_spec, args.base)
-        if args.base and not read_file(find_file(args.model), tensors=False).get(CHECKPOINT_KEY, {}).get("tuning"):
-            log.warning(f"--base has no effect: {args.model!r} is a whole model.")
-        self._state = read_state(args.state, spec) if args.state else None
-        if args.state and spec.has_initial_state:
-            log.warning(f"The state {args.state!r} takes the place of the tuned one that {args.model!r} has.")
+        spec, self._state = read_model_flags(args.model, args.base, args.state)
         self._vocab_size = spec.vocab_size
         self._tokenizers = ModelTokenizer([path for path in (args.state, args.model) if path], spec.vocab_size)
 
     def loss(self, keys: dict[str, Any], scratch: Path) -> None:
         from infctx.evaluate.loss import count_predictions, measure_loss
         from infctx.evaluate.passages import Window, passages_of
-        from infctx.evaluate.tables import counted, loss_table, position_table
+        from infctx.evaluate.tables import loss_table, position_table
 
         args, rows = self._args, self._rows(keys, scratch)
         window = Window(args.window, args.stride) if args.window else None
@@ -135,6 +129,7 @@ class _Evaluation:
             self._save(passkey_figure(cells, f"Passkey test: {Path(args.model).name}"))
 
     def _rows(self, keys: dict[str, Any], scratch: Path) -> "Rows":
+        from infctx.data.streaming import require_streamable_source
         from infctx.evaluate.rows import prepared_rows, streamed_rows
         from infctx.evaluate.saved_data import SavedData
         from infctx.options.data import DataOptions
@@ -142,11 +137,11 @@ class _Evaluation:
         args, saved = self._args, SavedData(scratch, self._vocab_size, self._tokenizers.fill_in)
         if datapack := self._settings.datapack:
             return prepared_rows(saved.open_datapack(datapack, keys["skip_datapath_setup"]), args.split, args.rows)
-        options = DataOptions(**keys | {"data_path": keys.get("data_path") or str(scratch / "data")})
+        keys = keys | {"data_path": keys.get("data_path") or str(scratch / "data")}
+        options = DataOptions(**keys)
         if not options.streaming:
             return prepared_rows(saved.open(options), args.split, args.rows)
-        if options.source is None or options.datapack_config_path:
-            raise UserError("data.streaming needs a data.source, and does not work with a datapack.")
+        require_streamable_source(options)
         options = self._tokenizers.fill_in(options)
         if args.data and not args.config:
             self._tokenizers.warn_of_other_format(options)

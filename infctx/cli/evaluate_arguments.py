@@ -10,10 +10,11 @@ from typing import Any
 
 from infctx.cli.parser import SEED, ShortErrors, number
 from infctx.errors import UserError
+from infctx.options.precision import LIGHTNING_NAMES, read_precision
+from infctx.terminal import without_notices
 
 log = logging.getLogger(__name__)
 
-_PRECISIONS = {"bf16": "bf16-mixed", "16": "16-mixed", "32": "32-true", "64": "64-true"}
 _PASSKEY_DEFAULTS = {"lengths": [512, 1024, 2048, 4096, 8192], "depths": [0, 25, 50, 75, 100], "trials": 5, "seed": 0}
 _LOSS_ARGUMENTS = ("split", "rows", "window", "stride", "by_position")
 _LONGEST_PASSKEY = 2**27
@@ -86,7 +87,7 @@ def _parser() -> ShortErrors:
 
     add = parser.add_argument_group("speed and memory").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
-    add("--precision", choices=_PRECISIONS, help="by default the config's; without one, bf16 on a GPU and else 32")
+    add("--precision", choices=LIGHTNING_NAMES, help="by default the config's; without one, bf16 on a GPU and else 32")
     add("--ctx_len", "--ctx-len", type=number(int, 1, 2**20), default=1024, help="tokens read in one go (1024)")
     add(
         "--microbatch_size",
@@ -158,16 +159,16 @@ def _check(args: argparse.Namespace, for_data: list[str]) -> None:
 
 
 def _read_settings(arguments: list[str], args: argparse.Namespace) -> Settings:
-    from infctx.cli.data import _Parser
+    from infctx.cli.data import DataParser
 
-    parser = _Parser("evaluate", "")
+    parser = DataParser("evaluate", "")
     data = parser.read(arguments).data.as_dict()
     sections = _other_sections(args.config)
     flagged = {match[1] for argument in arguments if (match := re.match(r"--data\.(\w+)", argument))}
     settings = Settings(data, {key: data[key] for key in flagged}, parser.datapack)
     _warn_of_unused_model_keys(sections["model"], args)
     if any(sections.values()) and not args.precision:  # A config of data keys alone says nothing of it.
-        settings.precision = _precision(sections["trainer"].get("precision"))
+        settings.precision = read_precision(sections["trainer"].get("precision"))
     return settings
 
 
@@ -175,22 +176,11 @@ def _other_sections(paths: list[str]) -> dict[str, dict[str, Any]]:
     """The data's parser passes over them."""
     from infctx.options.config_file import read_config
 
-    logging.disable(logging.WARNING)  # The first reading has given its notices.
-    try:
+    with without_notices():  # The first reading has given them.
         configs = list(map(read_config, paths))
-    finally:
-        logging.disable(logging.NOTSET)
     return {
         name: {k: v for config in configs for k, v in config.get(name, {}).items()} for name in ("trainer", "model")
     }
-
-
-def _precision(configured: object) -> str:
-    text = "bf16" if configured is None else str(configured)
-    for name, lightnings in _PRECISIONS.items():
-        if text in (name, lightnings):
-            return name
-    raise UserError(f"trainer.precision is {configured!r}; it must be one of {', '.join(_PRECISIONS)}.")
 
 
 def _warn_of_unused_model_keys(keys: dict[str, Any], args: argparse.Namespace) -> None:

@@ -13,15 +13,22 @@ def generate(arguments: list[str]) -> None:
     args = _parse(arguments)
 
     from infctx.chat import Conversation
-    from infctx.cli.generate_setup import choose_template, choose_tokenizer, find_records, open_model
+    from infctx.cli.generate_setup import choose_template, choose_tokenizer, find_records
+    from infctx.cli.model_flags import read_model_flags
     from infctx.cli.talking import show, show_reply, talk
     from infctx.generate import Writer, continuation, pick_device, sampler
+    from infctx.model.adapters import set_initial_state
+    from infctx.model.building import from_weights
+    from infctx.weights.load import interpret_file
 
     device, records = pick_device(args.device), find_records(args)
     template = choose_template(records, args.system) if args.chat else None
-    model = open_model(args.model, args.base, args.state).to(device)
-    tokenizer = choose_tokenizer(records, args.tokenizer, model.spec.vocab_size)
-    writer = Writer(model, tokenizer, sampler(args.temperature, args.top_p, args.seed))
+    spec, state = read_model_flags(args.model, args.base, args.state)
+    tokenizer = choose_tokenizer(records, args.tokenizer, spec.vocab_size)
+    model = interpret_file(args.model, from_weights, args.base)
+    if state:
+        set_initial_state(model, state)
+    writer = Writer(model.to(device).eval(), tokenizer, sampler(args.temperature, args.top_p, args.seed))
     if template is None:
         pieces = continuation(writer, args.prompt, args.max_tokens, stop_at_end=not args.ignore_end)
         show(chain([args.prompt], pieces))

@@ -1,4 +1,4 @@
-"""Which weights, tokenizer and template `infctx generate` uses."""
+"""Which tokenizer and template `infctx generate` uses."""
 
 import argparse
 import logging
@@ -8,14 +8,8 @@ from infctx.data.survey import survey_config
 from infctx.data.template import Template, Turn
 from infctx.errors import UserError
 from infctx.generate import tokenizer_in
-from infctx.model.adapters import add_initial_state
-from infctx.model.building import from_weights
-from infctx.model.rwkv import RWKV
-from infctx.options.config_file import data_options, read_config
-from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer
-from infctx.weights.adapters import STATE
-from infctx.weights.load import interpret_file, read_state
-from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, weights_in
+from infctx.options.config_file import data_options, is_datapack, read_config
+from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.weights.usage import Usage, read_usage
 
 log = logging.getLogger(__name__)
@@ -61,7 +55,7 @@ def choose_tokenizer(records: list[Record], name: str | None, vocab_size: int) -
         if usage.tokenizer and tokenizer.identity != usage.tokenizer_identity:
             log.warning(f"--tokenizer is {name!r}, but the one of {origin} is another: {usage.tokenizer!r}.")
         return tokenizer
-    if not usage.tokenizer and not any(vocab_size in sizes for sizes in MODEL_VOCAB_SIZES.values()):
+    if not usage.tokenizer and not tokenizer_of_size(vocab_size):
         raise UserError(
             f"The model has a vocabulary of {vocab_size} tokens, which fits none of neox, world and bytes, and no "
             "tokenizer is recorded for it.\nName it with --tokenizer: a Hugging Face name, a folder or a "
@@ -75,38 +69,10 @@ def choose_tokenizer(records: list[Record], name: str | None, vocab_size: int) -
         raise UserError(f"{cause}\n{whose}Say where it is with --tokenizer.") from error
 
 
-def open_model(path: str, base: str | None, state: str | None) -> RWKV:
-    if base and not read_file(find_file(path), tensors=False).get(CHECKPOINT_KEY, {}).get("tuning"):
-        log.warning(f"--base has no effect: {path!r} is a whole model, not a checkpoint of LoRA or state tuning.")
-    if state:
-        _require_state_alone(state)
-    model = interpret_file(path, from_weights, base)
-    if state:
-        if model.spec.has_initial_state:
-            log.warning(f"The state {state!r} takes the place of the tuned one that {path!r} has.")
-        tensors = read_state(state, model.spec)
-        add_initial_state(model)
-        model.load_state_dict(tensors, strict=False)
-    return model.eval()
-
-
-def _require_state_alone(path: str) -> None:
-    content = read_file(find_file(path))
-    are_states = [name.endswith(STATE) for name in weights_in(content, path).stored]
-    if all(are_states):
-        return
-    if not any(are_states):
-        raise UserError(f"--state {path!r} holds no tuned state. To use its weights, give it as the model instead.")
-    raise UserError(
-        f"--state {path!r} holds other weights too, such as LoRA's, and its state suits only those. "
-        "Give it as the model, without --state: that uses both."
-    )
-
-
 def _usage_in_configs(paths: list[str]) -> Usage:
     keys: dict[str, Any] = {}
     for path in paths:
         config = read_config(path)
-        keys |= {"datapack_config_path": path} if config.keys() & {"datapack", "dataset"} else config.get("data", {})
+        keys |= {"datapack_config_path": path} if is_datapack(config) else config.get("data", {})
     # A config may hold just the template's keys.
     return Usage(**survey_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"})))

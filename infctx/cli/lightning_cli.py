@@ -183,12 +183,9 @@ class InfctxCLI(LightningCLI):
         """Everything that can be wrong with the settings is found before the data is built."""
         trainer, keeper = self.trainer, self.trainer.checkpoint_keeper
         with self._as_team():
-            require_rate(self.model.options)
-            ckpt_path = self._checkpoint(ckpt_path)
-            if keeper:
-                keeper.overwrites = self.config.fit.overwrite_checkpoints
-                if trainer.is_global_zero:
-                    keeper.check_folders(ckpt_path, str(self.model.options.load_model))
+            ckpt_path = self._begin_fit(ckpt_path)
+            if keeper and trainer.is_global_zero:
+                keeper.check_folders(ckpt_path, str(self.model.options.load_model))
             self._load_data()
             warn_if_short_of_memory(self.model, trainer, self.datamodule)
             trainer.fit(ckpt_path=ckpt_path, **modules)
@@ -200,6 +197,13 @@ class InfctxCLI(LightningCLI):
             ckpt_path = self._checkpoint(ckpt_path)
             self._load_data()
             self.trainer.validate(ckpt_path=ckpt_path, **modules)
+
+    def _begin_fit(self, ckpt_path: str | None) -> str | None:
+        """Returns the checkpoint to resume from."""
+        require_rate(self.model.options)
+        if keeper := self.trainer.checkpoint_keeper:
+            keeper.overwrites = self.config.fit.overwrite_checkpoints
+        return self._checkpoint(ckpt_path)
 
     @contextmanager
     def _as_team(self) -> Iterator[None]:

@@ -1,9 +1,8 @@
 """`infctx plot`"""
 
-import sys
-
 from infctx.cli.parser import ShortErrors, number
 from infctx.errors import UserError
+from infctx.terminal import counted, encodable
 
 
 def plot(arguments: list[str]) -> None:
@@ -33,7 +32,7 @@ def plot(arguments: list[str]) -> None:
     parser.add_argument("--join", action="store_true", help="take all the logs as one run, in the order given")
     args = parser.parse_intermixed_args(arguments)
 
-    from infctx.figures import check_picture_path, printable, save_figure
+    from infctx.figures import check_picture_path, on_one_line, save_figure
     from infctx.plot.drawing import View, draw
     from infctx.plot.finding import find_stretches
     from infctx.plot.joining import forced_into_one, runs_of
@@ -45,7 +44,9 @@ def plot(arguments: list[str]) -> None:
     runs = [forced_into_one(stretches)] if args.join else runs_of(stretches)
     names = names_of(runs)
     if args.label and len(args.label) != len(runs):
-        raise UserError(f"--label is given {len(args.label)} time(s) for {len(runs)} run(s): {str(names)[1:-1]}.")
+        raise UserError(
+            f"--label is given {counted(len(args.label), 'time')} for {counted(len(runs), 'run')}: {str(names)[1:-1]}."
+        )
     if args.from_step > (end := max(run.latest.last_step for run in runs)):
         raise UserError(f"--from_step is {args.from_step:,}, but the logs end at step {end:,}. Lower it.")
     for run, name in zip(runs, names, strict=True):
@@ -55,6 +56,5 @@ def plot(arguments: list[str]) -> None:
     labels = args.label or names
     save_figure(draw(runs, labels, View(args.x == "tokens", args.smooth, args.from_step)), output)
     lines = [line for run, label in zip(runs, labels, strict=True) for line in describe(run, label)]
-    encoding = sys.stdout.encoding or "utf-8"  # It may lack a name's characters.
     for line in (*lines, f"Wrote {output}."):
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+        print(encodable(on_one_line(line)))

@@ -35,10 +35,9 @@ def resize(arguments: list[str]) -> None:
     if output.exists() and not args.force:
         raise UserError(f"{str(output)!r} exists. Name a new file, or add --force.")
 
-    from infctx.tokenizer import load_tokenizer
+    from infctx.tokenizer import load_tokenizer, portable_name
     from infctx.weights.resize import with_vocabulary
     from infctx.weights.usage import Usage, read_usage
-    from infctx.weights.vocabulary import tokenizer_name
 
     if args.tokenizer is not None and not (args.tokenizer and (tokens := load_tokenizer(args.tokenizer).vocab_size)):
         raise UserError(f"--tokenizer {args.tokenizer!r} has no vocabulary. Give --vocab_size instead.")
@@ -47,7 +46,7 @@ def resize(arguments: list[str]) -> None:
     new_size = tokens if args.tokenizer else args.vocab_size or old_size + args.add_tokens
     usage = read_usage(args.model)
     if args.tokenizer:
-        usage = Usage(tokenizer_name(args.tokenizer), template=usage.template if usage else None)
+        usage = Usage(portable_name(args.tokenizer), template=usage.template if usage else None)
     _save(with_vocabulary(weights, new_size), usage, output)
     print(
         f"Wrote {output}: the vocabulary grew from {old_size:,} to {new_size:,} tokens.\n"

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 
-from infctx.chat import Conversation, encodable, printable
+from infctx.chat import Conversation
 from infctx.errors import UserError
+from infctx.terminal import encodable, printable
 
 log = logging.getLogger(__name__)
 

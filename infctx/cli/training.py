@@ -10,7 +10,8 @@ usage: infctx check -c CONFIG [--model.ctx_len=4096 ...]
 
 Try everything short of training: this machine and its kernels, the config, the model against the tokenizer, a few
 rows, the plan, and the memory and disk that the run will need. It takes the arguments of `infctx fit`, and ends with
-status 2 if that would fail. Data of up to 50 MB is built, which `fit` then reuses."""
+status 2 if that would fail. New data of up to 50 MB is built, and data that was built before is brought up to
+date. `fit` then reuses it."""
 
 
 def fit(arguments: list[str]) -> None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from infctx.terminal import counted
+
 if TYPE_CHECKING:
     from infctx.data.prepare import PreparedData
     from infctx.data.split import Split
@@ -33,7 +35,7 @@ class Account:
 
     def lines(self) -> list[str]:
         dropped = [f"dropped {count:,} {reason}" for reason, count in self.dropped.most_common()] or ["dropped none"]
-        kept = f"kept {self.kept:,} {'chunks' if self.chunks else 'rows'}"
+        kept = f"kept {counted(self.kept, 'chunk' if self.chunks else 'row')}"
         return [*self.selection, self._read(), *dropped, kept, *self.arrangement]
 
     def to_json(self) -> dict[str, Any]:
@@ -46,8 +48,8 @@ class Account:
 
     def _read(self) -> str:
         formats = f" ({_counts(self.rows_by_format, 'as ')})" if self.rows_by_format else ""
-        chunks = f", cut into {self.chunks:,} chunks" if self.chunks else ""
-        return f"read {self.rows_read:,} rows{formats}{chunks}"
+        chunks = f", cut into {counted(self.chunks, 'chunk')}" if self.chunks else ""
+        return f"read {counted(self.rows_read, 'row')}{formats}{chunks}"
 
 
 def describe(data: "PreparedData") -> str:
@@ -58,7 +60,7 @@ def describe(data: "PreparedData") -> str:
 
 
 def _split_lines(split: "Split") -> list[str]:
-    lines = [f"{len(split):,} rows"]
+    lines = [counted(len(split), "row")]
     if split.rows_without_target:
         lines.append(f"left out {split.rows_without_target:,} saved rows with no trained token")
     if len(split):

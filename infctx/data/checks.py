@@ -8,7 +8,7 @@ from infctx.data.split import Split
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.options.data_shaping import PackingOptions
-from infctx.tokenizer import MODEL_VOCAB_SIZES
+from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def warn_of_wrong_tokenizer(name: str, tokenizer_size: int, vocab_size: int | No
         return
     # A model may pad its vocabulary a little, or add a few tokens.
     if not tokenizer_size <= vocab_size <= tokenizer_size * 1.01 + 256:
-        hint = "".join(f" (probably {other})" for other, sizes in MODEL_VOCAB_SIZES.items() if vocab_size in sizes)
+        hint = f" (probably {other})" if (other := tokenizer_of_size(vocab_size)) else ""
         log.warning(
             f"The data's tokenizer, {name!r}, has {tokenizer_size} tokens, but the model's vocabulary has "
             f"{vocab_size}. A trained model reads another tokenizer's ids as nonsense: build the data with "

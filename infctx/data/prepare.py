@@ -19,6 +19,7 @@ from infctx.data.storage import holds_dataset, open_dataset
 from infctx.data.template_choice import text_fields
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.terminal import counted
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
 
     with replacing(folder) as new:
         reason = ", because the files, the tokenizer or the settings have changed" if saved else ""
-        log.info(f"Building {folder} from {len(source.files):,} file(s) with the tokenizer {name!r}{reason}.")
+        log.info(f"Building {folder} from {counted(len(source.files), 'file')} with the tokenizer {name!r}{reason}.")
         accounts = build(new, source, tokenizer, options, wanted)
         manifest = Manifest(
             fingerprint=wanted,
@@ -180,4 +181,4 @@ def _why_not_built(options: DataOptions) -> str:
 
 
 def _size(split: Split) -> str:
-    return f"{len(split):,} rows, {split.tokens:,} tokens, {split.targets:,} of them trained"
+    return f"{counted(len(split), 'row')}, {split.tokens:,} tokens, {split.targets:,} of them trained"

@@ -108,9 +108,13 @@ def _shuffled(samples: Iterator[Sample], size: int, rng: np.random.Generator) ->
     yield from (waiting[index] for index in rng.permutation(len(waiting)))
 
 
-def _check_options(options: DataOptions) -> None:
+def require_streamable_source(options: DataOptions) -> None:
     if options.source is None or options.datapack_config_path:
         raise UserError("data.streaming needs a data.source, and does not work with a datapack.")
+
+
+def _check_options(options: DataOptions) -> None:
+    require_streamable_source(options)
     for key in _NEED_ALL_ROWS:
         if getattr(options, key):
             raise UserError(f"data.{key} needs all rows at once, so it does not work with data.streaming. Remove one.")

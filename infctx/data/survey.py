@@ -1,8 +1,11 @@
-"""What is needed to prompt a model as its data did, found from the data or from a config alone."""
+"""What is needed to prompt a model as its data did, found from the data or from a config alone.
+
+It reads the data without its notices, which are given where it is trained.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from itertools import islice, pairwise
 from pathlib import Path
@@ -23,7 +26,8 @@ from infctx.data.tokens import Tokenized, tokenized_documents
 from infctx.errors import UserError
 from infctx.options.config_file import data_options, read_config
 from infctx.options.data import DataOptions
-from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer
+from infctx.terminal import without_notices
+from infctx.tokenizer import Tokenizer, load_tokenizer, portable_name
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +48,7 @@ def survey_saved(options: DataOptions, data: PreparedData) -> UsageFields:
 def survey_stream(options: DataOptions, tokenizer_name: str | None) -> UsageFields:
     found = _named_tokenizer(tokenizer_name, tokenizer_settings(options))
     if found and options.source != "text":
-        with suppress(UserError), _quietly():  # Training reports a bad row when it gets there.
+        with suppress(UserError), without_notices():  # Training reports a bad row when it gets there.
             tokenizer = _load(found, options)
             template = _in_source(options, tokenizer)
             found |= {"tokenizer_identity": tokenizer.identity, "template": template and asdict(template)}
@@ -53,7 +57,7 @@ def survey_stream(options: DataOptions, tokenizer_name: str | None) -> UsageFiel
 
 def survey_config(options: DataOptions) -> UsageFields:
     """Nothing is built or copied. Where the data is out of reach, the keys that are set tell its format."""
-    with _quietly():
+    with without_notices():
         sources, folder = [options], options.data_path
         if options.datapack_config_path:
             datapack = read_datapack(read_config(options.datapack_config_path), data_options)
@@ -71,9 +75,7 @@ def survey_config(options: DataOptions) -> UsageFields:
 def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> UsageFields:
     if name is None or name == "binidx":
         return {}
-    if name not in MODEL_VOCAB_SIZES and (path := Path(name).expanduser()).exists():
-        name = str(path.resolve())  # The model may be used from any folder.
-    return {"tokenizer": name, "tokenizer_settings": settings}
+    return {"tokenizer": portable_name(name), "tokenizer_settings": settings}
 
 
 def _load(found: UsageFields, options: DataOptions) -> Tokenizer:
@@ -84,7 +86,7 @@ def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> Us
     found = _named_tokenizer(manifest.tokenizer, manifest.tokenizer_settings or {})
     template = Template.from_json(manifest.template) if manifest.template else None
     if found and template and template.format == CHAT:
-        with suppress(UserError), _quietly():  # Saved data can be trained where its tokenizer cannot be had.
+        with suppress(UserError), without_notices():  # Saved data can be trained where its tokenizer cannot be had.
             # In an order that spreads over the whole split, however early the survey has seen enough.
             rows = np.random.default_rng(0).choice(len(train), min(_ROWS, len(train)), replace=False)
             template = _with_reply_end(template, (train[int(row)] for row in rows), _load(found, options))
@@ -103,7 +105,7 @@ def _in_source_or_keys(options: DataOptions) -> Template | None:
         return None
     if options.source:
         try:
-            with _quietly():
+            with without_notices():
                 return _in_source(options, load_tokenizer("bytes"))  # Any tokenizer shows the same text.
         except UserError as error:
             cause = str(error).partition("\n")[0]
@@ -138,14 +140,3 @@ def _until_enough(rows: Iterable[Any]) -> Iterator[Any]:
         yield row
         if (tokens := tokens + len(row.tokens)) >= _TOKENS:
             return
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The notices about the data are given where it is trained."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from infctx.errors import UserError
 from infctx.evaluate.token_bytes import token_bytes
 from infctx.generate import tokenizer_in
 from infctx.options.data import DataOptions
-from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
+from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.weights.usage import Usage, read_usage
 
 log = logging.getLogger(__name__)
@@ -22,9 +21,7 @@ class ModelTokenizer:
     def __init__(self, files: Sequence[str], vocab_size: int) -> None:
         """Of the `files`, a state and its model, the first that has a record counts."""
         self._usage, self._vocab_size = next(filter(None, map(read_usage, files)), Usage()), vocab_size
-        self._by_size = None
-        with suppress(UserError):
-            self._by_size = default_tokenizer(vocab_size)
+        self._by_size = tokenizer_of_size(vocab_size)
 
     def fill_in(self, options: DataOptions) -> DataOptions:
         """Options that come to the same tokenizer anyway stay as they are, so that their saved data still suits."""

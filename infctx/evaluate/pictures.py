@@ -11,8 +11,9 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from infctx.evaluate.passages import Window
 from infctx.evaluate.passkey import PasskeyCell
 from infctx.evaluate.positions import PositionBin
-from infctx.evaluate.tables import THIN, counted
+from infctx.evaluate.tables import THIN
 from infctx.figures import new_figure
+from infctx.terminal import counted
 
 _MOST_TICKS = 12
 _TITLE_WIDTH = 60  # matplotlib's own wrapping would read a file name with two $ as a formula.

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from infctx.errors import UserError
-from infctx.model.adapters import add_initial_state
+from infctx.model.adapters import set_initial_state
 from infctx.model.building import empty_model, fill
 from infctx.model.rwkv import RWKV
 from infctx.ops.host_memory import reuse_memory
+from infctx.ops.products import cpu_has_bf16
 from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ def usable_precision(wanted: str | None, device: torch.device) -> str:
     if not torch.amp.is_autocast_available(device.type):
         raise UserError(f"A model cannot run on the device {str(device)!r}. Use 'cpu' or 'auto'.")
     if device.type == "cpu":
-        usable = {"bf16": torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(), "16": False}
+        usable = {"bf16": cpu_has_bf16(), "16": False}
     elif device.type == "cuda":
         usable = {"bf16": torch.cuda.is_bf16_supported(including_emulation=False)}
     else:
@@ -51,8 +52,7 @@ def load_at(
         remedy = "--device cpu" if autocast else "--precision bf16 or --device cpu"
         raise UserError(f"The weights do not fit in the free memory of {device}. Try {remedy}.") from error
     if state:
-        add_initial_state(model)
-        model.load_state_dict(state, strict=False)
+        set_initial_state(model, state)
     if device.type == "cpu":
         reuse_memory()
     return model.requires_grad_(False).eval(), autocast

@@ -18,7 +18,8 @@ from infctx.evaluate.lanes import Call, calls_for
 from infctx.evaluate.passages import Passage
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state
-from infctx.ops.cross_entropy import head_cross_entropy, product_dtype
+from infctx.ops.cross_entropy import head_cross_entropy
+from infctx.ops.products import product_dtype
 
 log = logging.getLogger(__name__)
 

@@ -74,7 +74,7 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
 
 def _opened(options: DataOptions) -> Source:
     """Without the warning that a file with a name like test.txt is trained on."""
-    with filtered(search.log, lambda record: not record.getMessage().startswith("Trained on")):
+    with filtered(search.log, lambda record: not hasattr(record, "is_about_training")):
         return open_source(options, streaming=True)
 
 

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from infctx.evaluate.loss import LossResult
 from infctx.evaluate.passkey import PasskeyCell
 from infctx.evaluate.positions import ENOUGH_DOCUMENTS, ENOUGH_TOKENS, PositionBin
+from infctx.terminal import counted
 
 THIN = f"fewer than {ENOUGH_DOCUMENTS} documents or {ENOUGH_TOKENS} tokens"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def loss_table(result: LossResult) -> str:

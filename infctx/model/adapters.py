@@ -63,3 +63,8 @@ def add_initial_state(model: RWKV) -> None:
     with torch.device(model.emb.weight.device):
         for block in cast(list[Block], model.blocks):
             block.att.time_state = parameter(spec.n_head, spec.head_size, spec.head_size)
+
+
+def set_initial_state(model: RWKV, tensors: dict[str, Tensor]) -> None:
+    add_initial_state(model)
+    model.load_state_dict(tensors, strict=False)

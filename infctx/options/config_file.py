@@ -15,7 +15,11 @@ from infctx.options.run import RUN_KEYS
 from infctx.options.trainer_classes import drop_obsolete_logger_arguments, fit_to_flags
 from infctx.options.yaml_text import Extent, dump_config, read_flag, read_yaml
 
-__all__ = ["as_list", "data_options", "dump_config", "expand_configs", "read_config", "restore_text"]
+__all__ = ["as_list", "data_options", "dump_config", "expand_configs", "is_datapack", "read_config", "restore_text"]
+
+
+def is_datapack(config: dict[str, Any]) -> bool:
+    return "datapack" in config or "dataset" in config
 
 
 def read_config(path: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class StorageOptions:
     def __post_init__(self) -> None:
         if not (self.data_path or self.datapack_config_path or getattr(self, "streaming", False)):
             raise UserError(
-                "data.data_path is not set. Name the folder for the tokenized data set, such as `data_path: datapath/mine`."
+                "data.data_path is not set. Name a folder for the tokenized data, such as `data_path: datapath/mine`."
             )
         if "@" in str(self.data_path).partition("://")[2].partition("/")[0]:
             raise UserError(

@@ -31,7 +31,8 @@ def read_history(file: Path, wanted: re.Pattern[str]) -> Iterator[tuple[str, int
 
 def read_start(file: Path) -> tuple[str, dict[str, Any]]:
     """The run's name, if it was given one, and its config."""
-    name, config = "", {}
+    name = ""
+    config: dict[str, Any] = {}
     for record in _records(file, warns=False):
         if record.HasField("history"):
             break
@@ -48,7 +49,7 @@ def _key(item: Any) -> str:
 
 def _records(file: Path, warns: bool) -> Iterator[Any]:
     try:
-        from wandb.proto.wandb_internal_pb2 import Record
+        from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
     except ImportError as error:
         raise UserError(f"{str(file)!r} is a wandb log. To read it, run: pip install wandb") from error
 

@@ -9,10 +9,10 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, Lightning
 
 from infctx.errors import UserError
 from infctx.ops.products import cpu_has_bf16
+from infctx.options.precision import LIGHTNING_NAMES, read_precision
 
 log = logging.getLogger(__name__)
 
-_PRECISIONS = {"bf16": "bf16-mixed", "16": "16-mixed", "32": "32-true", "64": "64-true"}
 PRODUCT_DTYPES = {
     "bf16-mixed": torch.bfloat16,
     "16-mixed": torch.float16,
@@ -42,11 +42,7 @@ def check_processes(environment: ClusterEnvironment, wanted: int) -> None:
 
 def choose_precision(requested: int | str | None, accelerator: str | Accelerator) -> Any:
     """Lightning's name for the precision that the run will use."""
-    name = "bf16" if requested is None else str(requested)
-    precision = _PRECISIONS.get(name, name)
-    if precision not in _PRECISIONS.values():
-        why = " Weights of 16 bits would round small updates away." if name.endswith("16-true") else ""
-        raise UserError(f"trainer.precision is {requested!r}; it must be one of {', '.join(_PRECISIONS)}.{why}")
+    precision = LIGHTNING_NAMES[read_precision(requested)]
     if device_type(accelerator) == "cpu":
         if precision == "bf16-mixed" and not cpu_has_bf16():
             log.warning("This CPU has no bf16 instructions, and imitating them is many times slower: using fp32.")

@@ -44,8 +44,8 @@ def _narrow_copy(model: RWKV, options: ModelOptions) -> RWKV:
         return max(1, round(size * width / spec.dim_att))
 
     ranks = {name: scaled(rank) for name, rank in ({"v": 1} | dict(spec.ranks)).items()}
-    sizes = {"n_embd": scaled(spec.n_embd), "dim_att": width, "dim_ffn": scaled(spec.dim_ffn), "ranks": ranks}
-    copy = RWKV(replace(spec, n_layer=2, vocab_size=2, **sizes), wkv_backend=model.wkv_backend, dropout=options.dropout)
+    narrow = replace(spec, n_embd=scaled(spec.n_embd), dim_att=width, dim_ffn=scaled(spec.dim_ffn), ranks=ranks)
+    copy = RWKV(replace(narrow, n_layer=2, vocab_size=2), wkv_backend=model.wkv_backend, dropout=options.dropout)
     for name, layer in model.blocks[-1].named_modules():
         if isinstance(layer, AdaptedLinear) and layer.lora_scale:
             adapt(copy, f"blocks.1.{name}", None).add_lora(scaled(layer.lora_A.out_features), 1, options.lora_dropout)

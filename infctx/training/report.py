@@ -9,6 +9,7 @@ from typing import Any
 from infctx.data.split import Split
 from infctx.options.data import DataOptions
 from infctx.options.model import ModelOptions
+from infctx.terminal import counted
 from infctx.training.examples import training_windows
 
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
@@ -101,13 +102,14 @@ def _describe_split(split: Split) -> str:
 
 def _describe_batch(trainer: Any) -> str:
     samples, devices = trainer.samples_per_step, trainer.world_size
+    step, each = f"{counted(samples, 'sample')} a step", counted(devices, "device")
     if trainer.target_batch_size < 1:
         return (
-            f"{samples:,} samples a step = {trainer.accumulation} accumulate_grad_batches x "
-            f"{trainer.microbatch_size} microbatch_size x {devices} device(s)"
+            f"{step} = {trainer.accumulation} accumulate_grad_batches x "
+            f"{trainer.microbatch_size} microbatch_size x {each}"
         )
     rounded = f" (target_batch_size is {trainer.target_batch_size:,})" if samples != trainer.target_batch_size else ""
-    return f"{samples:,} samples a step = {samples // devices:,} per device x {devices} device(s){rounded}"
+    return f"{step} = {samples // devices:,} per device x {each}{rounded}"
 
 
 def _describe_gradient(options: ModelOptions) -> str:

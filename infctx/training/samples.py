@@ -13,12 +13,13 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from torch import Tensor
 
-from infctx.chat import Conversation, encodable, printable
+from infctx.chat import Conversation
 from infctx.data.template import Template, Turn
 from infctx.data.template_choice import on_this_machine
 from infctx.errors import UserError
 from infctx.generate import Choose, Writer, check_prompt, continuation, sampler, tokenizer_in
 from infctx.options.model import SampleOptions
+from infctx.terminal import encodable, printable
 from infctx.training.signals import RunStopped
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Samples:
             if isinstance(logger, TensorBoardLogger):  # It renders Markdown, except in indented lines.
                 logger.experiment.add_text("samples", textwrap.indent(body, "    "), logged_step)
             elif isinstance(logger, WandbLogger):
-                rows = [[step, *sample] for sample in samples]
+                rows: list[list[Any]] = [[step, *sample] for sample in samples]
                 logger.log_text("samples", columns=["step", *Generation._fields], data=rows, step=logged_step)
 
     def _generate(self, prompt: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from infctx.errors import UserError
 from infctx.options.model import ModelOptions
+from infctx.terminal import counted
 from infctx.training.optimizer import require_rate
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Schedule:
         return self.final + (self.peak - self.final) * remaining
 
     def __str__(self) -> str:
-        warmup = f" after {self.warmup_steps:,} warm-up steps" if self.warmup_steps else ""
+        warmup = f" after {counted(self.warmup_steps, 'warm-up step')}" if self.warmup_steps else ""
         return f"{self.peak:g}{warmup}, {self._describe_decay()}"
 
     def _describe_decay(self) -> str:

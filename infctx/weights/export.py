@@ -14,7 +14,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.building import from_weights
 from infctx.model.spec import read_spec
-from infctx.tokenizer import MODEL_VOCAB_SIZES, load_tokenizer
+from infctx.tokenizer import MODEL_VOCAB_SIZES, load_tokenizer, portable_name
 from infctx.weights.adapters import (
     CONFIG_FILE,
     DOWN,
@@ -44,7 +44,6 @@ from infctx.weights.targets import (
 )
 from infctx.weights.tensor_files import read_tensor_file
 from infctx.weights.usage import Usage, read_usage, usage_path, write_usage
-from infctx.weights.vocabulary import tokenizer_name
 from infctx.weights.write import save_atomically
 
 log = logging.getLogger(__name__)
@@ -146,7 +145,7 @@ def _usage(source: Path, tokenizer: str | None) -> Usage | None:
     usage = read_usage(source)
     if not tokenizer:
         return usage
-    tokenizer, usage = tokenizer_name(tokenizer), usage or Usage()
+    tokenizer, usage = portable_name(tokenizer), usage or Usage()
     # The run's settings hold for its tokenizer at a new path too, but not for another kind.
     kinds = {name if name in MODEL_VOCAB_SIZES else None for name in (tokenizer, usage.tokenizer)}
     settings = usage.tokenizer_settings if len(kinds) == 1 else {}

@@ -13,7 +13,7 @@ from infctx.data.jinja_template import jinja_template
 from infctx.data.template import CHAT, Template
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
-from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer
+from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.weights.fla_layout import check_fla, fla_config, to_fla
 from infctx.weights.gguf_file import check_gguf, write_gguf
 from infctx.weights.hf_layout import check_hf, hf_config, to_hf
@@ -86,7 +86,7 @@ def _check_kind(format: str, spec: ModelSpec) -> None:
 
 
 def _tokenizer(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
-    by_size = next((name for name, sizes in MODEL_VOCAB_SIZES.items() if spec.vocab_size in sizes), None)
+    by_size = tokenizer_of_size(spec.vocab_size)
     name = by_size if usage.tokenizer in (None, "binidx") else usage.tokenizer
     if name is None:
         return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.model.adapters import add_initial_state
+from infctx.model.adapters import set_initial_state
 from infctx.model.building import from_weights
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec, read_spec
@@ -39,9 +39,7 @@ def load_model(
     build = partial(from_weights, dtype=dtype, wkv_backend=wkv_backend, grad_cp=grad_cp, dropout=dropout)
     model = interpret_file(path, build)
     if state is not None:
-        tensors = read_state(state, model.spec)
-        add_initial_state(model)
-        model.load_state_dict(tensors, strict=False)
+        set_initial_state(model, read_state(state, model.spec))
     return model.to(device).eval()
 
 

@@ -83,7 +83,7 @@ def _from_json(saved: dict[str, Any], file: Path) -> Usage:
     usage = Usage(**{key.name: saved[key.name] for key in fields(Usage)})
     kinds = {"tokenizer": str | None, "tokenizer_settings": dict, "tokenizer_identity": str, "template": dict | None}
     for name, kind in kinds.items():
-        if not isinstance(saved[name], kind):  # type: ignore[arg-type]
+        if not isinstance(saved[name], kind):
             raise _damaged(file, f"{name} is {saved[name]!r}")
     if unknown := usage.tokenizer_settings.keys() - {"world_add_endoftext_token", "auto_tokenizer"}:
         raise _damaged(file, f"it has the setting {min(unknown)!r}")

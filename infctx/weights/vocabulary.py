@@ -1,7 +1,6 @@
 """A tokenizer in the forms that other programs take: Hugging Face's files, and the tables of a GGUF file."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
@@ -9,7 +8,7 @@ from operator import eq, itemgetter
 from typing import Any
 
 from infctx.errors import UserError
-from infctx.tokenizer import END_OF_TEXT, MODEL_VOCAB_SIZES, HuggingFaceTokenizer, Tokenizer, WorldTokenizer
+from infctx.tokenizer import END_OF_TEXT, HuggingFaceTokenizer, Tokenizer, WorldTokenizer
 
 # Byte-level tokenizers write each byte as a letter: a visible one as itself, and the others from U+0100 on.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -33,12 +32,6 @@ class ChatForm:
     jinja: str
     reply_end: int | None
     """A token that ends a reply, as the end token does."""
-
-
-def tokenizer_name(name: str) -> str:
-    """A name that means the same tokenizer from any working directory."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if name not in MODEL_VOCAB_SIZES and os.path.exists(path) else name
 
 
 def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None) -> dict[str, str]:

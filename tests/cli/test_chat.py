@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from infctx import load_model
-from infctx.chat import Conversation, printable
+from infctx.chat import Conversation
 from infctx.cli import main
 from infctx.data.template import Template
 from infctx.errors import UserError
 from infctx.generate import Writer, sampler
+from infctx.terminal import printable
 from infctx.weights.read import read_checkpoint
 from infctx.weights.usage import Usage, read_usage, write_usage
 from tests.data.rows import built_in, encoded

@@ -86,7 +86,7 @@ def test_a_large_source_is_not_built(project, check, monkeypatch):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", pytest.param("zero3_offload", marks=pytest.mark.slow)])
 def test_several_nodes_are_checked_from_one_process(project, check, strategy):
     project.config["trainer"] |= {"strategy": STRATEGIES[strategy], "devices": 2, "num_nodes": 2}
-    assert table(check())["Batch"] == "4 samples a step = 1 per device x 4 device(s)"
+    assert table(check())["Batch"] == "4 samples a step = 1 per device x 4 devices"
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_the_account_survives_saving(project):
         "  kept 2 rows",
         "  held out 1 of them for validation (data.test_split)",
         "For training:",
-        "  1 rows",
+        "  1 row",
         "  4 tokens: 2 trained, 2 masked (only read)",
         "  tokens in a row: shortest 4; 10% 4; median 4; 90% 4; 99% 4; longest 4",
     ]

@@ -29,7 +29,7 @@ def check_update(project, steps=None, rate=200):
 def test_two_ranks_give_the_weights_of_one(project, strategy, capsys):
     output = project.start(strategy, "--trainer.target_batch_size=5").wait().output
     check_update(project)
-    assert output.count("4 samples a step = 2 per device x 2 device(s) (target_batch_size is 5)") == 1
+    assert output.count("4 samples a step = 2 per device x 2 devices (target_batch_size is 5)") == 1
     assert not re.search("Warning|Traceback|c10d", output)
     assert project.logged("train/loss")[0] == pytest.approx(plain_loss(project.model(), project.steps[0])[1])
     trained = project.model(project.last_checkpoint)

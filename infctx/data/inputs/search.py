@@ -76,7 +76,8 @@ def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[P
     if suspects and len(files) > 1 and key != "validation_data_dir":
         log.warning(
             f"Trained on like every other file: {listed(suspects)}. A file's name does not make it test data; "
-            "name it in data.validation_data_dir to keep it out of training."
+            "name it in data.validation_data_dir to keep it out of training.",
+            extra={"is_about_training": True},
         )
     return files
 
