@@ -15,7 +15,12 @@ from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP
 from infctx.options.keys import SECTIONS
 from infctx.training.trainer import InfctxTrainer
 
-PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "recipes/README.md",
+    ROOT / "docker/README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def test_the_example_and_the_manual_follow_the_docstrings():

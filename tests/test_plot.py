@@ -176,7 +176,7 @@ class TestFinding:
             (["table.csv"], "no column `step`"),
             (["runs/chat/lightning_logs/version_0/resolved-config.yaml"], "is no log"),
             (["chat", "--from_step=4"], "the logs end at step 3"),
-            (["chat", "--label=x", "--label=y"], "2 time(s) for 1 run(s): 'chat'"),
+            (["chat", "--label=x", "--label=y"], "2 times for 1 run: 'chat'"),
             (["chat", "-o", "table.csv"], "no name for a picture"),
         ],
     )

@@ -9,6 +9,7 @@ import functools
 import inspect
 import json
 import pkgutil
+import re
 import runpy
 import sys
 from dataclasses import fields
@@ -23,6 +24,7 @@ import infctx.cli.lightning_cli
 from infctx.cli import _COMMANDS, main
 from infctx.cli.parser import ShortErrors
 from infctx.cli.prebuild import prebuild
+from infctx.data import datapack_config
 from infctx.options.data import DataOptions
 from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.keys import SECTIONS
@@ -39,6 +41,7 @@ PROMISE = (
 # Besides `infctx.__all__`, those that the docs and the notebooks use.
 FUNCTIONS = (
     "infctx.cli:main",
+    "infctx.generate:generate_text",
     "infctx.model.rwkv:RWKV.forward",
     "infctx.model.state:LayerState",
     "infctx.ops.wkv:wkv4",
@@ -95,6 +98,20 @@ def key_entries():
             yield from (f"key {name} accepts {shown(choice)}" for choice in get_args(literal))
 
 
+def datapack_entries():
+    yield from (f"datapack section {name}" for name in datapack_config._SECTIONS)
+    yield from (f"datapack key {name}" for name in (*datapack_config._DATAPACK_KEYS, *datapack_config._OBSOLETE_KEYS))
+    yield from (f"datapack key mixing_mode accepts {shown(mode)}" for mode in datapack_config._MIXING_MODES)
+    yield from (f"datapack entry key {name}" for name in datapack_config._ENTRY_KEYS)
+
+
+def variable_entries():
+    """Those that the manual names and the source reads."""
+    manual, source = ("".join(map(Path.read_text, ROOT.glob(files))) for files in ("docs/*.md", "infctx/**/*.py"))
+    names = set(re.findall(r"\b(?:INFCTX|RWKV)_[A-Z_]+", manual))
+    return (f"environment variable {name}" for name in names if f'"{name}"' in source)
+
+
 def flag_entries(command, parser):
     required, position = [], 0
     for action in parser._actions:
@@ -147,7 +164,8 @@ def function_entries():
 
 
 def current_entries():
-    return {*key_entries(), *command_entries(), *launcher_entries(), *function_entries()}
+    kinds = (key_entries, datapack_entries, variable_entries, command_entries, launcher_entries, function_entries)
+    return {entry for entries in kinds for entry in entries()}
 
 
 def broken(frozen, current):

@@ -43,7 +43,6 @@ class RunCheck:
     def __init__(self, module: Any, trainer: Any, datamodule: Any, colour: bool) -> None:
         self.module, self.trainer, self.datamodule, self.colour = module, trainer, datamodule, colour
         self.problems: list[str] = []
-        self._program = resident_memory()
         self._has_plan = False
         trainer.state.fn = TrainerFn.FITTING
         trainer.strategy.connect(module)
@@ -108,7 +107,7 @@ class RunCheck:
         print(f"\nThe plan\n{textwrap.indent(describe_run(self.module), '  ')}")
 
     def resources(self) -> None:
-        needs = estimate_needs(self.module, self.trainer, self.datamodule, self._program)
+        needs = estimate_needs(self.module, self.trainer, self.datamodule)
         _show("Estimates", self._memory(needs) | self._disk(needs))
 
     def _memory(self, needs: Needs) -> dict[str, str]:

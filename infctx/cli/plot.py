@@ -44,9 +44,8 @@ def plot(arguments: list[str]) -> None:
     runs = [forced_into_one(stretches)] if args.join else runs_of(stretches)
     names = names_of(runs)
     if args.label and len(args.label) != len(runs):
-        raise UserError(
-            f"--label is given {counted(len(args.label), 'time')} for {counted(len(runs), 'run')}: {str(names)[1:-1]}."
-        )
+        given, found = counted(len(args.label), "time"), counted(len(runs), "run")
+        raise UserError(f"--label is given {given} for {found}: {str(names)[1:-1]}.")
     if args.from_step > (end := max(run.latest.last_step for run in runs)):
         raise UserError(f"--from_step is {args.from_step:,}, but the logs end at step {end:,}. Lower it.")
     for run, name in zip(runs, names, strict=True):

@@ -50,7 +50,7 @@ LIGHTNING_HELP = {
     "on a fixed budget. The rate's decay does not know of it, so set max_steps too.",
     "val_check_interval": "Validate, which is to measure the loss on the test rows, every so many steps, or after "
     "each such share of an epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training "
-    "waits meanwhile. The run's last step is validated too.",
+    "waits meanwhile. The last planned step is validated too.",
     "check_val_every_n_epoch": "Validate only in every so-manyth epoch, which saves time if epochs are very short. "
     "With null, val_check_interval counts steps across epochs, and may be longer than one; a run shorter than it "
     "never validates.",

@@ -13,8 +13,9 @@ class WeightOptions:
     """The starting model"""
 
     load_model: str | None = None
-    """The .pth file or checkpoint to start from. Required; `infctx init` makes an untrained one.
-    The generation and every size are read from the file."""
+    """The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla folder, or
+    hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one.
+    The generation and every size are read from the weights."""
     n_layer: int | None = -1
     """A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong file.
     -1 or null skips it."""
@@ -42,8 +43,8 @@ class MemoryOptions:
     """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
     the same, and memory grows with its length. Leave it on."""
     boundary_memory_gb: float = 2.0
-    """How much host memory each device may fill with the states between a long sample's segments: 35 MB each for a 7B
-    model. Those beyond it go to a file in the cache folder. Raise it if that disk is slow or small."""
+    """How much host memory each device may fill with the states between a long sample's segments.
+    Those beyond it go to a file in the cache folder. Raise it if that disk is slow or small."""
     wkv_backend: str = "auto"
     """The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
     torch (any device, slow) or reference (for checks). auto takes the first that works, and says so when it falls

@@ -9,6 +9,7 @@ import torch
 from infctx.model.adapters import AdaptedLinear
 from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
+from infctx.ops.host_memory import resident_memory
 from infctx.training.memory_probe import measure_rates
 from infctx.training.parallel.sharded import ShardedStrategy
 
@@ -35,8 +36,8 @@ class Needs:
         return sum(self.device.values())
 
 
-def estimate_needs(module: Any, trainer: Any, datamodule: Any, program: float) -> Needs:
-    """`module` is an RWKVModule whose model is open and still empty. `program` is what Python and its libraries hold.
+def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
+    """`module` is an RWKVModule whose model is open and still empty.
 
     If `datamodule` has no rows loaded, every segment is taken to be full.
     """
@@ -62,7 +63,8 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any, program: float) -
     host["boundary states"] = min(boundaries * state, 1e9 * options.boundary_memory_gb)
 
     device = {part: size * _ALLOCATOR_GAPS for part, size in device.items()}
-    device["program"] = program if on_cpu else _CUDA_OVERHEAD
+    # Read last, since the probe has made torch load what a step needs.
+    device["program"] = resident_memory() if on_cpu else _CUDA_OVERHEAD
     if on_cpu:
         device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
         # The model's file is mapped into memory while it is copied.

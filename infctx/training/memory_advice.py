@@ -43,7 +43,7 @@ def warn_if_short_of_memory(module: Any, trainer: Any, datamodule: Any) -> None:
     if trainer.num_devices * sum(map(int.__mul__, counts, _MOST_BYTES)) < free / 2:
         return
     held = resident_memory()
-    needed = trainer.num_devices * estimate_needs(module, trainer, datamodule, held).total
+    needed = trainer.num_devices * estimate_needs(module, trainer, datamodule).total
     if needed > free + held:
         log.warning(
             f"This run needs about {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may "

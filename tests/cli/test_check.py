@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 
 from benchmarks import memory
 from infctx.check import run as check_run
@@ -73,14 +74,21 @@ def test_it_gives_the_plan_of_fit_and_leaves_only_the_data(project, check, capsy
     assert table(resumed)["Steps"] == "10 in all, 2 per epoch, resuming after step 6"
 
 
-def test_a_large_source_is_not_built(project, check, monkeypatch):
+@pytest.mark.parametrize("in_datapack", [False, True])
+def test_a_large_source_is_not_built(project, check, monkeypatch, in_datapack):
     use_text(project)
+    if in_datapack:
+        pack = {"datapack": {"data_path": "mixed", "mixing_mode": "concat"}, "dataset": [project.config["data"]]}
+        Path("pack.yml").write_text(yaml.safe_dump(pack))
+        project.config["data"] = {"datapack_config_path": "pack.yml"}
     monkeypatch.setattr(check_run, "_MOST_BYTES_TO_BUILD", 10)
     output = check()
     assert "Four." in output
     assert "infctx prepare" in output
     assert size(table(output)["Memory"]) > 0
     assert not Path("built").exists()
+    main(["prepare", *project.arguments()[:2]])
+    assert "Steps" in table(check())
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", pytest.param("zero3_offload", marks=pytest.mark.slow)])
