@@ -121,7 +121,7 @@ trainer:
 
   # Validate, which is to measure the loss on the test rows, every so many steps, or after each such share of
   # an epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training waits meanwhile.
-  # The run's last step is validated too.
+  # The last planned step is validated too.
   # val_check_interval: null
 
   # Validate only in every so-manyth epoch, which saves time if epochs are very short. With null,
@@ -224,8 +224,9 @@ trainer:
 model:
   # ---- The starting model
 
-  # The .pth file or checkpoint to start from. Required; `infctx init` makes an untrained one. The generation
-  # and every size are read from the file.
+  # The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla folder, or
+  # hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one. The generation and every
+  # size are read from the weights.
   load_model: model.pth
 
   # A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong
@@ -308,9 +309,10 @@ model:
   # gradient is the same, and memory grows with its length. Leave it on.
   # bptt_learning: true
 
-  # How much host memory each device may fill with the states between a long sample's segments: 35 MB each for
-  # a 7B model. Those beyond it go to a file in the cache folder. Raise it if that disk is slow or small.
-  # boundary_memory_gb: 2.0
+  # How much host memory each device may fill with the states between a long sample's segments. Those beyond
+  # it go to a file in the cache folder. null is 2 with a GPU, which would wait for that file, and 0.05 on a
+  # CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small.
+  # boundary_memory_gb: null
 
   # The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
   # (CPUs), torch (any device, slow) or reference (for checks). auto takes the first that works, and says so
@@ -532,8 +534,9 @@ data:
   # ---- How text becomes tokens, the numbers that a model reads
 
   # neox, world, bytes, or a Hugging Face name, folder or tokenizer.json. It must be the one that the model
-  # was trained with. With null, the size of the model's vocabulary decides, and without a model it is neox.
-  # binidx says that the source is a binidx file, which holds tokens already.
+  # was trained with. With null it is the one that the model records; failing that, and in a datapack, the
+  # size of its vocabulary decides, and without a model it is neox. binidx says that the source is a binidx
+  # file, which holds tokens already.
   # tokenizer: null
 
   # Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,

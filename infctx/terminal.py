@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,17 @@ def encodable(text: str) -> str:
     """With whatever the encoding of standard output lacks spelt out, where `print` would fail."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextmanager
+def ending_with_its_reader() -> Iterator[None]:
+    """Ends the process without a word if the reader of its output, such as head, has had enough."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush once more as it exits.
+        sys.exit(128 + signal.SIGPIPE)
 
 
 @contextmanager

@@ -5,35 +5,24 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
 from infctx.check.disk import disk_use
 from infctx.check.environment import describe_environment
-from infctx.data.datapack import read_datapack
-from infctx.data.first_rows import first_rows
-from infctx.data.preview import legend, render
-from infctx.data.remote import is_remote
-from infctx.data.sources import open_source
-from infctx.data.storage import holds_dataset
+from infctx.check.rows import saved_rows, slow_source, source_rows
 from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
 from infctx.ops.host_memory import free_memory, resident_memory
-from infctx.options.config_file import data_options, read_config
-from infctx.options.data import DataOptions
-from infctx.tokenizer import Tokenizer, load_tokenizer
+from infctx.terminal import encodable
 from infctx.training.memory import Needs, estimate_needs
 from infctx.training.memory_advice import memory_advice
 from infctx.training.report import as_table, describe_run
 from infctx.weights.read import read_checkpoint
 
-_MOST_BYTES_TO_BUILD = 50e6
-_ROWS, _TOKENS = 2, 120
 _TIGHT = 0.85
 
 
@@ -65,31 +54,16 @@ class RunCheck:
 
     def data(self) -> None:
         options, vocabulary = self.datamodule.options, self.module.model.spec.vocab_size
-        slow_source = None if options.streaming else _slow_source(options)
-        self._has_plan = slow_source is None
+        unbuilt = None if options.streaming else slow_source(options, vocabulary)
+        self._has_plan = unbuilt is None
         print("\nThe data", flush=True)
         if self._has_plan:
             self.datamodule.setup("fit")
-        if self._has_plan and not options.streaming:
-            train, name = self.datamodule.data.train, self.datamodule.data.tokenizer or options.tokenizer
-            rows: list[Any] = [train[int(row)] for row in np.unique(np.linspace(0, len(train) - 1, _ROWS, dtype=int))]
-            tokenizer: Tokenizer | None = None
-            if name not in (None, "binidx"):
-                tokenizer = load_tokenizer(name, auto_tokenizer=options.autoTokenizer)
+        if unbuilt or options.streaming:
+            text = source_rows(unbuilt or options, vocabulary, self.colour)
         else:
-            rows, tokenizer, account = first_rows(slow_source or options, vocabulary, _ROWS)
-            if not rows:
-                raise UserError(f"No row is left to train on: {account.summary()}. Change the setting named.")
-            if (largest := max(int(row.tokens.max()) for row in rows)) >= vocabulary:
-                raise UserError(f"The rows hold token {largest}, and the model has {vocabulary}. Check data.tokenizer.")
-        if tokenizer is None:
-            print(
-                "  Nothing says which tokenizer made these ids, so no rows are shown. `infctx preview` takes a guess."
-            )
-            return
-        print(f"  The {tokenizer.name} tokenizer has {tokenizer.vocab_size:,} tokens, and the model {vocabulary:,}.")
-        texts = [f"\n{render(row, tokenizer, self.colour, _TOKENS)}" for row in rows]
-        print(textwrap.indent("\n".join([legend(self.colour), *texts]), "  "))
+            text = saved_rows(self.datamodule.data, options, vocabulary, self.colour)
+        print(encodable(textwrap.indent(text, "  ")))
 
     def plan(self, resumed_from: str | None) -> None:
         if not self._has_plan:
@@ -103,12 +77,17 @@ class RunCheck:
         if resumed_from:
             self.trainer._checkpoint_connector._ckpt_path = resumed_from
             progress = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-            progress.total.completed = read_checkpoint(Path(resumed_from), tensors=False)["global_step"]
+            checkpoint = read_checkpoint(Path(resumed_from), tensors=False)
+            progress.total.completed = checkpoint["global_step"]
+            steps_per_epoch = self.trainer.steps_per_epoch(self.datamodule.rows_per_epoch)
+            self.module.record.resume_from(checkpoint, steps_per_epoch, self.module.total_steps)
         print(f"\nThe plan\n{textwrap.indent(describe_run(self.module), '  ')}")
 
     def resources(self) -> None:
         needs = estimate_needs(self.module, self.trainer, self.datamodule)
         _show("Estimates", self._memory(needs) | self._disk(needs))
+        if not self.module.options.bptt_learning and self.datamodule.longest_row is None:
+            print("  With model.bptt_learning false, any sample longer than ctx_len needs MORE memory than this.")
 
     def _memory(self, needs: Needs) -> dict[str, str]:
         trainer, device = self.trainer, self.trainer.strategy.root_device
@@ -156,23 +135,6 @@ class RunCheck:
             yield
         except UserError as error:
             self.problems.append(str(error))
-
-
-def _slow_source(options: DataOptions) -> DataOptions | None:
-    """The first source that is yet to be built, if building them all would take more than seconds."""
-    parts = [options]
-    if options.datapack_config_path:
-        datapack = read_datapack(read_config(options.datapack_config_path), data_options)
-        parts = [] if _is_saved(datapack.options) else [entry.options for entry in datapack.entries]
-    unbuilt = [part for part in parts if part.source and not (part.skip_datapath_setup or _is_saved(part))]
-    files = [open_source(part, streaming=True).files for part in unbuilt]  # A data set on the hub has none yet.
-    is_quick = all(files) and sum(file.stat().st_size for file in chain(*files)) <= _MOST_BYTES_TO_BUILD
-    return None if is_quick else unbuilt[0]
-
-
-def _is_saved(options: DataOptions) -> bool:
-    """A remote one is taken to be."""
-    return is_remote(options.data_path) or holds_dataset(Path(str(options.data_path)).expanduser())
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from infctx.terminal import wants_colour
 class CheckCLI(InfctxCLI):
     def fit(self, ckpt_path: str | None, **modules: Any) -> None:
         check = RunCheck(self.model, self.trainer, self.datamodule, wants_colour())
-        self.model.open_model()
+        self._open_model()
         check.machine()
         ckpt_path = self._begin_fit(ckpt_path)
         check.checkpoint_folders(ckpt_path)

@@ -15,7 +15,7 @@ from infctx.options.config_file import data_options, dump_config, is_datapack, r
 from infctx.options.data import DataOptions
 from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.yaml_text import set_up_jsonargparse
-from infctx.terminal import counted, encodable, wants_colour
+from infctx.terminal import counted, encodable, ending_with_its_reader, wants_colour
 from infctx.weights.targets import is_on_hub
 
 log = logging.getLogger(__name__)
@@ -74,13 +74,14 @@ def prepare(arguments: list[str]) -> None:
 
     vocab_size = _vocabulary_size(parsed.model.load_model)
     data = (
-        load_data(options, vocab_size)
+        load_data(_for_model(options, parsed.model.load_model, vocab_size), vocab_size)
         if options
         else load_datapack(parser.datapack or {}, vocab_size, parsed.data.skip_datapath_setup)
     )
     print(f"{describe(data)}\nReady: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
 
 
+@ending_with_its_reader()
 def preview(arguments: list[str]) -> None:
     parser = DataParser("preview", "Show the first rows as the model will see them. Nothing is built.")
     parser.add_argument("--rows", type=int, default=3, help="How many rows to show, of each entry in a datapack.")
@@ -96,7 +97,7 @@ def preview(arguments: list[str]) -> None:
     from infctx.data.preview import legend, render
 
     _show(legend(colour))
-    for label, options in _parts(parser.datapack, parsed):
+    for label, options in _parts(parser.datapack, parsed, vocab_size):
         rows, tokenizer, account = first_rows(options, vocab_size, parsed.rows)
         for number, row in enumerate(rows, 1):
             size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
@@ -112,16 +113,26 @@ def _show(text: str) -> None:
     print(encodable(text))
 
 
-def _parts(datapack: dict[str, Any] | None, parsed: Any) -> Iterator[tuple[str, DataOptions]]:
+def _parts(datapack: dict[str, Any] | None, parsed: Any, vocab_size: int | None) -> Iterator[tuple[str, DataOptions]]:
     from infctx.data.datapack import read_datapack
 
     # With skip_datapath_setup, training takes the saved mix whatever its entries say now.
     if datapack is None and parsed.data.datapack_config_path and not parsed.data.skip_datapath_setup:
         datapack = read_config(parsed.data.datapack_config_path)
     if datapack is None:
-        yield "", DataOptions(**parsed.data.as_dict())
+        yield "", _for_model(DataOptions(**parsed.data.as_dict()), parsed.model.load_model, vocab_size)
     else:
         yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack, data_options).entries)
+
+
+def _for_model(options: DataOptions, model: str, vocab_size: int | None) -> DataOptions:
+    if vocab_size is None:
+        return options
+
+    from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
+    from infctx.weights.usage import read_usage
+
+    return with_recorded_tokenizer(options, read_usage(model), vocab_size)
 
 
 def _vocabulary_size(model: str | None) -> int | None:

@@ -211,7 +211,7 @@ class InfctxCLI(LightningCLI):
         trainer, stop = self.trainer, None
         with trainer.join_team(), advising_on_memory(self.model, trainer):
             try:
-                self.model.open_model()
+                self._open_model()
                 if trainer.is_global_zero:
                     self.run_options.make_folder()
                 yield
@@ -225,6 +225,10 @@ class InfctxCLI(LightningCLI):
                         requeue_slurm_job()
         if stop:
             sys.exit(128 + stop)
+
+    def _open_model(self) -> None:
+        self.model.open_model()
+        self.datamodule.suit_model(self.model.options.load_model, self.model.model.spec.vocab_size)
 
     def _load_data(self) -> None:
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)

@@ -1,8 +1,6 @@
 """`infctx generate` at a terminal or in a pipe: messages in, text out."""
 
 import logging
-import os
-import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,23 +8,20 @@ from importlib import import_module
 
 from infctx.chat import Conversation
 from infctx.errors import UserError
-from infctx.terminal import encodable, printable
+from infctx.terminal import encodable, ending_with_its_reader, printable
 
 log = logging.getLogger(__name__)
 
 _NEW = "/new"
 
 
+@ending_with_its_reader()
 def show(pieces: Iterable[str]) -> None:
     """A pipe gets control characters as they are."""
     is_terminal = sys.stdout.isatty()
-    try:
-        for piece in pieces:
-            print(encodable(printable(piece) if is_terminal else piece), end="", flush=True)
-        print(flush=True)
-    except BrokenPipeError:  # The reader, such as head, has had enough. Python would flush once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+    for piece in pieces:
+        print(encodable(printable(piece) if is_terminal else piece), end="", flush=True)
+    print()
 
 
 def show_reply(conversation: Conversation, message: str, max_tokens: int) -> None:

@@ -4,14 +4,14 @@ import sys
 
 from infctx.cli.notices import expand_and_set_level
 from infctx.options.run import RunOptions
+from infctx.terminal import ending_with_its_reader
 
 _CHECK_HELP = """\
 usage: infctx check -c CONFIG [--model.ctx_len=4096 ...]
 
 Try everything short of training: this machine and its kernels, the config, the model against the tokenizer, a few
 rows, the plan, and the memory and disk that the run will need. It takes the arguments of `infctx fit`, and ends with
-status 2 if that would fail. New data of up to 50 MB is built, and data that was built before is brought up to
-date. `fit` then reuses it."""
+status 2 if that would fail. Data of up to 50 MB is built, which `fit` then reuses."""
 
 
 def fit(arguments: list[str]) -> None:
@@ -22,6 +22,7 @@ def validate(arguments: list[str]) -> None:
     _run_lightning("validate", arguments)
 
 
+@ending_with_its_reader()
 def check(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_CHECK_HELP)

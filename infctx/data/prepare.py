@@ -13,13 +13,14 @@ from infctx.data.fingerprint import digest, fingerprint, hash_files
 from infctx.data.folder import locked, refresh_manifest, replacing
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
-from infctx.data.sources import open_source
+from infctx.data.sources import Source, open_source
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
 from infctx.data.template_choice import text_fields
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.terminal import counted
+from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -114,13 +115,29 @@ def swapped(data: PreparedData) -> PreparedData:
     return replace(data, train=data.test, test=data.train, fingerprint=mark, is_sorted=False)
 
 
+def needs_building(options: DataOptions, vocab_size: int | None) -> bool:
+    """Whether `prepare` would tokenize anything, for a local `data_path`."""
+    if options.source is None or options.skip_datapath_setup:
+        return False
+    if (saved := read_manifest(folder := local_folder(options))) is None:
+        return not holds_dataset(folder)
+    wanted, _ = _wanted_fingerprint(open_source(options), tokenizer_for(options, vocab_size), options, saved)
+    return wanted != saved.fingerprint
+
+
+def _wanted_fingerprint(
+    source: Source, tokenizer: Tokenizer, options: DataOptions, saved: Manifest | None
+) -> tuple[str, dict[str, str]]:
+    hashes, source_hashes = hash_files(source.files, saved.source_hashes if saved else {})
+    held_out = "" if source.test is None else f"{len(source.test.files)} test files, {source.test.identity}"
+    return fingerprint([*hashes, source.identity, held_out], tokenizer, options), source_hashes
+
+
 def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None) -> Manifest:
     source = open_source(options)
     tokenizer = tokenizer_for(options, vocab_size)
     name = options.tokenizer or tokenizer.name
-    hashes, source_hashes = hash_files(source.files, saved.source_hashes if saved else {})
-    held_out = "" if source.test is None else f"{len(source.test.files)} test files, {source.test.identity}"
-    wanted = fingerprint([*hashes, source.identity, held_out], tokenizer, options)
+    wanted, source_hashes = _wanted_fingerprint(source, tokenizer, options, saved)
 
     if saved and saved.fingerprint == wanted:
         log.info(f"The data set in {folder} is up to date.")

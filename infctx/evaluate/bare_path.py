@@ -46,6 +46,8 @@ def keys_for_path(location: str, configured: dict[str, Any], flags: dict[str, An
         place = {"source": kind, "source_data_dir": location}
     shaping = {"text_rechunk_auto": False, "text_rechunk_force": flags.get("text_rechunk_size", 0) > 0}
     formats = {key: value for key, value in configured.items() if key in _FORMAT_KEYS}
+    if configured.get("source") == place["source"] and (parameters := configured.get("source_dataset_params")):
+        formats["source_dataset_params"] = {key: value for key, value in parameters.items() if key != "data_files"}
     return formats | shaping | flags | place | {"streaming": True}
 
 

@@ -12,6 +12,7 @@ from infctx.evaluate.token_bytes import token_bytes
 from infctx.generate import tokenizer_in
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
+from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
 from infctx.weights.usage import Usage, read_usage
 
 log = logging.getLogger(__name__)
@@ -24,12 +25,9 @@ class ModelTokenizer:
         self._by_size = tokenizer_of_size(vocab_size)
 
     def fill_in(self, options: DataOptions) -> DataOptions:
-        """Options that come to the same tokenizer anyway stay as they are, so that their saved data still suits."""
         if options.tokenizer is None and options.source == "binidx" and self._by_size is None:
             return replace(options, tokenizer="binidx")
-        if options.tokenizer or self._usage.tokenizer in (None, self._by_size):
-            return options
-        return replace(options, tokenizer=self._usage.tokenizer, autoTokenizer=options.autoTokenizer or self._settings)
+        return with_recorded_tokenizer(options, self._usage, self._vocab_size)
 
     def warn_of_other_format(self, options: DataOptions) -> None:
         """For a file named by itself, which nothing but a config would write out as training did."""
@@ -70,7 +68,3 @@ class ModelTokenizer:
         if name in (None, "binidx"):
             log.warning(f"Nothing says which tokenizer made the data. Its bytes are counted with {tokenizer.name!r}.")
         return tokenizer.name, token_bytes(tokenizer, self._vocab_size)
-
-    @property
-    def _settings(self) -> dict[str, Any] | None:
-        return self._usage.tokenizer_settings.get("auto_tokenizer")

@@ -21,7 +21,8 @@ class TokenOptions:
 
     tokenizer: str | None = None
     """neox, world, bytes, or a Hugging Face name, folder or tokenizer.json. It must be the one that the model was
-    trained with. With null, the size of the model's vocabulary decides, and without a model it is neox.
+    trained with. With null it is the one that the model records; failing that, and in a datapack, the size of its
+    vocabulary decides, and without a model it is neox.
     binidx says that the source is a binidx file, which holds tokens already."""
 
     autoTokenizer: dict[str, Any] | None = None

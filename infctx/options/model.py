@@ -42,9 +42,10 @@ class MemoryOptions:
     bptt_learning: bool = True
     """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
     the same, and memory grows with its length. Leave it on."""
-    boundary_memory_gb: float = 2.0
+    boundary_memory_gb: float | None = None
     """How much host memory each device may fill with the states between a long sample's segments.
-    Those beyond it go to a file in the cache folder. Raise it if that disk is slow or small."""
+    Those beyond it go to a file in the cache folder. null is 2 with a GPU, which would wait for that file, and 0.05
+    on a CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small."""
     wkv_backend: str = "auto"
     """The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
     torch (any device, slow) or reference (for checks). auto takes the first that works, and says so when it falls
@@ -213,7 +214,7 @@ class ModelOptions(
             if not 0 <= getattr(self, key) < 1:
                 self._refuse(key, "at least 0 and less than 1")
         for key in ("weight_decay", "token_loss_threshold", "boundary_memory_gb"):
-            if getattr(self, key) < 0:
+            if (getattr(self, key) or 0) < 0:
                 self._refuse(key, "0 or more")
         if self.adam_eps <= 0:
             self._refuse("adam_eps", "more than 0")
@@ -258,6 +259,10 @@ class ModelOptions(
             self._refuse("ctx_len_warmup_steps", f"empty, or have one entry for each of ctx_len_cutoffs {cutoffs}")
         if not all(0 <= warmup < cutoff - 1 for cutoff, warmup in zip(cutoffs, warmups, strict=False)):
             self._refuse("ctx_len_warmup_steps", f"numbers of tokens that leave some of each cutoff {cutoffs} to train")
+
+    def boundary_bytes(self, on_cpu: bool) -> float:
+        default = 0.05 if on_cpu else 2
+        return 1e9 * (default if self.boundary_memory_gb is None else self.boundary_memory_gb)
 
     def _refuse(self, key: str, requirement: str) -> NoReturn:
         raise UserError(f"model.{key} is {getattr(self, key)!r}; it must be {requirement}.")

@@ -40,8 +40,9 @@ def check_folder(folder: Path, is_resumed: bool, base_model: str, overwrites: bo
             "Change trainer.callbacks.init_args.dirpath."
         ) from error
     if not any(folder.glob("*.ckpt")):
-        for aside in list(folder.glob(f"{BEING_REPLACED}-*"))[:1]:  # The run that was to replace them was killed.
-            bring_back(aside)
+        for aside in list(folder.glob(f"{BEING_REPLACED}-*"))[:1]:
+            with claimed(folder):  # If that is free, the run that was to replace them was killed.
+                bring_back(aside)
     if is_resumed or not any(folder.glob("*.ckpt")):
         return
     if not overwrites:

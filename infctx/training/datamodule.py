@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import islice, repeat
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -19,7 +19,8 @@ from infctx.data.streaming import StreamedData
 from infctx.data.survey import survey_saved, survey_stream
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
-from infctx.weights.usage import Usage
+from infctx.weights.recorded_tokenizer import warn_of_other_tokenizer, with_recorded_tokenizer
+from infctx.weights.usage import Usage, read_usage
 
 
 class StepBatch:
@@ -58,12 +59,20 @@ class RWKVDataModule(LightningDataModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = DataOptions(**options)
+        self._model_usage: Usage | None = None
         self._stream: Iterator[Sample] | None = None
+
+    def suit_model(self, path: str, vocab_size: int) -> None:
+        """Takes the tokenizer that the model records, unless the config names one."""
+        self._model_usage = read_usage(path)
+        self.options = with_recorded_tokenizer(self.options, self._model_usage, vocab_size)
 
     def load(self, vocab_size: int) -> None:
         """Build the data if needed and check it against the model's vocabulary."""
         if not hasattr(self, "data"):
             self.data = (StreamedData if self.options.streaming else load_data)(self.options, vocab_size)
+            if self._model_usage:
+                warn_of_other_tokenizer(self._model_usage, self.usage)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.options.streaming and self.trainer.max_steps < 1:
@@ -87,9 +96,10 @@ class RWKVDataModule(LightningDataModule):
 
     @property
     def longest_row(self) -> int | None:
-        if isinstance(self.data, StreamedData):
+        """Without loaded rows, the most that the options allow, if they set a limit."""
+        if not isinstance(getattr(self, "data", None), PreparedData):
             return max(0, self.options.chunk_size or self.options.max_token_size) or None
-        return int(self.data.train.lengths.max())
+        return int(cast(PreparedData, self.data).train.lengths.max())
 
     @property
     def shuffles(self) -> bool:

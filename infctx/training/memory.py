@@ -60,7 +60,7 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
     logits += head.numel() * (wide + 2 * autocasts) * (head.requires_grad or model.emb.weight.requires_grad)
     device["activations"] = activations + logits
     state = wide * model.spec.n_layer * (model.spec.dim_att * max(2, model.spec.head_size) + 2 * model.spec.n_embd)
-    host["boundary states"] = min(boundaries * state, 1e9 * options.boundary_memory_gb)
+    host["boundary states"] = min(boundaries * state, options.boundary_bytes(on_cpu))
 
     device = {part: size * _ALLOCATOR_GAPS for part, size in device.items()}
     # Read last, since the probe has made torch load what a step needs.
@@ -80,7 +80,8 @@ def _largest_segment(trainer: Any, options: Any, datamodule: Any) -> tuple[int, 
     rows = trainer.samples_per_step // trainer.world_size
     lanes = min(trainer.microbatch_size, rows)
     if (train := getattr(getattr(datamodule, "data", None), "train", None)) is None:
-        return lanes * options.ctx_len, 0
+        whole = 0 if options.bptt_learning else datamodule.longest_row or 0
+        return lanes * max(options.ctx_len, whole), 0
     longest = np.sort(train.lengths)[-rows:] - 1
     width = options.ctx_len if options.bptt_learning else max(options.ctx_len, int(longest[-1]))
     if datamodule.options.packing_enable:  # Each document of a pack may take a lane.

@@ -282,7 +282,7 @@ class RWKVModule(LightningModule):
         """This rank's sums and those of all ranks. If any has been told to stop, all of them do so here."""
         team, device, stop = self.trainer.team, self.trainer.strategy.root_device, 0
         sweep.pin_memory = self.trainer.datamodule.options.dataloader_pin_memory
-        sweep.boundary_bytes = 1e9 * self.options.boundary_memory_gb
+        sweep.boundary_bytes = self.options.boundary_bytes(self.device.type == "cpu")
         sweep.agree = pace(lockstep, device, lambda: bool(team.stop_signal))
         try:
             sums = work()

@@ -86,6 +86,8 @@ def export(
     inputs: dict[str | Path, str] = dict.fromkeys(record.get("other_inputs", []), "what the run started from")
     if start and start.exists():
         inputs[start] = "the model that the run started from"
+    if record and target.is_file() and _weights_if_unchanged(target, record["base_fingerprint"]):  # It has moved.
+        inputs[target] = "the model that the run started from"
     inputs[source] = "the input"
     usage = _usage(source, tokenizer)
     if format == "adapter":
@@ -119,6 +121,8 @@ def written_shapes(path: Path) -> dict[str, tuple[int, ...]]:
 def _format(format: str | None, output: str | Path | None) -> str:
     if format not in (None, *_DEFAULT_NAMES):
         raise UserError(f"There is no format {format!r}; choose from {', '.join(_DEFAULT_NAMES)}.")
+    if format is None and str(output) in _DEFAULT_NAMES:
+        raise UserError(f"{str(output)!r} is a format, and stands where the output's name goes. Add --format {output}.")
     require_local(output or "")
     suffix = Path(output).suffix if output and not _is_folder(output) else ""
     implied = next((name for name in SUFFIXES if SUFFIXES[name] == suffix), None)
@@ -218,6 +222,8 @@ def _export_adapter(
         raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
     if target.is_file() or weights_file(target) or (target / TENSOR_FILE).exists() != (target / CONFIG_FILE).exists():
         raise UserError(f"An adapter is a folder, and {str(target)!r} is something else. Name a new folder.")
+    if (target / TENSOR_FILE).exists() and not _is_exported_adapter(target):
+        raise UserError(f"{str(target)!r} holds an adapter that is no earlier export. Name a new folder.")
     tensors = {name: saved[name] for name in saved if not name.endswith(STATE)}
     if len(tensors) < len(saved):
         log.warning("The tuned state is NOT in the adapter. Also export --format state.")
@@ -225,6 +231,13 @@ def _export_adapter(
         log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
     adapter = Adapter(record["tuning"]["lora_r"], record["tuning"]["lora_alpha"], tensors, record["base_fingerprint"])
     write_adapter(adapter, target, dtype)
+
+
+def _is_exported_adapter(folder: Path) -> bool:
+    try:
+        return read_adapter(folder).base_fingerprint is not None
+    except UserError:
+        return False
 
 
 def _weights_if_unchanged(path: Path, expected_fingerprint: str) -> Mapping[str, Tensor] | None:

@@ -75,9 +75,19 @@ def _lost_at(target: Path, inputs: Inputs, suffix: str) -> str | None:
         if what := input_at(folder, inputs):
             return f"a part of {what}"
     if suffix == ".pth":
-        return None if zipfile.is_zipfile(target) else "a file that is no model"
+        return None if _is_model_file(target) else "a file that is no model in this format"
     is_ours = is_exported_gguf(target) if suffix == ".gguf" else (_export_record(target) or {}).get("files") == []
     return None if is_ours else "a file that is no earlier export of this kind"
+
+
+def _is_model_file(path: Path) -> bool:
+    """Whether torch saved it from a dictionary that starts with the official names."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickle = next((archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")), b"")
+    except (OSError, zipfile.BadZipFile):
+        return False
+    return b"\0emb.weight" in pickle and b"state_dict" not in pickle
 
 
 def _export_record(path: Path) -> dict[str, list[str]] | None:

@@ -9,14 +9,15 @@ from typing import Any
 
 from infctx.errors import UserError
 from infctx.weights.folders import is_checkpoint_folder
+from infctx.weights.pretrained import shard_names
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
+from infctx.weights.targets import INDEX, WEIGHT_FILES
 from infctx.weights.write import staged_file, writing
 
 log = logging.getLogger(__name__)
 
 USAGE_VERSION = 1
 FILE_SUFFIX, NAME_IN_FOLDER = ".infctx.json", "infctx.json"
-_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pth", ".gguf")
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 16
 
 
@@ -103,8 +104,12 @@ def _is_torch_file(path: Path) -> bool:
 
 
 def _stamps(model: Path) -> list[str]:
-    files = [file for file in model.iterdir() if file.suffix in _TENSOR_SUFFIXES] if model.is_dir() else [model]
-    return sorted(map(_stamp, files))
+    """Other files in a model's folder, such as another export, do not count."""
+    files = (model / name for name in WEIGHT_FILES) if model.is_dir() else [model]
+    file = next(filter(Path.is_file, files), None)
+    if file and file.name.endswith(INDEX):
+        return sorted(_stamp(file.with_name(name)) for name in shard_names(file))
+    return [_stamp(file)] if file else []
 
 
 def _stamp(path: Path) -> str:

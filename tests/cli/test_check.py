@@ -13,7 +13,9 @@ from infctx.check import run as check_run
 from infctx.cli import main
 from infctx.training import memory_advice
 from infctx.training.sweep import Sweep
+from infctx.weights.usage import Usage, write_usage
 from tests.project import STRATEGIES, largest_difference
+from tests.test_tokenizer import save_tokenizer
 
 
 @pytest.fixture
@@ -81,7 +83,7 @@ def test_a_large_source_is_not_built(project, check, monkeypatch, in_datapack):
         pack = {"datapack": {"data_path": "mixed", "mixing_mode": "concat"}, "dataset": [project.config["data"]]}
         Path("pack.yml").write_text(yaml.safe_dump(pack))
         project.config["data"] = {"datapack_config_path": "pack.yml"}
-    monkeypatch.setattr(check_run, "_MOST_BYTES_TO_BUILD", 10)
+    monkeypatch.setattr("infctx.check.rows._MOST_BYTES_TO_BUILD", 10)
     output = check()
     assert "Four." in output
     assert "infctx prepare" in output
@@ -89,6 +91,53 @@ def test_a_large_source_is_not_built(project, check, monkeypatch, in_datapack):
     assert not Path("built").exists()
     main(["prepare", *project.arguments()[:2]])
     assert "Steps" in table(check())
+    built = Path("built/infctx_manifest.json").read_bytes()
+    Path("rows.jsonl").write_text('{"prompt": "Two and three?", "completion": " Five."}\n' * 9)
+    assert re.search("(?s)Five.*infctx prepare", check())
+    assert Path("built/infctx_manifest.json").read_bytes() == built
+
+
+def test_a_resume_is_judged_as_fit_judges_it(project, check, failure):
+    project.save_to().fit("--trainer.max_epochs=1")
+    resume = ["--auto-resume-ckpt-dir=auto", "--seed_everything=77"]
+    assert table(check(*resume, "--trainer.max_epochs=2"))["Seed"] == "3 (from the checkpoint)"
+    resume += ["--trainer.max_epochs=1", "--trainer.target_batch_size=12"]
+    assert failure(check, *resume) == failure(project.fit, *resume)
+
+
+def test_rows_that_cannot_be_shown_are_no_failure(project, check):
+    use_text(project)
+    save_tokenizer(Path("own"))
+    project.use_model("v7", vocab_size=1000)
+    check("--data.tokenizer=./own")
+    shutil.rmtree("own")
+    assert re.search("(?s)No rows are shown.*No problem", check("--data.skip_datapath_setup=true"))
+    Path("rows.jsonl").write_text('{"input_ids": [1, 2, 999]}\n' * 9)
+    assert "no rows are shown" in check("--data.streaming=true", "--data.tokenizer=binidx", "--trainer.max_steps=1")
+
+
+def test_a_streamed_sample_that_is_held_whole_counts_whole(project, check):
+    use_text(project)
+    settings = ["--data.streaming=true", "--trainer.max_steps=1", "--model.bptt_learning=false"]
+    assert "needs MORE memory" in check(*settings)
+    short, long = (check(*settings, f"--data.max_token_size={tokens}") for tokens in (50_000, 500_000))
+    assert size(long.partition("activations")[2]) == pytest.approx(
+        10 * size(short.partition("activations")[2]), rel=0.2
+    )
+
+
+def test_the_tokenizer_that_the_model_records_is_used(project, check, capsys):
+    use_text(project)
+    save_tokenizer(Path("own"))
+    project.use_model("v7", vocab_size=65536)
+    write_usage(Usage("./own"), "model.pth")
+    main(["prepare", *project.arguments()[:2]])
+    assert "with the tokenizer './own'" in capsys.readouterr().err
+    assert "The ./own tokenizer" in check()
+    project.fit("--trainer.max_steps=1")
+    assert re.search("(?s)records the tokenizer.*is up to date", capsys.readouterr().err)
+    project.fit("--trainer.max_steps=1", "--data.tokenizer=world")
+    assert "is ANOTHER" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", pytest.param("zero3_offload", marks=pytest.mark.slow)])

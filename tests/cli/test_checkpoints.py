@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from infctx.cache import cache_folder
 from infctx.cli import main
 from infctx.data.split import Split
-from infctx.training.checkpoint_folder import BEING_REPLACED, set_aside
+from infctx.training.checkpoint_folder import BEING_REPLACED, claimed, set_aside
 from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
@@ -192,7 +192,7 @@ def test_runs_that_save_nothing(project, capsys):
     assert not list(project.folder.rglob("*.ckpt"))
 
 
-def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal):
+def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal, monkeypatch):
     project.save_to(every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
     assert "--overwrite-checkpoints" in refusal(project.fit)
     assert "which this run starts from" in refusal(project.fit, "--overwrite-checkpoints", "--model.load_model=saved")
@@ -201,6 +201,10 @@ def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal):
     crash_after_step_7(project.save_to(every_n_train_steps=100), "--overwrite-checkpoints")
     assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
     set_aside(list(project.folder.glob("saved/*.ckpt")), BEING_REPLACED)  # As a kill would have left them.
+    monkeypatch.setattr("infctx.training.checkpoint_folder._LOCK_SECONDS", 0)
+    with claimed(project.folder / "saved"):  # As the run holds it while it lives.
+        assert "Another run" in refusal(main, ["check", *project.arguments()])
+    assert not project.saved_steps()
     assert "earlier run" in refusal(project.fit, "--auto-resume-ckpt-dir=auto")
 
 

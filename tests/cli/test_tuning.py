@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
+from safetensors.torch import load_file, save_file
 from torch.func import functional_call
 
 from infctx import load_model
@@ -152,6 +153,14 @@ def test_an_adapter_goes_to_peft_and_back(project, adapter):
             largest_difference(saved(project.fit(f"--model.load_adapter={folder}", "--model.lr_init=0")), adapter) == 0
         )
         assert relative_error(project.model(project.last_checkpoint)(TOKENS)[0], expected) < 1e-5
+
+
+def test_only_an_exported_adapter_is_replaced(project, adapter, refusal):
+    command = ["export", str(project.last_checkpoint), "adapter", "--format=adapter"]
+    main(command)
+    file = "adapter/adapter_model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file)  # As peft would write it.
+    assert "no earlier export" in refusal(main, command)
 
 
 def test_an_adapter_is_merged_without_its_checkpoint(project, adapter, refusal):

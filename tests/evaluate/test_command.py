@@ -254,3 +254,9 @@ def test_trained_models_agree_with_the_rwkv_package(assets, tmp_path, evaluate, 
     (tmp_path / "start.txt").write_bytes(text)
     result = evaluate(tmp_path / "start.txt", "--ctx_len=64", model=model)
     assert result["loss"] == pytest.approx(package_losses(model, [*text, 0]).mean(), abs=1e-4)
+
+
+def test_a_file_is_read_with_the_parameters_of_the_configs_source(work, evaluate):
+    parameters = {"sample_by": "line", "data_files": "*.md"}
+    work.config["data"] |= {"source": "text", "source_dataset_params": parameters}
+    assert evaluate("book.txt", *work.arguments()[:2])["documents"] == 4

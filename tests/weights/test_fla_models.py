@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ops.triton_interpreter import interpreted_fla
-from tests.weights.exports import assert_same_logits, export, logits_of, make
+from tests.weights.exports import TOKENS, assert_same_logits, export, logits_of, make
 
 pytestmark = pytest.mark.skipif(not os.environ.get("INFCTX_TEST_FLA"), reason="INFCTX_TEST_FLA is not set")
 
@@ -23,6 +23,9 @@ def test_equal_logits_both_ways(arch, head_size):
         assert type(theirs).__module__.startswith("fla.models")
         assert not any(account.values())
         assert_same_logits(logits_of(theirs), logits_of(model))
+        with torch.no_grad():
+            cache = theirs(TOKENS[:, :-1], use_cache=True).past_key_values
+            assert_same_logits(theirs(TOKENS[:, -1:], past_key_values=cache).logits, logits_of(model)[:, -1:])
         for parameter in theirs.parameters():
             parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
         theirs.save_pretrained("trained", max_shard_size="100KB")

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -291,6 +292,20 @@ def test_an_adapter_that_bf16_rounds_away(capsys):
         write_adapter(Adapter(1, 1.0, pair), Path("adapter"), torch.float32)
         export("adapter merged.pth --base model.pth")
         assert ("Rounding to bf16 kept only" in capsys.readouterr().err) == warns
+
+
+def test_what_only_resembles_an_export_is_not_replaced(project, refusal):
+    project.save_to().fit("--trainer.max_steps=1")
+    Path("model.pth").rename("moved.pth")
+    shutil.make_archive("corpus", "zip", "saved")
+    shutil.copy("saved/last.ckpt", "run.pt")
+    assert "started from" in refusal(export, "saved moved.pth")
+    for name in ("corpus.zip", "run.pt"):
+        assert "no model" in refusal(export, f"saved {name}")
+    assert "Add --format gguf" in refusal(export, "saved gguf")
+    export("saved out.pt")
+    export("saved out.pt fp32")
+    assert torch.load("out.pt")["emb.weight"].dtype == torch.float32
 
 
 def test_lora_trains_on_a_folder_and_exports_to_one(project, refusal):

@@ -30,7 +30,7 @@ def test_a_record_follows_its_file_and_no_other(model, tmp_path_factory, caplog)
 def test_a_record_in_a_folder(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"one")
     write_usage(USAGE, tmp_path)
-    (tmp_path / "README.md").write_text("Other files do not count.")
+    (tmp_path / "model.gguf").write_text("Other files do not count.")
     assert read_usage(tmp_path) == USAGE
     (tmp_path / "model.safetensors").write_bytes(b"two")
     assert read_usage(tmp_path) is None

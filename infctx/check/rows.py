@@ -1,0 +1,66 @@
+"""Whether `check` can afford to build the data, and the rows that it shows."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from infctx.data.datapack import read_datapack
+from infctx.data.first_rows import first_rows
+from infctx.data.prepare import PreparedData, local_folder, needs_building
+from infctx.data.preview import legend, render
+from infctx.data.remote import is_remote
+from infctx.data.sources import open_source
+from infctx.data.storage import holds_dataset
+from infctx.errors import UserError, first_line
+from infctx.options.config_file import data_options, read_config
+from infctx.options.data import DataOptions
+from infctx.terminal import without_notices
+from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
+
+_MOST_BYTES_TO_BUILD = 50e6
+_ROWS, _TOKENS = 2, 120
+_UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
+
+
+@without_notices()  # Loading the data gives them.
+def slow_source(options: DataOptions, vocab_size: int) -> DataOptions | None:
+    """The first source that is yet to be built, if building them all would take more than seconds."""
+    parts = [options]
+    if options.datapack_config_path:
+        datapack = read_datapack(read_config(options.datapack_config_path), data_options)
+        mix = datapack.options
+        is_settled = is_remote(mix.data_path) or (options.skip_datapath_setup and holds_dataset(local_folder(mix)))
+        parts = [] if is_settled else [entry.options for entry in datapack.entries]
+    unbuilt = [part for part in parts if not is_remote(part.data_path) and needs_building(part, vocab_size)]
+    files = [open_source(part, streaming=True).files for part in unbuilt]  # A data set on the hub has none yet.
+    is_quick = all(files) and sum(file.stat().st_size for file in chain(*files)) <= _MOST_BYTES_TO_BUILD
+    return None if is_quick else unbuilt[0]
+
+
+def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, colour: bool) -> str:
+    """Training needs no tokenizer for these, so a missing one is no failure."""
+    if (name := data.tokenizer or options.tokenizer) in (None, "binidx"):
+        return f"{_UNKNOWN} `infctx preview` takes a guess."
+    try:
+        tokenizer = load_tokenizer(str(name), auto_tokenizer=options.autoTokenizer)
+    except UserError as error:
+        return f"No rows are shown, since that needs their tokenizer. {first_line(error)}"
+    chosen = np.unique(np.linspace(0, len(data.train) - 1, _ROWS, dtype=int))
+    return _rendered([data.train[int(row)] for row in chosen], tokenizer, vocab_size, colour)
+
+
+def source_rows(options: DataOptions, vocab_size: int, colour: bool) -> str:
+    if options.tokenizer == "binidx" and not tokenizer_of_size(vocab_size):
+        return _UNKNOWN
+    rows, tokenizer, account = first_rows(options, vocab_size, _ROWS)
+    if not rows:
+        raise UserError(f"No row is left to train on: {account.summary()}. Change the setting named.")
+    if (largest := max(int(row.tokens.max()) for row in rows)) >= vocab_size:
+        raise UserError(f"The rows hold token {largest}, and the model has {vocab_size}. Check data.tokenizer.")
+    return _rendered(rows, tokenizer, vocab_size, colour)
+
+
+def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, colour: bool) -> str:
+    sizes = f"The {tokenizer.name} tokenizer has {tokenizer.vocab_size:,} tokens, and the model {vocab_size:,}."
+    return "\n".join([sizes, legend(colour), *(f"\n{render(row, tokenizer, colour, _TOKENS)}" for row in rows)])
