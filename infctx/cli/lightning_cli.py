@@ -228,7 +228,7 @@ class InfctxCLI(LightningCLI):
 
     def _open_model(self) -> None:
         self.model.open_model()
-        self.datamodule.suit_model(self.model.options.load_model, self.model.model.spec.vocab_size)
+        self.datamodule.suit_model(str(self.model.options.load_model), self.model.model.spec.vocab_size)
 
     def _load_data(self) -> None:
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)

@@ -107,6 +107,7 @@ def test_a_resume_is_judged_as_fit_judges_it(project, check, failure):
 
 def test_rows_that_cannot_be_shown_are_no_failure(project, check):
     use_text(project)
+    Path("own").mkdir()
     save_tokenizer(Path("own"))
     project.use_model("v7", vocab_size=1000)
     check("--data.tokenizer=./own")
@@ -128,6 +129,7 @@ def test_a_streamed_sample_that_is_held_whole_counts_whole(project, check):
 
 def test_the_tokenizer_that_the_model_records_is_used(project, check, capsys):
     use_text(project)
+    Path("own").mkdir()
     save_tokenizer(Path("own"))
     project.use_model("v7", vocab_size=65536)
     write_usage(Usage("./own"), "model.pth")

@@ -102,11 +102,11 @@ def test_auto_resume(project, capsys):
 class Crash(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 7:
-            raise MemoryError
+            raise ZeroDivisionError
 
 
 def crash_after_step_7(project, *overrides):
-    with pytest.raises(MemoryError):
+    with pytest.raises(ZeroDivisionError):
         project.fit(*overrides, f"--trainer.callbacks+={__name__}.Crash")
 
 

@@ -142,7 +142,7 @@ def test_a_file_of_another_kind_than_the_source_gets_a_notice(project, capsys):
         ("--model.ctx_lem=8", "Did you mean 'ctx_len'"),
         ("--model.ctx_len=0", "ctx_len is 0; it must be at least 1"),
         ("--model.ctx_len=long", "model.ctx_len: Expected int. Got value: long"),
-        ("--data.test_split=-3", "test_split is -3"),
+        ("--data.text_rechunk_size=1", "text_rechunk_size is 1"),
     ],
 )
 def test_a_mistake_that_needs_no_torch_is_found_without_it(project, override, message):
@@ -159,4 +159,4 @@ def test_the_early_check_lets_real_configs_through(assets):
     assert len(configs) > 20
     for config in configs:
         if "multi_column_masking" not in config.read_text():
-            check_values(expand_configs(["-c", str(config), "--model.ctx_len_cutoffs+=4096", "--data.tokenizer=world"]))
+            check_values(expand_configs(["-c", str(config), "--model.sample_prompts+=Hi", "--data.tokenizer=world"]))

@@ -80,8 +80,8 @@ def test_validation_every_few_steps_with_batches_of_its_own(project, monkeypatch
     )
     sizes = ["--trainer.val_batch_size=3", "--trainer.val_microbatch_size=2", "--trainer.limit_val_batches=1"]
     project.fit("--trainer.val_check_interval=3", "--model.lr_init=0", *sizes)
-    assert lanes == [[2, 1], [2, 1]]
-    assert project.logged("validation/loss") == [pytest.approx(plain_loss(project.model(), project.test[:3])[1])] * 2
+    assert lanes == [[2, 1]] * 3  # After the steps 3 and 6, and after the last.
+    assert project.logged("validation/loss") == [pytest.approx(plain_loss(project.model(), project.test[:3])[1])] * 3
 
 
 class Counting(torch.optim.SGD):

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
-from safetensors.torch import load_file, save_file
 from torch.func import functional_call
 
 from infctx import load_model
@@ -159,7 +158,7 @@ def test_only_an_exported_adapter_is_replaced(project, adapter, refusal):
     command = ["export", str(project.last_checkpoint), "adapter", "--format=adapter"]
     main(command)
     file = "adapter/adapter_model.safetensors"
-    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file)  # As peft would write it.
+    safetensors.torch.save_file(safetensors.torch.load(Path(file).read_bytes()), file)  # As peft would write it.
     assert "no earlier export" in refusal(main, command)
 
 
