@@ -18,6 +18,8 @@ _CUDA_OVERHEAD = 1e9
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5625}
 _SPARE_BLOCKS = 1.0
 """The backward pass's temporaries, in blocks' worth of activations."""
+_UNREUSED_BLOCKS = 2
+"""With grad_cp on a CPU, the heap grows by about this much more than is held at any time. Fitted to measured peaks."""
 _ALLOCATOR_GAPS = 1.05
 
 
@@ -50,7 +52,8 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
 
     device, host = _model_states(module, trainer, rates.optimizer)
     layers = model.spec.n_layer - model.first_trained_layer()
-    activations = tokens * rates.activations * (_SPARE_BLOCKS + (min(1, layers) if options.grad_cp else layers))
+    held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if options.grad_cp else layers
+    activations = tokens * rates.activations * (_SPARE_BLOCKS + held)
     activations += options.grad_cp * layers * tokens * model.spec.n_embd * wide
     if autocasts and not options.grad_cp:
         activations += 2 * sum(parameter.numel() for parameter in model.blocks.parameters() if parameter.requires_grad)
