@@ -20,6 +20,6 @@ def test_the_notebook_runs(path, tmp_path):
     client.execute(env=os.environ | {"PYTHONPATH": str(ROOT)})
     last = notebook.cells[-1].outputs
     if path.stem == "init-to-generate":
-        assert "It bears cones." in "".join(output.get("text", "") for output in last)
+        assert "It bears cones." in "".join(output.text for output in last if output.get("name") == "stdout")
     else:
         assert "image/png" in last[-1].data

@@ -197,7 +197,6 @@ def test_samples_are_what_generate_writes_and_leave_the_run_as_it_is(project, ca
 
 @pytest.mark.slow
 def test_samples_reach_the_loggers_as_text(project, script):
-    from lightning.pytorch.loggers import WandbLogger
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     project.config["trainer"]["logger"] = [
@@ -206,7 +205,8 @@ def test_samples_reach_the_loggers_as_text(project, script):
     ]
     project.config["model"] |= {"sample_prompts": ["a"], "sample_chat": False}
     prompts = script("# b\x1b\0")
-    with mock.patch.object(WandbLogger, "experiment", mock.MagicMock(id="run")) as run:
+    # The logger adopts this run. A patch of its class would spoil the signature that jsonargparse reads and keeps.
+    with mock.patch("wandb.run", mock.MagicMock(id="run")) as run:
         project.fit("--trainer.max_steps=2", "--trainer.enable_checkpointing=false")
     (event,) = EventAccumulator("logs/lightning_logs/version_0").Reload().Tensors("samples/text_summary")
     assert (event.step, event.tensor_proto.string_val) == (1, [b"      Prompt: a\n      Model:  # b\\x1b"])
