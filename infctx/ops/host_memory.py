@@ -5,6 +5,7 @@ import ctypes
 import platform
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,9 +16,19 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def reuse_memory() -> None:
     """glibc would hand each large tensor back to the system, and the next one would fault every page in again."""
     if platform.libc_ver()[0] == "glibc":
-        library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_MAX, 0)
-        library.mallopt(_M_TRIM_THRESHOLD, -1)
+        _libc().mallopt(_M_MMAP_MAX, 0)
+        _libc().mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_gaps() -> None:
+    """Hand the heap's free pages back. glibc cannot fit an aligned tensor into the gap that an equal one has left."""
+    if platform.libc_ver()[0] == "glibc":
+        _libc().malloc_trim(0)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def peak_memory(device: torch.device) -> int | None:

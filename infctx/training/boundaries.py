@@ -20,16 +20,17 @@ log = logging.getLogger(__name__)
 class BoundaryStack:
     """Holds up to `capacity` states, none with more lanes than the first. All are pushed before any is popped.
 
-    The last ones, as many as `budget` bytes hold, are copied into one block. Left where the model put them, the small
-    tensors would pin the memory of the activations around them, and the process would grow with each segment.
+    The last ones, as many as `budget` bytes hold, are copied into one block. No tensor is kept for each state, not even
+    a view: its small allocation would pin the memory of the activations around it, and the process would grow with
+    each segment.
     """
 
     def __init__(self, capacity: int, pin_memory: bool = True, budget: float = math.inf) -> None:
         self._capacity, self._pin_memory, self._budget = capacity, pin_memory, budget
         self._block: Tensor | None = None
         self._file: IO[bytes] | None = None
-        self._states: list[State] = []
-        """One that is in the file stands here on the meta device."""
+        self._layouts: list[State] = []
+        """Each state's shapes, on the meta device. Those with the same lanes share one."""
 
     def push(self, state: State) -> None:
         tensors = list(state_tensors(state))
@@ -39,27 +40,39 @@ class BoundaryStack:
         if self._block is None:
             rows = int(min(self._capacity, self._budget / (sum(sizes) * tensors[0].element_size())))
             self._block = torch.empty(rows, sum(sizes), dtype=tensors[0].dtype, pin_memory=pinned)
-        if (row := len(self._states) - (self._capacity - len(self._block))) < 0:
+        if (row := self._next_row()) is None:
             self._write(torch.cat([tensor.flatten() for tensor in tensors]).cpu())
-            self._states.append(map_state(lambda tensor: tensor.to("meta"), state))
         else:
-            places = iter(self._block[row, : sum(sizes)].split(sizes))
-            self._states.append(map_state(lambda tensor: next(places).view(tensor.shape).copy_(tensor, pinned), state))
+            for place, tensor in zip(row[: sum(sizes)].split(sizes), tensors, strict=True):
+                place.view(tensor.shape).copy_(tensor, pinned)
+        if self._layouts and len(self._layouts[-1][0].wkv) == len(state[0].wkv):
+            self._layouts.append(self._layouts[-1])
+        else:
+            self._layouts.append(map_state(lambda tensor: tensor.to("meta"), state))
 
     def pop(self) -> State:
-        state = self._states.pop()
-        tensors = list(state_tensors(state))
-        if self._file is None or not tensors[0].is_meta:
-            return state
-        sizes = [tensor.numel() for tensor in tensors]
-        flat = torch.empty(sum(sizes), dtype=tensors[0].dtype)
+        layout = self._layouts.pop()
+        sizes = [tensor.numel() for tensor in state_tensors(layout)]
+        row = self._next_row()
+        flat = self._read(sum(sizes), layout[0].wkv.dtype) if row is None else row[: sum(sizes)]
+        parts = iter(flat.split(sizes))
+        return map_state(lambda tensor: next(parts).view(tensor.shape), layout)
+
+    def _next_row(self) -> Tensor | None:
+        """Where the state above those held belongs: a row of the block, or None for the file."""
+        assert self._block is not None
+        row = len(self._layouts) - (self._capacity - len(self._block))
+        return self._block[row] if row >= 0 else None
+
+    def _read(self, size: int, dtype: torch.dtype) -> Tensor:
+        assert self._file is not None
+        flat = torch.empty(size, dtype=dtype)
         start = self._file.seek(-flat.nbytes, 2)
         self._file.readinto(flat.numpy().data)  # type: ignore[attr-defined]
         self._file.truncate(start)
-        if not self._states:
+        if not self._layouts:
             self._file.close()
-        parts = iter(flat.split(sizes))
-        return map_state(lambda tensor: next(parts).view(tensor.shape), state)
+        return flat
 
     def _write(self, flat: Tensor) -> None:
         """The file has no name, so even a kill leaves nothing. The temporary folder is avoided: it may be memory."""

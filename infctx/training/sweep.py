@@ -19,9 +19,13 @@ from torch import Tensor
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
 from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
+from infctx.ops.host_memory import release_gaps
 from infctx.ops.products import product_dtype
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.segment import Segment
+
+_SEGMENTS_PER_RELEASE = 16
+"""The pass after a release faults its pages in again, so releases are rare."""
 
 
 class LossSums(NamedTuple):
@@ -172,6 +176,8 @@ class Sweep:
         return map_state(lambda tensor: tensor[:lanes].to(self._device, non_blocking=True).detach(), state)
 
     def _run(self, segment: Segment, index: int, state: State | None, state_only: bool = False) -> tuple[Any, State]:
+        if self._device.type == "cpu" and (index + 1) % _SEGMENTS_PER_RELEASE == 0:
+            release_gaps()
         # A reset at the very start of an empty state does nothing, and the model is quicker without any.
         resets = segment.resets if segment.needs_state or self.model.spec.has_initial_state else segment.resets[:, 1:]
         with self._dropout_for(index):

@@ -35,7 +35,8 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, ba
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(abi, "call", lambda *_: None)
     # The one copy to the host, which the next test covers.
-    monkeypatch.setattr(BoundaryStack, "push", lambda self, state: self._states.append(state))
+    monkeypatch.setattr(BoundaryStack, "push", lambda self, state: self._layouts.append(state))
+    monkeypatch.setattr(BoundaryStack, "pop", lambda self: self._layouts.pop())
     model = random_model(arch, n_embd=64, head_size=64).to("meta")
     model.wkv_backend = backend
     segments = plan_for([random_sample(20, masked=9), random_sample(11), random_sample(3)], 2, ctx_len=8).segments
@@ -45,20 +46,25 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, ba
 
 
 def test_a_gpus_boundary_states_go_to_one_pinned_block_without_waiting():
+    non_blocking = []
+
     class OnGpu(torch.Tensor):
         is_cuda = True
 
-    state = (LayerState(*(torch.randn(2, 3).as_subclass(OnGpu) for _ in range(3))),)
-    stack, empty, copy = BoundaryStack(2), torch.empty, torch.Tensor.copy_
-    with (
-        mock.patch.object(torch, "empty", side_effect=lambda *size, pin_memory, **other: empty(*size, **other)) as made,
-        mock.patch.object(torch.Tensor, "copy_", autospec=True, side_effect=copy) as copied,
-    ):
-        stack.push(state)
-        stack.push(state)
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.copy_:
+                non_blocking.append(args[2])
+            return super().__torch_function__(function, types, args, kwargs)
+
+    values = torch.randn(2, 3, 2, 3)
+    stack, empty = BoundaryStack(2), torch.empty
+    with mock.patch.object(torch, "empty", side_effect=lambda *size, pin_memory, **rest: empty(*size, **rest)) as made:
+        for state in values.clone():
+            stack.push((LayerState(*state.as_subclass(OnGpu)),))
     assert [call.kwargs["pin_memory"] for call in made.call_args_list] == [True]
-    assert {call.args[-1] for call in copied.call_args_list} == {True}
-    assert all(map(torch.equal, stack.pop()[0], state[0]))
+    assert non_blocking == [True] * 6
+    assert torch.equal(torch.stack([torch.stack(stack.pop()[0]) for _ in values]), values.flip(0))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

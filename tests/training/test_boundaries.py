@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -29,3 +31,18 @@ def test_a_disk_that_cannot_take_them(tmp_path, monkeypatch):
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path / "file"))
     with pytest.raises(UserError, match="INFCTX_CACHE_DIR"):
         BoundaryStack(5, budget=0).push(states()[0])
+
+
+@pytest.mark.parametrize("budget", [0, 1e9])
+def test_no_tensor_is_kept_for_each_state(tmp_path, monkeypatch, budget):
+    def live_tensors():
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path))
+    stack, state = BoundaryStack(20, budget=budget), states()[0]
+    stack.push(state)
+    before = live_tensors()
+    for _ in range(19):
+        stack.push(state)
+    assert live_tensors() <= before
+    assert all(torch.equal(stack.pop()[0].wkv, state[0].wkv) for _ in range(20))

@@ -220,3 +220,12 @@ def test_evaluation_gives_the_same_loss(model):
     plan = plan_for(samples, lanes=2)
     loss = Sweep(model).evaluate(plan.segments).data.item() / plan.total.trained
     assert loss == pytest.approx(plain_gradients(model, samples)[1], rel=EXACT)
+
+
+def test_a_long_sample_releases_the_heap_s_gaps_now_and_then(monkeypatch):
+    released = []
+    monkeypatch.setattr("infctx.training.sweep.release_gaps", lambda: released.append(True))
+    for segments, releases in ((15, 0), (20, 2)):
+        plan = plan_for([random_sample(2 * segments + 1)], 1, ctx_len=2)
+        Sweep(random_model("v4")).train(plan.segments, 1.0)
+        assert len(released) == releases
