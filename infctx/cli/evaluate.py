@@ -167,4 +167,4 @@ class _Evaluation:
     def _save(self, figure: "Figure") -> None:
         from infctx.figures import save_figure
 
-        log.info(f"Wrote {str(save_figure(figure, self._args.plot))!r}.")
+        log.info(f"Wrote {save_figure(figure, self._args.plot)}.")

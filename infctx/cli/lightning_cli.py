@@ -117,6 +117,7 @@ class InfctxCLI(LightningCLI):
 
     def __init__(self, *classes: Any, **settings: Any) -> None:
         self._command = settings["args"][0]
+        self._resume_folder: Path | None = None
         super().__init__(*classes, **settings)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -218,10 +219,9 @@ class InfctxCLI(LightningCLI):
             except RunStopped as stopped:
                 stop = stopped.signal
                 if trainer.is_global_zero:
-                    print(describe_stop(self.model, stop), flush=True)
+                    print(describe_stop(self.model, stop, self._resume_folder), flush=True)
                     # Without auto-resume, the same command would start again, or even delete what was just saved.
-                    resumes = self.config[self.config.subcommand].auto_resume_ckpt_dir
-                    if stop not in (signal.SIGTERM, signal.SIGINT) and resumes:
+                    if stop not in (signal.SIGTERM, signal.SIGINT) and self._resume_folder:
                         requeue_slurm_job()
         if stop:
             sys.exit(128 + stop)
@@ -257,7 +257,8 @@ class InfctxCLI(LightningCLI):
         if str(folder).lower() in ("auto", "true"):
             folder = self._checkpoint_folder("--auto-resume-ckpt-dir auto")
         if folder and str(folder).lower() != "false":
-            if found := find_checkpoint(Path(folder).expanduser(), settings.auto_resume_ckpt_mode == "2nd-last"):
+            self._resume_folder = Path(folder).expanduser()
+            if found := find_checkpoint(self._resume_folder, settings.auto_resume_ckpt_mode == "2nd-last"):
                 ckpt_path = str(found)
             else:
                 log.info(f"There is no checkpoint in {folder} yet.")

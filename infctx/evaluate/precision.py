@@ -31,7 +31,7 @@ def usable_precision(wanted: str | None, device: torch.device) -> str:
     precision = wanted or ("bf16" if device.type == "cuda" else "32")
     if usable.get(precision, True):
         return precision
-    log.warning(f"The device {device} has no instructions for precision {precision}: using 32.")
+    log.warning(f"This {'CPU' if device.type == 'cpu' else 'GPU'} is not made for precision {precision}: using fp32.")
     return "32"
 
 

@@ -74,7 +74,8 @@ def describe_end(module: Any, has_time_limit: bool) -> str:
     return text
 
 
-def describe_stop(module: Any, cause: signal.Signals) -> str:
+def describe_stop(module: Any, cause: signal.Signals, resume_folder: Path | None = None) -> str:
+    """`resume_folder` is where the run's own command looks for a checkpoint."""
     trainer, keeper = module.trainer, module.trainer.checkpoint_keeper
     text = f"Stopped by {'Ctrl-C' if cause == signal.SIGINT else cause.name}"
     if trainer.state.fn != "fit":
@@ -82,10 +83,10 @@ def describe_stop(module: Any, cause: signal.Signals) -> str:
     if not keeper or trainer.global_step == 0:
         return f"{text} after step {trainer.global_step:,}. Nothing was saved."
     folder = keeper.folder if keeper.has_saved or not trainer.ckpt_path else Path(trainer.ckpt_path).parent
-    return (
-        f"{text}. The run is unfinished, and saved up to step {trainer.global_step:,}. To go on, run the same command "
-        f"with:\n  --auto-resume-ckpt-dir {shlex.quote(str(folder))}"
-    )
+    text += f". The run is unfinished, and saved up to step {trainer.global_step:,}. To go on, run the same command"
+    if resume_folder and resume_folder.resolve() == Path(folder).resolve():
+        return f"{text} again."
+    return f"{text} with:\n  --auto-resume-ckpt-dir {shlex.quote(str(folder))}"
 
 
 def _describe_origin(options: DataOptions) -> str:

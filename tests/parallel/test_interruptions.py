@@ -23,10 +23,16 @@ def test_a_signal_to_one_rank_saves_the_last_whole_step(real_adam, strategy):
     project.save_to("saved", ("Signal", {"number": int(signal.SIGTERM), "step": 2, "call": 2, "rank": 1}))
     output = project.start(strategy).wait(143).output
     assert "Stopped by SIGTERM. The run is unfinished, and saved up to step 1" in output
+    assert f"with:\n  --auto-resume-ckpt-dir {project.folder / 'saved'}" in output
     assert output.count("one more pass") <= 1
     assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
     project.save_to().start(strategy, "--auto-resume-ckpt-dir=auto").wait()
     assert largest_difference(project.update("saved"), project.update("whole")) == 0
+
+
+def test_a_command_that_resumes_by_itself_is_just_repeated(project):
+    project.save_to("saved", ("Signal", {"number": int(signal.SIGINT), "step": 2, "call": 1, "rank": 0}))
+    assert "run the same command again." in project.start("auto", "--auto-resume-ckpt-dir=auto").wait(130).output
 
 
 @pytest.mark.parametrize(
