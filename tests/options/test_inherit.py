@@ -30,10 +30,10 @@ def write(**files):
 
 def test_later_wins_and_entries_start_at_the_file_that_names_them():
     write(
-        shared__root="model: {ctx_len: 1, lr_init: 1, beta1: 0.1, load_model: m.pth}",
-        shared__first="inherit: root.yml\nmodel: {ctx_len: 2, lr_init: 2, beta2: 0.2}",
+        common__root="model: {ctx_len: 1, lr_init: 1, beta1: 0.1, load_model: m.pth}",
+        common__first="inherit: root.yml\nmodel: {ctx_len: 2, lr_init: 2, beta2: 0.2}",
         second="model: {ctx_len: 3, lr_init: 3}",
-        own__top="inherit: [../shared/first.yml, ../second.yml]\nmodel.ctx_len: 4",
+        own__top="inherit: [../common/first.yml, ../second.yml]\nmodel.ctx_len: 4",
     )
     expected = {"model": {"ctx_len": 4, "lr_init": 3, "beta1": 0.1, "beta2": 0.2, "load_model": "m.pth"}}
     assert read_config("own/top.yml") == expected
