@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
@@ -25,6 +25,10 @@ constexpr int kVectorBytes = 16, kVectorRegisters = 32;
 constexpr int kVectorBytes = 16, kVectorRegisters = 16;
 #endif
 
+struct BFloat16 {
+    uint16_t bits;
+};
+
 template <class Real>
 struct Simd {
     static constexpr bool kDouble = sizeof(Real) == 8;
@@ -32,6 +36,7 @@ struct Simd {
     using Word = std::conditional_t<kDouble, uint64_t, uint32_t>;
     typedef Real Vec __attribute__((vector_size(kVectorBytes)));
     typedef Word Bits __attribute__((vector_size(kVectorBytes)));
+    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
     static INLINE Vec splat(Real x) { return x - Vec{}; }
 
@@ -41,7 +46,7 @@ struct Simd {
     // Vector number `index` of a row of `size` elements, padded with zeros.
     static INLINE Vec load(const Real* row, int64_t index, int64_t size) {
         const int64_t first = index * kLanes;
-        if (first + kLanes > size) return load_tail(row + first, size - first);
+        if (first + kLanes > size) return load_tail<Vec>(row + first, size - first);
         Vec x;
         std::memcpy(&x, row + first, sizeof x);
         return x;
@@ -51,6 +56,24 @@ struct Simd {
         const int64_t first = index * kLanes;
         if (first + kLanes > size) return store_tail(row + first, size - first, x);
         std::memcpy(row + first, &x, sizeof x);
+    }
+
+    // The same for bf16 in memory and float in registers. Stores round to nearest even, and keep a NaN.
+    static INLINE Vec load(const BFloat16* row, int64_t index, int64_t size) {
+        const int64_t first = index * kLanes;
+        Halves x;
+        if (first + kLanes > size) x = load_tail<Halves>(row + first, size - first);
+        else std::memcpy(&x, row + first, sizeof x);
+        return (Vec)(widen(x) << 16);
+    }
+
+    static INLINE void store(BFloat16* row, int64_t index, int64_t size, Vec x) {
+        static_assert(!kDouble);
+        const int64_t first = index * kLanes;
+        const Bits bits = (Bits)x;
+        const Halves rounded = narrow(x != x ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        if (first + kLanes > size) return store_tail(row + first, size - first, rounded);
+        std::memcpy(row + first, &rounded, sizeof rounded);
     }
 
     static INLINE Real sum(Vec x) { return fold<kLanes / 2>(x, Lanes{})[0]; }
@@ -106,14 +129,37 @@ struct Simd {
    private:
     using Lanes = std::make_index_sequence<kLanes>;
 
-    static __attribute__((noinline)) Vec load_tail(const Real* from, int64_t count) {
-        Vec x{};
-        std::memcpy(&x, from, count * sizeof(Real));
+    template <class Vector, class Stored>
+    static __attribute__((noinline)) Vector load_tail(const Stored* from, int64_t count) {
+        Vector x{};
+        std::memcpy(&x, from, count * sizeof(Stored));
         return x;
     }
 
-    static __attribute__((noinline)) void store_tail(Real* to, int64_t count, Vec x) {
-        std::memcpy(to, &x, count * sizeof(Real));
+    template <class Vector, class Stored>
+    static __attribute__((noinline)) void store_tail(Stored* to, int64_t count, Vector x) {
+        std::memcpy(to, &x, count * sizeof(Stored));
+    }
+
+    // GCC would convert half a register at a time.
+    static INLINE Bits widen(Halves x) {
+#if defined(__AVX512F__)
+        return (Bits)_mm512_cvtepu16_epi32((__m256i)x);
+#elif defined(__AVX2__)
+        return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+        return __builtin_convertvector(x, Bits);
+#endif
+    }
+
+    static INLINE Halves narrow(Bits x) {
+#if defined(__AVX512F__)
+        return (Halves)_mm512_cvtepi32_epi16((__m512i)x);
+#elif defined(__AVX2__)
+        return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+#else
+        return __builtin_convertvector(x, Halves);
+#endif
     }
 
     template <int Power, int Degree>
