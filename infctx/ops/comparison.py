@@ -40,8 +40,14 @@ def make_trial(
     reset_rate: float = 0.05,
     seed: int = 0,
     device: torch.device | str = "cpu",
+    trained_state: bool = False,
 ) -> Trial:
-    """Inputs of `shape` [B, T, H, N] for a key of OPERATORS. As in a model, only the sequences may have 16 bits."""
+    """Inputs of `shape` [B, T, H, N] for a key of OPERATORS. As in a model, only the sequences may have 16 bits.
+
+    `trained_state` adds the input `reset_state`, which RWKV-4 does not take, and changes none of the others.
+    """
+    if trained_state and generation == "v4":
+        raise ValueError("WKV4 takes no reset_state")
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(*size: int) -> Tensor:
@@ -64,7 +70,10 @@ def make_trial(
         inputs["state"] = normal(batch, heads, head_size, head_size)
     resets = torch.rand(batch, length, generator=generator, device=device) < reset_rate if reset_rate else None
     inputs = {name: x.to(dtype) if name in _SEQUENCES else x for name, x in inputs.items()}
-    return Trial(inputs, resets, normal(*inputs["v"].shape).to(dtype), normal(*inputs["state"].shape))
+    d_y, d_final_state = normal(*inputs["v"].shape).to(dtype), normal(*inputs["state"].shape)
+    if trained_state:
+        inputs["reset_state"] = normal(heads, head_size, head_size)
+    return Trial(inputs, resets, d_y, d_final_state)
 
 
 def worst_difference(

@@ -1,5 +1,7 @@
 """The WKV recurrences, token by token in float64: the definition that every other backend is tested against."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,14 +28,21 @@ def _weighted_mean(first: Tensor, first_log_weight: Tensor, second: Tensor, seco
 
 
 def wkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     decay = wkv6_log_decay(w.double()).exp().expand(r.shape)
     bonus = u.double()[:, None, :]
-    current = state.double()
+    current, reset = state.double(), _resetter(resets, reset_state, r)
     outputs = []
     for t, (r_t, k_t, v_t, decay_t) in enumerate(zip(*map(_columns, (r, k, v, decay)), strict=True)):
-        current = _reset(current, resets, t)
+        current = reset(current, t)
         written = v_t @ k_t.mT
         outputs.append((current + written * bonus) @ r_t)
         current = current * decay_t.mT + written
@@ -41,13 +50,21 @@ def wkv6(
 
 
 def wkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, resets: Tensor | None
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     decay = wkv7_log_decay(w.double()).exp()
-    current = state.double()
+    current, reset = state.double(), _resetter(resets, reset_state, r)
     outputs = []
     for t, (r_t, k_t, v_t, a_t, b_t, decay_t) in enumerate(zip(*map(_columns, (r, k, v, a, b, decay)), strict=True)):
-        current = _reset(current, resets, t)
+        current = reset(current, t)
         current = current * decay_t.mT + (current @ a_t) @ b_t.mT + v_t @ k_t.mT
         outputs.append(current @ r_t)
     return torch.stack(outputs, dim=1).squeeze(-1).to(r.dtype), current.to(state.dtype)
@@ -58,5 +75,10 @@ def _columns(sequence: Tensor) -> tuple[Tensor, ...]:
     return sequence.double().unsqueeze(-1).unbind(1)
 
 
-def _reset(state: Tensor, resets: Tensor | None, t: int) -> Tensor:
-    return state if resets is None else state.masked_fill(resets[:, t, None, None, None], 0.0)
+def _resetter(resets: Tensor | None, reset_state: Tensor | None, r: Tensor) -> Callable[[Tensor, int], Tensor]:
+    """Returns the function that resets a state before token t, in the rows that ask for it."""
+    if resets is None and reset_state is None:
+        return lambda state, _: state
+    where = r.new_zeros(r.shape[:2], dtype=torch.bool) if resets is None else resets
+    fresh = 0.0 if reset_state is None else reset_state.double()
+    return lambda state, t: torch.where(where[:, t, None, None, None], fresh, state)

@@ -3,6 +3,8 @@
 B is the batch, T the length, H the number of heads and N the head size. Sequences are [B, T, H, N], in any layout and
 any mix of bf16, fp16 and fp32, or all in float64. The state is [B, H, value, key], in float32 (float64 for float64
 sequences), and is never changed in place. Where `resets` [B, T] is true, the state is zeroed before that token.
+WKV6 and WKV7 can reset it to a trained `reset_state` [H, value, key] instead, which has the state's dtype and gets its
+gradient, summed over rows and resets.
 The operators return the output, in the dtype of `r`, and the final state.
 """
 
@@ -34,6 +36,7 @@ def wkv6(
     state: Tensor,
     resets: Tensor | None = None,
     *,
+    reset_state: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """RWKV-6, or RWKV-5.2 when `w` is a constant [H, N]. `u` is [H, N].
@@ -42,9 +45,9 @@ def wkv6(
     """
     per_head = {"u": u, "w": w} if w.ndim == 2 else {"u": u}
     per_token = {"k": k, "v": v} if w.ndim == 2 else {"k": k, "v": v, "w": w}
-    _check_inputs(("r", r), "BTHN", per_token, per_head, state, resets)
+    _check_inputs(("r", r), "BTHN", per_token, per_head, state, resets, reset_state)
     implementation = IMPLEMENTATIONS[choose_backend(backend, "wkv6", r.device, r.shape[-1], r.dtype)]
-    return implementation.wkv6(r, k, v, w, u, state, resets)
+    return implementation.wkv6(r, k, v, w, u, state, resets, *(() if reset_state is None else (reset_state,)))
 
 
 def wkv7(
@@ -57,15 +60,16 @@ def wkv7(
     state: Tensor,
     resets: Tensor | None = None,
     *,
+    reset_state: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """RWKV-7.
 
     S <- S * exp(-exp(-0.5) * sigmoid(w)) + (S a) b^T + v k^T, then y = S r
     """
-    _check_inputs(("r", r), "BTHN", {"w": w, "k": k, "v": v, "a": a, "b": b}, {}, state, resets)
+    _check_inputs(("r", r), "BTHN", {"w": w, "k": k, "v": v, "a": a, "b": b}, {}, state, resets, reset_state)
     implementation = IMPLEMENTATIONS[choose_backend(backend, "wkv7", r.device, r.shape[-1], r.dtype)]
-    return implementation.wkv7(r, w, k, v, a, b, state, resets)
+    return implementation.wkv7(r, w, k, v, a, b, state, resets, *(() if reset_state is None else (reset_state,)))
 
 
 def _check_inputs(
@@ -75,6 +79,7 @@ def _check_inputs(
     per_channel: dict[str, Tensor],
     state: Tensor,
     resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> None:
     """The `leading` sequence sets the sizes, the device and the precision for the others."""
     name, first = leading
@@ -89,6 +94,8 @@ def _check_inputs(
     _check_tensor("state", state, state_shape, dtypes[:1], first.device)
     if resets is not None:
         _check_tensor("resets", resets, (batch, length), (torch.bool,), first.device)
+    if reset_state is not None:
+        _check_tensor("reset_state", reset_state, state_shape[1:], dtypes[:1], first.device)
 
 
 def _check_tensor(

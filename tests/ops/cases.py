@@ -9,6 +9,7 @@ from infctx.ops.comparison import Trial, make_trial
 from infctx.ops.wkv import wkv4, wkv6, wkv7
 
 GENERATIONS = ["v4", "v5", "v6", "v7"]
+MATRIX_GENERATIONS = ["v5", "v6", "v7"]  # those that take a reset_state
 FAST_BACKENDS = ["cpp", "torch"]
 TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13}
 
@@ -30,8 +31,8 @@ class Case(Trial):
         return self.results(partial(operator or self.operator, backend=backend))
 
 
-def make_case(generation, shape=(2, 71, 2, 16), dtype=torch.float32, reset_rate=0.05, seed=0):
-    return Case(**vars(make_trial(generation, shape, dtype, reset_rate, seed)))
+def make_case(generation, shape=(2, 71, 2, 16), dtype=torch.float32, reset_rate=0.05, seed=0, *, trained_state=False):
+    return Case(**vars(make_trial(generation, shape, dtype, reset_rate, seed, trained_state=trained_state)))
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.ops.cases import GENERATIONS, assert_close, make_case
+from tests.ops.cases import GENERATIONS, MATRIX_GENERATIONS, assert_close, make_case
 
 SHAPE = (1, 7, 1, 3)
 
@@ -58,3 +58,29 @@ def closed_form_v4(k, v, w, u, state, resets, backend):
 def test_reference_equals_the_closed_form(generation, positions):
     case = make_case(generation, SHAPE, torch.float64).with_resets(*positions)
     assert_close(case.run("reference"), case.run(None, closed_form_v4 if generation == "v4" else closed_form))
+
+
+@pytest.mark.parametrize("positions", [(0,), (3, 6), (0, 1, 2)], ids=str)
+@pytest.mark.parametrize("generation", MATRIX_GENERATIONS)
+def test_a_reset_to_a_trained_state_equals_a_new_call_that_starts_from_it(generation, positions):
+    case = make_case(generation, (2, 7, 2, 3), torch.float64, trained_state=True).with_resets(*positions)
+
+    def in_pieces(resets, backend, state, reset_state, **inputs):
+        outputs = []
+        for t in range(resets.shape[1]):
+            if t in positions:
+                state = 0 * state + reset_state
+            token = {name: x[:, t : t + 1] if x.ndim == 4 else x for name, x in inputs.items()}
+            y, state = case.operator(**token, state=state, backend=backend)
+            outputs.append(y)
+        return torch.cat(outputs, dim=1), state
+
+    assert_close(case.run("reference"), case.run("reference", in_pieces))
+
+
+@pytest.mark.parametrize("generation", MATRIX_GENERATIONS)
+def test_a_trained_state_of_the_wrong_shape_or_dtype_is_refused(generation):
+    case = make_case(generation, SHAPE, trained_state=True)
+    for wrong in (case.inputs["state"], case.inputs["reset_state"].bfloat16()):
+        with pytest.raises(ValueError, match=r"reset_state must be \[1, 3, 3\] of torch.float32"):
+            case.with_inputs(reset_state=wrong).run("reference")
