@@ -2,6 +2,7 @@
 
 Inside a chunk, every token attends to the earlier ones through the decay between them; only the state that enters
 each chunk is found in sequence. A reset is a decay of zero, together with a read of zero from the state before it.
+A trained `reset_state` is one more state that the tokens of a chunk read, decayed since the latest reset.
 Past `_split`, sequences are [B, H, chunks, tokens, N].
 """
 
@@ -33,17 +34,32 @@ def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tens
 
 
 def wkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     # Cast before expanding, so that the gradients are summed over time in full precision.
     w, u = (x.to(state.dtype).expand(r.shape) if x.ndim == 2 else x for x in (w, u))
-    return _run_in_blocks(_wkv6_block, (r, k, v, w, u), state, resets)
+    return _run_in_blocks(_wkv6_block, (r, k, v, w, u), state, resets, reset_state)
 
 
 def wkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, resets: Tensor | None
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _run_in_blocks(_wkv7_block, (r, w, k, v, a, b), state, resets)
+    return _run_in_blocks(_wkv7_block, (r, w, k, v, a, b), state, resets, reset_state)
 
 
 def _wkv4_block(resets: Tensor, state: Tensor, v: Tensor, k: Tensor, w: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,44 +78,73 @@ def _wkv4_block(resets: Tensor, state: Tensor, v: Tensor, k: Tensor, w: Tensor, 
 
 
 def _wkv6_block(
-    resets: Tensor, state: Tensor, r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor
+    resets: Tensor,
+    state: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    own_token = (r * u * k).sum(-1, keepdim=True) * v
-    decays = _decays(wkv6_log_decay(w), resets)
-    r, k, v = map(_split, (r.masked_fill(resets, 0.0), k, v))
+    y = (r * u * k).sum(-1, keepdim=True) * v
+    log_decay = wkv6_log_decay(w)
+    decays = _decays(log_decay, resets)
+    k, v = _split(k), _split(v)
+    additions = v.mT @ (k * decays.to_end)
+    if reset_state is not None:
+        before, after = _decays_since_reset(log_decay, resets)
+        y = y + _join((_split(r) * before) @ reset_state[:, None].mT, w.shape[1])
+        additions = additions + reset_state[:, None] * after[..., -1:, :]
+    r = _split(r.masked_fill(resets, 0.0))
 
     entering = []
-    for kept, written in _by_chunk(decays.whole, v.mT @ (k * decays.to_end)):
+    for kept, written in _by_chunk(decays.whole, additions):
         entering.append(state)
         state = state * kept + written
 
     (rk,) = _attention([_earlier(r)], decays, k)
-    y = (r * decays.before) @ torch.stack(entering, dim=2).mT + _later(rk) @ v
-    return _join(y, w.shape[1]) + own_token, state
+    from_past = (r * decays.before) @ torch.stack(entering, dim=2).mT + _later(rk) @ v
+    return _join(from_past, w.shape[1]) + y, state
 
 
 def _wkv7_block(
-    resets: Tensor, state: Tensor, r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
+    resets: Tensor,
+    state: Tensor,
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    decays = _decays(wkv7_log_decay(w), resets)
-    r, k, v, a, b = map(_split, (r, k, v, a.masked_fill(resets, 0.0), b))
-    queries = [r, _earlier(a)]
+    log_decay = wkv7_log_decay(w)
+    decays = _decays(log_decay, resets)
+    r, k, v, masked_a, b = map(_split, (r, k, v, a.masked_fill(resets, 0.0), b))
+    queries = [r, _earlier(masked_a)]
     rk, ak = _attention(queries, decays, k)
     rb, ab = _attention(queries, decays, b)
+    y, z, additions = rk @ v, _later(ak) @ v, v.mT @ (k * decays.to_end)
+    if reset_state is not None:
+        before, after = _decays_since_reset(log_decay, resets)
+        y = y + (r * after) @ reset_state[:, None].mT
+        z = z + (_split(a) * before) @ reset_state[:, None].mT
+        additions = additions + reset_state[:, None] * after[..., -1:, :]
 
     # The feedback z = S a obeys z = (a * before) S^T + ak v + ab z. Substitution solves this stably, where a series
     # for the inverse diverges on repeated tokens.
-    known = torch.cat([a * decays.before, _later(ak) @ v], dim=-1)
+    known = torch.cat([masked_a * decays.before, z], dim=-1)
     solved = torch.linalg.solve_triangular(-_later(ab), known, upper=False, unitriangular=True)
 
     entering, feedback = [], []
-    per_chunk = _by_chunk(decays.whole, v.mT @ (k * decays.to_end), b * decays.to_end, *solved.chunk(2, dim=-1))
+    per_chunk = _by_chunk(decays.whole, additions, b * decays.to_end, *solved.chunk(2, dim=-1))
     for kept, written, b_at_end, z_per_state, z_from_tokens in per_chunk:
         entering.append(state)
         feedback.append(z_per_state @ state.mT + z_from_tokens)
         state = state * kept + feedback[-1].mT @ b_at_end + written
 
-    y = (r * decays.after) @ torch.stack(entering, dim=2).mT + rk @ v + rb @ torch.stack(feedback, dim=2)
+    y = (r * decays.after) @ torch.stack(entering, dim=2).mT + y + rb @ torch.stack(feedback, dim=2)
     return _join(y, w.shape[1]), state
 
 
@@ -126,6 +171,15 @@ def _decays(log_decay: Tensor, resets: Tensor) -> _Decays:
         whole=after[..., -1:, :],
         between=torch.where(in_span, log_decay.unsqueeze(-2), 0.0).cumsum(-3).exp(),
     )
+
+
+def _decays_since_reset(log_decay: Tensor, resets: Tensor) -> tuple[Tensor, Tensor]:
+    """The decay from the chunk's latest reset to just before and just after each token; zero before its first reset."""
+    log_decay, resets = _split(log_decay), _split(resets)
+    count = resets.cumsum(-2)
+    same_sample = (count == count.mT).tril().to(log_decay.dtype)
+    after = torch.where(count > 0, (same_sample @ log_decay).exp(), 0.0)
+    return _later(after).masked_fill(resets, 1.0), after
 
 
 def _attention(queries: list[Tensor], decays: _Decays, keys: Tensor) -> tuple[Tensor, ...]:
@@ -158,16 +212,16 @@ def _by_chunk(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
 
 
 def _run_in_blocks(
-    block: _Block, sequences: Sequence[Tensor], state: Tensor, resets: Tensor | None
+    block: _Block, sequences: Sequence[Tensor], state: Tensor, resets: Tensor | None, reset_state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     r = sequences[0]
     if resets is None:
         resets = r.new_zeros(r.shape[:2], dtype=torch.bool)
     elements = _CPU_BLOCK_ELEMENTS if r.is_cpu else _ACCELERATOR_BLOCK_ELEMENTS
     tokens = _CHUNK * max(1, elements // (_CHUNK * r[:, 0].numel()))
-    outputs = []
+    outputs, trained = [], () if reset_state is None else (reset_state,)
     for block_resets, *pieces in zip(*(x.split(tokens, 1) for x in (resets[..., None, None], *sequences)), strict=True):
-        y, state = _Recomputed.apply(block, block_resets, state, *pieces)
+        y, state = _Recomputed.apply(block, block_resets, state, *pieces, *trained)
         outputs.append(y)
     return torch.cat(outputs, dim=1).to(r.dtype), state
 
@@ -192,11 +246,11 @@ class _Recomputed(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, block: _Block, resets: Tensor, state: Tensor, *sequences: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, block: _Block, resets: Tensor, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.block = block
-        ctx.save_for_backward(resets, state, *sequences)
+        ctx.save_for_backward(resets, state, *inputs)
         with _full_precision(state.device):
-            return block(resets, state, *(x.to(state.dtype) for x in sequences))
+            return block(resets, state, *(x.to(state.dtype) for x in inputs))
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -38,19 +38,35 @@ def unavailable() -> str | None:
 
 
 def wkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     log_decay = wkv6_log_decay(w.float()).clamp(min=_LOG_DECAY_FLOOR).expand(r.shape)
     kernel = functools.partial(_kernels().wkv6, u=u.float())
-    return _run(kernel, {"r": r, "k": k, "v": v, "w": log_decay}, state, resets)
+    return _run(kernel, {"r": r, "k": k, "v": v, "w": log_decay}, state, resets, reset_state)
 
 
 def wkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, resets: Tensor | None
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     # Our decays would allow safe_gate, but it inverts a matrix by squaring in float16, which fails on repeated tokens.
     kernel = functools.partial(_kernels().wkv7, safe_gate=False)
-    return _run(kernel, {"r": r, "w": wkv7_log_decay(w.float()), "k": k, "v": v, "a": a, "b": b}, state, resets)
+    inputs = {"r": r, "w": wkv7_log_decay(w.float()), "k": k, "v": v, "a": a, "b": b}
+    return _run(kernel, inputs, state, resets, reset_state)
 
 
 class _Kernels(NamedTuple):
@@ -68,19 +84,23 @@ def _kernels() -> _Kernels:
     return _Kernels(chunk_rwkv6, chunk_rwkv7)
 
 
-def _run(kernel: _Kernel, inputs: dict[str, Tensor], state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+def _run(
+    kernel: _Kernel, inputs: dict[str, Tensor], state: Tensor, resets: Tensor | None, reset_state: Tensor | None
+) -> tuple[Tensor, Tensor]:
     if state.dtype != torch.float32:
         raise ValueError(f"The WKV backend 'fla' computes in float32, and cannot carry a state of {state.dtype}")
     r = inputs["r"]
     inputs = {name: x.float() for name, x in inputs.items()}
     kernel = functools.partial(kernel, scale=1.0, output_final_state=True, chunk_size=_CHUNK)
-    if resets is not None:
-        state = state.masked_fill(resets[:, 0, None, None, None], 0.0)
+    fresh = state.new_zeros(()) if reset_state is None else reset_state
+    if resets is not None or reset_state is not None:  # Even without resets, reset_state gets a gradient: zero.
+        first = r.new_zeros((), dtype=torch.bool) if resets is None else resets[:, 0, None, None, None]
+        state = torch.where(first, fresh, state)
 
     if resets is None or (cuts := _cached_cuts(resets)) is None:
         y, final = kernel(**inputs, initial_state=state.mT)
     else:
-        blank = state.new_zeros(len(cuts.bounds) - 1, *state.shape[1:])
+        blank = fresh.expand(len(cuts.bounds) - 1, *state.shape[1:]).mT.contiguous()
         y, final_of_each = kernel(
             **{name: x.flatten(0, 1).unsqueeze(0) for name, x in inputs.items()},
             initial_state=blank.index_copy(0, cuts.first_of_lane, state.mT),

@@ -37,6 +37,10 @@ def mask(*lanes):
     return torch.tensor([[mark == "x" for mark in lane] for lane in lanes])
 
 
+def is_mask(argument):
+    return argument is not None and argument.dtype == torch.bool
+
+
 class StandIn:
     """fla's interface to RWKV-6, token by token."""
 
@@ -75,12 +79,18 @@ def stand_in(monkeypatch):
         (["xxx"], [0, 1, 2, 3]),
     ],
 )
-def test_lanes_are_cut_at_resets_and_keep_their_own_states(stand_in, lanes, bounds):
-    case = replace(make_case("v6", (len(lanes), len(lanes[0]), 2, 4)), resets=mask(*lanes))
+@pytest.mark.parametrize("trained_state", [False, True])
+def test_lanes_are_cut_at_resets_and_keep_their_own_states(stand_in, lanes, bounds, trained_state):
+    case = make_case("v6", (len(lanes), len(lanes[0]), 2, 4), trained_state=trained_state)
+    case = replace(case, resets=mask(*lanes))
     assert_fla_matches_reference(case)
     (seen,) = stand_in.bounds_seen
     assert (None if seen is None else seen.tolist()) == bounds
     assert torch.equal(case.resets, mask(*lanes))
+
+
+def test_a_trained_state_without_resets_gets_a_gradient_of_zero(stand_in):
+    assert_fla_matches_reference(make_case("v6", (2, 3, 1, 4), reset_rate=0, trained_state=True))
 
 
 @pytest.mark.parametrize(("resets", "copies"), [(None, 0), (mask("x.."), 1), (mask(".x."), 1)])
@@ -161,10 +171,11 @@ class TestInterpreted:
         assert_fla_matches_reference(make_case(generation, SHAPE, reset_rate=0))
 
     @pytest.mark.parametrize("generation", SERVED)
-    def test_with_resets(self, generation):
+    @pytest.mark.parametrize("trained_state", [False, True])
+    def test_with_resets(self, generation, trained_state):
         resets = torch.zeros(SHAPE[:2], dtype=torch.bool)
         resets[0, [0, 16, 36]] = resets[1, [18, 19]] = True
-        assert_fla_matches_reference(replace(make_case(generation, SHAPE), resets=resets))
+        assert_fla_matches_reference(replace(make_case(generation, SHAPE, trained_state=trained_state), resets=resets))
 
     @pytest.mark.parametrize("generation", SERVED)
     def test_one_token(self, generation):
@@ -233,6 +244,6 @@ class TestInterpreted:
         model.wkv_backend, model.grad_cp = "fla", True
         with emulated_gpu():
             gradients, loss = swept(model, samples, lanes=2, ctx_len=19)
-        assert any(call.args[-1] is not None and call.args[-1][:, 1:].any() for call in operator.call_args_list)
+        assert any(x[:, 1:].any() for call in operator.call_args_list for x in call.args if is_mask(x))
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert worst_error(gradients, expected) < 2e-5
