@@ -1,6 +1,6 @@
 """Check every WKV kernel against the float64 reference, then time the kernels and whole training steps.
 
-    python benchmarks/kernels.py                 on the first GPU; needs only torch and nvcc
+    python benchmarks/kernels.py                 on the first GPU; needs only torch
     python benchmarks/kernels.py --device cpu    the C++ kernels; add --toy for a run of seconds
 
 It prints Markdown, and ends with status 1 if a check fails.
@@ -26,9 +26,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It must run f
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
-from infctx.ops import cuda_library, wkv
+from infctx.ops import wkv
 from infctx.ops.backends import TOLERANCES, choose_backend
 from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
+from infctx.ops.cuda import launch, wkv_recurrent
 from infctx.options.model import ModelOptions
 from infctx.training.optimizer import configure_step, make_optimizer
 from infctx.training.segment import Segment
@@ -59,7 +60,7 @@ TOY = Sizes([(1, 37, 1, 64)], (1, 20, 2, 64), [(1, 32, 1, 64)], {"toy": (1, 64, 
 class Benchmark:
     def __init__(self, device: torch.device, sizes: Sizes) -> None:
         self.device, self.sizes, self.failures = device, sizes, 0
-        on_gpu = cuda_library.serves(device)
+        on_gpu = launch.serves(device)
         self.backends = ["cuda", "fla", "torch"] if on_gpu else ["cpp", "torch"]
         self.dtypes = [torch.bfloat16, torch.float16, torch.float32] if on_gpu else [torch.float32]
         if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -157,7 +158,7 @@ class Benchmark:
                 measure = partial(self.kernel_time, generation, shape)
                 cells = [self.cell(backend, measure) for backend in self.backends]
                 if "cuda" in self.backends:
-                    with mock.patch.object(cuda_library, "span_count", return_value=1):
+                    with mock.patch.object(wkv_recurrent, "span_count", return_value=1):
                         cells.append(self.cell("cuda", measure))
                 yield [generation[1:], str(shape)[1:-1], *cells]
 

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +14,9 @@ import torch
 from infctx import tokenizer_trie
 from infctx.cli import run
 from infctx.cli.prebuild import prebuild
-from infctx.ops import cpu_library, cuda_library
+from infctx.ops import cpu_library
 from infctx.ops.build import BuildError, Recipe, cache_library, find_compiler, load_library
+from infctx.ops.cuda import compiler, driver, launch, wkv_recurrent
 
 ROOT = Path(__file__).parent.parent
 DOCKERFILE = ROOT / "docker/Dockerfile"
@@ -73,7 +73,7 @@ def test_the_manual_names_every_build_argument():
 def test_a_users_files_stay_out_of_the_image(tmp_path):
     from docker.utils import exclude_paths
 
-    wanted = {"pyproject.toml", "README.md", "requirements.txt", "infctx/ops/csrc/cuda/wkv.cu", "recipes/base.yaml"}
+    wanted = {"pyproject.toml", "README.md", "requirements.txt", "infctx/ops/csrc/cuda/wkv4.cu", "recipes/base.yaml"}
     wanted |= {"benchmarks/kernels.py", "RWKV-v5/lightning_trainer.py"}
     private = {".env", ".git/config", ".venv/bin/python", "model.pth", "RWKV-v5/model.pth", "recipes/my-chats.jsonl"}
     for name in wanted | private | {"infctx/ops/__pycache__/build.pyc"}:
@@ -108,12 +108,11 @@ def test_a_prebuilt_library_serves_only_while_it_is_whole_and_current(tmp_path, 
 
 
 @pytest.fixture
-def old_nvcc(tmp_path, monkeypatch):
+def old_nvrtc(monkeypatch):
     """Knows two architectures, and fails to compile."""
-    path = tmp_path / "nvcc"
-    path.write_text('#!/bin/sh\n[ "$1" = --list-gpu-code ] && echo sm_70 sm_80\n')
-    path.chmod(0o755)
-    monkeypatch.setenv("CUDACXX", str(path))
+    monkeypatch.setattr(compiler, "version", lambda: "11.0")
+    monkeypatch.setattr(compiler, "known_architectures", lambda: [70, 80])
+    monkeypatch.setattr(compiler, "translate", lambda *_: (b"", "an error"))
 
 
 @pytest.mark.parametrize(
@@ -124,34 +123,32 @@ def old_nvcc(tmp_path, monkeypatch):
         (["8.0;12.0 sm_90"], "does not build for sm_120, sm_90. Choose from sm_70, sm_80"),
     ],
 )
-def test_a_wrong_architecture_is_refused_before_any_build(names, cause, old_nvcc, refusal, tmp_path, monkeypatch):
+def test_a_wrong_architecture_is_refused_before_any_build(names, cause, old_nvrtc, refusal, tmp_path, monkeypatch):
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path / "cache"))
     assert cause in refusal(run, prebuild, ["--cuda", *names])
     assert not (tmp_path / "cache").exists()
 
 
-def test_a_missing_nvcc_or_an_unwritable_cache_is_an_error(refusal, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDACXX", "no-such-nvcc")
-    assert "no-such-nvcc" in refusal(run, prebuild, ["--cuda"])
+def test_an_unwritable_cache_is_an_error(refusal, tmp_path, monkeypatch):
     (tmp_path / "cache").touch()  # A file in the folder's place stops root too.
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path / "cache"))
     assert f"could not be built in {tmp_path / 'cache'}" in refusal(run, prebuild, [])
 
 
 @pytest.mark.slow
-def test_the_default_list_is_cut_to_what_nvcc_knows_and_a_failed_build_is_an_error(old_nvcc, capsys):
+def test_the_default_list_is_cut_to_what_nvrtc_knows_and_a_failed_build_is_an_error(old_nvrtc, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(prebuild, ["--cuda", ""])
     printed = capsys.readouterr()
     assert "does not build for sm_75, sm_86, sm_89, sm_90, sm_100, sm_120." in printed.out
-    log = re.search(r"failed to build wkv_sm_80 \(see (.*)\)", printed.err)[1]
+    log = re.search(r"failed to build wkv4_sm_80 \(see (.*)\)", printed.err)[1]
     Path(log).unlink()
 
 
 @pytest.fixture
 def forget_libraries():
     def forget():
-        for loader in (cpu_library.load, cuda_library._build, tokenizer_trie.load):
+        for loader in (cpu_library.load, launch._load, tokenizer_trie.load):
             loader.cache_clear()
 
     forget()
@@ -162,9 +159,9 @@ def forget_libraries():
 @pytest.mark.slow
 def test_a_run_finds_what_the_dockerfile_builds_ahead(forget_libraries, capsys, tmp_path, monkeypatch):
     try:
-        cuda_library.known_architectures()
+        compiler.known_architectures()
     except BuildError as error:
-        pytest.skip(f"nvcc is missing: {error}")
+        pytest.skip(str(error))
     (step,) = (step for step in instructions("RUN") if prebuild.__module__ in step)
     prebuild(shlex.split(step.partition(prebuild.__module__)[2].replace("${CUDA_ARCHITECTURES}", "7.5")))
     # The usual cache spares the C++ builds. Only what the command reports goes on from there.
@@ -175,12 +172,15 @@ def test_a_run_finds_what_the_dockerfile_builds_ahead(forget_libraries, capsys, 
 
     monkeypatch.setenv("INFCTX_PREBUILT_DIR", str(prebuilt.parent))
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(cuda_library, "_card", lambda device: SimpleNamespace(major=7, minor=5))
+    monkeypatch.setattr(launch, "_card", lambda ordinal: launch.Card("T4", (7, 5), 40))
+    monkeypatch.setattr(driver, "Module", lambda image, ordinal: image)
     forget_libraries()
-    loaded = [cuda_library.load(torch.device("cuda")), tokenizer_trie.load()]
+    for program in wkv_recurrent.programs("wkv7", torch.float16):
+        assert launch.load(program, torch.device("cuda:0")).startswith(b"\x7fELF")
+    loaded = [tokenizer_trie.load()]
     for capability in ("AVX512", "AVX2", "DEFAULT") if platform.machine() == "x86_64" else ("SVE256",):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda capability=capability: capability)
         forget_libraries()
         loaded.append(cpu_library.load())
-    assert sorted(Path(library._name) for library in loaded) == sorted(prebuilt.iterdir())
+    assert sorted(Path(library._name) for library in loaded) == sorted(prebuilt.glob("*.so"))
     assert not (tmp_path / "cache").exists()

@@ -32,7 +32,7 @@ BELOW = {
 }
 TORCH = {"torch", "lightning", "deepspeed", "transformers"}
 # Each is imported inside the function that can do without it, or that the user asked for by name.
-OPTIONAL_IN_OPS = {"bitsandbytes", "fla", "ninja"}
+OPTIONAL_IN_OPS = {"bitsandbytes", "cuda", "fla", "ninja"}
 STEP = ["examples", "layout", "segment", "step", "sweep", "optimizer", "schedule"]
 
 

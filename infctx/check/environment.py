@@ -3,14 +3,14 @@
 import os
 import platform
 import subprocess
-from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
 from infctx.cache import cache_folder
-from infctx.ops import cpu_library, cuda_library
-from infctx.ops.build import BuildError, Recipe
+from infctx.ops import cpu_library
+from infctx.ops.build import BuildError
+from infctx.ops.cuda import compiler
 from infctx.ops.host_memory import free_memory
 
 _PACKAGES = ("infctx", "torch", "lightning", "deepspeed", "bitsandbytes", "fla-core", "wandb")
@@ -24,10 +24,10 @@ def describe_environment() -> dict[str, str]:
         "Software": ", ".join([f"Python {platform.python_version()}", *filter(None, map(_installed, _PACKAGES))]),
         "CPU": f"{os.cpu_count()} cores, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}{free}",
         "GPUs": ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards) or no_gpu,
-        "Compiler": _compiler(lambda: cpu_library.recipe("", openmp=True), 0),
+        "Compiler": _compiler(),
     }
     if cards:
-        lines["nvcc"] = _compiler(lambda: cuda_library.recipe(f"sm_{cards[0].major}{cards[0].minor}"), -2)
+        lines["CUDA compiler"] = _cuda_compiler(cards[0].major, cards[0].minor)
     return lines | {"Cache": str(cache_folder())}
 
 
@@ -38,11 +38,18 @@ def _installed(package: str) -> str | None:
         return None
 
 
-def _compiler(recipe: Callable[[], Recipe], version_line: int) -> str:
+def _cuda_compiler(major: int, minor: int) -> str:
     try:
-        command = recipe().compiler
+        return f"NVRTC {compiler.version()}, for {compiler.architecture_for((major, minor))}"
+    except BuildError as error:
+        return str(error)
+
+
+def _compiler() -> str:
+    try:
+        command = cpu_library.recipe("", openmp=True).compiler
         result = subprocess.run([*command, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        return f"{command[0]}: {result.stdout.splitlines()[version_line]}"
+        return f"{command[0]}: {result.stdout.splitlines()[0]}"
     except (BuildError, OSError) as error:
         return str(error)
     except IndexError:

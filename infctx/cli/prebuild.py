@@ -9,7 +9,7 @@ from pathlib import Path
 from infctx.cli import run
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
-from infctx.ops.build import BuildError, cache_library
+from infctx.ops.build import BuildError, cache_library, cache_target
 
 USUAL_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 _X86_CAPABILITIES = ("DEFAULT", "AVX2", "AVX512")
@@ -25,7 +25,7 @@ def prebuild(arguments: list[str]) -> None:
         nargs="*",
         metavar="ARCHITECTURE",
         help="also the CUDA kernels, for cards such as sm_90 or 9.0; "
-        f"without a name, for those of {', '.join(USUAL_ARCHITECTURES)} that nvcc knows",
+        f"without a name, for those of {', '.join(USUAL_ARCHITECTURES)} that NVRTC knows",
     )
     args = parser.parse_args(arguments)
     try:
@@ -47,23 +47,26 @@ def _read_architectures(arguments: list[str]) -> list[str]:
 
 
 def _choose_architectures(named: list[str]) -> list[str]:
-    from infctx.ops import cuda_library
+    from infctx.ops.cuda import compiler
 
-    known = cuda_library.known_architectures()
+    known = [f"sm_{number}" for number in compiler.known_architectures()]
     wanted = list(dict.fromkeys(named or USUAL_ARCHITECTURES))
     chosen = [name for name in wanted if name in known]
     if unknown := ", ".join(name for name in wanted if name not in known):
         if named or not chosen:
             raise UserError(
-                f"This nvcc does not build for {unknown}. Choose from {', '.join(known)}, or use another CUDA version."
+                f"This NVRTC does not build for {unknown}. Choose from {', '.join(known)}, or use another CUDA version."
             )
-        print(f"This nvcc does not build for {unknown}. Going on with the others.")
+        print(f"This NVRTC does not build for {unknown}. Going on with the others.")
     return chosen
 
 
 def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
+    import torch
+
     from infctx import tokenizer_trie
-    from infctx.ops import cpu_library, cuda_library
+    from infctx.ops import cpu_library
+    from infctx.ops.cuda import compiler, wkv_recurrent
 
     # The machine that runs them may have another processor than this one.
     for capability in _X86_CAPABILITIES if platform.machine() == "x86_64" else ("DEFAULT",):
@@ -73,8 +76,15 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
             path = cache_library(cpu_library.recipe(capability, openmp=False))
         yield f"C++ kernels, {capability}", path
     yield "World tokenizer", Path(tokenizer_trie.load()._name)
+    programs = dict.fromkeys(
+        program
+        for operator in ("wkv4", "wkv6", "wkv7")
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        for program in wkv_recurrent.programs(operator, dtype)
+    )
     for architecture in architectures:
-        yield f"CUDA kernels, {architecture}", cache_library(cuda_library.recipe(architecture))
+        for program in programs:
+            yield f"CUDA kernels, {architecture}", cache_target(compiler.target(program, architecture))
 
 
 if __name__ == "__main__":

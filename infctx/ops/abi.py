@@ -1,4 +1,4 @@
-"""Calls into a native WKV library. The structures mirror csrc/wkv.h."""
+"""Calls into the C++ WKV library. The structures mirror csrc/wkv.h."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_OK, _OUT_OF_MEMORY, _CUDA_ERROR = 0, 2, 1000
-_ELEMENTS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_NUMBERS = ("version", "batch", "length", "heads", "head_size", "element", "constant_decay", "parts", "device")
-_ARRAYS = ("resets", "y", "final_state", "checkpoints", "feedback", "workspace")
+_OK, _OUT_OF_MEMORY = 0, 2
+_ELEMENTS = (torch.float32, torch.float64)
+_NUMBERS = ("version", "batch", "length", "heads", "head_size", "element", "constant_decay", "parts")
+_ARRAYS = ("resets", "y", "final_state", "checkpoints", "feedback")
 
 
 class _Tensors(ctypes.Structure):
@@ -20,7 +20,6 @@ class _Tensors(ctypes.Structure):
 class _Call(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in _NUMBERS),
-        ("stream", ctypes.c_void_p),
         ("inputs", _Tensors),
         ("gradients", _Tensors),
         *((name, ctypes.c_void_p) for name in _ARRAYS),
@@ -32,8 +31,6 @@ class Launch(NamedTuple):
 
     library: ctypes.CDLL
     parts: int
-    device: int = 0
-    stream: int = 0
 
 
 def call(
@@ -57,33 +54,17 @@ def call(
         _ELEMENTS.index(k.dtype),
         w.ndim <= 2,
         launch.parts,
-        launch.device,
-        launch.stream,
         _Tensors(*map(_address, inputs)),
         _Tensors(*map(_address, gradients)),
         _address(resets),
         *map(_address, results),
     )
     library, function = launch.library, "wkv_backward" if gradients else "wkv_forward"
-    if "wkv_workspace" in vars(library):
-        # From torch's allocator, which will not hand it out again before this stream is done with it.
-        workspace = k.new_empty(library.wkv_workspace(ctypes.byref(arguments), bool(gradients)), dtype=torch.float32)
-        arguments.workspace = _address(workspace)
     status = getattr(library, function)(ctypes.byref(arguments))
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"{function} ran out of memory on sequences of {list(k.shape)}")
-    if status >= _CUDA_ERROR:
-        raise RuntimeError(
-            f"CUDA error {status - _CUDA_ERROR} in {function}: {library.wkv_cuda_error(status).decode()}"
-        )
     if status != _OK:
         raise RuntimeError(f"{function} refused its arguments (status {status})")
-
-
-def declare_cuda_functions(library: ctypes.CDLL) -> ctypes.CDLL:
-    library.wkv_workspace.restype = ctypes.c_int64
-    library.wkv_cuda_error.restype = ctypes.c_char_p
-    return library
 
 
 def _address(tensor: Tensor | None) -> int | None:

@@ -10,9 +10,10 @@ from typing import Any, Literal
 import torch
 
 from infctx.errors import UserError, did_you_mean, first_line
-from infctx.ops import chunked, cpu_library, cuda_library, fla_kernels, native, reference
+from infctx.ops import chunked, cpu_library, fla_kernels, native, reference
 from infctx.ops.build import BuildError
 from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
+from infctx.ops.cuda import launch, wkv_recurrent
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ Operator = Literal["wkv4", "wkv6", "wkv7"]
 
 IMPLEMENTATIONS: dict[str, Any] = {
     "cpp": native.Kernels("cpp"),
-    "cuda": native.Kernels("cuda"),
+    "cuda": wkv_recurrent,
     "fla": fla_kernels,
     "torch": chunked,
     "reference": reference,
@@ -52,13 +53,13 @@ def choose_backend(
 
     obstacles = []
     for name in (
-        *(("cuda", "fla") if cuda_library.serves(device) else ("cpp",) if device.type == "cpu" else ()),
+        *(("cuda", "fla") if launch.serves(device) else ("cpp",) if device.type == "cpu" else ()),
         "torch",
     ):
         if (obstacle := _obstacle(name, operator, device, head_size, dtype)) is None:
             break
         obstacles.append(f"{name!r} cannot be used: {obstacle}")
-    if obstacles and device.type == "cpu" and not cuda_library.serves(device):
+    if obstacles and device.type == "cpu" and not launch.serves(device):
         _warn_once(f"Using the slower PyTorch form of WKV, since {obstacles[0]}.")
     elif obstacles:
         speed = ", which is SLOW" if name == "torch" else ""
@@ -96,7 +97,7 @@ def _obstacle(name: str, operator: Operator, device: torch.device, head_size: in
             cpu_library.load()
         if name not in TOLERANCES:
             return None
-        if not cuda_library.serves(device):
+        if not launch.serves(device):
             return f"it runs on a GPU only, not on {device.type!r}"
         if dtype not in TOLERANCES[name]:
             return f"it does not take {dtype}"
@@ -106,9 +107,10 @@ def _obstacle(name: str, operator: Operator, device: torch.device, head_size: in
             return fla_kernels.unavailable() or _disagreement(name, operator, device, head_size, dtype)
         if os.environ.get("RWKV_NO_CUDA", "").lower() in ("1", "true", "yes"):
             return "RWKV_NO_CUDA is set"
-        if operator != "wkv4" and head_size != cuda_library.HEAD_SIZE:
-            return f"it takes a head size of {cuda_library.HEAD_SIZE}, and this model has {head_size}"
-        cuda_library.load(device)
+        if operator != "wkv4" and head_size != wkv_recurrent.HEAD_SIZE:
+            return f"it takes a head size of {wkv_recurrent.HEAD_SIZE}, and this model has {head_size}"
+        for program in wkv_recurrent.programs(operator, dtype):
+            launch.load(program, device)
     except BuildError as error:
         return str(error)
     return _disagreement(name, operator, device, head_size, dtype)

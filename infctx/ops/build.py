@@ -1,7 +1,7 @@
-"""Builds a shared library with ninja on first use, and caches it.
+"""Caches what is compiled on first use, and builds shared libraries with ninja.
 
 There are no locks, so nothing that a killed build leaves behind can block the next. Each build works in a folder of
-its own and publishes by one rename, under a new name that ends in the library's checksum. A published file is never
+its own and publishes by one rename, under a new name that ends in the file's checksum. A published file is never
 rewritten, which matters to other machines that have it mapped from a shared home folder.
 """
 
@@ -21,7 +21,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from infctx.cache import cache_folder
 
@@ -31,6 +31,8 @@ _WORK_PREFIX = "building-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 _LIBRARY = "library.so"
 _KERNELS = "kernels"
+
+T = TypeVar("T")
 
 
 class BuildError(Exception):
@@ -51,20 +53,36 @@ class Recipe:
     link_flags: tuple[str, ...] = ()
 
 
-def once(build: Callable[..., ctypes.CDLL]) -> Any:
+@dataclass(frozen=True)
+class Target:
+    """A file in the cache."""
+
+    name: str
+    inputs: tuple[object, ...]
+    """All that decides its content. Their `repr` is the cache key."""
+    suffix: str
+    make: Callable[[Path, Path], Path]
+    """Takes an empty directory to work in and a path for the log of a failure, and returns the file that it made."""
+
+    @functools.cached_property
+    def stem(self) -> str:
+        return f"{self.name}-{_checksum(repr(self.inputs).encode())}"
+
+
+def once(build: Callable[..., object]) -> Any:
     """Like `functools.cache`, but a BuildError is remembered too, so that a failing build runs once in a process."""
 
     @functools.cache
-    def outcome(*arguments: str) -> ctypes.CDLL | str:
+    def outcome(*arguments: object) -> object:
         try:
             return build(*arguments)
         except BuildError as error:
-            return str(error)
+            return BuildError(str(error))  # Without the traceback, which would keep the caller's tensors alive.
 
-    def load(*arguments: str) -> ctypes.CDLL:
-        if isinstance(library := outcome(*arguments), str):
-            raise BuildError(library)
-        return library
+    def load(*arguments: object) -> object:
+        if isinstance(result := outcome(*arguments), BuildError):
+            raise BuildError(str(result))
+        return result
 
     vars(load).update(cache_clear=outcome.cache_clear)
     return load
@@ -88,46 +106,53 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
 
 def load_library(recipe: Recipe) -> ctypes.CDLL:
     """The recipe's library: built ahead, from the cache, or newly built."""
-    try:
-        cache, stem = cache_folder() / _KERNELS, _stem(recipe)
-        prebuilt = os.path.expanduser(os.environ.get("INFCTX_PREBUILT_DIR", ""))
-        if found := (prebuilt and _find_intact(Path(prebuilt, _KERNELS).absolute(), stem)) or _find_intact(cache, stem):
-            return ctypes.CDLL(str(found))
-        return _build_and_load(recipe, cache, stem)
-    except OSError as error:
-        raise BuildError(f"{recipe.name} could not be built or loaded ({error})") from error
+    return load_target(_library(recipe), lambda path: ctypes.CDLL(str(path)))
 
 
 def cache_library(recipe: Recipe) -> Path:
     """The library's file in the cache, built if need be. It is not loaded, so it may be for another processor."""
+    return cache_target(_library(recipe))
+
+
+def load_target(target: Target, load: Callable[[Path], T]) -> T:
+    """What `load` makes of the file: built ahead, from the cache, or newly built."""
+    try:
+        cache, prebuilt = cache_folder() / _KERNELS, os.path.expanduser(os.environ.get("INFCTX_PREBUILT_DIR", ""))
+        found = (prebuilt and _find_intact(Path(prebuilt, _KERNELS).absolute(), target)) or _find_intact(cache, target)
+        return load(found) if found else _build_and_load(target, cache, load)
+    except OSError as error:
+        raise BuildError(f"{target.name} could not be built or loaded ({error})") from error
+
+
+def cache_target(target: Target) -> Path:
+    """The file in the cache, built if need be."""
     cache = cache_folder() / _KERNELS
     try:
-        stem = _stem(recipe)
-        return _find_intact(cache, stem) or _build_and_publish(recipe, _new_work_folder(cache), stem)
+        return _find_intact(cache, target) or _build_and_publish(target, _new_work_folder(cache))
     except OSError as error:
-        raise BuildError(f"{recipe.name} could not be built in {cache} ({error.strerror})") from error
+        raise BuildError(f"{target.name} could not be built in {cache} ({error.strerror})") from error
 
 
-def _stem(recipe: Recipe) -> str:
-    return f"{recipe.name}-{_cache_key(recipe)}"
-
-
-def _cache_key(recipe: Recipe) -> str:
-    version = subprocess.run([*recipe.compiler, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
-    files = sorted(path for path in recipe.folder.rglob("*") if path.is_file())
-    contents = [(path.relative_to(recipe.folder).as_posix(), path.read_bytes()) for path in files]
+def _library(recipe: Recipe) -> Target:
+    try:
+        version = subprocess.run([*recipe.compiler, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+        files = sorted(path for path in recipe.folder.rglob("*") if path.is_file())
+        contents = [(path.relative_to(recipe.folder).as_posix(), path.read_bytes()) for path in files]
+    except OSError as error:
+        raise BuildError(f"{recipe.name} could not be built or loaded ({error})") from error
     system = (platform.system(), platform.machine(), platform.libc_ver())
-    return _checksum(repr((_ninja_file(recipe), version, contents, system)).encode())
+    inputs = (_ninja_file(recipe), version, contents, system)
+    return Target(recipe.name, inputs, ".so", functools.partial(_compile, recipe))
 
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _find_intact(cache: Path, stem: str) -> Path | None:
+def _find_intact(cache: Path, target: Target) -> Path | None:
     """Removes damaged copies on the way: loading a truncated library would kill the process."""
     with contextlib.suppress(OSError):
-        for path in sorted(cache.glob(f"{stem}-*.so")):
+        for path in sorted(cache.glob(f"{target.stem}-*{target.suffix}")):
             with contextlib.suppress(OSError):
                 if path.stem.endswith(_checksum(path.read_bytes())):
                     return path
@@ -135,18 +160,18 @@ def _find_intact(cache: Path, stem: str) -> Path | None:
     return None
 
 
-def _build_and_load(recipe: Recipe, cache: Path, stem: str) -> ctypes.CDLL:
+def _build_and_load(target: Target, cache: Path, load: Callable[[Path], T]) -> T:
     try:
         work = _new_work_folder(cache)
     except OSError as error:
         with tempfile.TemporaryDirectory(prefix="infctx-", ignore_cleanup_errors=True) as folder:
-            built = _compile(recipe, Path(folder), failure_log=Path(folder).with_name(f"{stem}.log"))
+            built = target.make(Path(folder), Path(folder).with_name(f"{target.stem}.log"))
             logger.warning(
-                f"Cannot write to the cache {cache} ({error.strerror}), so every run builds {recipe.name} anew. "
+                f"Cannot write to the cache {cache} ({error.strerror}), so every run builds {target.name} anew. "
                 "Set INFCTX_CACHE_DIR to a writable folder."
             )
-            return ctypes.CDLL(str(built))
-    return ctypes.CDLL(str(_build_and_publish(recipe, work, stem)))
+            return load(built)
+    return load(_build_and_publish(target, work))
 
 
 def _new_work_folder(cache: Path) -> Path:
@@ -155,13 +180,13 @@ def _new_work_folder(cache: Path) -> Path:
     return Path(tempfile.mkdtemp(prefix=_WORK_PREFIX, dir=cache))
 
 
-def _build_and_publish(recipe: Recipe, work: Path, stem: str) -> Path:
+def _build_and_publish(target: Target, work: Path) -> Path:
     cache = work.parent
     try:
-        built = _compile(recipe, work, failure_log=cache / f"{stem}.log")
+        built = target.make(work, cache / f"{target.stem}.log")
         # Another process may have finished meanwhile.
-        return _find_intact(cache, stem) or built.rename(
-            cache / f"{stem}-{uuid.uuid4().hex[:8]}-{_checksum(built.read_bytes())}.so"
+        return _find_intact(cache, target) or built.rename(
+            cache / f"{target.stem}-{uuid.uuid4().hex[:8]}-{_checksum(built.read_bytes())}{target.suffix}"
         )
     finally:
         shutil.rmtree(work, ignore_errors=True)

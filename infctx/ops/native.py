@@ -1,4 +1,4 @@
-"""The native WKV kernels, for the CPU and for CUDA, as PyTorch operators. The caller has checked shapes and dtypes.
+"""The native WKV kernels for the CPU, as PyTorch operators. The caller has checked shapes and dtypes.
 
 One pair of operators serves every generation: WKV4 passes no `r`, WKV6 passes `u`, and WKV7 passes `a` and `b`.
 """
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from infctx.ops import abi, cpu_library, cuda_library
+from infctx.ops import abi, cpu_library
 
-_LIBRARIES: dict[str, Any] = {"cpp": cpu_library, "cuda": cuda_library}
+_LIBRARIES: dict[str, Any] = {"cpp": cpu_library}
 _ALIGNMENT = 16
 
 

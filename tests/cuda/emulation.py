@@ -1,48 +1,60 @@
-"""The CUDA kernels, built by the C++ compiler against the host shim, behind the real Python wrapper."""
+"""Runs any CUDA program on the CPU through the host shim, behind the real Python wrappers."""
 
 import contextlib
 import ctypes
 import functools
-import shutil
+import re
 import struct
-import tempfile
-import types
-from pathlib import Path
+import subprocess
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-from infctx.ops import abi, backends, cuda_library
-from infctx.ops.build import Recipe, find_compiler, load_library
+from infctx.ops import backends
+from infctx.ops.cuda import compiler, launch, wkv_recurrent
+from tests.cuda import host_build
+from tests.cuda.reports import compile_report  # noqa: F401
 
-HERE = Path(__file__).parent
-FLAGS = ("-std=c++17", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-I.", *cuda_library.SIZE_FLAGS)
-
-
-def compiler():
-    return find_compiler("CXX", ("g++",))
+# The most shared memory that a block may opt in to, in KB. Any other card has 99.
+SHARED_KB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227}
 
 
-def copy_sources(folder, replace=None):
-    """The kernels and the shim side by side. `replace` is (file, old, new), for planting a fault."""
-    shutil.copytree(Path(cuda_library.__file__).parent / "csrc", folder, dirs_exist_ok=True)
-    for name in ("host_shim.h", "replay.cpp"):
-        shutil.copy(HERE / name, folder)
-    (folder / "library.cpp").write_text('#include "cuda/wkv.cu"\n')
-    if replace:
-        name, old, new = replace
-        text = (folder / name).read_text()
-        assert old in text
-        (folder / name).write_text(text.replace(old, new, 1))
-    return folder
+class Kernel(ctypes.Structure):
+    _fields_ = (("run", ctypes.c_void_p), ("most_threads", ctypes.c_int), ("fields", ctypes.c_char * 256))
 
 
 @functools.cache
-def library(replace):
-    with tempfile.TemporaryDirectory() as folder:
-        sources = copy_sources(Path(folder), replace)
-        recipe = Recipe("wkv_emulated", compiler(), sources, ("library.cpp",), (*FLAGS, "-O2", "-fPIC"))
-        return abi.declare_cuda_functions(load_library(recipe))
+def scheduler():
+    """It keeps the GIL, since it can run only one grid at a time."""
+    library = ctypes.PyDLL(str(host_build.scheduler()), ctypes.RTLD_GLOBAL)
+    library.shim_launch.argtypes = (ctypes.POINTER(Kernel), *[ctypes.c_int64] * 3, ctypes.c_char_p)
+    return library
+
+
+@functools.cache
+def emulated_kernel(program, name, fault=None):
+    scheduler()
+    return Kernel.in_dll(ctypes.CDLL(str(host_build.emulated(program, fault))), f"kernel_{name}")
+
+
+class _Module(NamedTuple):
+    """Stands for `driver.Module`."""
+
+    program: launch.Program
+    fault: tuple | None
+    capability: tuple
+
+    def launch(self, name, blocks, threads, shared_bytes, packed, stream):
+        assert shared_bytes <= 1024 * SHARED_KB.get(self.capability, 99), f"{name} asks for too much shared memory"
+        kernel = emulated_kernel(self.program, name, self.fault)
+        assert len(packed) == 8 * len(kernel.fields), f"{name} takes {len(kernel.fields)} arguments"
+        if status := scheduler().shim_launch(kernel, blocks, threads, shared_bytes, packed):
+            raise RuntimeError(f"CUDA error {status} in {name}")
+
+
+def _kinds(arguments):
+    return "".join("P" if x is None or torch.is_tensor(x) else "d" if isinstance(x, float) else "q" for x in arguments)
 
 
 def forget_choices():
@@ -51,35 +63,47 @@ def forget_choices():
 
 
 @contextlib.contextmanager
-def emulated_gpu(spans=None, replace=None, trial=False):
-    """Makes the CPU pass for an H100. Only torch's own questions to the driver are answered here.
+def emulated_gpu(spans=None, replace=None, trial=False, capability=(9, 0), multiprocessors=132):
+    """Makes the CPU pass for a card, by default an H100.
 
-    `spans` overrides how a sequence is cut. Without `trial`, the first-use comparison is skipped: it is slow here.
+    `spans` overrides how the recurrent kernels cut a sequence. `replace` plants a fault: (file under csrc, old text,
+    new text). Without `trial`, the self-check is skipped: it is slow here.
     """
-    card = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+    real_run = launch.run
+
+    def run(program, name, blocks, threads, arguments, **options):
+        """A card would take an int for a double, say, without a word."""
+        fields = emulated_kernel(program, name, replace).fields.decode()
+        assert _kinds(arguments) == fields, f"{name} takes {fields}, and got {_kinds(arguments)}"
+        real_run(program, name, blocks, threads, arguments, **options)
+
     with contextlib.ExitStack() as stack:
 
         def patch(owner, name, value):
             stack.enter_context(mock.patch.object(owner, name, value))
 
-        patch(cuda_library, "serves", lambda device: True)
-        patch(cuda_library, "_card", lambda device: card)
-        patch(cuda_library, "_build", lambda architecture: library(replace))
-        stream = types.SimpleNamespace(device_index=3, cuda_stream=0x1234)
-        cuda = types.SimpleNamespace(device=contextlib.nullcontext, current_stream=lambda device: stream)
-        patch(cuda_library, "torch", types.SimpleNamespace(cuda=cuda, version=torch.version))
+        patch(launch, "serves", lambda device: True)
+        patch(launch, "card", lambda device: launch.Card("Emulated GPU", capability, multiprocessors))
+        patch(launch, "load", lambda program, device: _Module(program, replace, capability))
+        patch(launch, "_stream", lambda device: 0)
+        if real_run is _RUN:  # Or a test has put its own there, or this block lies within another.
+            patch(launch, "run", run)
         if spans:
-            patch(cuda_library, "span_count", lambda *_: spans)
+            patch(wkv_recurrent, "span_count", lambda *_: spans)
         if not trial:
             patch(backends, "_disagreement", lambda *_: None)
         forget_choices()
         stack.callback(forget_choices)
-        yield library(replace)
+        yield
+
+
+_RUN = launch.run
 
 
 @contextlib.contextmanager
 def shim_setting(name, value):
-    variable = ctypes.c_int.in_dll(library(None), name)
+    """Sets one of the variables at the top of scheduler.cpp."""
+    variable = ctypes.c_int.in_dll(scheduler(), name)
     before, variable.value = variable.value, value
     try:
         yield
@@ -98,34 +122,83 @@ def nan_filled_memory():
         torch.use_deterministic_algorithms(before)
 
 
+class Call(NamedTuple):
+    program: launch.Program
+    kernel: str
+    record: bytes
+    """The launch and its arrays, as replay.cpp reads them."""
+
+
 @contextlib.contextmanager
 def recorded_calls():
-    """Collects each call into the emulated library, with its arrays, in the form that replay.cpp reads."""
-    records, sizes, address_of = [], {}, abi._address
+    """Collects a `Call` for each launch on an emulated GPU."""
+    calls, pending, pack, run_grid = [], [], launch._pack, _Module.launch
 
-    def address(tensor):
-        if (start := address_of(tensor)) is not None:
-            sizes[start] = tensor.numel() * tensor.element_size()
-        return start
+    def packing(kernel, arguments):
+        pending[:] = arguments
+        return pack(kernel, arguments)
 
-    def recording(function, backward):
-        def call(reference):
-            raw = bytes(reference._obj)
-            words = enumerate(struct.unpack(f"{len(raw) // 8}q", raw))
-            arrays = [
-                struct.pack("2q", 8 * index, sizes[word]) + ctypes.string_at(word, sizes[word])
-                for index, word in words
-                if word in sizes
-            ]
-            records.append(struct.pack("2q", backward, len(arrays)) + raw + b"".join(arrays))
-            return function(reference)
+    def recording(module, name, blocks, threads, shared_bytes, packed, stream):
+        arrays = _arrays(pending)
+        sizes = struct.pack("5q", blocks, threads, shared_bytes, len(pending), len(arrays))
+        calls.append(Call(module.program, name, sizes + packed + b"".join(arrays)))
+        run_grid(module, name, blocks, threads, shared_bytes, packed, stream)
 
-        return call
+    with mock.patch.object(launch, "_pack", packing), mock.patch.object(_Module, "launch", recording):
+        yield calls
 
-    emulated = library(None)
-    with (
-        mock.patch.object(abi, "_address", address),
-        mock.patch.object(emulated, "wkv_forward", recording(emulated.wkv_forward, False)),
-        mock.patch.object(emulated, "wkv_backward", recording(emulated.wkv_backward, True)),
-    ):
-        yield records
+
+def _arrays(arguments):
+    """Each stretch of memory that the tensors cover, and the fields that point into it. Overlapping ones share one."""
+    stretches = []
+    tensors = [(x.data_ptr(), field, x) for field, x in enumerate(arguments) if torch.is_tensor(x) and x.numel()]
+    for start, field, x in sorted(tensors):
+        end = start + x.itemsize * (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)))
+        if not stretches or start >= stretches[-1]["end"]:
+            stretches.append({"start": start - start % 16, "end": end, "places": []})  # As aligned as it was.
+        last = stretches[-1]
+        last["end"] = max(last["end"], end)
+        last["places"].append(struct.pack("2q", field, start - last["start"]))
+    return [
+        struct.pack("q", end - start)
+        + ctypes.string_at(start, end - start)
+        + struct.pack("q", len(places))
+        + b"".join(places)
+        for start, end, places in map(dict.values, stretches)
+    ]
+
+
+def replay(calls, folder, sanitizer, fault=None, without=None):
+    """Runs the calls again under "thread" or "address,undefined". Returns the exit status and the output.
+
+    `fault` is as `replace` above. `without` is one of `barriers()` to leave out, which needs no new build.
+    """
+    with (folder / "calls").open("w+b") as file:
+        for call in calls:
+            library = host_build.emulated(call.program, fault, sanitizer)
+            file.write(struct.pack("1024s128s", bytes(library), f"kernel_{call.kernel}".encode()) + call.record)
+        file.seek(0)
+        options = {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
+        command = [host_build.replayer(sanitizer), *map(str, without or ())]
+        result = subprocess.run(command, stdin=file, capture_output=True, env=options, timeout=600)
+    return result.returncode, (result.stdout + result.stderr).decode()
+
+
+def barriers(*patterns):
+    """The (file, line) of each block or warp barrier in the files under csrc that match, such as "fused/*"."""
+    return [
+        (path.relative_to(compiler.SOURCES).as_posix(), number)
+        for pattern in patterns
+        for path in sorted(compiler.SOURCES.glob(pattern))
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if re.search(r"\b(block|warp)_barrier\(\);", line)
+    ]
+
+
+def assert_barrier_is_needed(calls, folder, barrier):
+    """ThreadSanitizer finds a race without it, which shows that it would find a barrier that was never written."""
+    status, output = replay(
+        [call for call in calls if barrier[0] in call.program.files()], folder, "thread", None, barrier
+    )
+    assert status != 0
+    assert "ThreadSanitizer: data race" in output, output

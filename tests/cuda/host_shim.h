@@ -1,171 +1,110 @@
-// Runs CUDA kernel source on a CPU: what csrc/cuda/portable.h provides, without CUDA.
-//
-// Blocks run one after another. Each of a block's threads is a fiber, which runs until it has to wait for others.
-// Under ThreadSanitizer every fiber counts as a thread, and only block barriers order them, so a missing barrier is
-// reported even where this schedule happens to give the right numbers.
+// What csrc/cuda/portable.h provides, without CUDA, so that kernel source runs on a CPU. scheduler.cpp does the work.
+// Every emulated program includes this, so it stays clear of the standard headers, which are slow to compile.
 #pragma once
 
-#include <setjmp.h>
-#include <ucontext.h>
+#include <stdint.h>
 
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#endif
-
-#define KERNEL(threads) static void
+// emulation.py finds the kernels by this text.
+#define KERNEL(threads) static_assert((threads) > 0, "kernel"); static void
 #define DEVICE inline
 #define SHARED static
 #define UNROLL
 #define ROLLED
-// The scheduler's own memory is shared by all fibers, and is no part of what is being checked.
-#define UNCHECKED __attribute__((no_sanitize("thread", "address"), noinline))
 
-// The tests set these.
-extern "C" {
-int shim_reversed = 0;         // run blocks and threads from the last to the first
-int shim_last_block_only = 0;  // for sizes that could not be run through
-int shim_launches_left = -1;   // the launch that finds 0 here fails
-int shim_device = -1;          // as last selected
-void* shim_stream = nullptr;   // as last launched on
-}
+#pragma GCC visibility push(default)
+
+// Constant for the thread that asks.
+__attribute__((const)) int thread_index();
+__attribute__((const)) int64_t block_index();
+__attribute__((const)) void* dynamic_shared();
+
+// A test can leave out the barrier of one place in the source.
+void block_barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
+void warp_barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 
 namespace shim {
 
-constexpr int kMostThreads = 256, kWarp = 32, kStackBytes = 256 << 10, kLaunchFailure = 719;
+constexpr int kWarp = 32, kMostExchangedBytes = 64;
 
-struct Fiber {
-    ucontext_t context;
-    jmp_buf resume;
-    bool started;
-    void* sanitizer;
-    int shuffles;
+// Each lane of the warp posts `bytes`, and gets those of `count` lanes from `first` on.
+void exchange_bytes(const void* own, int bytes, int first, int count, void* received);
+
+struct Kernel {
+    void (*run)(const void* arguments);
+    int most_threads;
+    char fields[256];  // P for a pointer, q for int64_t, d for double
 };
 
-struct Meeting {
-    int arrived;
-    long round;
+}  // namespace shim
+
+extern "C" {
+float expf(float) noexcept, exp2f(float) noexcept, expm1f(float) noexcept, logf(float) noexcept, log2f(float) noexcept,
+    log1pf(float) noexcept, sqrtf(float) noexcept, tanhf(float) noexcept, fabsf(float) noexcept,
+    fmaxf(float, float) noexcept, fminf(float, float) noexcept, fmaf(float, float, float) noexcept;
+}
+
+#pragma GCC visibility pop
+
+#define rsqrtf(x) (1 / sqrtf(x))
+
+namespace shim {
+
+// The value of one lane of the warp. All lanes must call. As on a GPU, this orders no memory.
+template <class T>
+T exchange(const T& own, int lane) {
+    static_assert(sizeof(T) <= kMostExchangedBytes && sizeof(T) % 4 == 0);
+    T received;
+    exchange_bytes(&own, sizeof(T), lane, 1, &received);
+    return received;
+}
+
+// The values of all lanes.
+template <class T>
+void exchange(const T& own, T (&all)[kWarp]) {
+    static_assert(sizeof(T) <= kMostExchangedBytes && sizeof(T) % 4 == 0);
+    exchange_bytes(&own, sizeof(T), 0, kWarp, all);
+}
+
+template <class T>
+constexpr char kind_of = 0;
+template <class T>
+constexpr char kind_of<T*> = 'P';
+template <>
+constexpr char kind_of<int64_t> = 'q';
+template <>
+constexpr char kind_of<double> = 'd';
+
+// Initializes one field of a struct and notes its kind. A field of any other type than these three does not compile.
+struct Field {
+    char* kind;
+    template <class T, int = 1 / (kind_of<T> != 0)>
+    operator T() const {
+        *kind = kind_of<T>;
+        return {};
+    }
 };
 
-static Fiber fibers[kMostThreads], launcher;
-static Meeting block_meeting, warp_meetings[kMostThreads / kWarp];
-// Two sets, used in turn, so that a lane may post its next value while others still read the last.
-static float posted[2][kMostThreads];
-static int current, threads, finished, idle_switches;
-static int64_t block, blocks_begun;
-static void (*body)(void*);
-static void* body_argument;
-static char block_start, block_end, barrier_marks[2];
-
-#ifdef __SANITIZE_THREAD__
-UNCHECKED static void release(void* mark) { __tsan_release(mark); }
-UNCHECKED static void acquire(void* mark) { __tsan_acquire(mark); }
-#else
-static void release(void*) {}
-static void acquire(void*) {}
-#endif
-
-UNCHECKED static void switch_to(Fiber& from, Fiber& to) {
-#ifdef __SANITIZE_THREAD__
-    __tsan_switch_to_fiber(to.sanitizer, __tsan_switch_to_fiber_no_sync);
-#endif
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-    swapcontext(&from.context, &to.context);
-#else
-    // Many times quicker than swapcontext, which makes a system call, but the sanitizers cannot follow it.
-    from.started = true;
-    if (_setjmp(from.resume)) return;
-    if (to.started) _longjmp(to.resume, 1);
-    setcontext(&to.context);
-#endif
+template <class Arguments, class... Fields>
+void note_fields(char* kinds, Fields... fields) {
+    if constexpr (8 * sizeof...(Fields) < sizeof(Arguments)) note_fields<Arguments>(kinds + 1, fields..., Field{kinds});
+    else Arguments{fields...};
 }
 
-UNCHECKED static void yield() {
-    if (++idle_switches > 2 * threads) {
-        std::fprintf(stderr, "host shim: the threads of block %lld do not all reach the same barrier\n",
-                     (long long)block);
-        std::abort();
-    }
-    Fiber& from = fibers[current];
-    current = (current + (shim_reversed ? threads - 1 : 1)) % threads;
-    switch_to(from, fibers[current]);
-}
-
-UNCHECKED static void meet(Meeting& meeting, int count) {
-    const long round = meeting.round;
-    idle_switches = 0;
-    if (++meeting.arrived == count) meeting.arrived = 0, ++meeting.round;
-    while (meeting.round == round) yield();
-}
-
-UNCHECKED static void run_fiber() {
-    for (;;) {
-        const long own_block = blocks_begun;
-        acquire(&block_start);
-        body(body_argument);
-        release(&block_end);
-        idle_switches = 0;
-        if (++finished == threads) switch_to(fibers[current], launcher);
-        while (blocks_begun == own_block) yield();
-    }
-}
-
-UNCHECKED static void run_blocks(unsigned blocks, int count, void (*function)(void*), void* argument) {
-    static int made = 0;
-    for (; made < count; ++made) {
-        Fiber& fiber = fibers[made];
-        getcontext(&fiber.context);
-        fiber.context.uc_stack = {std::malloc(kStackBytes), 0, kStackBytes};
-        makecontext(&fiber.context, run_fiber, 0);
-#ifdef __SANITIZE_THREAD__
-        launcher.sanitizer = __tsan_get_current_fiber();
-        fiber.sanitizer = __tsan_create_fiber(0);
-#endif
-    }
-    threads = count, body = function, body_argument = argument;
-    for (unsigned i = shim_last_block_only ? blocks - 1 : 0; i < blocks; ++i) {
-        block = shim_reversed ? blocks - 1 - i : i;
-        for (int thread = 0; thread < threads; ++thread) fibers[thread].shuffles = 0;
-        finished = 0, ++blocks_begun;
-        current = shim_reversed ? threads - 1 : 0;
-        release(&block_start);
-        switch_to(launcher, fibers[current]);
-        acquire(&block_end);
-    }
+template <auto Function, class Arguments>
+Kernel describe(void (*)(Arguments), int most_threads) {
+    Kernel kernel{[](const void* arguments) { Function(*static_cast<const Arguments*>(arguments)); }, most_threads, {}};
+    note_fields<Arguments>(kernel.fields);
+    return kernel;
 }
 
 }  // namespace shim
 
-UNCHECKED static int thread_index() { return shim::current; }
-UNCHECKED static int64_t block_index() { return shim::block; }
-static void forget_shared_reads() {}
-
-UNCHECKED static void block_barrier() {
-    // Two marks in turn, or a thread that is late to leave would be ordered after those already at the next barrier.
-    void* mark = &shim::barrier_marks[shim::block_meeting.round % 2];
-    shim::release(mark);
-    shim::meet(shim::block_meeting, shim::threads);
-    shim::acquire(mark);
-}
-
-// As on a GPU, a shuffle orders no memory.
-UNCHECKED static float shuffle_xor(float x, int lanes) {
-    const int thread = shim::current;
-    float* values = shim::posted[shim::fibers[thread].shuffles++ % 2];
-    values[thread] = x;
-    shim::meet(shim::warp_meetings[thread / shim::kWarp], shim::kWarp);
-    return values[thread ^ lanes];
-}
+inline void forget_shared_reads() {}
+inline float shuffle_xor(float x, int lanes) { return shim::exchange(x, thread_index() % shim::kWarp ^ lanes); }
 
 template <class To, class From>
 To same_bits(From from) {
-    static_assert(sizeof(To) == sizeof(From));
-    To to;
-    std::memcpy(&to, &from, sizeof to);
-    return to;
+    return __builtin_bit_cast(To, from);
 }
 
 #ifdef __aarch64__
@@ -174,24 +113,7 @@ using HostHalf = __fp16;
 using HostHalf = _Float16;
 #endif
 
-static uint32_t float_bits(float x) { return same_bits<uint32_t>(x); }
-static float bits_float(uint32_t bits) { return same_bits<float>(bits); }
-static float half_to_float(uint16_t bits) { return same_bits<HostHalf>(bits); }
-static uint16_t float_to_half(float x) { return same_bits<uint16_t, HostHalf>(x); }
-
-static int select_device(int device) {
-    shim_device = device;
-    return 0;
-}
-
-template <class... Arguments>
-int launch_kernel(void (*kernel)(Arguments...), unsigned blocks, int threads, void* stream, Arguments... arguments) {
-    if (shim_launches_left >= 0 && shim_launches_left-- == 0) return shim::kLaunchFailure;
-    if (blocks == 0 || threads % shim::kWarp || threads > shim::kMostThreads) return shim::kLaunchFailure;
-    shim_stream = stream;
-    auto call = [&] { kernel(arguments...); };
-    shim::run_blocks(blocks, threads, [](void* closure) { (*static_cast<decltype(call)*>(closure))(); }, &call);
-    return 0;
-}
-
-static const char* error_text(int) { return "unspecified launch failure"; }
+inline uint32_t float_bits(float x) { return same_bits<uint32_t>(x); }
+inline float bits_float(uint32_t bits) { return same_bits<float>(bits); }
+inline float half_to_float(uint16_t bits) { return same_bits<HostHalf>(bits); }
+inline uint16_t float_to_half(float x) { return same_bits<uint16_t, HostHalf>(x); }

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from infctx.errors import UserError
-from infctx.ops import backends, chunked, cuda_library, fla_kernels
+from infctx.ops import backends, chunked, fla_kernels
 from infctx.ops.backends import choose_backend
+from infctx.ops.build import BuildError
+from infctx.ops.cuda import launch
 from tests.cuda.emulation import emulated_gpu, shim_setting
 from tests.models import random_model
 
 GPU = torch.device("cpu")  # As `emulated_gpu` has it.
-REAL_BUILD = cuda_library._build
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +42,9 @@ def test_the_first_use_may_come_in_any_mode_and_draws_no_random_number(caplog):
     assert not caplog.messages
 
 
-def test_without_nvcc(caplog, monkeypatch):
-    with emulated_gpu(), mock.patch.object(cuda_library, "_build", REAL_BUILD):
-        monkeypatch.setenv("CUDACXX", "/nowhere/nvcc")
-        assert_falls_back(caplog, "'/nowhere/nvcc' was not found")
-        REAL_BUILD.cache_clear()
+def test_without_a_compiler(caplog):
+    with emulated_gpu(), mock.patch.object(launch, "load", side_effect=BuildError("NVRTC could not be loaded")):
+        assert_falls_back(caplog, "NVRTC could not be loaded")
     assert "pip install fla-core" in caplog.text
 
 

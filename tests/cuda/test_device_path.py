@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from infctx.model.spec import ARCHITECTURES
 from infctx.model.state import LayerState
-from infctx.ops import abi, backends, chunked, reference
+from infctx.ops import backends, chunked, reference
+from infctx.ops.cuda import launch
 from infctx.training import hardware
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.sweep import Sweep
@@ -33,7 +34,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, ba
     """The meta device has no values, so reading one, as a synchronisation does, raises."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    monkeypatch.setattr(abi, "call", lambda *_: None)
+    monkeypatch.setattr(launch, "run", lambda *_, **__: None)
     # The one copy to the host, which the next test covers.
     monkeypatch.setattr(BoundaryStack, "push", lambda self, state: self._layouts.append(state))
     monkeypatch.setattr(BoundaryStack, "pop", lambda self: self._layouts.pop())

@@ -1,6 +1,5 @@
 """The CUDA source, run on the CPU through the real wrapper, against the float64 reference."""
 
-import ctypes
 import math
 import mmap
 import sys
@@ -12,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infctx.model.spec import ARCHITECTURES
-from infctx.ops import cuda_library, native
+from infctx.ops.cuda import wkv_recurrent
 from tests.cli.test_fit import plain_update
-from tests.cuda.emulation import emulated_gpu, nan_filled_memory, shim_setting
+from tests.cuda.emulation import emulated_gpu, nan_filled_memory, recorded_calls, shim_setting
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import GENERATIONS, assert_close, assert_identical, assert_matches_reference, make_case
 from tests.training.test_sweep import swept
@@ -50,9 +49,9 @@ def test_any_shape(generation, batch, length, heads, spans):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sequences_in_16_bits_are_rounded_once(generation, dtype):
     case = make_case(generation, (1, 40, 2, 64), dtype)
-    with emulated_gpu(spans=2), torch.autocast("cpu", dtype):
+    with emulated_gpu(spans=2), torch.autocast("cpu", dtype), recorded_calls() as calls:
         actual = case.run("cuda")
-        assert native._kernel_dtypes([case.inputs.get(name) for name in (*"rkvwuab", "state")], "cuda")[0] == dtype
+    assert {call.program for call in calls} <= set(wkv_recurrent.programs(case.operator.__name__, dtype))
     for name, expected in case.run("reference").items():
         # Both round nearly the same number, so only a few entries may fall to different sides.
         assert_close(actual, {name: expected}, torch.finfo(dtype).eps / 10 if expected.dtype == dtype else None)
@@ -137,29 +136,25 @@ def test_offsets_beyond_32_bits(monkeypatch):
         return whole
 
     case = make_case("v7", (1, 16, 1, 64)).with_resets(5)
-    expected, names = case.run("reference"), ("r", "k", "v", "w", "u", "a", "b", "state")
-    inputs, resets = [at_the_end(case.inputs[name]) if name != "u" else None for name in names], at_the_end(case.resets)
+    expected, resets = case.run("reference"), at_the_end(case.resets)
+    inputs = {name: at_the_end(x).requires_grad_() for name, x in case.inputs.items()}
     monkeypatch.setattr(torch.Tensor, "new_empty", untouched)
     with emulated_gpu(), shim_setting("shim_last_block_only", 1):
-        y, final_state, *recorded = native.forward(*inputs, resets, True, "cuda")
-        gradients = native.backward(
-            inputs, resets, at_the_end(case.d_y), at_the_end(case.d_final_state), *recorded, "cuda"
-        )
-    actual = dict(zip([name for name in names if name != "u"], gradients, strict=True), y=y, final_state=final_state)
-    assert_close({name: x[-1:] for name, x in actual.items()}, expected)
+        outputs = wkv_recurrent.wkv7(**inputs, resets=resets)
+        gradients = torch.autograd.grad(outputs, [*inputs.values()], [*map(at_the_end, (case.d_y, case.d_final_state))])
+    actual = dict(zip([*inputs, "y", "final_state"], (*gradients, *outputs), strict=True))
+    assert_close({name: x.detach()[-1:] for name, x in actual.items()}, expected)
 
 
 @pytest.mark.parametrize(("generation", "launches"), [("v4", 8), ("v5", 9), ("v7", 7)])
 def test_every_launch_is_checked(generation, launches):
     case = replace(make_case(generation, (1, 17, 1, 64)), resets=None)
-    with emulated_gpu(spans=2) as library:
+    with emulated_gpu(spans=2):
         for earlier in range(launches):
             with shim_setting("shim_launches_left", earlier), pytest.raises(RuntimeError, match="CUDA error 719"):
                 case.run("cuda")
         with shim_setting("shim_launches_left", launches):
             case.run("cuda")
-    assert ctypes.c_int.in_dll(library, "shim_device").value == 3
-    assert ctypes.c_void_p.in_dll(library, "shim_stream").value == 0x1234
 
 
 @pytest.mark.parametrize(
@@ -167,7 +162,7 @@ def test_every_launch_is_checked(generation, launches):
     [((1, 4096, 32, 64), 16), ((1, 2048, 12, 64), 32), ((8, 4096, 64, 64), 1), ((1, 100, 32, 64), 1)],
 )
 def test_few_heads_are_cut_into_spans(shape, spans):
-    assert cuda_library.span_count(shape, multiprocessors=132) == spans
+    assert wkv_recurrent.span_count(shape, multiprocessors=132) == spans
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -1,11 +1,10 @@
-// The C interface of the WKV kernels, for the CPU and for CUDA. abi.py mirrors it, field for field.
+// The C interface of the WKV kernels for the CPU. abi.py mirrors it, field for field.
 #pragma once
 
 #include <cstdint>
 
-// CUDA's own error codes follow kCudaError.
-enum Status : int { kOk = 0, kBadArgument = 1, kOutOfMemory = 2, kCudaError = 1000 };
-enum Element : int64_t { kFloat32 = 0, kFloat64 = 1, kBFloat16 = 2, kFloat16 = 3 };
+enum Status : int { kOk = 0, kBadArgument = 1, kOutOfMemory = 2 };
+enum Element : int64_t { kFloat32 = 0, kFloat64 = 1 };
 
 // Dense arrays. A gradient has the shape and the type of its input. Version 4 has one head for each channel, and N = 1.
 struct WkvTensors {
@@ -21,9 +20,7 @@ struct WkvCall {
     int64_t batch, length, heads, head_size;
     int64_t element;  // of r, k, v, a, b and y. All else is float32, or float64 if these are.
     int64_t constant_decay;
-    int64_t parts;   // CPU: how many threads to use. CUDA: how many spans to cut a sequence into.
-    int64_t device;  // CUDA only
-    void* stream;    // CUDA only
+    int64_t parts;  // how many threads to use
     WkvTensors inputs;
     WkvTensors gradients;   // written by backward
     const uint8_t* resets;  // [B, T], or null
@@ -34,16 +31,10 @@ struct WkvCall {
     // Forward writes these for backward, unless they are null.
     void* checkpoints;  // [B, ceil(T / CHECKPOINT_INTERVAL), one state]: the state that enters each chunk
     void* feedback;     // [B, T, H, N]: S a; version 7 only
-
-    float* workspace;  // CUDA only: as many floats as wkv_workspace asks for
 };
 
 extern "C" int wkv_forward(const WkvCall* call);
 extern "C" int wkv_backward(const WkvCall* call);
-
-// CUDA only.
-extern "C" int64_t wkv_workspace(const WkvCall* call, int backward);
-extern "C" const char* wkv_cuda_error(int status);
 
 inline bool is_complete(const WkvTensors& tensors, int64_t version) {
     const bool extras = version == 7 ? tensors.a && tensors.b : tensors.u != nullptr;

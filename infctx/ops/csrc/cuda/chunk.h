@@ -1,16 +1,17 @@
 // One chunk of one head of WKV6 or WKV7: where it lies, its decay, and how a block brings it into shared memory.
 #pragma once
 
-#include "../wkv.h"
 #include "elements.h"
 
 constexpr int kChunk = CHECKPOINT_INTERVAL;
 constexpr int kHead = HEAD_SIZE, kHeadQuads = kHead / 4, kMatrix = kHead * kHead;
 
-// A call as the kernels get it.
-struct Problem : WkvCall {
-    int64_t chunks;  // in one sequence
-    int64_t spans;
+// What every kernel's arguments begin with. Sequences are [B, T, H, N]. WKV4 has a head for each channel, and N = 1.
+struct Problem {
+    int64_t batch, length, heads;
+    int64_t chunks;          // in one sequence
+    int64_t constant_decay;  // whether w is [H, N]
+    const uint8_t* resets;   // [B, T], or null
 };
 
 using Staged = Quad[kChunk][kHeadQuads];
@@ -55,11 +56,11 @@ struct Chunk {
     DEVICE int64_t decay_row(const Problem& p, int t) const { return p.constant_decay ? head : row(t); }
 };
 
-// Bit t is set if the state is zeroed before token t.
+// Bit t is set if the state is reset before token t.
 DEVICE uint32_t reset_bits(const uint8_t* resets, int64_t first_token, int count) {
     uint32_t bits = 0;
     if (resets) {
-    UNROLL for (int t = 0; t < kChunk; ++t) bits |= uint32_t(t < count && resets[first_token + t]) << t;
+        UNROLL for (int t = 0; t < kChunk; ++t) bits |= uint32_t(t < count && resets[first_token + t]) << t;
     }
     return bits;
 }
@@ -81,9 +82,9 @@ DEVICE void stage(Staged& to, const Chunk& chunk, const void* sequence) {
 }
 
 template <int Threads, int Version>
-DEVICE void stage_forget(Staged& to, const Chunk& chunk, const Problem& p) {
+DEVICE void stage_forget(Staged& to, const Chunk& chunk, const Problem& p, const float* w) {
     fill<Threads>(to, chunk, [&](int t, int quad) {
-        Quad x = load_quad<float>(p.inputs.w, chunk.decay_row(p, t) * kHeadQuads + quad);
+        Quad x = load_quad<float>(w, chunk.decay_row(p, t) * kHeadQuads + quad);
         UNROLL for (int i = 0; i < 4; ++i) x.at[i] = decay_of<Version>(x.at[i]).forget;
         return x;
     });

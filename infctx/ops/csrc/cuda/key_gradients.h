@@ -8,9 +8,15 @@
 
 #include "chunk.h"
 
-struct BackwardRecord {
-    float *checkpoints, *feedback;  // from the backward sweep
-    float *u_sums, *w_sums;         // [B, chunks, H, N]: each chunk's share of a gradient that is summed over time
+struct Replay : Problem {
+    const void *r, *k, *v, *a, *b, *dy;
+    const float *w, *u;
+    const float* reset_state;                 // [H, value, key]; null stands for zero
+    const float *checkpoints, *feedback;      // from the forward sweep
+    const float *d_checkpoints, *d_feedback;  // from the backward sweep
+    void *dr, *dk, *da, *db;
+    float* dw;      // like w; for a constant decay, like `u_sums`
+    float* u_sums;  // [B, chunks, H, N]: each chunk's share of a gradient that is summed over time
 };
 
 template <int Version>
@@ -40,10 +46,11 @@ DEVICE Quad load_column(const void* matrices, int64_t index, int value_quad) {
 }
 
 template <int Version>
-DEVICE void replay(ReplayStage<Version>& staged, int quad, uint32_t resets, Quad state, Quad gradient, KeyGradients& d) {
+DEVICE void replay(ReplayStage<Version>& staged, int quad, uint32_t resets, const Quad& after_reset, Quad state,
+                   Quad gradient, KeyGradients& d) {
     Quad before[kChunk];
     UNROLL for (int t = 0; t < kChunk; ++t) {
-        if (resets >> t & 1) state = {};
+        if (resets >> t & 1) state = after_reset;
         before[t] = state;
         const float forget = own_key(staged.forget, t), k = own_key(staged.k, t);
         const Quad v = staged.v[t][quad], dy = staged.dy[t][quad];
@@ -97,33 +104,34 @@ DEVICE void replay(ReplayStage<Version>& staged, int quad, uint32_t resets, Quad
 
 // One block for each chunk of each head.
 template <class E, int Version>
-KERNEL(kHead) key_gradients(Problem p, BackwardRecord record) {
+DEVICE void replay_chunk(const Replay& p) {
     SHARED ReplayStage<Version> staged;
     const int64_t head_chunk = block_index() / p.heads;
     const Chunk chunk(p, head_chunk / p.chunks, head_chunk % p.chunks, block_index() % p.heads);
-    stage<kHead, E>(staged.r, chunk, p.inputs.r);
-    stage<kHead, E>(staged.k, chunk, p.inputs.k);
-    stage<kHead, E>(staged.v, chunk, p.inputs.v);
-    stage<kHead, E>(staged.dy, chunk, p.y);
+    stage<kHead, E>(staged.r, chunk, p.r);
+    stage<kHead, E>(staged.k, chunk, p.k);
+    stage<kHead, E>(staged.v, chunk, p.v);
+    stage<kHead, E>(staged.dy, chunk, p.dy);
     if constexpr (Version == 7) {
-        stage<kHead, E>(staged.a, chunk, p.inputs.a);
-        stage<kHead, E>(staged.b, chunk, p.inputs.b);
+        stage<kHead, E>(staged.a, chunk, p.a);
+        stage<kHead, E>(staged.b, chunk, p.b);
         stage<kHead, float>(staged.feedback, chunk, p.feedback);
-        stage<kHead, float>(staged.d_feedback, chunk, record.feedback);
+        stage<kHead, float>(staged.d_feedback, chunk, p.d_feedback);
     }
     UNROLL for (int t = 0; t < kChunk; ++t) staged.dr[t][thread_index()] = staged.second[t][thread_index()] = 0;
-    stage_forget<kHead, Version>(staged.forget, chunk, p);
+    stage_forget<kHead, Version>(staged.forget, chunk, p, p.w);
     const uint32_t resets = reset_bits(p.resets, chunk.first_token, chunk.count);
     block_barrier();
 
     KeyGradients d{};
-    Quad state = load_column(p.checkpoints, chunk.index, 0), gradient = load_column(record.checkpoints, chunk.index, 0);
+    Quad state = load_column(p.checkpoints, chunk.index, 0), gradient = load_column(p.d_checkpoints, chunk.index, 0);
     ROLLED for (int quad = 0; quad < kHeadQuads; ++quad) {
         // Asked for a round ahead, so that the wait hides behind the arithmetic.
         const int next = quad + 1 < kHeadQuads ? quad + 1 : quad;
         const Quad next_state = load_column(p.checkpoints, chunk.index, next);
-        const Quad next_gradient = load_column(record.checkpoints, chunk.index, next);
-        replay<Version>(staged, quad, resets, state, gradient, d);
+        const Quad next_gradient = load_column(p.d_checkpoints, chunk.index, next);
+        const Quad after_reset = resets && p.reset_state ? load_column(p.reset_state, chunk.head, quad) : Quad{};
+        replay<Version>(staged, quad, resets, after_reset, state, gradient, d);
         state = next_state, gradient = next_gradient;
     }
 
@@ -132,24 +140,24 @@ KERNEL(kHead) key_gradients(Problem p, BackwardRecord record) {
     UNROLL for (int t = 0; t < kChunk; ++t) {
         if (t >= chunk.count) break;
         const int64_t at = chunk.row(t) * kHead + key;
-        const float dw = d.decay[t] * decay_of<Version>(load<float>(p.inputs.w, chunk.decay_row(p, t) * kHead + key)).slope;
+        const float dw = d.decay[t] * decay_of<Version>(load<float>(p.w, chunk.decay_row(p, t) * kHead + key)).slope;
         const float second = staged.second[t][key];
         float dr = staged.dr[t][key];
         dw_sum += dw;
-        if (!p.constant_decay) store<float>(p.gradients.w, at, dw);
+        if (!p.constant_decay) store<float>(p.dw, at, dw);
         if constexpr (Version == 7) {
-            store<E>(p.gradients.a, at, second);
-            store<E>(p.gradients.b, at, d.b[t]);
+            store<E>(p.da, at, second);
+            store<E>(p.db, at, d.b[t]);
         } else {
             const float r = own_key(staged.r, t), k = own_key(staged.k, t);
-            const float u = load<float>(p.inputs.u, chunk.head * kHead + key);
+            const float u = load<float>(p.u, chunk.head * kHead + key);
             dr += second * u * k;
             d.k[t] += second * u * r;
             du += second * r * k;
         }
-        store<E>(p.gradients.r, at, dr);
-        store<E>(p.gradients.k, at, d.k[t]);
+        store<E>(p.dr, at, dr);
+        store<E>(p.dk, at, d.k[t]);
     }
-    if constexpr (Version == 6) record.u_sums[chunk.index * kHead + key] = du;
-    if (p.constant_decay) record.w_sums[chunk.index * kHead + key] = dw_sum;
+    if constexpr (Version == 6) p.u_sums[chunk.index * kHead + key] = du;
+    if (p.constant_decay) p.dw[chunk.index * kHead + key] = dw_sum;
 }

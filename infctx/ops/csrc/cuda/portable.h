@@ -1,12 +1,23 @@
-// All that the kernels ask of CUDA. Without nvcc, the tests' host shim provides the same, and runs them on a CPU.
+// All that the kernels ask of CUDA. Under a C++ compiler, the tests' host shim provides the same, and runs them on a CPU.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
+#ifdef __CUDACC_RTC__  // NVRTC has no system headers.
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
+#include <stdint.h>
+#endif
 
 #ifdef __CUDACC__
 
-#define KERNEL(threads) __global__ void __launch_bounds__(threads)
+// A kernel takes one struct, whose fields are pointers, int64_t and double: launch.py packs 8 bytes for each.
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
@@ -15,13 +26,18 @@
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int64_t block_index() { return blockIdx.x; }
 DEVICE void block_barrier() { __syncthreads(); }
+DEVICE void warp_barrier() { __syncwarp(); }
 // Makes the compiler read shared memory again rather than keep what it has read in registers.
-DEVICE void forget_shared_reads() {
-    __syncwarp();
-}
+DEVICE void forget_shared_reads() { __syncwarp(); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(0xffffffff, x, lanes); }
 DEVICE uint32_t float_bits(float x) { return __float_as_uint(x); }
 DEVICE float bits_float(uint32_t bits) { return __uint_as_float(bits); }
+
+// As many bytes as the launch asked for.
+DEVICE void* dynamic_shared() {
+    extern __shared__ __align__(16) unsigned char dynamic_shared_bytes[];
+    return dynamic_shared_bytes;
+}
 
 DEVICE float half_to_float(uint16_t bits) {
     float x;
@@ -34,17 +50,6 @@ DEVICE uint16_t float_to_half(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
-
-// These return CUDA's error code.
-inline int select_device(int device) { return cudaSetDevice(device); }
-
-template <class... Arguments>
-int launch_kernel(void (*kernel)(Arguments...), unsigned blocks, int threads, void* stream, Arguments... arguments) {
-    kernel<<<blocks, threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
-    return cudaGetLastError();
-}
-
-inline const char* error_text(int code) { return cudaGetErrorString(static_cast<cudaError_t>(code)); }
 
 #else
 #include "host_shim.h"

@@ -1,8 +1,6 @@
 // WKV4. Channels are independent but too few to fill a GPU, so chunks of time run side by side too. In each direction,
 // one kernel sums up each chunk by itself, one passes the state or its gradient along the chunks, and one does the
-// work.
-#pragma once
-
+// work. Sequences are of ELEMENT.
 #include "../wkv4_step.h"
 #include "chunk.h"
 
@@ -17,12 +15,25 @@ struct FloatMath {
 };
 using Step = Wkv4Step<FloatMath>;
 
-constexpr int kWkv4Threads = 128;
+using E = ELEMENT;
+constexpr int kWkv4Threads = THREADS;
 
-// All [B, chunks, H].
-struct Wkv4Scratch {
+// For the kernels that have a thread for each channel of each chunk. What a kernel does not touch is null.
+struct Chunks : Problem {
+    Quad* summaries;  // [B, chunks, H]
+    const void *k, *v;
+    const float *w, *u;
+    float* checkpoints;  // [B, chunks, 2, H]
+    void* y;             // backward: its gradient
+    void *dk, *dv;
+    float *w_sums, *u_sums;  // [B, chunks, H]
+};
+
+// For those that have a thread for each channel of each row.
+struct Links : Problem {
     Quad* summaries;
-    float *w_sums, *u_sums;
+    const float* first;  // [B, 2, H]: the state, or the final state's gradient
+    float* last;         // the final state, or the state's gradient
 };
 
 // A thread's channel, and its `index` in [B] or in [B, chunks], depending on the kernel.
@@ -46,25 +57,24 @@ struct Channel {
 };
 
 // One channel of one chunk.
-template <class E>
 struct Wkv4Chunk {
     Chunk chunk;
     uint32_t resets;
     float decay, u;
 
-    DEVICE Wkv4Chunk(const Problem& p, const Channel& c)
+    DEVICE Wkv4Chunk(const Chunks& p, const Channel& c)
         : chunk(p, c.index / p.chunks, c.index % p.chunks, c.channel),
           resets(reset_bits(p.resets, chunk.first_token, chunk.count)),
-          decay(Step::decay(load<float>(p.inputs.w, c.channel))),
-          u(load<float>(p.inputs.u, c.channel)) {}
+          decay(Step::decay(load<float>(p.w, c.channel))),
+          u(load<float>(p.u, c.channel)) {}
 
     // Calls `visit(t, trace, y)` for each token.
     template <class Visit>
-    DEVICE Step::Mean advance(const Problem& p, Step::Mean mean, const Visit& visit) const {
+    DEVICE Step::Mean advance(const Chunks& p, Step::Mean mean, const Visit& visit) const {
         UNROLL for (int t = 0; t < kChunk; ++t) {
             if (t >= chunk.count) break;
             if (resets >> t & 1) mean = Step::empty();
-            const float k = load<E>(p.inputs.k, chunk.row(t)), v = load<E>(p.inputs.v, chunk.row(t));
+            const float k = load<E>(p.k, chunk.row(t)), v = load<E>(p.v, chunk.row(t));
             float y;
             const Step::Trace trace = Step::advance(mean, decay, u, k, v, y);
             visit(t, trace, y);
@@ -90,35 +100,33 @@ DEVICE void link_chunks(const Problem& p, const Channel& c, Quad* summaries, con
 }
 
 // To the state before it, a chunk looks like a single token: a decay, a key and a value.
-template <class E>
-KERNEL(kWkv4Threads) wkv4_summarise(Problem p, Wkv4Scratch scratch) {
+KERNEL(kWkv4Threads) summarize_forward(const Chunks p) {
     const Channel c(p);
     if (c.index >= p.batch * p.chunks) return;
-    const Wkv4Chunk<E> own(p, c);
+    const Wkv4Chunk own(p, c);
     const Step::Mean mean = own.advance(p, Step::empty(), [](int, const Step::Trace&, float) {});
-    scratch.summaries[c.flat] = {own.chunk.count * own.decay, Step::log_weight(mean), mean.value, float(own.resets != 0)};
+    p.summaries[c.flat] = {own.chunk.count * own.decay, Step::log_weight(mean), mean.value, float(own.resets != 0)};
 }
 
 // Replaces each summary by the state that enters its chunk.
-KERNEL(kWkv4Threads) wkv4_link(Problem p, Wkv4Scratch scratch) {
+KERNEL(kWkv4Threads) link_forward(const Links p) {
     const Channel c(p);
     if (c.index >= p.batch) return;
-    Step::Mean mean = c.load_mean(p.inputs.state, c.index);
-    link_chunks<false>(p, c, scratch.summaries, [&](const Quad& summary) {
+    Step::Mean mean = c.load_mean(p.first, c.index);
+    link_chunks<false>(p, c, p.summaries, [&](const Quad& summary) {
         const Quad entering{mean.value, mean.scale, mean.weight};
         if (summary.at[3] != 0) mean = Step::empty();
         Step::absorb(mean, summary.at[0], summary.at[1], summary.at[2]);
         return entering;
     });
-    c.store_pair(p.final_state, c.index, mean.value, Step::log_weight(mean));
+    c.store_pair(p.last, c.index, mean.value, Step::log_weight(mean));
 }
 
-template <class E>
-KERNEL(kWkv4Threads) wkv4_outputs(Problem p, Wkv4Scratch scratch) {
+KERNEL(kWkv4Threads) sweep_forward(const Chunks p) {
     const Channel c(p);
     if (c.index >= p.batch * p.chunks) return;
-    const Wkv4Chunk<E> own(p, c);
-    const Quad entering = scratch.summaries[c.flat];
+    const Wkv4Chunk own(p, c);
+    const Quad entering = p.summaries[c.flat];
     const Step::Mean mean{entering.at[0], entering.at[1], entering.at[2]};
     if (p.checkpoints) c.store_pair(p.checkpoints, c.index, mean.value, Step::log_weight(mean));
     own.advance(p, mean, [&](int t, const Step::Trace&, float y) { store<E>(p.y, own.chunk.row(t), y); });
@@ -126,43 +134,46 @@ KERNEL(kWkv4Threads) wkv4_outputs(Problem p, Wkv4Scratch scratch) {
 
 // The gradient that leaves a chunk is affine in the one that enters it. The summary holds what leaves for none, and
 // what a unit gradient of the mean turns into; one of the log-weight shrinks by the same factor as the mean's.
-template <class E, bool Summarise>
-KERNEL(kWkv4Threads) wkv4_gradients(Problem p, Wkv4Scratch scratch) {
+template <bool Summarize>
+DEVICE void retreat_chunk(const Chunks& p) {
     const Channel c(p);
     if (c.index >= p.batch * p.chunks) return;
-    const Wkv4Chunk<E> own(p, c);
+    const Wkv4Chunk own(p, c);
     Step::Trace traces[kChunk];
     own.advance(p, c.load_mean(p.checkpoints, c.index), [&](int t, const Step::Trace& trace, float) { traces[t] = trace; });
 
     Step::Gradient gradient{}, unit{1, 0};
-    if constexpr (!Summarise) gradient = {scratch.summaries[c.flat].at[0], scratch.summaries[c.flat].at[1]};
+    if constexpr (!Summarize) gradient = {p.summaries[c.flat].at[0], p.summaries[c.flat].at[1]};
     float d_decay = 0, du = 0;
     UNROLL for (int t = kChunk - 1; t >= 0; --t) {
         if (t >= own.chunk.count) continue;
         const Step::TokenGradient token = Step::retreat(gradient, traces[t], load<E>(p.y, own.chunk.row(t)));
-        if constexpr (Summarise) {
+        if constexpr (Summarize) {
             Step::retreat(unit, traces[t], 0);
         } else {
-            store<E>(p.gradients.k, own.chunk.row(t), token.k);
-            store<E>(p.gradients.v, own.chunk.row(t), token.v);
+            store<E>(p.dk, own.chunk.row(t), token.k);
+            store<E>(p.dv, own.chunk.row(t), token.v);
             d_decay += token.decay, du += token.u;
         }
         if (own.resets >> t & 1) gradient = unit = {};
     }
-    if constexpr (Summarise) scratch.summaries[c.flat] = {gradient.mean, gradient.log_weight, unit.mean, unit.log_weight};
-    else scratch.w_sums[c.flat] = d_decay * own.decay, scratch.u_sums[c.flat] = du;
+    if constexpr (Summarize) p.summaries[c.flat] = {gradient.mean, gradient.log_weight, unit.mean, unit.log_weight};
+    else p.w_sums[c.flat] = d_decay * own.decay, p.u_sums[c.flat] = du;
 }
 
+KERNEL(kWkv4Threads) summarize_backward(const Chunks p) { retreat_chunk<true>(p); }
+KERNEL(kWkv4Threads) sweep_backward(const Chunks p) { retreat_chunk<false>(p); }
+
 // Replaces each summary by the gradient that enters its chunk.
-KERNEL(kWkv4Threads) wkv4_link_gradients(Problem p, Wkv4Scratch scratch) {
+KERNEL(kWkv4Threads) link_backward(const Links p) {
     const Channel c(p);
     if (c.index >= p.batch) return;
-    Step::Gradient g{load<float>(p.final_state, c.at(2 * c.index)), load<float>(p.final_state, c.at(2 * c.index + 1))};
-    link_chunks<true>(p, c, scratch.summaries, [&](const Quad& summary) {
+    Step::Gradient g{load<float>(p.first, c.at(2 * c.index)), load<float>(p.first, c.at(2 * c.index + 1))};
+    link_chunks<true>(p, c, p.summaries, [&](const Quad& summary) {
         const Quad entering{g.mean, g.log_weight};
         const float kept = summary.at[2];
         g = {summary.at[0] + kept * g.mean, summary.at[1] + kept * g.log_weight + summary.at[3] * g.mean};
         return entering;
     });
-    c.store_pair(p.gradients.state, c.index, g.mean, g.log_weight);
+    c.store_pair(p.last, c.index, g.mean, g.log_weight);
 }

@@ -1,0 +1,110 @@
+"""Compiles CUDA source with NVRTC, which comes with torch and needs no toolkit or host compiler."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from infctx.errors import first_line
+from infctx.ops.build import BuildError, Target
+
+SOURCES = Path(__file__).parent.parent / "csrc"
+# There is no fast math: a decay's error would add up over the sample.
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Program:
+    """One translation unit. It is compiled on first use, and cached on disk."""
+
+    source: str
+    """Under csrc, such as "cuda/wkv4.cu"."""
+    defines: tuple[tuple[str, str | int], ...] = ()
+
+    def flags(self) -> list[str]:
+        return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in self.defines]
+
+    def files(self) -> dict[str, bytes]:
+        """The source and every header of ours that it may include, by their paths under csrc."""
+        contents: dict[str, bytes] = {}
+        queue = [SOURCES / self.source]
+        for path in queue:
+            if (name := path.relative_to(SOURCES).as_posix()) not in contents:
+                contents[name] = path.read_bytes()
+                for included in map(os.fsdecode, _INCLUDE.findall(contents[name])):
+                    places = (Path(os.path.normpath(start / included)) for start in (path.parent, SOURCES))
+                    queue += filter(Path.is_file, places)
+        return contents
+
+
+def version() -> str:
+    """NVRTC's. Raises BuildError, as all here do."""
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def known_architectures() -> list[int]:
+    """Those that this NVRTC compiles for, such as 90 for sm_90."""
+    return sorted(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def architecture_for(capability: tuple[int, int]) -> str:
+    """The card's own, or for a card that is newer than the compiler a virtual one, whose PTX the driver translates."""
+    number, known = 10 * capability[0] + capability[1], known_architectures()
+    if number < known[0]:
+        raise BuildError(f"NVRTC {version()} no longer compiles for sm_{number} (install torch's build for CUDA 12.6)")
+    return f"sm_{number}" if number in known else f"compute_{max(other for other in known if other < number)}"
+
+
+def target(program: Program, architecture: str) -> Target:
+    """The program's cubin in the cache, or its PTX for a virtual architecture."""
+    name, suffix = f"{Path(program.source).stem}_{architecture}", ".ptx" if _is_virtual(architecture) else ".cubin"
+
+    def make(work: Path, failure_log: Path) -> Path:
+        image, log = translate(program, architecture)
+        if not image:
+            failure_log.write_text(log, encoding="utf-8")
+            raise BuildError(f"NVRTC {version()} failed to build {name} (see {failure_log})")
+        (work / name).write_bytes(image)
+        return work / name
+
+    return Target(name, (version(), _OPTIONS, program.flags(), program.files()), suffix, make)
+
+
+def translate(program: Program, architecture: str, *extra_options: str) -> tuple[bytes, str]:
+    """The image, which is empty if the compiler failed, and the compiler's log."""
+    nvrtc = _nvrtc()
+    options = [*_OPTIONS, f"--gpu-architecture={architecture}", f"-I{SOURCES}", *program.flags(), *extra_options]
+    _, unit = nvrtc.nvrtcCreateProgram(f'#include "{program.source}"\n'.encode(), b"program.cu", 0, [], [])
+
+    def output(kind: str) -> bytes:
+        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(unit)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(unit, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), list(map(os.fsencode, options)))
+        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            return b"", f"{status.name}\n{log}"
+        return output("PTX" if _is_virtual(architecture) else "CUBIN"), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(unit)
+
+
+def _is_virtual(architecture: str) -> bool:
+    return architecture.startswith("compute_")
+
+
+@functools.cache
+def _nvrtc() -> ModuleType:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # The first call loads the library.
+    except (ImportError, RuntimeError) as error:
+        raise BuildError(f"NVRTC could not be loaded ({first_line(error)})") from error
+    return nvrtc

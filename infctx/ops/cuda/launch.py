@@ -1,0 +1,116 @@
+"""The one way to run a CUDA kernel. Call it as `launch.run(...)`, so that tests and the cost model can replace it.
+
+A kernel is `KERNEL(threads) name(const SomeStruct arguments)`. The struct's fields are pointers, int64_t and double.
+"""
+
+import functools
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from infctx.ops.build import BuildError, load_target, once
+from infctx.ops.cuda import compiler, driver
+from infctx.ops.cuda.compiler import Program
+
+Argument = Tensor | int | float | None
+
+_ALIGNMENT = 16
+_MOST_BLOCKS = 2**31 - 1
+
+
+class Work(NamedTuple):
+    """What the cost model cannot see of a launch. It counts each tensor argument's bytes once."""
+
+    extra_bytes: int = 0
+    """Read or written more than once; negative for parts that are left untouched."""
+    matrix_instructions: int = 0
+    """Warp-level mma.m16n8k16, in the whole launch."""
+
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def card(device: torch.device) -> Card:
+    return _card(_ordinal(device))
+
+
+def load(program: Program, device: torch.device) -> driver.Module:
+    """The program on that card. Raises BuildError. It is tried once in a process."""
+    return _load(program, _ordinal(device))
+
+
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor as a kernel reads it: in `dtype`, contiguous and aligned."""
+    tensor = (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+    # A view into a flat buffer, such as a sharded parameter, can start anywhere, and a GPU loads 16 bytes at once.
+    has_address = type(tensor) in (Tensor, Parameter)
+    start = tensor.data_ptr() if has_address else tensor.storage_offset() * dtype.itemsize
+    return tensor.clone() if start % _ALIGNMENT else tensor
+
+
+def run(
+    program: Program,
+    kernel: str,
+    blocks: int,
+    threads: int,
+    arguments: Sequence[Argument],
+    *,
+    shared_bytes: int = 0,
+    work: Work = Work(),  # noqa: B008
+) -> None:
+    """Queues the kernel on the current stream of its tensors' device. `arguments` are its struct's fields, in order."""
+    if not 0 <= blocks <= _MOST_BLOCKS:
+        raise ValueError(f"{kernel} cannot run in {blocks:,} blocks: a grid holds up to {_MOST_BLOCKS:,}")
+    device, packed = _pack(kernel, arguments)
+    if blocks:
+        load(program, device).launch(kernel, blocks, threads, shared_bytes, packed, _stream(device))
+
+
+def _pack(kernel: str, arguments: Sequence[Argument]) -> tuple[torch.device, bytes]:
+    device, layout, values = None, "=", []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            if device is None:
+                device = argument.device
+            elif argument.device != device:
+                raise ValueError(f"{kernel} got tensors on both {device} and {argument.device}")
+            argument = argument.data_ptr()
+        layout += "d" if isinstance(argument, float) else "q"
+        values.append(0 if argument is None else argument)
+    if device is None or not serves(device):
+        raise ValueError(f"{kernel} needs tensors on a GPU, not on {device}")
+    return device, struct.pack(layout, *values)
+
+
+def _stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+def _ordinal(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+@functools.cache
+def _card(ordinal: int) -> Card:
+    properties = torch.cuda.get_device_properties(ordinal)
+    return Card(properties.name, (properties.major, properties.minor), properties.multi_processor_count)
+
+
+@once
+def _load(program: Program, ordinal: int) -> driver.Module:
+    if torch.version.hip:
+        raise BuildError("it is for NVIDIA cards")
+    target = compiler.target(program, compiler.architecture_for(_card(ordinal).capability))
+    return driver.Module(load_target(target, Path.read_bytes), ordinal)

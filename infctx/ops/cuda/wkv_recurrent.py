@@ -1,0 +1,268 @@
+"""WKV on a GPU, token by token in fp32: which kernels run, in what order and on which workspaces.
+
+The caller has checked shapes and dtypes. The arguments of each launch follow a struct in csrc/cuda.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from infctx.ops.cuda import launch
+from infctx.ops.cuda.launch import Argument, Program, Work
+
+CHECKPOINT_INTERVAL = 16
+HEAD_SIZE = 64
+
+_ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_SWEEP_THREADS = 2 * HEAD_SIZE
+_WKV4_THREADS = 128
+_SUM_CHANNELS, _SUM_THREADS = 32, 256
+_SUM = Program("cuda/sum_shares.cu", (("CHANNELS", _SUM_CHANNELS), ("THREADS", _SUM_THREADS)))
+
+# docs/kernels.md gives the reasoning behind these three.
+_BLOCKS_PER_MULTIPROCESSOR = 4
+_FEWEST_SPANS = 6
+_FEWEST_CHUNKS_PER_SPAN = 4
+
+
+def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _apply(_Operands(None, k, v, None, None, w, u, state, None), resets)
+
+
+def wkv6(
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _apply(_Operands(r, k, v, None, None, w, u, state, reset_state), resets)
+
+
+def wkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _apply(_Operands(r, k, v, a, b, w, None, state, reset_state), resets)
+
+
+def programs(operator: str, dtype: torch.dtype) -> tuple[Program, ...]:
+    """Those that "wkv4", "wkv6" or "wkv7" may launch for sequences of `dtype`."""
+    return _program(int(operator.removeprefix("wkv")), dtype), _SUM
+
+
+def span_count(shape: Sequence[int], multiprocessors: int) -> int:
+    """Into how many spans to cut each sequence, so that a few heads still fill the card."""
+    batch, length, heads, *_ = shape
+    to_fill = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors // (batch * heads)
+    spans = min(to_fill, _ceil_div(length, CHECKPOINT_INTERVAL) // _FEWEST_CHUNKS_PER_SPAN)
+    return spans if spans >= _FEWEST_SPANS else 1
+
+
+def sum_shares(shares: Tensor, shape: Sequence[int]) -> Tensor:
+    """The sum of dense fp32 `shares` [..., *shape] over their leading axes, in a fixed order."""
+    total = shares.new_empty(shape)
+    channels = total.numel()
+    arguments = (shares, total, shares.numel() // channels, channels)
+    launch.run(_SUM, "sum_shares", _ceil_div(channels, _SUM_CHANNELS), _SUM_THREADS, arguments)
+    return total
+
+
+class _Operands(NamedTuple):
+    """An operator's inputs, or their gradients. WKV4 has no `r`, WKV7 no `u`, and only WKV7 has `a` and `b`."""
+
+    r: Tensor | None
+    k: Tensor
+    v: Tensor
+    a: Tensor | None
+    b: Tensor | None
+    w: Tensor
+    u: Tensor | None
+    state: Tensor
+    reset_state: Tensor | None
+
+
+class _Record(NamedTuple):
+    """What a sweep leaves for the gradients."""
+
+    checkpoints: Tensor | None = None
+    """[B, chunks, one state]: what enters each chunk."""
+    feedback: Tensor | None = None
+    """[B, T, H, N]: S a, in WKV7."""
+
+
+class _Pass:
+    """One call's operands as the kernels read them."""
+
+    def __init__(self, operands: _Operands, resets: Tensor | None) -> None:
+        sequences, k = operands[:5], operands.k
+        # Sequences stay in 16 bits only if all of them are in the same. The decay and the state never do.
+        self.element = k.dtype if all(x is None or x.dtype == k.dtype for x in sequences) else torch.float32
+        self.inputs = _Operands._make(
+            None if x is None else launch.dense(x, self.element if place < len(sequences) else torch.float32)
+            for place, x in enumerate(operands)
+        )
+        self.program = _program(4 if operands.r is None else 7 if operands.u is None else 6, self.element)
+        self.batch, length, self.heads = k.shape[:3]
+        self.chunks = _ceil_div(length, CHECKPOINT_INTERVAL)
+        self.sizes = (self.batch, length, self.heads, self.chunks, operands.w.ndim <= 2)
+        self.problem = (*self.sizes, None if resets is None else resets.contiguous())
+
+    def floats(self, *shape: int) -> Tensor:
+        # From torch's allocator, which will not hand it out again before this stream is done with it.
+        return self.inputs.state.new_empty(shape)
+
+    def sequence(self) -> Tensor:
+        return self.inputs.k.new_empty(self.inputs.k.shape)
+
+    def new_record(self) -> _Record:
+        checkpoints = self.floats(self.batch, self.chunks, *self.inputs.state.shape[1:])
+        return _Record(checkpoints, None if self.inputs.a is None else self.floats(*self.inputs.k.shape))
+
+
+class _ChannelPass(_Pass):
+    """WKV4."""
+
+    def forward(self, record: _Record) -> tuple[Tensor, Tensor]:
+        y = self.sequence()
+        return y, self._sweep("forward", self.inputs.state, (None, None), (record.checkpoints, y, *[None] * 4))
+
+    def backward(self, record: _Record, d_y: Tensor, d_final_state: Tensor) -> _Operands:
+        d_k, d_v, known = self.sequence(), self.sequence(), (record.checkpoints, d_y)
+        sums = [self.floats(self.batch, self.chunks, self.heads) for _ in "wu"]
+        d_state = self._sweep("backward", d_final_state, known, (*known, d_k, d_v, *sums))
+        d_w, d_u = (sum_shares(shares, (self.heads,)) for shares in sums)
+        return _Operands(None, d_k, d_v, None, None, d_w, d_u, d_state, None)
+
+    def _sweep(
+        self, direction: str, first: Tensor, to_summarize: Sequence[Argument], to_sweep: Sequence[Argument]
+    ) -> Tensor:
+        x, channels = self.inputs, self.batch * self.heads
+        summaries, last = self.floats(channels, self.chunks, 4), self.floats(*first.shape)
+        shared = (*self.problem, summaries, x.k, x.v, x.w, x.u)
+        for kernel, threads, arguments, extra_bytes in (
+            ("summarize", channels * self.chunks, (*shared, *to_summarize, *[None] * 4), 0),
+            ("link", channels, (*self.sizes, None, summaries, first, last), 4 * summaries.numel()),
+            ("sweep", channels * self.chunks, (*shared, *to_sweep), 0),
+        ):
+            blocks = _ceil_div(threads, _WKV4_THREADS)
+            launch.run(self.program, f"{kernel}_{direction}", blocks, _WKV4_THREADS, arguments, work=Work(extra_bytes))
+        return last
+
+
+class _MatrixPass(_Pass):
+    """WKV6 and WKV7."""
+
+    def forward(self, record: _Record) -> tuple[Tensor, Tensor]:
+        x, y = self.inputs, self.sequence()
+        walk = (x.k, x.b, x.a, x.v, x.reset_state)
+        return y, self._sweep("forward", self._spans(), walk, x.r, y, x.state, record, None)
+
+    def backward(self, record: _Record, d_y: Tensor, d_final_state: Tensor) -> _Operands:
+        x, spans, d_record = self.inputs, self._spans(), self.new_record()
+        d_r, d_k, d_v = self.sequence(), self.sequence(), self.sequence()
+        d_a, d_b = (None, None) if x.a is None else (self.sequence(), self.sequence())
+        reset_sums = None if x.reset_state is None else self.floats(self.batch, spans, *x.reset_state.shape)
+        walk = (x.r, x.a, x.b, d_y, None)
+        d_state = self._sweep("backward", spans, walk, x.k, d_v, d_final_state, d_record, reset_sums)
+
+        by_chunk, head_shape = (self.batch, self.chunks, self.heads, HEAD_SIZE), (self.heads, HEAD_SIZE)
+        d_w = self.floats(*(by_chunk if x.w.ndim == 2 else x.w.shape))
+        u_sums = None if x.u is None else self.floats(*by_chunk)
+        known = (x.r, x.k, x.v, x.a, x.b, d_y, x.w, x.u, x.reset_state, *record, *d_record)
+        arguments = (*self.problem, *known, d_r, d_k, d_a, d_b, d_w, u_sums)
+        launch.run(self.program, "key_gradients", self.batch * self.chunks * self.heads, HEAD_SIZE, arguments)
+
+        d_w = sum_shares(d_w, head_shape) if x.w.ndim == 2 else d_w
+        d_u = None if u_sums is None else sum_shares(u_sums, head_shape)
+        d_reset_state = None if reset_sums is None else sum_shares(reset_sums, reset_sums.shape[2:])
+        return _Operands(d_r, d_k, d_v, d_a, d_b, d_w, d_u, d_state, d_reset_state)
+
+    def _spans(self) -> int:
+        k = self.inputs.k
+        return min(span_count(k.shape, launch.card(k.device).multiprocessors), self.chunks)
+
+    def _sweep(
+        self,
+        direction: str,
+        spans: int,
+        roles: Sequence[Tensor | None],
+        read: Tensor | None,
+        output: Tensor,
+        first: Tensor,
+        record: _Record,
+        reset_sums: Tensor | None,
+    ) -> Tensor:
+        """Carries `first` through time, and returns what it becomes. `roles` are `write` to `reset_matrix`."""
+        matrices, last = self.batch * self.heads, self.floats(*first.shape)
+        summaries = self.floats(matrices, spans - 1, 2, HEAD_SIZE, HEAD_SIZE) if spans > 1 else None
+        walk, q_bytes = (*self.problem, spans, self.inputs.w, *roles, summaries), 0
+        if summaries is not None:
+            q_bytes = 2 * summaries.numel()  # Linking rewrites this half of them, and the sweep reads no more.
+            last_span = sum(x.nbytes for x in (self.inputs.w, *roles) if x is not None and x.ndim == 4) // spans
+            blocks = matrices * (spans - 1)
+            launch.run(self.program, f"summarize_{direction}", blocks, _SWEEP_THREADS, walk, work=Work(-last_span))
+            blocks = matrices * HEAD_SIZE // 4
+            launch.run(self.program, "link_spans", blocks, HEAD_SIZE, (spans, first, summaries), work=Work(q_bytes))
+        arguments = (*walk, self.inputs.u, read, output, first, last, *record, reset_sums)
+        launch.run(self.program, f"sweep_{direction}", matrices * spans, _SWEEP_THREADS, arguments, work=Work(-q_bytes))
+        return last
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+
+
+class _Wkv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, resets: Tensor | None, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        kernels = _new_pass(_Operands._make(operands), resets)
+        record = kernels.new_record()
+        ctx.save_for_backward(resets, *record, *operands)  # type: ignore[arg-type]
+        return kernels.forward(record)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_y: Tensor, d_final_state: Tensor) -> tuple[Tensor | None, ...]:
+        resets, checkpoints, feedback, *operands = ctx.saved_tensors
+        kernels = _new_pass(_Operands._make(operands), resets)
+        d_y, d_final_state = launch.dense(d_y, kernels.element), launch.dense(d_final_state, torch.float32)
+        return None, *kernels.backward(_Record(checkpoints, feedback), d_y, d_final_state)
+
+
+def _apply(operands: _Operands, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
+        y, final_state = _Wkv.apply(resets, *operands)
+    else:
+        y, final_state = _new_pass(operands, resets).forward(_Record())
+    return y.to((operands.v if operands.r is None else operands.r).dtype), final_state
+
+
+def _new_pass(operands: _Operands, resets: Tensor | None) -> _ChannelPass | _MatrixPass:
+    return (_ChannelPass if operands.r is None else _MatrixPass)(operands, resets)
+
+
+@functools.cache
+def _program(version: int, element: torch.dtype) -> Program:
+    shared = (("CHECKPOINT_INTERVAL", CHECKPOINT_INTERVAL), ("HEAD_SIZE", HEAD_SIZE), ("ELEMENT", _ELEMENTS[element]))
+    if version == 4:
+        return Program("cuda/wkv4.cu", (*shared, ("THREADS", _WKV4_THREADS)))
+    return Program("cuda/wkv_matrix.cu", (*shared, ("VERSION", version)))
+
+
+def _ceil_div(x: int, y: int) -> int:
+    return (x + y - 1) // y
