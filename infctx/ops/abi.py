@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 _OK, _OUT_OF_MEMORY = 0, 2
-_ELEMENTS = (torch.float32, torch.float64)
-_NUMBERS = ("version", "batch", "length", "heads", "head_size", "element", "constant_decay", "parts")
+_ELEMENTS = (torch.float32, torch.float64, torch.bfloat16)
+_NUMBERS = ("version", "batch", "length", "heads", "head_size", "element", "constant_decay", "threads")
 _ARRAYS = ("resets", "y", "final_state", "checkpoints", "feedback")
 
 
 class _Tensors(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_void_p) for name in ("r", "k", "v", "w", "u", "a", "b", "state"))
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("r", "k", "v", "w", "u", "a", "b", "state", "reset_state"))
 
 
 class _Call(ctypes.Structure):
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 
 
 def call(
-    launch: Launch,
+    library: ctypes.CDLL,
     inputs: Sequence[Tensor | None],
     gradients: Sequence[Tensor | None],
     resets: Tensor | None,
@@ -53,13 +53,13 @@ def call(
         *(*k.shape, 1)[:4],
         _ELEMENTS.index(k.dtype),
         w.ndim <= 2,
-        launch.parts,
+        torch.get_num_threads(),
         _Tensors(*map(_address, inputs)),
         _Tensors(*map(_address, gradients)),
         _address(resets),
         *map(_address, results),
     )
-    library, function = launch.library, "wkv_backward" if gradients else "wkv_forward"
+    function = "wkv_backward" if gradients else "wkv_forward"
     status = getattr(library, function)(ctypes.byref(arguments))
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"{function} ran out of memory on sequences of {list(k.shape)}")

@@ -4,7 +4,6 @@ One pair of operators serves every generation: WKV4 passes no `r`, WKV6 passes `
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,36 +12,50 @@ from torch.nn import Parameter
 
 from infctx.ops import abi, cpu_library
 
-_LIBRARIES: dict[str, Any] = {"cpp": cpu_library}
-_ALIGNMENT = 16
+
+def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _run((None, k, v, w, u, None, None, state, None), resets)
 
 
-@dataclass(frozen=True)
+def wkv6(
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _run((r, k, v, w, u, None, None, state, reset_state), resets)
+
+
+def wkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    resets: Tensor | None,
+    reset_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _run((r, k, v, w, None, a, b, state, reset_state), resets)
+
+
+def _run(inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tensor, Tensor]:
+    record = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    # Generation goes round the dispatcher, which costs more than one token's arithmetic.
+    plain = not torch.compiler.is_compiling() and all(x is None or type(x) in (Tensor, Parameter) for x in inputs)
+    run: Callable[..., tuple[Tensor, ...]] = _forward if plain and not record else forward
+    y, final_state, _, _ = run(*inputs, resets, record)
+    return y, final_state
+
+
 class Kernels:
-    library: str
-
-    def wkv4(
-        self, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return self._run((None, k, v, w, u, None, None, state), resets)
-
-    def wkv6(
-        self, r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return self._run((r, k, v, w, u, None, None, state), resets)
-
-    def wkv7(
-        self, r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, resets: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return self._run((r, k, v, w, None, a, b, state), resets)
-
-    def _run(self, inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tensor, Tensor]:
-        record = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-        # Generation goes round the dispatcher, which costs more than one token's arithmetic.
-        plain = not torch.compiler.is_compiling() and all(x is None or type(x) in (Tensor, Parameter) for x in inputs)
-        run: Callable[..., tuple[Tensor, ...]] = _forward if plain and not record else forward
-        y, final_state, _, _ = run(*inputs, resets, record, self.library)
-        return y, final_state
+    def __init__(self, _: str) -> None:
+        self.wkv4, self.wkv6, self.wkv7 = wkv4, wkv6, wkv7
 
 
 def _forward(
@@ -54,16 +67,15 @@ def _forward(
     a: Tensor | None,
     b: Tensor | None,
     state: Tensor,
+    reset_state: Tensor | None,
     resets: Tensor | None,
     record: bool,
-    library: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the final state, and the checkpoints and feedback for backward, which are empty unless `record`."""
-    inputs = (r, k, v, w, u, a, b, state)
-    dtypes = _kernel_dtypes(inputs, library)
-    y, *others = results = _empty_results(k, a, state, dtypes[0], record, library)
-    with _LIBRARIES[library].launch(k) as launch:
-        abi.call(launch, list(map(_dense, inputs, dtypes)), (), resets, results)
+    inputs = (r, k, v, w, u, a, b, state, reset_state)
+    dtypes = _kernel_dtypes(inputs)
+    y, *others = results = _empty_results(k, a, state, dtypes[0], record)
+    abi.call(cpu_library.load(), list(map(_dense, inputs, dtypes)), (), resets, results)
     return y.to(v.dtype if r is None else r.dtype), *others  # type: ignore[return-value]
 
 
@@ -78,37 +90,33 @@ def backward(
     d_final_state: Tensor,
     checkpoints: Tensor,
     feedback: Tensor,
-    library: str,
 ) -> list[Tensor]:
     """The gradient of each input that is not None, in the dtype that the kernel reads it in."""
-    dtypes = _kernel_dtypes(inputs, library)
+    dtypes = _kernel_dtypes(inputs)
     gradients = _empty_gradients(inputs, dtypes)
     results = (_dense(d_y, dtypes[0]), _dense(d_final_state, dtypes[-1]), checkpoints, feedback)
-    with _LIBRARIES[library].launch(d_y) as launch:
-        abi.call(launch, list(map(_dense, inputs, dtypes)), gradients, resets, results)
+    abi.call(cpu_library.load(), list(map(_dense, inputs, dtypes)), gradients, resets, results)
     return [gradient for gradient in gradients if gradient is not None]
 
 
-def _kernel_dtypes(inputs: Sequence[Any], library: str) -> tuple[torch.dtype, ...]:
-    """Sequences stay in 16 bits only if all of them are in the same. The decay and the state never do."""
-    r, k, v, _, _, a, b, state = inputs
-    is_narrow = k.dtype in _LIBRARIES[library].SEQUENCE_DTYPES
-    element = k.dtype if is_narrow and all(x is None or x.dtype == k.dtype for x in (r, v, a, b)) else state.dtype
-    return element, element, element, state.dtype, state.dtype, element, element, state.dtype
+def _kernel_dtypes(inputs: Sequence[Any]) -> tuple[torch.dtype, ...]:
+    """Sequences stay in bf16 if all of them are in it. The decay and the state never do."""
+    r, k, v, _, _, a, b, state, _ = inputs
+    is_bf16 = all(x is None or x.dtype == torch.bfloat16 for x in (r, k, v, a, b))
+    element = torch.bfloat16 if is_bf16 else state.dtype
+    return element, element, element, state.dtype, state.dtype, element, element, state.dtype, state.dtype
 
 
 def _dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if tensor is None:
         return None
-    tensor = (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
-    # A view into a flat buffer, such as a sharded parameter, can start anywhere, and a GPU loads 16 bytes at once.
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
 def _empty_results(
-    k: Tensor, a: Tensor | None, state: Tensor, element: torch.dtype, record: bool, library: str
+    k: Tensor, a: Tensor | None, state: Tensor, element: torch.dtype, record: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    interval = _LIBRARIES[library].CHECKPOINT_INTERVAL
+    interval = cpu_library.CHECKPOINT_INTERVAL
     chunks = (k.shape[1] + interval - 1) // interval
     checkpoints = state.new_empty((state.shape[0], chunks, *state.shape[1:]) if record else (0,))
     feedback = state.new_empty(k.shape if record and a is not None else (0,))
@@ -121,18 +129,18 @@ def _empty_gradients(inputs: list[Tensor | None], dtypes: Sequence[torch.dtype])
 
 @forward.register_fake
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    r, k, v, _, _, a, _, state, _, record, library = arguments
-    return _empty_results(k, a, state, v.dtype if r is None else r.dtype, record, library)
+    r, k, v, _, _, a, _, state, _, _, record = arguments
+    return _empty_results(k, a, state, v.dtype if r is None else r.dtype, record)
 
 
 @backward.register_fake
-def _fake_backward(inputs: list[Tensor | None], *others: Any) -> list[Tensor]:
-    gradients = _empty_gradients(inputs, _kernel_dtypes(inputs, library=others[-1]))
+def _fake_backward(inputs: list[Tensor | None], *_: Any) -> list[Tensor]:
+    gradients = _empty_gradients(inputs, _kernel_dtypes(inputs))
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, _, ctx.library = inputs
+    *tensors, _ = inputs
     _, _, checkpoints, feedback = output
     ctx.save_for_backward(*tensors, checkpoints, feedback)
     ctx.mark_non_differentiable(checkpoints, feedback)
@@ -142,9 +150,9 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _differentiate(ctx: Any, d_y: Tensor | None, d_final_state: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     *inputs, resets, checkpoints, feedback = ctx.saved_tensors
     d_y = torch.zeros_like(inputs[1]) if d_y is None else d_y
-    d_final_state = torch.zeros_like(inputs[-1]) if d_final_state is None else d_final_state
-    gradients = iter(backward(inputs, resets, d_y, d_final_state, checkpoints, feedback, ctx.library))
-    return *(None if x is None else next(gradients) for x in inputs), None, None, None
+    d_final_state = torch.zeros_like(inputs[-2]) if d_final_state is None else d_final_state
+    gradients = iter(backward(inputs, resets, d_y, d_final_state, checkpoints, feedback))
+    return *(None if x is None else next(gradients) for x in inputs), None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save_for_backward)

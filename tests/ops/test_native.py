@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from infctx.ops import abi, cpu_library, native
 from infctx.ops.build import load_library
@@ -21,17 +22,55 @@ def set_threads():
 
 
 def operator_inputs(case):
-    return [case.inputs.get(name) for name in ("r", "k", "v", "w", "u", "a", "b", "state")]
+    return [case.inputs.get(name) for name in ("r", "k", "v", "w", "u", "a", "b", "state", "reset_state")]
 
 
 @every_generation
 def test_thread_count_changes_no_bit(generation, set_threads):
-    case = make_case(generation, (1, 100, 1, 112))
+    case = make_case(generation, (2, 100, 1, 112), trained_state=generation != "v4")
     set_threads(1)
     expected = case.run("cpp")
     for threads in (2, 3, 8):
         set_threads(threads)
         assert_identical(case.run("cpp"), expected)
+
+
+def widened(case):
+    return replace(case.with_inputs(**{name: x.float() for name, x in case.inputs.items()}), d_y=case.d_y.float())
+
+
+def assert_bf16_is_fp32_rounded(case):
+    actual, exact = case.run("cpp"), widened(case).run("cpp")
+    for name, result in actual.items():
+        assert result.dtype == (torch.bfloat16 if name in ("y", *"rkvab") else torch.float32), name
+        torch.testing.assert_close(result, exact[name].to(result.dtype), rtol=0, atol=0, equal_nan=True, msg=name)
+    return actual
+
+
+@every_generation
+@pytest.mark.parametrize("shape", [(2, 71, 2, 64), (1, 67, 3, 13), (1, 1, 1, 3)], ids=str)
+def test_bf16_results_are_the_fp32_ones_rounded(generation, shape):
+    assert_bf16_is_fp32_rounded(make_case(generation, shape, torch.bfloat16, trained_state=generation != "v4"))
+
+
+@every_generation
+def test_bf16_keeps_nan(generation):
+    case = make_case(generation, (1, 9, 1, 8), torch.bfloat16, reset_rate=0)
+    # Adding half of bf16's last place to this NaN would carry over into the sign, and leave a zero.
+    case.inputs["state"].view(torch.int32).fill_(0x7FFFFFFF)
+    assert assert_bf16_is_fp32_rounded(case)["y"].isnan().all()
+
+
+@every_generation
+def test_bf16_sequences_are_not_copied(generation):
+    class NoCasts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert function not in (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+            return function(*args, **kwargs or {})
+
+    case = make_case(generation, (1, 9, 1, 8), torch.bfloat16)
+    with NoCasts():
+        case.operator(**case.inputs, backend="cpp")
 
 
 @every_generation
@@ -78,21 +117,21 @@ def test_other_builds_give_the_same_numbers(capability, openmp, monkeypatch):
     monkeypatch.setattr(cpu_library, "load", lambda: library)
     for case, results in zip(cases, expected, strict=True):
         assert_close(case.run("cpp"), results)
+    for name in GENERATIONS:
+        assert_bf16_is_fp32_rounded(make_case(name, (1, 71, 1, 45), torch.bfloat16))
 
 
 @every_generation
 def test_opcheck(generation):
-    case = make_case(generation, (2, 35, 2, 8))
+    case = make_case(generation, (2, 35, 2, 8), trained_state=generation == "v7")
     case = case.with_inputs(k=case.inputs["k"].bfloat16())
     inputs = operator_inputs(case)
-    *_, checkpoints, feedback = native.forward(*inputs, case.resets, True, "cpp")
-    torch.library.opcheck(
-        native.backward, (inputs, case.resets, case.d_y, case.d_final_state, checkpoints, feedback, "cpp")
-    )
-    torch.library.opcheck(native.forward, (*inputs, None, False, "cpp"))
+    *_, checkpoints, feedback = native.forward(*inputs, case.resets, True)
+    torch.library.opcheck(native.backward, (inputs, case.resets, case.d_y, case.d_final_state, checkpoints, feedback))
+    torch.library.opcheck(native.forward, (*inputs, None, False))
     for x in case.inputs.values():
         x.requires_grad_()
-    torch.library.opcheck(native.forward, (*inputs, case.resets, True, "cpp"))
+    torch.library.opcheck(native.forward, (*inputs, case.resets, True))
 
 
 def test_nothing_is_recorded_unless_a_gradient_is_needed(monkeypatch):
@@ -109,6 +148,6 @@ def test_nothing_is_recorded_unless_a_gradient_is_needed(monkeypatch):
 def test_backward_without_a_record_is_an_error():
     case = make_case("v7")
     case.inputs["r"].requires_grad_()
-    y, *_ = native.forward(*operator_inputs(case), None, False, "cpp")
+    y, *_ = native.forward(*operator_inputs(case), None, False)
     with pytest.raises(RuntimeError, match="wkv_backward refused its arguments"):
         y.sum().backward()

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infctx.ops import chunked
-from tests.ops.cases import MATRIX_GENERATIONS, assert_close, assert_matches_reference, make_case
+from tests.ops.cases import FAST_BACKENDS, MATRIX_GENERATIONS, assert_close, assert_matches_reference, make_case
 
-FAST_BACKENDS = ["torch"]
 pytestmark = [
     pytest.mark.parametrize("backend", FAST_BACKENDS),
     pytest.mark.parametrize("generation", MATRIX_GENERATIONS),

@@ -4,15 +4,16 @@
 #include <cstdint>
 
 enum Status : int { kOk = 0, kBadArgument = 1, kOutOfMemory = 2 };
-enum Element : int64_t { kFloat32 = 0, kFloat64 = 1 };
+enum Element : int64_t { kFloat32 = 0, kFloat64 = 1, kBFloat16 = 2 };
 
 // Dense arrays. A gradient has the shape and the type of its input. Version 4 has one head for each channel, and N = 1.
 struct WkvTensors {
-    void *r, *k, *v;  // [B, T, H, N]; no r in version 4
-    void* w;          // [B, T, H, N], or [H, N] when the decay is constant
-    void* u;          // [H, N]; not in version 7
-    void *a, *b;      // [B, T, H, N]; version 7 only
-    void* state;      // [B, H, value, key]; version 4: [B, 2, H]
+    void *r, *k, *v;    // [B, T, H, N]; no r in version 4
+    void* w;            // [B, T, H, N], or [H, N] when the decay is constant
+    void* u;            // [H, N]; not in version 7
+    void *a, *b;        // [B, T, H, N]; version 7 only
+    void* state;        // [B, H, value, key]; version 4: [B, 2, H]
+    void* reset_state;  // [H, value, key], or null for zeros; not in version 4
 };
 
 struct WkvCall {
@@ -20,7 +21,7 @@ struct WkvCall {
     int64_t batch, length, heads, head_size;
     int64_t element;  // of r, k, v, a, b and y. All else is float32, or float64 if these are.
     int64_t constant_decay;
-    int64_t parts;  // how many threads to use
+    int64_t threads;
     WkvTensors inputs;
     WkvTensors gradients;   // written by backward
     const uint8_t* resets;  // [B, T], or null
@@ -42,12 +43,13 @@ inline bool is_complete(const WkvTensors& tensors, int64_t version) {
 }
 
 inline bool can_go_forward(const WkvCall& call) {
-    const bool has_size = call.batch > 0 && call.length > 0 && call.heads > 0 && call.head_size > 0 && call.parts > 0;
+    const bool has_size = call.batch > 0 && call.length > 0 && call.heads > 0 && call.head_size > 0 && call.threads > 0;
     return (call.version == 4 || call.version == 6 || call.version == 7) && has_size &&
            is_complete(call.inputs, call.version) && call.y && call.final_state;
 }
 
 inline bool can_go_backward(const WkvCall& call) {
     const bool recorded = call.checkpoints && (call.version != 7 || call.feedback);
+    if (call.inputs.reset_state && !call.gradients.reset_state) return false;
     return can_go_forward(call) && recorded && is_complete(call.gradients, call.version);
 }

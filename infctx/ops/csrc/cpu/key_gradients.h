@@ -84,14 +84,14 @@ class KeyGradients {
                 Keys& key = keys(c)[t];
                 Values& value = values(c)[t];
                 key.forget = p_.load(p_.inputs.w, p_.constant_decay ? piece_.head : at, c);
-                key.r = p_.load(p_.inputs.r, at, c);
-                key.k = p_.load(p_.inputs.k, at, c);
+                key.r = p_.load_sequence(p_.inputs.r, at, c);
+                key.k = p_.load_sequence(p_.inputs.k, at, c);
                 key.d_decay = key.dr = key.dk = Vec{};
-                value.v = p_.load(p_.inputs.v, at, c);
-                value.dy = p_.load(p_.y, at, c);
+                value.v = p_.load_sequence(p_.inputs.v, at, c);
+                value.dy = p_.load_sequence(p_.y, at, c);
                 if constexpr (P::kV7) {
-                    key.a = p_.load(p_.inputs.a, at, c);
-                    key.b = p_.load(p_.inputs.b, at, c);
+                    key.a = p_.load_sequence(p_.inputs.a, at, c);
+                    key.b = p_.load_sequence(p_.inputs.b, at, c);
                     key.da = key.db = Vec{};
                     value.feedback = p_.load(p_.feedback, at, c);
                     value.d_feedback = p_.load(record_.feedback, at, c);
@@ -129,18 +129,19 @@ class KeyGradients {
     INLINE void prefetch_token(const Piece& next, int64_t t) const {
         const WkvTensors &in = p_.inputs, &out = p_.gradients;
         if (t < next.count) {
-            p_.prefetch(row(next, t), in.r, in.k, in.v, p_.constant_decay ? nullptr : in.w, in.a, in.b, p_.y,
-                        p_.feedback, record_.feedback);
+            p_.prefetch_sequences(row(next, t), in.r, in.k, in.v, in.a, in.b, p_.y);
+            if (!p_.constant_decay) p_.prefetch(row(next, t), in.w, p_.feedback, record_.feedback);
         }
         if (t < piece_.count) {
-            p_.prefetch(row(piece_, t), out.r, out.k, p_.constant_decay ? nullptr : out.w, out.a, out.b);
+            p_.prefetch_sequences(row(piece_, t), out.r, out.k, out.a, out.b);
+            if (!p_.constant_decay) p_.prefetch(row(piece_, t), out.w);
         }
     }
 
-    INLINE void load_tile(Tile& tile, const void* checkpoints, int64_t c, int64_t value) const {
-        const int64_t first = piece_.index * p_.head_size + value;
+    INLINE void load_tile(Tile& tile, const void* matrices, int64_t matrix, int64_t c, int64_t value) const {
+        const int64_t first = matrix * p_.head_size + value;
         UNROLL for (int i = 0; i < kTileRows; ++i) {
-            tile[i] = value + i < p_.head_size ? p_.load(checkpoints, first + i, c) : Vec{};
+            tile[i] = value + i < p_.head_size ? p_.load(matrices, first + i, c) : Vec{};
         }
     }
 
@@ -149,12 +150,15 @@ class KeyGradients {
     }
 
     void replay_state(int64_t c, int64_t first_value) {
-        Tile state;
-        load_tile(state, p_.checkpoints, c, first_value);
+        Tile state, after_reset = {};
+        if (p_.inputs.reset_state) load_tile(after_reset, p_.inputs.reset_state, piece_.head, c, first_value);
+        load_tile(state, p_.checkpoints, piece_.index, c, first_value);
         Keys* key = keys(c);
         const Real* value = first_lane(first_value);
         for (int64_t t = 0, count = piece_.count; t < count; ++t, ++key, value += kValuesStride) {
-            if (__builtin_expect(resets_[t], false)) clear(state);
+            if (__builtin_expect(resets_[t], false)) {
+                UNROLL for (int i = 0; i < kTileRows; ++i) state[i] = after_reset[i];
+            }
             const Vec forget = key->forget, k = key->k, b = key->b;
             Vec dr = key->dr, da = key->da;
             UNROLL for (int i = 0; i < kTileRows; ++i) {
@@ -175,7 +179,7 @@ class KeyGradients {
 
     void replay_gradient(int64_t c, int64_t first_value) {
         Tile gradient;
-        load_tile(gradient, record_.checkpoints, c, first_value);
+        load_tile(gradient, record_.checkpoints, piece_.index, c, first_value);
         Keys* const first_key = keys(c);
         const Real* const first = first_lane(first_value);
         for (int64_t t = piece_.count - 1; t >= 0; --t) {
@@ -236,12 +240,12 @@ class KeyGradients {
             const int64_t at = row(piece_, t);
             for (int64_t c = 0; c < p_.vectors; ++c) {
                 const Keys& key = keys(c)[t];
-                p_.store(p_.gradients.r, at, c, key.dr);
-                p_.store(p_.gradients.k, at, c, key.dk);
+                p_.store_sequence(p_.gradients.r, at, c, key.dr);
+                p_.store_sequence(p_.gradients.k, at, c, key.dk);
                 if (!p_.constant_decay) p_.store(p_.gradients.w, at, c, key.d_decay * key.slope);
                 if constexpr (P::kV7) {
-                    p_.store(p_.gradients.a, at, c, key.da);
-                    p_.store(p_.gradients.b, at, c, key.db);
+                    p_.store_sequence(p_.gradients.a, at, c, key.da);
+                    p_.store_sequence(p_.gradients.b, at, c, key.db);
                 }
             }
         }

@@ -22,6 +22,7 @@ struct Problem : WkvCall {
 
     explicit Problem(const WkvCall& call) : WkvCall(call) {}
 
+    bool is_bf16() const { return !V::kDouble && element == kBFloat16; }
     int64_t chunk_length(int64_t chunk) const { return std::min(kChunk, length - chunk * kChunk); }
     bool resets_at(int64_t sample, int64_t t) const { return resets && resets[sample * length + t]; }
 
@@ -39,11 +40,33 @@ struct Problem : WkvCall {
         V::store(static_cast<Real*>(array) + row * head_size, vector, head_size, x);
     }
 
+    // The same for r, k, v, a, b, y and their gradients, which may be bf16. A branch here costs nothing beside a
+    // token's arithmetic, where a template argument would compile every kernel once more.
+    INLINE Vec load_sequence(const void* array, int64_t row, int64_t vector) const {
+        if constexpr (!V::kDouble) {
+            if (is_bf16()) return V::load(static_cast<const BFloat16*>(array) + row * head_size, vector, head_size);
+        }
+        return load(array, row, vector);
+    }
+    INLINE void store_sequence(void* array, int64_t row, int64_t vector, Vec x) const {
+        if constexpr (!V::kDouble) {
+            if (is_bf16()) return V::store(static_cast<BFloat16*>(array) + row * head_size, vector, head_size, x);
+        }
+        store(array, row, vector, x);
+    }
+
     // One head's rows lie too far apart for the hardware to foresee. Null arrays are skipped.
     template <class... Arrays>
     INLINE void prefetch(int64_t row, Arrays... arrays) const {
+        prefetch_bytes(row, head_size * sizeof(Real), arrays...);
+    }
+    template <class... Arrays>
+    INLINE void prefetch_sequences(int64_t row, Arrays... arrays) const {
+        prefetch_bytes(row, head_size * (is_bf16() ? sizeof(BFloat16) : sizeof(Real)), arrays...);
+    }
+    template <class... Arrays>
+    static INLINE void prefetch_bytes(int64_t row, int64_t bytes, Arrays... arrays) {
         constexpr int64_t kCacheLine = 64;
-        const int64_t bytes = head_size * sizeof(Real);
         for (int64_t at = row * bytes; at < (row + 1) * bytes; at += kCacheLine) {
             ((arrays ? __builtin_prefetch(static_cast<const char*>(arrays) + at, 0, 2) : void()), ...);
         }

@@ -19,6 +19,7 @@ struct SweepRoles {
     const void* first_matrix;                    // state       d final state
     void* last_matrix;                           // final state d state
     void *checkpoints, *feedback;                // recorded unless null
+    void* reset_sums;                            //             [B, H, value, key]: each sample's d reset_state, or null
 };
 
 template <class P, bool Backward>
@@ -49,6 +50,7 @@ class Sweep {
           parts_(parts),
           idle_(p_.chunk_length(0)),
           matrix_(p_.vectors * kLanes * ceil_div(p_.vectors, parts)),
+          reset_sum_(roles.reset_sums ? matrix_.size() : 0),
           keys_((idle_ + 1) * p_.vectors),
           values_((idle_ + 1) * p_.vectors) {}
 
@@ -61,15 +63,17 @@ class Sweep {
 
         if (p_.constant_decay) pack_constant_decay();
         load_matrix(roles_.first_matrix, p_.state_row(sample_, head_));
+        std::fill(reset_sum_.begin(), reset_sum_.end(), Vec{});
         for (int64_t i = 0; i < p_.chunks; ++i) {
             const int64_t chunk = Backward ? p_.chunks - 1 - i : i;
             const int64_t start = chunk * kChunk, count = p_.chunk_length(chunk);
-            if (roles_.checkpoints) store_matrix(roles_.checkpoints, p_.checkpoint_row(sample_, chunk, head_));
+            if (roles_.checkpoints) store_matrix(matrix_, roles_.checkpoints, p_.checkpoint_row(sample_, chunk, head_));
             pack(start, count);
             advance(start, count);
             unpack(start, count);
         }
-        store_matrix(roles_.last_matrix, p_.state_row(sample_, head_));
+        store_matrix(matrix_, roles_.last_matrix, p_.state_row(sample_, head_));
+        if (roles_.reset_sums) store_matrix(reset_sum_, roles_.reset_sums, p_.state_row(sample_, head_));
     }
 
    private:
@@ -78,6 +82,7 @@ class Sweep {
     const int64_t parts_;
     const int64_t idle_;          // a token of zeros, which changes nothing; it stands beyond each end of a run
     std::vector<Vec> matrix_;     // [key][this task's value vectors]
+    std::vector<Vec> reset_sum_;  // likewise: the gradients that have reached a reset
     std::vector<Keys> keys_;      // [token][key vector]
     std::vector<Values> values_;  // [token][this task's value vectors]
     int64_t sample_, head_, first_, width_;
@@ -99,11 +104,11 @@ class Sweep {
         }
     }
 
-    void store_matrix(void* array, int64_t row) const {
+    void store_matrix(const std::vector<Vec>& matrix, void* array, int64_t row) const {
         for (int64_t j = 0; j < width_; ++j) {
             for (int64_t c = 0; c < p_.vectors; ++c) {
                 Vec block[kLanes];
-                for (int i = 0; i < kLanes; ++i) block[i] = matrix_[(c * kLanes + i) * width_ + j];
+                for (int i = 0; i < kLanes; ++i) block[i] = matrix[(c * kLanes + i) * width_ + j];
                 V::transpose(block);
                 for (int i = 0; i < kLanes; ++i) {
                     const int64_t value = (first_ + j) * kLanes + i;
@@ -126,14 +131,14 @@ class Sweep {
             for (int64_t c = 0; c < p_.vectors; ++c) {
                 Keys& key = keys(t)[c];
                 if (!p_.constant_decay) key.forget = p_.load(p_.inputs.w, row, c);
-                key.write = p_.load(roles_.write, row, c);
-                key.read = p_.load(roles_.read, row, c);
+                key.write = p_.load_sequence(roles_.write, row, c);
+                key.read = p_.load_sequence(roles_.read, row, c);
                 if constexpr (P::kV7) {
-                    key.feedback_write = p_.load(roles_.feedback_write, row, c);
-                    key.feedback_read = p_.load(roles_.feedback_read, row, c);
+                    key.feedback_write = p_.load_sequence(roles_.feedback_write, row, c);
+                    key.feedback_read = p_.load_sequence(roles_.feedback_read, row, c);
                 }
             }
-            for (int64_t j = 0; j < width_; ++j) values(t)[j].input = p_.load(roles_.input, row, first_ + j);
+            for (int64_t j = 0; j < width_; ++j) values(t)[j].input = p_.load_sequence(roles_.input, row, first_ + j);
         }
         if (p_.constant_decay) return;
         // In a loop of their own, these long chains of arithmetic overlap.
@@ -141,11 +146,14 @@ class Sweep {
     }
 
     INLINE void prefetch(int64_t t) const {
-        p_.prefetch(p_.token_row(sample_, t, head_), roles_.output, roles_.feedback);
+        p_.prefetch_sequences(p_.token_row(sample_, t, head_), roles_.output);
+        if (roles_.feedback) p_.prefetch(p_.token_row(sample_, t, head_), roles_.feedback);
         const int64_t ahead = Backward ? t - kChunk : t + kChunk;
         if (ahead < 0 || ahead >= p_.length) return;
-        p_.prefetch(p_.token_row(sample_, ahead, head_), p_.constant_decay ? nullptr : p_.inputs.w, roles_.write,
-                    roles_.read, roles_.feedback_write, roles_.feedback_read, roles_.input);
+        const int64_t row = p_.token_row(sample_, ahead, head_);
+        if (!p_.constant_decay) p_.prefetch(row, p_.inputs.w);
+        p_.prefetch_sequences(row, roles_.write, roles_.read, roles_.feedback_write, roles_.feedback_read,
+                              roles_.input);
     }
 
     void unpack(int64_t start, int64_t count) {
@@ -154,7 +162,8 @@ class Sweep {
             const Real bonus = P::kV7 ? 0 : own_token_weight(t);
             for (int64_t j = 0; j < width_; ++j) {
                 const Values& value = values(t)[j];
-                p_.store(roles_.output, row, first_ + j, P::kV7 ? value.output : value.output + value.input * bonus);
+                const Vec output = P::kV7 ? value.output : value.output + value.input * bonus;
+                p_.store_sequence(roles_.output, row, first_ + j, output);
                 if (roles_.feedback) p_.store(roles_.feedback, row, first_ + j, value.feedback);
             }
         }
@@ -173,7 +182,7 @@ class Sweep {
         const auto reset = [&] {
             if (previous != idle_) step(previous, idle_);
             previous = idle_;
-            std::fill(matrix_.begin(), matrix_.end(), Vec{});
+            reset_matrix();
         };
         for (int64_t i = 0; i < count; ++i) {
             const int64_t t = Backward ? count - 1 - i : i;
@@ -185,6 +194,12 @@ class Sweep {
             if (resets && Backward) reset();
         }
         if (previous != idle_) step(previous, idle_);
+    }
+
+    void reset_matrix() {
+        if (!Backward && p_.inputs.reset_state) return load_matrix(p_.inputs.reset_state, p_.state_row(0, head_));
+        for (size_t i = 0; i < reset_sum_.size(); ++i) reset_sum_[i] += matrix_[i];
+        std::fill(matrix_.begin(), matrix_.end(), Vec{});
     }
 
     // Covers this task's value vectors from `j` on, in the widest groups that the registers hold.

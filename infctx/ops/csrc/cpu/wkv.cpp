@@ -15,7 +15,7 @@ constexpr int64_t kTasksPerThread = 8;
 
 int thread_count(const WkvCall& call) {
     const int64_t work = call.batch * call.length * call.heads * call.head_size * call.head_size;
-    return work < kLeastParallelWork ? 1 : call.parts;
+    return work < kLeastParallelWork ? 1 : call.threads;
 }
 
 template <bool Backward, class P>
@@ -28,10 +28,10 @@ void sweep(const P& p, const SweepRoles& roles) {
 
 // In a fixed order, so that the result does not depend on the threads.
 template <class P>
-void sum_shares(const P& p, int64_t count, const void* all_shares, void* total) {
+void sum_shares(const P& p, int64_t count, const void* all_shares, void* total, int64_t rows_per_head = 1) {
     using Real = typename P::Real;
     const Real* shares = static_cast<const Real*>(all_shares);
-    const int64_t channels = p.heads * p.head_size;
+    const int64_t channels = p.heads * rows_per_head * p.head_size;
     std::vector<double> sums(channels);
     for (int64_t share = 0; share < count; ++share) {
         for (int64_t i = 0; i < channels; ++i) sums[i] += shares[share * channels + i];
@@ -42,7 +42,7 @@ void sum_shares(const P& p, int64_t count, const void* all_shares, void* total) 
 template <class P>
 void forward(const P& p) {
     const WkvTensors& in = p.inputs;
-    sweep<false>(p, {in.k, in.r, in.b, in.a, in.v, p.y, in.state, p.final_state, p.checkpoints, p.feedback});
+    sweep<false>(p, {in.k, in.r, in.b, in.a, in.v, p.y, in.state, p.final_state, p.checkpoints, p.feedback, nullptr});
 }
 
 template <class P>
@@ -59,11 +59,14 @@ void backward(const P& p) {
     const BackwardRecord record{checkpoints.get(), feedback.get(), u_sums.get(), w_sums.get()};
 
     const WkvTensors &in = p.inputs, &out = p.gradients;
-    sweep<true>(p, {in.r, in.k, in.a, in.b, p.y, out.v, p.final_state, out.state, record.checkpoints, record.feedback});
+    const auto reset_sums = allocate(in.reset_state, p.batch * p.heads * p.head_size);
+    sweep<true>(p, {in.r, in.k, in.a, in.b, p.y, out.v, p.final_state, out.state, record.checkpoints, record.feedback,
+                    reset_sums.get()});
     const int64_t parts = std::min(head_chunks, kTasksPerThread * thread_count(p));
     run_tasks<KeyGradients<P>>(parts, thread_count(p), p, record, parts);
     if (u_sums) sum_shares(p, p.batch * p.chunks, u_sums.get(), out.u);
     if (w_sums) sum_shares(p, p.batch * p.chunks, w_sums.get(), out.w);
+    if (reset_sums) sum_shares(p, p.batch, reset_sums.get(), out.reset_state, p.head_size);
 }
 
 template <class Real>
@@ -89,7 +92,7 @@ void with_version(const WkvCall& call, const Pass& pass) {
 template <class Pass>
 int dispatch(const WkvCall& call, const Pass& pass) {
     try {
-        if (call.element == kFloat32) with_version<float>(call, pass);
+        if (call.element == kFloat32 || call.element == kBFloat16) with_version<float>(call, pass);
         else if (call.element == kFloat64) with_version<double>(call, pass);
         else return kBadArgument;
     } catch (const std::bad_alloc&) {

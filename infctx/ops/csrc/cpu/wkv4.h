@@ -1,5 +1,6 @@
 // WKV4 on the CPU. Channels are independent, so a task carries a few vectors of them through one whole sequence.
-// There is little arithmetic for each element, so all of it is done in float64.
+// There is little arithmetic for each element, so all of it is done in float64. A result in bf16 is the fp32 one,
+// rounded.
 #pragma once
 
 #include <cmath>
@@ -24,6 +25,8 @@ class Wkv4 {
     static constexpr int kChannels = 32;  // of a task: whole cache lines, and enough chains of arithmetic to overlap
     static constexpr int kVectors = kChannels / kLanes;
     typedef Real Stored __attribute__((vector_size(kLanes * sizeof(Real))));
+    using Floats = Simd<float>;
+    using Staging = Real[kChannels];
 
    public:
     static int64_t tasks(const WkvCall& call) { return call.batch * ceil_div(call.heads, kChannels); }
@@ -34,7 +37,8 @@ class Wkv4 {
     void run(int64_t task) {
         sample_ = task % p_.batch;
         first_channel_ = task / p_.batch * kChannels;
-        vectors_ = ceil_div(std::min<int64_t>(kChannels, p_.heads - first_channel_), kLanes);
+        channels_ = std::min<int64_t>(kChannels, p_.heads - first_channel_);
+        vectors_ = ceil_div(channels_, kLanes);
         for (int c = 0; c < vectors_; ++c) {
             decay_[c] = Step::decay(load(p_.inputs.w, 0, c));
             u_[c] = load(p_.inputs.u, 0, c);
@@ -45,7 +49,7 @@ class Wkv4 {
    private:
     const Problem<Real, 4> p_;
     void *const w_sums_, *const u_sums_;
-    int64_t sample_, first_channel_;
+    int64_t sample_, first_channel_, channels_;
     int vectors_;
     Vec decay_[kVectors], u_[kVectors];
     Step::Mean means_[kVectors];
@@ -64,14 +68,17 @@ class Wkv4 {
         for (int64_t t = 0; t < p_.chunk_length(chunk); ++t) {
             const int64_t row = sample_ * p_.length + chunk * kChunk + t;
             const bool resets = p_.resets_at(0, row);
+            Staging staged_k, staged_v, staged_y;
+            const Real *k = read_row(p_.inputs.k, row, staged_k), *v = read_row(p_.inputs.v, row, staged_v);
+            Real* y = row_to_write(p_.y, row, staged_y);
             for (int c = 0; c < vectors_; ++c) {
                 if (resets) means_[c] = Step::empty();
-                Vec y;
-                const auto trace =
-                    Step::advance(means_[c], decay_[c], u_[c], load(p_.inputs.k, row, c), load(p_.inputs.v, row, c), y);
+                Vec output;
+                const auto trace = Step::advance(means_[c], decay_[c], u_[c], load(k, c), load(v, c), output);
                 if constexpr (Backward) traces_[t][c] = trace;
-                else store(p_.y, row, c, y);
+                else store(y, c, output);
             }
+            if constexpr (!Backward) finish_row(p_.y, row, staged_y);
         }
     }
 
@@ -87,14 +94,20 @@ class Wkv4 {
             for (int64_t t = p_.chunk_length(chunk) - 1; t >= 0; --t) {
                 const int64_t row = sample_ * p_.length + chunk * kChunk + t;
                 const bool resets = p_.resets_at(0, row);
+                Staging staged_dy, staged_dk, staged_dv;
+                const Real* dy = read_row(p_.y, row, staged_dy);
+                Real* dk = row_to_write(p_.gradients.k, row, staged_dk);
+                Real* dv = row_to_write(p_.gradients.v, row, staged_dv);
                 for (int c = 0; c < vectors_; ++c) {
-                    const auto token = Step::retreat(gradients[c], traces_[t][c], load(p_.y, row, c));
-                    store(p_.gradients.k, row, c, token.k);
-                    store(p_.gradients.v, row, c, token.v);
+                    const auto token = Step::retreat(gradients[c], traces_[t][c], load(dy, c));
+                    store(dk, c, token.k);
+                    store(dv, c, token.v);
                     d_decay[c] += token.decay;
                     du[c] += token.u;
                     if (resets) gradients[c] = Step::Gradient{};
                 }
+                finish_row(p_.gradients.k, row, staged_dk);
+                finish_row(p_.gradients.v, row, staged_dv);
             }
         }
         for (int c = 0; c < vectors_; ++c) {
@@ -118,18 +131,49 @@ class Wkv4 {
         }
     }
 
-    // This task's vector `c` in a row of all channels. Lanes beyond the last channel are zero.
-    INLINE Vec load(const void* array, int64_t row, int c) const {
-        const int64_t first = first_channel_ + c * kLanes;
+    // Where this task's channels begin in a row of all channels.
+    int64_t offset(int64_t row) const { return row * p_.heads + first_channel_; }
+
+    // A row of a bf16 sequence passes through fp32 in `staging`. Any other is used where it lies.
+    INLINE const Real* read_row(const void* sequence, int64_t row, Staging& staging) const {
+        if (!p_.is_bf16()) return static_cast<const Real*>(sequence) + offset(row);
+        for (int i = 0; i * Floats::kLanes < channels_; ++i) {
+            const auto x = Floats::load(static_cast<const BFloat16*>(sequence) + offset(row), i, channels_);
+            std::memcpy(staging + i * Floats::kLanes, &x, sizeof x);
+        }
+        return staging;
+    }
+
+    INLINE Real* row_to_write(void* sequence, int64_t row, Staging& staging) const {
+        return p_.is_bf16() ? staging : static_cast<Real*>(sequence) + offset(row);
+    }
+
+    INLINE void finish_row(void* sequence, int64_t row, const Staging& staging) const {
+        if constexpr (std::is_same_v<Real, float>) {
+            for (int i = 0; p_.is_bf16() && i * Floats::kLanes < channels_; ++i) {
+                const auto x = Floats::load(staging, i, channels_);
+                Floats::store(static_cast<BFloat16*>(sequence) + offset(row), i, channels_, x);
+            }
+        }
+    }
+
+    // Vector `c` of this task's channels. Lanes beyond the last channel are zero.
+    INLINE Vec load(const Real* channels, int c) const {
         Stored x{};
-        copy(&x, static_cast<const Real*>(array) + row * p_.heads + first, p_.heads - first);
+        copy(&x, channels + c * kLanes, channels_ - c * kLanes);
         return __builtin_convertvector(x, Vec);
     }
 
-    INLINE void store(void* array, int64_t row, int c, Vec wide) const {
-        const int64_t first = first_channel_ + c * kLanes;
+    INLINE void store(Real* channels, int c, Vec wide) const {
         const Stored x = __builtin_convertvector(wide, Stored);
-        copy(static_cast<Real*>(array) + row * p_.heads + first, &x, p_.heads - first);
+        copy(channels + c * kLanes, &x, channels_ - c * kLanes);
+    }
+
+    INLINE Vec load(const void* array, int64_t row, int c) const {
+        return load(static_cast<const Real*>(array) + offset(row), c);
+    }
+    INLINE void store(void* array, int64_t row, int c, Vec x) const {
+        store(static_cast<Real*>(array) + offset(row), c, x);
     }
 
     static INLINE void copy(void* to, const void* from, int64_t channels_left) {
