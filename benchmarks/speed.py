@@ -1,9 +1,10 @@
 """Speed and memory of the real `fit`, as tables, JSON and a plot.
 
-python benchmarks/speed.py [--device cuda] [--only shapes lengths ...] [--instructions gsm8k.jsonl] [--out results]
+python benchmarks/speed.py [--device cuda] [--precision bf16] [--only shapes lengths ...] [--instructions gsm8k.jsonl]
 
 The share of peak is the useful FLOP/s of whole steps (6 x matrix parameters without the embedding x tokens) over the
-rate of a 2048-cubed torch.mm in the same precision, timed right before and after each step.
+rate of the fastest matmul in the same precision, timed right before and after each step. The candidates are torch.mm
+and oneDNN, on a 2048-cubed matmul and on the model's own largest ones.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from datasets import Dataset, DatasetDict, disable_progress_bars
 
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import new_spec
+from infctx.ops.products import cpu_has_bf16
 from infctx.weights.write import save_model
 
 # Layers, width, vocabulary, and steps to time.
@@ -87,7 +89,7 @@ class Bench:
             "--model.lr_init=1e-5",
             f"--trainer.accelerator={self.args.device}",
             "--trainer.devices=1",
-            f"--trainer.precision={32 if self.args.device == 'cpu' else 'bf16'}",
+            f"--trainer.precision={self.args.precision}",
             f"--trainer.max_steps={steps or 1 + self.table[shape][3]}",
             "--trainer.gradient_clip_val=1",
             "--trainer.limit_val_batches=0",
@@ -177,7 +179,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     rows = results.get("shapes", []) + results.get("peers", [])
     names = [f"{row['shape']}, {row.get('arch') or row['peer']}" for row in rows]
     labels = list(dict.fromkeys(names))
-    for axis, key, title in ((speed, "share", "share of torch.mm's rate"), (peaks, "gb", "peak memory, GB")):
+    for axis, key, title in ((speed, "share", "share of the fastest matmul's rate"), (peaks, "gb", "peak memory, GB")):
         for grad_cp, label in ((False, "grad_cp off"), (True, "grad_cp on")):
             bars = {
                 labels.index(name) + 0.4 * grad_cp - 0.2: row[key]
@@ -204,6 +206,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def main(arguments: list[str] | None = None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--precision", choices=["32", "bf16"], help="by default 32 on a CPU, and bf16 on a GPU")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--archs", nargs="+", default=["v5", "v4", "v6", "v7"])
@@ -211,11 +214,16 @@ def main(arguments: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for speed.json and speed.png")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that this still runs")
     args = parser.parse_args(arguments)
+    on_cpu = args.device == "cpu"
+    args.precision = args.precision or ("32" if on_cpu else "bf16")
+    has_bf16 = cpu_has_bf16() if on_cpu else torch.cuda.is_bf16_supported(including_emulation=False)
+    if args.precision == "bf16" and not has_bf16:
+        parser.error(f"this {'CPU' if on_cpu else 'GPU'} has no bf16 instructions. Use --precision 32.")
     disable_progress_bars()
     args.out.mkdir(parents=True, exist_ok=True)
-    record, hardware = args.out / "speed.json", describe_hardware(args.device)
+    record, hardware = args.out / "speed.json", f"{describe_hardware(args.device)}, precision {args.precision}"
     earlier = json.loads(record.read_text()) if record.exists() else {}
-    # The parts that are not run again stay, unless they are another machine's.
+    # The parts that are not run again stay, unless they are from another machine or precision.
     kept = {part: rows for part, rows in earlier.items() if part not in args.only and earlier["hardware"] == hardware}
     results: dict[str, Any] = kept | {"hardware": hardware}
     print(hardware)

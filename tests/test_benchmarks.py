@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from benchmarks import kernels, prepare, recall, speed, tuning
+from benchmarks import kernels, prepare, probe, recall, speed, tuning
 from benchmarks.memory import measure
 from tests.cuda.emulation import emulated_gpu
 
@@ -75,6 +76,23 @@ def test_the_speed_benchmark(tmp_path):
     assert [row["grad_cp"] for row in results["shapes"]] == [False, True]
     assert [round(row["seconds"] * row["tokens_per_second"]) for row in results["lengths"]] == [256, 512]
     assert {path.name for path in tmp_path.iterdir()} == {"speed.json", "speed.png"}
+
+
+def test_the_speed_benchmark_refuses_bf16_on_a_cpu_that_would_run_it_in_fp32(monkeypatch, capsys):
+    monkeypatch.setattr(speed, "cpu_has_bf16", lambda: False)
+    with pytest.raises(SystemExit):
+        speed.main(["--device=cpu", "--precision=bf16"])
+    assert "no bf16 instructions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_peak_is_the_fastest_matmul(monkeypatch, dtype):
+    def rate(matmul, least_flop):
+        assert matmul.call().dtype == dtype
+        return 2.0 if matmul.name == "mm 4x8x16" else 1.0
+
+    monkeypatch.setattr(probe.Matmul, "rate", rate)
+    assert probe.fastest_matmul([(8, 8, 8), (4, 8, 16)], 1, torch.device("cpu"), dtype).name == "mm 4x8x16"
 
 
 @pytest.mark.slow
