@@ -60,7 +60,7 @@ def fastest_matmul(
     """Tries every shape in every way, and holds the matrices of only one at a time."""
     ways = ["linear", "mm"]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        ways += ["oneDNN"] if dtype == torch.float32 or products.cpu_has_bf16() else []
+        ways += ["oneDNN"] if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported() else []
 
     def best_rate(choice: tuple[str, tuple[int, int, int]]) -> float:
         matmul = Matmul(*choice, device, dtype)
