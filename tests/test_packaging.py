@@ -137,7 +137,8 @@ def test_the_archives_are_whole(clone, unpacked_sdist, wheel):
 
 
 def test_the_tested_versions_are_within_the_declared_ranges(wheel_metadata):
-    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if re.match(r"\w", line)]
+    text = "".join((ROOT / name).read_text() for name in ("requirements.txt", "requirements-dev.txt"))
+    lines = re.findall(r"(?m)^\S+==[^\s;]+", text)
     pins = {canonicalize_name(pin.name): str(pin.specifier).removeprefix("==") for pin in map(Requirement, lines)}
     pins["fla-core"] = re.search(r"fla-core==(\S+)", (ROOT / "Makefile").read_text())[1]
     for requirement in map(Requirement, wheel_metadata.requires):

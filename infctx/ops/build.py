@@ -166,12 +166,17 @@ def _build_and_load(target: Target, cache: Path, load: Callable[[Path], T]) -> T
     except OSError as error:
         with tempfile.TemporaryDirectory(prefix="infctx-", ignore_cleanup_errors=True) as folder:
             built = target.make(Path(folder), Path(folder).with_name(f"{target.stem}.log"))
-            logger.warning(
-                f"Cannot write to the cache {cache} ({error.strerror}), so every run builds {target.name} anew. "
-                "Set INFCTX_CACHE_DIR to a writable folder."
-            )
+            _warn_unwritable(cache, error.strerror)
             return load(built)
     return load(_build_and_publish(target, work))
+
+
+@functools.cache
+def _warn_unwritable(cache: Path, cause: str | None) -> None:
+    logger.warning(
+        f"Cannot write to the cache {cache} ({cause}), so every run builds its kernels anew. "
+        "Set INFCTX_CACHE_DIR to a writable folder."
+    )
 
 
 def _new_work_folder(cache: Path) -> Path:
@@ -208,7 +213,7 @@ def _compile(recipe: Recipe, work: Path, failure_log: Path) -> Path:
             shutil.copyfile(source, copy)
     (work / "build.ninja").write_text(_ninja_file(recipe), encoding="utf-8")
     log = work / "build.log"
-    # A bare GPU machine may have only torch and nvcc, and the few steps run as well without ninja.
+    # The kernel benchmark needs nothing from pip but torch, and the few steps run as well without ninja.
     commands = [[ninja, "-v"]] if (ninja := _find_ninja()) else [command for *_, command in _steps(recipe)]
     with log.open("wb") as output:
         run = functools.partial(subprocess.run, cwd=work, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

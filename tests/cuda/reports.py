@@ -3,12 +3,13 @@
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from infctx.ops.build import BuildError, Target, cache_target
+from infctx.ops.build import Target, cache_target
 from infctx.ops.cuda import compiler
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
@@ -61,15 +62,17 @@ def _usage(text):
     return Usage(*map(int, numbers), sum(map(int, re.findall(r"(\d+) bytes smem", text))))
 
 
+def needs_nvrtc():
+    """Skips the test on a Mac. On Linux the development requirements bring NVRTC, so its lack is a failure."""
+    if sys.platform != "linux":
+        pytest.importorskip("cuda.bindings")
+
+
 def _nvrtc(architecture):
-    try:
-        if int(architecture.removeprefix("sm_")) not in compiler.known_architectures():
-            pytest.skip(f"this NVRTC does not know {architecture}")
-    except BuildError as error:
-        pytest.skip(str(error))
-    # Without its own cache, from which the assembler's figures would be missing.
-    options = ("--ptxas-options=-v", *["--no-cache"] * (tuple(map(int, compiler.version().split("."))) >= (12, 9)))
-    return compiler.version(), lambda program, _: compiler.translate(program, architecture, *options)
+    needs_nvrtc()
+    if int(architecture.removeprefix("sm_")) not in compiler.known_architectures():
+        pytest.skip(f"this NVRTC does not know {architecture}")
+    return compiler.version(), lambda program, _: compiler.translate(program, architecture, "--ptxas-options=-v")
 
 
 def _nvcc(architecture):

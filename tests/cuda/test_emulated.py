@@ -36,6 +36,17 @@ def test_resets_at_the_edges_of_chunks_and_spans(generation, positions):
         assert_matches_reference(make_case(generation, (1, 50, 1, 64)).with_resets(*positions), "cuda")
 
 
+@pytest.mark.parametrize("generation", GENERATIONS[1:])
+@pytest.mark.parametrize(("spans", "positions"), [(1, (0, 20, 21)), (3, (15, 16, 49)), (4, (33,)), (2, ())], ids=str)
+def test_resets_to_a_trained_state(generation, spans, positions):
+    case = make_case(generation, (2, 50, 2, 64), trained_state=True).with_resets(*positions)
+    case.resets[1] = case.resets[1].roll(3)
+    # Slow decays, or the state would have faded before it crosses into the next span.
+    case = case.with_inputs(w=case.inputs["w"] / 2 - 5)
+    with emulated_gpu(spans), nan_filled_memory():
+        assert_matches_reference(case, "cuda")
+
+
 @every_generation
 @settings(derandomize=True, database=None, deadline=None, max_examples=8)
 @given(batch=st.integers(1, 2), length=st.integers(1, 70), heads=st.integers(1, 3), spans=st.integers(1, 6))
@@ -103,7 +114,7 @@ def test_repeated_token(generation):
 
 @every_generation
 def test_the_order_of_blocks_and_threads_changes_no_bit(generation):
-    case = make_case(generation, (2, 40, 2, 64))
+    case = make_case(generation, (2, 40, 2, 64), trained_state=generation != "v4")
     with emulated_gpu(spans=3):
         expected = case.run("cuda")
         with shim_setting("shim_reversed", 1):

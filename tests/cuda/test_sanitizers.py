@@ -17,7 +17,9 @@ def calls():
     with recorded_calls() as records:
         for generation in GENERATIONS:
             with emulated_gpu(spans=3):
-                make_case(generation, (1, 53, 1, 37 if generation == "v4" else 64)).run("cuda")
+                make_case(
+                    generation, (1, 53, 1, 37 if generation == "v4" else 64), trained_state=generation != "v4"
+                ).run("cuda")
             with emulated_gpu():
                 make_case(generation, (2, 3, 2, 64), torch.bfloat16, reset_rate=0).run("cuda")
     return records

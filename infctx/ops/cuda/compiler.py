@@ -1,7 +1,7 @@
 """Compiles CUDA source with NVRTC, which comes with torch and needs no toolkit or host compiler."""
 
 import functools
-import os
+import posixpath
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from infctx.ops.build import BuildError, Target
 SOURCES = Path(__file__).parent.parent / "csrc"
 # There is no fast math: a decay's error would add up over the sample.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
-_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(rb'^ *# *include *"([^"]+)"', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,24 @@ class Program:
         return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in self.defines]
 
     def files(self) -> dict[str, bytes]:
-        """The source and every header of ours that it may include, by their paths under csrc."""
+        """The source and every header of ours that it may include, by their paths under csrc.
+
+        Each include is rewritten to that path. So NVRTC gets all from memory, wherever the package is installed.
+        """
         contents: dict[str, bytes] = {}
-        queue = [SOURCES / self.source]
-        for path in queue:
-            if (name := path.relative_to(SOURCES).as_posix()) not in contents:
-                contents[name] = path.read_bytes()
-                for included in map(os.fsdecode, _INCLUDE.findall(contents[name])):
-                    places = (Path(os.path.normpath(start / included)) for start in (path.parent, SOURCES))
-                    queue += filter(Path.is_file, places)
+        queue = [self.source]
+
+        def follow(directory: str, include: re.Match[bytes]) -> bytes:
+            for start in (directory, ""):
+                if (SOURCES / (name := posixpath.normpath(posixpath.join(start, include[1].decode())))).is_file():
+                    queue.append(name)
+                    return f'#include "{name}"'.encode()
+            return include[0]
+
+        for name in queue:
+            if name not in contents:
+                text = (SOURCES / name).read_bytes()
+                contents[name] = _INCLUDE.sub(functools.partial(follow, posixpath.dirname(name)), text)
         return contents
 
 
@@ -55,8 +64,11 @@ def architecture_for(capability: tuple[int, int]) -> str:
     """The card's own, or for a card that is newer than the compiler a virtual one, whose PTX the driver translates."""
     number, known = 10 * capability[0] + capability[1], known_architectures()
     if number < known[0]:
-        raise BuildError(f"NVRTC {version()} no longer compiles for sm_{number} (install torch's build for CUDA 12.6)")
-    return f"sm_{number}" if number in known else f"compute_{max(other for other in known if other < number)}"
+        raise BuildError(f"NVRTC {version()} no longer compiles for sm_{number} (take a torch for an older CUDA)")
+    if number in known:
+        return f"sm_{number}"
+    # Only the first of a generation: a later one, such as 10.1, may be a side line that other cards do not follow.
+    return f"compute_{max((other for other in known if other < number and other % 10 == 0), default=known[0])}"
 
 
 def target(program: Program, architecture: str) -> Target:
@@ -77,8 +89,11 @@ def target(program: Program, architecture: str) -> Target:
 def translate(program: Program, architecture: str, *extra_options: str) -> tuple[bytes, str]:
     """The image, which is empty if the compiler failed, and the compiler's log."""
     nvrtc = _nvrtc()
-    options = [*_OPTIONS, f"--gpu-architecture={architecture}", f"-I{SOURCES}", *program.flags(), *extra_options]
-    _, unit = nvrtc.nvrtcCreateProgram(f'#include "{program.source}"\n'.encode(), b"program.cu", 0, [], [])
+    options = [*_OPTIONS, f"--gpu-architecture={architecture}", *program.flags(), *extra_options]
+    if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
+        options.append("--no-cache")  # Its own would start the driver, and store a second copy.
+    files, source = program.files(), f'#include "{program.source}"\n'.encode()
+    _, unit = nvrtc.nvrtcCreateProgram(source, b"program", len(files), [*files.values()], [*map(str.encode, files)])
 
     def output(kind: str) -> bytes:
         buffer = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(unit)[1])
@@ -86,7 +101,7 @@ def translate(program: Program, architecture: str, *extra_options: str) -> tuple
         return bytes(buffer)
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), list(map(os.fsencode, options)))
+        (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), [*map(str.encode, options)])
         log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             return b"", f"{status.name}\n{log}"
@@ -105,6 +120,10 @@ def _nvrtc() -> ModuleType:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()  # The first call loads the library.
-    except (ImportError, RuntimeError) as error:
-        raise BuildError(f"NVRTC could not be loaded ({first_line(error)})") from error
+    except ImportError as error:
+        raise BuildError(f"{first_line(error)} (pip install cuda-bindings)") from error
+    except RuntimeError as error:
+        raise BuildError(
+            f"NVRTC, which comes with pip's CUDA builds of torch, was not found ({first_line(error)})"
+        ) from error
     return nvrtc

@@ -1,40 +1,91 @@
 """Loads compiled kernels onto a card and launches them, through NVIDIA's bindings to the driver."""
 
 import ctypes
+import functools
+from dataclasses import dataclass
+from types import ModuleType
 
-from infctx.ops.build import BuildError
+_TELLS_PARAMETER_SIZES = 12040  # The driver of CUDA 12.4.
+
+
+class DriverError(RuntimeError):
+    """The driver refused a call. The text says which and why, in one line."""
+
+
+@dataclass
+class _Kernel:
+    function: object
+    argument_bytes: int | None
+    shared_bytes: int = 0
+    """The most dynamic shared memory that it has been allowed so far."""
 
 
 class Module:
-    """A compiled program on one card."""
+    """A compiled program on one card.
+
+    It lives in the card's primary context, which is torch's too. A thread has no context until torch has used the card
+    from it, and may have another card's. So each call makes this one current, and then puts back what was there.
+    """
 
     def __init__(self, image: bytes, ordinal: int) -> None:
-        from cuda.bindings import driver
-
-        self._driver = driver
+        """`image` is a cubin, or PTX that ends in a zero byte."""
+        self._context = _primary_context(ordinal)
+        self._kernels: dict[str, _Kernel] = {}
+        _call("cuCtxPushCurrent", self._context)
         try:
-            self._call("cuInit", 0)
-            self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", ordinal))
-            self._call("cuCtxPushCurrent", self._context)
-            try:
-                self._module = self._call("cuModuleLoadData", image)
-            finally:
-                self._call("cuCtxPopCurrent")
-        except RuntimeError as error:
-            raise BuildError(str(error)) from error
-
-    def launch(self, kernel: str, blocks: int, threads: int, shared_bytes: int, packed: bytes, stream: int) -> None:
-        self._call("cuCtxPushCurrent", self._context)
-        try:
-            function = self._call("cuModuleGetFunction", self._module, kernel.encode())
-            pointer = ctypes.c_char_p(packed)
-            address = ctypes.addressof(pointer)
-            self._call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0)
+            (self._module,) = _call("cuModuleLoadData", image)
         finally:
-            self._call("cuCtxPopCurrent")
+            _call("cuCtxPopCurrent")
 
-    def _call(self, name: str, *arguments: object) -> object:
-        status, *results = getattr(self._driver, name)(*arguments)
-        if status:
-            raise RuntimeError(f"CUDA error {int(status)} in {name}: {status.name}")
-        return results[0] if results else None
+    def launch(self, name: str, blocks: int, threads: int, shared_bytes: int, packed: bytes, stream: int) -> None:
+        """Queues the kernel. `packed` is its one argument, which the driver copies before it returns."""
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            kernel = self._kernels.get(name) or self._kernels.setdefault(name, self._find(name))
+            if kernel.argument_bytes not in (len(packed), None):
+                raise ValueError(f"{name} takes {kernel.argument_bytes} bytes of arguments, and got {len(packed)}")
+            if shared_bytes > kernel.shared_bytes:  # Beyond 48 KB, with the static part, a kernel has to ask.
+                limit = _bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", kernel.function, limit, shared_bytes)
+                kernel.shared_bytes = shared_bytes
+            pointer = ctypes.c_char_p(packed)
+            parameters = ctypes.addressof(pointer)
+            _call("cuLaunchKernel", kernel.function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0)
+        except DriverError as error:
+            shape = f"{blocks} blocks of {threads} threads, {shared_bytes} bytes of dynamic shared memory"
+            raise DriverError(f"{error}, at the launch of {name} ({shape})") from None
+        finally:
+            _bindings().cuCtxPopCurrent()  # Unchecked: after a fault on the card, its error would hide the first.
+
+    def _find(self, name: str) -> _Kernel:
+        (function,) = _call("cuModuleGetFunction", self._module, name.encode())
+        can_tell = _version() >= _TELLS_PARAMETER_SIZES
+        return _Kernel(function, _call("cuFuncGetParamInfo", function, 0)[1] if can_tell else None)
+
+
+def _version() -> int:
+    """The newest CUDA that the driver serves, such as 13000 for 13.0."""
+    return _call("cuDriverGetVersion")[0]
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> int:
+    _call("cuInit", 0)
+    (device,) = _call("cuDeviceGet", ordinal)
+    return _call("cuDevicePrimaryCtxRetain", device)[0]
+
+
+def _call(name: str, *arguments: object) -> list[int]:
+    """The results that follow the status. A handle among them is an object of the bindings that converts to an int."""
+    status, *results = getattr(_bindings(), name)(*arguments)
+    if status:
+        text = _bindings().cuGetErrorString(status)[1] or b"unknown to the driver"
+        raise DriverError(f"CUDA error {int(status)} in {name}: {text.decode()}")
+    return results
+
+
+@functools.cache
+def _bindings() -> ModuleType:
+    from cuda.bindings import driver
+
+    return driver

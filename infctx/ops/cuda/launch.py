@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from infctx.errors import first_line
 from infctx.ops.build import BuildError, load_target, once
 from infctx.ops.cuda import compiler, driver
 from infctx.ops.cuda.compiler import Program
@@ -95,7 +96,8 @@ def _pack(kernel: str, arguments: Sequence[Argument]) -> tuple[torch.device, byt
 
 
 def _stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream
+    # As Triton and torch.compile's kernels ask for it: the public way builds a Stream object each time.
+    return torch._C._cuda_getCurrentRawStream(_ordinal(device))
 
 
 def _ordinal(device: torch.device) -> int:
@@ -113,4 +115,8 @@ def _load(program: Program, ordinal: int) -> driver.Module:
     if torch.version.hip:
         raise BuildError("it is for NVIDIA cards")
     target = compiler.target(program, compiler.architecture_for(_card(ordinal).capability))
-    return driver.Module(load_target(target, Path.read_bytes), ordinal)
+    image = load_target(target, Path.read_bytes)
+    try:
+        return driver.Module(image, ordinal)
+    except RuntimeError as error:  # The bindings raise it too, where there is no driver.
+        raise BuildError(f"{target.name} could not be loaded ({first_line(error)})") from error
