@@ -72,7 +72,8 @@ def current_context():
 
 
 def on(card, tensor):
-    return tensor.as_subclass(type("OnCard", (torch.Tensor,), {"device": torch.device("cuda", card)}))
+    answers = {"device": torch.device("cuda", card), "get_device": lambda self: card}
+    return tensor.as_subclass(type("OnCard", (torch.Tensor,), answers))
 
 
 def assert_sums(card, *, threads=256, kernel="sum_shares", extra=(), **options):
@@ -140,6 +141,12 @@ def test_a_wrong_launch_is_refused_in_words(card, streams):
     vars(streams)[card] = 2002
     with pytest.raises(RuntimeError, match="invalid resource handle"):
         assert_sums(card)
+
+
+@pytest.mark.parametrize("stray", [torch.zeros(1), on(T4, torch.zeros(1))], ids=["cpu", "cuda:1"])
+def test_a_tensor_from_elsewhere_never_reaches_the_card(stray):
+    with pytest.raises(ValueError, match=f"on both cuda:0 and {stray.device}"):
+        launch.run(SUM, "sum_shares", 1, 256, (on(H100, torch.zeros(1)), stray, 1, 1))
 
 
 def test_a_driver_too_old_to_tell_parameter_sizes(request):

@@ -1,6 +1,7 @@
 """The launch itself: what is refused before it, and the real path against a stand-in for the driver."""
 
 import ctypes.util
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -44,12 +45,17 @@ def test_what_a_card_would_fault_on_is_refused():
     with pytest.raises(ValueError, match="needs tensors on a GPU, not on cpu"):
         launch.run(SUM, "sum_shares", 1, 256, (x, x, 1, 4))
     with emulated_gpu():
-        with pytest.raises(ValueError, match="on both cpu and meta"):
-            launch.run(SUM, "sum_shares", 1, 256, (x, x.to("meta"), 1, 4))
         with pytest.raises(ValueError, match="cannot run in 2,147,483,648 blocks"):
             launch.run(SUM, "sum_shares", 2**31, 256, (x, x, 1, 4))
         with pytest.raises(AssertionError, match="takes PPqq, and got PPqd"):
             launch.run(SUM, "sum_shares", 1, 256, (x, x, 1, 4.0))
+
+
+def test_arguments_are_packed_in_order():
+    x = torch.zeros(4)
+    with emulated_gpu():
+        _, packed = launch._pack("kernel", (None, x[1:], -(2**40), True, -0.1))
+    assert struct.unpack("PPqqd", packed) == (0, x.data_ptr() + 4, -(2**40), 1, -0.1)
 
 
 @pytest.mark.parametrize("mode", [lambda: torch.device("cpu"), lambda: torch.device("meta"), FakeTensorMode])

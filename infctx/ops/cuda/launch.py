@@ -80,19 +80,25 @@ def run(
 
 
 def _pack(kernel: str, arguments: Sequence[Argument]) -> tuple[torch.device, bytes]:
-    device, layout, values = None, "=", []
+    """Most of a launch's time on the host is spent here, so the cheap tests come first."""
+    first, ordinal, words = None, 0, []
     for argument in arguments:
-        if isinstance(argument, Tensor):
-            if device is None:
-                device = argument.device
-            elif argument.device != device:
-                raise ValueError(f"{kernel} got tensors on both {device} and {argument.device}")
-            argument = argument.data_ptr()
-        layout += "d" if isinstance(argument, float) else "q"
-        values.append(0 if argument is None else argument)
+        if argument is None:
+            words.append(0)
+        elif isinstance(argument, int):
+            words.append(argument)
+        elif isinstance(argument, float):
+            words += struct.unpack("q", struct.pack("d", argument))
+        else:
+            if first is None:
+                first, ordinal = argument, argument.get_device()
+            elif argument.get_device() != ordinal:
+                raise ValueError(f"{kernel} got tensors on both {first.device} and {argument.device}")
+            words.append(argument.data_ptr())
+    device = None if first is None else first.device
     if device is None or not serves(device):
         raise ValueError(f"{kernel} needs tensors on a GPU, not on {device}")
-    return device, struct.pack(layout, *values)
+    return device, struct.pack(f"{len(words)}q", *words)
 
 
 def _stream(device: torch.device) -> int:
