@@ -10,6 +10,7 @@ from infctx.cli import run
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
 from infctx.ops.build import BuildError, cache_library, cache_target
+from infctx.ops.cuda.compiler import Program
 
 USUAL_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 _X86_CAPABILITIES = ("DEFAULT", "AVX2", "AVX512")
@@ -24,7 +25,7 @@ def prebuild(arguments: list[str]) -> None:
         "--cuda",
         nargs="*",
         metavar="ARCHITECTURE",
-        help="also the CUDA kernels, for cards such as sm_90 or 9.0; "
+        help="also the CUDA kernels of WKV, for cards such as sm_90 or 9.0; "
         f"without a name, for those of {', '.join(USUAL_ARCHITECTURES)} that NVRTC knows",
     )
     args = parser.parse_args(arguments)
@@ -62,11 +63,9 @@ def _choose_architectures(named: list[str]) -> list[str]:
 
 
 def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
-    import torch
-
     from infctx import tokenizer_trie
     from infctx.ops import cpu_library
-    from infctx.ops.cuda import compiler, wkv_recurrent
+    from infctx.ops.cuda import compiler
 
     # The machine that runs them may have another processor than this one.
     for capability in _X86_CAPABILITIES if platform.machine() == "x86_64" else ("DEFAULT",):
@@ -76,15 +75,24 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
             path = cache_library(cpu_library.recipe(capability, openmp=False))
         yield f"C++ kernels, {capability}", path
     yield "World tokenizer", Path(tokenizer_trie.load()._name)
-    programs = dict.fromkeys(
+    for architecture in architectures:
+        for program in _cuda_programs(divmod(int(architecture.removeprefix("sm_")), 10)):
+            yield f"CUDA kernels, {architecture}", cache_target(compiler.target(program, architecture))
+
+
+def _cuda_programs(capability: tuple[int, int]) -> list[Program]:
+    """Those that do not depend on a model's sizes."""
+    import torch
+
+    from infctx.ops.cuda import wkv_recurrent
+
+    programs = [
         program
         for operator in ("wkv4", "wkv6", "wkv7")
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for program in wkv_recurrent.programs(operator, dtype)
-    )
-    for architecture in architectures:
-        for program in programs:
-            yield f"CUDA kernels, {architecture}", cache_target(compiler.target(program, architecture))
+    ]
+    return list(dict.fromkeys(programs))
 
 
 if __name__ == "__main__":

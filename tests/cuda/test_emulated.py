@@ -131,6 +131,13 @@ def test_without_gradients(generation):
     assert_identical(expected, {"y": y, "final_state": final_state})
 
 
+def test_under_torch_compile():
+    case = make_case("v7", (1, 20, 1, 64))
+    compiled = torch.compile(lambda r, **others: wkv_recurrent.wkv7(r + 0, **others), backend="eager", dynamic=True)
+    with emulated_gpu():
+        assert_identical(case.results(compiled), case.results(wkv_recurrent.wkv7))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is only reserved when it is touched")
 def test_offsets_beyond_32_bits(monkeypatch):
     """The last of 2^24 samples, in arrays of 2^34 elements of which nothing else is touched."""

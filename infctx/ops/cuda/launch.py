@@ -23,6 +23,10 @@ Argument = Tensor | int | float | None
 _ALIGNMENT = 16
 _MOST_BLOCKS = 2**31 - 1
 
+outside_compiled_graphs = torch._disable_dynamo
+"""Decorates a wrapper that torch.compile may meet: it cannot trace a launch. This is `torch.compiler.disable`, but
+without the seconds that importing the compiler would add to every command."""
+
 
 class Work(NamedTuple):
     """What the cost model cannot see of a launch. It counts each tensor argument's bytes once."""

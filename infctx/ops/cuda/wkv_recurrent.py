@@ -244,6 +244,7 @@ class _Wkv(torch.autograd.Function):
         return None, *kernels.backward(_Record(checkpoints, feedback), d_y, d_final_state)
 
 
+@launch.outside_compiled_graphs
 def _apply(operands: _Operands, resets: Tensor | None) -> tuple[Tensor, Tensor]:
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
         y, final_state = _Wkv.apply(resets, *operands)
