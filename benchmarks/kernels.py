@@ -27,9 +27,10 @@ from infctx.errors import UserError
 from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
 from infctx.ops import wkv
-from infctx.ops.backends import TOLERANCES, choose_backend
+from infctx.ops.backends import Request, choose_backend
 from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
 from infctx.ops.cuda import launch, wkv_recurrent
+from infctx.ops.wkv_kernels import WKV_KERNELS
 from infctx.options.model import ModelOptions
 from infctx.training.optimizer import configure_step, make_optimizer
 from infctx.training.segment import Segment
@@ -109,7 +110,9 @@ class Benchmark:
             return "FAILED"
 
     def judged(self, actual: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], backend: str) -> str:
-        _, error, tolerance = worst_difference(actual, expected, TOLERANCES.get(backend, TOLERANCES["cuda"]))
+        _, error, tolerance = worst_difference(
+            actual, expected, WKV_KERNELS["fla" if backend == "fla" else "cuda_recurrent"].tolerances
+        )
         self.failures += not error <= tolerance
         return f"{error:.1e}" if error <= tolerance else f"{error:.1e} FAILED"
 
@@ -174,7 +177,7 @@ class Benchmark:
 
     def step_rate(self, sizes: tuple[int, int, int], count: int, backend: str) -> str:
         dtype, length = self.dtypes[0], count * self.sizes.ctx_len
-        choose_backend(backend, "wkv7", self.device, 64, dtype)  # Before a large model is built for nothing.
+        choose_backend(Request("wkv7", self.device, 64, dtype, backend))  # Before a large model is built for nothing.
         model = self.model("v7", sizes, backend)
         optimizer = make_optimizer(model, fused=True)
         configure_step(optimizer, ModelOptions(), rate=1e-5)

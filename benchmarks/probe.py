@@ -18,7 +18,7 @@ import torch
 from lightning.pytorch import Callback
 
 from infctx.cli import main
-from infctx.ops import products
+from infctx.ops import onednn
 from infctx.ops.host_memory import peak_memory
 
 SIDE = 2048
@@ -41,7 +41,7 @@ class Matmul:
         x = torch.randn(rows, inputs, device=device, dtype=dtype)
         weight = torch.randn(outputs, inputs, device=device, dtype=dtype)
         if way == "oneDNN":
-            self.call, self.nbytes = partial(products._onednn_linear, x, weight), x.nbytes + weight.nbytes
+            self.call, self.nbytes = partial(onednn._onednn_linear, x, weight), x.nbytes + weight.nbytes
         else:
             out = x.new_empty(rows, outputs)
             self.call = partial(torch.mm, x, weight.T if way == "linear" else weight.view(inputs, outputs), out=out)

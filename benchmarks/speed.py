@@ -26,7 +26,7 @@ from datasets import Dataset, DatasetDict, disable_progress_bars
 
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import new_spec
-from infctx.ops.products import cpu_has_bf16
+from infctx.ops.matmul import cpu_has_bf16
 from infctx.weights.write import save_model
 
 # Layers, width, vocabulary, and steps to time.

@@ -10,7 +10,7 @@ from infctx.model.adapters import set_initial_state
 from infctx.model.building import empty_model, fill
 from infctx.model.rwkv import RWKV
 from infctx.ops.host_memory import reuse_memory
-from infctx.ops.products import cpu_has_bf16
+from infctx.ops.matmul import cpu_has_bf16
 from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from infctx.evaluate.passages import Passage
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state
 from infctx.ops.cross_entropy import head_cross_entropy
-from infctx.ops.products import product_dtype
+from infctx.ops.matmul import compute_dtype
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Reader:
                     head_cross_entropy,
                     targets=on_device(call.scored.targets),
                     token_weights=torch.ones(len(hidden), device=device),
-                    backend=model.backend_on(device, product_dtype(hidden)),
+                    backend=model.backend_on(device, compute_dtype(hidden)),
                 )
                 losses = model.head(hidden, readout).token_losses.cpu().double().numpy()
                 if guess_among:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from infctx.model.layers import linear, parameter
 from infctx.model.rwkv import RWKV, Block
-from infctx.ops import products
+from infctx.ops import matmul
 from infctx.ops.quantized import Quantization, Quantized, quantize, quantized_linear
 
 
@@ -39,11 +39,13 @@ class AdaptedLinear(nn.Module):
         self.register_buffer("scales", scales, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(matmul.compute_dtype(x))  # Once, for the frozen matrix and for LoRA.
         if self.quantization is None:
-            y = products.linear(x, self.weight)
+            y = matmul.linear(x, self.weight)
         else:
             y = quantized_linear(x, Quantized(self.quantization, self.shape, self.codes, self.scales))
-        return y.add(self.lora_B(self.lora_A(self.lora_dropout(x))), alpha=self.lora_scale) if self.lora_scale else y
+        # Scaled where it is only as wide as the rank.
+        return y + self.lora_B(self.lora_A(self.lora_dropout(x)) * self.lora_scale) if self.lora_scale else y
 
 
 def block_linears(model: RWKV) -> Iterator[tuple[str, nn.Linear]]:

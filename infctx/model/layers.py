@@ -1,17 +1,18 @@
 """The small parts that the generations share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infctx.model.spec import ModelSpec
-from infctx.ops import products
-from infctx.ops.backends import Operator
-from infctx.ops.gating import head_norm
-from infctx.ops.shift import blend_with_previous, previous_tokens
+from infctx.ops import matmul
+from infctx.ops.backends import Backend
+from infctx.ops.fused.formula import Kind
+from infctx.ops.fused.gating import GatedHeadNorm, SquaredRelu
+from infctx.ops.fused.shift import NormAndShift, layer_norm
+from infctx.ops.wkv_kernels import Operator
 
 
 class Context(NamedTuple):
@@ -19,11 +20,29 @@ class Context(NamedTuple):
 
     resets: Tensor | None
     """[B, T]: true where a sample starts."""
-    backend: str
-    stretches: Sequence[int] = ()
-    """With a trained initial state: the lengths into which the resets of all lanes cut T."""
+    backend: Backend
     stops_at_state: bool = False
     """Whether this block's output is of no use, so that it may leave out its channel mix."""
+
+
+class Residual(NamedTuple):
+    """The residual stream, `x + delta`. The addition is left to the next norm, whose kernel reads both anyway."""
+
+    x: Tensor
+    """fp32 at the least."""
+    delta: Tensor | None = None
+    """The last mix's output, in the compute dtype."""
+
+    def total(self) -> Tensor:
+        return self.x if self.delta is None else self.x + self.delta
+
+
+class LayerNorm(nn.LayerNorm):
+    """A `form` of (x, weight, bias) takes the plain norm's place. It runs inside this module's call, which is where
+    sharded strategies make the weights whole."""
+
+    def forward(self, x: Tensor, form: Callable[[Tensor, Tensor, Tensor], Any] = layer_norm) -> Any:
+        return form(x, self.weight, self.bias)
 
 
 class Mix(nn.Module):
@@ -31,6 +50,8 @@ class Mix(nn.Module):
 
     LR_MULTIPLIERS: ClassVar[dict[str, float]] = {}
     """The parameters that learn faster than the rest, by name."""
+
+    shift: NormAndShift
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
@@ -43,13 +64,26 @@ class Mix(nn.Module):
         """Give the parameters RWKV-LM's initial values."""
         raise NotImplementedError
 
+    def shift_mixes(self) -> Sequence[Tensor]:
+        """The parameters of `shift`, after the norm's."""
+        raise NotImplementedError
+
+    def norm_and_shift(self, norm: LayerNorm, residual: Residual, last: Tensor, context: Context) -> Sequence[Tensor]:
+        """The residual stream added up, the next `last`, and the token-shifted inputs of this mix."""
+
+        def form(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
+            parameters = (weight, bias, *self.shift_mixes())
+            return context.backend.run(self.shift, (x, residual.delta, last), parameters, context.resets)
+
+        return norm(residual.x, form)
+
     def channel_ramp(self, exponent: float) -> Tensor:
         """A curve over the channels from 0 to just under 1."""
         return (torch.arange(self.spec.n_embd, dtype=torch.float64) / self.spec.n_embd) ** exponent
 
 
 class TimeMixBase(Mix):
-    """The half that remembers. Its `forward` takes (shift, state, first_value)."""
+    """The half that remembers."""
 
     OPERATOR: ClassVar[Operator]
 
@@ -59,22 +93,31 @@ class TimeMixBase(Mix):
         self.output = linear(spec.dim_att, spec.n_embd)
         self.time_state = parameter(spec.n_head, spec.head_size, spec.head_size) if spec.has_initial_state else None
 
+    def forward(
+        self,
+        norm: LayerNorm,
+        residual: Residual,
+        last: Tensor,
+        state: Tensor,
+        first_value: Tensor | None,
+        context: Context,
+    ) -> tuple[Residual, Tensor, Tensor, Tensor | None]:
+        x, last, *shifted = self.norm_and_shift(norm, residual, last, context)
+        y, state, first_value = self.mix(shifted, state, first_value, context)
+        return Residual(x, self.output(y)), last, state, first_value
+
+    def mix(
+        self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The output projection's input, the final state, and layer 0's value, which only RWKV-7 uses."""
+        raise NotImplementedError
+
     @torch.compiler.disable
     def recur(
-        self, operator: Callable[..., Any], inputs: Sequence[Tensor], state: Tensor, context: Context
+        self, operator: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor], state: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
-        """The kernels reset the state to zero. To start samples from a trained one, they run from reset to reset."""
-        if self.time_state is None or context.resets is None:
-            return operator(*inputs, state, context.resets, backend=context.backend)
-        trained, outputs, start = self.time_state.to(state.dtype), [], 0
-        pieces = [x.split(list(context.stretches), dim=1) if x.dim() == 4 else None for x in inputs]
-        for index, length in enumerate(context.stretches):
-            state = torch.where(context.resets[:, start, None, None, None], trained, state)
-            stretch = [x if split is None else split[index] for x, split in zip(inputs, pieces, strict=True)]
-            y, state = operator(*stretch, state, backend=context.backend)
-            outputs.append(y)
-            start += length
-        return torch.cat(outputs, dim=1), state
+        trained = {} if self.time_state is None else {"reset_state": self.time_state.to(state.dtype)}
+        return operator(*inputs, state, context.resets, backend=context.backend, **trained)
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
         """`zeros` makes a tensor of the given shape for each sample of the batch."""
@@ -89,61 +132,59 @@ class TimeMixBase(Mix):
         return (torch.arange(1, self.spec.dim_att + 1) % 3 - 1).double()
 
 
+class ChannelMixBase(Mix):
+    """The half that works token by token."""
+
+    def __init__(self, spec: ModelSpec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.activation = SquaredRelu(spec.dim_ffn)
+
+    def forward(self, norm: LayerNorm, residual: Residual, last: Tensor, context: Context) -> tuple[Residual, Tensor]:
+        x, last, *shifted = self.norm_and_shift(norm, residual, last, context)
+        return Residual(x, self.mix(shifted, context.backend)), last
+
+    def mix(self, shifted: Sequence[Tensor], backend: Backend) -> Tensor:
+        raise NotImplementedError
+
+
 class HeadNorm(nn.Module):
-    """Group normalisation with one group per head.
+    """Group normalization with one group per head, and the gate after it."""
 
-    A `form` from `ops.gating` adds the gate. It runs inside this call, where sharded strategies make the weights whole.
-    """
-
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, gate: Literal["none", "silu", "bonus"]) -> None:
         super().__init__()
-        self.heads = (spec.n_head, spec.head_size)
+        self.formula = GatedHeadNorm(spec.dim_att, spec.head_size, gate)
         self.weight = nn.Parameter(torch.ones(spec.dim_att))
         self.bias = nn.Parameter(torch.zeros(spec.dim_att))
 
-    def forward(self, y: Tensor, form: Callable[..., Tensor] = head_norm, *arguments: Any) -> Tensor:
+    def forward(self, backend: Backend, y: Tensor, *gating: Tensor) -> Tensor:
         """From [B, T, heads, N] to [B, T, heads x N]."""
-        return form(y.flatten(-2), self.weight, self.bias, self.heads, *arguments)
+        return backend.run(self.formula, (y.flatten(-2), *gating), (self.weight, self.bias))[0]
+
+
+class Embedding(nn.Embedding):
+    def forward(self, tokens: Tensor) -> Tensor:
+        return matmul.embed(tokens, self.weight)
 
 
 class Head(nn.Linear):
     """The output layer.
 
-    A `readout` of (hidden, weight) takes the place of the product. It runs inside this module's call, which is where
+    A `readout` of (hidden, weight) takes the place of the matmul. It runs inside this module's call, which is where
     sharded strategies make the weight whole.
     """
 
-    def forward(self, hidden: Tensor, readout: Callable[[Tensor, Tensor], Any] = F.linear) -> Any:
+    def forward(self, hidden: Tensor, readout: Callable[[Tensor, Tensor], Any] = matmul.linear) -> Any:
         return readout(hidden, self.weight)
-
-
-class Shift(NamedTuple):
-    """A mix's input, with what precedes it."""
-
-    x: Tensor
-    last: Tensor
-    context: Context
-
-    def blends(self, *mixes: Tensor) -> Sequence[Tensor]:
-        """Each mix is the share of the token before."""
-        return blend_with_previous(self.x, self.last, self.context.resets, mixes, self.context.backend)
-
-    def previous(self) -> Tensor:
-        return previous_tokens(self.x, self.last, self.context.resets)
-
-    def next_last(self) -> Tensor:
-        # A copy, because a view would keep all of x alive for as long as the state.
-        return self.x[:, -1].to(self.last.dtype, copy=True)
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return products.linear(x, self.weight)
+        return matmul.linear(x, self.weight)
 
 
-def wkv6_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype for WKV6's `r`, and so its output. That sum is not normalised, and outgrows fp16 on a long sample."""
-    return torch.float32 if dtype == torch.float16 else dtype
+def wkv6_receptance(r: Tensor) -> Tensor:
+    """WKV6's output has the dtype of `r`, and would outgrow fp16 on a long sample."""
+    return r.to(Kind.UNBOUNDED.dtype(r.dtype))
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:

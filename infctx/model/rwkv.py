@@ -1,7 +1,6 @@
 """The network that every generation shares: embedding, blocks, head."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -9,13 +8,26 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from infctx.model import v4, v5, v6, v7
-from infctx.model.layers import Context, Head, HeadNorm, Mix, Shift, TimeMixBase, init_orthogonal, wkv6_dtype
+from infctx.model.layers import (
+    ChannelMixBase,
+    Context,
+    Embedding,
+    Head,
+    HeadNorm,
+    LayerNorm,
+    Mix,
+    Residual,
+    TimeMixBase,
+    init_orthogonal,
+)
 from infctx.model.spec import ModelSpec
 from infctx.model.state import LayerState, State
-from infctx.ops.backends import choose_backend
-from infctx.ops.products import product_dtype
+from infctx.ops.backends import Backend, Request, choose_backend
+from infctx.ops.fused.formula import Formula, Kind
+from infctx.ops.fused.loss import SoftmaxLoss
+from infctx.ops.matmul import compute_dtype
 
-_MIXES: dict[str, tuple[type[TimeMixBase], type[Mix]]] = {
+_MIXES: dict[str, tuple[type[TimeMixBase], type[ChannelMixBase]]] = {
     "v4": (v4.TimeMix, v4.ChannelMix),
     "v5.0": (v5.TimeMix, v4.ChannelMix),
     "v5.1": (v5.TimeMix, v4.ChannelMix),
@@ -29,24 +41,29 @@ class Block(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int, dropout: float) -> None:
         super().__init__()
         time_mix, channel_mix = _MIXES[spec.arch]
-        self.ln0 = nn.LayerNorm(spec.n_embd) if layer == 0 else nn.Identity()
-        self.ln1 = nn.LayerNorm(spec.n_embd)
-        self.ln2 = nn.LayerNorm(spec.n_embd)
+        self.ln0 = LayerNorm(spec.n_embd) if layer == 0 else nn.Identity()
+        self.ln1 = LayerNorm(spec.n_embd)
+        self.ln2 = LayerNorm(spec.n_embd)
         self.att = time_mix(spec, layer)
         self.ffn = channel_mix(spec, layer)
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, x: Tensor, state: LayerState, first_value: Tensor | None, context: Context
-    ) -> tuple[Tensor, LayerState, Tensor | None]:
-        x = self.ln0(x)
-        att = Shift(self.ln1(x), state.att_shift, context)
-        mixed, wkv, first_value = self.att(att, state.wkv, first_value)
-        x = self.dropout(x + mixed)
-        ffn = Shift(self.ln2(x), state.ffn_shift, context)
-        if not context.stops_at_state:
-            x = self.dropout(x + self.ffn(ffn))
-        return x, LayerState(att.next_last(), wkv, ffn.next_last()), first_value
+        self, residual: Residual, state: LayerState, first_value: Tensor | None, context: Context
+    ) -> tuple[Residual, LayerState, Tensor | None]:
+        residual = residual._replace(x=self.ln0(residual.x))
+        residual, att_shift, wkv, first_value = self.att(
+            self.ln1, residual, state.att_shift, state.wkv, first_value, context
+        )
+        residual = self._drop(residual)
+        if context.stops_at_state:
+            last_token = Residual(*(None if part is None else part[:, -1] for part in residual))  # type: ignore[arg-type]
+            return residual, LayerState(att_shift, wkv, self.ln2(last_token.total())), first_value
+        residual, ffn_shift = self.ffn(self.ln2, residual, state.ffn_shift, context)
+        return self._drop(residual), LayerState(att_shift, wkv, ffn_shift), first_value
+
+    def _drop(self, residual: Residual) -> Residual:
+        return Residual(self.dropout(residual.total())) if self.training and self.dropout.p else residual
 
 
 class RWKV(nn.Module):
@@ -56,17 +73,28 @@ class RWKV(nn.Module):
     """
 
     def __init__(
-        self, spec: ModelSpec, *, wkv_backend: str = "auto", grad_cp: bool = False, dropout: float = 0.0
+        self,
+        spec: ModelSpec,
+        *,
+        wkv_backend: str = "auto",
+        fused_kernels: bool = True,
+        grad_cp: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.spec = spec
-        self.wkv_backend = wkv_backend
+        self.wkv_backend, self.fused_kernels = wkv_backend, fused_kernels
+        self.excluded_kernels: frozenset[str] = frozenset()
+        """The names of those that another rank cannot use."""
         self.grad_cp = grad_cp
-        self.emb = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.n_embd), freeze=False)
+        self.emb = Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.n_embd), freeze=False)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(Block(spec, layer, dropout) for layer in range(spec.n_layer))
-        self.ln_out = nn.LayerNorm(spec.n_embd)
+        self.ln_out = LayerNorm(spec.n_embd)
         self.head = Head(spec.n_embd, spec.vocab_size, bias=False)
+        held = (value for module in self.modules() for value in vars(module).values() if isinstance(value, Formula))
+        self.formulas = (*dict.fromkeys(held), SoftmaxLoss(spec.vocab_size))
+        """All that runs between the matmuls, besides WKV."""
 
     def forward(
         self,
@@ -93,29 +121,25 @@ class RWKV(nn.Module):
             raise ValueError(f"tokens must have the shape [batch, time] and not be empty; got {list(tokens.shape)}")
         # From here on x tells the weights' dtype: under a sharded strategy, they exist only while their layer runs.
         x, first_value = self.emb(tokens), None
-        if torch.is_autocast_enabled(x.device.type) and x.element_size() < 4:  # A frozen embedding may be narrow.
-            x = x.float()
-        x, stretches = self.dropout(x), []
+        # Chosen out here: a first use runs a self-check, which must not land in a block that `grad_cp` computes twice.
+        backend = self.backend_on(tokens.device, compute_dtype(x))
         if self.spec.has_initial_state:
             resets = torch.zeros_like(tokens, dtype=torch.bool) if resets is None else resets.clone()
             resets[:, 0] |= state is None
-            cuts = [0, *(resets[:, 1:].any(dim=0).nonzero().flatten() + 1).tolist(), tokens.shape[1]]
-            stretches = [stop - start for start, stop in pairwise(cuts)]
         if state is None:
             state = self.empty_state(len(tokens), x)
-        # Chosen out here: a first use runs a trial, which must not land in a block that `grad_cp` computes twice.
-        context = Context(resets, self.backend_on(tokens.device, product_dtype(x)), stretches)
-        layer_states = []
+        residual, layer_states = Residual(self.dropout(x.to(Kind.WIDE.dtype(x.dtype)))), []
         for block, layer_state in zip(self.blocks, state, strict=True):
             is_last = block is self.blocks[-1]
-            arguments = (x, layer_state, first_value, context._replace(stops_at_state=state_only and is_last))
+            others = (layer_state, first_value, Context(resets, backend, stops_at_state=state_only and is_last))
             # The last block's backward pass comes first, so its activations would be needed again at once.
             if self.grad_cp and torch.is_grad_enabled() and not is_last:
-                x, layer_state, first_value = checkpoint(block, *arguments, use_reentrant=False)
+                added_up = Residual(residual.total())  # One tensor to keep for each block, and not two.
+                residual, layer_state, first_value = checkpoint(block, added_up, *others, use_reentrant=False)
             else:
-                x, layer_state, first_value = block(*arguments)
+                residual, layer_state, first_value = block(residual, *others)
             layer_states.append(layer_state)
-        return self.ln_out(x), tuple(layer_states)
+        return self.ln_out(residual.total()), tuple(layer_states)
 
     def initial_state(self, batch_size: int) -> State:
         """The state before a sample's first token. It is fp32 at the least, whatever the weights are."""
@@ -138,11 +162,11 @@ class RWKV(nn.Module):
             for block in cast(list[Block], self.blocks)
         )
 
-    def backend_on(self, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:
-        """The WKV backend for matrix products in `dtype` on `device`. Asking builds and checks its kernels."""
-        operator = _MIXES[self.spec.arch][0].OPERATOR
-        dtype = wkv6_dtype(dtype) if operator == "wkv6" else dtype
-        return choose_backend(requested or self.wkv_backend, operator, device, self.spec.head_size, dtype)
+    def backend_on(self, device: torch.device, dtype: torch.dtype) -> Backend:
+        """The kernels for matmuls in `dtype` on `device`. The first call builds and checks them."""
+        spec, formulas = self.spec, self.formulas if self.fused_kernels else ()
+        task = (_MIXES[spec.arch][0].OPERATOR, device, spec.head_size, dtype)
+        return choose_backend(Request(*task, self.wkv_backend, formulas, spec.has_initial_state, self.excluded_kernels))
 
     def units(self) -> list[tuple[str, nn.Module]]:
         """The parts, by name, that are loaded and sharded one at a time."""

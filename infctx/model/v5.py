@@ -3,22 +3,24 @@
 5.0 has one decay and one bonus for each head, 5.1 adds a gate, and 5.2 has a decay and a bonus for each channel.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from infctx.model.layers import (
+    Context,
     HeadNorm,
-    Shift,
     TimeMixBase,
     init_matrices,
     linear,
     parameter,
     per_channel,
-    wkv6_dtype,
+    wkv6_receptance,
 )
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import ShiftedProjections
-from infctx.ops.gating import silu_gated_norm
+from infctx.ops.fused.shift import NormAndShift
 from infctx.ops.wkv import wkv6
 
 
@@ -36,17 +38,21 @@ class TimeMix(ShiftedProjections):
         if spec.arch != "v5.0":
             self.time_mix_g = per_channel(spec.n_embd)
             self.gate = linear(spec.n_embd, spec.dim_att)
-        self.ln_x = HeadNorm(spec)
+            self.shift = NormAndShift(spec.n_embd, 4, weighs_own_token=True)
+        self.ln_x = HeadNorm(spec, "none" if spec.arch == "v5.0" else "silu")
 
-    def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
+    def shift_mixes(self) -> Sequence[Tensor]:
+        return *super().shift_mixes(), *(() if self.spec.arch == "v5.0" else (self.time_mix_g,))
+
+    def mix(
+        self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor, None]:
         heads = (self.spec.n_head, self.spec.head_size)
-        r, k, v, *gated = self.project(shift, *([] if self.spec.arch == "v5.0" else [self.time_mix_g]))
-        r, k, v = (projection.unflatten(-1, heads) for projection in (r, k, v))
+        r, k, v = (projection.unflatten(-1, heads) for projection in self.project(shifted))
         bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
         w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
-        y, state = self.recur(wkv6, (r.to(wkv6_dtype(r.dtype)), k, v, w, u), state, shift.context)
-        y = self.ln_x(y, silu_gated_norm, self.gate(gated[0]), shift.context.backend) if gated else self.ln_x(y)
-        return self.output(y), state, None
+        y, state = self.recur(wkv6, (wkv6_receptance(r), k, v, w, u), state, context)
+        return self.ln_x(context.backend, y, *[self.gate(xg) for xg in shifted[3:]]), state, None
 
     def initialise(self) -> None:
         super().initialise()

@@ -1,27 +1,30 @@
 """RWKV-6 ("Finch"): RWKV-5.2 in which the token shift and the decay depend on the token."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from infctx.model.layers import (
+    Context,
     HeadNorm,
-    Shift,
     TimeMixBase,
     init_matrices,
     linear,
     parameter,
     per_channel,
-    wkv6_dtype,
+    wkv6_receptance,
 )
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import GatedChannelMix
 from infctx.model.v5 import initial_bonus
-from infctx.ops.gating import silu_gated_norm, varying_blends
+from infctx.ops.fused.gating import AddBias, VaryingMixes
+from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.matmul import cast, matmul
 from infctx.ops.wkv import wkv6
 
-_BLENDS = 5  # For w, k, v, r and g, in that order.
+_MIXES = 5  # For w, k, v, r and g, in that order.
 
 
 class TimeMix(TimeMixBase):
@@ -32,28 +35,34 @@ class TimeMix(TimeMixBase):
         super().__init__(spec, layer)
         self.time_maa_x, self.time_maa_w, self.time_maa_k = (per_channel(spec.n_embd) for _ in range(3))
         self.time_maa_v, self.time_maa_r, self.time_maa_g = (per_channel(spec.n_embd) for _ in range(3))
-        self.time_maa_w1 = parameter(spec.n_embd, _BLENDS * spec.ranks["time_maa"])
-        self.time_maa_w2 = parameter(_BLENDS, spec.ranks["time_maa"], spec.n_embd)
+        self.time_maa_w1 = parameter(spec.n_embd, _MIXES * spec.ranks["time_maa"])
+        self.time_maa_w2 = parameter(_MIXES, spec.ranks["time_maa"], spec.n_embd)
         self.time_decay = per_channel(spec.dim_att)
         self.time_decay_w1 = parameter(spec.n_embd, spec.ranks["time_decay"])
         self.time_decay_w2 = parameter(spec.ranks["time_decay"], spec.dim_att)
         self.time_faaaa = parameter(spec.n_head, spec.head_size)
         self.gate = linear(spec.n_embd, spec.dim_att)
-        self.ln_x = HeadNorm(spec)
+        self.ln_x = HeadNorm(spec, "silu")
+        self.shift = NormAndShift(spec.n_embd, 1, gives_difference=True)
+        self.varying_mixes, self.decay_bias = VaryingMixes(spec.n_embd, _MIXES), AddBias(spec.dim_att)
 
-    def forward(self, shift: Shift, state: Tensor, first_value: None) -> tuple[Tensor, Tensor, None]:
-        x, towards_previous = shift.x, shift.previous() - shift.x
-        codes = (torch.addcmul(x, towards_previous, self.time_maa_x) @ self.time_maa_w1).tanh().chunk(_BLENDS, dim=-1)
+    def shift_mixes(self) -> Sequence[Tensor]:
+        return (self.time_maa_x,)
+
+    def mix(
+        self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor, None]:
+        (mixed, x, difference), backend = shifted, context.backend
+        codes = matmul(mixed, self.time_maa_w1).tanh().chunk(_MIXES, dim=-1)
         bases = (self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g)
-        offsets = [code @ up for code, up in zip(codes, self.time_maa_w2, strict=True)]
-        xw, xk, xv, xr, xg = varying_blends(x, towards_previous, bases, offsets, shift.context.backend)
-        # In the state's precision: rounding this sum to bf16 would move slow decays by a percent.
-        w = self.time_decay.to(state.dtype) + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
+        offsets = [code @ up for code, up in zip(codes, cast(self.time_maa_w2).unbind(), strict=True)]
+        xw, xk, xv, xr, xg = backend.run(self.varying_mixes, (x, difference, *offsets), bases)
+        decay_offset = matmul(matmul(xw, self.time_decay_w1).tanh(), self.time_decay_w2)
+        (w,) = backend.run(self.decay_bias, (decay_offset,), (self.time_decay,))
         heads = (self.spec.n_head, self.spec.head_size)
         r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
-        r = r.to(wkv6_dtype(r.dtype))
-        y, state = self.recur(wkv6, (r, k, v, w, self.time_faaaa), state, shift.context)
-        return self.output(self.ln_x(y, silu_gated_norm, self.gate(xg), shift.context.backend)), state, None
+        y, state = self.recur(wkv6, (wkv6_receptance(r), k, v, w, self.time_faaaa), state, context)
+        return self.ln_x(backend, y, self.gate(xg)), state, None
 
     def initialise(self) -> None:
         for blend in (self.time_maa_x, self.time_maa_w, self.time_maa_k):
@@ -73,9 +82,10 @@ class ChannelMix(GatedChannelMix):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec, layer)
         self.time_maa_k, self.time_maa_r = per_channel(spec.n_embd), per_channel(spec.n_embd)
+        self.shift = NormAndShift(spec.n_embd, 2)
 
-    def forward(self, shift: Shift) -> Tensor:
-        return self.mix(shift.blends(self.time_maa_k, self.time_maa_r), shift.context.backend)
+    def shift_mixes(self) -> Sequence[Tensor]:
+        return self.time_maa_k, self.time_maa_r
 
     def initialise(self) -> None:
         super().initialise()

@@ -1,14 +1,15 @@
 """RWKV-7 ("Goose"): a matrix state per head, which each token decays, partly erases and writes to."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from infctx.model.layers import (
+    ChannelMixBase,
+    Context,
     HeadNorm,
-    Mix,
-    Shift,
     TimeMixBase,
     init_matrices,
     init_orthogonal,
@@ -17,8 +18,10 @@ from infctx.model.layers import (
     per_channel,
 )
 from infctx.model.spec import ModelSpec
-from infctx.ops.activation import squared_relu
-from infctx.ops.gating import erase_keys, gated_norm_with_bonus, sigmoid_blend
+from infctx.ops.backends import Backend
+from infctx.ops.fused.gating import KeysAndGates
+from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.matmul import matmul
 from infctx.ops.wkv import wkv7
 
 
@@ -44,30 +47,33 @@ class TimeMix(TimeMixBase):
             for name, unused in zip(("v0", "v1", "v2"), (self.w0, *self._low_rank_pair("v")), strict=True):
                 self.register_buffer(name, torch.empty(unused.shape))
         self.r_k = parameter(spec.n_head, spec.head_size)
-        self.ln_x = HeadNorm(spec)
+        self.ln_x = HeadNorm(spec, "bonus")
+        self.shift = NormAndShift(spec.n_embd, 6)
+        self.keys_and_gates = KeysAndGates(spec.dim_att, spec.head_size, mixes_value=layer > 0)
 
     def _low_rank_pair(self, name: str) -> tuple[nn.Parameter, nn.Parameter]:
         rank = self.spec.ranks[name]
         return parameter(self.spec.n_embd, rank), parameter(rank, self.spec.dim_att)
 
-    def forward(self, shift: Shift, state: Tensor, first_value: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """`first_value` is layer 0's value, which every later layer mixes into its own."""
-        xr, xw, xk, xv, xa, xg = shift.blends(self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
-        r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
-        # The sum is taken in the state's precision: rounding it to bf16 would move slow decays by a percent.
-        w = self.w0.to(state.dtype) + (xw @ self.w1).tanh() @ self.w2
-        gate = (xg @ self.g1).sigmoid() @ self.g2
-        heads, backend = (self.spec.n_head, self.spec.head_size), shift.context.backend
-        if first_value is None:
-            first_value = v
-        else:
-            v = sigmoid_blend(v, first_value, xv @ self.v1 @ self.v2, self.v0, backend)
-        k, a, b = erase_keys(k, xa @ self.a1 @ self.a2, self.a0, self.k_k, self.k_a, heads, backend)
-        # Under autocast the parameters have widened these. In r's dtype they are half as much to move and to keep.
-        k, v, a, b = (t.to(r.dtype) for t in (k, v, a, b))
-        y, state = self.recur(wkv7, [t.unflatten(-1, heads) for t in (r, w, k, v, a, b)], state, shift.context)
-        y = self.ln_x(y, gated_norm_with_bonus, gate, (r, k, v, self.r_k), backend)
-        return self.output(y), state, first_value
+    def shift_mixes(self) -> Sequence[Tensor]:
+        return self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g
+
+    def mix(
+        self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Every later layer mixes layer 0's value into its own."""
+        xr, xw, xk, xv, xa, xg = shifted
+        inputs = [self.receptance(xr), self.key(xk), self.value(xv)]
+        inputs += [matmul(matmul(xw, self.w1).tanh(), self.w2), matmul(matmul(xa, self.a1), self.a2)]
+        parameters: list[Tensor] = [self.w0, self.a0, self.k_k, self.k_a, self.r_k]
+        if first_value is not None:
+            inputs += [matmul(matmul(xv, self.v1), self.v2), first_value]
+            parameters.append(self.v0)
+        gate = matmul(matmul(xg, self.g1).sigmoid(), self.g2)
+        w, k, v, a, b, bonus, r, *first = context.backend.run(self.keys_and_gates, inputs, parameters)
+        heads = (self.spec.n_head, self.spec.head_size)
+        y, state = self.recur(wkv7, [t.unflatten(-1, heads) for t in (r, w, k, v, a, b)], state, context)
+        return self.ln_x(context.backend, y, gate, bonus), state, first[0] if first else v
 
     def initialise(self) -> None:
         for pair, exponent in (((self.x_r, self.x_g), 0.2), ((self.x_k, self.x_v), 0.7), ((self.x_w, self.x_a), 0.9)):
@@ -92,15 +98,19 @@ class TimeMix(TimeMixBase):
         init_matrices(self, receptance=1, key=0.1, value=1, output=0)
 
 
-class ChannelMix(Mix):
+class ChannelMix(ChannelMixBase):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec, layer)
         self.x_k = per_channel(spec.n_embd)
         self.key = linear(spec.n_embd, spec.dim_ffn)
         self.value = linear(spec.dim_ffn, spec.n_embd)
+        self.shift = NormAndShift(spec.n_embd, 1)
 
-    def forward(self, shift: Shift) -> Tensor:
-        return self.value(squared_relu(self.key(*shift.blends(self.x_k)), shift.context.backend))
+    def shift_mixes(self) -> Sequence[Tensor]:
+        return (self.x_k,)
+
+    def mix(self, shifted: Sequence[Tensor], backend: Backend) -> Tensor:
+        return self.value(*backend.run(self.activation, (self.key(*shifted),)))
 
     def initialise(self) -> None:
         self.x_k.copy_(1 - self.channel_ramp(self.shallowness**4))

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,13 +23,6 @@ class _Call(ctypes.Structure):
         ("gradients", _Tensors),
         *((name, ctypes.c_void_p) for name in _ARRAYS),
     )
-
-
-class Launch(NamedTuple):
-    """Where a call runs, and in how many parts."""
-
-    library: ctypes.CDLL
-    parts: int
 
 
 def call(

@@ -1,85 +1,186 @@
-"""Which code runs a WKV operator: the fastest that builds and, on a GPU, agrees with the PyTorch form."""
+"""Which kernels run a model: a fixed rule gives the order, and on a GPU each must pass its self-check."""
 
 import functools
-import itertools
 import logging
-import os
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from infctx.errors import UserError, did_you_mean, first_line
-from infctx.ops import chunked, cpu_library, fla_kernels, native, reference
+from infctx.errors import UserError, did_you_mean
+from infctx.ops import matmul, selfcheck
 from infctx.ops.build import BuildError
-from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
-from infctx.ops.cuda import launch, wkv_recurrent
+from infctx.ops.cuda import launch
+from infctx.ops.fused import cpu, cuda
+from infctx.ops.fused.formula import Formula, Kind, Tensors
+from infctx.ops.fused.kernel import Kernel
+from infctx.ops.fused.loss import LossRows, SoftmaxLoss
+from infctx.ops.wkv_kernels import WKV_KERNELS, Operator, WkvKernel, WkvTask, cuda_disabled
 
 logger = logging.getLogger(__name__)
 
-Operator = Literal["wkv4", "wkv6", "wkv7"]
+BACKENDS = ("auto", "cuda", *WKV_KERNELS)
+_UNFUSED = ("torch", "reference")
+_ELSEWHERE = "another rank cannot use it"
 
-IMPLEMENTATIONS: dict[str, Any] = {
-    "cpp": native.Kernels("cpp"),
-    "cuda": wkv_recurrent,
-    "fla": fla_kernels,
-    "torch": chunked,
-    "reference": reference,
-}
-BACKENDS = ("auto", *IMPLEMENTATIONS)
 
-# Relative L2 errors, by the dtype of the result: the state is fp32 whatever the sequences are. fla multiplies in TF32.
-TOLERANCES = {
-    "cuda": {torch.float32: 1e-4, torch.float16: 5e-4, torch.bfloat16: 2e-3},
-    "fla": {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 2e-2},
-}
-# Long enough to be cut into spans, and with a ragged end.
-_TRIAL_LENGTH = 403
+class Request(NamedTuple):
+    """What a model needs, and what its user asked for."""
+
+    operator: Operator
+    device: torch.device
+    head_size: int
+    dtype: torch.dtype = torch.float32
+    """The compute dtype."""
+    wkv: str = "auto"
+    formulas: tuple[Formula, ...] = ()
+    """Those that should be fused."""
+    trained_state: bool = False
+    excluded: frozenset[str] = frozenset()
+    """The names of kernels that another rank cannot use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """The kernels for one model, device and compute dtype."""
+
+    dtype: torch.dtype
+    wkv: WkvKernel = WKV_KERNELS["torch"]
+    fused: Mapping[Formula, Kernel] = field(default_factory=dict)
+    """Any other formula runs in its PyTorch form."""
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    """The kernels that the rule would have taken, by name, each with the reason why it cannot be used."""
+
+    def run(
+        self, formula: Formula, inputs: Tensors, parameters: Sequence[Tensor] = (), resets: Tensor | None = None
+    ) -> Sequence[Tensor]:
+        if kernel := self._kernel(formula, inputs[0]):
+            return kernel(inputs, parameters, resets)
+        outputs = formula.unfused(inputs, parameters, resets)
+        return [y.to(kind.dtype(self.dtype)) for y, kind in zip(outputs, formula.signature().outputs, strict=True)]
+
+    def softmax_loss_(self, logits: Tensor, rows: LossRows, gives_gradient: bool) -> None:
+        formula = SoftmaxLoss(logits.shape[1])
+        kernel = self._kernel(formula, logits) if logits.dtype == self.dtype else None
+        (kernel.softmax_loss_ if kernel else formula.unfused_)(logits, rows, gives_gradient)
+
+    def _kernel(self, formula: Formula, first: Tensor | None) -> Kernel | None:
+        # torch.compile fuses the PyTorch form by itself.
+        kernel = None if torch.compiler.is_compiling() else self.fused.get(formula)
+        return kernel if kernel and first is not None and kernel.takes(first) else None
+
+    def __str__(self) -> str:
+        wanted = len(self.fused) + len(self.passed_over.keys() - WKV_KERNELS.keys())
+        fused = "all" if len(self.fused) == wanted else f"{len(self.fused)} of {wanted}"
+        return f"WKV backend {self.wkv.name}, {fused if self.fused else 'no'} fused kernels"
 
 
 @functools.cache
-def choose_backend(
-    requested: str, operator: Operator, device: torch.device, head_size: int, dtype: torch.dtype = torch.float32
-) -> str:
-    """The name of the backend that will run sequences of `dtype`. Kernels are built and checked here, on first use."""
-    if requested not in BACKENDS:
+def choose_backend(request: Request) -> Backend:
+    """Kernels are built and checked here, on first use. One that cannot be used falls back alone, with a warning."""
+    if request.wkv not in BACKENDS:
         raise UserError(
-            f"Unknown WKV backend {requested!r}.{did_you_mean(requested, BACKENDS)} Choose from {', '.join(BACKENDS)}."
+            f"Unknown WKV backend {request.wkv!r}.{did_you_mean(request.wkv, BACKENDS)} "
+            f"Choose from {', '.join(BACKENDS)}."
         )
-    if requested != "auto":
-        if obstacle := _obstacle(requested, operator, device, head_size, dtype):
-            raise UserError(f"The WKV backend {requested!r} cannot be used: {obstacle}. Mend that, or choose 'auto'.")
-        return requested
-
-    obstacles = []
-    for name in (
-        *(("cuda", "fla") if launch.serves(device) else ("cpp",) if device.type == "cpu" else ()),
-        "torch",
-    ):
-        if (obstacle := _obstacle(name, operator, device, head_size, dtype)) is None:
-            break
-        obstacles.append(f"{name!r} cannot be used: {obstacle}")
-    if obstacles and device.type == "cpu" and not launch.serves(device):
-        _warn_once(f"Using the slower PyTorch form of WKV, since {obstacles[0]}.")
-    elif obstacles:
-        speed = ", which is SLOW" if name == "torch" else ""
-        _warn_once("\n  ".join([f"THE CUDA KERNELS ARE NOT IN USE. WKV falls back to {name!r}{speed}.", *obstacles]))
-    return name
+    wkv, wkv_faults = _choose_wkv(request)
+    fused, fused_faults = _choose_fused(request)
+    on_gpu = launch.serves(request.device)
+    if on_gpu and request.dtype.itemsize == 2:
+        matmul.can_widen(request.device, request.dtype)  # It waits for the GPU, which a step should not.
+    if wkv_faults and not on_gpu:
+        _warn_once(f"Using the slower PyTorch form of the kernels, since {_reasons(wkv_faults)[0]}.")
+    elif wkv_faults:
+        loss = "" if wkv.name.startswith("cuda") else "THE CUDA KERNELS FOR WKV ARE NOT IN USE. "
+        speed = ", which is SLOW" if wkv.name == "torch" else ""
+        _warn_once("\n  ".join([f"{loss}WKV falls back to {wkv.name!r}{speed}.", *_reasons(wkv_faults)]))
+    if fused_faults and on_gpu:
+        _warn_once("\n  ".join(["Fused kernels fall back to their slower PyTorch forms.", *_reasons(fused_faults)]))
+    return Backend(request.dtype, wkv, fused, wkv_faults | fused_faults)
 
 
-def explain_backend(requested: str, chosen: str, device: torch.device) -> str:
-    """Why `choose_backend` gave this answer. It has logged what ruled out any faster one."""
-    if requested != "auto":
-        return f"{chosen}, as model.wkv_backend asks"
+def explain_backend(requested: str, backend: Backend, device: torch.device) -> str:
+    """Why `choose_backend` gave this answer. It has logged what ruled out any faster kernel."""
     reasons = {
-        "cpp": "the C++ kernels, which are the fastest on a CPU",
-        "cuda": "the CUDA kernels, which agreed with the PyTorch form in a trial on this GPU",
-        "fla": "flash-linear-attention's kernels, since ours cannot be used (see the note above)",
+        "cpp": "the C++ kernels are the fastest on a CPU",
+        "cuda_chunked": "WKV runs on tensor cores, and each kernel passed its self-check on this GPU",
+        "cuda_recurrent": "each kernel passed its self-check on this GPU",
+        "fla": "WKV runs on flash-linear-attention's kernels, since ours cannot be used (see the note above)",
     }
     cause = "the native kernels cannot be used (see the note above)"
     if device.type not in ("cpu", "cuda"):
         cause = f"there are no native kernels for {device.type}"
-    return f"{chosen}: {reasons.get(chosen, f'the SLOW PyTorch form, since {cause}')}"
+    reason = reasons.get(backend.wkv.name, f"WKV runs in the SLOW PyTorch form, since {cause}")
+    return f"{backend}, as model.wkv_backend asks" if requested != "auto" else f"{backend}: {reason}"
+
+
+def _choose_wkv(request: Request) -> tuple[WkvKernel, dict[str, str]]:
+    dtype = Kind.UNBOUNDED.dtype(request.dtype) if request.operator == "wkv6" else request.dtype
+    task = WkvTask(request.operator, request.device, request.head_size, dtype, request.trained_state)
+    faults: dict[str, str] = {}
+    for name in _wkv_order(request.wkv, task):
+        is_excluded = name in request.excluded and name != request.wkv
+        if not (fault := _wkv_fault(name, task) or (_ELSEWHERE if is_excluded else None)):
+            return WKV_KERNELS[name], faults
+        faults[name] = fault
+    raise UserError(f"The WKV backend {request.wkv!r} cannot be used: {fault}. Fix that, or choose 'auto'.")
+
+
+def _wkv_order(requested: str, task: WkvTask) -> list[str]:
+    """The fastest first. Nothing is timed, so that runs repeat."""
+    if requested not in ("auto", "cuda"):
+        return [requested]
+    ours = ["cuda_recurrent"]
+    if requested == "cuda":
+        return ours
+    if launch.serves(task.device):
+        return [*ours, "fla", "torch"]
+    return ["cpp", "torch"] if task.device.type == "cpu" else ["torch"]
+
+
+@functools.cache
+def _wkv_fault(name: str, task: WkvTask) -> str | None:
+    return WKV_KERNELS[name].fault(task)
+
+
+def _choose_fused(request: Request) -> tuple[dict[Formula, Kernel], dict[str, str]]:
+    device, dtype = request.device, request.dtype
+    on_gpu = launch.serves(device) and request.wkv != "cpp"
+    kernels: dict[Formula, Kernel] = {}
+    faults: dict[str, str] = {}
+    if request.wkv not in _UNFUSED and (on_gpu or (device.type == "cpu" and dtype in cpu.DTYPES)):
+        for formula in request.formulas:
+            outcome = _cuda_kernel(formula, dtype, device) if on_gpu else _cpu_kernel(formula, dtype)
+            if isinstance(outcome, str) or str(formula) in request.excluded:
+                faults[str(formula)] = outcome if isinstance(outcome, str) else _ELSEWHERE
+            else:
+                kernels[formula] = outcome
+    return kernels, faults
+
+
+def _cpu_kernel(formula: Formula, dtype: torch.dtype) -> Kernel | str:
+    try:
+        return cpu.CpuKernel(formula, dtype)
+    except BuildError as error:
+        return str(error)
+
+
+@functools.cache
+def _cuda_kernel(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | str:
+    """The kernel, or why it cannot be used."""
+    if reason := cuda_disabled() or cuda.unsupported(formula, dtype):
+        return reason
+    kernel = cuda.CudaKernel(formula, dtype, launch.card(device).multiprocessors)
+    return selfcheck.fused_fault(kernel, device) or kernel
+
+
+def _reasons(faults: Mapping[str, str]) -> list[str]:
+    return [
+        f"{', '.join(repr(name) for name in faults if faults[name] == reason)} cannot be used: {reason}"
+        for reason in dict.fromkeys(faults.values())
+    ]
 
 
 @functools.cache
@@ -87,56 +188,7 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-@functools.cache
-def _obstacle(name: str, operator: Operator, device: torch.device, head_size: int, dtype: torch.dtype) -> str | None:
-    """Why the backend cannot run this; None if it can."""
-    try:
-        if name == "cpp":
-            if device.type != "cpu":
-                return f"it runs on a CPU only, not on {device.type!r}"
-            cpu_library.load()
-        if name not in TOLERANCES:
-            return None
-        if not launch.serves(device):
-            return f"it runs on a GPU only, not on {device.type!r}"
-        if dtype not in TOLERANCES[name]:
-            return f"it does not take {dtype}"
-        if name == "fla":
-            if operator == "wkv4" or head_size < fla_kernels.SMALLEST_HEAD_SIZE:
-                return f"it takes RWKV-5 and later, with a head size of {fla_kernels.SMALLEST_HEAD_SIZE} or more"
-            return fla_kernels.unavailable() or _disagreement(name, operator, device, head_size, dtype)
-        if os.environ.get("RWKV_NO_CUDA", "").lower() in ("1", "true", "yes"):
-            return "RWKV_NO_CUDA is set"
-        if operator != "wkv4" and head_size != wkv_recurrent.HEAD_SIZE:
-            return f"it takes a head size of {wkv_recurrent.HEAD_SIZE}, and this model has {head_size}"
-        for program in wkv_recurrent.programs(operator, dtype):
-            launch.load(program, device)
-    except BuildError as error:
-        return str(error)
-    return _disagreement(name, operator, device, head_size, dtype)
-
-
-def _disagreement(
-    name: str, operator: Operator, device: torch.device, head_size: int, dtype: torch.dtype
-) -> str | None:
-    """Compare with the PyTorch form, whatever mode the caller is in, and with no effect on its random numbers."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        generations = [generation for generation, its_operator in OPERATORS.items() if its_operator == operator]
-        for generation, has_reset in itertools.product(generations, (True, False)):
-            trial = make_trial(generation, (2, _TRIAL_LENGTH, 2, max(head_size, 8)), dtype, reset_rate=0, device=device)
-            # Slow decays and at most one reset, or a fault in passing the state on would have faded before it is seen.
-            resets = torch.zeros(2, _TRIAL_LENGTH, dtype=torch.bool, device=device)
-            resets[1, 200] = True
-            slow = trial.inputs | {"w": trial.inputs["w"] / 2 - 5}
-            trial = replace(trial, inputs=slow, resets=resets if has_reset else None)
-            expected = trial.results(getattr(chunked, operator))
-            try:
-                worst = worst_difference(
-                    trial.results(getattr(IMPLEMENTATIONS[name], operator)), expected, TOLERANCES[name]
-                )
-            except Exception as failure:  # A launch, a driver or Triton's compiler can fail in any way.
-                return f"its trial run failed ({type(failure).__name__}: {first_line(failure)})"
-            if worst.error > worst.tolerance:
-                what = worst.name if worst.name in ("y", "final_state") else f"gradient of {worst.name}"
-                return f"in a trial run its {what} differed from the PyTorch form's by {worst.error:.1e}"
-    return None
+def forget_choices() -> None:
+    """Makes the next request build and check anew."""
+    for cached in (choose_backend, _wkv_fault, _cuda_kernel, _warn_once):
+        cached.cache_clear()

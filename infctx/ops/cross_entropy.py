@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infctx.ops.products import linear, product_dtype
-from infctx.ops.softmax import scaled_softmax_
+from infctx.ops import step_weights
+from infctx.ops.backends import Backend
+from infctx.ops.fused.loss import LossRows
+from infctx.ops.matmul import add_matmul_, can_widen, compute_dtype, linear
 
 L2WRAP_STRENGTH = 1e-4
 
-# Logits per chunk. A GPU needs taller products than a CPU to stay busy.
+# Logits per chunk. A GPU needs taller matmuls than a CPU to stay busy.
 _CPU_CHUNK = 2**25
 _GPU_CHUNK = 2**27
-# The loss scale cannot help a sum that overflows before it is applied, so fp16 sums stay short.
+# The loss scale cannot help a sum that overflows before it is applied, so sums in fp16 stay short.
 _MAX_FP16_ROWS = 256
 
 
@@ -38,7 +40,7 @@ def head_cross_entropy(
     loss_threshold: float = 0.0,
     l2wrap: float = L2WRAP_STRENGTH,
     chunk_rows: int | None = None,
-    backend: str = "torch",
+    backend: Backend | None = None,
 ) -> HeadLoss:
     """The cross-entropy of `hidden @ weight.T` ([M, C] and [V, C]) against `targets` [M].
 
@@ -47,17 +49,22 @@ def head_cross_entropy(
     With M = 0 the loss is zero and so is the gradient of `weight`, which sharded strategies need to receive.
     """
     device = hidden.device.type
-    dtype = product_dtype(weight)
+    dtype = compute_dtype(weight)
     if chunk_rows is None:
         chunk_rows = rows_per_chunk(len(weight), device == "cpu")
-    if dtype == torch.float16:
+    if dtype == torch.float16 and not can_widen(hidden.device, dtype):
         chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
+    operand = step_weights.rounded(weight, dtype)
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
-    with torch.autocast(device, enabled=False):
-        outputs = _HeadCrossEntropy.apply(
-            hidden, weight, targets, token_weights, loss_threshold, l2wrap, chunk_rows, dtype, backend
+    token_weights = token_weights.to(torch.promote_types(dtype, torch.float32), copy=True)
+    rows = LossRows(targets.long().contiguous(), token_weights, torch.empty_like(token_weights), loss_threshold, l2wrap)
+    if not hidden.shape[:1] == targets.shape == token_weights.shape:
+        raise ValueError(
+            f"{len(hidden)} rows need as many targets and weights, not {targets.shape} and {rows.weights.shape}"
         )
+    with torch.autocast(device, enabled=False):
+        outputs = _HeadCrossEntropy.apply(hidden, weight, operand, rows, chunk_rows, backend or Backend(dtype))
     return HeadLoss(*outputs)
 
 
@@ -66,59 +73,37 @@ class _HeadCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        token_weights: Tensor,
-        loss_threshold: float,
-        l2wrap: float,
-        chunk_rows: int,
-        dtype: torch.dtype,
-        backend: str,
+        ctx: Any, hidden: Tensor, weight: Tensor, operand: Tensor, rows: LossRows, chunk_rows: int, backend: Backend
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wide = torch.promote_types(dtype, torch.float32)
-        grad_hidden = torch.empty_like(hidden, dtype=wide) if ctx.needs_input_grad[0] else None
-        grad_weight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        token_weights = token_weights.to(wide, copy=True)
-        losses = torch.empty_like(token_weights)
+        wide, (needs_hidden, needs_weight) = rows.losses.dtype, ctx.needs_input_grad[:2]
+        grad_hidden = torch.empty_like(hidden, dtype=wide) if needs_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=wide) if needs_weight and not len(hidden) else None
+        hidden = hidden.to(operand.dtype)
 
         for start in range(0, len(hidden), chunk_rows):
-            rows = slice(start, start + chunk_rows)
-            target = targets[rows, None]
-            logits, scale = linear(hidden[rows], weight).to(wide), token_weights[rows, None]
-            target_logit = logits.gather(1, target)
-            largest, largest_at, total = scaled_softmax_(grad_logits := logits, scale, backend)
-            losses[rows] = (total.log() + (largest - target_logit)).squeeze(1)
-            if loss_threshold > 0:
-                is_selected = losses[rows, None] > loss_threshold
-                scale *= is_selected
-                grad_logits *= is_selected
-            if grad_hidden is None and grad_weight is None:
-                del logits, grad_logits
-                continue
-
-            grad_logits.scatter_add_(1, target, -scale).scatter_add_(1, largest_at, l2wrap * largest * scale)
-            grad_logits = grad_logits.to(dtype)
+            part = slice(start, start + chunk_rows)
+            logits = linear(hidden[part], operand).contiguous()
+            own_rows = rows._replace(targets=rows.targets[part], weights=rows.weights[part], losses=rows.losses[part])
+            backend.softmax_loss_(grad_logits := logits, own_rows, needs_hidden or needs_weight)
             if grad_hidden is not None:
-                grad_hidden[rows] = linear(grad_logits, weight.T)
-            if grad_weight is not None and dtype == wide:
-                grad_weight.addmm_(grad_logits.T, hidden[rows])
-            elif grad_weight is not None:
-                grad_weight += grad_logits.T @ hidden[rows]
+                grad_hidden[part] = linear(grad_logits, operand.T)
+            if needs_weight:
+                grad_weight = add_matmul_(grad_weight, grad_logits.T, hidden[part], wide)
             del logits, grad_logits  # Or they would still be there when the next chunk's are made.
 
-        ctx.gradients = (grad_hidden, grad_weight)
-        selected = token_weights.count_nonzero()
-        ctx.mark_non_differentiable(losses, selected)
-        return (losses * token_weights).sum(), losses, selected
+        ctx.weight, ctx.gradients = weight, (grad_hidden, grad_weight)
+        selected = rows.weights.count_nonzero()
+        ctx.mark_non_differentiable(rows.losses, selected)
+        return (rows.losses * rows.weights).sum(), rows.losses, selected
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go of, which saves a second matrix the size of the head.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None:
+        if ctx.gradients is None:
             raise RuntimeError("head_cross_entropy allows one backward pass for each forward pass")
-        return *(None if gradient is None else gradient.mul_(grad_loss) for gradient in gradients), *[None] * 7
+        (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
+        if grad_weight is not None and step_weights.accumulates(ctx.weight) and ctx.weight.grad is not None:
+            ctx.weight.grad.addcmul_(grad_weight, grad_loss)
+            grad_weight = None
+        return *(None if x is None else x.mul_(grad_loss) for x in (grad_hidden, grad_weight)), *[None] * 4

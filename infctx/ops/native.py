@@ -53,11 +53,6 @@ def _run(inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tens
     return y, final_state
 
 
-class Kernels:
-    def __init__(self, _: str) -> None:
-        self.wkv4, self.wkv6, self.wkv7 = wkv4, wkv6, wkv7
-
-
 def _forward(
     r: Tensor | None,
     k: Tensor,

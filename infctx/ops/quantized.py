@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.ops.products import linear, product_dtype
+from infctx.ops.matmul import linear
 
 Quantization = Literal["int8", "nf4"]
 
 _NF4_BLOCK = 64
+_INT8_LEVELS = 127
 
 
 class Quantized(NamedTuple):
@@ -64,7 +65,9 @@ def quantize(weight: Tensor, kind: Quantization) -> Quantized:
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
     library, (rows, columns) = _library(), weight.shape
     if weight.kind == "int8":
-        return library.int8_vectorwise_dequant(weight.codes, weight.scales.float()).to(dtype)
+        # On a GPU this is one pass, in fp32 and rounded once. bitsandbytes would go through two fp32 matrices.
+        steps = weight.scales.float()[:, None] / _INT8_LEVELS
+        return torch.mul(weight.codes, steps, out=weight.codes.new_empty(rows, columns, dtype=dtype))
     shape = torch.Size([len(weight.scales), _NF4_BLOCK])
     unpacked = torch.float32 if dtype == torch.float64 else dtype
     state = library.QuantState(weight.scales, shape, blocksize=_NF4_BLOCK, quant_type=weight.kind, dtype=unpacked)
@@ -72,7 +75,8 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def quantized_linear(x: Tensor, weight: Quantized) -> Tensor:
-    return _QuantizedLinear.apply(x.to(product_dtype(x)), weight)
+    """`x` is in the compute dtype."""
+    return _QuantizedLinear.apply(x, weight)
 
 
 class _QuantizedLinear(torch.autograd.Function):

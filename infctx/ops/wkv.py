@@ -11,11 +11,20 @@ The operators return the output, in the dtype of `r`, and the final state.
 import torch
 from torch import Tensor
 
-from infctx.ops.backends import IMPLEMENTATIONS, choose_backend
+from infctx.ops.backends import Backend, Request, choose_backend
+from infctx.ops.selfcheck import Wkv
+from infctx.ops.wkv_kernels import Operator
 
 
 def wkv4(
-    k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None = None, *, backend: str = "auto"
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    state: Tensor,
+    resets: Tensor | None = None,
+    *,
+    backend: str | Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """RWKV-4. `k` and `v` are [B, T, C], `w` and `u` are [C], and the output has the dtype of `v`.
 
@@ -24,7 +33,7 @@ def wkv4(
     is `decay.EMPTY_LOG_WEIGHT` at the start and after a reset.
     """
     _check_inputs(("v", v), "BTC", {"k": k}, {"w": w, "u": u}, state, resets)
-    return IMPLEMENTATIONS[choose_backend(backend, "wkv4", v.device, 1, v.dtype)].wkv4(k, v, w, u, state, resets)
+    return _function(backend, "wkv4", (v, k), None)(k, v, w, u, state, resets)
 
 
 def wkv6(
@@ -37,7 +46,7 @@ def wkv6(
     resets: Tensor | None = None,
     *,
     reset_state: Tensor | None = None,
-    backend: str = "auto",
+    backend: str | Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """RWKV-6, or RWKV-5.2 when `w` is a constant [H, N]. `u` is [H, N].
 
@@ -46,8 +55,7 @@ def wkv6(
     per_head = {"u": u, "w": w} if w.ndim == 2 else {"u": u}
     per_token = {"k": k, "v": v} if w.ndim == 2 else {"k": k, "v": v, "w": w}
     _check_inputs(("r", r), "BTHN", per_token, per_head, state, resets, reset_state)
-    implementation = IMPLEMENTATIONS[choose_backend(backend, "wkv6", r.device, r.shape[-1], r.dtype)]
-    return implementation.wkv6(r, k, v, w, u, state, resets, *(() if reset_state is None else (reset_state,)))
+    return _function(backend, "wkv6", (r, k, v), reset_state)(r, k, v, w, u, state, resets, reset_state)
 
 
 def wkv7(
@@ -61,15 +69,23 @@ def wkv7(
     resets: Tensor | None = None,
     *,
     reset_state: Tensor | None = None,
-    backend: str = "auto",
+    backend: str | Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """RWKV-7.
 
     S <- S * exp(-exp(-0.5) * sigmoid(w)) + (S a) b^T + v k^T, then y = S r
     """
     _check_inputs(("r", r), "BTHN", {"w": w, "k": k, "v": v, "a": a, "b": b}, {}, state, resets, reset_state)
-    implementation = IMPLEMENTATIONS[choose_backend(backend, "wkv7", r.device, r.shape[-1], r.dtype)]
-    return implementation.wkv7(r, w, k, v, a, b, state, resets, *(() if reset_state is None else (reset_state,)))
+    return _function(backend, "wkv7", (r, k, v, a, b), reset_state)(r, w, k, v, a, b, state, resets, reset_state)
+
+
+def _function(backend: str | Backend, operator: Operator, sequences: tuple[Tensor, ...], trained: Tensor | None) -> Wkv:
+    if isinstance(backend, str):
+        first = sequences[0]
+        dtype = first.dtype if all(x.dtype == first.dtype for x in sequences) else torch.float32
+        head_size = 1 if operator == "wkv4" else first.shape[-1]
+        backend = choose_backend(Request(operator, first.device, head_size, dtype, backend, (), trained is not None))
+    return backend.wkv.function(operator)
 
 
 def _check_inputs(

@@ -8,7 +8,7 @@ from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAcce
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from infctx.errors import UserError
-from infctx.ops.products import cpu_has_bf16
+from infctx.ops.matmul import cpu_has_bf16
 from infctx.options.precision import LIGHTNING_NAMES, read_precision
 
 log = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ class Rates(NamedTuple):
 def measure_rates(
     model: RWKV, options: ModelOptions, device: torch.device, dtype: torch.dtype, autocasts: bool
 ) -> Rates:
-    """`model` may be empty. Its products are in `dtype`: through autocast, or because its weights are."""
+    """`model` may be empty. Its matmuls are in `dtype`: through autocast, or because its weights are."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         copy = _narrow_copy(model, options).to(device, torch.float32 if autocasts else dtype)
         with torch.autocast(device.type, dtype, enabled=autocasts):
@@ -44,8 +44,10 @@ def _narrow_copy(model: RWKV, options: ModelOptions) -> RWKV:
         return max(1, round(size * width / spec.dim_att))
 
     ranks = {name: scaled(rank) for name, rank in ({"v": 1} | dict(spec.ranks)).items()}
-    narrow = replace(spec, n_embd=scaled(spec.n_embd), dim_att=width, dim_ffn=scaled(spec.dim_ffn), ranks=ranks)
-    copy = RWKV(replace(narrow, n_layer=2, vocab_size=2), wkv_backend=model.wkv_backend, dropout=options.dropout)
+    dim_ffn = -(-scaled(spec.dim_ffn) // 8) * 8  # A width that the fused kernels take.
+    narrow = replace(spec, n_embd=scaled(spec.n_embd), dim_att=width, dim_ffn=dim_ffn, ranks=ranks)
+    copy = RWKV(replace(narrow, n_layer=2, vocab_size=8), wkv_backend=model.wkv_backend, dropout=options.dropout)
+    copy.fused_kernels, copy.excluded_kernels = model.fused_kernels, model.excluded_kernels
     for name, layer in model.blocks[-1].named_modules():
         if isinstance(layer, AdaptedLinear) and layer.lora_scale:
             adapt(copy, f"blocks.1.{name}", None).add_lora(scaled(layer.lora_A.out_features), 1, options.lora_dropout)

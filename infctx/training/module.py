@@ -26,7 +26,7 @@ from infctx.training.optimizer import (
     parameter_groups,
     restore_group_state,
 )
-from infctx.training.parallel.agreement import announce_own_fallback, require_same_run
+from infctx.training.parallel.agreement import common_backend, require_same_run
 from infctx.training.parallel.cpu_adam import cpu_adam
 from infctx.training.parallel.pace import Abandoned, Lockstep, pace
 from infctx.training.parallel.sharded import ShardedStrategy
@@ -86,8 +86,7 @@ class RWKVModule(LightningModule):
         device = trainer.strategy.root_device
         self.open_model()
         optimizer_class(options, self.is_sharded)
-        self.backend = self.model.backend_on(device, trainer.product_dtype)
-        announce_own_fallback(self)
+        self.backend = common_backend(self.model, device, trainer.product_dtype, trainer.world_size)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type == "cpu":

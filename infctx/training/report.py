@@ -27,7 +27,7 @@ def describe_run(module: Any) -> str:
         "Model": f"{module.model.spec}",
         "Parameters": module.tuning,
         "Weights": trainer.ckpt_path or options.load_model,
-        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, WKV backend {module.backend}"
+        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, {module.backend}"
         + ", compiled" * getattr(module, "is_compiled", False),
         "Data": f"{_describe_origin(datamodule.options)}{tokenizer}",
         "Test rows": _describe_split(datamodule.data.test),

@@ -20,7 +20,7 @@ from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
 from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
 from infctx.ops.host_memory import release_gaps
-from infctx.ops.products import product_dtype
+from infctx.ops.matmul import compute_dtype
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.segment import Segment
 
@@ -190,13 +190,11 @@ class Sweep:
             )
 
     def _loss(self, segment: Segment, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        readout = partial(
-            head_cross_entropy,
-            targets=self._to_device(segment.targets),
-            token_weights=self._to_device(segment.weights, torch.promote_types(hidden.dtype, torch.float32)),
-            loss_threshold=self.loss_threshold,
-            backend=self.model.backend_on(self._device, product_dtype(hidden)),
-        )
+        def readout(hidden: Tensor, weight: Tensor) -> HeadLoss:
+            targets, weights = self._to_device(segment.targets), self._to_device(segment.weights, hidden.dtype)
+            backend = self.model.backend_on(self._device, compute_dtype(weight))
+            return head_cross_entropy(hidden, weight, targets, weights, self.loss_threshold, backend=backend)
+
         hidden = hidden.flatten(0, 1)
         if len(segment.positions) < len(hidden):
             hidden = hidden.index_select(0, self._to_device(segment.positions))

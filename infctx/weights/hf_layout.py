@@ -7,7 +7,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
-from infctx.ops.gating import HEAD_NORM_EPSILON
+from infctx.ops.fused.gating import HEAD_NORM_EPSILON
 
 _PARTS = {
     "emb": "embeddings",

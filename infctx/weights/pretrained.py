@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.ops.gating import HEAD_NORM_EPSILON
+from infctx.ops.fused.gating import HEAD_NORM_EPSILON
 from infctx.weights.fla_layout import from_fla
 from infctx.weights.hf_layout import from_hf
 from infctx.weights.targets import CONFIG, INDEX, WEIGHT_FILES

@@ -11,7 +11,8 @@ from unittest import mock
 
 import torch
 
-from infctx.ops import backends
+from infctx.ops import selfcheck
+from infctx.ops.backends import forget_choices
 from infctx.ops.cuda import compiler, launch, wkv_recurrent
 from tests.cuda import host_build
 from tests.cuda.reports import compile_report  # noqa: F401
@@ -57,11 +58,6 @@ def _kinds(arguments):
     return "".join("P" if x is None or torch.is_tensor(x) else "d" if isinstance(x, float) else "q" for x in arguments)
 
 
-def forget_choices():
-    for function in (backends.choose_backend, backends._obstacle, backends._warn_once):
-        function.cache_clear()
-
-
 @contextlib.contextmanager
 def emulated_gpu(spans=None, replace=None, trial=False, capability=(9, 0), multiprocessors=132):
     """Makes the CPU pass for a card, by default an H100.
@@ -91,7 +87,7 @@ def emulated_gpu(spans=None, replace=None, trial=False, capability=(9, 0), multi
         if spans:
             patch(wkv_recurrent, "span_count", lambda *_: spans)
         if not trial:
-            patch(backends, "_disagreement", lambda *_: None)
+            patch(selfcheck, "_fault", lambda *_: None)
         forget_choices()
         stack.callback(forget_choices)
         yield

@@ -1,4 +1,4 @@
-"""Which backend a GPU gets, and what is said when it is not the CUDA kernels."""
+"""Which kernels a GPU gets, and what is said when one of them falls back."""
 
 import sys
 from unittest import mock
@@ -7,14 +7,16 @@ import pytest
 import torch
 
 from infctx.errors import UserError
-from infctx.ops import backends, chunked, fla_kernels
-from infctx.ops.backends import choose_backend
+from infctx.ops import chunked, fla_kernels, selfcheck
+from infctx.ops.backends import Request, choose_backend
 from infctx.ops.build import BuildError
-from infctx.ops.cuda import launch
+from infctx.ops.cuda import launch, wkv_recurrent
+from infctx.ops.fused.gating import GatedHeadNorm, SigmoidGate, SquaredRelu
 from tests.cuda.emulation import emulated_gpu, shim_setting
 from tests.models import random_model
 
 GPU = torch.device("cpu")  # As `emulated_gpu` has it.
+FORMULAS = (SquaredRelu(64), SigmoidGate(64))
 
 
 @pytest.fixture(autouse=True)
@@ -23,43 +25,54 @@ def _no_fla(monkeypatch):
     fla_kernels._kernels.cache_clear()
 
 
-def assert_falls_back(caplog, reason, operator="wkv7", head_size=64, dtype=torch.float32):
-    assert choose_backend("auto", operator, GPU, head_size, dtype) == "torch"
+def choose(wkv="auto", operator="wkv7", head_size=64, dtype=torch.float32, **others):
+    return choose_backend(Request(operator, GPU, head_size, dtype, wkv, **others))
+
+
+def assert_falls_back(caplog, reason, **task):
+    assert choose(**task).wkv.name == "torch"
     (message,) = caplog.messages
-    assert "CUDA KERNELS ARE NOT IN USE" in message
+    assert "CUDA KERNELS FOR WKV ARE NOT IN USE" in message
     assert reason in message
     with pytest.raises(UserError, match=reason):
-        choose_backend("cuda", operator, GPU, head_size, dtype)
+        choose("cuda", **task)
 
 
 def test_the_first_use_may_come_in_any_mode_and_draws_no_random_number(caplog):
     model, tokens = random_model("v4"), torch.randint(50, (1, 5))
     before = torch.get_rng_state()
-    with emulated_gpu(trial=True), torch.inference_mode(), torch.autocast("cpu", torch.float16):
+    with emulated_gpu(trial=True), torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         model(tokens)
-        assert model.backend_on(GPU, torch.float16) == "cuda"
+        assert str(model.backend_on(GPU, torch.bfloat16)) == "WKV backend cuda_recurrent, all fused kernels"
     assert torch.equal(torch.get_rng_state(), before)
     assert not caplog.messages
 
 
-def test_without_a_compiler(caplog):
-    with emulated_gpu(), mock.patch.object(launch, "load", side_effect=BuildError("NVRTC could not be loaded")):
-        assert_falls_back(caplog, "NVRTC could not be loaded")
-    assert "pip install fla-core" in caplog.text
+def test_without_a_compiler_the_reason_is_given_once_for_all_fused_kernels(caplog):
+    with emulated_gpu(trial=True), mock.patch.object(launch, "load", side_effect=BuildError("NVRTC is missing")):
+        assert_falls_back(caplog, "NVRTC is missing")
+        assert "pip install fla-core" in caplog.text
+        assert str(choose(formulas=FORMULAS)) == "WKV backend torch, no fused kernels"
+    assert "'SquaredRelu(64)', 'SigmoidGate(64)' cannot be used: NVRTC is missing" in caplog.messages[1]
 
 
 def test_rwkv_no_cuda(caplog, monkeypatch):
     monkeypatch.setenv("RWKV_NO_CUDA", "1")
     with emulated_gpu():
         assert_falls_back(caplog, "RWKV_NO_CUDA is set")
+        assert not choose(formulas=FORMULAS).fused
     monkeypatch.setenv("RWKV_NO_CUDA", "0")
     with emulated_gpu():
-        assert choose_backend("auto", "wkv7", GPU, 64) == "cuda"
+        assert choose().wkv.name == "cuda_recurrent"
 
 
-def test_another_head_size(caplog):
+def test_another_head_size_costs_only_the_kernels_that_lack_it(caplog):
     with emulated_gpu():
-        assert_falls_back(caplog, "head size of 64, and this model has 32", head_size=32)
+        assert_falls_back(caplog, "head size of 64, and this model has 24", head_size=24)
+        backend = choose(head_size=24, formulas=(*FORMULAS, GatedHeadNorm(48, 24, "silu"), SquaredRelu(20)))
+    assert str(backend) == "WKV backend torch, 2 of 4 fused kernels"
+    assert "it takes the head sizes 8, 16" in caplog.text
+    assert "multiples of 8" in caplog.text
 
 
 def test_float64(caplog):
@@ -72,6 +85,18 @@ def test_a_launch_that_fails(caplog):
         assert_falls_back(caplog, "CUDA error 719")
 
 
+def test_a_fused_kernel_that_computes_something_else_falls_back_alone(caplog):
+    fault = ("fused/gating.h", "2 * T::sqrt", "2.02f * T::sqrt")
+    with emulated_gpu(replace=fault, trial=True):
+        backend = choose(operator="wkv4", dtype=torch.bfloat16, formulas=FORMULAS)
+        x = torch.randn(1, 3, 64, dtype=torch.bfloat16, requires_grad=True)
+        backend.run(SquaredRelu(64), [x])[0].sum().backward()
+    assert (backend.wkv.name, *backend.fused) == ("cuda_recurrent", SigmoidGate(64))
+    assert x.grad.equal(2 * x.relu())
+    (message,) = caplog.messages
+    assert "'SquaredRelu(64)' cannot be used: in the self-check its gradient of input 0 differed" in message
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
@@ -81,37 +106,48 @@ def test_a_launch_that_fails(caplog):
     ],
     ids=["one gradient", "between spans"],
 )
-def test_a_kernel_that_computes_something_else(caplog, fault, reason):
-    with emulated_gpu(replace=fault, trial=True):
+def test_a_wkv_kernel_that_computes_something_else(caplog, fault, reason):
+    with emulated_gpu(replace=fault, trial=True, capability=(7, 5)):
         assert_falls_back(caplog, reason, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("fault", ["a state in bf16", "nothing without resets"])
+@pytest.mark.parametrize("fault", ["a state in bf16", "nothing without resets", "nothing without gradients"])
 def test_the_comparison_is_strict_in_bf16_too(caplog, monkeypatch, fault):
     def wkv4(**inputs):
         y, state = chunked.wkv4(**inputs)
-        return (y, state.bfloat16().float()) if "state" in fault else (y * (inputs["resets"] is not None), state)
+        if "state" in fault:
+            return y, state.bfloat16().float()
+        return y * (inputs["resets"] is not None if "resets" in fault else torch.is_grad_enabled()), state
 
-    monkeypatch.setitem(backends.IMPLEMENTATIONS, "cuda", mock.Mock(wkv4=wkv4))
+    monkeypatch.setattr(wkv_recurrent, "wkv4", wkv4)
     with emulated_gpu(trial=True):
-        assert_falls_back(caplog, "differed from the PyTorch form", "wkv4", dtype=torch.bfloat16)
+        assert_falls_back(caplog, "differed from the PyTorch form", operator="wkv4", dtype=torch.bfloat16)
+
+
+def test_state_tuning_has_its_own_self_check(caplog, monkeypatch):
+    def wkv6(reset_state=None, **inputs):
+        return chunked.wkv6(**inputs, reset_state=None if reset_state is None else reset_state.mT)
+
+    monkeypatch.setattr(wkv_recurrent, "wkv6", wkv6)
+    monkeypatch.setattr(selfcheck, "_LONG", 20)
+    with emulated_gpu(trial=True):
+        assert choose(operator="wkv6").wkv.name == "cuda_recurrent"
+        assert_falls_back(caplog, "differed from the PyTorch form", operator="wkv6", trained_state=True)
 
 
 @pytest.mark.parametrize(("factor", "chosen"), [(1.0, "fla"), (1.05, "torch")])
 def test_fla_comes_next_behind_the_same_comparison(caplog, monkeypatch, factor, chosen):
-    def wkv6(u, **inputs):
-        return chunked.wkv6(u=factor * u, **inputs)
-
     monkeypatch.setattr(fla_kernels, "unavailable", lambda: None)
-    monkeypatch.setitem(backends.IMPLEMENTATIONS, "fla", mock.Mock(wkv6=wkv6))
+    monkeypatch.setattr(fla_kernels, "wkv6", lambda u, **inputs: chunked.wkv6(u=factor * u, **inputs))
     with emulated_gpu(trial=True):
-        assert choose_backend("auto", "wkv6", GPU, 32) == chosen
+        assert choose(operator="wkv6", head_size=32).wkv.name == chosen
         with pytest.raises(UserError, match="RWKV-5 and later"):
-            choose_backend("fla", "wkv4", GPU, 1)
+            choose("fla", "wkv4", 1)
+    assert "takes some minutes" in caplog.messages[0]
     assert f"falls back to '{chosen}'" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["cuda", "fla"])
+@pytest.mark.parametrize("name", ["cuda", "cuda_recurrent", "fla"])
 def test_a_gpu_backend_on_a_cpu(name):
     with pytest.raises(UserError, match="runs on a GPU only"):
-        choose_backend(name, "wkv7", torch.device("cpu"), 64)
+        choose(name)

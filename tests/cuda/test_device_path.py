@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from infctx.model.spec import ARCHITECTURES
 from infctx.model.state import LayerState
-from infctx.ops import backends, chunked, reference
+from infctx.ops import chunked, reference
 from infctx.ops.cuda import launch
 from infctx.training import hardware
 from infctx.training.boundaries import BoundaryStack
@@ -75,7 +75,7 @@ def test_autocast_narrows_the_sequences_but_not_the_decay_or_the_state(monkeypat
     model.wkv_backend, name = "reference", model.blocks[0].att.OPERATOR
     operator = getattr(spy, name)
     operator.side_effect = getattr(reference, name)
-    monkeypatch.setitem(backends.IMPLEMENTATIONS, "reference", spy)
+    monkeypatch.setattr(reference, name, operator)
     with torch.autocast("cpu", dtype):
         model(torch.randint(50, (1, 5)))
     arguments = operator.__signature__.bind(*operator.call_args.args).arguments

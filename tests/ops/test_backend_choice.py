@@ -11,11 +11,14 @@ import torch
 
 from infctx.errors import UserError
 from infctx.ops import cpu_library
-from infctx.ops.backends import choose_backend
-from tests.cuda.emulation import forget_choices
+from infctx.ops.backends import Request, choose_backend, forget_choices
 from tests.ops.cases import GENERATIONS, assert_matches_reference, make_case
 
 CPU = torch.device("cpu")
+
+
+def chosen(requested, operator, device):
+    return choose_backend(Request(operator, device, 64, wkv=requested)).wkv.name
 
 
 @pytest.fixture
@@ -31,15 +34,15 @@ def _fresh_process(monkeypatch, tmp_path):
 
 
 def test_auto_is_cpp_on_a_cpu_and_torch_on_devices_without_kernels():
-    assert choose_backend("auto", "wkv7", CPU, 64) == "cpp"
-    assert choose_backend("auto", "wkv7", torch.device("mps"), 64) == "torch"
+    assert chosen("auto", "wkv7", CPU) == "cpp"
+    assert chosen("auto", "wkv7", torch.device("mps")) == "torch"
     with pytest.raises(UserError, match="CPU only"):
-        choose_backend("cpp", "wkv7", torch.device("mps"), 64)
+        chosen("cpp", "wkv7", torch.device("mps"))
 
 
 def test_unknown_name_gets_the_nearest():
     with pytest.raises(UserError, match=r"'troch'\. Did you mean 'torch'"):
-        choose_backend("troch", "wkv6", CPU, 64)
+        chosen("troch", "wkv6", CPU)
 
 
 @pytest.mark.usefixtures("_fresh_process")
@@ -51,13 +54,13 @@ def test_no_compiler_falls_back_with_one_line(monkeypatch, tmp_path, caplog):
     (line,) = "\n".join(caplog.messages).splitlines()
     assert "no compiler was found" in line
     with pytest.raises(UserError, match="no compiler was found"):
-        choose_backend("cpp", "wkv7", CPU, 64)
+        chosen("cpp", "wkv7", CPU)
 
 
 @pytest.mark.usefixtures("_fresh_process")
 def test_failed_build_names_its_log(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "c++ --no-such-flag")
-    assert choose_backend("auto", "wkv7", CPU, 64) == "torch"
+    assert chosen("auto", "wkv7", CPU) == "torch"
     (line,) = "\n".join(caplog.messages).splitlines()
     assert "--no-such-flag" in Path(re.search(r"see (.*\.log)", line)[1]).read_text()
 

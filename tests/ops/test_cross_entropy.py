@@ -2,7 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from infctx.ops.backends import Request, choose_backend
 from infctx.ops.cross_entropy import head_cross_entropy
+from infctx.ops.fused.loss import SoftmaxLoss
 from tests.models import relative_error
 
 
@@ -24,6 +26,7 @@ def test_matches_full_logits_with_an_explicit_penalty(chunk_rows, threshold, bac
     penalty = 0.3 / 2 * logits.max(dim=1).values ** 2
     expected = torch.autograd.grad(7 * (chosen * (losses + penalty)).sum(), (hidden, weight))
 
+    backend = choose_backend(Request("wkv4", hidden.device, 1, torch.float64, backend, (SoftmaxLoss(37),)))
     result = head_cross_entropy(hidden, weight, targets, token_weights, threshold, 0.3, chunk_rows, backend)
     assert relative_error(result.loss, (chosen * losses).sum()) < 1e-13
     assert relative_error(result.token_losses, losses) < 1e-13

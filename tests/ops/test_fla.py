@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from infctx.ops import fla_kernels
-from infctx.ops.backends import choose_backend
+from infctx.ops.backends import Request, choose_backend
 from tests.cuda.emulation import emulated_gpu
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import TOLERANCES, assert_close, make_case
@@ -161,7 +161,7 @@ class TestInterpreted:
     @pytest.mark.parametrize("operator", ["wkv6", "wkv7"])
     def test_auto_takes_it_after_the_real_comparison(self, operator):
         with emulated_gpu(trial=True), tf32_products():
-            assert choose_backend("auto", operator, torch.device("cpu"), 16) == "fla"
+            assert choose_backend(Request(operator, torch.device("cpu"), 16)).wkv.name == "fla"
 
     def test_fla_is_available(self):
         assert fla_kernels.unavailable() is None

@@ -4,24 +4,40 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from infctx.errors import UserError
+from infctx.model.rwkv import RWKV
+from infctx.ops.backends import Backend
 
 log = logging.getLogger(__name__)
 
 # These may differ between nodes without changing the result.
-_OWN_OPTIONS = ("load_model", "wkv_backend", "boundary_memory_gb", "substep_cuda_cache_clear", "substep_logging")
+_OWN_OPTIONS = (
+    "load_model",
+    "wkv_backend",
+    "fused_kernels",
+    "boundary_memory_gb",
+    "substep_cuda_cache_clear",
+    "substep_logging",
+)
 
 
-def announce_own_fallback(module: Any) -> None:
-    """Only the first rank's notices are shown."""
-    trainer = module.trainer
-    if (first := trainer.strategy.broadcast(module.backend)) != module.backend:
-        try:
-            module.model.backend_on(trainer.strategy.root_device, trainer.product_dtype, first)
-        except UserError as reason:
-            log.error(
-                f"RANK {module.global_rank} FALLS BACK to {module.backend!r}, and all ranks wait for it. {reason}"
-            )
+def common_backend(model: RWKV, device: torch.device, dtype: torch.dtype, world_size: int) -> Backend:
+    """The kernels that every rank can use. A faster rank would only wait for the others, and round differently."""
+    while True:
+        backend = model.backend_on(device, dtype)
+        if world_size == 1:
+            return backend
+        by_rank: list[dict[str, str]] = [{}] * world_size
+        torch.distributed.all_gather_object(by_rank, dict(backend.passed_over))
+        if not (new := {name for unusable in by_rank for name in unusable} - model.excluded_kernels):
+            return backend
+        for rank, unusable in enumerate(by_rank):
+            # Only the first rank's warnings are shown, and it has given its own reasons.
+            for name in sorted(new & unusable.keys() - by_rank[0].keys()):
+                log.warning(f"Rank {rank} cannot use the kernel {name!r}, so no rank does: {unusable[name]}.")
+        model.excluded_kernels |= new  # The next in line is then checked on every rank.
 
 
 def require_same_run(module: Any) -> None:

@@ -1,6 +1,6 @@
-"""Matrix products: their dtype, and large fp32 ones through oneDNN on the CPUs where that beats torch's default.
+"""Large fp32 matmuls through oneDNN, on the CPUs where that beats torch's default.
 
-torch hands fp32 products to MKL, which is slower on AMD's processors with AVX-512. torch also ships oneDNN.
+torch hands fp32 matmuls to MKL, which is slower on AMD's processors with AVX-512. torch also ships oneDNN.
 """
 
 import functools
@@ -9,24 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-# oneDNN makes code for each new shape, which a small product does not repay.
+# oneDNN makes code for each new shape, which a small matmul does not repay.
 _LEAST_ROWS = 256
 # From here on, the weight's gradient repays the transposed copy that oneDNN needs.
 _LEAST_WIDTH_FOR_TRANSPOSING = 512
 _CACHED_SHAPES = 48
-
-
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """The dtype that a matrix product with `weight` has at present."""
-    autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
-    return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
-
-
-def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 @functools.cache
@@ -40,7 +29,7 @@ def prefers_onednn() -> bool:
         return False
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def suits(x: Tensor, weight: Tensor) -> bool:
     is_plain = {type(x), type(weight)} <= {Tensor, nn.Parameter} and not torch.compiler.is_compiling()
     return (
         is_plain
@@ -66,8 +55,8 @@ def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`"""
-    return _OneDnnLinear.apply(x, weight) if _suits_onednn(x, weight) else F.linear(x, weight)
+    """`x @ weight.T`, for tensors that `suits` accepts."""
+    return _OneDnnLinear.apply(x, weight)
 
 
 class _OneDnnLinear(torch.autograd.Function):

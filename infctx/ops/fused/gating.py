@@ -1,0 +1,149 @@
+"""The gates, the head norm and the activation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from infctx.ops.fused.formula import Formula, Kind, Signature, Tensors
+
+HEAD_NORM_EPSILON = 64e-5
+_LEAST_KEY_LENGTH = 1e-12
+
+
+def _all_given(inputs: Tensors) -> Sequence[Tensor]:
+    return cast(Sequence[Tensor], inputs)
+
+
+@dataclass(frozen=True)
+class SquaredRelu(Formula):
+    def signature(self) -> Signature:
+        return Signature((Kind.NARROW,), (Kind.NARROW,))
+
+    def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        positive = _all_given(inputs)[0].relu()
+        return (positive * positive,)  # Not `square`, which autocast would widen to fp32 on a GPU.
+
+    def kept(self, inputs: Tensors, outputs: Sequence[Tensor]) -> Tensors:
+        return outputs
+
+
+@dataclass(frozen=True)
+class AddBias(Formula):
+    """A decay's logit. The sum is fp32, since rounding it to bf16 would move slow decays by a percent."""
+
+    def signature(self) -> Signature:
+        return Signature((Kind.NARROW,), (Kind.WIDE,), parameters=1)
+
+    def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        return (_wide_sum(_all_given(inputs)[0], parameters[0]),)
+
+    def kept(self, inputs: Tensors, outputs: Sequence[Tensor]) -> Tensors:
+        return (None,)
+
+
+def _wide_sum(x: Tensor, bias: Tensor) -> Tensor:
+    return bias.to(Kind.WIDE.dtype(bias.dtype)) + x
+
+
+@dataclass(frozen=True)
+class SigmoidGate(Formula):
+    """From (x, gate) to x * sigmoid(gate)."""
+
+    def signature(self) -> Signature:
+        return Signature((Kind.NARROW,) * 2, (Kind.NARROW,))
+
+    def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        x, gate = _all_given(inputs)
+        return (gate.sigmoid() * x,)
+
+
+@dataclass(frozen=True)
+class VaryingMixes(Formula):
+    """From (x, difference, *offsets) and a base mix for each offset to x + difference * (base + offset)."""
+
+    mixes: int
+
+    def signature(self) -> Signature:
+        return Signature((Kind.NARROW,) * (2 + self.mixes), (Kind.NARROW,) * self.mixes, parameters=self.mixes)
+
+    def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        x, difference, *offsets = _all_given(inputs)
+        return [torch.addcmul(x, difference, base + offset) for base, offset in zip(parameters, offsets, strict=True)]
+
+
+@dataclass(frozen=True)
+class GatedHeadNorm(Formula):
+    """Group normalization of WKV's output y, with one group for each head and the parameters (weight, bias).
+
+    By `gate`: "none" takes (y); "silu" takes (y, gate) and gives norm(y) * silu(gate); RWKV-7's "bonus" takes
+    (y, gate, bonus) and gives (norm(y) + bonus) * gate.
+    """
+
+    head_size: int
+    gate: Literal["none", "silu", "bonus"]
+
+    def signature(self) -> Signature:
+        option = ("none", "silu", "bonus").index(self.gate)
+        return Signature(
+            inputs=(Kind.NARROW if self.gate == "bonus" else Kind.UNBOUNDED, *[Kind.NARROW] * option),
+            outputs=(Kind.NARROW,),
+            parameters=2,
+            head_size=self.head_size,
+            options=(option, 0),
+            constants=(HEAD_NORM_EPSILON, 0.0),
+        )
+
+    def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        (y, *others), (weight, bias) = _all_given(inputs), parameters
+        unit = F.layer_norm(y.unflatten(-1, (-1, self.head_size)), (self.head_size,), eps=HEAD_NORM_EPSILON)
+        normed = torch.addcmul(bias, unit.flatten(-2), weight).to(weight.dtype)
+        if self.gate == "bonus":
+            return ((normed + others[1]) * others[0],)
+        return (normed * F.silu(others[0]) if others else normed,)
+
+
+@dataclass(frozen=True)
+class KeysAndGates(Formula):
+    """All that RWKV-7 does between its projections and WKV.
+
+    From (r, k, v, decay logit, rate logit) and the parameters (w0, a0, k_k, k_a, r_k) to (w, k, v, a, b, bonus, r),
+    where the bonus is what a token reads of its own value. With `mixes_value`, the inputs go on with (value logit,
+    layer 0's value), the parameters with v0, and the outputs with layer 0's value.
+    """
+
+    head_size: int
+    mixes_value: bool
+
+    def signature(self) -> Signature:
+        return Signature(
+            inputs=(Kind.NARROW,) * (5 + 2 * self.mixes_value),
+            outputs=(Kind.WIDE, *[Kind.NARROW] * (6 + self.mixes_value)),
+            parameters=5 + self.mixes_value,
+            head_size=self.head_size,
+            options=(self.mixes_value, 0),
+            constants=(_LEAST_KEY_LENGTH, 0.0),
+        )
+
+    def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        r, k, v, decay_logit, rate_logit, *value_inputs = _all_given(inputs)
+        w0, a0, k_k, k_a, r_k = parameters[:5]
+        heads = (-1, self.head_size)
+        if self.mixes_value:
+            value_logit, first_value = value_inputs
+            v = torch.addcmul(v, first_value - v, (parameters[5] + value_logit).sigmoid())
+        rate = (a0 + rate_logit).sigmoid()
+        unit = F.normalize((k * k_k).unflatten(-1, heads), dim=-1, eps=_LEAST_KEY_LENGTH).flatten(-2)
+        k = torch.addcmul(k, k, (rate - 1) * k_a)
+        share = ((r * k).unflatten(-1, heads) * r_k.view(heads)).sum(dim=-1, keepdim=True)
+        bonus = (share * v.unflatten(-1, heads)).flatten(-2)
+        return _wide_sum(decay_logit, w0), k, v, -unit, unit * rate, bonus, r, *value_inputs[1:]
+
+    def passed_on(self, inputs: Tensors) -> dict[int, int]:
+        return {6: 0, 7: 6} if self.mixes_value else {6: 0}
+
+    def kept(self, inputs: Tensors, outputs: Sequence[Tensor]) -> Tensors:
+        return *inputs[:3], None, *inputs[4:]

@@ -1,0 +1,129 @@
+"""Matmuls with a weight: their dtype, the weight's cast, and its gradient, summed in fp32 by the matmul itself."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from infctx.ops import onednn, step_weights
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a matmul with `weight` has at present."""
+    autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, in the compute dtype."""
+    return onednn.linear(x, weight) if onednn.suits(x, weight) else _multiply(x, weight, transposed=True)
+
+
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight`, in the compute dtype."""
+    return _multiply(x, weight, transposed=False)
+
+
+def cast(weight: Tensor) -> Tensor:
+    """The weight in the compute dtype, with its gradient passed back through the cast."""
+    dtype = compute_dtype(weight)
+    return weight.to(dtype) if weight.dtype == dtype or torch.compiler.is_compiling() else _Cast.apply(weight, dtype)
+
+
+def embed(tokens: Tensor, weight: Tensor) -> Tensor:
+    return _Embed.apply(tokens, weight) if step_weights.accumulates(weight) else F.embedding(tokens, weight)
+
+
+def add_matmul_(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Adds `left @ right` to `total`, or starts one of `dtype`, which may be wider than the operands."""
+    if dtype == left.dtype:
+        return left @ right if total is None else total.addmm_(left, right)
+    if not can_widen(left.device, left.dtype):
+        return (left @ right).to(dtype) if total is None else total.add_(left @ right)
+    if total is None:
+        return torch.mm(left, right, out_dtype=dtype)
+    return torch.addmm(total, left, right, out_dtype=dtype, out=total)
+
+
+@functools.cache
+def can_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch adds a 16-bit matmul to an fp32 matrix on this device. It does on NVIDIA cards, not on a CPU."""
+    left, total = torch.full((16, 16), 1 + 2**-7, dtype=dtype, device=device), torch.ones(16, 16, device=device)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            torch.addmm(total, left, left, out_dtype=torch.float32, out=total)
+            alone = torch.mm(left, left, out_dtype=torch.float32)
+    except RuntimeError:
+        return False
+    exact = 16 * (1 + 2**-7) ** 2  # Neither 16-bit format holds this.
+    return bool((alone == exact).all() and (total == 1 + exact).all())
+
+
+def _multiply(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+    dtype = compute_dtype(weight)
+    x = x.to(dtype)
+    if torch.compiler.is_compiling() or not (step_weights.accumulates(weight) and torch.is_grad_enabled()):
+        operand = cast(weight)
+        return F.linear(x, operand) if transposed else x @ operand
+    operand = step_weights.rounded(weight, dtype)
+    operand, rows = operand.T if transposed else operand, x.reshape(-1, x.shape[-1])
+    # Gradient checkpointing stops recomputing once all is saved. So save first, and a block's last matmul is skipped.
+    y = _AccumulatingMatmul.apply(rows, weight, operand, transposed)
+    torch.mm(rows.detach(), operand, out=y.detach())
+    return y.view(*x.shape[:-1], -1)
+
+
+class _AccumulatingMatmul(torch.autograd.Function):
+    """The graph's node for `x @ operand`. The caller fills the output."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, operand: Tensor, transposed: bool) -> Tensor:
+        ctx.weight, ctx.transposed = weight, transposed
+        ctx.save_for_backward(x, operand)
+        return x.new_empty(len(x), operand.shape[1])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, operand), so_far = ctx.saved_tensors, ctx.weight.grad
+        left, right = (gradient.T, x) if ctx.transposed else (x.T, gradient)
+        total = add_matmul_(so_far, left, right, ctx.weight.dtype)
+        return gradient @ operand.T if ctx.needs_input_grad[0] else None, total if so_far is None else None, None, None
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return step_weights.rounded(weight, dtype).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None  # Autograd casts it to the weight's dtype.
+
+
+class _Embed(torch.autograd.Function):
+    """Its backward pass touches only the rows of the tokens, where torch's makes and adds a whole matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(tokens)
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
+        tokens, rows, so_far = ctx.saved_tensors[0].flatten(), gradient.flatten(0, -2), ctx.weight.grad
+        total = torch.zeros_like(ctx.weight) if so_far is None else so_far
+        # Each is the one that adds in a fixed order on its device.
+        if total.is_cuda:
+            total.index_put_((tokens,), rows, accumulate=True)
+        else:
+            total.index_add_(0, tokens, rows)
+        return None, total if so_far is None else None

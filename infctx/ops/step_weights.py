@@ -1,0 +1,58 @@
+"""What may be done with the weights while they stay the same, which is through all passes of one optimizer step.
+
+Within `one_step`, a matrix is cast to the compute dtype once, and a backward pass adds to `.grad` itself instead of
+handing autograd a tensor to add. Autograd still visits the parameter, so ddp reduces the sum as usual. Sharded
+strategies own their weights and gradients, and so stay outside.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# By id(parameter). Not thread-local, since autograd runs a GPU's backward pass on a thread of its own.
+_accumulating: set[int] = set()
+_copies: dict[int, Tensor | None] = {}
+
+
+@contextmanager
+def one_step(parameters: Iterable[Tensor], keeps_copies: bool) -> Iterator[None]:
+    """The 16-bit copies take 2 more bytes for each weight. With or without them, the result is the same."""
+    held = list(parameters)  # An id is unique only while its tensor lives.
+    _accumulating.update(id(parameter) for parameter in held if parameter.requires_grad)
+    _copies.update(dict.fromkeys(map(id, held)) if keeps_copies else {})
+    try:
+        yield
+    finally:
+        for parameter in held:
+            _accumulating.discard(id(parameter))
+            _copies.pop(id(parameter), None)
+
+
+def accumulates(weight: Tensor) -> bool:
+    """Whether this pass may add to the weight's `.grad` itself."""
+    return id(weight) in _accumulating
+
+
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight's values in `dtype`, outside the autograd graph."""
+    copy = _copies.get(id(weight))
+    if copy is None or copy.dtype != dtype:
+        copy = weight.detach().to(dtype)
+        if id(weight) in _copies:
+            _copies[id(weight)] = copy
+    return copy
+
+
+def add_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Adds in one launch what may be added here, and returns what is left for autograd."""
+    left, sums, terms = list(gradients), [], []
+    for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        if gradient is not None and accumulates(parameter) and parameter.grad is not None:
+            sums.append(parameter.grad)
+            terms.append(gradient)
+            left[index] = None
+    if sums:
+        torch._foreach_add_(sums, terms)
+    return left

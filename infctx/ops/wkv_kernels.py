@@ -1,0 +1,101 @@
+"""The implementations of the WKV operators, each with its limits."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from infctx.ops import chunked, cpu_library, fla_kernels, native, reference, selfcheck
+from infctx.ops.build import BuildError
+from infctx.ops.cuda import launch, wkv_recurrent
+
+logger = logging.getLogger(__name__)
+
+Operator = Literal["wkv4", "wkv6", "wkv7"]
+
+
+class WkvTask(NamedTuple):
+    """What a kernel is asked to run."""
+
+    operator: Operator
+    device: torch.device
+    head_size: int
+    dtype: torch.dtype
+    """Of the sequences."""
+    trained_state: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class WkvKernel:
+    name: str
+    implementation: object
+    """Has a function for each operator that it supports."""
+    unsupported: Callable[[WkvTask], str | None] = lambda task: None
+    """Why it does not take the task, or None if it does."""
+    tolerances: Mapping[torch.dtype, float] | None = None
+    """For the self-check: relative L2 errors, by the dtype of a result. None if it needs no self-check."""
+
+    def function(self, operator: Operator) -> selfcheck.Wkv:
+        return getattr(self.implementation, operator)
+
+    def fault(self, task: WkvTask) -> str | None:
+        """Why it cannot be used, or None if it can. Asking builds it and runs its self-check."""
+        if (reason := self.unsupported(task)) or self.tolerances is None:
+            return reason
+        if self.name == "fla":
+            logger.warning("Triton is compiling and tuning fla's kernels. The first time, that takes some minutes.")
+        return selfcheck.wkv_fault(self.function(task.operator), *task, self.tolerances)
+
+
+def cuda_disabled() -> str | None:
+    return "RWKV_NO_CUDA is set" if os.environ.get("RWKV_NO_CUDA", "").lower() in ("1", "true", "yes") else None
+
+
+def _cpp_limit(task: WkvTask) -> str | None:
+    if task.device.type != "cpu":
+        return f"it runs on a CPU only, not on {task.device.type!r}"
+    try:
+        cpu_library.load()
+    except BuildError as error:
+        return str(error)
+    return None
+
+
+def _gpu_limit(task: WkvTask) -> str | None:
+    if not launch.serves(task.device):
+        return f"it runs on a GPU only, not on {task.device.type!r}"
+    return f"it does not take {task.dtype}" if task.dtype == torch.float64 else None
+
+
+def _fla_limit(task: WkvTask) -> str | None:
+    if reason := _gpu_limit(task):
+        return reason
+    if task.operator == "wkv4" or task.head_size < fla_kernels.SMALLEST_HEAD_SIZE:
+        return f"it takes RWKV-5 and later, with a head size of {fla_kernels.SMALLEST_HEAD_SIZE} or more"
+    return fla_kernels.unavailable()
+
+
+def _recurrent_limit(task: WkvTask) -> str | None:
+    if reason := _gpu_limit(task) or cuda_disabled():
+        return reason
+    if task.operator != "wkv4" and task.head_size != wkv_recurrent.HEAD_SIZE:
+        return f"it takes a head size of {wkv_recurrent.HEAD_SIZE}, and this model has {task.head_size}"
+    return None
+
+
+_CUDA_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-4, torch.bfloat16: 2e-3}
+_TF32_TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 2e-2}
+
+WKV_KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        WkvKernel("cuda_recurrent", wkv_recurrent, _recurrent_limit, _CUDA_TOLERANCES),
+        WkvKernel("fla", fla_kernels, _fla_limit, _TF32_TOLERANCES),
+        WkvKernel("cpp", native, _cpp_limit),
+        WkvKernel("torch", chunked),
+        WkvKernel("reference", reference),
+    )
+}
