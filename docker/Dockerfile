@@ -1,8 +1,8 @@
 # From the repository's root: docker build -f docker/Dockerfile -t infctx .
 # docker/README.md has the arguments, and the commands to run it.
 ARG CUDA_VERSION=13.0.2
-# The devel image, since a kernel is looked up by its compiler's version, and Triton and DeepSpeed compile at run time.
-FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04
+# The smallest image: torch brings CUDA's libraries and NVRTC. g++ is for the CPU's kernels, Triton and DeepSpeed.
+FROM nvidia/cuda:${CUDA_VERSION}-base-ubuntu24.04
 
 # No versions are pinned, since Ubuntu withdraws each when it is patched.
 RUN apt-get update \

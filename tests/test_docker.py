@@ -15,8 +15,9 @@ from infctx import tokenizer_trie
 from infctx.cli import run
 from infctx.cli.prebuild import prebuild
 from infctx.ops import cpu_library
-from infctx.ops.build import BuildError, Recipe, cache_library, find_compiler, load_library
+from infctx.ops.build import Recipe, cache_library, find_compiler, load_library
 from infctx.ops.cuda import compiler, driver, launch, wkv_recurrent
+from tests.cuda.reports import needs_nvrtc
 
 ROOT = Path(__file__).parent.parent
 DOCKERFILE = ROOT / "docker/Dockerfile"
@@ -135,14 +136,16 @@ def test_an_unwritable_cache_is_an_error(refusal, tmp_path, monkeypatch):
     assert f"could not be built in {tmp_path / 'cache'}" in refusal(run, prebuild, [])
 
 
-@pytest.mark.slow
-def test_the_default_list_is_cut_to_what_nvrtc_knows_and_a_failed_build_is_an_error(old_nvrtc, capsys):
+def test_the_default_list_is_cut_to_what_nvrtc_knows_and_a_failed_build_is_an_error(
+    old_nvrtc, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path))
     with pytest.raises(SystemExit, match="2"):
         run(prebuild, ["--cuda", ""])
     printed = capsys.readouterr()
     assert "does not build for sm_75, sm_86, sm_89, sm_90, sm_100, sm_120." in printed.out
     log = re.search(r"failed to build wkv4_sm_80 \(see (.*)\)", printed.err)[1]
-    Path(log).unlink()
+    assert Path(log).read_text() == "an error"
 
 
 @pytest.fixture
@@ -158,10 +161,9 @@ def forget_libraries():
 
 @pytest.mark.slow
 def test_a_run_finds_what_the_dockerfile_builds_ahead(forget_libraries, capsys, tmp_path, monkeypatch):
-    try:
-        compiler.known_architectures()
-    except BuildError as error:
-        pytest.skip(str(error))
+    needs_nvrtc()
+    programs = wkv_recurrent.programs("wkv4", torch.float16)
+    monkeypatch.setattr("infctx.cli.prebuild._cuda_programs", lambda _: programs)  # The test above covers the list.
     (step,) = (step for step in instructions("RUN") if prebuild.__module__ in step)
     prebuild(shlex.split(step.partition(prebuild.__module__)[2].replace("${CUDA_ARCHITECTURES}", "7.5")))
     # The usual cache spares the C++ builds. Only what the command reports goes on from there.
@@ -175,7 +177,7 @@ def test_a_run_finds_what_the_dockerfile_builds_ahead(forget_libraries, capsys, 
     monkeypatch.setattr(launch, "_card", lambda ordinal: launch.Card("T4", (7, 5), 40))
     monkeypatch.setattr(driver, "Module", lambda image, ordinal: image)
     forget_libraries()
-    for program in wkv_recurrent.programs("wkv7", torch.float16):
+    for program in programs:
         assert launch.load(program, torch.device("cuda:0")).startswith(b"\x7fELF")
     loaded = [tokenizer_trie.load()]
     for capability in ("AVX512", "AVX2", "DEFAULT") if platform.machine() == "x86_64" else ("SVE256",):

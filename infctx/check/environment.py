@@ -26,7 +26,7 @@ def describe_environment() -> dict[str, str]:
         "GPUs": ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards) or no_gpu,
         "Compiler": _compiler(),
     }
-    if cards:
+    if cards and not torch.version.hip:
         lines["CUDA compiler"] = _cuda_compiler(cards[0].major, cards[0].minor)
     return lines | {"Cache": str(cache_folder())}
 

@@ -67,6 +67,10 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
     from infctx.ops import cpu_library
     from infctx.ops.cuda import compiler
 
+    # These come first, since they need no C++ compiler.
+    for architecture in architectures:
+        for program in _cuda_programs(divmod(int(architecture.removeprefix("sm_")), 10)):
+            yield f"CUDA kernels, {architecture}", cache_target(compiler.target(program, architecture))
     # The machine that runs them may have another processor than this one.
     for capability in _X86_CAPABILITIES if platform.machine() == "x86_64" else ("DEFAULT",):
         try:
@@ -75,9 +79,6 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
             path = cache_library(cpu_library.recipe(capability, openmp=False))
         yield f"C++ kernels, {capability}", path
     yield "World tokenizer", Path(tokenizer_trie.load()._name)
-    for architecture in architectures:
-        for program in _cuda_programs(divmod(int(architecture.removeprefix("sm_")), 10)):
-            yield f"CUDA kernels, {architecture}", cache_target(compiler.target(program, architecture))
 
 
 def _cuda_programs(capability: tuple[int, int]) -> list[Program]:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import math
+import mmap
 import re
 import struct
 import subprocess
@@ -116,6 +118,28 @@ def nan_filled_memory():
         yield
     finally:
         torch.use_deterministic_algorithms(before)
+
+
+def _untouched(like, shape, dtype=None):
+    """Memory that Linux reserves only where it is touched."""
+    dtype, no_reserve = dtype or like.dtype, 0x4000
+    count = shape if isinstance(shape, int) else math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    return torch.frombuffer(memory, dtype=dtype)[:count].view(shape)
+
+
+def at_the_end(x, rows=2**24):
+    """A batch of `rows` whose last is `x`, for a test of offsets beyond 32 bits."""
+    whole = _untouched(x, (rows, *x.shape[1:]))
+    whole[-1:] = x
+    return whole
+
+
+@contextlib.contextmanager
+def last_block_only():
+    """For such a batch: only each grid's last block runs, and `new_empty` takes no memory until it is written."""
+    with mock.patch.object(torch.Tensor, "new_empty", _untouched), shim_setting("shim_last_block_only", 1):
+        yield
 
 
 class Call(NamedTuple):

@@ -4,11 +4,13 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from infctx.check.environment import describe_environment
 from infctx.ops.build import BuildError, load_target
 from infctx.ops.cuda import compiler, wkv_recurrent
 from infctx.ops.cuda.compiler import Program
@@ -17,7 +19,7 @@ from tests.cuda.reports import ARCHITECTURES, assert_compiles_cleanly, compile_r
 OPERATORS = ("wkv4", "wkv6", "wkv7")
 
 
-# bf16 for every kind of card that has it, fp16 for the one that does not, and nvcc for each operator and card once.
+# In fp16 for the card without bf16. Users get NVRTC, so nvcc sees each operator and each card only once.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "architecture", "tool"),
@@ -113,10 +115,14 @@ def test_a_card_that_the_compiler_does_not_know_gets_ptx(monkeypatch, capability
     assert compiler.architecture_for(capability) == architecture
 
 
-def test_a_card_that_is_too_old():
+def test_check_names_the_compiler_and_its_target(monkeypatch):
     needs_nvrtc()
-    with pytest.raises(BuildError, match="no longer compiles for sm_35"):
-        compiler.architecture_for((3, 5))
+    card = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80e9)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    assert describe_environment()["CUDA compiler"] == f"NVRTC {compiler.version()}, for sm_90"
+    card.major = 3
+    assert "no longer compiles for sm_30" in describe_environment()["CUDA compiler"]
 
 
 def test_without_the_bindings(monkeypatch):

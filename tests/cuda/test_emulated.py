@@ -1,7 +1,5 @@
 """The CUDA source, run on the CPU through the real wrapper, against the float64 reference."""
 
-import math
-import mmap
 import sys
 from dataclasses import replace
 
@@ -13,7 +11,14 @@ from hypothesis import strategies as st
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops.cuda import wkv_recurrent
 from tests.cli.test_fit import plain_update
-from tests.cuda.emulation import emulated_gpu, nan_filled_memory, recorded_calls, shim_setting
+from tests.cuda.emulation import (
+    at_the_end,
+    emulated_gpu,
+    last_block_only,
+    nan_filled_memory,
+    recorded_calls,
+    shim_setting,
+)
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import GENERATIONS, assert_close, assert_identical, assert_matches_reference, make_case
 from tests.training.test_sweep import swept
@@ -139,25 +144,12 @@ def test_under_torch_compile():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is only reserved when it is touched")
-def test_offsets_beyond_32_bits(monkeypatch):
+def test_offsets_beyond_32_bits():
     """The last of 2^24 samples, in arrays of 2^34 elements of which nothing else is touched."""
-
-    def untouched(like, shape, dtype=None):
-        dtype, no_reserve = dtype or like.dtype, 0x4000
-        count = math.prod(shape) if isinstance(shape, tuple) else shape
-        memory = mmap.mmap(-1, max(1, count) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-        return torch.frombuffer(memory, dtype=dtype)[:count].view(shape)
-
-    def at_the_end(x):
-        whole = untouched(x, (2**24, *x.shape[1:]))
-        whole[-1:] = x
-        return whole
-
     case = make_case("v7", (1, 16, 1, 64)).with_resets(5)
     expected, resets = case.run("reference"), at_the_end(case.resets)
     inputs = {name: at_the_end(x).requires_grad_() for name, x in case.inputs.items()}
-    monkeypatch.setattr(torch.Tensor, "new_empty", untouched)
-    with emulated_gpu(), shim_setting("shim_last_block_only", 1):
+    with emulated_gpu(), last_block_only():
         outputs = wkv_recurrent.wkv7(**inputs, resets=resets)
         gradients = torch.autograd.grad(outputs, [*inputs.values()], [*map(at_the_end, (case.d_y, case.d_final_state))])
     actual = dict(zip([*inputs, "y", "final_state"], (*gradients, *outputs), strict=True))
