@@ -12,6 +12,8 @@ import hashlib
 import logging
 import os
 import platform
+import posixpath
+import re
 import shlex
 import shutil
 import subprocess
@@ -31,6 +33,7 @@ _WORK_PREFIX = "building-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 _LIBRARY = "library.so"
 _KERNELS = "kernels"
+_INCLUDE = re.compile(rb'^ *# *include *"([^"]+)"', re.MULTILINE)
 
 T = TypeVar("T")
 
@@ -43,7 +46,7 @@ class BuildError(Exception):
 class Recipe:
     name: str
     compiler: tuple[str, ...]
-    """The command, as `find_compiler` returns it. It must take `--version`, `-c`, `-shared` and `-o`."""
+    """The command, as `find_compiler` returns it. It must take `--version`, `-I`, `-c`, `-shared` and `-o`."""
     folder: Path
     """Holds the sources and every header of ours that they include."""
     sources: tuple[str, ...]
@@ -104,6 +107,28 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
     raise BuildError(f"the compiler {variable}={chosen!r} was not found")
 
 
+def read_sources(folder: Path, sources: Sequence[str]) -> dict[str, bytes]:
+    """The sources and every header under `folder` that they may include, by their paths from there.
+
+    Each include is rewritten to that path. A build sees only these texts, so they are all that its cache key needs.
+    """
+    contents: dict[str, bytes] = {}
+    queue = list(sources)
+
+    def follow(directory: str, include: re.Match[bytes]) -> bytes:
+        for start in (directory, ""):
+            if (folder / (name := posixpath.normpath(posixpath.join(start, include[1].decode())))).is_file():
+                queue.append(name)
+                return f'#include "{name}"'.encode()
+        return include[0]
+
+    for name in queue:
+        if name not in contents:
+            text = (folder / name).read_bytes()
+            contents[name] = _INCLUDE.sub(functools.partial(follow, posixpath.dirname(name)), text)
+    return contents
+
+
 def load_library(recipe: Recipe) -> ctypes.CDLL:
     """The recipe's library: built ahead, from the cache, or newly built."""
     return load_target(_library(recipe), lambda path: ctypes.CDLL(str(path)))
@@ -136,13 +161,12 @@ def cache_target(target: Target) -> Path:
 def _library(recipe: Recipe) -> Target:
     try:
         version = subprocess.run([*recipe.compiler, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
-        files = sorted(path for path in recipe.folder.rglob("*") if path.is_file())
-        contents = [(path.relative_to(recipe.folder).as_posix(), path.read_bytes()) for path in files]
+        contents = read_sources(recipe.folder, recipe.sources)
     except OSError as error:
         raise BuildError(f"{recipe.name} could not be built or loaded ({error})") from error
     system = (platform.system(), platform.machine(), platform.libc_ver())
     inputs = (_ninja_file(recipe), version, contents, system)
-    return Target(recipe.name, inputs, ".so", functools.partial(_compile, recipe))
+    return Target(recipe.name, inputs, ".so", functools.partial(_compile, recipe, contents))
 
 
 def _checksum(content: bytes) -> str:
@@ -204,13 +228,11 @@ def _remove_abandoned_work(cache: Path) -> None:
                 shutil.rmtree(folder)
 
 
-def _compile(recipe: Recipe, work: Path, failure_log: Path) -> Path:
+def _compile(recipe: Recipe, contents: dict[str, bytes], work: Path, failure_log: Path) -> Path:
     # With a copy of the sources, the ninja file holds no path that needs escaping, nor one that varies by install.
-    for source in recipe.folder.rglob("*"):
-        if source.is_file():
-            copy = work / source.relative_to(recipe.folder)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
+    for name, text in contents.items():
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_bytes(text)
     (work / "build.ninja").write_text(_ninja_file(recipe), encoding="utf-8")
     log = work / "build.log"
     # The kernel benchmark needs nothing from pip but torch, and the few steps run as well without ninja.
@@ -227,7 +249,7 @@ def _steps(recipe: Recipe) -> list[tuple[str, list[str], list[str]]]:
     """Each step's output, inputs and command, in an order that works."""
     objects = [f"{source}.o" for source in recipe.sources]
     steps = [
-        (output, [source], [*recipe.compiler, *recipe.compile_flags, "-c", source, "-o", output])
+        (output, [source], [*recipe.compiler, *recipe.compile_flags, "-I.", "-c", source, "-o", output])
         for source, output in zip(recipe.sources, objects, strict=True)
     ]
     return [*steps, (_LIBRARY, objects, [*recipe.compiler, *recipe.link_flags, "-shared", *objects, "-o", _LIBRARY])]

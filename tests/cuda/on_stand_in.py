@@ -13,9 +13,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infctx.ops import reference
+from infctx.ops import reference, selfcheck
 from infctx.ops.build import BuildError, load_target
 from infctx.ops.cuda import compiler, driver, launch, wkv_recurrent
+from infctx.ops.fused.cuda import CudaKernel
+from infctx.ops.fused.shift import NormAndShift
 from tests.cuda import emulation, host_build
 from tests.ops.cases import assert_close, make_case
 
@@ -83,15 +85,26 @@ def assert_sums(card, *, threads=256, kernel="sum_shares", extra=(), **options):
     assert torch.equal(total, shares.sum(0))
 
 
-@pytest.mark.parametrize("generation", ["v4", "v7"])
-def test_wkv_equals_the_reference(generation, monkeypatch):
+@pytest.fixture
+def cpu_as_h100(monkeypatch):
+    load = launch.load
     monkeypatch.setattr(launch, "serves", lambda device: True)
+    monkeypatch.setattr(launch, "load", lambda program, device: image_of(program, H100) and load(program, device))
+
+
+@pytest.mark.parametrize("generation", ["v4", "v7"])
+def test_wkv_equals_the_reference(generation, cpu_as_h100, monkeypatch):
     monkeypatch.setattr(wkv_recurrent, "span_count", lambda *_: 2)
     case = make_case(generation, (2, 40, 2, 64), trained_state=generation == "v7")
     operator = case.operator.__name__
-    for program in wkv_recurrent.programs(operator, torch.float32):
-        image_of(program, H100)
     assert_close(case.results(getattr(wkv_recurrent, operator)), case.results(getattr(reference, operator)))
+
+
+def test_a_fused_kernel_that_must_ask_for_its_shared_memory(cpu_as_h100):
+    kernel = CudaKernel(NormAndShift(4096, 6), torch.bfloat16, 132)
+    worst = selfcheck.fused_difference(kernel, torch.device("cpu"), length=2)
+    assert worst.error <= worst.tolerance
+    assert variable("last_shared_bytes").value == 48 * 1024  # Beside a little that is static.
 
 
 @pytest.mark.parametrize("card", [H100, T4, FUTURE])

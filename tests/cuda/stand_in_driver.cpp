@@ -13,7 +13,7 @@ extern "C" int shim_launch(const shim::Kernel*, int64_t blocks, int64_t threads,
 
 // The tests set the first and read the others. Card n's streams are 0, and those from 1000 (n + 1) to the next thousand.
 extern "C" {
-int64_t driver_version = 13000, last_card = -1, last_stream = -1, ptx_loads = 0;
+int64_t driver_version = 13000, last_card = -1, last_stream = -1, last_shared_bytes = -1, ptx_loads = 0;
 }
 
 namespace {
@@ -190,7 +190,7 @@ int cuLaunchKernel(const Function* function, unsigned grid_x, unsigned grid_y, u
         int(block_x) > function->most_threads || int(shared_bytes) > function->most_dynamic_bytes) {
         return kInvalidValue;
     }
-    last_card = card, last_stream = stream;
+    last_card = card, last_stream = stream, last_shared_bytes = shared_bytes;
     alignas(8) char arguments[4096];
     memcpy(arguments, parameters[0], function->argument_bytes);
     return shim_launch(function->emulated, grid_x, block_x, shared_bytes, arguments);

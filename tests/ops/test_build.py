@@ -86,6 +86,12 @@ def test_new_header_flags_or_compiler_version_rebuild(project):
     assert project.compilations() == 4
 
 
+def test_a_file_that_is_not_included_does_not_rebuild(project):
+    project.answer()
+    (project.sources / "other.h").write_text("#error")
+    assert (project.answer(), project.compilations()) == (42, 1)
+
+
 def test_killed_build_does_not_block_the_next(project):
     project.hold.touch()
     process = project.start_process()

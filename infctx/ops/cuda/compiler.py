@@ -1,19 +1,16 @@
 """Compiles CUDA source with NVRTC, which comes with torch and needs no toolkit or host compiler."""
 
 import functools
-import posixpath
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 from infctx.errors import first_line
-from infctx.ops.build import BuildError, Target
+from infctx.ops.build import BuildError, Target, read_sources
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 # There is no fast math: a decay's error would add up over the sample.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
-_INCLUDE = re.compile(rb'^ *# *include *"([^"]+)"', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -28,25 +25,8 @@ class Program:
         return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in self.defines]
 
     def files(self) -> dict[str, bytes]:
-        """The source and every header of ours that it may include, by their paths under csrc.
-
-        Each include is rewritten to that path. So NVRTC gets all from memory, wherever the package is installed.
-        """
-        contents: dict[str, bytes] = {}
-        queue = [self.source]
-
-        def follow(directory: str, include: re.Match[bytes]) -> bytes:
-            for start in (directory, ""):
-                if (SOURCES / (name := posixpath.normpath(posixpath.join(start, include[1].decode())))).is_file():
-                    queue.append(name)
-                    return f'#include "{name}"'.encode()
-            return include[0]
-
-        for name in queue:
-            if name not in contents:
-                text = (SOURCES / name).read_bytes()
-                contents[name] = _INCLUDE.sub(functools.partial(follow, posixpath.dirname(name)), text)
-        return contents
+        """NVRTC gets them all from memory, so it does not matter where the package is installed."""
+        return read_sources(SOURCES, [self.source])
 
 
 def version() -> str:
