@@ -38,7 +38,7 @@ trainer:
   # ---- Hardware
 
   # What computes: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead of a
-  # very slow run when the driver is missing.
+  # very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps takes its GPU.
   accelerator: auto
 
   # How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. More finish a step sooner and,
@@ -55,10 +55,10 @@ trainer:
   # memory, and so help on one GPU too. See docs/scaling.md.
   strategy: auto
 
-  # The number format of matrix products. Keep bf16. 16, with loss scaling, is for GPUs without bf16; both
-  # keep the trained weights, the state and the gradients in 32 bits. 32 is finer and needs more time and
-  # memory, and 64 is for checks. A CPU gets 32 in place of 16, as does any device that lacks bf16 in place of
-  # that, with a notice.
+  # The number format of matmuls. Keep bf16; a GPU without it, such as a T4, gets 16, which is fp16 with loss
+  # scaling. Both keep the trained weights, the state and the gradients in 32 bits. 32 is finer and needs more
+  # time and memory, and 64 is for checks. A CPU gets 32 in place of 16, and of bf16 if it lacks the
+  # instructions. Each such change gets a warning.
   precision: bf16
 
   # Under DeepSpeed, what a step's gradient is added up in. 16-bit halves its memory, but long sums lose small

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
@@ -31,6 +32,8 @@ class Writer:
     network: Callable[..., Any] | None = None
     """Called in the model's place, if a strategy has wrapped it."""
     chunk: int = 1024
+    autocast: torch.dtype | None = None
+    """None leaves autocast as the caller has it."""
 
     def __post_init__(self) -> None:
         self._prompt: list[int] = []
@@ -56,9 +59,10 @@ class Writer:
 
     @torch.no_grad()
     def _read(self, tokens: list[int], state: State | None) -> tuple[Tensor, State | None]:
-        model = self.model
-        for chunk in torch.tensor([tokens], device=model.emb.weight.device).split(self.chunk, dim=1):
-            logits, state = (self.network or model)(chunk, state, None, lambda hidden: model.head(hidden[0, -1]))
+        model, device = self.model, self.model.emb.weight.device
+        with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
+            for chunk in torch.tensor([tokens], device=device).split(self.chunk, dim=1):
+                logits, state = (self.network or model)(chunk, state, None, lambda hidden: model.head(hidden[0, -1]))
         # Vocabularies are padded with ids that stand for no text.
         return logits[: self.tokenizer.vocab_size].cpu(), state
 
@@ -112,18 +116,11 @@ def sampler(temperature: float, top_p: float, seed: int | None) -> Choose:
 def sample_token(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
     """Draw from the fewest likeliest tokens whose probability, at this temperature, reaches `top_p`."""
     if not logits.max().isfinite():
-        raise UserError("The model computes NaN or infinity, so its weights are damaged. Use an earlier checkpoint.")
+        damaged = "Its weights are damaged: use an earlier checkpoint."
+        remedy = "It may overflow in fp16: try --precision 32." if logits.dtype == torch.float16 else damaged
+        raise UserError(f"The model computes NaN or infinity. {remedy}")
     if temperature == 0:
         return int(logits.argmax())
     probabilities, order = ((logits.double() - logits.max()) / temperature).softmax(dim=0).sort(descending=True)
     kept = 1 + int((probabilities.cumsum(dim=0) < top_p).sum())
     return int(order[torch.multinomial(probabilities[:kept], 1, generator=generator)])
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"The device {name!r} is not available here. Use 'cpu' or 'auto'.") from error

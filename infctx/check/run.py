@@ -16,6 +16,7 @@ from infctx.check.environment import describe_environment
 from infctx.check.rows import saved_rows, slow_source, source_rows
 from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
+from infctx.ops.devices import unseen_gpu
 from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.terminal import encodable
 from infctx.training.memory import Needs, estimate_needs
@@ -41,7 +42,9 @@ class RunCheck:
     def machine(self) -> None:
         model, device = self.module.model, self.trainer.strategy.root_device
         backend = model.backend_on(device, self.trainer.product_dtype)
-        _show("This machine", describe_environment() | {"Kernel": explain_backend(model.wkv_backend, backend, device)})
+        lines = describe_environment()
+        lines["GPUs"] = unseen_gpu() or lines["GPUs"]
+        _show("This machine", lines | {"Kernel": explain_backend(model.wkv_backend, backend, device)})
 
     def checkpoint_folders(self, resumed_from: str | None) -> None:
         if keeper := self.trainer.checkpoint_keeper:

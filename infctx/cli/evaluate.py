@@ -66,10 +66,9 @@ class _Evaluation:
     def __init__(self, args: Namespace, settings: Settings) -> None:
         from infctx.cli.model_flags import read_model_flags
         from infctx.evaluate.model_tokenizer import ModelTokenizer
-        from infctx.evaluate.precision import usable_precision
-        from infctx.generate import pick_device
+        from infctx.ops.devices import choose_device, usable_precision
 
-        self._args, self._settings, self._device = args, settings, pick_device(args.device)
+        self._args, self._settings, self._device = args, settings, choose_device(args.device)
         self._precision = usable_precision(args.precision or settings.precision, self._device)
         spec, self._state = read_model_flags(args.model, args.base, args.state)
         self._vocab_size = spec.vocab_size
@@ -148,8 +147,8 @@ class _Evaluation:
         return streamed_rows(options, self._vocab_size, args.split, args.rows, is_bare=bool(args.data))
 
     def _reader(self, task: str, total: int) -> "Reader":
-        from infctx.evaluate.precision import load_at
         from infctx.evaluate.reader import Reader
+        from infctx.weights.inference import load_at
         from infctx.weights.load import interpret_file
 
         args, device = self._args, self._device

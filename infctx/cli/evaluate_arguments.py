@@ -87,7 +87,7 @@ def _parser() -> ShortErrors:
 
     add = parser.add_argument_group("speed and memory").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
-    add("--precision", choices=LIGHTNING_NAMES, help="by default the config's; without one, bf16 on a GPU and else 32")
+    add("--precision", choices=LIGHTNING_NAMES, help="by default the config's; without one, 16 bits on a GPU, else 32")
     add("--ctx_len", "--ctx-len", type=number(int, 1, 2**20), default=1024, help="tokens read in one go (1024)")
     add(
         "--microbatch_size",

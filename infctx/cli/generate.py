@@ -1,10 +1,12 @@
 """`infctx generate`"""
 
 import argparse
+from functools import partial
 from itertools import chain
 
 from infctx.cli.parser import SEED, ShortErrors, number
 from infctx.errors import UserError
+from infctx.options.precision import LIGHTNING_NAMES
 
 _TEXT_TOKENS, _REPLY_TOKENS = 200, 1000
 
@@ -16,26 +18,26 @@ def generate(arguments: list[str]) -> None:
     from infctx.cli.generate_setup import choose_template, choose_tokenizer, find_records
     from infctx.cli.model_flags import read_model_flags
     from infctx.cli.talking import show, show_reply, talk
-    from infctx.generate import Writer, continuation, pick_device, sampler
-    from infctx.model.adapters import set_initial_state
-    from infctx.model.building import from_weights
+    from infctx.generate import Writer, continuation, sampler
+    from infctx.ops.devices import choose_device, usable_precision
+    from infctx.weights.inference import explaining_lack_of_memory, load_at
     from infctx.weights.load import interpret_file
 
-    device, records = pick_device(args.device), find_records(args)
+    device, records = choose_device(args.device), find_records(args)
+    precision = usable_precision(args.precision, device, token_by_token=True)
     template = choose_template(records, args.system) if args.chat else None
     spec, state = read_model_flags(args.model, args.base, args.state)
     tokenizer = choose_tokenizer(records, args.tokenizer, spec.vocab_size)
-    model = interpret_file(args.model, from_weights, args.base)
-    if state:
-        set_initial_state(model, state)
-    writer = Writer(model.to(device).eval(), tokenizer, sampler(args.temperature, args.top_p, args.seed))
-    if template is None:
-        pieces = continuation(writer, args.prompt, args.max_tokens, stop_at_end=not args.ignore_end)
-        show(chain([args.prompt], pieces))
-    elif args.prompt is None:
-        talk(Conversation(writer, template, args.system), args.max_tokens, template.has_turns)
-    else:
-        show_reply(Conversation(writer, template, args.system), args.prompt, args.max_tokens)
+    model, autocast = interpret_file(args.model, partial(load_at, precision, device=device, state=state), args.base)
+    writer = Writer(model, tokenizer, sampler(args.temperature, args.top_p, args.seed), autocast=autocast)
+    with explaining_lack_of_memory("Beside the weights, the activations do not fit", precision, device):
+        if template is None:
+            pieces = continuation(writer, args.prompt, args.max_tokens, stop_at_end=not args.ignore_end)
+            show(chain([args.prompt], pieces))
+        elif args.prompt is None:
+            talk(Conversation(writer, template, args.system), args.max_tokens, template.has_turns)
+        else:
+            show_reply(Conversation(writer, template, args.system), args.prompt, args.max_tokens)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -80,6 +82,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--state", help="a file from `export --format state` to start from")
     parser.add_argument("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
+    parser.add_argument(
+        "--precision",
+        choices=LIGHTNING_NAMES,
+        help="by default bf16 on a GPU, 16 on one without bf16, and 32 on a CPU; 16 bits take half the memory",
+    )
     parser.add_argument("--ignore_end", "--ignore-end", action="store_true", help="go on past the end of a document")
     args = parser.parse_args(arguments)
 

@@ -19,11 +19,15 @@ def preload_datapath(arguments: list[str]) -> None:
 
 
 def dragon_test(arguments: list[str]) -> None:
-    parser = ShortErrors(prog="dragon_test.py", description="Let a model continue a fixed prompt, in fp32.")
+    parser = ShortErrors(prog="dragon_test.py", description="Let a model continue a fixed prompt.")
     parser.add_argument("model", help="a .pth file or a checkpoint")
-    parser.add_argument("device", nargs="?", default="auto", help="such as 'cuda fp32'; ref is greedy, on the CPU")
+    parser.add_argument(
+        "device", nargs="?", default="auto", help="such as 'cuda bf16', or 'cuda' for fp32; ref is greedy, on the CPU"
+    )
     parser.add_argument("length", nargs="?", default="200", help="the number of tokens")
     args = parser.parse_args(arguments)
-    device = args.device.partition(" ")[0]
+    device, _, dtype = args.device.partition(" ")
+    precision = {"bf16": "bf16", "fp16": "16"}.get(dtype, "32")
     sampling = ["--device=cpu", "--temperature=0"] if device == "ref" else [f"--device={device}"]
-    generate([args.model, f"--prompt={_DRAGON_PROMPT}", f"--max_tokens={args.length}", "--ignore_end", *sampling])
+    text = [f"--prompt={_DRAGON_PROMPT}", f"--max_tokens={args.length}", "--ignore_end"]
+    generate([args.model, *text, f"--precision={precision}", *sampling])

@@ -31,6 +31,7 @@ from infctx.options.run import RUN_KEYS, RunOptions
 from infctx.options.yaml_text import set_up_jsonargparse
 from infctx.training.checkpoint_folder import is_resumed_in
 from infctx.training.datamodule import RWKVDataModule
+from infctx.training.hardware import device_type
 from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
@@ -155,7 +156,7 @@ class InfctxCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         strategy = self.config[self.config.subcommand].trainer.strategy
         if "DeepSpeed" in str(getattr(strategy, "class_path", "")):
-            require_deepspeed(self.config[self.config.subcommand].trainer.accelerator == "cpu")
+            require_deepspeed(device_type(self.config[self.config.subcommand].trainer.accelerator) == "cpu")
             check_json(strategy.init_args.get("config") or os.environ.get("PL_DEEPSPEED_CONFIG_PATH"))
         # The saved config must not name the run folder's paths, or it could not be run under another name.
         settings = self.config[self.config.subcommand]

@@ -36,7 +36,7 @@ FLAG_HELP = {
 
 LIGHTNING_HELP = {
     "accelerator": "What computes: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead "
-    "of a very slow run when the driver is missing.",
+    "of a very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps takes its GPU.",
     "devices": "How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. More finish a step sooner "
     "and, with target_batch_size set, give the same result. On a CPU it is the number of processes.",
     "num_nodes": "The number of machines, each of which runs the same command. Raise it only when one is too slow: "

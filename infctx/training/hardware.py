@@ -1,6 +1,5 @@
 """Check the hardware settings against this machine, before Lightning fails on them in its own words."""
 
-import logging
 from typing import Any
 
 import torch
@@ -8,26 +7,21 @@ from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAcce
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from infctx.errors import UserError
-from infctx.ops.matmul import cpu_has_bf16
+from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, unseen_gpu, usable_precision
 from infctx.options.precision import LIGHTNING_NAMES, read_precision
 
-log = logging.getLogger(__name__)
-
-PRODUCT_DTYPES = {
-    "bf16-mixed": torch.bfloat16,
-    "16-mixed": torch.float16,
-    "32-true": torch.float32,
-    "64-true": torch.float64,
-}
+PRODUCT_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
 
 
-def check_accelerator(accelerator: str | Accelerator) -> None:
+def choose_accelerator(accelerator: str | Accelerator) -> str | Accelerator:
+    """Resolve `auto`, for which Lightning would take Apple's GPU or a card that torch cannot use."""
+    if accelerator == "auto":
+        return choose_device("auto").type
     if accelerator in ("gpu", "cuda") and device_type(accelerator) == "cpu":
         reason = "torch finds no GPU" if torch.version.cuda or torch.version.hip else "this torch is a CPU-only build"
-        raise UserError(
-            f"trainer.accelerator is {accelerator!r}, but {reason}. "
-            "Set it to 'cpu' or 'auto' to train on the CPU, or install a GPU driver and a torch build for it."
-        )
+        remedy = "Set it to 'cpu' or 'auto' to train on the CPU, or install a GPU driver and a torch build for it."
+        raise UserError(f"trainer.accelerator is {accelerator!r}, but {reason}. {unseen_gpu() or remedy}")
+    return accelerator
 
 
 def check_processes(environment: ClusterEnvironment, wanted: int) -> None:
@@ -42,26 +36,16 @@ def check_processes(environment: ClusterEnvironment, wanted: int) -> None:
 
 def choose_precision(requested: int | str | None, accelerator: str | Accelerator) -> Any:
     """Lightning's name for the precision that the run will use."""
-    precision = LIGHTNING_NAMES[read_precision(requested)]
-    if device_type(accelerator) == "cpu":
-        if precision == "bf16-mixed" and not cpu_has_bf16():
-            log.warning("This CPU has no bf16 instructions, and imitating them is many times slower: using fp32.")
-            return "32-true"
-        if precision == "16-mixed":
-            log.warning("trainer.precision 16 is for GPUs: using fp32.")
-            return "32-true"
-    on_gpu = device_type(accelerator) == "cuda"
-    if precision == "bf16-mixed" and on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
-        log.warning("This GPU has no bf16 instructions: using fp32. trainer.precision 16 would be faster.")
-        return "32-true"
-    return precision
+    precision, kind = read_precision(requested), device_type(accelerator)
+    if kind in ("cpu", "cuda", "mps"):
+        precision = usable_precision(precision, torch.device(kind))
+    return LIGHTNING_NAMES[precision]
 
 
 def device_type(accelerator: str | Accelerator) -> str:
     if isinstance(accelerator, Accelerator):
-        return "cpu" if isinstance(accelerator, CPUAccelerator) else "other"
-    if accelerator in ("auto", "gpu", "cuda"):
-        if CUDAAccelerator.is_available():
-            return "cuda"
-        return "mps" if accelerator != "cuda" and MPSAccelerator.is_available() else "cpu"
-    return accelerator
+        kinds = {CPUAccelerator: "cpu", CUDAAccelerator: "cuda", MPSAccelerator: "mps"}
+        return next((name for kind, name in kinds.items() if isinstance(accelerator, kind)), "other")
+    if accelerator == "gpu" and MPSAccelerator.is_available():
+        return "mps"
+    return automatic_device_type() if accelerator in ("auto", "gpu", "cuda") else accelerator

@@ -12,6 +12,7 @@ from infctx.ops.cross_entropy import rows_per_chunk
 from infctx.ops.host_memory import resident_memory
 from infctx.training.memory_probe import measure_rates
 from infctx.training.parallel.sharded import ShardedStrategy
+from infctx.training.parallel.zero_config import bucket_bytes, sums_in_fp32
 
 _CUDA_OVERHEAD = 1e9
 """The context, and the workspaces of cuBLAS and NCCL."""
@@ -55,7 +56,7 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
     held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if options.grad_cp else layers
     activations = tokens * rates.activations * (_SPARE_BLOCKS + held)
     activations += options.grad_cp * layers * tokens * model.spec.n_embd * wide
-    if autocasts and not options.grad_cp:
+    if autocasts and not options.grad_cp and not isinstance(trainer.strategy, ShardedStrategy):
         activations += 2 * sum(parameter.numel() for parameter in model.blocks.parameters() if parameter.requires_grad)
     head = model.head.weight
     logits = min(tokens, rows_per_chunk(len(head), on_cpu)) * len(head) * (wide + 2 * (dtype.itemsize == 2))
@@ -101,8 +102,8 @@ def _model_states(module: Any, trainer: Any, optimizer_rate: float) -> tuple[dic
     largest = max(sum(parameter.numel() for parameter in unit.parameters()) for _, unit in model.units())
     quantized = _quantized_bytes(model)
     if not hasattr(strategy, "stage"):
-        frozen_size = narrow if module.stored_bytes < 3 * (module.tuning.frozen + trained) else wide
-        parts = {"weights": wide * trained + frozen_size * frozen, "gradients": wide * trained}
+        in_16_bits = sum(model.get_parameter(name).numel() for name in module.frozen_dtypes(trainer.product_dtype))
+        parts = {"weights": wide * (trained + frozen - in_16_bits) + 2 * in_16_bits, "gradients": wide * trained}
         parts["optimizer"] = optimizer_rate * trained
         if isinstance(strategy, ShardedStrategy):
             parts = {part: size / ranks for part, size in parts.items()} | {"gathered layers": 3 * wide * largest}
@@ -111,7 +112,7 @@ def _model_states(module: Any, trainer: Any, optimizer_rate: float) -> tuple[dic
         return parts | {"weights": parts["weights"] + quantized}, {}
 
     zero = strategy.config["zero_optimization"]
-    sum_size = 4 if strategy.config.get("data_types", {}).get("grad_accum_dtype") == "fp32" else narrow
+    sum_size = 4 if sums_in_fp32(strategy.config) else narrow
     weights = narrow * (trained + frozen) / (ranks if strategy.stage == 3 else 1)
     offloads_weights = strategy.stage == 3 and (zero.get("offload_param") or {}).get("device") == "cpu"
     device = {"weights": quantized + weights * (not offloads_weights), "gradients": sum_size * trained / ranks}
@@ -120,7 +121,8 @@ def _model_states(module: Any, trainer: Any, optimizer_rate: float) -> tuple[dic
         device["gradients"] = (sum_size + narrow * (narrow != sum_size)) * trained
     if strategy.stage == 3:
         device["gathered layers"] = 3 * narrow * largest
-    device["buckets"] = sum_size * min(trained, float(zero.get("reduce_bucket_size", 5e8)))
+    sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+    device["buckets"] = bucket_bytes(strategy.config, sizes, narrow, strategy.root_device.type == "cpu")
     (host if strategy.offloads else device)["optimizer"] = (
         (optimizer_rate + 4 + 4 * strategy.offloads) * trained / ranks
     )

@@ -1,20 +1,19 @@
 """What to change when a run does not fit, cheapest first."""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from infctx.errors import UserError
+from infctx.ops.devices import is_out_of_memory
 from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.training.memory import estimate_needs
+from infctx.training.parallel.zero import ZeroStrategy
+from infctx.training.parallel.zero_config import sums_in_fp32
 
 log = logging.getLogger(__name__)
 
-_FAILED_ALLOCATION = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)
 # More than any run needs for a parameter, and for a channel of a token in a layer.
 _MOST_BYTES = 32, 400
 
@@ -24,7 +23,7 @@ def advising_on_memory(module: Any, trainer: Any) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or _FAILED_ALLOCATION.search(str(error))):
+        if not is_out_of_memory(error):
             raise
         cause = ". ".join(str(error).strip().partition("\n")[0].split(". ")[:3]).rstrip(".") or "on the host"
         raise UserError(f"Out of memory ({cause}).\n{memory_advice(module, trainer)}") from error
@@ -93,6 +92,9 @@ def _free_remedies(options: Any, trainer: Any) -> list[str]:
 
 def _costly_remedies(options: Any, trainer: Any) -> list[str]:
     remedies, strategy = [], trainer.strategy
+    is_16_bit = trainer.product_dtype.itemsize == 2
+    if strategy.root_device.type == "cuda" and not is_16_bit:
+        remedies.append("--trainer.precision=bf16 halves a frozen model and most activations, and is faster")
     if options.ctx_len > 1 and (keys := _defined_by_ctx_len(options)):
         remedies.append(
             f"--model.ctx_len={options.ctx_len // 2}. With {' and '.join(keys)} set, this CHANGES the result"
@@ -105,7 +107,14 @@ def _costly_remedies(options: Any, trainer: Any) -> list[str]:
         return [*remedies, "Use fewer trainer.devices." if trainer.num_devices > 1 else "Use a smaller model."]
     if trainer.world_size > 1 and not hasattr(strategy, "shard"):
         remedies.append("--trainer.strategy=fsdp shares the model out over the devices: slower, with the same result")
+    if is_16_bit and hasattr(strategy, "stage") and sums_in_fp32(strategy.config) and not _offloads_gradient(strategy):
+        remedies.append("--trainer.grad_accum_dtype=16-bit shrinks the gradient's sum, which then loses small terms")
     stage = 3 if getattr(strategy, "offloads", False) or getattr(strategy, "stage", 0) == 3 else 2
     if getattr(strategy, "strategy_name", "") != "deepspeed_stage_3_offload":
         remedies.append(f"--trainer.strategy=deepspeed_stage_{stage}_offload uses the host's memory, and is slower")
     return remedies
+
+
+def _offloads_gradient(strategy: ZeroStrategy) -> bool:
+    """Stage 2 keeps an fp32 sum on the GPU even when it offloads."""
+    return strategy.offloads and strategy.stage == 3

@@ -1,13 +1,16 @@
 """What a run logs, under the names that RWKV-infctx-trainer's dashboards use."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError, did_you_mean
 from infctx.ops.host_memory import peak_memory
+from infctx.training.flops import TokenFlops, peak_flops
 from infctx.training.resume import RunRecord
 from infctx.training.step import Counts, StepPlan
 from infctx.training.sweep import LossSums
@@ -62,10 +65,23 @@ def position_metrics(record: RunRecord, step: int, step_in_epoch: int, rank: int
     return {name: float(value) for name, value in counters.items()}
 
 
+def cluster_peak(strategy: Strategy, dtype: torch.dtype) -> float | None:
+    """On all ranks: return the sum of their cards' peak FLOPs per second, or None unless each is known."""
+    device = strategy.root_device
+    own = peak_flops(_card_name(device), dtype)
+    total = float(strategy.reduce(torch.tensor(own or math.nan, device=device), reduce_op="sum"))
+    return None if math.isnan(total) else total
+
+
+def _card_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 class SpeedMeter:
     """Tokens per second: of the last step alone, and since this process began to train, pauses included."""
 
-    def __init__(self) -> None:
+    def __init__(self, token_flops: TokenFlops, peak: float | None) -> None:
+        self._token_flops, self._peak = token_flops, peak
         self._run_start = self._step_start = time.perf_counter()
         self._own_tokens = self._all_tokens = 0
 
@@ -86,6 +102,10 @@ class SpeedMeter:
             metrics[name.format("kTokens_per_sec_step")] = in_step / 1000 / (self._step_end - self._step_start)
             metrics[name.format("kTokens_per_sec")] = in_run / 1000 / (self._step_end - self._run_start)
             metrics[name.format("kTokens_total")] = in_run / 1000
+        if self._peak:
+            total = self._plan.total
+            flops = self._token_flops.total(total.tokens, total.state_only, total.trained)
+            metrics["perf/mfu"] = flops / (self._step_end - self._step_start) / self._peak
         return metrics
 
 

@@ -19,6 +19,7 @@ from infctx.training import metrics, resume
 from infctx.training.compiling import compile_blocks, wants_compiling
 from infctx.training.datamodule import StepBatch
 from infctx.training.examples import Example, documents, training_example, validation_example
+from infctx.training.flops import TokenFlops
 from infctx.training.optimizer import (
     configure_step,
     make_optimizer,
@@ -80,6 +81,7 @@ class RWKVModule(LightningModule):
                 )
         self._optimizer_name = optimizer_class(self.options).__name__
         self.tuning = Tuning(self.model, self.options, self._base[1])
+        self._token_flops = TokenFlops.of(self.model)
 
     def setup(self, stage: str) -> None:
         trainer, options, data = self.trainer, self.options, self.trainer.datamodule.data
@@ -131,27 +133,29 @@ class RWKVModule(LightningModule):
         self._ddp_params_and_buffers_to_ignore = [name for name, _ in self.named_buffers()]
 
     def cpu(self) -> "RWKVModule":
-        """Lightning calls this after any error, even one that came before the model was filled."""
-        return self if any(parameter.is_meta for parameter in self.parameters()) else super().cpu()
+        """Stay on the device. Lightning calls this at the end and after any error, and the host may have no room."""
+        return self
+
+    def frozen_dtypes(self, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Return the frozen parameters that are held in 16 bits. Call it before the model is filled."""
+        return self.tuning.frozen_dtypes(self._weights, compute_dtype)
 
     def take_weights(self) -> Weights:
-        """Once: holding on to them would keep their file in use."""
+        """Return the weights and drop our reference, so the mmap can close."""
+        for name, dtype in self.frozen_dtypes(self.trainer.product_dtype).items():
+            parameter = self.model.get_parameter(name)
+            parameter.data = parameter.data.to(dtype)
         weights, self._weights = self._weights, Weights({})
-        for name, parameter in self.model.named_parameters():
-            is_frozen_matrix = not parameter.requires_grad and name.endswith(".weight") and parameter.dim() == 2
-            if is_frozen_matrix and weights.stored[name].dtype.itemsize == self.trainer.product_dtype.itemsize == 2:
-                parameter.data = parameter.data.to(weights.stored[name].dtype)
         return weights
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         wants_cpu_adam = getattr(self.trainer.strategy, "wants_cpu_adam", False) and not self.options.optimizer
         if wants_cpu_adam and (adam := cpu_adam(parameter_groups(self.model))):
             return adam
-        # Under loss scaling a fused optimizer unscales the gradient itself, which is too late for clipping.
-        is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
-        optimizer = make_optimizer(self.model, not is_scaled, self.options)
-        if is_scaled and getattr(optimizer, "_step_supports_amp_scaling", False):
-            raise UserError("A fused model.optimizer cannot be used with trainer.precision 16. Remove `fused`.")
+        optimizer = make_optimizer(self.model, True, self.options)
+        # Under loss scaling a fused optimizer would unscale the gradient within its step, which is too late for
+        # clipping. Without this flag, Lightning unscales first, as for any other optimizer.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         return optimizer
 
     @property
@@ -175,7 +179,8 @@ class RWKVModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.print(describe_run(self))
-        self.meter = metrics.SpeedMeter()
+        peak = metrics.cluster_peak(self.trainer.strategy, self.trainer.product_dtype)
+        self.meter = metrics.SpeedMeter(self._token_flops, peak)
         self._configure_next_step()
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> None:

@@ -4,7 +4,7 @@ import shlex
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infctx.data.split import Split
 from infctx.options.data import DataOptions
@@ -12,7 +12,11 @@ from infctx.options.model import ModelOptions
 from infctx.terminal import counted
 from infctx.training.examples import training_windows
 
+if TYPE_CHECKING:
+    from infctx.training.module import RWKVModule
+
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
+_MANY_SEGMENTS = 4
 
 
 def describe_run(module: Any) -> str:
@@ -42,6 +46,7 @@ def describe_run(module: Any) -> str:
             "Train rows": rows,
             "Batch": _describe_batch(trainer),
             "Segments": f"{trainer.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
+            "Traffic": "" if train is None else _describe_traffic(module, train),
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
             "Lengths": module.length_warmup,
             "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(datamodule.rows_per_epoch)),
@@ -121,6 +126,24 @@ def _describe_gradient(options: ModelOptions) -> str:
     if options.bptt_learning_range > 0:
         return f"exact gradient over each sample's last {options.bptt_learning_range * options.ctx_len:,} tokens"
     return "exact gradient over whole samples"
+
+
+def _describe_traffic(module: "RWKVModule", train: Split) -> str:
+    """Advise a run that exchanges the whole model, or its gradient, many times a step."""
+    trainer, stage = module.trainer, getattr(module.trainer.strategy, "stage", None)
+    has_small_gradient = module.tuning.leaves_out_base
+    if trainer.world_size == 1 or not module.is_sharded or stage == 1 or (stage == 2 and has_small_gradient):
+        return ""
+    tokens = train.tokens * min(1, trainer.samples_per_step / len(train)) / trainer.world_size
+    rows = min(trainer.microbatch_size, trainer.samples_per_step // trainer.world_size)
+    segments = round(tokens / (rows * module.options.ctx_len))
+    if segments < _MANY_SEGMENTS or not module.options.bptt_learning:
+        return ""
+    what = "reduces the whole gradient" if stage == 2 else "gathers all the weights"
+    return (
+        f"each device runs about {segments:,} segments a step, and {what} for each.\n"
+        "If memory allows, raise microbatch_size or ctx_len, or use deepspeed_stage_1, which communicates once a step."
+    )
 
 
 def _describe_shortcuts(train: Split, options: ModelOptions) -> str:

@@ -11,6 +11,7 @@ from infctx.training.resume import RunRecord
 log = logging.getLogger(__name__)
 
 _ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and go on from an earlier checkpoint."
+_FP16_ADVICE = "The model may overflow in fp16, whatever the learning rate. Try --trainer.precision=32 first."
 _LISTED_ROWS = 64
 _FAINT_GRADIENT = 1e-6
 
@@ -50,9 +51,10 @@ def note_update(
     fault = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
     log.warning(f"Step {step + 1} is SKIPPED, because its {fault} (training rows {rows}{more}).")
     if record.nonfinite_in_a_row >= trainer.max_nonfinite_steps:
+        overflow = f"{_FP16_ADVICE}\n" if trainer.precision == "16-mixed" else ""
         raise UserError(
             f"The run stops at step {step + 1}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
-            f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{_ADVICE}"
+            f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{overflow}{_ADVICE}"
         )
 
 

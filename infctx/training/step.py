@@ -15,10 +15,13 @@ class Counts:
     tokens: int
     """The tokens that the model reads."""
     trained: int
+    state_only: int = 0
+    """The leading tokens that only build the state."""
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Counts":
-        return cls(len(examples), sum(map(len, examples)), sum(int(example.trained.sum()) for example in examples))
+        trained = sum(int(example.trained.sum()) for example in examples)
+        return cls(len(examples), sum(map(len, examples)), trained, sum(example.lead_in for example in examples))
 
 
 @dataclass(frozen=True)

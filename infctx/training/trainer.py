@@ -21,9 +21,9 @@ from infctx.errors import UserError
 from infctx.options.config_file import as_list
 from infctx.training import storage
 from infctx.training.checkpoints import AtomicCheckpointIO, CheckpointKeeper
-from infctx.training.hardware import PRODUCT_DTYPES, check_accelerator, check_processes, choose_precision, device_type
+from infctx.training.hardware import PRODUCT_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.metrics import check_monitors
-from infctx.training.parallel.strategies import choose_strategy
+from infctx.training.parallel.strategies import choose_strategy, keep_ddp_on_default_stream
 from infctx.training.parallel.team import Alone, Team
 from infctx.training.progress import StepProgressBar
 from infctx.training.save_steps import SaveSteps
@@ -98,10 +98,10 @@ class InfctxTrainer(Trainer):
                 cannot wreck the model. Start with 1.0, and lower it if the loss has spikes. null does not clip.
             gradient_clip_algorithm: norm (the default) keeps the gradient's direction. value limits each entry on its
                 own, and is not available under DeepSpeed. Rarely changed.
-            precision: The number format of matrix products. Keep bf16. 16, with loss scaling, is for GPUs without bf16;
-                both keep the trained weights, the state and the gradients in 32 bits. 32 is finer and needs more time
-                and memory, and 64 is for checks. A CPU gets 32 in place of 16, as does any device that lacks bf16 in
-                place of that, with a notice.
+            precision: The number format of matmuls. Keep bf16; a GPU without it, such as a T4, gets 16, which is fp16
+                with loss scaling. Both keep the trained weights, the state and the gradients in 32 bits. 32 is finer
+                and needs more time and memory, and 64 is for checks. A CPU gets 32 in place of 16, and of bf16 if it
+                lacks the instructions. Each such change gets a warning.
             grad_accum_dtype: Under DeepSpeed, what a step's gradient is added up in. 16-bit halves its memory, but long
                 sums lose small terms. Try it only if a run just fails to fit.
             max_nonfinite_steps: A step whose loss or gradient is NaN or infinite is skipped, and so many in a row end
@@ -127,8 +127,8 @@ class InfctxTrainer(Trainer):
         save_steps = SaveSteps(checkpoint_tiers or [], checkpoint_ratio)
         self._latest_save: tuple[int, bool, Path] | None = None
         self._check_settings()
-        accelerator = kwargs.get("accelerator", "auto")
-        check_accelerator(accelerator)
+        if (accelerator := getattr(strategy, "accelerator", None)) is None:
+            accelerator = kwargs["accelerator"] = choose_accelerator(kwargs.get("accelerator", "auto"))
         precision = choose_precision(precision, accelerator)
         strategy = choose_strategy(
             strategy,
@@ -173,6 +173,7 @@ class InfctxTrainer(Trainer):
             use_distributed_sampler=False,
             **kwargs,
         )
+        keep_ddp_on_default_stream(self.strategy)
         self.fit_loop.epoch_loop = _EpochLoop(self, self.min_steps, self.max_steps)
         if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
@@ -246,6 +247,12 @@ class InfctxTrainer(Trainer):
                 if self.checkpoint_keeper and self.state.fn == "fit":
                     self.checkpoint_keeper.save_end(self, is_finished=False)
                 raise
+
+    def _teardown(self) -> None:
+        """Hide the optimizers from Lightning, which would copy their state to a host that may have no room for it."""
+        optimizers, self.strategy.optimizers = self.strategy.optimizers, []
+        super()._teardown()
+        self.strategy.optimizers = optimizers
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """A step that is saved under two names, such as its own and last.ckpt, is written once."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
 from infctx.model.adapters import adapt, add_initial_state, block_linears
+from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
 from infctx.options.model import ModelOptions
@@ -68,6 +69,24 @@ class Tuning:
             elif name not in self._base_names:
                 weights[name] = torch.zeros(shape)
         return Weights({name: Stored.of(tensor) for name, tensor in (weights | self._given).items()})
+
+    def frozen_dtypes(self, weights: Weights, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Return the frozen parameters that can be held in 16 bits without changing the result, with their dtypes.
+
+        A matrix takes the compute dtype, so that no matmul casts it again. If checkpoints hold it, it must keep its
+        values, as the embedding must: those take the file's dtype, provided that it has 16 bits.
+        """
+        if compute_dtype.itemsize != 2:
+            return {}
+        dtypes = {}
+        for name, parameter in (matrices(self.model) | {"emb.weight": self.model.emb.weight}).items():
+            if parameter.requires_grad:
+                continue
+            if not self.saves(name) and name != "emb.weight":
+                dtypes[name] = compute_dtype
+            elif name in weights and weights.stored[name].dtype.itemsize == 2:
+                dtypes[name] = weights.stored[name].dtype
+        return dtypes
 
     def _add_adapters(self, adapter: Adapter | None, base_fingerprint: str) -> None:
         model, options = self.model, self.options

@@ -11,8 +11,11 @@ import yaml
 from benchmarks import memory
 from infctx.check import run as check_run
 from infctx.cli import main
-from infctx.training import memory_advice
+from infctx.options.model import ModelOptions
+from infctx.training import hardware, memory_advice
+from infctx.training.parallel.zero_config import bucket_bytes
 from infctx.training.sweep import Sweep
+from infctx.training.trainer import InfctxTrainer
 from infctx.weights.usage import Usage, write_usage
 from tests.project import STRATEGIES, largest_difference
 from tests.test_tokenizer import save_tokenizer
@@ -229,11 +232,35 @@ def test_ctx_len_is_no_free_remedy_where_it_changes_the_result(project, failure,
     assert f"With model.{key.partition('=')[0]} set, this CHANGES the result" in costly
 
 
-def test_offloading_is_advised_last_on_a_gpu():
-    options = mock.Mock(ctx_len=8, bptt_learning_range=-1, bptt_truncated_learning=False, ctx_len_cutoffs=[])
-    options.uses_lora = options.tunes_state = False
-    trainer = mock.Mock(strategy=mock.Mock(spec=["root_device"], root_device=torch.device("cuda")), world_size=1)
-    assert re.search(r"lora_r.*deepspeed_stage_2_offload", " ".join(memory_advice._costly_remedies(options, trainer)))
+def advice_on_a_gpu(strategy, precision="bf16", **settings):
+    with mock.patch.object(hardware, "usable_precision", lambda wanted, device: wanted):
+        trainer = InfctxTrainer(strategy=strategy, accelerator="cpu", precision=precision, **settings)
+    with mock.patch.object(type(trainer.strategy), "root_device", torch.device("cuda")):
+        return memory_advice.memory_advice(mock.Mock(options=ModelOptions()), trainer).partition("Then:")[2]
+
+
+def test_the_advice_on_a_gpu(project):
+    assert re.search(r"(?s)precision=bf16.*lora_r.*deepspeed_stage_2_offload", advice_on_a_gpu("auto", 32))
+    assert not re.search("precision|grad_accum_dtype", advice_on_a_gpu("auto"))
+    assert re.search(r"(?s)grad_accum_dtype=16-bit.*stage_3_offload", advice_on_a_gpu("deepspeed_stage_2_offload"))
+    assert "grad_accum_dtype" not in advice_on_a_gpu("deepspeed_stage_2_offload", grad_accum_dtype="16-bit")
+
+
+def test_the_buffers_of_stage_2_are_counted(project, check, monkeypatch):
+    """Two bf16 buckets, and the head flattened, converted to fp32, cloned and staged for the host."""
+    zero = {"stage": 2, "reduce_bucket_size": 2e8, "overlap_comm": True, "offload_optimizer": {"device": "cpu"}}
+    head, config = 65536 * 4096, {"zero_optimization": zero, "communication_data_type": "fp32"}
+    assert bucket_bytes(config, [head, head, 4096], 2, on_cpu=False) == 2 * 2 * 2e8 + (2 + 4 + 2 + 2) * head
+    monkeypatch.setattr("infctx.training.memory.bucket_bytes", lambda *_: 1e8)
+    assert size(check("--trainer.strategy=deepspeed_stage_2").partition("buckets")[2]) == pytest.approx(1e8, rel=0.15)
+
+
+@pytest.mark.parametrize(("strategy", "advice"), [("fsdp", "gathers all"), ("zero2", "reduces the"), ("zero1", None)])
+def test_the_plan_tells_of_communication_for_each_segment(project, check, strategy, advice):
+    project.config["trainer"] |= {"strategy": STRATEGIES[strategy], "devices": 2}
+    line = table(check()).get("Traffic")
+    assert f"about 4 segments a step, and {advice}" in line if advice else line is None
+    assert "Traffic" not in table(check("--model.ctx_len=64"))
 
 
 def test_another_error_is_not_taken_for_lack_of_memory(project, failure):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from infctx.model.spec import ARCHITECTURES
-from infctx.training import hardware
+from infctx.ops import devices
 from tests.models import plain_loss, random_sample, relative_error, worst_error
 from tests.project import plain_update
 
@@ -62,7 +62,7 @@ def test_schedule_clipping_and_adam_settings(project, algorithm, clip):
 @pytest.mark.parametrize("arch", ["v4", "v5.0", "v6", "v7"])
 def test_mixed_precision(project, monkeypatch, arch, precision, dtype):
     """As near to the exact update as plain autocast on whole samples comes."""
-    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
     project.use_model(arch)
     if precision == "16":  # Only a plugin brings fp16 and its loss scaling to a CPU.
         plugin = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
@@ -103,7 +103,7 @@ def test_a_rank_that_alone_falls_back_says_so(project):
 
 
 def test_a_cpu_without_bf16_uses_fp32_and_says_so(project, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: False)
     project.fit("--trainer.precision=bf16")
     output = capsys.readouterr()
     assert "no bf16 instructions" in output.err

@@ -120,7 +120,7 @@ def test_adams_keys_reach_another_optimizer_unless_it_has_its_own(project):
     assert worst_error(project.fit().update(), plain_update(project, [project.train], [50], eps=1000)) < 0.01
 
 
-def test_flags_reach_into_the_optimizer(project, refusal):
+def test_flags_reach_into_the_optimizer(project):
     project.config["model"]["optimizer"] = {"class_path": "torch.optim.SGD", "init_args": {"nesterov": False}}
 
     def settings(*flags):
@@ -130,7 +130,9 @@ def test_flags_reach_into_the_optimizer(project, refusal):
     assert settings("--model.optimizer.class_path=torch.optim.RMSprop", "--model.optimizer.alpha=0.7")["alpha"] == 0.7
     plugin = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
     project.config["trainer"]["plugins"] = plugin
-    assert "Remove `fused`" in refusal(project.fit, "--model.optimizer.fused=true")
+    project.config["trainer"]["gradient_clip_val"] = 0.1
+    unfused = project.fit().update()
+    assert worst_error(project.fit("--model.optimizer.fused=true").update(), unfused) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from torch.func import functional_call
 from infctx import load_model
 from infctx.cli import main
 from infctx.data.split import Sample
+from infctx.ops import devices
 from infctx.ops.quantized import dequantize, quantize
-from infctx.training import hardware
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
 from tests.models import plain_loss, random_sample, relative_error, rwkv_package_logits, worst_error
@@ -286,7 +286,7 @@ class PrintDtypes(Callback):
 
 
 def test_frozen_matrices_stay_in_bf16(project, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
     save_model(project.model(), Path("model.pth"), torch.bfloat16)
     exact = saved(project.fit(LORA))
     rounded = saved(project.fit(LORA, "--trainer.precision=bf16", f"--trainer.callbacks+={__name__}.PrintDtypes"))

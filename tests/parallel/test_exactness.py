@@ -12,6 +12,7 @@ from deepspeed import get_accelerator
 
 from infctx import load_model
 from infctx.cli import main
+from infctx.ops import devices
 from infctx.training import hardware, trainer
 from infctx.weights.read import read_checkpoint
 from tests.models import plain_gradients, plain_loss, random_sample, relative_error, rwkv_package_logits, worst_error
@@ -90,7 +91,7 @@ def test_float64_and_clipping_by_value(project, strategy):
 
 
 def allow_16_bits():
-    hardware.cpu_has_bf16 = get_accelerator().is_fp16_supported = get_accelerator().is_bf16_supported = lambda: True
+    devices.cpu_has_bf16 = get_accelerator().is_fp16_supported = get_accelerator().is_bf16_supported = lambda: True
     choose = hardware.choose_precision
     trainer.choose_precision = lambda name, accelerator: "16-mixed" if str(name) == "16" else choose(name, accelerator)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +15,8 @@ from lightning.pytorch.strategies import (
     Strategy,
     StrategyRegistry,
 )
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from infctx.errors import UserError, did_you_mean
 from infctx.training.parallel.zero import ZeroStrategy
@@ -57,6 +60,19 @@ def choose_strategy(strategy: str | Strategy, device_type: str, **zero_settings:
         advice = did_you_mean(name, _NAMES) if name not in StrategyRegistry else ""
         raise UserError(f"trainer.strategy is {name!r}; it must be one of {', '.join(_NAMES)}.{advice}")
     return strategy
+
+
+def keep_ddp_on_default_stream(strategy: Strategy) -> None:
+    """Lightning builds DDP on a side stream, for CUDA graphs. Each backward pass then warns, and waits for that stream.
+
+    The instance is changed, since Lightning makes it from a name, or the user from a class path.
+    """
+    if isinstance(strategy, DDPStrategy) and type(strategy)._setup_model is DDPStrategy._setup_model:
+        strategy._setup_model = partial(_wrap_in_ddp, strategy)  # type: ignore[method-assign]
+
+
+def _wrap_in_ddp(strategy: DDPStrategy, model: nn.Module) -> DistributedDataParallel:
+    return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
 
 
 def _cluster_settings(strategy: Any) -> dict[str, Any]:

@@ -38,11 +38,12 @@ _REFUSED_IN_ZERO = (
 
 
 def import_deepspeed() -> Any:
-    """Quietly, and without the operator that it would compile at the start of every run on a CPU."""
+    """Import it quietly, and without the operator that it would compile at the start of every run on a CPU."""
     with contextlib.redirect_stdout(io.StringIO()):
         import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Only that operator is looked up here. Reading the table would fill it by running every builder's noisy probe.
+    deepspeed.ops.__compatible_ops__ = {}
     deepspeed.utils.logging.logger.setLevel(logging.ERROR)
     return deepspeed
 
@@ -100,6 +101,26 @@ def zero_config(stock: Any, precision: str, clip_norm: float, fp32_accumulation:
 def offloads_optimizer(config: dict[str, Any]) -> bool:
     zero = config["zero_optimization"]
     return bool(zero.get("cpu_offload")) or (zero.get("offload_optimizer") or {}).get("device") == "cpu"
+
+
+def sums_in_fp32(config: dict[str, Any]) -> bool:
+    return bool(config.get("data_types", {}).get("grad_accum_dtype") == "fp32")
+
+
+def bucket_bytes(config: dict[str, Any], trained_sizes: list[int], itemsize: int, on_cpu: bool) -> float:
+    """Estimate the buffers through which gradients are reduced, given the weights' bytes per entry."""
+    zero, largest = config["zero_optimization"], max(trained_sizes)
+    bucket = float(zero.get("reduce_bucket_size", 5e8))
+    filled = min(bucket, sum(trained_sizes))
+    if zero["stage"] != 2:
+        return (4 if sums_in_fp32(config) else itemsize) * filled
+    # Buckets are allocated whole, but on a CPU the pages that are never written take no memory.
+    buckets = (2 if zero.get("overlap_comm") else 1) * (filled if on_cpu else bucket)
+    in_flight = max(filled, largest)  # It is flattened, and then converted for the all-reduce.
+    oversized_copy = largest if largest > bucket else 0
+    offload_scratch = largest if offloads_optimizer(config) else 0
+    converted = 4 * in_flight if itemsize == 2 and config.get("communication_data_type") == "fp32" else 0
+    return itemsize * (buckets + in_flight + oversized_copy + offload_scratch) + converted
 
 
 def _without_auto(settings: Any) -> Any:

@@ -1,0 +1,64 @@
+"""Loading a model for evaluation or generation, so that it computes as `infctx validate` does at that precision."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from infctx.errors import UserError
+from infctx.model.adapters import set_initial_state
+from infctx.model.building import empty_model, fill
+from infctx.model.matrices import matrices
+from infctx.model.rwkv import RWKV
+from infctx.ops.devices import DTYPES, is_out_of_memory
+from infctx.ops.host_memory import free_memory, reuse_memory
+from infctx.weights.stored import Weights
+
+log = logging.getLogger(__name__)
+
+
+def load_at(
+    precision: str, weights: Weights, device: torch.device, state: dict[str, Tensor] | None = None
+) -> tuple[RWKV, torch.dtype | None]:
+    """Return the model, and the autocast dtype to run it with. Tensors are converted one at a time as they are read."""
+    dtype = DTYPES[precision]
+    autocast = dtype if dtype.itemsize == 2 else None
+    model = empty_model(weights, torch.float32 if autocast else dtype).requires_grad_(False).eval()
+    if autocast:
+        for matrix in matrices(model).values():
+            matrix.data = matrix.data.to(autocast)
+        if (stored := weights.stored["emb.weight"].dtype).itemsize == 2:
+            model.emb.to(stored)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    # The system kills a process that does not fit, and leaves it no time to say why.
+    if device.type == "cpu" and (free := free_memory()) is not None and size > free:
+        log.warning(
+            f"The weights need {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may kill "
+            f"this process. {_remedy(precision, device)}"
+        )
+    with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
+        fill(model, weights, device=device)
+        if state:
+            set_initial_state(model, state)
+    if device.type == "cpu":
+        reuse_memory()
+    return model, autocast
+
+
+@contextmanager
+def explaining_lack_of_memory(problem: str, precision: str, device: torch.device) -> Iterator[None]:
+    """Turn a failed allocation into a UserError that starts with `problem` and ends with a remedy."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(f"{problem} in the free memory of {device}. {_remedy(precision, device)}") from error
+
+
+def _remedy(precision: str, device: torch.device) -> str:
+    if DTYPES[precision].itemsize > 2:
+        return "Try --precision bf16."
+    return "Close other programs, or use a smaller model." if device.type == "cpu" else "Try --device cpu."
