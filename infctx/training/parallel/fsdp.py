@@ -1,16 +1,19 @@
-"""`strategy: fsdp`, on torch's `fully_shard`. Weights stay fp32 and products run under autocast, as with ddp."""
+"""`strategy: fsdp`, on torch's `fully_shard`. The shards are fp32, and matrices are gathered in the matmuls' dtype."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from infctx.model.building import fill_quantized
+from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.training import storage
 from infctx.training.parallel.pace import Lockstep
@@ -36,6 +39,8 @@ class FsdpStrategy(ShardedStrategy):
         for name, place in model.state_dict().items():
             _copy_own_rows(weights.stored[name], place)
         fill_quantized(model, weights, "", self.root_device)
+        if module.trainer.product_dtype.itemsize == 2:
+            _gather_matrices_in(model, module.trainer.product_dtype)
         self.update = _FsdpUpdate(module)
         if module.trainer.state.fn == "fit":
             self.setup_optimizers(module.trainer)
@@ -82,6 +87,34 @@ class _FsdpUpdate(Update):
         place = torch.empty_like(parameter)
         _copy_own_rows(stored, place)
         return place
+
+
+def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
+    """Round each matrix before it is all-gathered, as its matmul would afterwards. All else stays fp32.
+
+    `fully_shard` takes one policy for a whole unit, which would also round the decays and the gradients. But it
+    applies that policy to each parameter separately, and gathers parameters of mixed dtypes in one collective.
+    """
+    policy, chosen = MixedPrecisionPolicy(param_dtype=dtype), {id(matrix) for matrix in matrices(model).values()}
+    for _, unit in model.units():
+        assert isinstance(unit, FSDPModule)
+        for group in unit._get_fsdp_state()._fsdp_param_groups:
+            for parameter in group.fsdp_params:
+                owner = parameter._module_info
+                if id(getattr(owner.module, owner.param_name)) in chosen:
+                    parameter.init_dtype_attrs = partial(_with_policy, parameter.init_dtype_attrs, policy)  # type: ignore[method-assign]
+        # The gathered parameters are made once and then refilled, so they keep this setting.
+        unit.unshard()
+        for gathered in unit.parameters():
+            if gathered.requires_grad:
+                gathered.grad_dtype = torch.float32
+        unit.reshard()
+
+
+def _with_policy(
+    init_dtypes: Callable[[MixedPrecisionPolicy], None], own: MixedPrecisionPolicy, of_unit: MixedPrecisionPolicy
+) -> None:
+    init_dtypes(own)
 
 
 def _own_rows(value: Any) -> Any:

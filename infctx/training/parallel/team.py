@@ -93,6 +93,9 @@ class Team(Alone):
             self._fail(error)
         self._is_leaving = True
         self._meet("done")  # torchrun would end the others as soon as one has left with a status.
+        if dist.is_initialized():
+            # Under NCCL this is a collective. Left until exit, the children would wait in it while we wait for them.
+            dist.destroy_process_group()
         self._stop_watching()
         if self._rank == 0:  # It may host the store.
             self._meet("gone")

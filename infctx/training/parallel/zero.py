@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor
@@ -93,7 +94,10 @@ class ZeroStrategy(ShardedStrategy):
         super().setup_distributed()
         os.environ |= {"RANK": str(self.global_rank), "WORLD_SIZE": str(self.world_size)}
         os.environ["LOCAL_RANK"] = str(self.local_rank)
-        import_deepspeed().init_distributed(self.process_group_backend, auto_mpi_discovery=False, verbose=False)
+        deepspeed = import_deepspeed()
+        deepspeed.init_distributed(self.process_group_backend, auto_mpi_discovery=False, verbose=False)
+        # The copy of the world group that it would make has the backend's default timeout: 10 minutes under NCCL.
+        deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=self._timeout)
 
     def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
         deepspeed, dtype = import_deepspeed(), PRODUCT_DTYPES[self._precision.precision]
