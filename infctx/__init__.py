@@ -3,11 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from infctx.errors import UserError
+from infctx.ops.threads import prefer_passive_waiting
 
 if TYPE_CHECKING:
     from infctx.weights.load import load_model
 
 __all__ = ["UserError", "load_model"]
+
+prefer_passive_waiting()
 
 
 def __getattr__(name: str) -> Any:

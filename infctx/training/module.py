@@ -14,6 +14,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.building import empty_model, fill
 from infctx.ops.host_memory import reuse_memory
+from infctx.ops.threads import stop_spinning
 from infctx.options.model import ModelOptions
 from infctx.training import metrics, resume
 from infctx.training.compiling import compile_blocks, wants_compiling
@@ -93,6 +94,7 @@ class RWKVModule(LightningModule):
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type == "cpu":
             reuse_memory()
+            stop_spinning()
         if device.type != "cuda" and options.substep_cuda_cache_clear:
             log.warning("model.substep_cuda_cache_clear has no effect without a GPU.")
         if not options.bptt_learning and (options.bptt_learning_range > 0 or options.bptt_truncated_learning):

@@ -14,6 +14,7 @@ from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import DTYPES, is_out_of_memory
 from infctx.ops.host_memory import free_memory, reuse_memory
+from infctx.ops.threads import stop_spinning
 from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ def load_at(
             set_initial_state(model, state)
     if device.type == "cpu":
         reuse_memory()
+        stop_spinning()
     return model, autocast
 
 

@@ -13,6 +13,7 @@ from infctx.model.adapters import set_initial_state
 from infctx.model.building import from_weights
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec, read_spec
+from infctx.ops.threads import stop_spinning
 from infctx.weights.adapters import STATE, check_fit
 from infctx.weights.read import find_file, read_file, read_weights, weights_in
 from infctx.weights.stored import Weights
@@ -40,6 +41,8 @@ def load_model(
     model = interpret_file(path, build)
     if state is not None:
         set_initial_state(model, read_state(state, model.spec))
+    if torch.device(device).type == "cpu":
+        stop_spinning()
     return model.to(device).eval()
 
 
