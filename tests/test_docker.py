@@ -13,10 +13,10 @@ import torch
 
 from infctx import tokenizer_trie
 from infctx.cli import run
-from infctx.cli.prebuild import prebuild
+from infctx.cli.prebuild import _cuda_programs, prebuild
 from infctx.ops import cpu_library
 from infctx.ops.build import Recipe, cache_library, find_compiler, load_library
-from infctx.ops.cuda import compiler, driver, launch, wkv_recurrent
+from infctx.ops.cuda import compiler, driver, launch, wkv7_chunked, wkv_recurrent
 from tests.cuda.reports import needs_nvrtc
 
 ROOT = Path(__file__).parent.parent
@@ -146,6 +146,14 @@ def test_the_default_list_is_cut_to_what_nvrtc_knows_and_a_failed_build_is_an_er
     assert "does not build for sm_75, sm_86, sm_89, sm_90, sm_100, sm_120." in printed.out
     log = re.search(r"failed to build wkv4_sm_80 \(see (.*)\)", printed.err)[1]
     assert Path(log).read_text() == "an error"
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_what_is_built_ahead_is_what_the_card_can_run(capability):
+    programs = _cuda_programs(capability)
+    assert len(set(programs)) == len(programs)
+    assert set(wkv_recurrent.programs("wkv6", torch.float32)) <= set(programs)
+    assert (wkv7_chunked.programs(with_reset_state=True)[0] in programs) == (capability >= (8, 0))
 
 
 @pytest.fixture

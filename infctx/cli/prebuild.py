@@ -85,7 +85,7 @@ def _cuda_programs(capability: tuple[int, int]) -> list[Program]:
     """Those that do not depend on a model's sizes."""
     import torch
 
-    from infctx.ops.cuda import wkv_recurrent
+    from infctx.ops.cuda import wkv7_chunked, wkv_recurrent
 
     programs = [
         program
@@ -93,6 +93,8 @@ def _cuda_programs(capability: tuple[int, int]) -> list[Program]:
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for program in wkv_recurrent.programs(operator, dtype)
     ]
+    if capability >= wkv7_chunked.LEAST_CAPABILITY:
+        programs += [*wkv7_chunked.programs(), *wkv7_chunked.programs(with_reset_state=True)]
     return list(dict.fromkeys(programs))
 
 

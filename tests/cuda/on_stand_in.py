@@ -15,10 +15,11 @@ import torch
 
 from infctx.ops import reference, selfcheck
 from infctx.ops.build import BuildError, load_target
-from infctx.ops.cuda import compiler, driver, launch, wkv_recurrent
+from infctx.ops.cuda import compiler, driver, launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.shift import NormAndShift
 from tests.cuda import emulation, host_build
+from tests.cuda.test_chunked import assert_agree, case_of, exact_results
 from tests.ops.cases import assert_close, make_case
 
 CAPABILITIES = [(9, 0), (7, 5), (99, 0), (9, 0)]  # The driver lacks the last card.
@@ -98,6 +99,12 @@ def test_wkv_equals_the_reference(generation, cpu_as_h100, monkeypatch):
     case = make_case(generation, (2, 40, 2, 64), trained_state=generation == "v7")
     operator = case.operator.__name__
     assert_close(case.results(getattr(wkv_recurrent, operator)), case.results(getattr(reference, operator)))
+
+
+def test_the_chunked_wkv7_equals_the_reference(cpu_as_h100, monkeypatch):
+    monkeypatch.setattr(wkv7_chunked, "span_count", lambda *_: 2)
+    case = case_of(1, 70, 1)
+    assert_agree(case.results(wkv7_chunked.wkv7), exact_results(case))
 
 
 def test_a_fused_kernel_that_must_ask_for_its_shared_memory(cpu_as_h100):
