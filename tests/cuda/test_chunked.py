@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
 import math
-import mmap
 import sys
 from dataclasses import replace
 from unittest import mock
@@ -19,13 +19,11 @@ from infctx.model import v7
 from infctx.ops import reference
 from infctx.ops.cuda import launch, wkv7_chunked
 from tests.cuda import host_build
-from tests.cuda.emulation import emulated_gpu, nan_filled_memory, shim_setting
+from tests.cuda.emulation import at_the_end, emulated_gpu, last_block_only, nan_filled_memory, shim_setting
 from tests.ops.cases import assert_identical, make_case
 
 TOLERANCE = 3e-5
 SEQUENCES = "rwkvab"
-
-with_and_without_reset_state = pytest.mark.parametrize("trained", [False, True], ids=["zero", "reset_state"])
 
 
 def case_of(batch, length, heads, reset_rate=0.05, seed=0, trained=False):
@@ -80,7 +78,7 @@ def repeating(case, names):
     return case.with_inputs(**{name: case.inputs[name][:, :1].expand_as(case.inputs[name]) for name in names})
 
 
-@with_and_without_reset_state
+@pytest.mark.parametrize("trained", [False, True], ids=["zero", "reset_state"])
 @pytest.mark.parametrize("spans", [1, 3])
 def test_values_and_gradients(spans, trained):
     assert_right(case_of(2, 71, 2, 0.03, trained=trained), spans)
@@ -96,7 +94,7 @@ def test_ragged_lengths(length):
     assert_right(case_of(2, length, 1, reset_rate=0))
 
 
-@with_and_without_reset_state
+@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["zero", "reset_state"])
 @pytest.mark.parametrize("positions", [(), (0,), (70,), (15, 16, 17), (31,), (32,), (7, 8, 63, 64), range(71)], ids=str)
 def test_resets_at_the_edges_of_chunks_and_spans(positions, trained):
     assert_right(slowly_decaying(case_of(1, 71, 1, trained=trained)).with_resets(*positions), spans=3)
@@ -230,26 +228,22 @@ def test_without_gradients_nothing_is_recorded(mode):
     assert launches.call_args.args[4][-1] is None
 
 
+@pytest.mark.slow
+def test_under_torch_compile():
+    case = case_of(1, 20, 1)
+    compiled = torch.compile(lambda r, **others: wkv7_chunked.wkv7(r + 0, **others), backend="eager", dynamic=True)
+    with card():
+        assert_identical(case.results(compiled), case.results(wkv7_chunked.wkv7))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is only reserved when it is touched")
-def test_offsets_beyond_32_bits(monkeypatch):
+def test_offsets_beyond_32_bits():
     """The last of 2^22 rows, in arrays of over 2^33 elements of which nothing else is touched."""
-
-    def untouched(like, shape, dtype=None):
-        dtype, no_reserve = dtype or like.dtype, 0x4000
-        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-        return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-    def at_the_end(x):
-        whole = untouched(x, (2**22, *x.shape[1:]))
-        whole[-1:] = x
-        return whole
-
-    case = case_of(1, 35, 1).with_resets(21)
-    inputs = {name: at_the_end(x).requires_grad_() for name, x in case.inputs.items()}
-    with monkeypatch.context() as patch, emulated_gpu(), shim_setting("shim_last_block_only", 1):
-        patch.setattr(torch.Tensor, "new_empty", untouched)
-        outputs = wkv7_chunked.wkv7(**inputs, resets=at_the_end(case.resets))
-        gradients = torch.autograd.grad(outputs, [*inputs.values()], [*map(at_the_end, (case.d_y, case.d_final_state))])
+    case, last_row = case_of(1, 35, 1).with_resets(21), functools.partial(at_the_end, rows=2**22)
+    inputs = {name: last_row(x).requires_grad_() for name, x in case.inputs.items()}
+    with emulated_gpu(), last_block_only():
+        outputs = wkv7_chunked.wkv7(**inputs, resets=last_row(case.resets))
+        gradients = torch.autograd.grad(outputs, [*inputs.values()], [*map(last_row, (case.d_y, case.d_final_state))])
     actual = dict(zip([*inputs, "y", "final_state"], (*gradients, *outputs), strict=True))
     assert_agree({name: x.detach()[-1:] for name, x in actual.items()}, exact_results(case))
 

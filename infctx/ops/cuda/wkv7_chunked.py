@@ -27,8 +27,8 @@ _BLOCKS_PER_MULTIPROCESSOR = 2
 _FEWEST_SPANS = 3
 _FEWEST_RECORDS_PER_SPAN = 2
 
-# Matrix instructions for one chunk of one head. With a `reset_state`, a chunk that has a reset takes up to 36% more.
-# That is left out, because only the device knows where the resets are.
+# Matrix instructions for one chunk of one head. With a `reset_state`, a chunk that has a reset takes about a third
+# more. That is left out, because only the device knows where the resets are.
 _INSTRUCTIONS = {"forward": 544, "backward": 1368, "summarize_forward": 576, "summarize_backward": 360}
 _RECOMPUTING_INSTRUCTIONS = 360
 
@@ -39,7 +39,7 @@ _PROGRAMS = [
 
 
 def programs(with_reset_state: bool = False) -> tuple[launch.Program, ...]:
-    """Returns those that a call launches."""
+    """Returns the programs that a call launches."""
     return (_PROGRAMS[with_reset_state],)
 
 
@@ -72,9 +72,8 @@ def wkv7(
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         y, final_state = _Wkv7.apply(*tensors)
     else:
-        y, final_state, _ = _forward(
-            _plan(r, reset_state), _Inputs(r, w, k, v, a, b, None, resets, reset_state), state, None
-        )
+        inputs = _Inputs(r, w, k, v, a, b, None, resets, reset_state)
+        y, final_state, _ = _forward(_plan(r, reset_state), inputs, state, records=None)
     return y, final_state
 
 
