@@ -8,10 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from infctx.model.adapters import add_initial_state
 from infctx.model.spec import ARCHITECTURES
 from infctx.model.state import LayerState
 from infctx.ops import chunked, reference
 from infctx.ops.cuda import launch
+from infctx.ops.step_weights import one_step
 from infctx.training import hardware
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.sweep import Sweep
@@ -29,8 +31,10 @@ class OneDevicePerOperation(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "torch"])
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, backend):
+@pytest.mark.parametrize(
+    ("arch", "tunes_state"), [*((arch, False) for arch in ARCHITECTURES), ("v6", True), ("v7", True)]
+)
+def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, tunes_state, backend):
     """The meta device has no values, so reading one, as a synchronisation does, raises."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
@@ -40,8 +44,10 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, ba
     monkeypatch.setattr(BoundaryStack, "pop", lambda self: self._layouts.pop())
     model = random_model(arch, n_embd=64, head_size=64).to("meta")
     model.wkv_backend = backend
+    if tunes_state:
+        add_initial_state(model)
     segments = plan_for([random_sample(20, masked=9), random_sample(11), random_sample(3)], 2, ctx_len=8).segments
-    with emulated_gpu(), OneDevicePerOperation():
+    with emulated_gpu(), OneDevicePerOperation(), one_step(model.parameters(), keeps_copies=True):
         sums = (*Sweep(model, loss_threshold=1.0).train(segments, 0.1), *Sweep(model).evaluate(segments))
     assert all(tensor.is_meta for tensor in (*sums, *(parameter.grad for parameter in model.parameters())))
 
