@@ -21,7 +21,24 @@ struct Variant {
 
 namespace {
 
-template <class Number>
+template <class Real, class V = Simd<Real>>
+INLINE typename V::Vec load_from(const void* array, bool is_narrow, int64_t start, int64_t size) {
+    if constexpr (!V::kDouble) {
+        if (is_narrow) return V::load(static_cast<const BFloat16*>(array) + start, 0, size);
+    }
+    return V::load(static_cast<const Real*>(array) + start, 0, size);
+}
+
+template <class Real, class V = Simd<Real>>
+INLINE void store_to(void* array, bool is_narrow, int64_t start, int64_t size, typename V::Vec x) {
+    if constexpr (!V::kDouble) {
+        if (is_narrow) return V::store(static_cast<BFloat16*>(array) + start, 0, size, x);
+    }
+    V::store(static_cast<Real*>(array) + start, 0, size, x);
+}
+
+// `Whole` says that a group is whole vectors. Otherwise loads and stores are calls, which keeps the build short.
+template <class Number, bool Whole>
 struct Tile {
     using Real = Number;
     using V = Simd<Real>;
@@ -64,9 +81,8 @@ struct Tile {
     INLINE Vec d_out(int i, int v, int64_t at) const { return load(call.outputs[i], is_narrow_output(i), at, v); }
     INLINE void set_out(int i, int v, Vec x, int64_t at) const { store(call.outputs[i], is_narrow_output(i), at, v, x); }
     INLINE void set_d_in(int i, int v, Vec x, int64_t at) const { store(call.d_inputs[i], is_narrow_input(i), at, v, x); }
-    // The hardware foresees whole rows by itself.
-    INLINE void prefetch_in(int, int64_t) const {}
-    INLINE void prefetch_d_out(int, int64_t) const {}
+    INLINE void prefetch_in(int i, int64_t at) const { prefetch_row(call.inputs[i], is_narrow_input(i), at); }
+    INLINE void prefetch_d_out(int i, int64_t at) const { prefetch_row(call.outputs[i], is_narrow_output(i), at); }
     INLINE bool has_d_out(int) const { return true; }
     INLINE Real element(int i, int64_t index) const { return in(i, index / V::kLanes)[index % V::kLanes]; }
 
@@ -130,25 +146,33 @@ struct Tile {
     }
     INLINE Vec inside(int v, Vec x, Real padding) const {
         const int64_t left = size - int64_t(v) * V::kLanes;
-        return left >= V::kLanes ? x : (lane_numbers() < Real(left) ? x : V::splat(padding));
+        return Whole || left >= V::kLanes ? x : (lane_numbers() < Real(left) ? x : V::splat(padding));
     }
 
     INLINE Vec load(const void* array, bool is_narrow, int64_t at, int v) const {
-        if constexpr (!V::kDouble) {
-            if (is_narrow) return V::load(static_cast<const BFloat16*>(array) + at * call.width + channel, v, size);
-        }
-        return V::load(static_cast<const Real*>(array) + at * call.width + channel, v, size);
+        const int64_t done = int64_t(v) * V::kLanes, start = at * call.width + channel + done;
+        return Whole ? load_from<Real>(array, is_narrow, start, V::kLanes) : load_part(array, is_narrow, start, size - done);
     }
     INLINE void store(void* array, bool is_narrow, int64_t at, int v, Vec x) const {
+        const int64_t done = int64_t(v) * V::kLanes, start = at * call.width + channel + done;
         if (!array) return;
-        if constexpr (!V::kDouble) {
-            if (is_narrow) return V::store(static_cast<BFloat16*>(array) + at * call.width + channel, v, size, x);
-        }
-        V::store(static_cast<Real*>(array) + at * call.width + channel, v, size, x);
+        if (Whole) store_to<Real>(array, is_narrow, start, V::kLanes, x);
+        else store_part(array, is_narrow, start, size - done, x);
+    }
+    INLINE void prefetch_row(const void* array, bool is_narrow, int64_t at) const {
+        constexpr int64_t kCacheLine = 64;
+        const int64_t bytes = call.width * (is_narrow ? sizeof(BFloat16) : sizeof(Real));
+        for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(array) + at * bytes + i, 0, 2);
+    }
+    static __attribute__((noinline)) Vec load_part(const void* array, bool is_narrow, int64_t start, int64_t left) {
+        return load_from<Real>(array, is_narrow, start, left);
+    }
+    static __attribute__((noinline)) void store_part(void* array, bool is_narrow, int64_t start, int64_t left, Vec x) {
+        store_to<Real>(array, is_narrow, start, left, x);
     }
 };
 
-template <class Formula, class Real, bool Backward>
+template <class Formula, class Real, bool Whole, bool Backward>
 class Worker {
     using V = Simd<Real>;
     struct alignas(kVectorBytes) Slot {
@@ -166,7 +190,7 @@ class Worker {
         const int64_t end = std::min(first + call_.tile_rows, (sample + 1) * call_.length);
         Real* const partial_sums = call_.partial_sums ? static_cast<Real*>(call_.partial_sums) + task * sums : nullptr;
         if (partial_sums) std::fill_n(partial_sums, sums, 0);
-        Tile<Real> t{call_, variant_, &temporaries_[0].vector, partial_sums, sample, first, end};
+        Tile<Real, Whole> t{call_, variant_, &temporaries_[0].vector, partial_sums, sample, first, end};
         if constexpr (Formula::kWalksRows) return apply(t);
         for (; t.row < end; ++t.row) {
             for (t.channel = 0; t.channel < t.call.width; t.channel += t.size) apply(t);
@@ -174,7 +198,7 @@ class Worker {
     }
 
    private:
-    static INLINE void apply(Tile<Real>& t) {
+    static INLINE void apply(Tile<Real, Whole>& t) {
         if constexpr (Backward) Formula::backward(t);
         else Formula::forward(t);
     }
@@ -189,8 +213,10 @@ template <class Formula, bool Backward>
 int run(const FusedCall& call, const Variant& variant, int threads) {
     const int64_t tasks = call.samples * call.tiles_per_sample;
     try {
-        if (variant.is_double) run_tasks<Worker<Formula, double, Backward>>(tasks, threads, call, variant);
-        else run_tasks<Worker<Formula, float, Backward>>(tasks, threads, call, variant);
+        const bool is_whole = variant.group % Simd<float>::kLanes == 0;
+        if (variant.is_double) run_tasks<Worker<Formula, double, false, Backward>>(tasks, threads, call, variant);
+        else if (is_whole) run_tasks<Worker<Formula, float, true, Backward>>(tasks, threads, call, variant);
+        else run_tasks<Worker<Formula, float, false, Backward>>(tasks, threads, call, variant);
     } catch (const std::bad_alloc&) {
         return false;
     }
