@@ -19,7 +19,7 @@ from infctx.ops.backends import explain_backend
 from infctx.ops.devices import unseen_gpu
 from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.terminal import encodable
-from infctx.training.memory import Needs, estimate_needs
+from infctx.training.memory import Needs, estimate_needs, free_on
 from infctx.training.memory_advice import memory_advice
 from infctx.training.report import as_table, describe_run
 from infctx.weights.read import read_checkpoint
@@ -94,11 +94,10 @@ class RunCheck:
 
     def _memory(self, needs: Needs) -> dict[str, str]:
         trainer, device = self.trainer, self.trainer.strategy.root_device
-        host_free = None if (free := free_memory()) is None else (free + resident_memory()) / trainer.num_devices
+        host_free = free_on(torch.device("cpu"), trainer.num_devices)
         if device.type == "cuda":
             cards = getattr(trainer.strategy, "parallel_devices", None) or [device]
-            # The estimate includes the context that asking has made.
-            free_on_card = min(torch.cuda.mem_get_info(card)[0] for card in cards) + needs.device["program"] / 2
+            free_on_card = min(free_on(card, trainer.num_devices) or 0 for card in cards)
             places = {"Memory": (needs.device, free_on_card), "Host memory": (needs.host, host_free)}
         else:
             places = {"Memory": (needs.device, host_free)}

@@ -12,9 +12,9 @@ from infctx.ops.matmul import add_matmul_, can_widen, compute_dtype, linear
 
 L2WRAP_STRENGTH = 1e-4
 
-# Logits per chunk. A GPU needs taller matmuls than a CPU to stay busy.
-_CPU_CHUNK = 2**25
-_GPU_CHUNK = 2**27
+# A GPU needs taller matmuls than a CPU to stay busy. A CPU pays for each chunk's addition to the head's gradient.
+_CPU_CHUNK_BYTES = 2**27
+_GPU_CHUNK_LOGITS = 2**27
 # The loss scale cannot help a sum that overflows before it is applied, so sums in fp16 stay short.
 _MAX_FP16_ROWS = 256
 
@@ -28,8 +28,8 @@ class HeadLoss(NamedTuple):
     """How many tokens took part in `loss`."""
 
 
-def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
-    return max(1, (_CPU_CHUNK if on_cpu else _GPU_CHUNK) // vocab_size)
+def rows_per_chunk(vocab_size: int, on_cpu: bool, dtype: torch.dtype) -> int:
+    return max(1, (_CPU_CHUNK_BYTES // dtype.itemsize if on_cpu else _GPU_CHUNK_LOGITS) // vocab_size)
 
 
 def head_cross_entropy(
@@ -51,7 +51,7 @@ def head_cross_entropy(
     device = hidden.device.type
     dtype = compute_dtype(weight)
     if chunk_rows is None:
-        chunk_rows = rows_per_chunk(len(weight), device == "cpu")
+        chunk_rows = rows_per_chunk(len(weight), device == "cpu", dtype)
     if dtype == torch.float16 and not can_widen(hidden.device, dtype):
         chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
     operand = step_weights.rounded(weight, dtype)

@@ -68,18 +68,24 @@ def can_widen(device: torch.device, dtype: torch.dtype) -> bool:
 def _multiply(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
     dtype = compute_dtype(weight)
     x = x.to(dtype)
-    if torch.compiler.is_compiling() or not (step_weights.accumulates(weight) and torch.is_grad_enabled()):
+    if torch.compiler.is_compiling() or not _needs_own_backward(weight):
         operand = cast(weight)
         return F.linear(x, operand) if transposed else x @ operand
     operand = step_weights.rounded(weight, dtype)
     operand, rows = operand.T if transposed else operand, x.reshape(-1, x.shape[-1])
     # Gradient checkpointing stops recomputing once all is saved. So save first, and a block's last matmul is skipped.
-    y = _AccumulatingMatmul.apply(rows, weight, operand, transposed)
+    y = _Matmul.apply(rows, weight, operand, transposed)
     torch.mm(rows.detach(), operand, out=y.detach())
     return y.view(*x.shape[:-1], -1)
 
 
-class _AccumulatingMatmul(torch.autograd.Function):
+def _needs_own_backward(weight: Tensor) -> bool:
+    """To add to the gradient in place or, for a matrix that fsdp gathered in 16 bits, to give it in fp32."""
+    is_trained = torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
+    return is_trained and (step_weights.accumulates(weight) or weight.grad_dtype not in (None, weight.dtype))
+
+
+class _Matmul(torch.autograd.Function):
     """The graph's node for `x @ operand`. The caller fills the output."""
 
     @staticmethod
@@ -91,9 +97,9 @@ class _AccumulatingMatmul(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, operand), so_far = ctx.saved_tensors, ctx.weight.grad
+        (x, operand), so_far = ctx.saved_tensors, ctx.weight.grad if step_weights.accumulates(ctx.weight) else None
         left, right = (gradient.T, x) if ctx.transposed else (x.T, gradient)
-        total = add_matmul_(so_far, left, right, ctx.weight.dtype)
+        total = add_matmul_(so_far, left, right, ctx.weight.grad_dtype)
         return gradient @ operand.T if ctx.needs_input_grad[0] else None, total if so_far is None else None, None, None
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from infctx.model.adapters import AdaptedLinear
+from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
-from infctx.ops.host_memory import resident_memory
+from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.training.memory_probe import measure_rates
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.parallel.zero_config import bucket_bytes, sums_in_fp32
@@ -22,6 +23,8 @@ _SPARE_BLOCKS = 1.0
 _UNREUSED_BLOCKS = 2
 """With grad_cp on a CPU, the heap grows by about this much more than is held at any time. Fitted to measured peaks."""
 _ALLOCATOR_GAPS = 1.05
+_MOST_WITH_COPIES = 0.85
+"""The fraction of the free memory that a run may plan to fill when speed is all that it gains."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Needs:
     """For each GPU. On a CPU, all is under `device`."""
     checkpoint_weights: float
     checkpoint_optimizer: float
+    keeps_weight_copies: bool
+    """Whether there is room to cast each matrix to 16 bits once a step, and not in every pass."""
 
     @property
     def total(self) -> float:
@@ -56,12 +61,16 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
     held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if options.grad_cp else layers
     activations = tokens * rates.activations * (_SPARE_BLOCKS + held)
     activations += options.grad_cp * layers * tokens * model.spec.n_embd * wide
-    if autocasts and not options.grad_cp and not isinstance(trainer.strategy, ShardedStrategy):
-        activations += 2 * sum(parameter.numel() for parameter in model.blocks.parameters() if parameter.requires_grad)
-    head = model.head.weight
-    logits = min(tokens, rows_per_chunk(len(head), on_cpu)) * len(head) * (wide + 2 * (dtype.itemsize == 2))
-    # Each segment's gradient of the head, and later of the embedding, is made beside the sum so far.
-    logits += head.numel() * (wide + 2 * autocasts) * (head.requires_grad or model.emb.weight.requires_grad)
+    copies = 0
+    if autocasts and not isinstance(trainer.strategy, ShardedStrategy):
+        held_in_16_bits = module.frozen_dtypes(dtype)
+        copies = sum(2 * matrix.numel() for name, matrix in matrices(model).items() if name not in held_in_16_bits)
+    head, is_fused = model.head.weight, bool(model.backend_on(trainer.strategy.root_device, dtype).fused)
+    logit_bytes = dtype.itemsize + (0 if is_fused or dtype.itemsize == wide else wide)
+    logits = min(tokens, rows_per_chunk(len(head), on_cpu, dtype)) * len(head) * logit_bytes
+    # Each segment's gradient of the head is made beside the sum so far. On a CPU, so is each chunk's, in both dtypes.
+    gradient_bytes = wide + (2 + wide) * (on_cpu and dtype.itemsize == 2)
+    logits += head.numel() * gradient_bytes * (head.requires_grad or model.emb.weight.requires_grad)
     device["activations"] = activations + logits
     state = wide * model.spec.n_layer * (model.spec.dim_att * max(2, model.spec.head_size) + 2 * model.spec.n_embd)
     host["boundary states"] = min(boundaries * state, options.boundary_bytes(on_cpu))
@@ -71,12 +80,27 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
     device["program"] = resident_memory() if on_cpu else _CUDA_OVERHEAD
     if on_cpu:
         device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
+    keeps_copies = False
+    if copies:
+        room = _MOST_WITH_COPIES * (free_on(trainer.strategy.root_device, trainer.num_devices) or 0)
+        # Without grad_cp, the backward pass would keep them anyway. The head's is there at the peak in any case.
+        keeps_copies = not options.grad_cp or sum(device.values()) + copies <= room
+        device["16-bit weights"] = copies if keeps_copies else min(copies, 2 * head.numel())
+    if on_cpu:
         # The model's file is mapped into memory while it is copied.
         loading = device["weights"] + device["program"] + module.stored_bytes
         device["the model's file"] = max(0, loading - sum(device.values()))
     saved = sum(map(np.prod, module.tuning.shapes.values()))
     weights = wide * saved + (dtype.itemsize * saved if is_zero else 0)
-    return Needs(device, host, float(weights), rates.optimizer * module.tuning.trainable)
+    return Needs(device, host, float(weights), rates.optimizer * module.tuning.trainable, keeps_copies)
+
+
+def free_on(device: torch.device, devices_on_host: int) -> float | None:
+    """The bytes that one device's `Needs` may come to, or None if that cannot be read."""
+    if device.type == "cuda":
+        # The estimate includes the context that asking has made.
+        return torch.cuda.mem_get_info(device)[0] + _CUDA_OVERHEAD / 2
+    return None if (free := free_memory()) is None else (free + resident_memory()) / devices_on_host
 
 
 def _largest_segment(trainer: Any, options: Any, datamodule: Any) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.building import empty_model, fill
 from infctx.ops.host_memory import reuse_memory
+from infctx.ops.step_weights import one_step
 from infctx.ops.threads import stop_spinning
 from infctx.options.model import ModelOptions
 from infctx.training import metrics, resume
@@ -21,6 +23,7 @@ from infctx.training.compiling import compile_blocks, wants_compiling
 from infctx.training.datamodule import StepBatch
 from infctx.training.examples import Example, documents, training_example, validation_example
 from infctx.training.flops import TokenFlops
+from infctx.training.memory import estimate_needs
 from infctx.training.optimizer import (
     configure_step,
     make_optimizer,
@@ -59,6 +62,7 @@ class RWKVModule(LightningModule):
         self.options = ModelOptions(**options)
         self.automatic_optimization = self.strict_loading = False
         self.resumed_step: int | None = None
+        self.keeps_weight_copies = False
         if not self.options.load_model:
             raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
         self._optimizer_state: OptimizerState = {}
@@ -69,7 +73,7 @@ class RWKVModule(LightningModule):
         if hasattr(self, "model"):
             return
         path = str(self.options.load_model)
-        settings = {key: getattr(self.options, key) for key in ("wkv_backend", "grad_cp", "dropout")}
+        settings = {key: getattr(self.options, key) for key in ("wkv_backend", "fused_kernels", "grad_cp", "dropout")}
         self.model, self._weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
         self._base = str(find_file(path).resolve()), fingerprint(self._weights)
         self.stored_bytes = sum(piece.nbytes for stored in self._weights.stored.values() for piece in stored.pieces)
@@ -121,6 +125,8 @@ class RWKVModule(LightningModule):
             self.length_warmup = make_length_warmup(options, trainer.datamodule.longest_row, self.total_steps)
             self.record.usage = trainer.datamodule.usage.to_json()
         self._samples = make_samples(self, stage != "fit" or trainer.validates())
+        if trainer.product_dtype.itemsize == 2 and not self.is_sharded:
+            self.keeps_weight_copies = estimate_needs(self, trainer, trainer.datamodule).keeps_weight_copies
 
     @property
     def is_sharded(self) -> bool:
@@ -291,7 +297,8 @@ class RWKVModule(LightningModule):
         sweep.boundary_bytes = self.options.boundary_bytes(self.device.type == "cpu")
         sweep.agree = pace(lockstep, device, lambda: bool(team.stop_signal))
         try:
-            sums = work()
+            with nullcontext() if self.is_sharded else one_step(self.model.parameters(), self.keeps_weight_copies):
+                sums = work()
         except Abandoned:
             stop, sweep.agree = 1, lambda turn: turn
             if lockstep is Lockstep.LAST_PASS and self.trainer.world_size > 1:

@@ -27,12 +27,17 @@ def describe_run(module: Any) -> str:
     if trainer.world_size > 1 or module.is_sharded:
         devices += f", {getattr(trainer.strategy, 'strategy_name', 'ddp')}"
     tokenizer = f", {datamodule.data.tokenizer} tokenizer" if datamodule.data.tokenizer else ""
+    is_compiled = getattr(module, "is_compiled", False)
+    kernels = [f"WKV backend {module.backend.wkv.name}, compiled" if is_compiled else str(module.backend)]
+    if trainer.product_dtype.itemsize == 2 and not module.is_sharded:
+        is_once = module.keeps_weight_copies and not is_compiled
+        kernels.append("weights cast once a step" if is_once else "weights cast in each pass")
     lines = {
         "Model": f"{module.model.spec}",
         "Parameters": module.tuning,
         "Weights": trainer.ckpt_path or options.load_model,
-        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}, {module.backend}"
-        + ", compiled" * getattr(module, "is_compiled", False),
+        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}",
+        "Kernels": ", ".join(kernels),
         "Data": f"{_describe_origin(datamodule.options)}{tokenizer}",
         "Test rows": _describe_split(datamodule.data.test),
     }

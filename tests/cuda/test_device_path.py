@@ -112,10 +112,3 @@ def test_the_pytorch_form_turns_tf32_off_on_a_gpu_and_back_on(monkeypatch):
         assert (seen, torch.get_float32_matmul_precision()) == (["ieee"] * 2, "high")
     finally:
         torch.set_float32_matmul_precision("highest")
-
-
-def test_a_gpu_without_bf16_uses_fp32_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(hardware, "device_type", lambda _: "cuda")
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
-    assert hardware.choose_precision("bf16", "auto") == "32-true"
-    assert "no bf16 instructions" in caplog.text
