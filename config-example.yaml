@@ -314,13 +314,20 @@ model:
   # CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small.
   # boundary_memory_gb: null
 
-  # The code that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
-  # (CPUs), torch (any device, slow) or reference (for checks). auto takes the first that works, and says so
-  # when it falls back; a backend that you name fails instead.
+  # The kernel that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
+  # (CPUs), torch (any device, slow) or reference (for checks). cuda is cuda_chunked, on tensor cores, where
+  # that applies, and otherwise cuda_recurrent; you can name either. auto takes the first that works, and says
+  # so when it falls back; a backend that you name fails instead.
   # wkv_backend: auto
 
-  # Let torch.compile fuse the blocks' small operations. It can speed up a long run, and costs some minutes at
-  # the start, once for all lengths. null turns it on if RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3.
+  # Run the norms, the token shift, the gates and the loss in fused kernels, on a CPU or an NVIDIA GPU. With
+  # false, or with wkv_backend torch or reference, they run in plain PyTorch: the same result up to rounding,
+  # but slower and with more memory. Leave it on.
+  # fused_kernels: true
+
+  # Let torch.compile fuse the blocks' small operations in place of infctx's own fused kernels. It is for
+  # devices that lack those, such as AMD's, and costs some minutes at the start, once for all lengths. null
+  # turns it on if RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3.
   # torch_compile: null
 
   # Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation.

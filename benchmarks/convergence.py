@@ -72,9 +72,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args(arguments)
     text = torch.tensor(list(args.text.read_bytes()))
-    print(
-        "| RWKV | fp32 loss, first and last 10 steps | Mean distance from it: fused bf16 | Unfused bf16 |\n|---|---|---|---|"
-    )
+    print("| RWKV | fp32 loss, first and last 10 steps | Mean distance from it: fused bf16 | Unfused bf16 |")
+    print("|---|---|---|---|")
     for arch in args.archs:
         runs = [compare(text, arch, seed, args.steps, args.device) for seed in range(args.seeds)]
         curves, fused, unfused = zip(*runs, strict=True)

@@ -17,7 +17,6 @@ from infctx.check.rows import saved_rows, slow_source, source_rows
 from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
 from infctx.ops.devices import unseen_gpu
-from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.terminal import encodable
 from infctx.training.memory import Needs, estimate_needs, free_on
 from infctx.training.memory_advice import memory_advice

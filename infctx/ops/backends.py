@@ -132,7 +132,7 @@ def _wkv_order(requested: str, task: WkvTask) -> list[str]:
     """The fastest first. Nothing is timed, so that runs repeat."""
     if requested not in ("auto", "cuda"):
         return [requested]
-    ours = ["cuda_recurrent"]
+    ours = ["cuda_recurrent"] if WKV_KERNELS["cuda_chunked"].unsupported(task) else ["cuda_chunked", "cuda_recurrent"]
     if requested == "cuda":
         return ours
     if launch.serves(task.device):

@@ -10,7 +10,7 @@ import torch
 
 from infctx.ops import chunked, cpu_library, fla_kernels, native, reference, selfcheck
 from infctx.ops.build import BuildError
-from infctx.ops.cuda import launch, wkv_recurrent
+from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 
 logger = logging.getLogger(__name__)
 
@@ -86,12 +86,23 @@ def _recurrent_limit(task: WkvTask) -> str | None:
     return None
 
 
+def _chunked_limit(task: WkvTask) -> str | None:
+    if reason := _gpu_limit(task) or cuda_disabled():
+        return reason
+    if (task.operator, task.head_size, task.dtype) != ("wkv7", wkv7_chunked.HEAD_SIZE, torch.bfloat16):
+        return f"it takes RWKV-7 in bf16, with a head size of {wkv7_chunked.HEAD_SIZE}"
+    if launch.card(task.device).capability < wkv7_chunked.LEAST_CAPABILITY:
+        return "it needs bf16 tensor cores, which came with Ampere"
+    return None
+
+
 _CUDA_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-4, torch.bfloat16: 2e-3}
 _TF32_TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 2e-2}
 
 WKV_KERNELS = {
     kernel.name: kernel
     for kernel in (
+        WkvKernel("cuda_chunked", wkv7_chunked, _chunked_limit, _CUDA_TOLERANCES),
         WkvKernel("cuda_recurrent", wkv_recurrent, _recurrent_limit, _CUDA_TOLERANCES),
         WkvKernel("fla", fla_kernels, _fla_limit, _TF32_TOLERANCES),
         WkvKernel("cpp", native, _cpp_limit),

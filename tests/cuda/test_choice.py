@@ -10,7 +10,7 @@ from infctx.errors import UserError
 from infctx.ops import chunked, fla_kernels, selfcheck
 from infctx.ops.backends import Request, choose_backend
 from infctx.ops.build import BuildError
-from infctx.ops.cuda import launch, wkv_recurrent
+from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.gating import GatedHeadNorm, SigmoidGate, SquaredRelu
 from tests.cuda.emulation import emulated_gpu, shim_setting
 from tests.models import random_model
@@ -46,6 +46,33 @@ def test_the_first_use_may_come_in_any_mode_and_draws_no_random_number(caplog):
         assert str(model.backend_on(GPU, torch.bfloat16)) == "WKV backend cuda_recurrent, all fused kernels"
     assert torch.equal(torch.get_rng_state(), before)
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("capability", "task", "chosen"),
+    [
+        ((8, 0), {}, "cuda_chunked"),
+        ((12, 0), {"trained_state": True}, "cuda_chunked"),
+        ((7, 5), {}, "cuda_recurrent"),
+        ((9, 0), {"dtype": torch.float16}, "cuda_recurrent"),
+        ((9, 0), {"operator": "wkv6"}, "cuda_recurrent"),
+        ((9, 0), {"wkv": "cuda_recurrent"}, "cuda_recurrent"),
+    ],
+)
+def test_the_rule_goes_by_card_and_shape(caplog, capability, task, chosen):
+    with emulated_gpu(capability=capability):
+        backend = choose(**{"dtype": torch.bfloat16, **task})
+    assert (backend.wkv.name, backend.passed_over, caplog.messages) == (chosen, {}, [])
+
+
+def test_a_faulty_chunked_kernel_gives_way_to_the_recurrent_one_unless_it_is_named(caplog, monkeypatch):
+    monkeypatch.setattr(wkv7_chunked, "wkv7", lambda k, **inputs: chunked.wkv7(k=1.01 * k, **inputs))
+    monkeypatch.setattr(selfcheck, "_LONG", 20)
+    with emulated_gpu(trial=True):
+        assert choose("cuda", dtype=torch.bfloat16).wkv.name == "cuda_recurrent"
+        with pytest.raises(UserError, match="differed from the PyTorch form"):
+            choose("cuda_chunked", dtype=torch.bfloat16)
+    assert caplog.messages[0].startswith("WKV falls back to 'cuda_recurrent'.\n  'cuda_chunked' cannot be used")
 
 
 def test_without_a_compiler_the_reason_is_given_once_for_all_fused_kernels(caplog):
@@ -147,7 +174,7 @@ def test_fla_comes_next_behind_the_same_comparison(caplog, monkeypatch, factor, 
     assert f"falls back to '{chosen}'" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda_recurrent", "fla"])
+@pytest.mark.parametrize("name", ["cuda", "cuda_chunked", "cuda_recurrent", "fla"])
 def test_a_gpu_backend_on_a_cpu(name):
     with pytest.raises(UserError, match="runs on a GPU only"):
         choose(name)

@@ -14,7 +14,6 @@ from infctx.model.state import LayerState
 from infctx.ops import chunked, reference
 from infctx.ops.cuda import launch
 from infctx.ops.step_weights import one_step
-from infctx.training import hardware
 from infctx.training.boundaries import BoundaryStack
 from infctx.training.sweep import Sweep
 from tests.cuda.emulation import emulated_gpu

@@ -1,0 +1,27 @@
+"""A run keeps 16-bit copies of its weights through a step only where they fit."""
+
+from infctx.ops import devices, step_weights
+from infctx.training import memory
+from tests.models import worst_error
+
+
+def test_without_room_each_pass_casts_anew_to_the_same_result(project, monkeypatch, capsys):
+    held, rounded = [], step_weights.rounded
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(step_weights, "rounded", lambda *x: held.append(bool(step_weights._copies)) or rounded(*x))
+    expected = project.fit("--trainer.precision=bf16").update()
+    assert "WKV backend cpp, all fused kernels, weights cast once a step" in capsys.readouterr().out
+    assert held[-1]
+    assert not step_weights._copies
+
+    held.clear()
+    monkeypatch.setattr(memory, "free_on", lambda *_: 1e6)
+    assert worst_error(project.fit("--trainer.precision=bf16").update(), expected) == 0
+    assert "weights cast in each pass" in capsys.readouterr().out
+    assert not any(held)
+
+
+def test_the_fused_kernels_can_be_turned_off(project, capsys):
+    expected = project.fit().update()
+    assert 0 < worst_error(project.fit("--model.fused_kernels=false").update(), expected) < 1e-4
+    assert "WKV backend cpp, no fused kernels" in capsys.readouterr().out
