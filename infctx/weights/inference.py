@@ -13,7 +13,7 @@ from infctx.model.building import empty_model, fill
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import DTYPES, is_out_of_memory
-from infctx.ops.host_memory import free_memory, reuse_memory
+from infctx.ops.host_memory import free_memory, release_gaps, reuse_memory
 from infctx.ops.threads import stop_spinning
 from infctx.weights.stored import Weights
 
@@ -40,7 +40,9 @@ def load_at(
             f"this process. {_remedy(precision, device)}"
         )
     with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
-        fill(model, weights, device=device)
+        for name, unit in model.units():
+            fill(unit, weights, name, device)
+            release_gaps()  # Those that the temporaries of merging LoRA leave between the weights.
         if state:
             set_initial_state(model, state)
     if device.type == "cpu":

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ from lightning.fabric.utilities import optimizer as lightning_optimizer
 from lightning.pytorch import Callback
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.strategies import DDPStrategy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from infctx import load_model
 from infctx.cli import launchers, main
@@ -25,9 +27,9 @@ from infctx.training.parallel import strategies
 from infctx.training.sweep import Sweep
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights import inference
-from infctx.weights.read import read_checkpoint
+from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
-from tests.models import relative_error
+from tests.models import random_model, relative_error
 
 GENERATE = ["generate", "model.pth", "--prompt=!", "--tokenizer=bytes", "--max_tokens=2"]
 FP16 = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
@@ -79,6 +81,7 @@ def test_the_reasons_why_torch_sees_no_card(nvidia_smi, monkeypatch):
     assert devices.unseen_gpu() is None
 
 
+@pytest.mark.filterwarnings("ignore:GPU available but not used")
 @pytest.mark.parametrize("accelerator", [MPSAccelerator, CUDAAccelerator])
 def test_auto_takes_neither_apples_gpu_nor_a_card_that_is_only_listed(project, monkeypatch, accelerator):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -143,7 +146,7 @@ def test_nothing_is_copied_to_the_host_at_the_end(project, monkeypatch, fails):
         return train(*arguments)
 
     monkeypatch.setattr(Sweep, "train", watch_moves)
-    with pytest.raises(SystemExit) if fails else mock.MagicMock():
+    with pytest.raises(SystemExit) if fails else nullcontext():
         project.fit()
     assert moves == []
 
@@ -193,6 +196,23 @@ def test_generating_in_16_bits(project, writers, precision, dtype):
     with torch.autocast("cpu", dtype):
         rounded = in_fp32(torch.tensor([prompt]))[0][0, -1]
     assert 0 < relative_error(seen[0], exact) < 1.5 * relative_error(rounded, exact)
+
+
+class LargestFp32Tensor(TorchDispatchMode):
+    entries = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        result = operator(*arguments, **named or {})
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not result.is_meta:
+            self.entries = max(self.entries, result.numel())
+        return result
+
+
+def test_loading_in_16_bits_makes_no_fp32_copy_on_the_way():
+    tensors = random_model("v7", n_embd=64).bfloat16().state_dict()
+    with LargestFp32Tensor() as largest:
+        inference.load_at("16", weights_in(tensors, ""), torch.device("cpu"))
+    assert 0 < largest.entries < min(tensors[name].numel() for name in ("emb.weight", "blocks.0.att.key.weight"))
 
 
 def test_dragon_test_takes_the_dtype_that_it_is_given(project, writers):

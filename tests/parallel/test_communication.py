@@ -21,7 +21,7 @@ from infctx.training.parallel.zero_config import import_deepspeed
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
 from tests.models import relative_error
-from tests.project import deepspeed, joined, plain_update
+from tests.project import clipped, deepspeed, joined, plain_update
 
 
 def watch_fsdp():
@@ -83,6 +83,17 @@ def test_fsdp_in_16_bits_with_a_frozen_base_uneven_shards_and_validation(project
     assert project.logged("validation/loss") == pytest.approx(loss, rel=1e-3)
 
 
+@pytest.mark.slow
+def test_an_fp16_overflow_on_one_rank_skips_the_fused_step_on_all(project):
+    plugin = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": "cpu"}}
+    project.use_model("v6")
+    project.config["trainer"] |= {"plugins": plugin, "max_steps": 2}
+    project.save_to("saved", ("Spoil", {"steps": [1], "rank": 1})).start("fsdp").wait()
+    assert project.logged("train/skipped_steps") == [1, 1]
+    expected = plain_update(project, project.steps[1:2], [200], clip=clipped(0.5))
+    assert relative_error(joined(project.update("saved")), joined(expected)) < 0.02
+
+
 class PrintTimeout(Callback):
     def on_train_end(self, trainer, module):
         backend = trainer.strategy.engine.optimizer.dp_process_group._get_backend(torch.device("cpu"))
@@ -96,6 +107,7 @@ def add_a_child():
     Team.assemble = lambda team, _: assemble(team, [child])
 
 
+@pytest.mark.slow
 def test_deepspeed_keeps_the_timeout_and_no_rank_stalls_at_exit(project):
     strategy = deepspeed(1)
     strategy["init_args"]["timeout"] = "2:00:00"

@@ -44,6 +44,7 @@ def test_frozen_matrices_need_less():
     assert counted_flops(lambda: model(TOKENS)[0].sum().backward()) == 5 * flops_per_token(model)
 
 
+@pytest.mark.slow
 def test_quantized_matrices_count_as_frozen_ones():
     def flops(**options):
         model = random_model("v7")
