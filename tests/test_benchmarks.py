@@ -8,6 +8,9 @@ import torch
 
 from benchmarks import kernels, prepare, probe, recall, speed, tuning
 from benchmarks.memory import measure
+from infctx.ops import native
+from infctx.ops.fused.cpu import CpuKernel
+from infctx.ops.fused.loss import SoftmaxLoss
 from tests.cuda.emulation import emulated_gpu
 
 # Runs the script as if nothing but torch were installed.
@@ -48,18 +51,35 @@ def test_the_kernel_benchmark_needs_only_torch_and_a_compiler(tmp_path):
     command = [sys.executable, "-c", BARE, kernels.__file__, "--device", "cpu", "--toy"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("tokens/s") == 4
+    assert result.stdout.count("tokens/s") == 6
     assert "All checks passed" in result.stdout
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [None, ("cuda/key_gradients.h", "at, d.b[t])", "at, d.k[t])")])
-def test_the_kernel_benchmark_on_the_emulated_gpu(capsys, fault):
-    with emulated_gpu(replace=fault):
+def test_the_kernel_benchmark_on_the_emulated_gpu(capsys):
+    with emulated_gpu():
         status = kernels.main(["--device", "cpu", "--toy"])
     output = capsys.readouterr().out
-    assert "| cuda | fla | torch | cuda without spans |" in output
-    assert status == ("FAILED" in output) == (fault is not None)
+    assert (status, "FAILED" in output) == (0, False), output
+    assert "| cuda_chunked | cuda_recurrent | fla | torch | cuda_chunked without spans |" in output
+    assert "WKV backend cuda_chunked, all fused kernels" in output
+    assert output.count("tokens/s") == 10
+
+
+def test_the_kernel_benchmark_fails_if_a_kernel_is_wrong(monkeypatch, capsys):
+    wkv7, launch = native.wkv7, CpuKernel.launch
+    monkeypatch.setattr(native, "wkv7", lambda r, **others: wkv7(1.01 * r, **others))
+
+    def launch_with_other_constants(kernel, call, backward):
+        launch(
+            kernel, call._replace(constants=(0.0, 0.0)) if isinstance(kernel.formula, SoftmaxLoss) else call, backward
+        )
+
+    monkeypatch.setattr(CpuKernel, "launch", launch_with_other_constants)
+    monkeypatch.setattr(kernels.Benchmark, "defaults", lambda _: [])
+    assert kernels.main(["--device", "cpu", "--toy", "--only", "checks"]) == 1
+    failed = {line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if "FAILED (" in line}
+    assert failed == {"| 7", "| SoftmaxLoss(256)"}
 
 
 @pytest.mark.slow
