@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .venv/tools
+GPU := .venv/gpu
+GPU_TESTS ?= tests/gpu --durations=10
 
-.PHONY: install demo test test-full test-fla tools lint docs
+.PHONY: install demo test test-full test-gpu test-fla tools lint docs
 
 install: $(INSTALLED)
 
@@ -17,10 +19,27 @@ demo: install
 	$(BIN)/infctx demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not gpu"
 
+# A few of the GPU tests are among these, and run on the emulated GPU.
 test-full: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
+	INFCTX_TEST_GPU=emulated OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
+
+# If $(PYTHON) has a torch that sees a GPU, the tests run on that torch. Otherwise they run on .venv's, or skip.
+test-gpu:
+	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; \
+	then $(MAKE) $(GPU)/installed && $(GPU)/bin/python -m pytest $(GPU_TESTS); \
+	else $(MAKE) install && $(BIN)/pytest $(GPU_TESTS); fi
+
+# An environment that sees the packages of $(PYTHON), even if that is in one itself, and adds those that are missing.
+# Without a package index the tests still run, and those that lack a package skip.
+$(GPU)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear --without-pip $(GPU)
+	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
+		> "$$($(GPU)/bin/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
+	$(PYTHON) -c 'from importlib.metadata import version; print("torch==" + version("torch"))' > $(GPU)/torch.txt
+	-$(GPU)/bin/python -m pip install --quiet --retries 1 --constraint $(GPU)/torch.txt \
+		pytest --editable '.[deepspeed,quantization]' && touch $@
 
 # Runs fla's kernels and models under Triton's interpreter. They stay out of .venv proper, where DeepSpeed would find Triton.
 test-fla: install

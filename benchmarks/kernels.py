@@ -24,6 +24,12 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It must run from a clone that is not installed.
 
+from infctx.model.rwkv import RWKV, new_model
+from infctx.model.spec import ARCHITECTURES, new_spec
+from infctx.ops import chunked, reference, selfcheck, step_weights
+from infctx.ops.backends import Backend
+from infctx.ops.comparison import OPERATORS, Difference, make_trial, worst_difference
+from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.cpu import CpuKernel
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.formula import Formula, Kind
@@ -32,13 +38,6 @@ from infctx.ops.fused.loss import LossRows, SoftmaxLoss
 from infctx.ops.fused.trial import run_trial
 from infctx.ops.threads import stop_spinning
 from infctx.ops.wkv_kernels import WKV_KERNELS, WkvTask
-
-from infctx.model.rwkv import RWKV, new_model
-from infctx.model.spec import ARCHITECTURES, new_spec
-from infctx.ops import chunked, reference, selfcheck, step_weights
-from infctx.ops.backends import Backend
-from infctx.ops.comparison import OPERATORS, Difference, make_trial, worst_difference
-from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 from infctx.options.model import ModelOptions
 from infctx.training.flops import flops_per_token, peak_flops
 from infctx.training.optimizer import configure_step, make_optimizer

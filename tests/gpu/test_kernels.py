@@ -1,0 +1,96 @@
+"""Every CUDA kernel against float64, at a size that fills the card. A race may show nowhere else."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+from infctx.model.adapters import add_initial_state
+from infctx.model.spec import ARCHITECTURES
+from infctx.ops import reference
+from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
+from infctx.ops.cuda import launch
+from infctx.ops.fused import trial
+from infctx.ops.fused.cuda import CudaKernel
+from infctx.ops.fused.loss import SoftmaxLoss
+from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.wkv_kernels import WKV_KERNELS
+from tests.gpu.card import DEFAULT_DTYPE, DEVICE, DTYPES, HAS_BF16, cases, empty_model, on_a_side_stream, sized
+
+pytestmark = pytest.mark.gpu
+
+# The kernels cut one long row into spans, and leave many short ones whole. The reference keeps every token's state.
+SHAPES = {"long": sized((1, 1027, 32, 64), (1, 403, 1, 64)), "many": sized((16, 67, 36, 64), (2, 35, 2, 64))}
+WKVS = [("cuda_recurrent", generation, dtype) for generation in OPERATORS for dtype in DTYPES]
+if HAS_BF16:
+    WKVS.append(("cuda_chunked", "v7", torch.bfloat16))
+
+
+FORMULAS = list(dict.fromkeys(formula for arch in ARCHITECTURES for formula in empty_model(arch).formulas))
+# 7.2B's shift keeps some of its sums in shared memory, and the rows of RWKV-4's logits are not aligned.
+ODD_FORMULAS = [NormAndShift(4096, 6), SoftmaxLoss(sized(50277, 277))]
+
+
+def assert_same_bits(first, second):
+    for name, result in first.items():
+        assert torch.equal(result, second[name]), f"{name} differs between two runs"
+
+
+def check_wkv(name, generation, case):
+    kernel, operator = WKV_KERNELS[name], OPERATORS[generation]
+    actual = case.results(kernel.function(operator))
+    what, error, tolerance = worst_difference(actual, case.results(getattr(reference, operator)), kernel.tolerances)
+    assert error <= tolerance, f"{what} is off by {error:.1e}"
+    with on_a_side_stream():
+        again = case.results(kernel.function(operator))
+    assert_same_bits(actual, again)
+
+
+@pytest.mark.parametrize(
+    ("name", "generation", "dtype", "rows"),
+    cases([(*wkv, rows) for wkv in WKVS for rows in SHAPES], ("cuda_chunked", "v7", torch.bfloat16, "many")),
+)
+def test_wkv(name, generation, dtype, rows):
+    case = make_trial(generation, SHAPES[rows], dtype, reset_rate=0.02 if rows == "many" else 0, device=DEVICE)
+    if rows == "long":  # Slow decays, or a fault in linking the spans would fade before it is seen.
+        case = replace(case, inputs=case.inputs | {"w": case.inputs["w"] / 2 - 5})
+    check_wkv(name, generation, case)
+
+
+@pytest.mark.parametrize(
+    ("name", "generation", "dtype"), cases(wkv for wkv in WKVS if wkv[1] != "v4" and wkv[2] == DEFAULT_DTYPE)
+)
+def test_wkv_with_resets_to_a_trained_state(name, generation, dtype):
+    case = make_trial(generation, SHAPES["long"], dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
+    check_wkv(name, generation, case)
+
+
+@pytest.mark.parametrize(
+    ("formula", "dtype"),
+    cases([*product(FORMULAS, DTYPES), *product(ODD_FORMULAS, [DEFAULT_DTYPE])], (FORMULAS[0], torch.bfloat16)),
+)
+def test_fused(formula, dtype):
+    kernel = CudaKernel(formula, dtype, launch.card(DEVICE).multiprocessors)
+    length = sized(131 if isinstance(formula, SoftmaxLoss) else 1027, 9)
+    actual, expected = trial.run_trial(kernel, DEVICE, samples=sized(4, 2), length=length)
+    for name, exact in expected.items():
+        error = (actual[name] - exact).norm() / exact.norm()
+        assert error <= trial.TOLERANCES[actual[name].dtype], f"the {name} is off by {error:.1e}"
+    with on_a_side_stream():
+        again, _ = trial.run_trial(kernel, DEVICE, samples=sized(4, 2), length=length)
+    assert_same_bits(actual, again)
+
+
+@pytest.mark.parametrize("self_checks", [True], ids=["checked"])
+@pytest.mark.parametrize(("arch", "dtype"), cases(product(ARCHITECTURES, DTYPES)))
+def test_the_default_choice_falls_back_nowhere(arch, dtype):
+    model = empty_model(arch)
+    backends = [model.backend_on(DEVICE, dtype)]
+    if arch != "v4":
+        add_initial_state(model)
+        backends.append(model.backend_on(DEVICE, dtype))
+    for backend in backends:
+        assert backend.passed_over == {}
+        assert backend.wkv.name == ("cuda_chunked" if (arch, dtype) == ("v7", torch.bfloat16) else "cuda_recurrent")
+        assert tuple(backend.fused) == model.formulas
