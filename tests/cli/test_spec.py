@@ -1,5 +1,6 @@
 """The configs that users of RWKV-infctx-trainer already have."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -11,7 +12,9 @@ import yaml
 from datasets import load_from_disk
 
 from infctx.cli import main
+from infctx.ops import devices
 from infctx.options.config_file import read_config
+from tests.cuda.emulation import emulated_gpu
 from tests.models import rwkv_package_logits
 
 HARDWARE = ["--trainer.accelerator=cpu", "--trainer.strategy=auto"]
@@ -107,22 +110,50 @@ def test_text_in_a_config_stays_text(project, capsys):
     assert read_config("printed.yml")["data"].items() >= expected.items()
 
 
+def spec_on_text(assets, base, text):
+    """The command, with only paths, hardware and the tokenizer overridden."""
+    return [
+        *["fit", "-c", str(assets / "spec" / "config-example.yaml"), *HARDWARE, f"--model.load_model={base}"],
+        *["--trainer.callbacks.init_args.dirpath=saved", "--data.data_path=built", "--data.tokenizer=bytes"],
+        *["--data.source=text", f"--data.source_data_dir={text}"],
+    ]
+
+
+def held_out_loss(path):
+    rows = [row[:512] for row in load_from_disk("built")["test"]["input_ids"]]
+    logits = torch.cat(rwkv_package_logits(path, [row[:-1] for row in rows]))
+    return F.cross_entropy(logits, torch.tensor([token for row in rows for token in row[1:]]))
+
+
 @pytest.mark.slow
 def test_the_spec_fine_tunes_a_model_for_the_rwkv_package(project, assets):
     base = assets / "models" / "v5.2.pth"
     result = project.script(
         "lightning_trainer.py",
-        *["fit", "-c", assets / "spec" / "config-example.yaml", *HARDWARE, f"--model.load_model={base}"],
-        *["--trainer.callbacks.init_args.dirpath=saved", "--data.data_path=built", "--data.tokenizer=bytes"],
-        *["--data.source=text", f"--data.source_data_dir={assets / 'data' / 'tinyshakespeare.txt'}"],
+        *spec_on_text(assets, base, assets / "data" / "tinyshakespeare.txt"),
         *["--trainer.target_batch_size=4", "--trainer.max_steps=12", "--model.ctx_len=512"],
     )
     assert "WKV backend cpp" in result.stdout
     project.script("export_checkpoint.py", "saved/last.ckpt")
-    rows = [row[:512] for row in load_from_disk("built")["test"]["input_ids"]]
+    assert held_out_loss("saved/rwkv_model.pth") < held_out_loss(base) - 0.2
 
-    def held_out_loss(path):
-        logits = torch.cat(rwkv_package_logits(path, [row[:-1] for row in rows]))
-        return F.cross_entropy(logits, torch.tensor([token for row in rows for token in row[1:]]))
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["cpp", "cuda_chunked"])
+def test_the_spec_fine_tunes_rwkv7_in_fused_bf16(project, assets, monkeypatch, capsys, kernel):
+    base = assets / "models" / "v7.pth"
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
+    sizes = [
+        "--trainer.target_batch_size=2",
+        "--trainer.max_steps=4",
+        "--model.ctx_len=32",
+        "--data.text_rechunk_size=65",
+    ]
+    Path("text.txt").write_bytes((assets / "data" / "tinyshakespeare.txt").read_bytes()[:26_000])
+    with emulated_gpu() if kernel != "cpp" else contextlib.nullcontext():
+        main([*spec_on_text(assets, base, "text.txt"), *sizes])
+    assert re.search(
+        f"precision bf16-mixed\nKernels: +WKV backend {kernel}, all fused kernels", capsys.readouterr().out
+    )
+    main(["export", "saved/last.ckpt"])
     assert held_out_loss("saved/rwkv_model.pth") < held_out_loss(base) - 0.2
