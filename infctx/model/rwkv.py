@@ -1,6 +1,7 @@
 """The network that every generation shares: embedding, blocks, head."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -35,6 +36,8 @@ _MIXES: dict[str, tuple[type[TimeMixBase], type[ChannelMixBase]]] = {
     "v6": (v6.TimeMix, v6.ChannelMix),
     "v7": (v7.TimeMix, v7.ChannelMix),
 }
+# Comparing the shapes of both computations would cost the host more than launching a block's kernels does.
+_checkpoint = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 
 class Block(nn.Module):
@@ -135,7 +138,7 @@ class RWKV(nn.Module):
             # The last block's backward pass comes first, so its activations would be needed again at once.
             if self.grad_cp and torch.is_grad_enabled() and not is_last:
                 added_up = Residual(residual.total())  # One tensor to keep for each block, and not two.
-                residual, layer_state, first_value = checkpoint(block, added_up, *others, use_reentrant=False)
+                residual, layer_state, first_value = _checkpoint(block, added_up, *others)
             else:
                 residual, layer_state, first_value = block(residual, *others)
             layer_states.append(layer_state)

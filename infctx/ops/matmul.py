@@ -12,8 +12,8 @@ from infctx.ops import onednn, step_weights
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
     """The dtype that a matmul with `weight` has at present."""
-    autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
-    return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+    device, dtype = weight.device.type, weight.dtype
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and dtype != torch.float64 else dtype
 
 
 def cpu_has_bf16() -> bool:
@@ -33,7 +33,12 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
 def cast(weight: Tensor) -> Tensor:
     """The weight in the compute dtype, with its gradient passed back through the cast."""
     dtype = compute_dtype(weight)
-    return weight.to(dtype) if weight.dtype == dtype or torch.compiler.is_compiling() else _Cast.apply(weight, dtype)
+    if weight.dtype == dtype:
+        return weight
+    if torch.compiler.is_compiling():
+        return weight.to(dtype)
+    is_trained = torch.is_grad_enabled() and weight.requires_grad
+    return _Cast.apply(weight, dtype) if is_trained else step_weights.rounded(weight, dtype)
 
 
 def embed(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -67,40 +72,44 @@ def can_widen(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _multiply(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
     dtype = compute_dtype(weight)
-    x = x.to(dtype)
+    x = x if x.dtype == dtype else x.to(dtype)
     if torch.compiler.is_compiling() or not _needs_own_backward(weight):
         operand = cast(weight)
         return F.linear(x, operand) if transposed else x @ operand
     operand = step_weights.rounded(weight, dtype)
-    operand, rows = operand.T if transposed else operand, x.reshape(-1, x.shape[-1])
     # Gradient checkpointing stops recomputing once all is saved. So save first, and a block's last matmul is skipped.
-    y = _Matmul.apply(rows, weight, operand, transposed)
-    torch.mm(rows.detach(), operand, out=y.detach())
-    return y.view(*x.shape[:-1], -1)
+    y = _Matmul.apply(x, weight, operand, transposed)
+    torch.matmul(x.detach(), operand.t() if transposed else operand, out=y.detach())
+    return y
 
 
 def _needs_own_backward(weight: Tensor) -> bool:
     """To add to the gradient in place or, for a matrix that fsdp gathered in 16 bits, to give it in fp32."""
-    is_trained = torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
-    return is_trained and (step_weights.accumulates(weight) or weight.grad_dtype not in (None, weight.dtype))
+    if not (torch.is_grad_enabled() and weight.requires_grad):
+        return False
+    return step_weights.accumulates(weight) or (weight.is_leaf and weight.grad_dtype not in (None, weight.dtype))
 
 
 class _Matmul(torch.autograd.Function):
-    """The graph's node for `x @ operand`. The caller fills the output."""
+    """The graph's node for a matmul with `operand`, the rounded weight. The caller fills the output."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, operand: Tensor, transposed: bool) -> Tensor:
         ctx.weight, ctx.transposed = weight, transposed
-        ctx.save_for_backward(x, operand)
-        return x.new_empty(len(x), operand.shape[1])
+        # Gradient checkpointing spends host time on each saved tensor, and could not free a copy that the step keeps.
+        ctx.save_for_backward(x, None if step_weights.keeps_copy(weight) else operand)
+        return x.new_empty((*x.shape[:-1], operand.shape[0 if transposed else 1]))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, operand), so_far = ctx.saved_tensors, ctx.weight.grad if step_weights.accumulates(ctx.weight) else None
-        left, right = (gradient.T, x) if ctx.transposed else (x.T, gradient)
-        total = add_matmul_(so_far, left, right, ctx.weight.grad_dtype)
-        return gradient @ operand.T if ctx.needs_input_grad[0] else None, total if so_far is None else None, None, None
+        (x, operand), weight = ctx.saved_tensors, ctx.weight
+        operand = step_weights.rounded(weight, x.dtype) if operand is None else operand
+        so_far = weight.grad if step_weights.accumulates(weight) else None
+        left, right = (gradient, x) if ctx.transposed else (x, gradient)
+        total = add_matmul_(so_far, left.flatten(0, -2).t(), right.flatten(0, -2), weight.grad_dtype)
+        d_x = gradient @ (operand if ctx.transposed else operand.t()) if ctx.needs_input_grad[0] else None
+        return d_x, total if so_far is None else None, None, None
 
 
 class _Cast(torch.autograd.Function):

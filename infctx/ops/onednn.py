@@ -30,11 +30,11 @@ def prefers_onednn() -> bool:
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
-    is_plain = {type(x), type(weight)} <= {Tensor, nn.Parameter} and not torch.compiler.is_compiling()
     return (
-        is_plain
-        and x.device.type == "cpu"
-        and x.dtype == weight.dtype == torch.float32
+        x.dtype == weight.dtype == torch.float32
+        and x.is_cpu
+        and {type(x), type(weight)} <= {Tensor, nn.Parameter}
+        and not torch.compiler.is_compiling()
         and x.numel() >= _LEAST_ROWS * x.shape[-1]
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from infctx.errors import first_line
+from infctx.errors import UserError, first_line
 from infctx.ops import chunked
 from infctx.ops.build import BuildError
 from infctx.ops.comparison import OPERATORS, Difference, make_trial, worst_difference
@@ -79,7 +79,19 @@ def _fault(check: Callable[[], Difference], device: torch.device) -> str | None:
         except torch.OutOfMemoryError:  # Not the kernel's fault, and a slower one would need more.
             raise
         except Exception as failure:  # A launch, a driver or Triton's compiler can fail in any way.
+            _require_working(device)
             return f"its self-check failed ({type(failure).__name__}: {first_line(failure)})"
     if worst.error > worst.tolerance:
         return f"in the self-check its {worst.name} differed from the PyTorch form's by {worst.error:.1e}"
     return None
+
+
+def _require_working(device: torch.device) -> None:
+    """A kernel's illegal access ruins the process's CUDA context, and then no fallback can run either."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise UserError(
+            f"A kernel's self-check has left the GPU unusable in this process ({first_line(error)}).\n"
+            "Set the environment variable RWKV_NO_CUDA=1 to run without infctx's CUDA kernels, and please report this."
+        ) from error

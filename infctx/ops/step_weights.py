@@ -35,6 +35,10 @@ def accumulates(weight: Tensor) -> bool:
     return id(weight) in _accumulating
 
 
+def keeps_copy(weight: Tensor) -> bool:
+    return id(weight) in _copies
+
+
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight's values in `dtype`, outside the autograd graph."""
     copy = _copies.get(id(weight))

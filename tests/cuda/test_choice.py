@@ -112,6 +112,14 @@ def test_a_launch_that_fails(caplog):
         assert_falls_back(caplog, "CUDA error 719")
 
 
+def test_a_kernel_that_ruins_the_context_stops_the_run_with_a_remedy():
+    ruined = mock.patch.object(torch.Tensor, "item", side_effect=RuntimeError("an illegal memory access"))
+    with emulated_gpu(trial=True), shim_setting("shim_launches_left", 0), ruined, pytest.raises(UserError) as error:
+        choose()
+    assert "an illegal memory access" in str(error.value)
+    assert "RWKV_NO_CUDA=1" in str(error.value)
+
+
 def test_a_fused_kernel_that_computes_something_else_falls_back_alone(caplog):
     fault = ("fused/gating.h", "2 * T::sqrt", "2.02f * T::sqrt")
     with emulated_gpu(replace=fault, trial=True):

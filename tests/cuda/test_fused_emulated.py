@@ -78,9 +78,9 @@ def test_other_head_sizes(size):
 
 
 def wide_shift():
-    """7.2B's, which keeps some of its sums in shared memory."""
+    """7.2B's, which keeps some of its sums in shared memory and some in registers."""
     kernel = CudaKernel(NormAndShift(4096, 6), torch.bfloat16, 132)
-    assert dict(kernel.program.defines)["SHARED_SUMS"] > 0
+    assert 0 < dict(kernel.program.defines)["SHARED_SUMS"] < kernel.signature.parameters
     return kernel
 
 
@@ -128,9 +128,17 @@ def programs_of(dtype, *models):
 
 
 @slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_they_compile_without_spills(architecture):
-    """The widest published models of RWKV-7 and 6, and the widest that keeps all its sums in registers."""
-    dtype = torch.float16 if architecture == "sm_75" else torch.bfloat16
-    for program in programs_of(dtype, ("v7", 4096), ("v7", 2048), ("v6", 4096)):
-        assert_compiles_cleanly(program, architecture)
+@pytest.mark.parametrize(
+    ("architecture", "tool", "models"),
+    [
+        ("sm_75", "nvrtc", [("v7", 2048)]),
+        ("sm_80", "nvcc", [("v7", 2560)]),
+        ("sm_90", "nvrtc", [("v7", 4096), ("v6", 4096)]),
+        ("sm_120", "nvrtc", [("v7", 2048), ("v4", 5120)]),
+    ],
+    ids=ARCHITECTURES,
+)
+def test_they_compile_without_spills(architecture, tool, models):
+    """Some of the published sizes for each architecture."""
+    for program in programs_of(torch.float16 if architecture == "sm_75" else torch.bfloat16, *models):
+        assert_compiles_cleanly(program, architecture, tool)

@@ -21,8 +21,9 @@ _THREADS_PER_MULTIPROCESSOR = 512
 """Enough loads in flight to keep the memory busy. Taller tiles mean fewer partial sums, so we ask for no more."""
 _LOWEST_TILE, _TALLEST_TILE = 8, 64
 
-_BLOCK_REGISTERS, _WORKING_REGISTERS = 65536, 120
-_SHARED_SUM_BYTES = 48 * 1024
+_MOST_BLOCKS = 4
+_SHARED_SUM_BYTES = 62 * 1024
+"""On one multiprocessor. A T4 has 64 KB."""
 
 
 def unsupported(formula: Formula, dtype: torch.dtype) -> str | None:
@@ -55,15 +56,15 @@ class CudaKernel(Kernel):
         else:
             self._threads, self._blocks_per_tile = _HEAD_THREADS, -(-self._row_threads // _HEAD_THREADS)
             group_threads = (signature.head_size or lanes) // lanes
-        # Registers are dealt out to four schedulers, each with a quarter of the warps.
-        registers = _BLOCK_REGISTERS // _round_up(self._threads, 4 * _WARP)
-        sum_bytes, is_scarce = 4 * lanes * self._threads, _WORKING_REGISTERS + lanes * signature.parameters > registers
-        shared_sums = min(signature.parameters, _SHARED_SUM_BYTES // sum_bytes) if is_scarce else 0
+        resident_blocks = max(1, min(_MOST_BLOCKS, _THREADS_PER_MULTIPROCESSOR // self._threads))
+        sum_bytes = 4 * lanes * self._threads
+        shared_sums = min(signature.parameters, _SHARED_SUM_BYTES // resident_blocks // sum_bytes) * signature.shifts
         self._shared_bytes = shared_sums * sum_bytes
         defines: dict[str, str | int] = {
             "FORMULA": type(formula).__name__,
             "ELEMENT": ELEMENTS[dtype],
             "THREADS": self._threads,
+            "BLOCKS": resident_blocks,
             "LANES": lanes,
             "GROUP_THREADS": group_threads,
             "PARAMETERS": signature.parameters,

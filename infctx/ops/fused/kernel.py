@@ -75,13 +75,24 @@ class Kernel:
         count, width = logits.shape
         self.launch(Call(1, count, width, 1, (logits,), (), outputs, per_row=rows[:3], constants=constants), False)
 
-    def new_call(self, shape: torch.Size, backward: bool, inputs: Tensors, parameters: Sequence[Tensor]) -> Call:
-        samples, length = shape[:2] if self.signature.shifts else (1, shape[0] * shape[1])
+    def new_call(
+        self,
+        shape: torch.Size,
+        inputs: Tensors,
+        parameters: Sequence[Tensor],
+        outputs: Tensors,
+        per_row: Tensors,
+        d_inputs: Tensors = (),
+    ) -> Call:
+        """A backward call is one with `d_inputs`."""
+        signature, (samples, length, width) = self.signature, shape
+        tile_rows = self.tile_rows(samples * length, backward=bool(d_inputs))
+        if not signature.shifts:
+            samples, length = 1, samples * length
         if any(parameter.dtype != self.wide for parameter in parameters):  # Two launches for all of them.
             parameters = torch.stack([parameter.reshape(-1) for parameter in parameters]).to(self.wide).unbind()
-        parameters = [dense(parameter, self.wide) for parameter in parameters]
-        tile_rows = self.tile_rows(samples * length, backward)
-        return Call(samples, length, shape[2], tile_rows, inputs, parameters, (), constants=self.signature.constants)
+        arrays = (inputs, [dense(parameter, self.wide) for parameter in parameters], outputs, d_inputs)
+        return Call(samples, length, width, tile_rows, *arrays, None, per_row, signature.constants)
 
     def _check(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> None:
         """The native code would read past the end of a tensor that is too small."""
@@ -108,17 +119,18 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, kernel: Kernel, resets: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         formula, signature, first = kernel.formula, kernel.signature, tensors[0]
         inputs, parameters = tensors[: len(signature.inputs)], tensors[len(signature.inputs) :]
-        passed_on = formula.passed_on(inputs)
-        outputs = tuple(
-            inputs[passed_on[index]] if index in passed_on else _empty(first, first.shape, kind, dtype)
+        passed_on, shape = formula.passed_on(inputs), first.shape
+        written = [
+            None if index in passed_on else _empty(first, shape, kind, dtype)
             for index, (kind, dtype) in enumerate(zip(signature.outputs, kernel.output_dtypes, strict=True))
-        )
-        per_row = (resets, first.new_empty((*first.shape[:2], 2), dtype=kernel.wide)) if signature.shifts else ()
-        written = [None if index in passed_on else output for index, output in enumerate(outputs)]
-        call = kernel.new_call(first.shape, False, inputs, parameters)
-        kernel.launch(call._replace(outputs=written, per_row=per_row), backward=False)
-        ctx.kernel, ctx.shape, ctx.parameters = kernel, first.shape, parameters
-        ctx.save_for_backward(*formula.kept(inputs, outputs), *parameters, *per_row)
+        ]
+        per_row = (resets, first.new_empty((*shape[:2], 2), dtype=kernel.wide)) if signature.shifts else ()
+        kernel.launch(kernel.new_call(shape, inputs, parameters, written, per_row), backward=False)
+        outputs = tuple(inputs[passed_on[index]] if y is None else y for index, y in enumerate(written))
+        # Gradient checkpointing spends host time on each saved tensor. Sharded strategies rely on their being saved.
+        saved_parameters = () if all(map(step_weights.accumulates, parameters)) else parameters
+        ctx.kernel, ctx.shape, ctx.parameters = kernel, shape, parameters
+        ctx.save_for_backward(*formula.kept(inputs, outputs), *per_row, *saved_parameters)
         return outputs
 
     @staticmethod
@@ -127,25 +139,22 @@ class _Fused(torch.autograd.Function):
         kernel: Kernel = ctx.kernel
         signature, saved, needs = kernel.signature, ctx.saved_tensors, ctx.needs_input_grad[2:]
         count, first = len(signature.inputs), d_outputs[0]
-        parameters = saved[count : count + signature.parameters]
-        call = kernel.new_call(ctx.shape, True, saved[:count], parameters)
+        per_row = saved[count : count + 2 * signature.shifts]
+        parameters = saved[count + len(per_row) :] or ctx.parameters
         d_inputs = [
             _empty(first, ctx.shape, kind, dtype) if is_needed else None
             for kind, dtype, is_needed in zip(signature.inputs, kernel.input_dtypes, needs, strict=False)
         ]
-        sums_shape = (call.samples * call.tiles_per_sample, signature.parameters, call.width)
-        call = call._replace(
-            outputs=list(map(dense, d_outputs, kernel.output_dtypes)),
-            d_inputs=d_inputs,
-            partial_sums=first.new_empty(sums_shape, dtype=kernel.wide) if any(needs[count:]) else None,
-            per_row=saved[count + signature.parameters :],
-        )
-        kernel.launch(call, backward=True)
-        if call.partial_sums is None:
+        outputs = list(map(dense, d_outputs, kernel.output_dtypes))
+        call = kernel.new_call(ctx.shape, saved[:count], parameters, outputs, per_row, d_inputs)
+        if not any(needs[count:]):
+            kernel.launch(call, backward=True)
             return None, None, *d_inputs, *[None] * len(parameters)
-        totals = call.partial_sums.sum(dim=0).to(parameters[0].dtype)
+        sums = first.new_empty((call.samples * call.tiles_per_sample, len(parameters), call.width), dtype=kernel.wide)
+        kernel.launch(call._replace(partial_sums=sums), backward=True)
+        totals = sums.sum(dim=0).to(parameters[0].dtype).unbind()
         d_parameters = [
-            total.view(parameter.shape) if is_needed else None
+            total.view_as(parameter) if is_needed else None
             for total, parameter, is_needed in zip(totals, parameters, needs[count:], strict=True)
         ]
         return None, None, *d_inputs, *step_weights.add_gradients(ctx.parameters, d_parameters)

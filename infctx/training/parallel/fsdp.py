@@ -98,11 +98,11 @@ def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
     policy, chosen = MixedPrecisionPolicy(param_dtype=dtype), {id(matrix) for matrix in matrices(model).values()}
     for _, unit in model.units():
         assert isinstance(unit, FSDPModule)
-        for group in unit._get_fsdp_state()._fsdp_param_groups:
-            for parameter in group.fsdp_params:
-                owner = parameter._module_info
-                if id(getattr(owner.module, owner.param_name)) in chosen:
-                    parameter.init_dtype_attrs = partial(_with_policy, parameter.init_dtype_attrs, policy)  # type: ignore[method-assign]
+        group = unit._get_fsdp_state()._fsdp_param_group
+        for parameter in group.fsdp_params if group else ():
+            owner = parameter._module_info
+            if id(getattr(owner.module, owner.param_name)) in chosen:
+                parameter.init_dtype_attrs = partial(_with_policy, parameter.init_dtype_attrs, policy)  # type: ignore[method-assign]
         # The gathered parameters are made once and then refilled, so they keep this setting.
         unit.unshard()
         for gathered in unit.parameters():

@@ -160,7 +160,7 @@ struct Tile {
     }
 
    private:
-    // A wide row leaves a thread few registers, so the first SHARED_SUMS sums lie in shared memory, each thread's apart.
+    // The token shift has too few registers for them all, so the first SHARED_SUMS sums lie in shared memory.
     static DEVICE Quad& shared_sum(int i, int half) {
         return static_cast<Quad*>(dynamic_shared())[(2 * i + half) * THREADS + thread_index()];
     }
@@ -225,12 +225,13 @@ DEVICE void run_tile(const FusedCall& call, WarpResults& warp_results) {
     if constexpr (Backward) t.store_partial_sums();
 }
 
-KERNEL(THREADS) fused_forward(const FusedCall call) {
+// Forward needs half the registers.
+RESIDENT_KERNEL(THREADS, THREADS <= 512 ? 2 * BLOCKS : 1) fused_forward(const FusedCall call) {
     SHARED WarpResults warp_results;
     run_tile<false>(call, warp_results);
 }
 
-KERNEL(THREADS) fused_backward(const FusedCall call) {
+RESIDENT_KERNEL(THREADS, BLOCKS) fused_backward(const FusedCall call) {
     SHARED WarpResults warp_results;
     run_tile<true>(call, warp_results);
 }

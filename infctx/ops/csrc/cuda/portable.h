@@ -18,6 +18,9 @@ using uint64_t = unsigned long long;
 
 // A kernel takes one struct, whose fields are pointers, int64_t and double: launch.py packs 8 bytes for each.
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// The same, with all the registers that so many blocks on a multiprocessor leave it. Otherwise the compiler may spill
+// a few to fit one more block.
+#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
@@ -53,4 +56,5 @@ DEVICE uint16_t float_to_half(float x) {
 
 #else
 #include "host_shim.h"
+#define RESIDENT_KERNEL(threads, blocks) KERNEL(threads)
 #endif
