@@ -40,7 +40,7 @@ METHODS = {
     "lora": ["--model.lora_r=8"],
     "int8": ["--model.lora_r=8", "--model.quantization=int8"],
     "nf4": ["--model.lora_r=8", "--model.quantization=nf4"],
-    "state": ["--model.state_tuning=true"],
+    "state": ["--model.state_tuning=true", "--model.load_state=state.pth"],
 }
 
 
@@ -64,6 +64,9 @@ class Watch(Callback):
 def project(project):
     """Every step has the same rows, so a step that fp16 skips is made up for by the next."""
     project.use_model("v7", n_embd=WIDTH, head_size=64, vocab_size=VOCABULARY)
+    # At a state of zeros, the gradient of the state is ill-conditioned: plain autocast to bf16 misses it by 17%.
+    state = {f"blocks.{layer}.att.time_state": 0.2 * torch.randn(WIDTH // 64, 64, 64) for layer in range(2)}
+    torch.save(state, project.folder / "state.pth")
     project.use_rows([random_sample(CTX_LEN * n // 4, masked=2, vocab_size=VOCABULARY) for n in (11, 3, 5, 2)])
     project.config["trainer"] = {
         "accelerator": DEVICE.type,
