@@ -5,7 +5,8 @@
 
 The real sweep runs on fake tensors, which have shapes and no memory. Each of torch's operators and each of our kernels
 costs the longer of its arithmetic and its memory traffic, with no cache hits. The step is one segment, so that segment
-pays for the whole 16-bit copy of the weights. The optimizer and communication are left out.
+pays for the whole 16-bit copy of the weights. The optimizer and communication are left out, and the host is
+priced by the launch: host_time.py measures what it really takes.
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,11 @@ os.environ.update(
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
+
+
+def pytest_collection_finish():
+    # The imported libraries are millions of objects, which every full collection would go through again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

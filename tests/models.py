@@ -81,6 +81,7 @@ def rwkv_package_logits(path, token_lists, state_file=None):
     v7 = "blocks.0.att.r_k" in torch.load(path, weights_only=True)
     with (
         mock.patch.dict(os.environ, RWKV_JIT_ON="0", RWKV_CUDA_ON="0"),
+        mock.patch("gc.collect"),  # The package calls it for each layer, which would take most of the time.
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(),
         torch.jit.optimized_execution(False),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import cost_model
+from benchmarks import cost_model, host_time
 from benchmarks.cost_model import BANDWIDTH, MATMUL_FLOPS, SHAPES, Meter, Shape, price
 
 
@@ -50,3 +50,11 @@ def test_the_script(monkeypatch, capsys):
         (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| 1.5B"))
         rates.append(float(row.split(" | ")[5].removesuffix("k")))
     assert rates[0] > rates[1] > rates[2]
+
+
+def test_the_host_benchmark_runs_the_gpu_path(monkeypatch):
+    launches = []
+    monkeypatch.setattr(host_time, "LAYERS", 2)
+    monkeypatch.setattr(host_time._NoDriver, "launch", lambda _, name, *rest: launches.append(name))
+    host_time.seconds_per_layer(grad_cp=True, repeats=1)
+    assert launches.count("wkv7_chunked_forward") == 3

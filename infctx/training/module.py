@@ -93,7 +93,7 @@ class RWKVModule(LightningModule):
         device = trainer.strategy.root_device
         self.open_model()
         optimizer_class(options, self.is_sharded)
-        self.backend = common_backend(self.model, device, trainer.product_dtype, trainer.world_size)
+        self.backend = common_backend(self.model, device, trainer.product_dtype)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type == "cpu":

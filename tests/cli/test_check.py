@@ -66,7 +66,7 @@ def test_it_gives_the_plan_of_fit_and_leaves_only_the_data(project, check, capsy
     assert not Path("runs").exists()
     assert not Path("run1").exists()
     checked = table(output)
-    assert checked["Kernel"].startswith("cpp: ")
+    assert checked["Kernel"].startswith("WKV backend cpp, all fused kernels: ")
     assert checked["Tokens"] == "about 76 a step, 456 in all"  # 8 rows of 19 tokens, three times.
 
     project.fit(*settings)
@@ -187,7 +187,7 @@ def test_the_disk_estimate_is_what_a_run_writes(project, check, saver, override,
 
 def test_too_little_disk_and_memory_are_both_reported(project, check, failure, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
-    monkeypatch.setattr(check_run, "free_memory", lambda: -check_run.resident_memory() + 10**8)
+    monkeypatch.setattr(check_run, "free_on", lambda *_: 10**8)
     message = failure(check)
     assert "--model.ctx_len=8" in message
     assert "The checkpoints need" in message

@@ -66,7 +66,7 @@ def test_any_shape(generation, batch, length, heads, spans):
 def test_sequences_in_16_bits_are_rounded_once(generation, dtype):
     case = make_case(generation, (1, 40, 2, 64), dtype)
     with emulated_gpu(spans=2), torch.autocast("cpu", dtype), recorded_calls() as calls:
-        actual = case.run("cuda")
+        actual = case.run("cuda_recurrent")
     assert {call.program for call in calls} <= set(wkv_recurrent.programs(case.operator.__name__, dtype))
     for name, expected in case.run("reference").items():
         # Both round nearly the same number, so only a few entries may fall to different sides.

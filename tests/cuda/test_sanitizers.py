@@ -24,7 +24,7 @@ def calls():
                     generation, (1, 53, 1, 37 if generation == "v4" else 64), trained_state=generation != "v4"
                 ).run("cuda")
             with emulated_gpu():
-                make_case(generation, (2, 3, 2, 64), torch.bfloat16, reset_rate=0).run("cuda")
+                make_case(generation, (2, 3, 2, 64), torch.bfloat16, reset_rate=0).run("cuda_recurrent")
     return records
 
 

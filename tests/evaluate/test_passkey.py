@@ -12,6 +12,7 @@ from infctx.evaluate.reader import Reader
 from infctx.evaluate.tables import passkey_table
 from infctx.model.layers import Head
 from infctx.model.state import LayerState
+from infctx.ops.backends import Backend
 from infctx.tokenizer import load_tokenizer
 from tests.test_tokenizer import save_tokenizer
 
@@ -25,7 +26,7 @@ class Copier(nn.Module):
         self.head.weight.data = 30 * torch.eye(256)
 
     def backend_on(self, device, dtype):
-        return "torch"
+        return Backend(dtype)
 
     def features(self, tokens, state, resets, state_only):
         kept = torch.zeros(len(tokens), self.memory, dtype=torch.uint8) if state is None else state[0].wkv.clone()

@@ -65,6 +65,7 @@ def test_failed_build_names_its_log(monkeypatch, caplog):
     assert "--no-such-flag" in Path(re.search(r"see (.*\.log)", line)[1]).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_fresh_process")
 def test_compiler_without_openmp_still_builds(monkeypatch, tmp_path, caplog):
     compiler = tmp_path / "compiler"

@@ -107,6 +107,7 @@ def test_denormals_are_flushed_inside_the_kernel_only(set_threads):
     assert (denormals * 2).view(torch.int32).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "openmp"), [("AVX2", True), ("DEFAULT", False)])
 def test_other_builds_give_the_same_numbers(capability, openmp, monkeypatch):
     if capability == "AVX2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

@@ -40,6 +40,7 @@ def watch_fsdp():
     _fsdp_collectives.DefaultAllGather.__call__, _fsdp_collectives.DefaultReduceScatter.__call__ = gathers, reduces
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_matrices_in_16_bits_and_trains_as_one_process_does(project, monkeypatch):
     monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
     project.config["trainer"] |= {"precision": "bf16", "max_steps": 1, "gradient_clip_val": None}

@@ -23,13 +23,13 @@ _OWN_OPTIONS = (
 )
 
 
-def common_backend(model: RWKV, device: torch.device, dtype: torch.dtype, world_size: int) -> Backend:
+def common_backend(model: RWKV, device: torch.device, dtype: torch.dtype) -> Backend:
     """The kernels that every rank can use. A faster rank would only wait for the others, and round differently."""
     while True:
         backend = model.backend_on(device, dtype)
-        if world_size == 1:
+        if not torch.distributed.is_initialized():  # One device, or `check`, which has one process.
             return backend
-        by_rank: list[dict[str, str]] = [{}] * world_size
+        by_rank: list[dict[str, str]] = [{}] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(by_rank, dict(backend.passed_over))
         if not (new := {name for unusable in by_rank for name in unusable} - model.excluded_kernels):
             return backend
