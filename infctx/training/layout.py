@@ -31,18 +31,44 @@ def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool 
     """
     waves: list[_Wave] = []
     open_cells: list[_Cell] = []
+    cell_room, wave_room = _FirstFit(len(examples)), _FirstFit(len(examples))
     # Longest first, with the ones that need segments of their own ahead of those that fill the gaps.
     for example in sorted(examples, key=lambda example: (example.lead_in > 0, len(example)), reverse=True):
-        fitting = (cell for cell in open_cells if example.lead_in == 0 and cell.end + len(example) <= width)
-        if cell := next(fitting, None):
-            cell.pieces.append(_Piece(example, 0, len(example), cell.end))
-            continue
-        cells = _cut(example, width)
-        if not any(wave.take(cells) for wave in waves):
-            waves.append(_Wave([cells, *([] for _ in range(lanes - 1))]))
-        open_cells.append(cells[-1])
+        if example.lead_in == 0 and (index := cell_room.find(len(example))) is not None:
+            open_cells[index].pieces.append(_Piece(example, 0, len(example), open_cells[index].end))
+        else:
+            cells = _cut(example, width)
+            if (wave := wave_room.find(len(cells))) is None:
+                wave = len(waves)
+                waves.append(_Wave([[] for _ in range(min(lanes, len(examples)))]))
+            waves[wave].shortest_lane().extend(cells)
+            wave_room.set(wave, waves[wave].room())
+            index = len(open_cells)
+            open_cells.append(cells[-1])
+        cell_room.set(index, width - open_cells[index].end)
     columns = [column for wave in waves for column in wave.columns()]
     return _Segments(columns, truncate) if columns else [Segment.filler()]
+
+
+class _FirstFit:
+    """Finds the first bin with enough room in logarithmic time: a binary tree of the most room below each node."""
+
+    def __init__(self, bins: int) -> None:
+        self._first_leaf = 1 << bins.bit_length()
+        self._most = [0] * (2 * self._first_leaf)
+
+    def set(self, index: int, room: int) -> None:
+        node, most = self._first_leaf + index, self._most
+        most[node] = room
+        while node := node // 2:
+            most[node] = max(most[2 * node], most[2 * node + 1])
+
+    def find(self, size: int) -> int | None:
+        if self._most[node := 1] < size:
+            return None
+        while node < self._first_leaf:
+            node = 2 * node + (self._most[2 * node] < size)
+        return node - self._first_leaf
 
 
 class _Piece(NamedTuple):
@@ -74,12 +100,12 @@ class _Wave:
 
     lanes: list[list[_Cell]]
 
-    def take(self, cells: list[_Cell]) -> bool:
-        shortest = min(self.lanes, key=len)
-        fits = len(shortest) + len(cells) <= len(self.lanes[0])
-        if fits:
-            shortest.extend(cells)
-        return fits
+    def shortest_lane(self) -> list[_Cell]:
+        return min(self.lanes, key=len)
+
+    def room(self) -> int:
+        """How many cells an example may have to fit in."""
+        return len(self.lanes[0]) - len(self.shortest_lane())
 
     def columns(self) -> list[list[_Cell]]:
         lanes = sorted(self.lanes, key=len, reverse=True)

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from infctx.data.split import Sample
 from infctx.options.model import ModelOptions
+from infctx.training import layout
 from infctx.training.examples import training_example, training_windows, validation_example
-from infctx.training.layout import lay_out, share_out
+from infctx.training.layout import _FirstFit, lay_out, share_out
 
 lengths = st.lists(st.integers(2, 70), max_size=12)
 
@@ -36,6 +37,24 @@ def test_every_target_is_laid_out_once_behind_its_own_context(lengths, width, la
                 assert last_tokens[lane] == token - 1
                 assert lengths[token // 1000] - 1 > width
         last_tokens = segment.tokens[:, -1]
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 9)), max_size=30), st.integers(1, 10))
+@settings(derandomize=True, deadline=None)
+def test_first_fit_finds_what_a_scan_does(changes, size):
+    tree, rooms = _FirstFit(13), [0] * 13
+    for index, room in changes:
+        tree.set(index, room)
+        rooms[index] = room
+        assert tree.find(size) == next((index for index, room in enumerate(rooms) if room >= size), None)
+
+
+def test_the_work_of_packing_is_linear_in_the_samples(monkeypatch):
+    looks, end, shortest = [], layout._Cell.end.fget, layout._Wave.shortest_lane
+    monkeypatch.setattr(layout._Cell, "end", property(lambda cell: looks.append(1) or end(cell)))
+    monkeypatch.setattr(layout._Wave, "shortest_lane", lambda wave: looks.append(1) or shortest(wave))
+    lay_out(numbered(np.random.default_rng(0).integers(2, 100, 1000)), width=64, lanes=8)
+    assert 1000 <= len(looks) <= 3000
 
 
 def test_short_rows_fill_the_gaps_and_idle_lanes_are_not_computed():
