@@ -265,8 +265,8 @@ class InfctxCLI(LightningCLI):
                 log.info(f"There is no checkpoint in {folder} yet.")
         if ckpt_path == "last":
             ckpt_path = self._checkpoint_folder("ckpt_path: last")
-        if not ckpt_path or "://" in ckpt_path:
-            return ckpt_path or None
+        if not ckpt_path:
+            return None
         file = find_file(ckpt_path)
         checkpoint = read_checkpoint(file)
         self.model.check_checkpoint(checkpoint, file)

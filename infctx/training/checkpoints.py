@@ -29,7 +29,7 @@ from infctx.training.checkpoint_folder import (
     set_later_steps_aside,
 )
 from infctx.training.save_steps import SaveSteps
-from infctx.weights.read import read_checkpoint
+from infctx.weights.read import find_file, read_checkpoint
 from infctx.weights.write import save_durably, staging_path, writing
 
 log = logging.getLogger(__name__)
@@ -56,9 +56,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             storage.discard(staged)
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if _is_local_file_protocol(path):
-            return read_checkpoint(Path(path))
-        return super().load_checkpoint(path, *args, **kwargs)
+        """Never through Lightning's own loader, which runs any code that a file names."""
+        return read_checkpoint(find_file(path))
 
     def remove_checkpoint(self, path: str | Path) -> None:
         storage.remove(Path(path))

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,11 @@ def find_file(path: str | Path) -> Path:
 
     What is on the hub is downloaded.
     """
+    if re.match(r"[\w:]{2,}:/", str(path)) and not is_on_hub(path):
+        raise UserError(
+            "A model or checkpoint cannot be a web address or another URL. Download it and give its path or, "
+            "for one on the hub, write hf://owner/repository/file.pth."
+        )
     path = download(str(path)) if is_on_hub(path) else Path(path).expanduser()
     if folder := folder_of(path):
         return folder
@@ -43,8 +49,6 @@ def find_file(path: str | Path) -> Path:
         raise UserError(
             f"{str(path)!r} is a folder without a last.ckpt, or a config.json and weights. Name a .pth or .ckpt file."
         )
-    if str(path).startswith(("http:", "https:")):
-        raise UserError("A model cannot be a web address. For one on the hub, write hf://owner/repository/file.pth.")
     neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt", ".safetensors")]
     start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
     raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbours) or start}")

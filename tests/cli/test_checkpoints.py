@@ -2,6 +2,7 @@ import shutil
 import signal
 import threading
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -303,3 +304,18 @@ def test_an_earlier_stage_in_a_subfolder_is_left_alone(project):
     before = project.save_to("saved/stage1").fit("--trainer.max_steps=1").saved_steps("saved/stage1")
     project.save_to().fit("--ckpt_path=saved/stage1/last.ckpt", "--trainer.max_steps=2")
     assert project.saved_steps("saved/stage1") == before
+
+
+class Payload:
+    def __reduce__(self):
+        return open, ("was-run", "w")
+
+
+@pytest.mark.parametrize("prefix", ["", "file://", "memory://", "simplecache::file://"])
+@pytest.mark.parametrize("command", ["fit", "validate"])
+def test_no_kind_of_ckpt_path_runs_a_files_code(project, refusal, prefix, command):
+    torch.save({"state_dict": Payload()}, path := project.folder / "odd.ckpt")
+    fsspec.filesystem("memory").pipe(str(path), path.read_bytes())
+    message = refusal(getattr(project, command), f"--ckpt_path={prefix}{path}")
+    assert ("Download it" in message) == bool(prefix)
+    assert not (project.folder / "was-run").exists()
