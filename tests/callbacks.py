@@ -96,3 +96,31 @@ class PeakMemory(Callback):
 
 def _anonymous_bytes():
     return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+
+
+class HooksGradients(Callback):
+    """Watches one matrix and one vector as wandb does, and masks the embedding's gradient."""
+
+    def on_train_start(self, trainer, module):
+        model = module.model
+        model.emb.weight.register_hook(torch.zeros_like)
+        for parameter in (model.head.weight, model.blocks[0].att.key.weight, model.blocks[1].att.x_r):
+            parameter.register_hook(lambda gradient: gradient.data.clone())
+        self.sums = 0
+        model.blocks[1].ffn.key.weight.register_post_accumulate_grad_hook(self.count)
+
+    def count(self, _):
+        self.sums += 1
+
+    def on_after_backward(self, trainer, module):
+        assert self.sums == 1
+        self.sums = 0
+
+
+class TakesOwnGradients(Callback):
+    def on_before_backward(self, trainer, module, loss):
+        self.on_after_backward(trainer, module)
+
+    def on_after_backward(self, trainer, module):
+        logits, _ = module.model(torch.ones(1, 5, dtype=torch.int64))
+        assert torch.autograd.grad(logits.square().sum(), module.model.blocks[0].att.key.weight)[0].any()

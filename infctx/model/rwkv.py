@@ -142,7 +142,7 @@ class RWKV(nn.Module):
             else:
                 residual, layer_state, first_value = block(residual, *others)
             layer_states.append(layer_state)
-        return self.ln_out(residual.total()), tuple(layer_states)
+        return self.ln_out(residual.total()).to(self.ln_out.weight.dtype), tuple(layer_states)
 
     def initial_state(self, batch_size: int) -> State:
         """The state before a sample's first token. It is fp32 at the least, whatever the weights are."""

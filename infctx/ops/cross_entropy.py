@@ -103,7 +103,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         if ctx.gradients is None:
             raise RuntimeError("head_cross_entropy allows one backward pass for each forward pass")
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
-        if grad_weight is not None and step_weights.accumulates(ctx.weight) and ctx.weight.grad is not None:
-            ctx.weight.grad.addcmul_(grad_weight, grad_loss)
+        if grad_weight is not None and (so_far := step_weights.gradient_so_far(ctx.weight)) is not None:
+            so_far.addcmul_(grad_weight, grad_loss)
             grad_weight = None
         return *(None if x is None else x.mul_(grad_loss) for x in (grad_hidden, grad_weight)), *[None] * 4

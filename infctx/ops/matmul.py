@@ -105,7 +105,7 @@ class _Matmul(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, operand), weight = ctx.saved_tensors, ctx.weight
         operand = step_weights.rounded(weight, x.dtype) if operand is None else operand
-        so_far = weight.grad if step_weights.accumulates(weight) else None
+        so_far = step_weights.gradient_so_far(weight)
         left, right = (gradient, x) if ctx.transposed else (x, gradient)
         total = add_matmul_(so_far, left.flatten(0, -2).t(), right.flatten(0, -2), weight.grad_dtype)
         d_x = gradient @ (operand if ctx.transposed else operand.t()) if ctx.needs_input_grad[0] else None
@@ -134,7 +134,8 @@ class _Embed(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
-        tokens, rows, so_far = ctx.saved_tensors[0].flatten(), gradient.flatten(0, -2), ctx.weight.grad
+        tokens, rows = ctx.saved_tensors[0].flatten(), gradient.flatten(0, -2)
+        so_far = step_weights.gradient_so_far(ctx.weight)
         total = torch.zeros_like(ctx.weight) if so_far is None else so_far
         # Each is the one that adds in a fixed order on its device.
         if total.is_cuda:

@@ -2,7 +2,7 @@
 
 Within `one_step`, a matrix is cast to the compute dtype once, and a backward pass adds to `.grad` itself instead of
 handing autograd a tensor to add. Autograd still visits the parameter, so ddp reduces the sum as usual. Sharded
-strategies own their weights and gradients, and so stay outside.
+strategies own their weights and gradients, and so stay outside. So does a parameter with a hook on its gradient.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +14,14 @@ from torch import Tensor
 # By id(parameter). Not thread-local, since autograd runs a GPU's backward pass on a thread of its own.
 _accumulating: set[int] = set()
 _copies: dict[int, Tensor | None] = {}
+_is_paused = False
 
 
 @contextmanager
 def one_step(parameters: Iterable[Tensor], keeps_copies: bool) -> Iterator[None]:
     """The 16-bit copies take 2 more bytes for each weight. With or without them, the result is the same."""
     held = list(parameters)  # An id is unique only while its tensor lives.
-    _accumulating.update(id(parameter) for parameter in held if parameter.requires_grad)
+    _accumulating.update(id(parameter) for parameter in held if parameter.requires_grad and not _has_hooks(parameter))
     _copies.update(dict.fromkeys(map(id, held)) if keeps_copies else {})
     try:
         yield
@@ -30,9 +31,30 @@ def one_step(parameters: Iterable[Tensor], keeps_copies: bool) -> Iterator[None]
             _copies.pop(id(parameter), None)
 
 
+def _has_hooks(parameter: Tensor) -> bool:
+    # torch has no public way to ask.
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def paused(pauses: bool = True) -> Iterator[None]:
+    """Leaves all gradients to autograd, for other people's code within a step. `paused(False)` undoes that."""
+    global _is_paused
+    before, _is_paused = _is_paused, pauses
+    try:
+        yield
+    finally:
+        _is_paused = before
+
+
 def accumulates(weight: Tensor) -> bool:
     """Whether this pass may add to the weight's `.grad` itself."""
-    return id(weight) in _accumulating
+    return id(weight) in _accumulating and not _is_paused
+
+
+def gradient_so_far(weight: Tensor) -> Tensor | None:
+    """The `.grad` to add to, or None if this pass must hand its gradient to autograd."""
+    return weight.grad if accumulates(weight) else None
 
 
 def keeps_copy(weight: Tensor) -> bool:
@@ -53,8 +75,8 @@ def add_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | Non
     """Adds in one launch what may be added here, and returns what is left for autograd."""
     left, sums, terms = list(gradients), [], []
     for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-        if gradient is not None and accumulates(parameter) and parameter.grad is not None:
-            sums.append(parameter.grad)
+        if gradient is not None and (so_far := gradient_so_far(parameter)) is not None:
+            sums.append(so_far)
             terms.append(gradient)
             left[index] = None
     if sums:

@@ -15,7 +15,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.building import empty_model, fill
 from infctx.ops.host_memory import reuse_memory
-from infctx.ops.step_weights import one_step
+from infctx.ops.step_weights import one_step, paused
 from infctx.ops.threads import stop_spinning
 from infctx.options.model import ModelOptions
 from infctx.training import metrics, resume
@@ -231,6 +231,10 @@ class RWKVModule(LightningModule):
         # Lightning's own count, which numbers the log's rows, slips by one when a run resumes at a validation.
         self.trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
+        with paused(False):
+            super().backward(loss, *args, **kwargs)
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.update.before_step()
 
@@ -320,7 +324,8 @@ class RWKVModule(LightningModule):
         return plan_step(examples, options, lanes, self.global_rank, self.trainer.world_size)
 
     def _backward(self, objective: Tensor, is_last: bool) -> None:
-        self.update.backward(objective, is_last)
+        with paused():  # Callbacks run before and after `backward`, and may take gradients of their own.
+            self.update.backward(objective, is_last)
         self._passes += 1
         if self.options.substep_logging:
             self.print(f"step {self.global_step + 1}: backward pass {self._passes} done")

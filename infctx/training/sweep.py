@@ -191,7 +191,8 @@ class Sweep:
 
     def _loss(self, segment: Segment, hidden: Tensor) -> tuple[Tensor, Tensor]:
         def readout(hidden: Tensor, weight: Tensor) -> HeadLoss:
-            targets, weights = self._to_device(segment.targets), self._to_device(segment.weights, hidden.dtype)
+            wide = torch.promote_types(hidden.dtype, torch.float32)
+            targets, weights = self._to_device(segment.targets), self._to_device(segment.weights, wide)
             backend = self.model.backend_on(self._device, compute_dtype(weight))
             return head_cross_entropy(hidden, weight, targets, weights, self.loss_threshold, backend=backend)
 

@@ -1,6 +1,6 @@
-"""A run keeps 16-bit copies of its weights through a step only where they fit."""
+"""A run keeps 16-bit copies of its weights through a step only where they fit, and callbacks do not notice."""
 
-from infctx.ops import devices, step_weights
+from infctx.ops import devices, matmul, step_weights
 from infctx.training import memory
 from tests.models import worst_error
 
@@ -25,3 +25,20 @@ def test_the_fused_kernels_can_be_turned_off(project, capsys):
     expected = project.fit().update()
     assert 0 < worst_error(project.fit("--model.fused_kernels=false").update(), expected) < 1e-4
     assert "WKV backend cpp, no fused kernels" in capsys.readouterr().out
+
+
+def test_hooks_get_every_gradient_and_can_change_it(project):
+    expected = project.fit().update()
+    update = project.save_to("saved", ("HooksGradients", {})).fit().update("saved/last.ckpt")
+    assert expected.pop("emb.weight").any()
+    assert not update.pop("emb.weight").any()
+    assert worst_error(update, expected) < 1e-4
+
+
+def test_a_callbacks_own_gradients_stay_out_of_the_step(project, monkeypatch):
+    in_place, add = [], matmul.add_matmul_
+    monkeypatch.setattr(matmul, "add_matmul_", lambda total, *x: in_place.append(total is not None) or add(total, *x))
+    expected = project.fit().update()
+    assert any(in_place)
+    update = project.save_to("saved", ("TakesOwnGradients", {})).fit().update("saved/last.ckpt")
+    assert worst_error(update, expected) == 0

@@ -199,3 +199,8 @@ def test_initial_weights_of_v7():
     assert singular_values(weights["blocks.1.att.g2"]) == [0.1, 0.1]
     assert singular_values(weights["blocks.1.att.key.weight"]) == [0.1, 0.1]
     assert new_spec("v7", 24, 2048, 65536).ranks == {"w": 128, "a": 128, "v": 64, "g": 224}
+
+
+def test_a_16_bit_model_hands_its_own_dtype_to_another_head():
+    model, head = random_model("v7").bfloat16(), torch.nn.Linear(16, 1).bfloat16()
+    assert model(torch.ones(1, 3, dtype=torch.int64), finish=head)[0].dtype == torch.bfloat16
