@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from infctx.data.template import ReplyBounds, Template, Turn
+from infctx.data.formats.template import ReplyBounds, Template, Turn
 from infctx.generate import Writer
 
 

@@ -14,7 +14,7 @@ from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State
 from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
-from infctx.weights.usage import Usage
+from infctx.weights.metadata import TokenizerMetadata
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def check_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> No
         )
 
 
-def tokenizer_in(usage: Usage | None, vocab_size: int) -> Tokenizer:
+def tokenizer_in(usage: TokenizerMetadata | None, vocab_size: int) -> Tokenizer:
     """The recorded tokenizer, or else the one that goes with the vocabulary's size."""
     if usage is None or usage.tokenizer is None:
         return load_tokenizer(default_tokenizer(vocab_size))

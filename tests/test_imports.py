@@ -45,8 +45,7 @@ MODULES = [name for name in FILES if name not in ("infctx", "infctx.__main__")] 
 
 
 def part_of(module):
-    part = "ops.build" if module == "infctx.ops.build" else module.split(".")[1]
-    return "tokenizer" if part.startswith("tokenizer") else part
+    return "ops.build" if module == "infctx.ops.build" else module.split(".")[1]
 
 
 def imports_in(node, package, at_import=False):

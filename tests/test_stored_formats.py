@@ -12,14 +12,14 @@ from datasets import load_from_disk
 
 import infctx
 from infctx.cli import main
+from infctx.data.formats.template import Template, Turn
 from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
-from infctx.data.template import Template, Turn
 from infctx.options.data import DataOptions
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.adapters import TENSOR_FILE
+from infctx.weights.metadata import read_metadata
 from infctx.weights.read import CHECKPOINT_KEY, read_checkpoint
-from infctx.weights.usage import read_usage
 from tests.project import ROOT
 from tests.write_stored_formats import EXPORTS, LAST_STEP, PROMPT, SAVED_STEP, STORED, TINY, VERSIONS, set_up
 
@@ -28,7 +28,7 @@ CONSTANTS = {
     "weights/adapters.py ADAPTER_VERSION",
     "data/manifest.py FORMAT_VERSION",
     "weights/targets.py EXPORT_VERSION",
-    "weights/usage.py USAGE_VERSION",
+    "weights/metadata.py METADATA_VERSION",
     "cli/evaluate.py JSON_VERSION",  # Printed, and never read back.
 }
 
@@ -141,7 +141,7 @@ def test_an_export_loads_and_gives_way_to_a_new_one(kind, name, expected, projec
 @pytest.mark.parametrize("example", examples("usage"))
 @pytest.mark.parametrize("name", ["chat.ckpt", "chat.pth"])
 def test_a_model_is_prompted_as_it_was_trained(name, expected):
-    usage = read_usage(name)
+    usage = read_metadata(name)
     tokenizer = load_tokenizer(usage.tokenizer, **usage.tokenizer_settings)
     prompt = Template.from_json(usage.template).prompt_tokens([Turn("user", expected["message"])], tokenizer)
     assert prompt == list(expected["prompt"].encode())

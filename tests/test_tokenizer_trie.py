@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from infctx import tokenizer, tokenizer_trie
-from infctx.tokenizer import END_OF_TEXT, load_tokenizer
-from infctx.tokenizer_trie import Trie
+from infctx import tokenizer
+from infctx.tokenizer import END_OF_TEXT, load_tokenizer, trie
+from infctx.tokenizer.trie import Trie
 
 BYTES = [bytes([byte]) for byte in range(256)]
 
@@ -86,12 +86,12 @@ def test_without_a_compiler_a_package_gives_the_same_ids_with_one_notice(monkeyp
     expected = load_tokenizer("world").encode_batch(texts)
     hide(monkeypatch, missing)
     monkeypatch.setenv("CXX", "no-such-compiler")
-    tokenizer_trie.load.cache_clear()
+    trie.load.cache_clear()
     tokenizer._warn_of_slower_encoder.cache_clear()
     try:
         assert [load_tokenizer("world").encode_batch(texts) for _ in range(2)] == [expected] * 2
     finally:
-        tokenizer_trie.load.cache_clear()
+        trie.load.cache_clear()
     (notice,) = caplog.messages
     assert "slower encoder" in notice
     assert "no-such-compiler" in notice

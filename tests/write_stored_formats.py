@@ -19,9 +19,9 @@ from infctx.cli import main
 from infctx.data.manifest import FORMAT_VERSION
 from infctx.data.split import Sample
 from infctx.weights.adapters import ADAPTER_VERSION
+from infctx.weights.metadata import METADATA_VERSION
 from infctx.weights.read import CHECKPOINT_VERSION
 from infctx.weights.targets import EXPORT_VERSION
-from infctx.weights.usage import USAGE_VERSION
 from tests.models import rwkv_package_logits
 from tests.project import Project
 
@@ -32,7 +32,7 @@ VERSIONS = {
     "data": FORMAT_VERSION,
     "state": 1,  # The file holds no version, because other programs count its entries.
     "export": EXPORT_VERSION,
-    "usage": USAGE_VERSION,
+    "usage": METADATA_VERSION,
 }
 TINY = {"n_layer": 2, "n_embd": 8, "head_size": 8, "vocab_size": 12, "dim_ffn": 8}
 PROMPT = [3, 1, 4, 1, 5, 9]
@@ -137,7 +137,7 @@ def write_export(project, folder):
     return logits_of("model.pth")
 
 
-def write_usage(project, folder):
+def write_metadata(project, folder):
     project.use_model("v5.2", **TINY | {"vocab_size": 256})
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day."}]
     Path("chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 9)

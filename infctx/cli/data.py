@@ -130,9 +130,9 @@ def _for_model(options: DataOptions, model: str, vocab_size: int | None) -> Data
         return options
 
     from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
-    from infctx.weights.usage import read_usage
+    from infctx.weights.metadata import read_metadata
 
-    return with_recorded_tokenizer(options, read_usage(model), vocab_size)
+    return with_recorded_tokenizer(options, read_metadata(model), vocab_size)
 
 
 def _vocabulary_size(model: str | None) -> int | None:

@@ -4,20 +4,20 @@ import argparse
 import logging
 from typing import Any, NamedTuple
 
+from infctx.data.formats.template import Template, Turn
 from infctx.data.survey import survey_config
-from infctx.data.template import Template, Turn
 from infctx.errors import UserError
 from infctx.generate import tokenizer_in
 from infctx.options.config_file import data_options, is_datapack, read_config
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
-from infctx.weights.usage import Usage, read_usage
+from infctx.weights.metadata import TokenizerMetadata, read_metadata
 
 log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
     origin: str
-    usage: Usage
+    usage: TokenizerMetadata
 
 
 def find_records(args: argparse.Namespace) -> list[Record]:
@@ -26,7 +26,7 @@ def find_records(args: argparse.Namespace) -> list[Record]:
     if records and args.chat and not records[0].usage.template:
         log.warning(f"Neither the keys nor the data of {records[0].origin} tell of a template.")
     for path in filter(None, (args.state, args.model)):
-        if usage := read_usage(path):
+        if usage := read_metadata(path):
             records.append(Record(path, usage))
     return records
 
@@ -49,7 +49,7 @@ def choose_template(records: list[Record], system: str | None) -> Template:
 
 
 def choose_tokenizer(records: list[Record], name: str | None, vocab_size: int) -> Tokenizer:
-    origin, usage = next((record for record in records if record.usage.tokenizer), Record("", Usage()))
+    origin, usage = next((record for record in records if record.usage.tokenizer), Record("", TokenizerMetadata()))
     if name and name != usage.tokenizer:
         tokenizer = load_tokenizer(name)
         if usage.tokenizer and tokenizer.identity != usage.tokenizer_identity:
@@ -69,10 +69,10 @@ def choose_tokenizer(records: list[Record], name: str | None, vocab_size: int) -
         raise UserError(f"{cause}\n{whose}Say where it is with --tokenizer.") from error
 
 
-def _usage_in_configs(paths: list[str]) -> Usage:
+def _usage_in_configs(paths: list[str]) -> TokenizerMetadata:
     keys: dict[str, Any] = {}
     for path in paths:
         config = read_config(path)
         keys |= {"datapack_config_path": path} if is_datapack(config) else config.get("data", {})
     # A config may hold just the template's keys.
-    return Usage(**survey_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"})))
+    return TokenizerMetadata(**survey_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"})))

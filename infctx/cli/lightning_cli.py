@@ -29,7 +29,8 @@ from infctx.options.config_file import restore_text
 from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
 from infctx.options.run import RUN_KEYS, RunOptions
 from infctx.options.yaml_text import set_up_jsonargparse
-from infctx.training.checkpoint_folder import is_resumed_in
+from infctx.training.checkpoint.directory import is_resumed_in
+from infctx.training.checkpoint.resume import find_checkpoint, require_optimizer_state
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.hardware import device_type
 from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
@@ -38,7 +39,6 @@ from infctx.training.optimizer import require_rate
 from infctx.training.parallel.strategies import require_deepspeed
 from infctx.training.parallel.zero_config import check_json
 from infctx.training.report import describe_end, describe_stop
-from infctx.training.resume import find_checkpoint, require_optimizer_state
 from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint

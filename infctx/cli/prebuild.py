@@ -63,9 +63,9 @@ def _choose_architectures(named: list[str]) -> list[str]:
 
 
 def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
-    from infctx import tokenizer_trie
     from infctx.ops import cpu_library
     from infctx.ops.cuda import compiler
+    from infctx.tokenizer import trie
 
     # These come first, since they need no C++ compiler.
     for architecture in architectures:
@@ -78,7 +78,7 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
         except BuildError:  # The run falls back in the same way.
             path = cache_library(cpu_library.recipe(capability, openmp=False))
         yield f"C++ kernels, {capability}", path
-    yield "World tokenizer", Path(tokenizer_trie.load()._name)
+    yield "World tokenizer", Path(trie.load()._name)
 
 
 def _cuda_programs(capability: tuple[int, int]) -> list[Program]:

@@ -13,7 +13,7 @@ from infctx.weights.targets import check_file_target
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from infctx.weights.usage import Usage
+    from infctx.weights.metadata import TokenizerMetadata
 
 _TOKENS = number(int, 1, 2**24)
 
@@ -36,17 +36,17 @@ def resize(arguments: list[str]) -> None:
         raise UserError(f"{str(output)!r} exists. Name a new file, or add --force.")
 
     from infctx.tokenizer import load_tokenizer, portable_name
+    from infctx.weights.metadata import TokenizerMetadata, read_metadata
     from infctx.weights.resize import with_vocabulary
-    from infctx.weights.usage import Usage, read_usage
 
     if args.tokenizer is not None and not (args.tokenizer and (tokens := load_tokenizer(args.tokenizer).vocab_size)):
         raise UserError(f"--tokenizer {args.tokenizer!r} has no vocabulary. Give --vocab_size instead.")
     weights = _read(args.model, output)
     old_size = len(weights["emb.weight"])
     new_size = tokens if args.tokenizer else args.vocab_size or old_size + args.add_tokens
-    usage = read_usage(args.model)
+    usage = read_metadata(args.model)
     if args.tokenizer:
-        usage = Usage(portable_name(args.tokenizer), template=usage.template if usage else None)
+        usage = TokenizerMetadata(portable_name(args.tokenizer), template=usage.template if usage else None)
     _save(with_vocabulary(weights, new_size), usage, output)
     print(
         f"Wrote {output}: the vocabulary grew from {old_size:,} to {new_size:,} tokens.\n"
@@ -117,8 +117,8 @@ def _read(path: str, output: Path) -> dict[str, "Tensor"]:
     return interpret_file(path, checked)
 
 
-def _save(weights: Mapping[str, "Tensor"], usage: "Usage | None", path: Path) -> None:
-    from infctx.weights.usage import write_usage
+def _save(weights: Mapping[str, "Tensor"], usage: "TokenizerMetadata | None", path: Path) -> None:
+    from infctx.weights.metadata import write_metadata
     from infctx.weights.write import save_atomically
 
     # A view of a checkpoint's flat buffer would bring all of that buffer into the file.
@@ -126,4 +126,4 @@ def _save(weights: Mapping[str, "Tensor"], usage: "Usage | None", path: Path) ->
         key: tensor.clone() for key, tensor in weights.items() if tensor.untyped_storage().nbytes() > tensor.nbytes
     }
     save_atomically({**weights, **views}, path)
-    write_usage(usage, path)
+    write_metadata(usage, path)

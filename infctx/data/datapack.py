@@ -15,12 +15,12 @@ from infctx.data.account import Account
 from infctx.data.datapack_config import Datapack, Entry, MakeOptions, naming, read_datapack
 from infctx.data.fingerprint import digest, hash_files
 from infctx.data.folder import locked, refresh_manifest, replacing
+from infctx.data.formats.template_choice import mixed_text_fields
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.packing import SHUFFLE_SEED
 from infctx.data.prepare import PreparedData, local_folder, open_prepared, prepare, reporting_os_errors
 from infctx.data.spool import Layout, spooling
 from infctx.data.storage import data_files, holds_dataset, write_dataset
-from infctx.data.template_choice import mixed_text_fields
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.tokenizer import MODEL_VOCAB_SIZES

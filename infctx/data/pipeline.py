@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from infctx.data import checks
 from infctx.data.account import Account
-from infctx.data.notices import Notices
+from infctx.data.formats.notices import Notices
 from infctx.data.shaping import selected, shape
 from infctx.data.sources import Source
 from infctx.data.tokens import Tokenized, tokenized_documents

@@ -11,12 +11,12 @@ from infctx.data.account import Account
 from infctx.data.build import build
 from infctx.data.fingerprint import digest, fingerprint, hash_files
 from infctx.data.folder import locked, refresh_manifest, replacing
+from infctx.data.formats.template_choice import text_fields
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
 from infctx.data.sources import Source, open_source
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
-from infctx.data.template_choice import text_fields
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.terminal import counted

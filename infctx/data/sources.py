@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infctx.data import chat
 from infctx.data.folder import is_remote
+from infctx.data.formats import chat
 from infctx.data.inputs import binidx_reader
 from infctx.data.inputs.files import EXTENSIONS, File, kind_of
 from infctx.data.inputs.hub import hub_splits

@@ -11,8 +11,8 @@ import numpy as np
 from infctx.data import checks
 from infctx.data.account import Account
 from infctx.data.fingerprint import fingerprint
-from infctx.data.formats import check_columns
-from infctx.data.notices import Notices
+from infctx.data.formats.detect import check_columns
+from infctx.data.formats.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.sources import open_source
 from infctx.data.split import Sample, from_rows

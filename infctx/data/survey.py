@@ -15,13 +15,13 @@ import numpy as np
 
 from infctx.data.account import Account
 from infctx.data.datapack import read_datapack
+from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
+from infctx.data.formats.template_choice import on_this_machine, text_fields, tokenizer_settings
 from infctx.data.manifest import Manifest, read_manifest
 from infctx.data.prepare import PreparedData
 from infctx.data.sources import open_source
 from infctx.data.split import Sample, Split
 from infctx.data.storage import open_dataset
-from infctx.data.template import CHAT, KEY_GROUPS, Template
-from infctx.data.template_choice import on_this_machine, text_fields, tokenizer_settings
 from infctx.data.tokens import Tokenized, tokenized_documents
 from infctx.errors import UserError
 from infctx.options.config_file import data_options, read_config
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 _ROWS, _TOKENS = 500, 200_000
 
-UsageFields = dict[str, Any]
-"""The fields of a `weights.usage.Usage`."""
+MetadataFields = dict[str, Any]
+"""The fields of a `weights.metadata.TokenizerMetadata`."""
 
 
-def survey_saved(options: DataOptions, data: PreparedData) -> UsageFields:
+def survey_saved(options: DataOptions, data: PreparedData) -> MetadataFields:
     """Where saved data is used as it is, its manifest counts: the config may say anything."""
     manifest = data.manifest
     if manifest is None or manifest.tokenizer == "binidx":
@@ -45,7 +45,7 @@ def survey_saved(options: DataOptions, data: PreparedData) -> UsageFields:
     return _from_manifest(manifest, data.train, options)
 
 
-def survey_stream(options: DataOptions, tokenizer_name: str | None) -> UsageFields:
+def survey_stream(options: DataOptions, tokenizer_name: str | None) -> MetadataFields:
     found = _named_tokenizer(tokenizer_name, tokenizer_settings(options))
     if found and options.source != "text":
         with suppress(UserError), without_notices():  # Training reports a bad row when it gets there.
@@ -55,7 +55,7 @@ def survey_stream(options: DataOptions, tokenizer_name: str | None) -> UsageFiel
     return found
 
 
-def survey_config(options: DataOptions) -> UsageFields:
+def survey_config(options: DataOptions) -> MetadataFields:
     """Nothing is built or copied. Where the data is out of reach, the keys that are set tell its format."""
     with without_notices():
         sources, folder = [options], options.data_path
@@ -72,17 +72,17 @@ def survey_config(options: DataOptions) -> UsageFields:
     return _named_tokenizer(name, tokenizer_settings(sources[0])) | {"template": template and asdict(template)}
 
 
-def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> UsageFields:
+def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> MetadataFields:
     if name is None or name == "binidx":
         return {}
     return {"tokenizer": portable_name(name), "tokenizer_settings": settings}
 
 
-def _load(found: UsageFields, options: DataOptions) -> Tokenizer:
+def _load(found: MetadataFields, options: DataOptions) -> Tokenizer:
     return load_tokenizer(found["tokenizer"], **on_this_machine(found["tokenizer_settings"], options))
 
 
-def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> UsageFields:
+def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> MetadataFields:
     found = _named_tokenizer(manifest.tokenizer, manifest.tokenizer_settings or {})
     template = Template.from_json(manifest.template) if manifest.template else None
     if found and template and template.format == CHAT:

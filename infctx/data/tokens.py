@@ -8,12 +8,12 @@ import numpy as np
 
 from infctx.data.account import Account
 from infctx.data.batching import batches
-from infctx.data.formats import documents
+from infctx.data.formats.detect import documents
+from infctx.data.formats.notices import Notices
+from infctx.data.formats.spans import Document, Ids, Span, Spans
 from infctx.data.long_text import LongText
 from infctx.data.long_tokens import encode_long
-from infctx.data.notices import Notices
 from infctx.data.readers import Row
-from infctx.data.spans import Document, Ids, Span, Spans
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer
 

@@ -12,8 +12,8 @@ from infctx.evaluate.token_bytes import token_bytes
 from infctx.generate import tokenizer_in
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
+from infctx.weights.metadata import TokenizerMetadata, read_metadata
 from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
-from infctx.weights.usage import Usage, read_usage
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class ModelTokenizer:
     def __init__(self, files: Sequence[str], vocab_size: int) -> None:
         """Of the `files`, a state and its model, the first that has a record counts."""
-        self._usage, self._vocab_size = next(filter(None, map(read_usage, files)), Usage()), vocab_size
+        self._usage, self._vocab_size = next(filter(None, map(read_metadata, files)), TokenizerMetadata()), vocab_size
         self._by_size = tokenizer_of_size(vocab_size)
 
     def fill_in(self, options: DataOptions) -> DataOptions:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from infctx.data.account import Account
-from infctx.data.formats import check_columns
+from infctx.data.formats.detect import check_columns
+from infctx.data.formats.notices import Notices
 from infctx.data.inputs import search
-from infctx.data.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.prepare import PreparedData
 from infctx.data.sources import Source, open_source

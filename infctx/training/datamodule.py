@@ -19,8 +19,8 @@ from infctx.data.streaming import StreamedData
 from infctx.data.survey import survey_saved, survey_stream
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.weights.metadata import TokenizerMetadata, read_metadata
 from infctx.weights.recorded_tokenizer import warn_of_other_tokenizer, with_recorded_tokenizer
-from infctx.weights.usage import Usage, read_usage
 
 
 class StepBatch:
@@ -59,12 +59,12 @@ class RWKVDataModule(LightningDataModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = DataOptions(**options)
-        self._model_usage: Usage | None = None
+        self._model_usage: TokenizerMetadata | None = None
         self._stream: Iterator[Sample] | None = None
 
     def suit_model(self, path: str, vocab_size: int) -> None:
         """Takes the tokenizer that the model records, unless the config names one."""
-        self._model_usage = read_usage(path)
+        self._model_usage = read_metadata(path)
         self.options = with_recorded_tokenizer(self.options, self._model_usage, vocab_size)
 
     def load(self, vocab_size: int) -> None:
@@ -81,11 +81,11 @@ class RWKVDataModule(LightningDataModule):
         self.load(self.trainer.lightning_module.model.spec.vocab_size)
 
     @cached_property
-    def usage(self) -> Usage:
+    def usage(self) -> TokenizerMetadata:
         """How the loaded data's text became tokens."""
         if isinstance(self.data, StreamedData):
-            return Usage(**survey_stream(self.options, self.data.tokenizer))
-        return Usage(**survey_saved(self.options, self.data))
+            return TokenizerMetadata(**survey_stream(self.options, self.data.tokenizer))
+        return TokenizerMetadata(**survey_saved(self.options, self.data))
 
     @property
     def rows_per_epoch(self) -> int:

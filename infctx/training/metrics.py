@@ -10,8 +10,8 @@ from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError, did_you_mean
 from infctx.ops.host_memory import peak_memory
+from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.flops import TokenFlops, peak_flops
-from infctx.training.resume import RunRecord
 from infctx.training.step import Counts, StepPlan
 from infctx.training.sweep import LossSums
 

@@ -18,7 +18,8 @@ from infctx.ops.host_memory import reuse_memory
 from infctx.ops.step_weights import one_step, paused
 from infctx.ops.threads import stop_spinning
 from infctx.options.model import ModelOptions
-from infctx.training import metrics, resume
+from infctx.training import metrics
+from infctx.training.checkpoint import resume
 from infctx.training.compiling import compile_blocks, wants_compiling
 from infctx.training.datamodule import StepBatch
 from infctx.training.examples import Example, documents, training_example, validation_example

@@ -14,8 +14,8 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from torch import Tensor
 
 from infctx.chat import Conversation
-from infctx.data.template import Template, Turn
-from infctx.data.template_choice import on_this_machine
+from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template_choice import on_this_machine
 from infctx.errors import UserError
 from infctx.generate import Choose, Writer, check_prompt, continuation, sampler, tokenizer_in
 from infctx.options.model import SampleOptions

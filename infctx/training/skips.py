@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from infctx.errors import UserError
+from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.datamodule import StepBatch
-from infctx.training.resume import RunRecord
 
 log = logging.getLogger(__name__)
 

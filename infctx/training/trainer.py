@@ -19,14 +19,14 @@ from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
 from infctx.options.config_file import as_list
-from infctx.training import storage
-from infctx.training.checkpoints import AtomicCheckpointIO, CheckpointKeeper
+from infctx.training.checkpoint import storage
+from infctx.training.checkpoint.callback import AtomicCheckpointIO, CheckpointKeeper
+from infctx.training.checkpoint.save_steps import SaveSteps
 from infctx.training.hardware import PRODUCT_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.metrics import check_monitors
 from infctx.training.parallel.strategies import choose_strategy, keep_ddp_on_default_stream
 from infctx.training.parallel.team import Alone, Team
 from infctx.training.progress import StepProgressBar
-from infctx.training.save_steps import SaveSteps
 from infctx.training.signals import RunStopped, catching
 
 log = logging.getLogger(__name__)

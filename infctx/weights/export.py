@@ -31,6 +31,7 @@ from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.formats import writer
 from infctx.weights.gguf_file import gguf_shapes
 from infctx.weights.load import interpret_file
+from infctx.weights.metadata import TokenizerMetadata, metadata_path, read_metadata, write_metadata
 from infctx.weights.pretrained import weights_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, read_file, read_weights, weights_in
 from infctx.weights.targets import (
@@ -43,7 +44,6 @@ from infctx.weights.targets import (
     require_local,
 )
 from infctx.weights.tensor_files import read_tensor_file
-from infctx.weights.usage import Usage, read_usage, usage_path, write_usage
 from infctx.weights.write import save_atomically
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def export(
         write = writer(format, interpret_file(source, read_spec, base), _DTYPES[dtype], usage, target, inputs)
         model = interpret_file(source, partial(from_weights, dtype=_DTYPES[dtype]), base)
         write(_as_model_file(model.state_dict(), model.spec.arch, saved))
-    write_usage(usage, target / TENSOR_FILE if format == "adapter" else target)
+    write_metadata(usage, target / TENSOR_FILE if format == "adapter" else target)
     if record and start:
         log.info(f"Exported step {content['global_step']:,} from {source}.")
         is_rounded = dtype == "bf16" and format not in ("adapter", "state")
@@ -145,11 +145,11 @@ def _target(output: str | Path | None, folder: Path, format: str) -> Path:
     return target / _DEFAULT_NAMES[format] if not output or (format in SUFFIXES and _is_folder(output)) else target
 
 
-def _usage(source: Path, tokenizer: str | None) -> Usage | None:
-    usage = read_usage(source)
+def _usage(source: Path, tokenizer: str | None) -> TokenizerMetadata | None:
+    usage = read_metadata(source)
     if not tokenizer:
         return usage
-    tokenizer, usage = portable_name(tokenizer), usage or Usage()
+    tokenizer, usage = portable_name(tokenizer), usage or TokenizerMetadata()
     # The run's settings hold for its tokenizer at a new path too, but not for another kind.
     kinds = {name if name in MODEL_VOCAB_SIZES else None for name in (tokenizer, usage.tokenizer)}
     settings = usage.tokenizer_settings if len(kinds) == 1 else {}
@@ -171,7 +171,7 @@ def _merge_adapter(
         raise UserError(f"{str(folder)!r} is an adapter. Name the model to merge it into with --base.")
     adapter, source, what = read_adapter(folder), find_file(base), f"The adapter {str(folder)!r}"
     weights, target = read_weights(source), _target(output, folder, format)
-    usage = _usage(folder / TENSOR_FILE if usage_path(folder / TENSOR_FILE).is_file() else source, tokenizer)
+    usage = _usage(folder / TENSOR_FILE if metadata_path(folder / TENSOR_FILE).is_file() else source, tokenizer)
     inputs: Inputs = {source: "the input", folder / TENSOR_FILE: "the input"}
     write = writer(format, interpret_file(source, read_spec), dtype, usage, target, inputs)
     places = {name: weights.stored[name].shape for name in adapter.whole_tensors if name in weights}
@@ -183,7 +183,7 @@ def _merge_adapter(
         log.warning(f"{what} was trained on ANOTHER model than {str(base)!r}.")
     tuned = merged(weights, weights_in(dict(adapter.tensors), folder), adapter.alpha / adapter.rank)
     write(dict(from_weights(tuned, dtype).state_dict()))
-    write_usage(usage, target)
+    write_metadata(usage, target)
     if dtype == torch.bfloat16:
         _warn_if_rounded_away(weights, tuned)
     return target

@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from infctx.data.jinja_template import jinja_template
-from infctx.data.template import CHAT, Template
+from infctx.data.formats.jinja_template import jinja_template
+from infctx.data.formats.template import CHAT, Template
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.weights.fla_layout import check_fla, fla_config, to_fla
 from infctx.weights.gguf_file import check_gguf, write_gguf
 from infctx.weights.hf_layout import check_hf, hf_config, to_hf
+from infctx.weights.metadata import TokenizerMetadata
 from infctx.weights.targets import CONFIG, SUFFIXES, Inputs, check_file_target, check_folder_target
-from infctx.weights.usage import Usage
 from infctx.weights.vocabulary import ChatForm, gguf_vocabulary, tokenizer_files
 from infctx.weights.write import save_atomically, save_pretrained, save_safetensors
 
@@ -38,7 +38,7 @@ Write = Callable[[dict[str, Tensor]], None]
 
 
 def writer(
-    format: str, spec: ModelSpec, dtype: torch.dtype, usage: Usage | None, target: Path, inputs: Inputs
+    format: str, spec: ModelSpec, dtype: torch.dtype, usage: TokenizerMetadata | None, target: Path, inputs: Inputs
 ) -> Write:
     """What writes such a model's weights to `target`. Whatever would be refused is refused here, before the work."""
     if format in SUFFIXES:
@@ -46,7 +46,7 @@ def writer(
     if format not in _GENERATIONS:
         return partial(save_atomically if format == "pth" else save_safetensors, path=target)
     _check_kind(format, spec)
-    usage = usage or Usage()
+    usage = usage or TokenizerMetadata()
     if format == "gguf":
         check_gguf(spec)
         if (tokenizer := _tokenizer(usage, spec)) is None:
@@ -85,7 +85,7 @@ def _check_kind(format: str, spec: ModelSpec) -> None:
         )
 
 
-def _tokenizer(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
+def _tokenizer(usage: TokenizerMetadata, spec: ModelSpec) -> Tokenizer | None:
     by_size = tokenizer_of_size(spec.vocab_size)
     name = by_size if usage.tokenizer in (None, "binidx") else usage.tokenizer
     if name is None:
@@ -107,7 +107,7 @@ def _tokenizer(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
     return tokenizer
 
 
-def _tokenizer_if_at_hand(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
+def _tokenizer_if_at_hand(usage: TokenizerMetadata, spec: ModelSpec) -> Tokenizer | None:
     """A folder is of use without one, so only one that was named must load."""
     try:
         tokenizer, cause = _tokenizer(usage, spec), "The vocabulary's size does not tell which; add --tokenizer."
@@ -120,7 +120,7 @@ def _tokenizer_if_at_hand(usage: Usage, spec: ModelSpec) -> Tokenizer | None:
     return tokenizer
 
 
-def _chat_form(usage: Usage, tokenizer: Tokenizer) -> ChatForm | None:
+def _chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer) -> ChatForm | None:
     """Without a record, a World model still knows RWKV's standard chat."""
     if not usage.template and tokenizer.name != "world":
         return None

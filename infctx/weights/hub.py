@@ -11,7 +11,7 @@ from infctx.weights.targets import CONFIG, INDEX, WEIGHT_FILES
 
 _ADDRESS = re.compile(r"hf://?(?P<repository>[^/@]+/[^/@]+)(@(?P<early>[^/]+))?(/(?P<name>[^@]*))?(@(?P<late>.+))?")
 _FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".st")
-_USAGE = "infctx.json"  # The record of the tokenizer and template, which `usage.py` looks for beside the model.
+_USAGE = "infctx.json"  # The record of the tokenizer and template, which `metadata.py` looks for beside the model.
 
 
 @cache  # One process sees one version, even if the branch moves, and asks the hub once.

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from infctx.options.data import DataOptions
 from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
-from infctx.weights.usage import Usage
+from infctx.weights.metadata import TokenizerMetadata
 
 log = logging.getLogger(__name__)
 
 
-def with_recorded_tokenizer(options: DataOptions, usage: Usage | None, vocab_size: int) -> DataOptions:
+def with_recorded_tokenizer(options: DataOptions, usage: TokenizerMetadata | None, vocab_size: int) -> DataOptions:
     """Options that come to the same tokenizer anyway stay as they are, so that their saved data still suits."""
     is_built = options.source not in (None, "binidx") and (options.streaming or not options.skip_datapath_setup)
     if options.tokenizer or not is_built or usage is None or usage.tokenizer in (None, tokenizer_of_size(vocab_size)):
@@ -20,7 +20,7 @@ def with_recorded_tokenizer(options: DataOptions, usage: Usage | None, vocab_siz
     return replace(options, tokenizer=usage.tokenizer, autoTokenizer=settings)
 
 
-def warn_of_other_tokenizer(model: Usage | None, data: Usage) -> None:
+def warn_of_other_tokenizer(model: TokenizerMetadata | None, data: TokenizerMetadata) -> None:
     if model is None or model.tokenizer is None or data.tokenizer is None:
         return
     if model.tokenizer_identity and data.tokenizer_identity and data.tokenizer not in MODEL_VOCAB_SIZES:

@@ -12,12 +12,12 @@ import torch
 from infctx import load_model
 from infctx.chat import Conversation
 from infctx.cli import main
-from infctx.data.template import Template
+from infctx.data.formats.template import Template
 from infctx.errors import UserError
 from infctx.generate import Writer, sampler
 from infctx.terminal import printable
+from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from infctx.weights.read import read_checkpoint
-from infctx.weights.usage import Usage, read_usage, write_usage
 from tests.data.rows import built_in, encoded
 from tests.models import random_model, relative_error
 from tests.project import largest_difference
@@ -140,10 +140,10 @@ def test_the_recorded_tokenizer_is_the_default(project, generated, refusal):
     project.use_model("v7", vocab_size=260)
     command = ["model.pth", "--prompt=a", "--max_tokens=1"]
     assert "with --tokenizer" in refusal(main, ["generate", *command])
-    write_usage(Usage("bytes", template={"format": "prompt/completion"}), "model.pth")
+    write_metadata(TokenizerMetadata("bytes", template={"format": "prompt/completion"}), "model.pth")
     assert generated(*command).out.startswith("a")
     assert "no place for --system" in refusal(main, ["generate", *command, "--chat", "--system=x"])
-    write_usage(Usage("/moved/tokenizer.json"), "model.pth")
+    write_metadata(TokenizerMetadata("/moved/tokenizer.json"), "model.pth")
     assert "Say where it is with --tokenizer" in refusal(main, ["generate", *command])
     assert "is another" in generated(*command, "--tokenizer=bytes").err
 
@@ -184,7 +184,7 @@ def test_samples_are_what_generate_writes_and_leave_the_run_as_it_is(project, ca
     assert project.logged("validation/loss") == losses
     assert len(losses) == 2  # After step 2, and at the end.
 
-    model, template = load_model(project.last_checkpoint), Template(**read_usage(project.last_checkpoint).template)
+    model, template = load_model(project.last_checkpoint), Template(**read_metadata(project.last_checkpoint).template)
     saved = (project.run_folder / "samples.txt").read_text()
     earlier, _, last = saved.partition("Samples after step 3:\n")
     assert earlier.startswith("Samples after step 2:\n  Prompt: Who: you?\n")

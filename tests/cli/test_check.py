@@ -16,7 +16,7 @@ from infctx.training import hardware, memory_advice
 from infctx.training.parallel.zero_config import bucket_bytes
 from infctx.training.sweep import Sweep
 from infctx.training.trainer import InfctxTrainer
-from infctx.weights.usage import Usage, write_usage
+from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.project import STRATEGIES, largest_difference
 from tests.test_tokenizer import save_tokenizer
 
@@ -135,7 +135,7 @@ def test_the_tokenizer_that_the_model_records_is_used(project, check, capsys):
     Path("own").mkdir()
     save_tokenizer(Path("own"))
     project.use_model("v7", vocab_size=65536)
-    write_usage(Usage("./own"), "model.pth")
+    write_metadata(TokenizerMetadata("./own"), "model.pth")
     main(["prepare", *project.arguments()[:2]])
     assert "with the tokenizer './own'" in capsys.readouterr().err
     assert "The ./own tokenizer" in check()

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from infctx.cache import cache_folder
 from infctx.cli import main
 from infctx.data.split import Split
-from infctx.training.checkpoint_folder import BEING_REPLACED, claimed, set_aside
+from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
 from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
@@ -202,7 +202,7 @@ def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal, monkey
     crash_after_step_7(project.save_to(every_n_train_steps=100), "--overwrite-checkpoints")
     assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
     set_aside(list(project.folder.glob("saved/*.ckpt")), BEING_REPLACED)  # As a kill would have left them.
-    monkeypatch.setattr("infctx.training.checkpoint_folder._LOCK_SECONDS", 0)
+    monkeypatch.setattr("infctx.training.checkpoint.directory._LOCK_SECONDS", 0)
     with claimed(project.folder / "saved"):  # As the run holds it while it lives.
         assert "Another run" in refusal(main, ["check", *project.arguments()])
     assert not project.saved_steps()

@@ -6,7 +6,7 @@ from itertools import groupby
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from infctx.data.account import Account
-from infctx.data.formats import check_columns
+from infctx.data.formats.detect import check_columns
 from infctx.data.tokens import tokenized_documents
 from infctx.errors import UserError
 from infctx.options.data import DataOptions

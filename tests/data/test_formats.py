@@ -9,7 +9,7 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from infctx.data.account import Account
-from infctx.data.formats import check_columns
+from infctx.data.formats.detect import check_columns
 from infctx.data.tokens import tokenized_documents
 from infctx.errors import UserError
 from infctx.options.data_format import ConversationOptions, MultiColumnOptions

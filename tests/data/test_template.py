@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from infctx.chat import within_bounds
+from infctx.data.formats.template import Template, Turn
 from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
 from infctx.data.prepare import prepare
 from infctx.data.survey import survey_config, survey_saved, survey_stream
-from infctx.data.template import Template, Turn
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from tests.data.rows import built_in, encoded, options, random_text, tokenizer_called

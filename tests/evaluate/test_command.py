@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from infctx.cli import main
-from infctx.weights.usage import Usage, write_usage
+from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.models import plain_loss, rwkv_package_logits
 from tests.test_tokenizer import save_tokenizer
 
@@ -142,7 +142,7 @@ def test_the_data_of_a_run_is_never_rebuilt(work, evaluate):
     assert evaluate("built")["loss"] == pair_losses(model, PAIRS[9:])[0]
 
     work.use_model("v7", vocab_size=263)
-    write_usage(Usage(tokenizer=save_tokenizer(work.folder)), "model.pth")
+    write_metadata(TokenizerMetadata(tokenizer=save_tokenizer(work.folder)), "model.pth")
     assert evaluate("-c", "config.yml")["tokenizer"] == evaluate("book.txt")["tokenizer"] == str(work.folder)
     evaluate("-c", "config.yml", "--data.skip_datapath_setup=true")
     assert "but is measured with 'bytes'" in evaluate.notices
@@ -177,7 +177,7 @@ def test_a_file_beside_a_config_takes_its_format_only(work, evaluate):
     work.arguments()
     tokens = sum(len(pair["prompt"] + pair["completion"]) for pair in PAIRS)
     assert evaluate("pairs.jsonl", "-c", "config.yml")["tokens"] == tokens
-    write_usage(Usage("bytes", template={"keys": {"chat_user_prefix": "Q: "}}), "model.pth")
+    write_metadata(TokenizerMetadata("bytes", template={"keys": {"chat_user_prefix": "Q: "}}), "model.pth")
     assert evaluate("pairs.jsonl")["tokens"] == pair_losses(work.model(), PAIRS)[1]
     assert "other values of these data keys: chat_user_prefix" in evaluate.notices
 

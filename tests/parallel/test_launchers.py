@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from infctx.training import checkpoint_folder
+from infctx.training.checkpoint import directory
 from tests.parallel.test_exactness import check_update
 from tests.project import ROOT, deepspeed, joined, largest_difference
 from tests.ranks import free_port
@@ -115,7 +115,7 @@ def test_the_processes_must_match_the_devices(project, refusal, monkeypatch, tas
 
 
 def own_disk_on_the_second_node():
-    checkpoint_folder._NETWORK_CACHE_SECONDS = 1
+    directory._NETWORK_CACHE_SECONDS = 1
     if os.environ["NODE_RANK"] == "1":
         exists = Path.exists
         Path.exists = lambda path: "saved" not in path.parts and exists(path)

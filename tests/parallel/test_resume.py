@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(project, monkeypatch, strat
 
 
 def test_two_runs_cannot_share_a_folder(project, refusal, monkeypatch):
-    monkeypatch.setattr("infctx.training.checkpoint_folder._LOCK_SECONDS", 0)
+    monkeypatch.setattr("infctx.training.checkpoint.directory._LOCK_SECONDS", 0)
     job = project.save_to("saved", ("Hang", {"step": 1})).start("auto", devices=1).wait_for("hanging")
     try:
         assert "Another run is saving to" in refusal(project.save_to().fit)

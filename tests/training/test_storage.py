@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from infctx.training import storage
+from infctx.training.checkpoint import storage
 from infctx.weights.folders import content_folder
 from infctx.weights.write import staging_path
 

@@ -20,8 +20,8 @@ from infctx.model.adapters import add_initial_state
 from infctx.model.rwkv import new_model
 from infctx.model.spec import new_spec
 from infctx.weights.adapters import Adapter, write_adapter
+from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from infctx.weights.read import fingerprint, read_weights
-from infctx.weights.usage import Usage, read_usage, write_usage
 from infctx.weights.write import save_model
 from tests.models import random_model
 from tests.project import largest_difference
@@ -90,22 +90,22 @@ def test_gguf_has_the_matrices_in_the_chosen_dtype(dtype, kind):
 
 def test_the_record_of_tokenizer_and_template_goes_along(capsys, refusal):
     make("v7", **LLAMA | {"vocab_size": 300})
-    usage = Usage("bytes", {}, "bytes", {"format": "chat", "keys": {"chat_user_prefix": "Q: "}})
-    write_usage(usage, "model.pth")
+    usage = TokenizerMetadata("bytes", {}, "bytes", {"format": "chat", "keys": {"chat_user_prefix": "Q: "}})
+    write_metadata(usage, "model.pth")
     for target in ("a.pth", "a.safetensors", "a --format fla", "a.gguf"):
         export(f"model.pth {target}")
-        assert read_usage(target.split()[0]) == usage
+        assert read_metadata(target.split()[0]) == usage
     assert '"Q: "' in gguf.GGUFReader("a.gguf").fields["tokenizer.chat_template"].contents()
     main(["resize", "a.pth", "b.pth", "--add_tokens=2"])
-    assert read_usage("b.pth") == usage
-    write_usage(replace(usage, template={"format": "multi-column"}), "model.pth")
+    assert read_metadata("b.pth") == usage
+    write_metadata(replace(usage, template={"format": "multi-column"}), "model.pth")
     export("model.pth a.gguf")
     assert "gets no chat template" in capsys.readouterr().err
-    write_usage(replace(usage, tokenizer_identity="another"), "model.pth")
+    write_metadata(replace(usage, tokenizer_identity="another"), "model.pth")
     assert "has changed since" in refusal(export, "model.pth a.gguf")
     export("model.pth a.gguf --tokenizer bytes")
     assert "is NOT the one that training used" in capsys.readouterr().err
-    write_usage(None, "model.pth")
+    write_metadata(None, "model.pth")
     export("model.pth a --format fla")
     assert "NO tokenizer" in capsys.readouterr().err
     assert sorted(os.listdir("a")) == ["config.json", "model.safetensors"]
@@ -319,5 +319,5 @@ def test_lora_trains_on_a_folder_and_exports_to_one(project, refusal):
     export("adapter merged.safetensors fp32 --base base")
     for path in ("tuned", "merged.safetensors"):
         assert_same_logits(logits_of(path), expected)
-        assert read_usage(path) == read_usage(checkpoint)
+        assert read_metadata(path) == read_metadata(checkpoint)
     assert "the model that the run started from" in refusal(export, f"{checkpoint} base --format fla")

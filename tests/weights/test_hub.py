@@ -18,7 +18,7 @@ import infctx
 from infctx import UserError
 from infctx.cli import main
 from infctx.weights.hub import download
-from infctx.weights.usage import Usage, read_usage, write_usage
+from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from tests.weights.exports import assert_same_logits, export, logits_of, make
 
 
@@ -80,7 +80,7 @@ def test_a_file_at_a_revision_and_then_offline(monkeypatch):
 
 def test_a_folder_comes_with_its_shards_and_its_record():
     model = make("v6")
-    write_usage(Usage(template={"format": "chat"}), "model.pth")
+    write_metadata(TokenizerMetadata(template={"format": "chat"}), "model.pth")
     export("model.pth hub/main fp32 --format fla")
     export("model.pth hub/main/sharded fp32 --format fla")
     os.rename("hub/main/sharded/model.safetensors", "hub/main/sharded/part.safetensors")
@@ -88,7 +88,7 @@ def test_a_folder_comes_with_its_shards_and_its_record():
     Path("hub/main/sharded/model.safetensors.index.json").write_text(json.dumps(index))
     for address in ("hf://owner/models/model.safetensors", "hf://owner/models", "hf://owner/models/sharded/"):
         assert_same_logits(logits_of(address), logits_of(model))
-        assert read_usage(address) == read_usage("model.pth")
+        assert read_metadata(address) == read_metadata("model.pth")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_wrong_address(address, message):
 def test_every_command_takes_an_address(project, capsys):
     address = "hf://owner/models/m.safetensors"
     project.use_model("v7", vocab_size=256)
-    write_usage(Usage("bytes"), "model.pth")
+    write_metadata(TokenizerMetadata("bytes"), "model.pth")
     export("model.pth hub/main/m.safetensors fp32")
     checkpoint = project.fit("--model.lora_r=2", f"--model.load_model={address}").last_checkpoint
     export(f"{checkpoint} tuned.pth fp32")
@@ -120,7 +120,7 @@ def test_every_command_takes_an_address(project, capsys):
     assert torch.equal(logits_of("tuned.pth"), logits_of("again.pth"))
     export(f"{address} fp32")
     assert torch.equal(logits_of("rwkv_model.pth"), logits_of("model.pth"))
-    assert read_usage("rwkv_model.pth") == Usage("bytes")
+    assert read_metadata("rwkv_model.pth") == TokenizerMetadata("bytes")
     main(["resize", address, "grown.pth", "--add_tokens=1"])
     main(["generate", address, "--prompt=Hi", "--max_tokens=1"])
     Path("text.txt").write_text("Some text.")

@@ -14,9 +14,9 @@ import torch
 
 import infctx
 from infctx import UserError
-from infctx.data.template import Template, Turn
+from infctx.data.formats.template import Template, Turn
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.usage import Usage, write_usage
+from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.weights.exports import CHAT, TEXTS, assert_same_logits, export, logits_of, make, make_answering
 
 PROGRAMS = os.environ.get("INFCTX_TEST_LLAMA_CPP") and Path(os.environ["INFCTX_TEST_LLAMA_CPP"]).resolve()
@@ -114,7 +114,7 @@ def test_the_same_tokens_in_and_out(arch, name, sizes):
 
 def test_a_reply_ends_as_it_did_in_training():
     make_answering("v7")
-    write_usage(Usage("world", template={"separator_ends_reply": True, "format": "chat"}), "model.pth")
+    write_metadata(TokenizerMetadata("world", template={"separator_ends_reply": True, "format": "chat"}), "model.pth")
     export("model.pth out.gguf fp32")
     with served("out.gguf") as ask:
         (choice,) = ask("/v1/chat/completions", messages=CHAT, temperature=0, max_tokens=9)["choices"]

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import infctx
 from infctx import UserError
-from infctx.data.template import Template, Turn
+from infctx.data.formats.template import Template, Turn
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.usage import Usage, write_usage
+from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.weights.exports import CHAT, TEXTS, TOKENS, assert_same_logits, export, logits_of, make, make_answering
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,9 @@ def test_a_reply_ends_as_it_did_in_training(capsys, ends_reply, reply):
     from transformers import pipeline
 
     make_answering("v4")
-    write_usage(Usage("world", template={"separator_ends_reply": ends_reply, "format": "chat"}), "model.pth")
+    write_metadata(
+        TokenizerMetadata("world", template={"separator_ends_reply": ends_reply, "format": "chat"}), "model.pth"
+    )
     export("model.pth out fp32 --format hf")
     assert r"stop at '\n\nUser:'" in capsys.readouterr().err
     chat = pipeline("text-generation", "out")
@@ -128,7 +130,7 @@ def test_the_chat_template_prompts_as_training_did(keys):
     from transformers import AutoTokenizer
 
     make("v4", vocab_size=256)
-    write_usage(Usage("bytes", template={"format": "chat", "keys": keys}), "model.pth")
+    write_metadata(TokenizerMetadata("bytes", template={"format": "chat", "keys": keys}), "model.pth")
     export("model.pth out --format hf")
     chat = [*CHAT, {"role": "tool", "content": "42"}]
     prompt = AutoTokenizer.from_pretrained("out").apply_chat_template(chat, add_generation_prompt=True, tokenize=False)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from infctx.model.building import fill_quantized
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
-from infctx.training import storage
+from infctx.training.checkpoint import storage
 from infctx.training.parallel.pace import Lockstep
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.updates import Update

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from infctx.model.rwkv import RWKV
-from infctx.training import storage
+from infctx.training.checkpoint import storage
 from infctx.training.updates import Update
 from infctx.weights.stored import Weights
 from infctx.weights.write import staging_path, writing

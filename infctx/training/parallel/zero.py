@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from infctx.errors import UserError
 from infctx.model.building import fill
 from infctx.model.rwkv import RWKV
-from infctx.training import storage
+from infctx.training.checkpoint import storage
 from infctx.training.hardware import PRODUCT_DTYPES
 from infctx.training.parallel.pace import Lockstep
 from infctx.training.parallel.sharded import ShardedStrategy

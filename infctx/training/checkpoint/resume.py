@@ -43,7 +43,7 @@ class RunRecord:
     other_inputs: list[str] = field(default_factory=list)
     """The adapter and the state that the run began with, which an export must not replace."""
     usage: dict[str, Any] | None = None
-    """The tokenizer and the template, as `Usage.to_json` gives them."""
+    """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from infctx.data.cells import Cells, by_plain_name, plain
-from infctx.data.chat import SPEAKERS_BY_ROLE, Chat
-from infctx.data.conversations import USUAL_COLUMNS, Conversations
-from infctx.data.multi_column import MultiColumn
-from infctx.data.notices import ANSWER_NAMES
+from infctx.data.formats.cells import Cells, by_plain_name, plain
+from infctx.data.formats.chat import SPEAKERS_BY_ROLE, Chat
+from infctx.data.formats.conversations import USUAL_COLUMNS, Conversations
+from infctx.data.formats.multi_column import MultiColumn
+from infctx.data.formats.notices import ANSWER_NAMES
+from infctx.data.formats.spans import Span, Spans, unescape
 from infctx.data.readers import Row
-from infctx.data.spans import Span, Spans, unescape
 from infctx.data.tokens import tokenize
 from infctx.errors import UserError
 from infctx.options.data import DataOptions

@@ -16,13 +16,13 @@ from infctx.weights.write import staged_file, writing
 
 log = logging.getLogger(__name__)
 
-USAGE_VERSION = 1
+METADATA_VERSION = 1
 FILE_SUFFIX, NAME_IN_FOLDER = ".infctx.json", "infctx.json"
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 16
 
 
 @dataclass(frozen=True)
-class Usage:
+class TokenizerMetadata:
     tokenizer: str | None = None
     """A name for `load_tokenizer`. None if the data came as tokens of unknown origin."""
     tokenizer_settings: dict[str, Any] = field(default_factory=dict)
@@ -33,10 +33,10 @@ class Usage:
     """The fields of a `data.template.Template`. None for plain text, and if unknown."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": USAGE_VERSION, **asdict(self)}
+        return {"format_version": METADATA_VERSION, **asdict(self)}
 
 
-def read_usage(path: str | Path) -> Usage | None:
+def read_metadata(path: str | Path) -> TokenizerMetadata | None:
     """What is recorded in a checkpoint, beside a model file or in a model's folder."""
     local = Path(path).expanduser()
     model = local if (local / NAME_IN_FOLDER).is_file() else find_file(path)
@@ -44,7 +44,7 @@ def read_usage(path: str | Path) -> Usage | None:
         run = read_file(model, tensors=False).get(CHECKPOINT_KEY)
         if isinstance(run, dict):
             return _from_json(run["usage"], model) if run.get("usage") else None
-    file = next((place for place in map(usage_path, (model, model.resolve())) if place.is_file()), None)
+    file = next((place for place in map(metadata_path, (model, model.resolve())) if place.is_file()), None)
     if file is None:
         return None
     try:
@@ -58,10 +58,10 @@ def read_usage(path: str | Path) -> Usage | None:
     return usage if belongs else None
 
 
-def write_usage(usage: Usage | None, model_path: str | Path) -> None:
+def write_metadata(usage: TokenizerMetadata | None, model_path: str | Path) -> None:
     """Call it once the model's file or folder is in place. None removes the record of an earlier model."""
     model = Path(model_path).expanduser()
-    file = usage_path(model)
+    file = metadata_path(model)
     if usage is None:
         with writing(file):
             file.unlink(missing_ok=True)
@@ -71,17 +71,17 @@ def write_usage(usage: Usage | None, model_path: str | Path) -> None:
         staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def usage_path(model: Path) -> Path:
+def metadata_path(model: Path) -> Path:
     return model / NAME_IN_FOLDER if model.is_dir() else model.with_name(model.name + FILE_SUFFIX)
 
 
-def _from_json(saved: dict[str, Any], file: Path) -> Usage:
-    if saved["format_version"] > USAGE_VERSION:
+def _from_json(saved: dict[str, Any], file: Path) -> TokenizerMetadata:
+    if saved["format_version"] > METADATA_VERSION:
         raise UserError(
             f"{str(file)!r} records the tokenizer and template in format {saved['format_version']}, and this infctx "
-            f"reads formats up to {USAGE_VERSION}. Upgrade infctx."
+            f"reads formats up to {METADATA_VERSION}. Upgrade infctx."
         )
-    usage = Usage(**{key.name: saved[key.name] for key in fields(Usage)})
+    usage = TokenizerMetadata(**{key.name: saved[key.name] for key in fields(TokenizerMetadata)})
     kinds = {"tokenizer": str | None, "tokenizer_settings": dict, "tokenizer_identity": str, "template": dict | None}
     for name, kind in kinds.items():
         if not isinstance(saved[name], kind):

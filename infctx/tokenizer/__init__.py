@@ -18,8 +18,8 @@ import numpy as np
 
 from infctx.errors import UserError, first_line
 from infctx.ops.build import BuildError
-from infctx.tokenizer_files import HubSettings, declared_end_token, download, download_settings, read_settings
-from infctx.tokenizer_trie import Trie
+from infctx.tokenizer.files import HubSettings, declared_end_token, download, download_settings, read_settings
+from infctx.tokenizer.trie import Trie
 
 log = logging.getLogger(__name__)
 

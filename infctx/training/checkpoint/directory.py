@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from infctx.errors import UserError
-from infctx.training import storage
-from infctx.training.resume import steps_saved_in
+from infctx.training.checkpoint import storage
+from infctx.training.checkpoint.resume import steps_saved_in
 
 log = logging.getLogger(__name__)
 

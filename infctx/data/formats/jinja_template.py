@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from infctx.data.spans import unescape
+from infctx.data.formats.spans import unescape
 from infctx.options.data_format import CHAT_ROLES, ChatOptions
 
 _CLEANED = r"""text.replace("\r\n", "\n").split("\n") | reject("equalto", "") | join("\n") | trim"""

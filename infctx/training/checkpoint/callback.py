@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from infctx.errors import UserError
-from infctx.training import storage
-from infctx.training.checkpoint_folder import (
+from infctx.training.checkpoint import storage
+from infctx.training.checkpoint.directory import (
     BEING_REPLACED,
     bring_back,
     catch_up,
@@ -28,7 +28,7 @@ from infctx.training.checkpoint_folder import (
     set_aside,
     set_later_steps_aside,
 )
-from infctx.training.save_steps import SaveSteps
+from infctx.training.checkpoint.save_steps import SaveSteps
 from infctx.weights.read import find_file, read_checkpoint
 from infctx.weights.write import save_durably, staging_path, writing
 

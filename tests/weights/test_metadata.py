@@ -5,40 +5,42 @@ import pytest
 import torch
 
 from infctx.errors import UserError
-from infctx.weights.usage import Usage, read_usage, write_usage
+from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 
-USAGE = Usage("world", {"world_add_endoftext_token": False}, "id", {"format": "chat", "keys": {"chat_suffix": "好"}})
+USAGE = TokenizerMetadata(
+    "world", {"world_add_endoftext_token": False}, "id", {"format": "chat", "keys": {"chat_suffix": "好"}}
+)
 
 
 @pytest.fixture
 def model(tmp_path):
     torch.save({"weight": torch.zeros(3)}, path := tmp_path / "model.pth")
-    write_usage(USAGE, path)
+    write_metadata(USAGE, path)
     return path
 
 
 def test_a_record_follows_its_file_and_no_other(model, tmp_path_factory, caplog):
     copy = shutil.copytree(model.parent, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
-    assert read_usage(model) == read_usage(copy / model.name) == USAGE
+    assert read_metadata(model) == read_metadata(copy / model.name) == USAGE
     torch.save({"weight": torch.ones(3)}, model)
-    assert read_usage(model) is None
+    assert read_metadata(model) is None
     assert "written for another model" in caplog.text
-    write_usage(None, model)
+    write_metadata(None, model)
     assert list(model.parent.iterdir()) == [model]
 
 
 def test_a_record_in_a_folder(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"one")
-    write_usage(USAGE, tmp_path)
+    write_metadata(USAGE, tmp_path)
     (tmp_path / "model.gguf").write_text("Other files do not count.")
-    assert read_usage(tmp_path) == USAGE
+    assert read_metadata(tmp_path) == USAGE
     (tmp_path / "model.safetensors").write_bytes(b"two")
-    assert read_usage(tmp_path) is None
+    assert read_metadata(tmp_path) is None
 
 
 def test_a_checkpoint_from_before_there_were_records(tmp_path):
     torch.save({"infctx": {"format_version": 1}, "state_dict": {}}, tmp_path / "last.ckpt")
-    assert read_usage(tmp_path) is None
+    assert read_metadata(tmp_path) is None
 
 
 @pytest.mark.parametrize(
@@ -54,4 +56,4 @@ def test_a_record_that_cannot_be_used(model, change, message):
     file = model.with_name("model.pth.infctx.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(UserError, match=message):
-        read_usage(model)
+        read_metadata(model)

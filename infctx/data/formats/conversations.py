@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from infctx.data.cells import Cells, by_plain_name, plain
-from infctx.data.spans import Dropped, Span, Spans, unescape
+from infctx.data.formats.cells import Cells, by_plain_name, plain
+from infctx.data.formats.spans import Dropped, Span, Spans, unescape
 from infctx.options.data_format import ConversationOptions
 
 USUAL_COLUMNS = ("conversation", "conversations", "messages")

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from infctx.data.account import Account
+from infctx.data.formats.template import KEY_GROUPS, Template
 from infctx.data.manifest import Manifest
-from infctx.data.template import KEY_GROUPS, Template
 from infctx.options.data import DataOptions
 
 # The other settings leave the ids as they are, or belong to one machine, or may be credentials.

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from infctx.data.account import Account
-from infctx.data.cells import Cells, is_empty, plain
-from infctx.data.chat import Chat
-from infctx.data.conversations import Conversations
+from infctx.data.formats.cells import Cells, is_empty, plain
+from infctx.data.formats.chat import Chat
+from infctx.data.formats.conversations import Conversations
+from infctx.data.formats.multi_column import MultiColumn
+from infctx.data.formats.notices import ANSWER_NAMES, Notices, warn_of_surprising_keys
+from infctx.data.formats.spans import ESCAPE, Document, Dropped, Ids, Span, Spans
 from infctx.data.long_text import LongText
-from infctx.data.multi_column import MultiColumn
-from infctx.data.notices import ANSWER_NAMES, Notices, warn_of_surprising_keys
 from infctx.data.readers import Row
-from infctx.data.spans import ESCAPE, Document, Dropped, Ids, Span, Spans
 from infctx.errors import UserError, did_you_mean
 from infctx.options.data import DataOptions
 from infctx.options.data_format import ChatOptions, ConversationOptions, MultiColumnOptions

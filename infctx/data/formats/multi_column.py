@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from infctx.data.cells import Cells, is_empty, plain
-from infctx.data.spans import Dropped, Span, Spans, unescape
+from infctx.data.formats.cells import Cells, is_empty, plain
+from infctx.data.formats.spans import Dropped, Span, Spans, unescape
 from infctx.options.data_format import DEFAULT_COLUMNS, MultiColumnOptions
 
 _DEFAULT_PREFIXES = ["Instruction:\n", "Input:\n", "Output:\n"]

@@ -4,8 +4,8 @@ import json
 import logging
 from collections.abc import Collection
 
-from infctx.data.cells import Cells, is_empty, plain
-from infctx.data.conversations import Conversations
+from infctx.data.formats.cells import Cells, is_empty, plain
+from infctx.data.formats.conversations import Conversations
 from infctx.options.data import DataOptions
 
 log = logging.getLogger(__name__)

@@ -1,31 +1,24 @@
-"""OpenAI and ShareGPT chats in a chat template, trained on the assistant's turns alone."""
+"""OpenAI and ShareGPT chats, read as typed turns."""
 
 import json
-import re
-from typing import Any, NamedTuple
 
-from infctx.data.cells import Cells, by_plain_name, is_empty, plain
-from infctx.data.readers import Number
-from infctx.data.spans import Dropped, Span, Spans, unescape
+from infctx.data.formats.cells import Cells, by_plain_name, is_empty, plain
+from infctx.data.formats.rendering import ChatRenderer
+from infctx.data.formats.spans import Dropped, Spans
+from infctx.data.formats.turns import Conversation, Json, Part, Role, ToolCall, Turn
+from infctx.data.readers import AS_TYPED
 from infctx.errors import did_you_mean
-from infctx.options.data_format import CHAT_ROLES, ChatOptions
+from infctx.options.data_format import ChatOptions
 
 USUAL_COLUMNS = ("messages", "conversations", "conversation")
 
-SPEAKERS_BY_ROLE = {
+SPEAKERS_BY_ROLE: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call", "tool_call"),
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
 _TEXT_PARTS = ("", "text", "input_text", "output_text")
-_BLANK_LINES = re.compile(r"\n{2,}")
-
-
-class _Turn(NamedTuple):
-    role: str
-    text: str
-    train: bool = False
 
 
 class Chat:
@@ -33,9 +26,7 @@ class Chat:
         self.columns = (plain(options.chat_key),) if options.chat_key else USUAL_COLUMNS
         self._roles = {speaker: role for role, speakers in SPEAKERS_BY_ROLE.items() for speaker in speakers}
         self._roles |= by_plain_name("chat_role_map", options.chat_role_map)
-        self._prefixes = {role: unescape(getattr(options, f"chat_{role}_prefix")) for role in CHAT_ROLES}
-        self._suffix, self._separator = unescape(options.chat_suffix), unescape(options.chat_separator)
-        self._clean = options.chat_clean_prompts
+        self._renderer = ChatRenderer(options)
 
     def spans(self, cells: Cells, add_end_token: bool) -> Spans | Dropped | None:
         """None if the row has no chat."""
@@ -44,28 +35,12 @@ class Chat:
             return None
         if self.columns is USUAL_COLUMNS and isinstance(cell := cells.get(column), str) and cell.lstrip()[0] != "[":
             return None  # A column that merely shares the name, such as a count of messages.
-        turns = _with_instructions([self._turn(turn) for turn in cells.objects(column, "turn")], cells)
-        if not any(turn.train for turn in turns):
+        conversation = _with_instructions([self._turn(turn) for turn in cells.objects(column, "turn")], cells)
+        if not any(turn.train for turn in conversation.turns):
             return Dropped("chats with no assistant turn to train")
-        spans = []
-        for number, turn in enumerate(turns, start=1):
-            # Without an end token, the separator is all that can teach the model to stop.
-            closing = self._suffix + (self._separator if number < len(turns) or not add_end_token else "")
-            prefix = self._prefixes[turn.role]
-            if turn.role != "assistant":
-                spans.append(Span(prefix + self._cleaned(turn.text) + closing, False, joined=True))
-                continue
-            label = prefix.removesuffix(" ")
-            # A run of newlines that ends a prompt can encode differently from one that has text after it.
-            ends_in_run = len(label) - len(label.rstrip()) > 1
-            answer = prefix[len(label) :] + turn.text + closing
-            spans += [Span(label, False, joined=True), Span(answer, turn.train, joined=not ends_in_run)]
-        return Spans(spans, train_end=turns[-1].train)
+        return self._renderer.spans(conversation, add_end_token)
 
-    def _cleaned(self, text: str) -> str:
-        return _BLANK_LINES.sub("\n", text.replace("\r\n", "\n")).strip() if self._clean else text
-
-    def _turn(self, turn: Cells) -> _Turn:
+    def _turn(self, turn: Cells) -> Turn:
         speaker = turn.text("role") or turn.text("from")
         if not speaker or {"content", "value", "tool_calls", "function_call"}.isdisjoint(turn.names):
             raise turn.error(
@@ -80,11 +55,11 @@ class Chat:
             )
         text = _content(turn, turn.first(("content", "value")) or "content")
         if role != "assistant":
-            return _Turn(role, text)
-        if reasoning := turn.first(("reasoning_content", "reasoning", "thinking")):
-            text = f"<think>{turn.text(reasoning)}</think>\n{text}"
-        text = "\n".join(filter(None, [text, *_calls(turn)]))
-        return _Turn(role, text, not is_empty(text) and _is_trained(turn))
+            return Turn(role, (Part(text),))
+        column = turn.first(("reasoning_content", "reasoning", "thinking"))
+        reasoning, calls = turn.text(column) if column else "", _calls(turn)
+        is_trained = bool(reasoning or calls or not is_empty(text)) and _is_trained(turn)
+        return Turn(role, (Part(text),), is_trained, reasoning, calls)
 
 
 def _content(turn: Cells, name: str) -> str:
@@ -113,42 +88,32 @@ def _is_trained(turn: Cells) -> bool:
     return True
 
 
-def _calls(turn: Cells) -> list[str]:
+def _calls(turn: Cells) -> tuple[ToolCall, ...]:
     calls = [call.get("function") or call.values for call in turn.objects("tool_calls", "tool call")]
     if turn.first(("function_call",)):
         calls.append(turn.get("function_call"))
-    texts = []
     for call in calls:
         if not isinstance(call, dict) or not call.get("name"):
             raise turn.error(f"a tool call needs a name and arguments, but one is {str(call)[:60]!r}.")
-        arguments = call.get("arguments") or {}
-        if not isinstance(arguments, str):
-            arguments = _json(arguments)
-        text = f'<tool_call>\n{{"name": {_json(call["name"])}, "arguments": {arguments}}}\n</tool_call>'
-        texts.append(turn.checked(turn.first(("tool_calls", "function_call")) or "", text))
-    return texts
+        turn.checked(turn.first(("tool_calls", "function_call")) or "", json.dumps(call, ensure_ascii=False))
+    return tuple(ToolCall(call["name"], _parsed(call.get("arguments") or {})) for call in calls)
 
 
-def _with_instructions(turns: list[_Turn], cells: Cells) -> list[_Turn]:
+def _with_instructions(turns: list[Turn], cells: Cells) -> Conversation:
     """Some files keep the system text and the tools' descriptions in columns of their own."""
     system = cells.first(("system", "system_prompt"))
     texts = [cells.text(system)] if system else []
     has_system_turn = bool(turns) and turns[0].role == "system"
     if has_system_turn and texts != [turns[0].text]:
         texts.append(turns[0].text)
-    if (tools := cells.first(("tools", "functions"))) and (described := cells.get(tools)) != "[]":
-        texts.append("Tools:\n" + cells.checked(tools, described if isinstance(described, str) else _json(described)))
-    if not texts:
-        return turns
-    return [_Turn("system", "\n".join(texts)), *turns[has_system_turn:]]
+    if texts:
+        turns = [Turn("system", (Part("\n".join(texts)),)), *turns[has_system_turn:]]
+    tools = _parsed(cells.get(column)) if (column := cells.first(("tools", "functions"))) else []
+    return Conversation(tuple(turns), tuple(tools) if isinstance(tools, list) else (tools,))
 
 
-def _json(value: Any) -> str:
-    """Cells hold numbers as the text that was typed, so those go back without quotes."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(k, ensure_ascii=False)}: {_json(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
-    if isinstance(value, Number):
+def _parsed(value: Json) -> Json:
+    try:
+        return json.loads(value, **AS_TYPED) if isinstance(value, str) else value
+    except ValueError:
         return value
-    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Saving checkpoints, keeping their directory, and resuming from them."""
