@@ -21,10 +21,11 @@ BELOW = {
     "weights": ["model", "data"],  # An export includes the tokenizer and the chat template.
     "model": ["ops"],
     "data": ["tokenizer", "options"],
-    "tokenizer": ["ops.build"],
+    "tokenizer": ["ops.build", "mismatch"],
     "ops": ["ops.build"],
     "ops.build": ["cache", "errors", "terminal"],
-    "options": ["errors"],
+    "options": ["mismatch"],
+    "mismatch": ["errors"],
     "figures": ["errors", "terminal"],
     "cache": [],
     "errors": [],

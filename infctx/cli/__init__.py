@@ -6,6 +6,7 @@ from importlib import import_module
 
 from infctx.cli import notices
 from infctx.errors import UserError, did_you_mean
+from infctx.mismatch import allowing
 
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {
@@ -31,7 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
 def run(command: Callable[[list[str]], None], arguments: list[str]) -> None:
     """Run a command with its notices on standard error, and end the process if the user made a mistake."""
     try:
-        with notices.shown():
+        with notices.shown(), allowing():
             command(arguments)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -30,6 +30,7 @@ class DataParser(ShortErrors, jsonargparse.ArgumentParser):
         self.add_argument("-c", "--config", action="config", help="A training config or a datapack file.")
         self.add_argument("--model.load_model", type=str | None, help="Its vocabulary picks the default tokenizer.")
         self.add_argument("--log_level", type=str | None, default="info", help=TOP_LEVEL_HELP["log_level"])
+        self.add_argument("--allow_mismatch", type=str | list[str] | None, help=TOP_LEVEL_HELP["allow_mismatch"])
 
     def read(self, arguments: list[str]) -> Any:
         jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=bool({"-h", "--help"} & set(arguments)))
@@ -47,7 +48,7 @@ class DataParser(ShortErrors, jsonargparse.ArgumentParser):
         if is_datapack(config):
             self.datapack = config
         part = {"data": config.get("data", {}), "model": {"load_model": config.get("model", {}).get("load_model")}}
-        return part | ({"log_level": config["log_level"]} if "log_level" in config else {})
+        return part | {key: config[key] for key in ("log_level", "allow_mismatch") if key in config}
 
     def _check_datapack(self, config: dict[str, Any], flags: list[str]) -> None:
         from infctx.data.datapack import read_datapack
@@ -129,8 +130,8 @@ def _for_model(options: DataOptions, model: str, vocab_size: int | None) -> Data
     if vocab_size is None:
         return options
 
-    from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
     from infctx.weights.metadata import read_metadata
+    from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
 
     return with_recorded_tokenizer(options, read_metadata(model), vocab_size)
 

@@ -127,7 +127,8 @@ class InfctxCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key in RUN_KEYS:
-            parser.add_argument(f"--{key}", type=str | None, default=getattr(RunOptions, key))
+            kind = str | list[str] | None if key == "allow_mismatch" else str | None
+            parser.add_argument(f"--{key}", type=kind, default=getattr(RunOptions, key))
         parser.add_argument("--auto-resume-ckpt-dir", type=str | bool | None)
         parser.add_argument("--auto-resume-ckpt-mode", choices=["last", "2nd-last"], default="last")
         parser.add_argument("--overwrite-checkpoints", type=bool, nargs="?", const=True, default=False)

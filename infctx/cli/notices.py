@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from typing import Any
 
+from infctx.mismatch import allow, parse_mismatches
+
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _logger = logging.getLogger("infctx")
 
@@ -25,7 +27,10 @@ def shown() -> Iterator[None]:
 
 
 def expand_and_set_level(arguments: list[str], read: Callable[[str], dict[str, Any]] | None = None) -> list[str]:
-    """As `expand_configs`. The messages about the configs wait until the level that those set is known."""
+    """Call `expand_configs`, and apply `log_level` and `allow_mismatch`.
+
+    The messages about the configs wait until the level that those set is known.
+    """
     from infctx.options.config_file import expand_configs, read_config
     from infctx.options.run import RunOptions
 
@@ -35,7 +40,9 @@ def expand_and_set_level(arguments: list[str], read: Callable[[str], dict[str, A
     _logger.setLevel(logging.DEBUG)
     try:
         expanded = expand_configs(arguments, read or read_config)
-        level = logging.getLevelNamesMapping()[RunOptions.from_arguments(expanded).log_level.upper()]
+        run = RunOptions.from_arguments(expanded)
+        level = logging.getLevelNamesMapping()[run.log_level.upper()]
+        allow(parse_mismatches(run.allow_mismatch))
         return expanded
     finally:
         _logger.handlers, _logger.propagate = handlers, propagates

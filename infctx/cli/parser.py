@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from infctx.errors import UserError, did_you_mean
+from infctx.mismatch import allow, parse_mismatches
 
 _UNKNOWN_NAME = re.compile(
     r"(?:unrecognized arguments: |does not accept option '|Option '(?=\S+ is not accepted))([^\s'=]+)"
@@ -28,6 +29,16 @@ class ShortErrors(argparse.ArgumentParser):
             if isinstance(action, argparse._SubParsersAction):
                 for parser in action.choices.values():
                     yield from parser._known_names()
+
+
+def add_mismatch_flag(parser: argparse.ArgumentParser, kinds: str) -> None:
+    """Add `--allow_mismatch` to a command that reads no training config. `kinds` lists those that it can meet."""
+    parser.add_argument(
+        "--allow_mismatch",
+        metavar="KINDS",
+        type=lambda text: allow(parse_mismatches(text)),
+        help=f"go ahead with inputs that do not belong together: {kinds}",
+    )
 
 
 def number(kind: Callable[[str], float], minimum: float, maximum: float = float("inf")) -> Callable[[str], float]:

@@ -37,6 +37,8 @@ def _read_layer(path: str, total: Extent) -> dict[str, Any]:
     content = read_yaml(path, ("inherit", *RUN_KEYS), total)
     if not isinstance(content, dict):
         raise UserError(f"{path!r} is not a config: it should hold the sections trainer, model and data.")
+    if isinstance(kinds := content.get("allow_mismatch"), list):
+        content["allow_mismatch"] = ",".join(map(str, kinds)) or None
     layer: dict[str, Any] = {}
     for name, value in content.items():
         section, _, key = str(name).partition(".")

@@ -18,6 +18,10 @@ TOP_LEVEL_HELP = {
     "weights, give it as model.load_model instead.",
     "log_level": "The least important messages to show: debug, info, warning (notices alone) or error. Try debug to "
     "see which config files are applied. error also hides notices of fallbacks and dropped rows.",
+    "allow_mismatch": "Go ahead with inputs that do not belong together, which otherwise stops the command. List the "
+    "kinds that you mean: tokenizer (not the model's), stale_data (a dataset of the original trainer that is older "
+    "than its source), base_model (another model than an adapter or a checkpoint began from), resume_data (other "
+    "samples than the checkpoint's run had) or lr_final (above lr_init). The error names the kind.",
 }
 
 FLAG_HELP = {

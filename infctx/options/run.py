@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from infctx.errors import UserError
+from infctx.mismatch import parse_mismatches
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 _DEFAULT_RUN_DIR = "runs"
@@ -18,6 +19,7 @@ class RunOptions:
     run_name: str | None = None
     run_dir: str | None = None
     log_level: str = "info"
+    allow_mismatch: str | None = None
 
     @classmethod
     def from_arguments(cls, expanded: list[str]) -> "RunOptions":
@@ -27,7 +29,10 @@ class RunOptions:
             if name == "--config" and equals:
                 values |= {key: value for key, value in yaml.safe_load(text).items() if key in RUN_KEYS}
             elif equals and name.removeprefix("--") in RUN_KEYS:
-                values[name.removeprefix("--")] = None if text == "null" else text
+                key = name.removeprefix("--")
+                if key == "allow_mismatch" and values.get(key) and text != "null":  # Each error's remedy adds one.
+                    text = f"{values[key].strip('[]')},{text.strip('[]')}"
+                values[key] = None if text == "null" else text
         return cls(**{key: value for key, value in values.items() if value is not None})
 
     def __post_init__(self) -> None:
@@ -37,6 +42,7 @@ class RunOptions:
                 raise UserError(f"{key} is {value!r}. Give it some text, or remove it.")
         if self.log_level.lower() not in LOG_LEVELS:
             raise UserError(f"log_level is {self.log_level!r}; it must be one of {', '.join(LOG_LEVELS)}.")
+        parse_mismatches(self.allow_mismatch)
         name = PurePath(self.run_name or "name")
         if name.is_absolute() or ".." in name.parts or not name.parts:
             raise UserError(f"run_name is {self.run_name!r}, which is no folder within run_dir. Put paths in run_dir.")

@@ -1,0 +1,61 @@
+"""Inputs that are known not to belong together stop a command, unless `allow_mismatch` names their kind."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+from infctx.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+
+class Mismatch(StrEnum):
+    TOKENIZER = "tokenizer"
+    """The tokenizer is not the one that the model was trained with."""
+    STALE_DATA = "stale_data"
+    """A dataset that another program built is older than its source files."""
+    BASE_MODEL = "base_model"
+    """An adapter, a state or a checkpoint began from another model than the one that is named."""
+    RESUME_DATA = "resume_data"
+    """A run resumes on other samples than it was trained on."""
+    LR_FINAL = "lr_final"
+    """The learning rate would rise through the run."""
+
+
+# For the whole process, like the log level: the checks are spread over every layer, and some run in threads.
+_allowed: set[Mismatch] = set()
+
+
+def parse_mismatches(text: str | None) -> frozenset[Mismatch]:
+    """Read the value of `allow_mismatch`: names with commas or spaces between them."""
+    names = (text or "").strip("[]").replace(",", " ").lower().split()
+    for name in names:
+        if name not in list(Mismatch):
+            raise UserError(
+                f"allow_mismatch has {name!r}, but takes one or more of {', '.join(Mismatch)}."
+                + did_you_mean(name, [kind.value for kind in Mismatch])
+            )
+    return frozenset(map(Mismatch, names))
+
+
+def allow(kinds: Iterable[Mismatch]) -> None:
+    _allowed.update(kinds)
+
+
+@contextmanager
+def allowing(*kinds: Mismatch) -> Iterator[None]:
+    """Allow these kinds within the block. Whatever `allow` adds there also ends with it."""
+    before = set(_allowed)
+    allow(kinds)
+    try:
+        yield
+    finally:
+        _allowed.intersection_update(before)
+
+
+def report_mismatch(kind: Mismatch, fact: str, remedy: str) -> None:
+    """Stop with the fact and the remedy, or only log the fact if the user has allowed this kind."""
+    if kind not in _allowed:
+        raise UserError(f"{fact}\n{remedy}\nIf this is meant, add --allow_mismatch={kind}.")
+    log.warning(f"{fact} allow_mismatch names {kind}, so this goes ahead.")
