@@ -32,13 +32,13 @@ from infctx.options.yaml_text import set_up_jsonargparse
 from infctx.training.checkpoint.directory import is_resumed_in
 from infctx.training.checkpoint.resume import find_checkpoint, require_optimizer_state
 from infctx.training.datamodule import RWKVDataModule
+from infctx.training.ending import describe_end, describe_stop
 from infctx.training.hardware import device_type
 from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import require_rate
 from infctx.training.parallel.strategies import require_deepspeed
 from infctx.training.parallel.zero_config import check_json
-from infctx.training.report import describe_end, describe_stop
 from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint
