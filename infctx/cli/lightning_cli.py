@@ -271,6 +271,7 @@ class InfctxCLI(LightningCLI):
         file = find_file(ckpt_path)
         checkpoint = read_checkpoint(file)
         self.model.check_checkpoint(checkpoint, file)
+        self.datamodule.resume_on(checkpoint[CHECKPOINT_KEY]["data_fingerprint"], self.config.subcommand == "fit")
         if self.config.subcommand == "fit":
             require_optimizer_state(checkpoint, file)
             settings.seed_everything = checkpoint[CHECKPOINT_KEY]["seed"]  # The one that the run will use.

@@ -33,5 +33,19 @@ def shaped_rows(
     notices: Notices | None = None,
 ) -> Iterator[Tokenized]:
     """Rows ready to train on, in the source's order. The source is read only as they are asked for."""
+    documents = source_documents(source, tokenizer, options, account, is_train=is_train, notices=notices)
+    return shape(documents, options, account)
+
+
+def source_documents(
+    source: Source,
+    tokenizer: Tokenizer,
+    options: DataOptions,
+    account: Account,
+    *,
+    is_train: bool,
+    notices: Notices | None = None,
+) -> Iterator[Tokenized]:
+    """The tokenized documents, before any is limited in size or rechunked. A long one comes in pieces."""
     rows = selected(source, options, account) if is_train else source
-    return shape(tokenized_documents(rows, tokenizer, options, account, notices), options, account)
+    return tokenized_documents(rows, tokenizer, options, account, notices)

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule
 
 from infctx.data.loading import load_data
 from infctx.data.prepare import PreparedData
+from infctx.data.resumed import ResumedRun
 from infctx.data.sampler import epoch_steps
 from infctx.data.split import Sample, Split
 from infctx.data.streaming import StreamedData
@@ -61,6 +62,11 @@ class RWKVDataModule(LightningDataModule):
         self.options = DataOptions(**options)
         self._model_usage: TokenizerMetadata | None = None
         self._stream: Iterator[Sample] | None = None
+        self.resumed: ResumedRun | None = None
+
+    def resume_on(self, fingerprint: str | None, trains: bool) -> None:
+        """Before `load`, give the data's fingerprint from the checkpoint that the command starts from."""
+        self.resumed = ResumedRun(fingerprint, trains)
 
     def suit_model(self, path: str, vocab_size: int) -> None:
         """Takes the tokenizer that the model records, unless the config names one."""
