@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from infctx import tokenizer
-from infctx.tokenizer import END_OF_TEXT, load_tokenizer, trie
+from infctx.tokenizer import load_tokenizer, trie
+from infctx.tokenizer.base import END_OF_TEXT
 from infctx.tokenizer.trie import Trie
+from infctx.tokenizer.world import _warn_of_slower_encoder
 
 BYTES = [bytes([byte]) for byte in range(256)]
 
@@ -87,7 +88,7 @@ def test_without_a_compiler_a_package_gives_the_same_ids_with_one_notice(monkeyp
     hide(monkeypatch, missing)
     monkeypatch.setenv("CXX", "no-such-compiler")
     trie.load.cache_clear()
-    tokenizer._warn_of_slower_encoder.cache_clear()
+    _warn_of_slower_encoder.cache_clear()
     try:
         assert [load_tokenizer("world").encode_batch(texts) for _ in range(2)] == [expected] * 2
     finally:

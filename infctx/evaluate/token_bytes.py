@@ -4,7 +4,9 @@ import re
 
 import numpy as np
 
-from infctx.tokenizer import REPLACEMENT, ByteTokenizer, HuggingFaceTokenizer, Tokenizer, WorldTokenizer
+from infctx.tokenizer.base import REPLACEMENT, ByteTokenizer, Tokenizer
+from infctx.tokenizer.huggingface import HuggingFaceTokenizer
+from infctx.tokenizer.world import WorldTokenizer
 
 UNKNOWN = -1
 """For a token that stands for some text, of which nothing tells the length."""

@@ -14,12 +14,12 @@ from infctx.data.formats.template import CHAT, Template
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
+from infctx.tokenizer.convert import ChatForm, gguf_vocabulary, tokenizer_files
 from infctx.weights.fla_layout import check_fla, fla_config, to_fla
 from infctx.weights.gguf_file import check_gguf, write_gguf
 from infctx.weights.hf_layout import check_hf, hf_config, to_hf
 from infctx.weights.metadata import TokenizerMetadata
 from infctx.weights.targets import CONFIG, SUFFIXES, Inputs, check_file_target, check_folder_target
-from infctx.weights.vocabulary import ChatForm, gguf_vocabulary, tokenizer_files
 from infctx.weights.write import save_atomically, save_pretrained, save_safetensors
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
+from infctx.tokenizer.convert import ChatForm, GgufVocabulary
 from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION
-from infctx.weights.vocabulary import ChatForm, GgufVocabulary
 from infctx.weights.write import flush, staged_file
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
-from infctx.tokenizer import ByteTokenizer
+from infctx.tokenizer.base import ByteTokenizer
 
 NO_SOURCE = {"source": None, "source_data_dir": None, "tokenizer": None}
 

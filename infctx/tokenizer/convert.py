@@ -8,7 +8,9 @@ from operator import eq, itemgetter
 from typing import Any
 
 from infctx.errors import UserError
-from infctx.tokenizer import END_OF_TEXT, HuggingFaceTokenizer, Tokenizer, WorldTokenizer
+from infctx.tokenizer.base import END_OF_TEXT, Tokenizer
+from infctx.tokenizer.huggingface import HuggingFaceTokenizer
+from infctx.tokenizer.world import WorldTokenizer
 
 # Byte-level tokenizers write each byte as a letter: a visible one as itself, and the others from U+0100 on.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
