@@ -29,14 +29,25 @@ class Account:
     """Phrases on the source's rows that were not asked for, and are not among those read."""
     arrangement: list[str] = field(default_factory=list)
     """Phrases on what was then done with the rows kept."""
+    unread: list[str] = field(default_factory=list)
+    """The fields that some row filled and that its layout does not read."""
+    preferences: int = 0
+    """Rows of which the chosen answer is trained, and the rejected one is not."""
+
+    @property
+    def has_omissions(self) -> bool:
+        """Whether anything in the rows that were read is not trained."""
+        return bool(self.dropped or self.unread or self.preferences)
 
     def summary(self) -> str:
-        return "; ".join([*self.selection, self._read(), f"dropped {_counts(self.dropped) or 'none'}"])
+        return "; ".join(
+            [*self.selection, self._read(), *self._left_out(), f"dropped {_counts(self.dropped) or 'none'}"]
+        )
 
     def lines(self) -> list[str]:
         dropped = [f"dropped {count:,} {reason}" for reason, count in self.dropped.most_common()] or ["dropped none"]
         kept = f"kept {counted(self.kept, 'chunk' if self.chunks else 'row')}"
-        return [*self.selection, self._read(), *dropped, kept, *self.arrangement]
+        return [*self.selection, self._read(), *self._left_out(), *dropped, kept, *self.arrangement]
 
     def to_json(self) -> dict[str, Any]:
         return {key: copy(value) for key, value in vars(self).items()}
@@ -50,6 +61,16 @@ class Account:
         formats = f" ({_counts(self.rows_by_format, 'as ')})" if self.rows_by_format else ""
         chunks = f", cut into {counted(self.chunks, 'chunk')}" if self.chunks else ""
         return f"read {counted(self.rows_read, 'row')}{formats}{chunks}"
+
+    def _left_out(self) -> list[str]:
+        phrases = []
+        if self.preferences:
+            phrases.append(
+                f"trained the chosen answer, and not the rejected one, of {counted(self.preferences, 'row')}"
+            )
+        if self.unread:
+            phrases.append(f"left unread: {', '.join(self.unread)}")
+        return phrases
 
 
 def describe(data: "PreparedData") -> str:

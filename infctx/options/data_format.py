@@ -1,5 +1,6 @@
 """The `data:` keys that turn a row into tokens and a mask."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -52,12 +53,35 @@ class FormatOptions:
     """Which parts of a JSON or CSV row are trained."""
 
     custom_text_key: str | None = None
-    """Train on this column, such as code or body, and leave the others out. With null, a row needs the column text,
-    the columns prompt and completion, a chat in messages or conversations, or two of multi_column_keys."""
+    """Train on this column, such as code or body, and leave the others out. With null, a row needs one of the layouts
+    in docs/data-formats.md, such as text, prompt and completion, instruction and output, or a chat in messages."""
 
     disable_prompt_completion_mask: bool = False
     """Teach the model to write the prompts too. By default it reads the prompt and learns only the completion. Turn it
     on if the prompts hold knowledge worth learning; the answers then count for less."""
+
+    alpaca_as_chat: bool = False
+    """Write Alpaca rows (instruction, input, output) and question and answer rows as User and Assistant turns, and
+    train only the answers. Turn it on to fine-tune a chat model. With false, Alpaca rows get the headings
+    Instruction:, Input: and Output:. Columns that multi_column_keys names are not affected."""
+
+    ignore_fields: list[str] | None = None
+    """Columns of a row, or fields of a turn, to treat as absent, such as [images, label]. Metadata such as ids and
+    scores needs no entry. An unread field that holds a mask, turns, media or an answer stops the build until it is
+    listed here."""
+
+    row_function: str | None = None
+    """A Python function that rewrites each row before it is read, as module.name: my_rows.convert is the function
+    convert in my_rows.py, in the working directory. It gets the row as a dict, and returns a dict in a known layout,
+    a list of them, or None to drop the row. The data is built again when its source code changes."""
+
+    def __post_init__(self) -> None:
+        parts = (self.row_function or "module.name").split(".")
+        if len(parts) < 2 or "py" in parts[1:] or not all(re.fullmatch(r"[\w-]+", part) for part in parts):
+            raise UserError(
+                f"data.row_function is {self.row_function!r}, but must be module.name. For the function convert in "
+                "the file my_rows.py, write my_rows.convert."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
