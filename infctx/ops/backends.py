@@ -17,6 +17,7 @@ from infctx.ops.fused import cpu, cuda
 from infctx.ops.fused.formula import Formula, Kind, Tensors
 from infctx.ops.fused.kernel import Kernel
 from infctx.ops.fused.loss import LossRows, SoftmaxLoss
+from infctx.ops.matmul import linear
 from infctx.ops.wkv_kernels import WKV_KERNELS, Operator, WkvKernel, WkvTask, cuda_disabled
 
 logger = logging.getLogger(__name__)
@@ -61,10 +62,21 @@ class Backend:
         outputs = formula.unfused(inputs, parameters, resets)
         return [y.to(kind.dtype(self.dtype)) for y, kind in zip(outputs, formula.signature().outputs, strict=True)]
 
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """Return `hidden @ weight.T`, laid out for `softmax_loss_`. It has no gradient."""
+        vocab_size = len(weight)
+        kernel = self._loss_kernel(vocab_size, hidden)
+        if not (kernel and kernel.row_padding):
+            return linear(hidden, weight).contiguous()
+        padded = hidden.new_empty(len(hidden), vocab_size + kernel.row_padding)
+        return torch.mm(hidden, weight.T, out=padded[:, :vocab_size])
+
     def softmax_loss_(self, logits: Tensor, rows: LossRows, gives_gradient: bool) -> None:
-        formula = SoftmaxLoss(logits.shape[1])
-        kernel = self._kernel(formula, logits) if logits.dtype == self.dtype else None
-        (kernel.softmax_loss_ if kernel else formula.unfused_)(logits, rows, gives_gradient)
+        kernel = self._loss_kernel(logits.shape[1], logits)
+        (kernel.softmax_loss_ if kernel else SoftmaxLoss(logits.shape[1]).unfused_)(logits, rows, gives_gradient)
+
+    def _loss_kernel(self, vocab_size: int, like: Tensor) -> Kernel | None:
+        return self._kernel(SoftmaxLoss(vocab_size), like) if like.dtype == self.dtype else None
 
     def _kernel(self, formula: Formula, first: Tensor | None) -> Kernel | None:
         # torch.compile fuses the PyTorch form by itself.

@@ -82,7 +82,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
 
         for start in range(0, len(hidden), chunk_rows):
             part = slice(start, start + chunk_rows)
-            logits = linear(hidden[part], operand).contiguous()
+            logits = backend.logits(hidden[part], operand)
             own_rows = rows._replace(targets=rows.targets[part], weights=rows.weights[part], losses=rows.losses[part])
             backend.softmax_loss_(grad_logits := logits, own_rows, needs_hidden or needs_weight)
             if grad_hidden is not None:

@@ -54,6 +54,24 @@ def test_autocast_keeps_fp32_gradients(dtype, tolerance):
     assert 1e-5 < relative_error(weight.grad, expected) < tolerance
 
 
+@pytest.mark.parametrize(("rows", "chunk_rows"), [(9, 4), (1, None)])
+def test_padded_rows_of_logits_give_the_same_result(rows, chunk_rows):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(count, 8).bfloat16().double().requires_grad_() for count in (rows, 2048))
+    targets = torch.tensor([2047, *range(rows - 1)])
+    losses = F.cross_entropy((hidden @ weight.T), targets, reduction="none")
+    expected = torch.autograd.grad(losses.sum(), (hidden, weight))
+
+    backend = choose_backend(Request("wkv4", hidden.device, 1, torch.bfloat16, "cpp", (SoftmaxLoss(2048),)))
+    hidden, weight = (x.detach().float().requires_grad_() for x in (hidden, weight))
+    assert backend.logits(hidden.detach().bfloat16(), weight.detach().bfloat16()).stride(0) > 2048
+    with torch.autocast("cpu", torch.bfloat16):
+        result = head_cross_entropy(hidden, weight, targets, torch.ones(rows), 0, 0, chunk_rows, backend)
+    assert relative_error(result.token_losses, losses) < 2e-2
+    for actual, wanted in zip(torch.autograd.grad(result.loss, (hidden, weight)), expected, strict=True):
+        assert relative_error(actual, wanted) < 2e-2
+
+
 def test_the_full_logits_never_exist():
     hidden, weight = torch.randn(512, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:

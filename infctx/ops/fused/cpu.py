@@ -13,6 +13,8 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 # Fixed, so that the number of threads does not change the order of any sum.
 _TILE_ROWS = 64
+# Rows that lie a multiple of this many bytes apart compete for the same cache sets, which slows bf16 matmuls.
+_CACHE_PERIOD = 4096
 
 
 class CpuKernel(Kernel):
@@ -23,6 +25,8 @@ class CpuKernel(Kernel):
         group, is_double = self.signature.head_size or formula.width, dtype == torch.float64
         variant = (group, self.signature.parameters, *self.signature.options, self.narrow_inputs, self.narrow_outputs)
         self._variant = struct.pack("7q", *variant, is_double)
+        if dtype == torch.bfloat16 and formula.width * dtype.itemsize % _CACHE_PERIOD == 0:
+            self.row_padding = 160  # An odd number of cache lines.
 
     def takes(self, tensor: Tensor) -> bool:
         return type(tensor) in (Tensor, nn.Parameter)

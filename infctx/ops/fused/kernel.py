@@ -44,6 +44,9 @@ class Call(NamedTuple):
 class Kernel:
     """One formula in one compute dtype."""
 
+    row_padding = 0
+    """How many unused entries to leave after each row of logits."""
+
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
         self.formula, self.dtype, self.signature = formula, dtype, formula.signature()
         self.wide = Kind.WIDE.dtype(dtype)
@@ -70,9 +73,9 @@ class Kernel:
         return _Fused.apply(self, None if resets is None else resets.contiguous(), *inputs, *parameters)
 
     def softmax_loss_(self, logits: Tensor, rows: LossRows, gives_gradient: bool) -> None:
-        """`SoftmaxLoss` on dense logits. A row is a tile."""
+        """`SoftmaxLoss` on logits whose rows are dense, or `row_padding` apart. A row is a tile."""
         outputs, constants = (logits,) if gives_gradient else (), (rows.threshold, rows.l2wrap)
-        count, width = logits.shape
+        count, width = len(logits), logits.stride(0) if self.row_padding else logits.shape[1]
         self.launch(Call(1, count, width, 1, (logits,), (), outputs, per_row=rows[:3], constants=constants), False)
 
     def new_call(

@@ -193,7 +193,8 @@ class Worker {
         Tile<Real, Whole> t{call_, variant_, &temporaries_[0].vector, partial_sums, sample, first, end};
         if constexpr (Formula::kWalksRows) return apply(t);
         for (; t.row < end; ++t.row) {
-            for (t.channel = 0; t.channel < t.call.width; t.channel += t.size) apply(t);
+            // What is left of a row after its whole groups is padding.
+            for (t.channel = 0; t.channel + t.size <= t.call.width; t.channel += t.size) apply(t);
         }
     }
 
