@@ -47,18 +47,18 @@ def encoded(trie, texts):
 def test_the_vocabulary_of_either_package_is_read_as_rwkv_reads_it(monkeypatch, reference, missing):
     hide(monkeypatch, missing)
     world = load_tokenizer("world")
-    assert world._bytes_by_token == {0: END_OF_TEXT.encode(), **reference.idx2token}
-    assert world.vocab_size == len(world._bytes_by_token)
+    assert world.pieces == {0: END_OF_TEXT.encode(), **reference.idx2token}
+    assert world.vocab_size == len(world.pieces)
 
 
 def test_any_bytes_get_the_ids_of_the_rwkv_package(world, reference, mixtures):
-    trie = Trie(world._pieces)
-    assert encoded(trie, world._pieces) == [[token] for token in range(1, world.vocab_size)]
+    trie = Trie(pieces := list(world.pieces.values())[1:])
+    assert encoded(trie, pieces) == [[token] for token in range(1, world.vocab_size)]
     assert encoded(trie, mixtures) == [reference.encodeBytes(text) for text in mixtures]
 
 
 def test_any_text_gets_the_ids_of_pyrwkv(world, mixtures):
-    texts = [text.decode(errors="ignore") for text in (*world._pieces, *mixtures, b"".join(mixtures))]
+    texts = [text.decode(errors="ignore") for text in (*world.pieces.values(), *mixtures, b"".join(mixtures))]
     assert world.encode_batch(texts) == pytest.importorskip("pyrwkv_tokenizer").RWKVTokenizer().encode_batch(texts)
 
 
@@ -71,18 +71,13 @@ def test_a_match_falls_back_to_the_last_whole_piece_and_ends_with_its_text(threa
     assert encoded(trie, []) == []
 
 
-def test_a_vocabulary_that_cannot_encode_everything_is_refused():
-    with pytest.raises(ValueError, match="each byte"):
-        Trie(BYTES[1:])
-
-
 def test_half_a_character_is_refused(world):
     with pytest.raises(UnicodeEncodeError):
         world.encode("a\ud83d")
 
 
 @pytest.mark.parametrize("missing", [None, pytest.param("pyrwkv_tokenizer", marks=pytest.mark.slow)])
-def test_without_a_compiler_a_package_gives_the_same_ids_with_one_notice(monkeypatch, caplog, missing):
+def test_without_a_compiler_a_slower_encoder_gives_the_same_ids_with_one_notice(monkeypatch, caplog, missing):
     texts = [f"{END_OF_TEXT} Hello <{END_OF_TEXT}{END_OF_TEXT}", "", "wörld 好。👩‍👩‍👧\0"]
     expected = load_tokenizer("world").encode_batch(texts)
     hide(monkeypatch, missing)

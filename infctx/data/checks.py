@@ -8,7 +8,8 @@ from infctx.data.split import Split
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.options.data_shaping import PackingOptions
-from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
+from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, tokenizer_of_size
+from infctx.tokenizer.world import WorldTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def keys_for_building(options: DataOptions) -> list[str]:
     return _changed(options, keys - {"source"})
 
 
-def warn_of_idle_keys(options: DataOptions, tokenizer: str) -> None:
+def warn_of_idle_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
     """For a build: keys that are set, but that this source or tokenizer gives nothing to do."""
     idle = {}
     if options.text_rechunk_size <= 0:
@@ -69,8 +70,8 @@ def warn_of_idle_keys(options: DataOptions, tokenizer: str) -> None:
         idle["text_rechunk_size"] = "nothing is rechunked unless text_rechunk_force is true"
     if options.source == "text":
         idle["disable_prompt_completion_mask"] = "a text file has no prompts"
-    if tokenizer != "world":
-        idle["world_add_endoftext_token"] = f"the tokenizer is {tokenizer!r}"
+    if not isinstance(tokenizer, WorldTokenizer):
+        idle["world_add_endoftext_token"] = f"the tokenizer is {tokenizer.name!r}"
     if not options.packing_enable:
         idle |= {field.name: "packing_enable is false" for field in fields(PackingOptions)}
     elif not options.packs:

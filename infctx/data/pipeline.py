@@ -19,7 +19,7 @@ def tokenizer_for(options: DataOptions, vocab_size: int | None) -> Tokenizer:
         name, world_add_endoftext_token=options.world_add_endoftext_token, auto_tokenizer=options.autoTokenizer
     )
     checks.warn_of_wrong_tokenizer(name, tokenizer.vocab_size, vocab_size)
-    checks.warn_of_idle_keys(options, name)
+    checks.warn_of_idle_keys(options, tokenizer)
     return tokenizer
 
 

@@ -10,6 +10,7 @@ from infctx.tokenizer.base import ByteTokenizer, NoTokenizer, Tokenizer
 from infctx.tokenizer.files import download, download_settings, read_settings
 from infctx.tokenizer.huggingface import HuggingFaceTokenizer
 from infctx.tokenizer.world import WorldTokenizer
+from infctx.tokenizer.world_file import is_world_file, read_world_file
 
 __all__ = [
     "MODEL_VOCAB_SIZES",
@@ -38,7 +39,7 @@ def default_tokenizer(vocab_size: int | None) -> str:
     raise UserError(
         f"The model has a vocabulary of {vocab_size} tokens, which fits none of neox, world and bytes.\n"
         "Name the tokenizer that it was trained with (data.tokenizer in a config): a Hugging Face name, "
-        "a folder or a tokenizer.json."
+        "a folder, a tokenizer.json or an RWKV vocabulary file."
     )
 
 
@@ -51,22 +52,25 @@ def portable_name(name: str) -> str:
 def load_tokenizer(
     name: str, *, world_add_endoftext_token: bool = True, auto_tokenizer: Mapping[str, Any] | None = None
 ) -> Tokenizer:
-    """The tokenizer neox, world or bytes, or the one at a path or under a name on the Hugging Face hub."""
-    settings = read_settings(auto_tokenizer, name)
+    """Load neox, world, bytes, a vocabulary file in RWKV's format, or a Hugging Face tokenizer by path or name."""
+    path = Path(name).expanduser()
+    is_file = name not in (*MODEL_VOCAB_SIZES, "binidx") and is_world_file(path)
+    settings = read_settings(auto_tokenizer, name, acts=not is_file and name not in ("world", "bytes", "binidx"))
     if name == "bytes":
         return ByteTokenizer()
-    if name == "world":
-        return WorldTokenizer(world_add_endoftext_token)
+    if name == "world" or is_file:
+        return WorldTokenizer(name, world_add_endoftext_token, read_world_file(path) if is_file else None)
     if name == "neox":
         file = download(name, NEOX_REPOSITORY, "tokenizer.json", revision=NEOX_REVISION)
         return HuggingFaceTokenizer(name, file, None, settings)
     if name == "binidx":
         return NoTokenizer()
-    path = Path(name).expanduser()
     if path.exists():
         file = path / settings.download.get("subfolder", "") / "tokenizer.json" if path.is_dir() else path
+        if not file.exists() and (found := next(filter(is_world_file, sorted(file.parent.glob("*.txt"))), None)):
+            raise UserError(f"The tokenizer {name!r} has no tokenizer.json. Name its vocabulary instead: {found}")
         return HuggingFaceTokenizer(name, file, file.with_name("tokenizer_config.json"), settings)
-    if name.startswith((".", "/", "~")) or name.endswith(".json"):
+    if name.startswith((".", "/", "~")) or name.endswith((".json", ".txt")):
         raise UserError(f"The tokenizer {name!r} does not exist. Paths are relative to {Path.cwd()}.")
     if name.lower() in MODEL_VOCAB_SIZES:
         raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")

@@ -1,9 +1,12 @@
 """The interface of all tokenizers, and the two that need no vocabulary."""
 
 import codecs
+import hashlib
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +16,22 @@ END_OF_TEXT = "<|endoftext|>"
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
+class VocabularyHash(NamedTuple):
+    """Identifies what the ids below `size` stand for, whatever kind of file holds the tokenizer."""
+
+    size: int
+    digest: str
+    end_token: int
+
+
 class Tokenizer(ABC):
     name: str
     vocab_size: int
     """The ids run from 0 to vocab_size - 1."""
     end_token: int = 0
+    end_text: str = END_OF_TEXT
+    reads_end_text: bool = True
+    """Whether `end_text` within a text becomes the end token."""
     identity: str
     """Differs between any two tokenizers that may encode a text differently."""
 
@@ -39,9 +53,41 @@ class Tokenizer(ABC):
     def measure(self, text: str) -> int:
         return len(text.encode())
 
-    @abstractmethod
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """Decodes ids as they arrive, in whole characters. Invalid bytes and unknown ids become U+FFFD."""
+        pieces, unknown = self.pieces, REPLACEMENT.encode()
+        return codecs.iterdecode((pieces.get(int(token), unknown) for token in tokens), "utf-8", "replace")
+
+    @cached_property
+    @abstractmethod
+    def pieces(self) -> Mapping[int, bytes]:
+        """The vocabulary's entry for each id."""
+
+    @cached_property
+    def end_as_text(self) -> "Tokenizer":
+        """This tokenizer, except that a quoted end token stays text. Other added tokens are still read as tokens."""
+        return self
+
+    @cached_property
+    def is_world(self) -> bool:
+        """Whether this is RWKV's World tokenizer, with or without added tokens."""
+        return False
+
+    def text_sizes(self) -> Mapping[int, int]:
+        """The bytes of text that each id stands for: 0 for a special token, and no entry if nothing tells."""
+        return {token: len(piece) for token, piece in self.pieces.items()} | {self.end_token: 0}
+
+    def vocabulary_hash(self) -> VocabularyHash:
+        return VocabularyHash(self.vocab_size, self._digest(self.vocab_size), self.end_token)
+
+    def extends(self, other: VocabularyHash) -> bool:
+        """Whether each id of the other vocabulary stands for the same text here. This one may have more."""
+        return self._digest(other.size) == other.digest
+
+    def _digest(self, size: int) -> str:
+        # Id 0 is left out, since RWKV's files have many names for their end token.
+        pieces = [self.pieces.get(token, b"") for token in range(1, size)]
+        return hashlib.sha256(b"".join([b"%d %b" % (len(piece), piece) for piece in pieces])).hexdigest()[:32]
 
 
 class NoTokenizer(Tokenizer):
@@ -64,10 +110,15 @@ class NoTokenizer(Tokenizer):
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         return (f"<{token}>" for token in tokens)
 
+    @cached_property
+    def pieces(self) -> Mapping[int, bytes]:
+        return {}
+
 
 class ByteTokenizer(Tokenizer):
     name = identity = "bytes"
     vocab_size = 256
+    end_text = "\0"
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
@@ -78,14 +129,10 @@ class ByteTokenizer(Tokenizer):
     def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(ids, np.arange(len(ids))) for ids in self.encode_arrays(texts)]
 
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        return decode_utf8(tokens, {byte: bytes([byte]) for byte in range(self.vocab_size)})
+    @cached_property
+    def pieces(self) -> Mapping[int, bytes]:
+        return {byte: bytes([byte]) for byte in range(self.vocab_size)}
 
 
 def int32_array(numbers: list[int]) -> np.ndarray:
     return np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)  # Faster than np.array.
-
-
-def decode_utf8(tokens: Iterable[int], bytes_by_token: dict[int, bytes]) -> Iterator[str]:
-    unknown = REPLACEMENT.encode()
-    return codecs.iterdecode((bytes_by_token.get(int(token), unknown) for token in tokens), "utf-8", "replace")

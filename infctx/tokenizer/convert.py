@@ -1,20 +1,16 @@
 """A tokenizer in the forms that other programs take: Hugging Face's files, and the tables of a GGUF file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from operator import eq, itemgetter
 from typing import Any
 
 from infctx.errors import UserError
-from infctx.tokenizer.base import END_OF_TEXT, Tokenizer
-from infctx.tokenizer.huggingface import HuggingFaceTokenizer
-from infctx.tokenizer.world import WorldTokenizer
+from infctx.tokenizer.base import ByteTokenizer, Tokenizer
+from infctx.tokenizer.huggingface import BYTE_LETTERS, HuggingFaceTokenizer
 
-# Byte-level tokenizers write each byte as a letter: a visible one as itself, and the others from U+0100 on.
-_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_LETTERS = {byte: chr(0x100 + index) for index, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 # llama.cpp reads \xNN in RWKV's tokens.
 _ESCAPES = {byte: f"\\x{byte:02x}" for byte in range(256) if not 0x20 <= byte < 0x7F or byte == ord("\\")}
@@ -39,15 +35,15 @@ class ChatForm:
 def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None) -> dict[str, str]:
     """What `AutoTokenizer` and `generate` need in a model's folder, by file name."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        definition, end = _definition(tokenizer), tokenizer._backend.id_to_token(tokenizer.end_token)
+        definition = tokenizer.definition()
     else:
-        definition, end = _longest_match_definition(_pieces(tokenizer)[:vocab_size])
+        definition = _longest_match_definition(_pieces(tokenizer, vocab_size))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), end),
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), tokenizer.end_text),
         "padding_side": "left",
         "clean_up_tokenization_spaces": False,
-        "split_special_tokens": _reads_end_as_text(tokenizer),
+        "split_special_tokens": not tokenizer.reads_end_text,
         "model_input_names": ["input_ids", "attention_mask"],
         **({"chat_template": chat.jinja} if chat else {}),
     }
@@ -59,18 +55,21 @@ def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None
 
 
 def gguf_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> GgufVocabulary:
-    if isinstance(tokenizer, HuggingFaceTokenizer):
+    if isinstance(tokenizer, HuggingFaceTokenizer) and not _matches_longest(tokenizer):
         return _gguf_bpe(tokenizer, vocab_size)
-    tokens = [(piece.decode("latin-1").translate(_ESCAPES), "NORMAL") for piece in _pieces(tokenizer)[:vocab_size]]
+    known = {
+        token: (piece.decode("latin-1").translate(_ESCAPES), "NORMAL")
+        for token, piece in _pieces(tokenizer, vocab_size).items()
+    }
     # llama.cpp matches every token against the text, whatever its type. No UTF-8 text holds the byte ff.
-    if isinstance(tokenizer, WorldTokenizer):
-        tokens[0] = ("\\xff" * _reads_end_as_text(tokenizer) + END_OF_TEXT, "CONTROL")
-    tokens += [(f"\\xff[unused {token}]", "UNUSED") for token in range(len(tokens), vocab_size)]
+    if tokenizer.end_text != ByteTokenizer.end_text:
+        known[0] = (known[0][0] if tokenizer.reads_end_text else f"\\xff{known[0][0]}", "CONTROL")
+    tokens = [known.get(token, (f"\\xff[unused {token}]", "UNUSED")) for token in range(vocab_size)]
     return GgufVocabulary("rwkv", tokens, [], tokenizer.end_token)
 
 
 def _gguf_bpe(tokenizer: HuggingFaceTokenizer, vocab_size: int) -> GgufVocabulary:
-    definition = _definition(tokenizer)
+    definition = tokenizer.definition()
     model, splitter = definition["model"], definition["pre_tokenizer"] or {}
     variants = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
     if (
@@ -82,7 +81,7 @@ def _gguf_bpe(tokenizer: HuggingFaceTokenizer, vocab_size: int) -> GgufVocabular
     ):
         raise UserError(
             f"The tokenizer {tokenizer.name!r} cannot go into a GGUF file: llama.cpp might split texts otherwise. "
-            "world, bytes, neox and byte-level BPE as in GPT-2 can. Name one with --tokenizer, or use another --format."
+            "RWKV's vocabularies, bytes, neox and byte-level BPE as in GPT-2 can. Use another --format."
         )
     known = {token: (text, "NORMAL") for text, token in model["vocab"].items()}
     for added in definition["added_tokens"]:
@@ -92,38 +91,35 @@ def _gguf_bpe(tokenizer: HuggingFaceTokenizer, vocab_size: int) -> GgufVocabular
     return GgufVocabulary("gpt2", tokens, merges, tokenizer.end_token)
 
 
-def _definition(tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
-    """As training used it: it adds no start token, and neither pads nor cuts."""
-    return json.loads(tokenizer._backend.to_str())
+def _pieces(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
+    return {token: piece for token, piece in tokenizer.pieces.items() if token < vocab_size}
 
 
-def _pieces(tokenizer: Tokenizer) -> list[bytes]:
-    if isinstance(tokenizer, WorldTokenizer):
-        return list(tokenizer._bytes_by_token.values())
-    return [bytes([byte]) for byte in range(256)]
+def _matches_longest(tokenizer: HuggingFaceTokenizer) -> bool:
+    """Whether it is one that an earlier export made of an RWKV vocabulary."""
+    definition = tokenizer.definition()
+    if definition["model"]["type"] != "WordLevel" or tokenizer.end_token or 0 not in tokenizer.pieces:
+        return False
+    return definition["pre_tokenizer"] == _longest_match_definition(tokenizer.pieces)["pre_tokenizer"]
 
 
-def _reads_end_as_text(tokenizer: Tokenizer) -> bool:
-    return isinstance(tokenizer, WorldTokenizer) and not tokenizer._read_end_of_text
-
-
-def _longest_match_definition(pieces: Sequence[bytes]) -> tuple[dict[str, Any], str]:
-    """A tokenizer.json that always takes the longest piece, and the text of its end token, which is piece 0.
+def _longest_match_definition(pieces: Mapping[int, bytes]) -> dict[str, Any]:
+    """A tokenizer.json that always takes the longest piece. Piece 0 is its end token.
 
     None of the library's models does that in linear time, so a pattern cuts the text and the model only looks up.
     """
-    end, words = pieces[0].decode(), [piece.decode("latin-1").translate(_LETTERS) for piece in pieces[1:]]
+    end = pieces[0].decode()
+    words = {piece.decode("latin-1").translate(BYTE_LETTERS): token for token, piece in pieces.items() if token}
     pattern = "|".join(_branches(sorted(words)))
     cutter = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    vocabulary = {word: token for token, word in enumerate([end, *words])}
     return {
         "version": "1.0",
         "added_tokens": [{"id": 0, "content": end, "special": True, **flags}],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [_BYTE_LEVEL, cutter]},
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": end},
+        "model": {"type": "WordLevel", "vocab": {end: 0, **words}, "unk_token": end},
         "decoder": _BYTE_LEVEL,
-    }, end
+    }
 
 
 def _branches(words: list[str]) -> list[str]:
@@ -134,6 +130,6 @@ def _branches(words: list[str]) -> list[str]:
         stem = "".join(a for a, _ in takewhile(lambda pair: eq(*pair), zip(alike[0], alike[-1], strict=False)))
         branch = "".join(f"\\{letter}" if letter in r"\^$.|?*+()[]{}" else letter for letter in stem)
         if rests := [word[len(stem) :] for word in alike if word != stem]:
-            branch += f"(?:{'|'.join(_branches(rests))}){'?' * (alike[0] == stem)}"
+            branch += f"(?:{'|'.join(_branches(rests))}){'?' if alike[0] == stem else ''}"
         branches.append(branch)
     return branches

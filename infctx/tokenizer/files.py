@@ -40,11 +40,11 @@ class HubSettings:
             step["add_prefix_space"] = self.add_prefix_space
 
 
-def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str) -> HubSettings:
-    """The settings that act on the tokenizer `name`. Each of the others gets a warning or an error."""
+def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str, acts: bool) -> HubSettings:
+    """The settings that act on the tokenizer `name`, if any `acts`. Each of the others gets a warning or an error."""
     given = {key: value for part in (auto_tokenizer or {}).values() for key, value in (part or {}).items()}
     given = {key: value for key, value in given.items() if value is not None}
-    if name in ("world", "bytes", "binidx"):
+    if not acts:
         idle = set(given)
     else:
         idle = set(_HARMLESS)

@@ -1,9 +1,12 @@
 """A Hugging Face tokenizer.json, run by the tokenizers library."""
 
+import copy
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +15,36 @@ import numpy as np
 from infctx.errors import UserError, first_line
 from infctx.tokenizer.base import END_OF_TEXT, REPLACEMENT, Tokenizer, int32_array
 from infctx.tokenizer.files import HubSettings, declared_end_token
+from infctx.tokenizer.world import holds_stock_vocabulary
 
 log = logging.getLogger(__name__)
+
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+BYTE_LETTERS = {byte: chr(0x100 + index) for index, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
+"""Byte-level tokenizers write each byte as a letter: a visible one as itself, and these from U+0100 on."""
+
+_LETTER_BYTES = {ord(letter): byte for byte, letter in BYTE_LETTERS.items()}
+_SINGLE_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_USUAL_UNKNOWN_TOKENS = ("<unk>", "[UNK]")
 
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, file: Path, settings_file: Path | None, settings: HubSettings) -> None:
-        import tokenizers
-
         self.name = name
         try:
             content = file.read_bytes()
             # The post-processor adds start tokens, and moves a token's offsets past its spaces.
             definition = {**json.loads(content), "padding": None, "truncation": None, "post_processor": None}
             settings.apply(definition)
-            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            # From version 1.0 of the library, only a compiled tokenizer encodes.
-            self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+            self._backend = _backend(definition)
         except UserError:
             raise
         except Exception as error:  # The library raises plain Exception.
             raise UserError(
                 f"The tokenizer {name!r} cannot be read from {file}: {first_line(error)}\n"
-                "It must be a tokenizer.json, as Hugging Face's save_pretrained writes it."
+                "It must be a tokenizer.json, as Hugging Face's save_pretrained writes it, or a vocabulary in RWKV's "
+                "format, such as rwkv_vocab_v20230424.txt."
             ) from error
         vocabulary = self._backend.get_vocab()
         self._known_ids = set(vocabulary.values())
@@ -42,17 +52,63 @@ class HuggingFaceTokenizer(Tokenizer):
         if settings.eos_token is not None and settings.eos_token not in vocabulary:
             raise UserError(f"data.autoTokenizer sets eos_token to {settings.eos_token!r}, but {name!r} lacks it.")
         declared = settings.eos_token or declared_end_token(settings_file)
-        ends = [declared, END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"]
-        if found := [vocabulary[end] for end in ends if end in vocabulary]:
+        if found := [vocabulary[end] for end in (declared, *_USUAL_END_TOKENS) if end in vocabulary]:
             self.end_token = found[0]
         else:
             log.warning(
                 f"The tokenizer {name!r} names no end token, so id 0 ({self._backend.id_to_token(0)!r}) serves as one. "
                 "To choose another, set eos_token in its tokenizer_config.json."
             )
+        self.end_text = self._backend.id_to_token(self.end_token) or END_OF_TEXT
         self.identity = f"{hashlib.sha256(content).hexdigest()}, end token {self.end_token}"
         if settings.add_prefix_space is not None:
             self.identity += f", {settings.add_prefix_space=}"
+
+    def definition(self) -> dict[str, Any]:
+        """The content of its tokenizer.json as training uses it: it adds no start token, and neither pads nor cuts."""
+        return json.loads(self._backend.to_str())
+
+    @cached_property
+    def pieces(self) -> Mapping[int, bytes]:
+        definition = self.definition()
+        is_byte_level = (definition.get("decoder") or {}).get("type") == "ByteLevel"
+        spell = _spelled_bytes if is_byte_level else str.encode
+        added = {entry["id"]: entry["content"].encode() for entry in definition["added_tokens"]}
+        return {token: spell(piece) for piece, token in self._backend.get_vocab().items()} | added
+
+    @cached_property
+    def end_as_text(self) -> Tokenizer:
+        # The library can only leave all special tokens as text, so no other is marked as special.
+        definition = self.definition()
+        for entry in definition["added_tokens"]:
+            entry["special"] = entry["id"] == self.end_token
+        other = copy.copy(self)
+        other._backend, other.reads_end_text = _backend(definition, special_as_text=True), False
+        other.identity += ", end as text"
+        return other
+
+    @cached_property
+    def is_world(self) -> bool:
+        return self.end_token == 0 and holds_stock_vocabulary(self.pieces)
+
+    def text_sizes(self) -> Mapping[int, int]:
+        backend = self._backend
+        unknown = (getattr(getattr(backend, "model", None), "unk_token", None), *_USUAL_UNKNOWN_TOKENS)
+        # Behind another token, since decoders drop the space that opens a text.
+        before = self.encode("a")
+        skipped = len(backend.decode(before, skip_special_tokens=True))
+        sizes = {}
+        for piece, token in backend.get_vocab().items():
+            text = backend.decode([*before, token], skip_special_tokens=True)[skipped:]
+            if piece in unknown:
+                continue
+            if _SINGLE_BYTE.fullmatch(piece) and text != piece:
+                sizes[token] = 1
+            elif REPLACEMENT in text and REPLACEMENT not in piece:
+                sizes[token] = len(piece)  # A byte-level vocabulary spells each byte as one character.
+            else:
+                sizes[token] = len(text.encode())
+        return sizes | {self.end_token: 0}
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)  # It skips the offsets.
@@ -90,3 +146,20 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
+
+
+def _backend(definition: dict[str, Any], special_as_text: bool = False) -> Any:
+    import tokenizers
+
+    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    if special_as_text:
+        loaded.encode_special_tokens = True
+    # From version 1.0 of the library, only a compiled tokenizer encodes.
+    return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
+def _spelled_bytes(piece: str) -> bytes:
+    try:
+        return piece.translate(_LETTER_BYTES).encode("latin-1")
+    except UnicodeEncodeError:  # The library's decoder also takes such a piece as it is.
+        return piece.encode()

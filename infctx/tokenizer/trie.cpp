@@ -12,18 +12,20 @@
 namespace {
 
 constexpr int64_t BYTES_PER_THREAD = 1 << 16;  // Less is done sooner than a thread starts.
+constexpr uint32_t FREE = 256;                 // The label of a slot that no node has taken.
 
 // A double array: the child of a node for a byte is the slot at base + byte, if that slot carries the byte as its label.
 // No two nodes share a base, so the label is proof enough, and a slot is small enough for the trie to stay in cache.
 struct Slot {
-    uint32_t base = 0;  // No slot is ever placed from base 0, so it serves every leaf.
-    int16_t label = -1;
-    uint16_t token = 0;  // 0 if no token ends here.
+    Slot() : base(0), label(FREE), token(0) {}
+    uint32_t base;  // No slot is ever placed from base 0, so it serves every leaf.
+    uint32_t label : 9;
+    uint32_t token : 23;  // 0 if no token ends here.
 };
 
 class Builder {
 public:
-    // Piece i has the id i + 1.
+    // Piece i has the id i + 1. An empty piece ends at the root, whose token is never read.
     Builder(const char* bytes, const int64_t* offsets, int64_t count) : order_(count) {
         for (int64_t i = 0; i < count; ++i) pieces_.emplace_back(bytes + offsets[i], offsets[i + 1] - offsets[i]);
         std::iota(order_.begin(), order_.end(), 0);
@@ -56,7 +58,7 @@ private:
     size_t place(const std::vector<uint8_t>& labels) {
         for (size_t base = std::max<size_t>(highest_base_, 33) - 32;; ++base) {
             if (slots.size() < base + 256) slots.resize(base + 256), is_taken_.resize(base + 256);
-            const auto is_free = [&](uint8_t label) { return slots[base + label].label < 0; };
+            const auto is_free = [&](uint8_t label) { return slots[base + label].label == FREE; };
             if (is_taken_[base] || !std::all_of(labels.begin(), labels.end(), is_free)) continue;
             is_taken_[base] = true;
             highest_base_ = std::max(highest_base_, base);
@@ -71,7 +73,7 @@ private:
     size_t highest_base_ = 0;
 };
 
-// Every byte is a token by itself, so each round moves on. Returns the number of tokens.
+// Every byte of the text is a token by itself, so each round moves on. Returns the number of tokens.
 int64_t encode(const Slot* slots, const uint8_t* text, const uint8_t* end, int32_t* tokens) {
     int32_t* next = tokens;
     while (text < end) {

@@ -12,11 +12,12 @@ from infctx.ops.build import Recipe, find_compiler, load_library, once
 
 
 class Trie:
-    """Piece i has the id i + 1. Raises BuildError."""
+    """Piece i has the id i + 1, and is empty if that id is unused. Raises BuildError.
+
+    Each byte of the texts must be a piece by itself.
+    """
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
-        if len(pieces) >= 1 << 16 or len({piece for piece in pieces if len(piece) == 1}) < 256:
-            raise ValueError("A trie needs each byte as a piece, and ids that fit in 16 bits.")
         content, offsets = b"".join(pieces), _offsets(pieces)
         room, size = 0, len(content)  # Nearly always enough, since pieces share their starts.
         while size > room:
