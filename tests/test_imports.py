@@ -21,7 +21,9 @@ BELOW = {
     "weights": ["model", "data"],  # An export includes the tokenizer and the chat template.
     "model": ["ops"],
     "data": ["tokenizer", "options"],
-    "tokenizer": ["ops.build", "mismatch"],
+    "tokenizer": ["ops.build", "mismatch", "hub_files"],
+    "hub_files": ["network"],
+    "network": ["errors"],
     "ops": ["ops.build"],
     "ops.build": ["cache", "errors", "terminal"],
     "options": ["mismatch"],

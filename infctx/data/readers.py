@@ -51,6 +51,12 @@ class Source:
     identity: str = ""
     """Whatever else decides the rows."""
     test: "Source | None" = None
+    is_text: bool = False
+    """Whether the rows are the text files of a Hugging Face dataset, to be shaped like those of `source: text`."""
+    version_1_identity: str | None = None
+    """What `identity` was in version 1 of the pipeline, if it has changed although the training rows have not."""
+    version_1_files: list[Path] | None = None
+    """The same for `files`."""
 
     def __iter__(self) -> Iterator[Row]:
         return self.read()

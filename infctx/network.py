@@ -1,0 +1,175 @@
+"""Waiting out a network outage, and telling one from an error that waiting cannot fix."""
+
+import errno
+import http.client
+import io
+import logging
+import socket
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import IO, TypeVar
+
+from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PROBE_SECONDS = 5
+"""How long a server has to answer when a copy on disk can do instead."""
+START_PATIENCE_SECONDS = 120
+"""How long a first request is retried. No work is at stake yet, and the machine may have no connection at all."""
+PATIENCE_SECONDS = 600
+"""How long any later request is retried. Ranks wait longer than this for each other."""
+_LONGEST_PAUSE_SECONDS = 15
+
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, *range(520, 525))
+_TRANSIENT_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_TRANSIENT_TYPES = (ConnectionError, TimeoutError, socket.gaierror, ssl.SSLEOFError, http.client.IncompleteRead)
+# By name, because which HTTP clients are installed depends on the extras and on the hub client's version.
+_TRANSIENT_CLIENT_TYPES = {
+    *("TimeoutException", "NetworkError", "RemoteProtocolError", "ProxyError"),  # httpx
+    *("ConnectionError", "Timeout", "ChunkedEncodingError"),  # requests
+    *("HTTPClientError", "IncompleteReadError"),  # botocore, which also has a ConnectionError
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    "XetDownloadError",
+}
+_PERMANENT_TYPES = {"OfflineModeIsEnabled", "SSLCertVerificationError"}
+
+_stop_requested = threading.Event()
+
+
+class Unreachable(UserError):
+    """A server did not answer for as long as it was waited for."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether waiting may help. Libraries wrap each other's errors, so the causes count too."""
+    return _transient_cause(error) is not None
+
+
+class Outage:
+    """The waiting between attempts at one request. `what` names the thing that is requested."""
+
+    def __init__(self, what: str, is_first_request: bool = False) -> None:
+        self._what = what
+        self._patience = START_PATIENCE_SECONDS if is_first_request else PATIENCE_SECONDS
+        self._start, self._failures = 0.0, 0
+
+    def wait(self, error: Exception) -> None:
+        """Pause before the next attempt. Raise `error` if it is permanent, and Unreachable when time is up."""
+        if (cause := _transient_cause(error)) is None:
+            raise error
+        if not self._failures:
+            self._start = monotonic()
+            log.warning(f"{self._what} cannot be reached ({cause}). Retrying for {self._patience / 60:g} minutes.")
+        self._failures += 1
+        waited = monotonic() - self._start
+        if waited >= self._patience or _pause(min(2 ** (self._failures - 1), _LONGEST_PAUSE_SECONDS)):
+            raise Unreachable(
+                f"{self._what} could not be reached for {waited:.0f} seconds ({cause}).\n"
+                "Check the connection, and run the same command again."
+            ) from None  # The error's text may quote credentials.
+
+
+def retrying(what: str, request: Callable[[], T], is_first_request: bool = False) -> T:
+    outage = Outage(what, is_first_request)
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            outage.wait(error)
+
+
+def stop_waiting() -> None:
+    """End every wait for a server, in any thread, so that a run can save and exit. See `interruptible`."""
+    _stop_requested.set()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """The effect of `stop_waiting` ends with this block."""
+    try:
+        yield
+    finally:
+        _stop_requested.clear()
+
+
+class RetryingFile(io.RawIOBase):
+    """A remote file that is opened again after an outage, at the same byte."""
+
+    def __init__(self, what: str, open_file: Callable[[], IO[bytes]]) -> None:
+        self._what, self._open_file = what, open_file
+        self._file: IO[bytes] | None = None
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self._retrying(lambda file: file.seek(0, io.SEEK_END))
+        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = self._retrying(lambda file: file.read(len(buffer)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
+
+    def _retrying(self, action: Callable[[IO[bytes]], T]) -> T:
+        def attempt() -> T:
+            file, self._file = self._file or self._open_file(), None  # One that fails is not used again.
+            file.seek(self._position)
+            result, self._file = action(file), file
+            return result
+
+        return retrying(self._what, attempt)
+
+
+def _pause(seconds: float) -> bool:
+    """Sleep, and return whether `stop_waiting` was called."""
+    return _stop_requested.wait(seconds)
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _http_status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    return status if isinstance(status, int) and status >= 400 else None
+
+
+def _transient_cause(error: BaseException) -> str | None:
+    """A few words on the outage behind `error`, if there is one."""
+    chain = [(each, {kind.__name__ for kind in type(each).__mro__}) for each in _with_causes(error)]
+    if isinstance(error, UserError) or any(names & _PERMANENT_TYPES for _, names in chain):
+        return None
+    for each, names in chain:
+        if status := _http_status(each):
+            return f"HTTP status {status}" if status in _TRANSIENT_STATUSES else None
+        is_unroutable = getattr(each, "errno", None) in _TRANSIENT_ERRNOS
+        if isinstance(each, _TRANSIENT_TYPES) or names & _TRANSIENT_CLIENT_TYPES or is_unroutable:
+            return type(each).__name__
+    return None
