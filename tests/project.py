@@ -57,6 +57,7 @@ class Project:
             "model": {"load_model": "model.pth", "ctx_len": 16, "lr_init": 50.0, "adam_eps": 100.0, "weight_decay": 0},
             "data": {"data_path": "data"},
         }
+        self.config["trainer"]["gradient_clip_val"] = 0
         self.use_model(arch)
         self.use_rows([random_sample(length, masked=length // 3) for length in (70, 6, 41, 17)])
 

@@ -83,6 +83,7 @@ class RunCheck:
             progress.total.completed = checkpoint["global_step"]
             steps_per_epoch = self.trainer.steps_per_epoch(self.datamodule.rows_per_epoch)
             self.module.record.resume_from(checkpoint, steps_per_epoch, self.module.total_steps)
+            self.module.resume_schedules(checkpoint)
         print(f"\nThe plan\n{textwrap.indent(describe_run(self.module), '  ')}")
 
     def resources(self) -> None:

@@ -36,9 +36,9 @@ from infctx.training.ending import describe_end, describe_stop
 from infctx.training.hardware import device_type
 from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
 from infctx.training.module import RWKVModule
-from infctx.training.optimizer import require_rate
 from infctx.training.parallel.strategies import require_deepspeed
 from infctx.training.parallel.zero_config import check_json
+from infctx.training.schedule import check_rate
 from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint
@@ -203,7 +203,7 @@ class InfctxCLI(LightningCLI):
 
     def _begin_fit(self, ckpt_path: str | None) -> str | None:
         """Returns the checkpoint to resume from."""
-        require_rate(self.model.options)
+        check_rate(self.model.options)
         if keeper := self.trainer.checkpoint_keeper:
             keeper.overwrites = self.config.fit.overwrite_checkpoints
         return self._checkpoint(ckpt_path)

@@ -75,7 +75,7 @@ class RateOptions:
     fine-tune a large one. If the loss jumps or climbs, it is too high."""
     lr_final: float = -1.0
     """The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth of
-    lr_init. A negative value keeps lr_init throughout."""
+    lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
     lr_period: float = -1
     """When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end of the
     run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps after it learn
@@ -111,9 +111,9 @@ class OptimizerOptions:
     beta2: float = 0.99
     """How slowly the running average of the squared gradient, which scales each weight's updates, forgets. Try 0.95
     against spikes in the loss, at the price of noisier updates."""
-    adam_eps: float = 1e-8
-    """Gradients smaller than this get smaller updates. RWKV-LM trains RWKV-7 with 1e-18, so that weights with tiny
-    gradients learn too; use that for a new one."""
+    adam_eps: float | None = None
+    """Gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in RWKV-LM, so that
+    weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
     weight_decay: float = 0.01
     """How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training rows
     by heart. Try 0.1 for long pre-training; too much wears away what the model knows."""
@@ -222,7 +222,7 @@ class ModelOptions(
         for key in ("weight_decay", "token_loss_threshold", "boundary_memory_gb"):
             if (getattr(self, key) or 0) < 0:
                 self._refuse(key, "0 or more")
-        if self.adam_eps <= 0:
+        if self.adam_eps is not None and self.adam_eps <= 0:
             self._refuse("adam_eps", "more than 0")
         if not 0 <= self.position_loss_bias <= 2:
             self._refuse("position_loss_bias", "between 0 and 2")

@@ -26,11 +26,13 @@ from infctx.training.examples import Example, documents, training_example, valid
 from infctx.training.flops import TokenFlops
 from infctx.training.memory import estimate_needs
 from infctx.training.optimizer import (
+    Defaults,
     configure_step,
     make_optimizer,
     optimizer_class,
     parameter_groups,
     restore_group_state,
+    saved_rate,
 )
 from infctx.training.parallel.agreement import common_backend, require_same_run
 from infctx.training.parallel.cpu_adam import cpu_adam
@@ -38,7 +40,7 @@ from infctx.training.parallel.pace import Abandoned, Lockstep, pace
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.report import describe_run
 from infctx.training.samples import make_samples
-from infctx.training.schedule import make_length_warmup, make_schedule
+from infctx.training.schedule_resume import Schedules
 from infctx.training.segment import Segment
 from infctx.training.signals import RunStopped
 from infctx.training.skips import note_faint_gradient, note_rows_without_target, note_update, require_some_update
@@ -122,12 +124,30 @@ class RWKVModule(LightningModule):
         if stage == "fit":
             trainer.check_run_length(rows)
             self.total_steps: int | None = trainer.total_steps(rows)
-            self.schedule = make_schedule(options, trainer.steps_per_epoch(rows), self.total_steps)
-            self.length_warmup = make_length_warmup(options, trainer.datamodule.longest_row, self.total_steps)
+            longest = trainer.datamodule.longest_row
+            self._follow(
+                Schedules.of(options, trainer.steps_per_epoch(rows), self.total_steps, longest),
+                Defaults.of(self.model.spec.arch, optimizer_class(options)),
+            )
             self.record.usage = trainer.datamodule.usage.to_json()
         self._samples = make_samples(self, stage != "fit" or trainer.validates())
         if trainer.product_dtype.itemsize == 2 and not self.is_sharded:
             self.keeps_weight_copies = estimate_needs(self, trainer, trainer.datamodule).keeps_weight_copies
+
+    def _follow(self, schedules: Schedules, defaults: Defaults) -> None:
+        self.schedules, self.adam_eps = schedules, self.options.adam_eps or defaults.adam_eps
+        self.record.schedules, self.record.defaults = schedules.saved(), defaults._asdict()
+        if not self.trainer.sets_clip_value and self.trainer.clip_algorithm == "norm":
+            self.trainer.clip_value = defaults.gradient_clip_val
+
+    def resume_schedules(self, checkpoint: dict[str, Any]) -> None:
+        """Go on from the checkpoint's learning rate, with the defaults that its run began with."""
+        saved, step, schedules = checkpoint[CHECKPOINT_KEY], checkpoint["global_step"], self.schedules
+        if saved.get("schedules"):
+            schedules = schedules.resumed(saved["schedules"], step)
+        elif (rate := saved_rate(checkpoint.get("optimizer_states", []))) is not None:
+            schedules = schedules.resumed_at_rate(rate, step)
+        self._follow(schedules, Defaults(**saved.get("defaults") or {}))
 
     @property
     def is_sharded(self) -> bool:
@@ -195,7 +215,8 @@ class RWKVModule(LightningModule):
     def training_step(self, batch: StepBatch, batch_idx: int) -> None:
         step, options, update = self.global_step, self.options, self.update
         self.meter.start_step()
-        samples, limit = documents(batch.samples), self.length_warmup.limit(step) if self.length_warmup else None
+        samples, length_warmup = documents(batch.samples), self.schedules.length
+        limit = length_warmup.limit(step) if length_warmup else None
         examples = [training_example(sample, options, self.record.seed, step, limit) for sample in samples]
         plan = self._plan([example for example in examples if example], options, self.trainer.microbatch_size)
         self._passes = 0
@@ -226,7 +247,7 @@ class RWKVModule(LightningModule):
             metrics.loss_metrics(*logged)
             | metrics.position_metrics(self.record, step, batch_idx, self.global_rank)
             | self.meter.metrics(self.global_rank, self.trainer.strategy.root_device)
-            | metrics.optimizer_metrics(self.schedule.rate(step), gradient_norm),
+            | metrics.optimizer_metrics(self.schedules.followed.rate(step), gradient_norm),
             batch_size=1,
         )
         # Lightning's own count, which numbers the log's rows, slips by one when a run resumes at a validation.
@@ -289,6 +310,7 @@ class RWKVModule(LightningModule):
             steps_per_epoch = self.trainer.steps_per_epoch(self.trainer.datamodule.rows_per_epoch)
             resume.align_loops(checkpoint, steps_per_epoch)
             self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps)
+            self.resume_schedules(checkpoint)
             resume.restore_random_state(checkpoint)
             names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]
             self._optimizer_state = resume.optimizer_state(checkpoint, names, self.record.optimizer)
@@ -319,7 +341,8 @@ class RWKVModule(LightningModule):
 
     def _configure_next_step(self) -> None:
         """Done ahead of the step, where callbacks look at the rate."""
-        configure_step(self.trainer.optimizers[0], self.options, self.schedule.rate(self.global_step))
+        rate = self.schedules.followed.rate(self.global_step)
+        configure_step(self.trainer.optimizers[0], self.options, rate, self.adam_eps)
 
     def _plan(self, examples: list[Example], options: ModelOptions, lanes: int) -> StepPlan:
         return plan_step(examples, options, lanes, self.global_rank, self.trainer.world_size)

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,12 +17,18 @@ _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam
 _OWN_GROUP_KEYS = ("params", "param_names", "lr", "lr_multiplier", "decays")
 
 
-def require_rate(options: ModelOptions) -> None:
-    if options.lr_init < 0:
-        raise UserError(
-            "model.lr_init is not set, and training needs it. "
-            "Try 6e-4 for a small new model, or 1e-5 to fine-tune a large one."
-        )
+class Defaults(NamedTuple):
+    """The values of the settings that a config leaves at null. A resumed run keeps those that it began with."""
+
+    adam_eps: float = 1e-8
+    gradient_clip_val: float = 0.0
+
+    @classmethod
+    def of(cls, arch: str, optimizer: type) -> "Defaults":
+        """Follow RWKV-LM for RWKV-7. Other optimizers keep the usual epsilon, which a quantized state needs."""
+        if arch != "v7":
+            return cls()
+        return cls(1e-18 if optimizer in (torch.optim.AdamW, torch.optim.Adam) else cls().adam_eps, 1.0)
 
 
 def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
@@ -77,14 +83,20 @@ def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
     return chosen
 
 
-def configure_step(optimizer: torch.optim.Optimizer, options: ModelOptions, rate: float) -> None:
-    adam_settings = {"betas": (options.beta1, options.beta2), "eps": options.adam_eps}
+def configure_step(optimizer: torch.optim.Optimizer, options: ModelOptions, rate: float, adam_eps: float) -> None:
+    adam_settings = {"betas": (options.beta1, options.beta2), "eps": adam_eps}
     for group in optimizer.param_groups:
         group["lr"] = rate * (group["lr_multiplier"] if options.layerwise_lr else 1.0)
         group["weight_decay"] = options.weight_decay if group["decays"] else 0.0
         for key, value in adam_settings.items():
             if key not in _arguments(options) and _same_form(group.get(key), value):
                 group[key] = value
+
+
+def saved_rate(optimizer_states: list[dict[str, Any]]) -> float | None:
+    """Return the learning rate in a checkpoint's optimizer states. DeepSpeed's hold none."""
+    groups = [group for state in optimizer_states for group in state.get("param_groups", [])]
+    return next((float(group["lr"]) for group in groups if group.get("lr_multiplier") == 1 and "lr" in group), None)
 
 
 def restore_group_state(optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]) -> None:

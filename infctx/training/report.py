@@ -44,16 +44,18 @@ def describe_run(module: Any) -> str:
             rows = f"streamed, {'shuffled as they come' if datamodule.shuffles else 'in order'}"
         else:
             rows = f"{_describe_split(train)}, {'shuffled each epoch' if datamodule.shuffles else 'in saved order'}"
+        length = module.schedules.length
         lines |= {
             "Train rows": rows,
             "Batch": _describe_batch(trainer),
             "Segments": f"{trainer.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
             "Traffic": "" if train is None else _describe_traffic(module, train),
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
-            "Lengths": module.length_warmup,
+            "Lengths": length if length and trainer.global_step < length.steps else "",
             "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(datamodule.rows_per_epoch)),
             "Tokens": "" if train is None else _describe_tokens(train, trainer, module.total_steps),
-            "Rate": f"{module.schedule}{f', for {module.record.optimizer}' if options.optimizer else ''}",
+            "Rate": module.schedules.followed.describe(trainer.global_step),
+            "Optimizer": _describe_optimizer(module),
             "Seed": f"{module.record.seed}{' (from the checkpoint)' if trainer.ckpt_path else ''}",
             "Checkpoints": keeper.folder if keeper else "none will be saved",
         }
@@ -87,6 +89,12 @@ def _describe_batch(trainer: Any) -> str:
         )
     rounded = f" (target_batch_size is {trainer.target_batch_size:,})" if samples != trainer.target_batch_size else ""
     return f"{step} = {samples // devices:,} per device x {each}{rounded}"
+
+
+def _describe_optimizer(module: "RWKVModule") -> str:
+    trainer, name = module.trainer, module.record.optimizer
+    clipping = f"clipped to {trainer.clip_algorithm} {trainer.clip_value:g}" if trainer.clip_value else "not clipped"
+    return f"{name if module.options.optimizer else f'{name} with adam_eps {module.adam_eps:g}'}, gradient {clipping}"
 
 
 def _describe_gradient(options: ModelOptions) -> str:

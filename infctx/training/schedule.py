@@ -5,64 +5,69 @@ import math
 from dataclasses import dataclass
 
 from infctx.errors import UserError
+from infctx.mismatch import Mismatch, report_mismatch
 from infctx.options.model import ModelOptions
 from infctx.terminal import counted
-from infctx.training.optimizer import require_rate
 
 log = logging.getLogger(__name__)
 
-_WARMUP_START = 0.2
 _ENDLESS_RUN_DECAY_EPOCHS = 10
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Linear warm-up to `peak`, decay that reaches `final` at step `decay_end`, then constant."""
+    """Linear warm-up to `peak`, decay that reaches `final` at step `decay_end`, then constant.
+
+    The shape "exponential" has no `decay_end`. It multiplies by `factor` after each epoch, down to `final`.
+    """
 
     peak: float
     final: float
     warmup_steps: int
     decay_end: float
     shape: str
+    factor: float = 1.0
+    steps_per_epoch: int = 1
+    first_step: int = 0
+    """Where the warm-up and the count of epochs begin. It is above 0 if a resumed run has changed its schedule."""
+    warmup_start: float = 0.2
+    """The share of `peak` at `first_step`."""
 
     def rate(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones."""
+        """Return the learning rate of the update that follows `step` finished ones."""
         if step < self.warmup_steps:
-            return self.peak * (_WARMUP_START + (1 - _WARMUP_START) * step / self.warmup_steps)
-        return self._after_warmup(step)
+            climb = (1 - self.warmup_start) * (step - self.first_step) / (self.warmup_steps - self.first_step)
+            return self.peak * (self.warmup_start + climb)
+        if self.shape == "exponential":
+            epochs = step // self.steps_per_epoch - self.first_step // self.steps_per_epoch
+            return max(self.final, self.peak * self.factor**epochs)
+        return self.final + (self.peak - self.final) * self.remaining(step)
 
-    def _after_warmup(self, step: int) -> float:
+    def remaining(self, step: int) -> float:
+        """Return the share of the decay that is still to come, for a step after the warm-up."""
         if step >= self.decay_end:
-            return self.final
+            return 0.0
         progress = (step - self.warmup_steps) / (self.decay_end - self.warmup_steps)
-        remaining = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return self.final + (self.peak - self.final) * remaining
+        return 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
-    def __str__(self) -> str:
-        warmup = f" after {counted(self.warmup_steps, 'warm-up step')}" if self.warmup_steps else ""
-        return f"{self.peak:g}{warmup}, {self._describe_decay()}"
-
-    def _describe_decay(self) -> str:
-        if self.final == self.peak:
-            return "constant"
+    def describe(self, step: int = 0) -> str:
+        """Say what the rate does from this step on."""
+        is_warming, rate = step < self.warmup_steps, self.rate(step)
+        if step == 0:
+            warmup = f" after {counted(self.warmup_steps, 'warm-up step')}" if is_warming else ""
+            start = f"{self.peak:g}{warmup}"
+        elif is_warming:
+            start = f"{rate:g} now, {self.peak:g} after {counted(self.warmup_steps - step, 'more warm-up step')}"
+        else:
+            start = f"{rate:g} now"
+        if self.final == (self.peak if is_warming else rate):
+            return f"{start}, constant"
+        if self.shape == "exponential":
+            return f"{start}, times {self.factor:g} after each epoch{f', down to {self.final:g}' if self.final else ''}"
         if self.decay_end <= self.warmup_steps:
-            return "which leave no time for a decay"
+            return f"{start}, which leave no time for a decay"
         change = "decay" if self.final < self.peak else "RISE"
-        return f"{self.shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
-
-
-@dataclass(frozen=True)
-class EpochSchedule(Schedule):
-    """After the warm-up, a factor for each finished epoch, down to `final` at the least."""
-
-    factor: float
-    steps_per_epoch: int
-
-    def _after_warmup(self, step: int) -> float:
-        return max(self.final, self.peak * self.factor ** (step // self.steps_per_epoch))
-
-    def _describe_decay(self) -> str:
-        return f"times {self.factor:g} after each epoch{f', down to {self.final:g}' if self.final else ''}"
+        return f"{start}, {self.shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
 
 
 @dataclass(frozen=True)
@@ -85,8 +90,22 @@ def steps_in_share(share: float, total_steps: int | None, key: str) -> int:
     return math.ceil(round(share * total_steps, 6))
 
 
+def check_rate(options: ModelOptions) -> None:
+    """Refuse a rate that no run can use. This needs no data, so it can come first."""
+    if options.lr_init < 0:
+        fault = "is not set, and training needs it" if options.lr_init == -1 else f"is {options.lr_init:g}, below 0"
+        raise UserError(f"model.lr_init {fault}. Try 6e-4 for a small new model, or 1e-5 to fine-tune a large one.")
+    is_at_once = options.lr_period == 0 and options.lr_type != "exponential"
+    if options.lr_final > options.lr_init and options.lr_type != "constant" and not is_at_once:
+        report_mismatch(
+            Mismatch.LR_FINAL,
+            f"The learning rate would RISE, from model.lr_init {options.lr_init:g} to "
+            f"model.lr_final {options.lr_final:g}.",
+            f"If you lowered lr_init, lower lr_final too, as with --model.lr_final={options.lr_init / 10:g}",
+        )
+
+
 def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int | None) -> Schedule:
-    require_rate(options)
     warmup_steps = max(0, options.warmup_steps)
     if options.warmup_ratio:
         warmup_steps = steps_in_share(options.warmup_ratio, total_steps, "model.warmup_ratio")
@@ -100,16 +119,11 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
             log.warning(f"model.{key} has no effect with model.lr_type {options.lr_type}.")
 
     final = options.lr_init if options.lr_final < 0 or options.lr_type == "constant" else options.lr_final
-    if final > options.lr_init and options.lr_period != 0:
-        log.warning(
-            f"The learning rate will RISE, from model.lr_init {options.lr_init:g} to model.lr_final {final:g}. "
-            "If you lowered lr_init, lower lr_final too."
-        )
     if options.lr_type == "exponential":
         if total_steps is not None and total_steps <= steps_per_epoch:
             log.warning("model.lr_type exponential lowers the rate after each epoch, and this run has only one.")
         floor = max(0, options.lr_final)
-        return EpochSchedule(options.lr_init, floor, warmup_steps, 0, "", options.lr_gamma, steps_per_epoch)
+        return Schedule(options.lr_init, floor, warmup_steps, 0, "exponential", options.lr_gamma, steps_per_epoch)
     decay_end = _decay_end(options, steps_per_epoch, total_steps)
     if options.lr_period > 0 and decay_end <= warmup_steps and final != options.lr_init:
         raise UserError(

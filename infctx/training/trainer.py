@@ -95,7 +95,8 @@ class InfctxTrainer(Trainer):
             checkpoint_ratio: Save after each such share of the run, so that 0.1 gives ten checkpoints however long it
                 is. They are kept like those of checkpoint_tiers.
             gradient_clip_val: Scale a step's gradient down to this size (norm) when it is larger, so that one odd batch
-                cannot wreck the model. Start with 1.0, and lower it if the loss has spikes. null does not clip.
+                cannot wreck the model. Start with 1.0, and lower it if the loss has spikes. 0 does not clip. null is
+                1.0 for RWKV-7, as in RWKV-LM, and 0 for the older generations.
             gradient_clip_algorithm: norm (the default) keeps the gradient's direction. value limits each entry on its
                 own, and is not available under DeepSpeed. Rarely changed.
             precision: The number format of matmuls. Keep bf16; a GPU without it, such as a T4, gets 16, which is fp16
@@ -118,6 +119,7 @@ class InfctxTrainer(Trainer):
         self.microbatch_size = 1 if microbatch_size is None else microbatch_size
         self.accumulation = 1 if accumulate_grad_batches is None else accumulate_grad_batches
         self.clip_value = gradient_clip_val or 0.0
+        self.sets_clip_value = gradient_clip_val is not None
         self.clip_algorithm = (gradient_clip_algorithm or "norm").lower()
         self.max_nonfinite_steps = max_nonfinite_steps
         self.val_batch_size = val_batch_size
@@ -138,6 +140,8 @@ class InfctxTrainer(Trainer):
             fp32_accumulation=grad_accum_dtype == "fp32",
         )
         is_zero = getattr(strategy, "strategy_name", "").startswith("deepspeed")
+        if is_zero and (from_json := strategy.config["gradient_clipping"]):  # type: ignore[union-attr]
+            self.clip_value, self.sets_clip_value = from_json, True
         if is_zero and self.clip_value and self.clip_algorithm == "value":
             raise UserError("DeepSpeed clips by norm only. Remove trainer.gradient_clip_algorithm, or use ddp or fsdp.")
         if grad_accum_dtype != "fp32" and not (is_zero and "16" in precision):
@@ -212,7 +216,7 @@ class InfctxTrainer(Trainer):
                 f"({self.accumulation}) both set the batch size. Keep target_batch_size and remove the other."
             )
         if not self.clip_value >= 0:
-            raise UserError(f"trainer.gradient_clip_val is {self.clip_value}; it must be positive, or null.")
+            raise UserError(f"trainer.gradient_clip_val is {self.clip_value}; it must be 0 or more, or null.")
         if self.clip_algorithm not in ("norm", "value"):
             raise UserError(f"trainer.gradient_clip_algorithm is {self.clip_algorithm!r}; it must be norm or value.")
 

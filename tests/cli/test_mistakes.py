@@ -111,7 +111,6 @@ def test_a_diverged_run_stops(project, refusal):
 @pytest.mark.parametrize(
     ("override", "notice"),
     [
-        ("--model.lr_final=60", "will RISE"),
         ("--model.lr_init=0", "will not change"),
         ("--model.warmup_steps=5", "within its 5 model.warmup_steps"),
         ("--trainer.min_epochs=2", "only hold off early stopping"),

@@ -116,9 +116,9 @@ def test_a_resumed_run_continues_its_wandb_run(project):
 )
 def test_the_log_level(project, capsys, level, shown):
     project.config["log_level"] = level
-    run(project, "--run_name=a", RESUME, "--model.lr_final=60")
+    run(project, "--run_name=a", RESUME, "--model.lr_final=60", "--allow_mismatch=lr_final")
     errors = capsys.readouterr().err
-    assert [errors.count(text) for text in ("Applying the config", "no checkpoint in", "will RISE")] == shown
+    assert [errors.count(text) for text in ("Applying the config", "no checkpoint in", "would RISE")] == shown
     for flags, count in (([], shown[2]), (["--log_level=warning"], 1)):
         run(project, "--model.load_model=typo.pth", *flags, command="prepare")
         assert capsys.readouterr().err.count("does not exist yet") == count

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
+from infctx.training.schedule_resume import SavedSchedules
 from infctx.training.updates import OptimizerState
 from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint
@@ -42,6 +43,9 @@ class RunRecord:
     optimizer: str = "AdamW"
     other_inputs: list[str] = field(default_factory=list)
     """The adapter and the state that the run began with, which an export must not replace."""
+    schedules: SavedSchedules | None = None
+    defaults: dict[str, float] | None = None
+    """The optimizer's `Defaults` that the run began with."""
     usage: dict[str, Any] | None = None
     """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
 

@@ -108,6 +108,7 @@ class ZeroStrategy(ShardedStrategy):
             if self.stage == 3:
                 deepspeed.zero.Init(unit, config_dict_or_path=self.config, dtype=dtype)
         trains = module.trainer.state.fn == "fit"
+        self.config["gradient_clipping"] = module.trainer.clip_value
         if trains:
             self.setup_optimizers(module.trainer)
         self.engine = self._precision.engine = deepspeed.initialize(
