@@ -15,7 +15,7 @@ from infctx.ops.cuda import compiler
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
 
 
-class TokenizerMetadata(NamedTuple):
+class Usage(NamedTuple):
     registers: int
     spill_bytes: int
     local_bytes: int
@@ -24,7 +24,7 @@ class TokenizerMetadata(NamedTuple):
 
 
 class Report(NamedTuple):
-    kernels: dict[str, TokenizerMetadata]
+    kernels: dict[str, Usage]
     cubin: bytes
     log: str
 
@@ -59,7 +59,7 @@ def _usage(text):
     numbers = (
         re.search(rf"(\d+) {what}", text)[1] for what in ("registers", "bytes spill stores", "bytes stack frame")
     )
-    return TokenizerMetadata(*map(int, numbers), sum(map(int, re.findall(r"(\d+) bytes smem", text))))
+    return Usage(*map(int, numbers), sum(map(int, re.findall(r"(\d+) bytes smem", text))))
 
 
 def needs_nvrtc():
