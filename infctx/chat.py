@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from infctx.data.formats.template import ReplyBounds, Template, Turn
+from infctx.data.formats.template import ReplyBounds, Template
+from infctx.data.formats.turns import Turn
 from infctx.generate import Writer
 
 
@@ -12,7 +13,7 @@ class Conversation:
 
     def __init__(self, writer: Writer, template: Template, system: str | None = None) -> None:
         self._writer, self._template, self._bounds = writer, template, template.bounds()
-        self._instructions = [Turn("system", system)] if system and system.strip() else []
+        self._instructions = [Turn.of("system", system)] if system and system.strip() else []
         self._turns: list[Turn] = []
         self.was_cut = False
         """Whether the last reply reached `max_tokens` before its end."""
@@ -22,7 +23,7 @@ class Conversation:
 
     def reply(self, message: str, max_tokens: int) -> Iterator[str]:
         """In pieces, as they are drawn. An exchange that is not read to its end is forgotten."""
-        tokenizer, turns = self._writer.tokenizer, [*self._turns, Turn("user", message)]
+        tokenizer, turns = self._writer.tokenizer, [*self._turns, Turn.of("user", message)]
         drawn = self._writer.tokens_after(self._template.prompt_tokens([*self._instructions, *turns], tokenizer))
         self.was_cut = False
 
@@ -38,7 +39,7 @@ class Conversation:
             pieces.append(piece)
             yield piece
         if self._template.has_turns:
-            self._turns = [*turns, Turn("assistant", "".join(pieces))]
+            self._turns = [*turns, Turn.of("assistant", "".join(pieces))]
 
 
 def within_bounds(pieces: Iterable[str], bounds: ReplyBounds) -> Iterator[str]:

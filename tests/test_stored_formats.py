@@ -12,7 +12,8 @@ from datasets import load_from_disk
 
 import infctx
 from infctx.cli import main
-from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template import Template
+from infctx.data.formats.turns import Turn
 from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
 from infctx.options.data import DataOptions
@@ -143,5 +144,5 @@ def test_an_export_loads_and_gives_way_to_a_new_one(kind, name, expected, projec
 def test_a_model_is_prompted_as_it_was_trained(name, expected):
     usage = read_metadata(name)
     tokenizer = load_tokenizer(usage.tokenizer, **usage.tokenizer_settings)
-    prompt = Template.from_json(usage.template).prompt_tokens([Turn("user", expected["message"])], tokenizer)
+    prompt = Template.from_json(usage.template).prompt_tokens([Turn.of("user", expected["message"])], tokenizer)
     assert prompt == list(expected["prompt"].encode())

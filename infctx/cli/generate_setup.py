@@ -4,7 +4,8 @@ import argparse
 import logging
 from typing import Any, NamedTuple
 
-from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template import Template
+from infctx.data.formats.turns import Turn
 from infctx.data.survey import survey_config
 from infctx.errors import UserError
 from infctx.generate import tokenizer_in
@@ -42,7 +43,7 @@ def choose_template(records: list[Record], system: str | None) -> Template:
     template = Template.from_json(saved)
     if system and not template.takes_system:
         raise UserError(f"The {template.format} template of {origin} has no place for --system. Put it in the message.")
-    example = template.prompt_text([*[Turn("system", "SYSTEM")] * bool(system), Turn("user", "MESSAGE")])
+    example = template.prompt_text([*[Turn.of("system", "SYSTEM")] * bool(system), Turn.of("user", "MESSAGE")])
     ending = f" As in its data, {template.turn_ending!r} ends a reply." if template.separator_ends_reply else ""
     log.info(f"Using the {template.format} template of {origin}: {example!r}.{ending}")
     return template

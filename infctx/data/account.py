@@ -33,6 +33,8 @@ class Account:
     """The fields that some row filled and that its layout does not read."""
     preferences: int = 0
     """Rows of which the chosen answer is trained, and the rejected one is not."""
+    reply_ends: Counter[str] = field(default_factory=Counter)
+    """What ended the replies in chats: see `formats.reply_ends`."""
 
     @property
     def has_omissions(self) -> bool:

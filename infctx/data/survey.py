@@ -6,17 +6,17 @@ It reads the data without its notices, which are given where it is trained.
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from infctx.data.account import Account
 from infctx.data.datapack import read_datapack
 from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
-from infctx.data.formats.template_choice import on_this_machine, text_fields, tokenizer_settings
+from infctx.data.formats.template_choice import on_this_machine, template_of, tokenizer_settings
 from infctx.data.manifest import Manifest, read_manifest
 from infctx.data.prepare import PreparedData
 from infctx.data.sources import open_source
@@ -32,6 +32,7 @@ from infctx.tokenizer import Tokenizer, load_tokenizer, portable_name
 log = logging.getLogger(__name__)
 
 _ROWS, _TOKENS = 500, 200_000
+_Row = TypeVar("_Row", Sample, Tokenized)
 
 MetadataFields = dict[str, Any]
 """The fields of a `weights.metadata.TokenizerMetadata`."""
@@ -51,7 +52,7 @@ def survey_stream(options: DataOptions, tokenizer_name: str | None) -> MetadataF
         with suppress(UserError), without_notices():  # Training reports a bad row when it gets there.
             tokenizer = _load(found, options)
             template = _in_source(options, tokenizer)
-            found |= {"tokenizer_identity": tokenizer.identity, "template": template and asdict(template)}
+            found |= {"tokenizer_identity": tokenizer.identity, "template": template and template.to_json()}
     return found
 
 
@@ -68,8 +69,11 @@ def survey_config(options: DataOptions) -> MetadataFields:
             if manifest and manifest.template:
                 return _from_manifest(manifest, open_dataset(path)[0], options)
     name = next((source.tokenizer for source in sources if source.tokenizer), None)
-    template = next(filter(None, map(_in_source_or_keys, sources)), None)
-    return _named_tokenizer(name, tokenizer_settings(sources[0])) | {"template": template and asdict(template)}
+    templates = list(filter(None, map(_in_source_or_keys, sources)))
+    template = max(templates, key=lambda template: template.format == CHAT, default=None)
+    if template and len(sources) > 1:  # One entry cannot tell what ends the replies of the others.
+        template = template.ending_at_labels()
+    return _named_tokenizer(name, tokenizer_settings(sources[0])) | {"template": template and template.to_json()}
 
 
 def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> MetadataFields:
@@ -85,19 +89,21 @@ def _load(found: MetadataFields, options: DataOptions) -> Tokenizer:
 def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> MetadataFields:
     found = _named_tokenizer(manifest.tokenizer, manifest.tokenizer_settings or {})
     template = Template.from_json(manifest.template) if manifest.template else None
-    if found and template and template.format == CHAT:
+    if found and template and template.format == CHAT and template.version == 1:
         with suppress(UserError), without_notices():  # Saved data can be trained where its tokenizer cannot be had.
             # In an order that spreads over the whole split, however early the survey has seen enough.
             rows = np.random.default_rng(0).choice(len(train), min(_ROWS, len(train)), replace=False)
             template = _with_reply_end(template, (train[int(row)] for row in rows), _load(found, options))
-    return found | {"tokenizer_identity": manifest.tokenizer_identity, "template": template and asdict(template)}
+    return found | {"tokenizer_identity": manifest.tokenizer_identity, "template": template and template.to_json()}
 
 
 def _in_source(options: DataOptions, tokenizer: Tokenizer) -> Template | None:
-    account, source = Account(), open_source(options, streaming=True)
-    rows = list(_until_enough(tokenized_documents(islice(source, _ROWS), tokenizer, options, account)))
-    saved = text_fields(options, [account])["template"]
-    return _with_reply_end(Template(**saved), rows, tokenizer) if saved else None
+    """The template of the first rows. Unless those are all, a later reply may have paragraphs."""
+    account, rows = Account(), iter(open_source(options, streaming=True))
+    documents = _until_enough(tokenized_documents(islice(rows, _ROWS), tokenizer, options, account))
+    is_whole = sum(len(row.tokens) for row in documents) < _TOKENS and next(rows, None) is None
+    template = template_of(options, [account])
+    return template.ending_at_labels() if template and not is_whole else template
 
 
 def _in_source_or_keys(options: DataOptions) -> Template | None:
@@ -106,7 +112,8 @@ def _in_source_or_keys(options: DataOptions) -> Template | None:
     if options.source:
         try:
             with without_notices():
-                return _in_source(options, load_tokenizer("bytes"))  # Any tokenizer shows the same text.
+                template = _in_source(options, load_tokenizer("bytes"))  # Any tokenizer shows the same text.
+            return template and replace(template, reply_end_token=None)
         except UserError as error:
             cause = str(error).partition("\n")[0]
             log.warning(f"The config's data cannot be read, so its keys alone tell the template. {cause}")
@@ -117,24 +124,24 @@ def _in_source_or_keys(options: DataOptions) -> Template | None:
     return None
 
 
-def _with_reply_end(template: Template, rows: Iterable[Sample | Tokenized], tokenizer: Tokenizer) -> Template:
-    """A blank line ends a reply in some chats, and only a paragraph in others."""
+def _with_reply_end(template: Template, rows: Iterable[Sample], tokenizer: Tokenizer) -> Template:
+    """Find out from saved rows whether a blank line ends a reply. Version 1 did not record that in the dataset."""
     ending = template.turn_ending
-    if template.format != CHAT or not ending:
+    if not ending:
         return template
     is_seen, end = False, "".join(tokenizer.stream([tokenizer.end_token]))
     for row in _until_enough(rows):
         cuts = [0, *(np.flatnonzero(row.mask[1:] != row.mask[:-1]) + 1).tolist(), len(row.tokens)]
         runs = [(row.mask[a], "".join(tokenizer.stream(row.tokens[a:b].tolist()))) for a, b in pairwise(cuts)]
         for (_, before), (is_trained, answer) in pairwise(runs):
-            if is_trained and before.endswith(template.answer_label):
+            if is_trained and before.endswith(template.style.label("assistant")):
                 if ending in answer.removesuffix(end).removesuffix(ending):
                     return template
                 is_seen = is_seen or answer.endswith(ending)
     return replace(template, separator_ends_reply=is_seen)
 
 
-def _until_enough(rows: Iterable[Any]) -> Iterator[Any]:
+def _until_enough(rows: Iterable[_Row]) -> Iterator[_Row]:
     tokens = 0
     for row in rows:
         yield row

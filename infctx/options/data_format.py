@@ -37,7 +37,7 @@ class TokenOptions:
 
     world_add_endoftext_token: bool = True
     """With the world tokenizer, read <|endoftext|> in your text as the end token rather than as ordinary text. Turn it
-    off if the text only mentions it, as source code may."""
+    off if the text only mentions it, as source code may. Within a chat's turn it is always text."""
 
     def __post_init__(self) -> None:
         for name, settings in (self.autoTokenizer or {}).items():
@@ -223,14 +223,31 @@ class ChatOptions:
     """The label before an assistant's turn. A space at its end counts as the start of the answer,
     so prompt the trained model without that space."""
 
-    chat_tool_prefix: str = "User: "
-    """The label before the result of a tool or function call."""
+    chat_tool_prefix: str = "User: Function output:\n"
+    """The text before the result of a tool or function call. In the default, User: follows chat_user_prefix."""
+
+    chat_tools_prefix: str = "Tools:\n"
+    """The text before the list of tools, which ends the system turn. The defaults for tools are RWKV-7 G1's."""
+
+    chat_tools_suffix: str = "\nReturn only a JSON function call."
+    """The text after the list of tools."""
+
+    chat_call_prefix: str = "```json\n"
+    """The text before each tool call, which is a JSON object with name and arguments, such as <tool_call>."""
+
+    chat_call_suffix: str = "\n```"
+    """The text after each tool call."""
+
+    chat_compact_tools: bool = True
+    """Write tools and calls as JSON without spaces, with one tool on each line. With false, a space follows each comma
+    and colon, and the tools are on one line."""
 
     chat_suffix: str = ""
     """Text that closes every turn, the last one too, such as <|im_end|>. After an answer it is trained."""
 
     chat_separator: str = "\n\n"
-    """The text between two turns. After an answer it is trained, so that the model learns where to stop."""
+    """The text between two turns. After an answer it is trained, and so is the next turn's label, so that the model
+    learns where to stop."""
 
     chat_role_map: dict[str, str] | None = None
     """Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent: assistant}.

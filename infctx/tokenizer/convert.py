@@ -30,10 +30,17 @@ class ChatForm:
     jinja: str
     reply_end: int | None
     """A token that ends a reply, as the end token does."""
+    quotes_end: bool = False
+    """Whether the end token's text in a message should stay text, as it did in training."""
+
+    def tokenizer_from(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer to export. Only World's can leave its end token as text and keep its other added tokens."""
+        return tokenizer.end_as_text if self.quotes_end and tokenizer.is_world else tokenizer
 
 
 def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None) -> dict[str, str]:
     """What `AutoTokenizer` and `generate` need in a model's folder, by file name."""
+    tokenizer = chat.tokenizer_from(tokenizer) if chat else tokenizer
     if isinstance(tokenizer, HuggingFaceTokenizer):
         definition = tokenizer.definition()
     else:
@@ -54,7 +61,8 @@ def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None
     return files
 
 
-def gguf_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> GgufVocabulary:
+def gguf_vocabulary(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None = None) -> GgufVocabulary:
+    tokenizer = chat.tokenizer_from(tokenizer) if chat else tokenizer
     if isinstance(tokenizer, HuggingFaceTokenizer) and not _matches_longest(tokenizer):
         return _gguf_bpe(tokenizer, vocab_size)
     known = {

@@ -14,8 +14,9 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from torch import Tensor
 
 from infctx.chat import Conversation
-from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import on_this_machine
+from infctx.data.formats.turns import Turn
 from infctx.errors import UserError
 from infctx.generate import Choose, Writer, check_prompt, continuation, sampler, tokenizer_in
 from infctx.options.model import SampleOptions
@@ -74,7 +75,7 @@ class Samples:
             return self._tokenizer.encode(prompt)
         if not prompt.strip():
             raise UserError("One is empty, which is no message to answer. Remove it, or set model.sample_chat false.")
-        return self._template.prompt_tokens([Turn("user", prompt)], self._tokenizer)
+        return self._template.prompt_tokens([Turn.of("user", prompt)], self._tokenizer)
 
     def write(self) -> None:
         trainer = self._trainer

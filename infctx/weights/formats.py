@@ -9,12 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from infctx.data.formats.jinja_template import jinja_template
-from infctx.data.formats.template import CHAT, Template
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
-from infctx.tokenizer.convert import ChatForm, gguf_vocabulary, tokenizer_files
+from infctx.tokenizer.convert import gguf_vocabulary, tokenizer_files
+from infctx.weights.chat_form import chat_form
 from infctx.weights.fla_layout import check_fla, fla_config, to_fla
 from infctx.weights.gguf_file import check_gguf, write_gguf
 from infctx.weights.hf_layout import check_hf, hf_config, to_hf
@@ -26,13 +25,6 @@ log = logging.getLogger(__name__)
 
 _GENERATIONS = {"hf": ("v4",), "fla": ("v6", "v7"), "gguf": ("v6", "v7")}
 _FOLDERS = {"hf": (check_hf, hf_config, to_hf), "fla": (check_fla, fla_config, to_fla)}
-# Programs leave an end token that is ordinary text in the reply, and the chat's template would add it once more.
-_WITHOUT_ENDS = (
-    '{% set kept = namespace(turns=[]) %}{% for turn in messages %}{% set text = turn["content"] or "" %}'
-    '{% if turn["role"] == "assistant" and text.endswith(END) %}{% set text = text.split(END)[:-1] | join(END) %}'
-    '{% endif %}{% set kept.turns = kept.turns + [{"role": turn["role"], "content": text}] %}{% endfor %}'
-    "{% set messages = kept.turns %}"
-)
 
 Write = Callable[[dict[str, Tensor]], None]
 
@@ -54,7 +46,8 @@ def writer(
                 f"A GGUF file needs the tokenizer, and a vocabulary of {spec.vocab_size:,} tokens does not tell which "
                 "it is. Name it with --tokenizer."
             )
-        vocabulary, chat = gguf_vocabulary(tokenizer, spec.vocab_size), _chat_form(usage, tokenizer)
+        chat = chat_form(usage, tokenizer, follow_converter=usage.tokenizer is None)
+        vocabulary = gguf_vocabulary(tokenizer, spec.vocab_size, chat)
         return lambda weights: write_gguf(weights, spec, vocabulary, chat, target)
     check, config_of, convert = _FOLDERS[format]
     check(spec)
@@ -66,7 +59,7 @@ def writer(
     }
     texts = {CONFIG: json.dumps(config, indent=2)}
     if tokenizer:
-        texts |= tokenizer_files(tokenizer, spec.vocab_size, _chat_form(usage, tokenizer))
+        texts |= tokenizer_files(tokenizer, spec.vocab_size, chat_form(usage, tokenizer))
     check_folder_target(target, inputs, texts)
     return lambda weights: save_pretrained(convert(weights, spec), texts, target)
 
@@ -118,26 +111,3 @@ def _tokenizer_if_at_hand(usage: TokenizerMetadata, spec: ModelSpec) -> Tokenize
     if tokenizer is None:
         log.warning(f"The folder gets NO tokenizer. {cause}")
     return tokenizer
-
-
-def _chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer) -> ChatForm | None:
-    """Without a record, a World model still knows RWKV's standard chat."""
-    if not usage.template and tokenizer.name != "world":
-        return None
-    if usage.template and (rows := usage.template.get("format")) != CHAT:
-        log.warning(
-            f"The export gets no chat template, as the data was {rows} rows. "
-            "Write prompts in the form that `infctx preview` shows."
-        )
-        return None
-    template = Template.from_json(usage.template or {})
-    # An end token is the only stop that a model's files can declare.
-    stops = {text: tokenizer.encode(text) for text in template.bounds().stops}
-    end = next((text for text, tokens in stops.items() if len(tokens) == 1), None)
-    if others := [text for text in stops if text != end]:
-        log.info(f"In a chat, have the program stop at {others[0]!r}, or a reply may run on into the next turn.")
-    if end is None:
-        return ChatForm(jinja_template(template.keys), None)
-    log.info(f"The export declares {end!r} an end token, as it ended the replies in training.")
-    preamble = _WITHOUT_ENDS.replace("END", json.dumps(end, ensure_ascii=False))
-    return ChatForm(preamble + jinja_template(template.keys), stops[end][0])

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ SHOWN = "«User: Hi\n\nAssistant:» Yo$"
 
 def test_only_answers_and_what_closes_them_are_trained():
     row = chat(("system", " Be\r\n\r\nkind. "), *ROUND, ("user", "More"), ("assistant", "a\n\nb"))
-    assert shown(row) == ["«System: Be\nkind.\n\nUser: Hi\n\nAssistant:» Yo\n\n«User: More\n\nAssistant:» a\n\nb$"]
+    assert shown(row) == ["«System: Be\nkind.\n\nUser: Hi\n\nAssistant:» Yo\n\nUser:« More\n\nAssistant:» a\n\nb$"]
     assert shown(chat(*ROUND), add_end_token=False) == ["«User: Hi\n\nAssistant:» Yo\n\n"]
 
 
@@ -45,7 +46,7 @@ def test_a_column_that_only_shares_the_name_is_no_chat():
 def test_no_stop_is_taught_after_a_question():
     account = Account()
     rows = chat(*ROUND, ("user", "Bye")), chat(ROUND[0]), chat(ROUND[0], ("assistant", None))
-    assert shown(*rows, account=account) == ["«User: Hi\n\nAssistant:» Yo\n\n«User: Bye$»"]
+    assert shown(*rows, account=account) == ["«User: Hi\n\nAssistant:» Yo\n\nUser:« Bye$»"]
     assert account.dropped == {"chats with no assistant turn to train": 2}
 
 
@@ -60,8 +61,8 @@ def test_tool_calls_are_trained_and_results_are_not(as_text):
     call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": arguments}}]}
     row = {**chat(ROUND[0], call, ("tool", "4"), ROUND[1]), "system": "S", "tools": [{"name": "f"}]}
     assert shown(row) == [
-        '«System: S\nTools:\n[{"name": "f"}]\n\nUser: Hi\n\nAssistant:»'
-        ' <tool_call>\n{"name": "f", "arguments": {"n": 2, "to": "007"}}\n</tool_call>\n\n«User: 4\n\nAssistant:» Yo$'
+        '«System: S\nTools:\n[\n{"name":"f"}\n]\nReturn only a JSON function call.\n\nUser: Hi\n\nAssistant:»'
+        ' ```json\n{"name":"f","arguments":{"n":2,"to":"007"}}\n```\n\nUser:« Function output:\n4\n\nAssistant:» Yo$'
     ]
 
 
@@ -75,13 +76,13 @@ def test_another_template():
     row = {"log": chat(("Client", " a"), ("agent", "b"), *ROUND)["messages"]}
     roles = {"client": "user", "agent": "assistant"}
     result = shown(row, **keys, chat_key="log", chat_role_map=roles, chat_clean_prompts=False)
-    assert result == ["«<u>\n a</>|<a>\n»b</>|«<u>\nHi</>|<a>\n»Yo</>$"]
+    assert result == ["«<u>\n a</>|<a>\n»b</>|<u>\n«Hi</>|<a>\n»Yo</>$"]
 
 
 def test_a_token_never_lies_across_a_label_and_an_answer():
     keys = {"chat_user_prefix": "", "chat_assistant_prefix": "Hel", "chat_separator": " "}
     (row,) = encoded([chat(("user", "a"), ("assistant", "lo"), ("user", "the"))], built_in("world"), **keys)
-    assert show(row, built_in("world")) == "«a Hel»lo «the$»"
+    assert show(row, built_in("world")) == "«a Hel»lo« the$»"
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,8 @@ def test_every_prompt_has_the_tokens_that_a_chat_program_makes(name, tmp_path):
         for (question, answer), start, stop in zip(rounds, answer_starts, label_starts, strict=True):
             history += f"User: {question}\n\nAssistant:"
             assert row.tokens[:start].tolist() == tokenizer.encode(history)
-            history += f" {answer}\n\n"
-            closed = history if stop else history[:-2]
+            history += answer if re.match(" [^ ]", answer) else f" {answer}"
+            closed = f"{history}\n\nUser:" if stop else history
+            history += "\n\n"
             assert "".join(tokenizer.stream(row.tokens[: stop or -1])).strip(" ") == closed
         assert row.tokens[-1] == tokenizer.end_token

@@ -2,14 +2,14 @@
 
 import json
 import random
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import yaml
 
 from infctx.chat import within_bounds
-from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template import Template
+from infctx.data.formats.turns import Turn
 from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
 from infctx.data.prepare import prepare
@@ -48,12 +48,12 @@ def messages(*turns):
 
 
 def as_saved(name, keys):
-    return Template.from_json(json.loads(json.dumps(asdict(Template.of(name, options(**keys))))))
+    return Template.from_json(json.loads(json.dumps(Template.of(name, options(**keys)).to_json())))
 
 
 def random_turns(rng, has_system):
     roles = ["system"] * has_system + ["user", "assistant"] * rng.randint(1, 3)
-    return [Turn(role, random_text(rng, 3) + "x" + random_text(rng, 3)) for role in roles]
+    return [Turn.of(role, random_text(rng, 3) + "x" + random_text(rng, 3)) for role in roles]
 
 
 @pytest.mark.parametrize("name", ["world", "bpe", "llama"])
@@ -62,7 +62,8 @@ def test_a_chat_prompt_is_all_that_training_has_before_that_answer(name, tmp_pat
     others = {"chat_user_prefix": "### Q:\n\n", "chat_assistant_prefix": "### A:\n\n", "chat_clean_prompts": False}
     for keys in ({}, CHATML, others, {"add_end_token": False, "chat_assistant_prefix": "Bot:"}):
         template, chats = as_saved("chat", keys), [random_turns(rng, index % 2) for index in range(20)]
-        for turns, row in zip(chats, encoded([messages(*turns) for turns in chats], tokenizer, **keys), strict=True):
+        rows = [messages(*((turn.role, turn.text) for turn in turns)) for turns in chats]
+        for turns, row in zip(chats, encoded(rows, tokenizer, **keys), strict=True):
             starts = [index for index in range(1, len(row.mask)) if row.mask[index] > row.mask[index - 1]]
             answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
             for start, answer in zip(starts, answers, strict=True):
@@ -96,8 +97,8 @@ def test_a_chat_prompt_is_all_that_training_has_before_that_answer(name, tmp_pat
 )
 def test_the_prompts_of_the_other_formats(name, keys, row):
     world, template = built_in("world"), as_saved(name, keys)
-    turns = [Turn("system", "Be brief")] * ("Be brief" in str(row))
-    turns += [Turn("user", "Hi "), Turn("assistant", "好。")] * template.has_turns + [Turn("user", "And?")]
+    turns = [Turn.of("system", "Be brief")] * ("Be brief" in str(row))
+    turns += [Turn.of("user", "Hi "), Turn.of("assistant", "好。")] * template.has_turns + [Turn.of("user", "And?")]
     tokens, (answer,) = encoded([row], world, **keys)[0].tokens.tolist(), world.encode("Reply")
     assert template.prompt_tokens(turns, world) == tokens[: tokens.index(answer)]
 
@@ -149,10 +150,12 @@ def test_whether_a_blank_line_ends_a_reply(project, first, second, ends):
     assert surveyed(project)["template"]["separator_ends_reply"] == ends
 
 
-def test_the_commonest_format_with_answers_is_recorded(project):
-    pair, chat = {"prompt": "a", "completion": "b"}, messages(("user", "a"), ("assistant", "b"))
-    project.write_rows(chat, pair, pair, *[{"text": "plain"}] * 4)
+def test_chats_decide_the_template_and_otherwise_the_most_frequent_format_with_answers(project):
+    pairs = [{"prompt": prompt, "completion": "b"} for prompt in "abc"]
+    project.write_rows({"instruction": "a", "output": "b"}, *pairs, *[{"text": text} for text in "abcd"])
     assert surveyed(project)["template"]["format"] == "prompt/completion"
+    project.write_rows(*pairs, messages(("user", "a"), ("assistant", "b")))
+    assert surveyed(project)["template"]["format"] == "chat"
     project.write_rows(*[{"chat": "plain"}] * 2)
     assert surveyed(project, custom_text_key="chat")["template"] is None
 

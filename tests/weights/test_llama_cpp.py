@@ -14,7 +14,8 @@ import torch
 
 import infctx
 from infctx import UserError
-from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template import Template
+from infctx.data.formats.turns import Turn
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.weights.exports import CHAT, TEXTS, assert_same_logits, export, logits_of, make, make_answering
@@ -107,7 +108,7 @@ def test_the_same_tokens_in_and_out(arch, name, sizes):
             assert ask("/detokenize", tokens=tokenizer.encode(text))["content"] == text
         assert len(set(assert_same_continuation(ask, model, tokenizer, TEXTS[0]))) > 8
         if name == "world":
-            turns = [Turn(turn["role"], turn["content"]) for turn in CHAT]
+            turns = [Turn.of(turn["role"], turn["content"]) for turn in CHAT]
             prompt = ask("/apply-template", messages=CHAT)["prompt"]
             assert tokenizer.encode(prompt) == Template().prompt_tokens(turns, tokenizer)
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import infctx
 from infctx import UserError
-from infctx.data.formats.template import Template, Turn
+from infctx.data.formats.template import Template
+from infctx.data.formats.turns import Turn
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.weights.exports import CHAT, TEXTS, TOKENS, assert_same_logits, export, logits_of, make, make_answering
@@ -134,5 +135,5 @@ def test_the_chat_template_prompts_as_training_did(keys):
     export("model.pth out --format hf")
     chat = [*CHAT, {"role": "tool", "content": "42"}]
     prompt = AutoTokenizer.from_pretrained("out").apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    turns = [Turn(turn["role"], turn["content"]) for turn in chat]
+    turns = [Turn.of(turn["role"], turn["content"]) for turn in chat]
     assert prompt == bytes(Template(keys=keys).prompt_tokens(turns, load_tokenizer("bytes"))).decode()

@@ -2,62 +2,168 @@
 
 import json
 import re
+from dataclasses import dataclass
 
-from infctx.data.formats.spans import Span, Spans, unescape
-from infctx.data.formats.turns import Conversation, Json, Part, Turn
+from infctx.data.formats.spans import Reply, Span, Spans, unescape
+from infctx.data.formats.turns import Conversation, Json, Part, Role, Turn
 from infctx.data.readers import Number
-from infctx.options.data_format import CHAT_ROLES, ChatOptions
+from infctx.options.data_format import ChatOptions
+from infctx.tokenizer.base import END_OF_TEXT
 
 _BLANK_LINES = re.compile(r"\n{2,}")
+_WORD_AND_SPACE = re.compile(r"[\w:,] ")
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    """The `chat_*` keys with their escapes read. Training and the exported Jinja template both write from this."""
+
+    prefixes: dict[Role, str]
+    suffix: str
+    separator: str
+    cleans_prompts: bool
+    around_tools: tuple[str, str]
+    around_call: tuple[str, str]
+    compact_tools: bool
+    before_first_call: str = ""
+    """Goes between reasoning and a call with no text between them."""
+    unwraps_tools: bool = True
+    """Whether training read a tool as OpenAI's `function` entry alone."""
+
+    @classmethod
+    def of(cls, options: ChatOptions) -> "ChatStyle":
+        user, tool = unescape(options.chat_user_prefix), unescape(options.chat_tool_prefix)
+        if tool == ChatOptions.chat_tool_prefix:
+            tool = user + tool.removeprefix(ChatOptions.chat_user_prefix)
+        system, assistant = unescape(options.chat_system_prefix), unescape(options.chat_assistant_prefix)
+        return cls(
+            prefixes={"system": system, "user": user, "assistant": assistant, "tool": tool},
+            suffix=unescape(options.chat_suffix),
+            separator=unescape(options.chat_separator),
+            cleans_prompts=options.chat_clean_prompts,
+            around_tools=(unescape(options.chat_tools_prefix), unescape(options.chat_tools_suffix)),
+            around_call=(unescape(options.chat_call_prefix), unescape(options.chat_call_suffix)),
+            compact_tools=options.chat_compact_tools,
+        )
+
+    def label(self, role: Role) -> str:
+        """The start of a role's prefix that names the speaker. A last space belongs to the word after it."""
+        prefix, user = self.prefixes[role], self.prefixes["user"]
+        return (user if role == "tool" and user and prefix.startswith(user) else prefix).removesuffix(" ")
+
+    def after_label(self, role: Role) -> str:
+        return self.prefixes[role].removeprefix(self.label(role))
+
+    @property
+    def turn_ending(self) -> str:
+        """What follows an answer in the middle of a chat."""
+        return self.suffix + self.separator
+
+    @property
+    def json_separators(self) -> tuple[str, str]:
+        return (",", ":") if self.compact_tools else (", ", ": ")
+
+    @property
+    def tool_list(self) -> tuple[str, str, str]:
+        """The text before, between and after the tools."""
+        return ("[\n", ",\n", "\n]") if self.compact_tools else ("[", ", ", "]")
 
 
 class ChatRenderer:
-    def __init__(self, options: ChatOptions) -> None:
-        self._prefixes = {role: unescape(getattr(options, f"chat_{role}_prefix")) for role in CHAT_ROLES}
-        self._suffix, self._separator = unescape(options.chat_suffix), unescape(options.chat_separator)
-        self._clean = options.chat_clean_prompts
+    def __init__(self, style: ChatOptions | ChatStyle) -> None:
+        self._style = style if isinstance(style, ChatStyle) else ChatStyle.of(style)
+        self._labels = {role: (self._style.label(role), self._style.after_label(role)) for role in self._style.prefixes}
 
     def spans(self, conversation: Conversation, add_end_token: bool) -> Spans:
-        turns, spans = _with_tools(conversation), []
-        for number, turn in enumerate(turns, start=1):
+        style, turns = self._style, self._with_tools(conversation)
+        has_own_end = turns[-1].role == "assistant" and _own_end(turns[-1].text) is not None
+        spans: list[Span] = []
+        replies: list[Reply] = []
+        is_trained = False
+        for turn, following in zip(turns, [*turns[1:], None], strict=True):
             # Without an end token, the separator is all that can teach the model to stop.
-            closing = self._suffix + (self._separator if number < len(turns) or not add_end_token else "")
-            prefix = self._prefixes[turn.role]
+            is_separated = following is not None or not add_end_token
+            closing = style.turn_ending if is_separated else style.suffix
+            label, rest = self._labels[turn.role]
+            # Chat programs stop at the label after a reply, so the model must learn to write it.
+            spans.append(Span(label, is_trained, joined=True))
             if turn.role != "assistant":
-                spans.append(Span(prefix + self._cleaned(turn.text) + closing, False, joined=True))
+                text, is_trained = Span(self._cleaned(turn.text), False, joined=True, quoted=True), False
+                spans += [Span(rest, False, joined=True), text, Span(closing, False, joined=True)]
                 continue
-            label = prefix.removesuffix(" ")
+            parts = self._answer(turn)
+            is_trained = turn.train and any(part.train for part in parts)
+            first, *others = _answer_spans(parts, turn.train, has_own_end) or [Span("", False)]
             # A run of newlines that ends a prompt can encode differently from one that has text after it.
             ends_in_run = len(label) - len(label.rstrip()) > 1
-            answer = prefix[len(label) :] + _answer(turn) + closing
-            spans += [Span(label, False, joined=True), Span(answer, turn.train, joined=not ends_in_run)]
-        return Spans(spans, train_end=turns[-1].train)
+            spans += [first._replace(joined=not ends_in_run, starts_reply=True), *others]
+            spans.append(Span(closing, is_trained, joined=True))
+            if is_trained:
+                text = "".join([part.text for part in parts])
+                replies.append(Reply(text, is_separated, following.role if following else None))
+        return Spans(spans, train_end=is_trained, replies=tuple(replies))
 
     def _cleaned(self, text: str) -> str:
-        return _BLANK_LINES.sub("\n", text.replace("\r\n", "\n")).strip() if self._clean else text
+        return _BLANK_LINES.sub("\n", text.replace("\r\n", "\n")).strip() if self._style.cleans_prompts else text
+
+    def _answer(self, turn: Turn) -> list[Part]:
+        """The label's space, the reasoning, the text and the calls, with no empty part."""
+        style, parts = self._style, [part for part in turn.parts if part.text]
+        opening, closing = style.around_call
+        calls = [_json({"name": name, "arguments": value}, style.json_separators) for name, value in turn.calls]
+        if calls:
+            gap = "\n" if parts else style.before_first_call if turn.reasoning else ""
+            parts.append(Part(gap + "\n".join(opening + call + closing for call in calls)))
+        if turn.reasoning:
+            parts.insert(0, Part(f"<think>{turn.reasoning}</think>\n"))
+        first, space = parts[0] if parts else Part("", False), self._labels["assistant"][1]
+        # Completions, and replies that a model wrote, bring the label's space with them.
+        if space and not (first.text.startswith(" ") and not "".join(part.text for part in parts).startswith("  ")):
+            parts[:1] = [first._replace(text=space + first.text)]
+        return parts
+
+    def _with_tools(self, conversation: Conversation) -> tuple[Turn, ...]:
+        turns, tools = conversation.turns, conversation.tools
+        if not tools:
+            return turns
+        system = turns[0].text if turns[0].role == "system" else None
+        opening, closing = self._style.around_tools
+        text = "\n".join(filter(None, [system, opening + self._listed(tools) + closing]))
+        return Turn.of("system", text), *(turns if system is None else turns[1:])
+
+    def _listed(self, tools: tuple[Json, ...]) -> str:
+        if all(isinstance(tool, str) for tool in tools):
+            return "\n".join(map(str, tools))
+        style = self._style
+        start, between, end = style.tool_list
+        return start + between.join(_json(tool, style.json_separators) for tool in tools) + end
 
 
-def _answer(turn: Turn) -> str:
-    text = f"<think>{turn.reasoning}</think>\n{turn.text}" if turn.reasoning else turn.text
-    calls = [f"<tool_call>\n{_json({'name': name, 'arguments': value})}\n</tool_call>" for name, value in turn.calls]
-    return "\n".join(filter(None, [text, *calls]))
+def _answer_spans(parts: list[Part], train: bool, has_own_end: bool) -> list[Span]:
+    """Some files close each answer with the end token. The last answer of a chat tells whether this one does."""
+    spans = [Span(part.text, train and part.train, joined=True, quoted=True) for part in parts]
+    if has_own_end and spans and (start := _own_end(spans[-1].text)) is not None:
+        last = spans.pop()
+        spans += [last._replace(text=last.text[:start]), last._replace(text=last.text[start:], quoted=False)]
+    return spans
 
 
-def _with_tools(conversation: Conversation) -> tuple[Turn, ...]:
-    turns, tools = conversation
-    if not tools:
-        return turns
-    has_system = turns[0].role == "system"
-    texts = [*(turn.text for turn in turns[:has_system]), f"Tools:\n{_json(list(tools))}"]
-    return Turn("system", (Part("\n".join(texts)),)), *turns[has_system:]
+def _own_end(text: str) -> int | None:
+    """Where the end tokens that close a text start. After a word and a space, one is a word of the sentence."""
+    start = len(text)
+    while (before := text[:start].rstrip()).endswith(END_OF_TEXT):
+        start = len(before) - len(END_OF_TEXT)
+    return None if start == len(text) or _WORD_AND_SPACE.fullmatch(text[:start][-2:]) else start
 
 
-def _json(value: Json) -> str:
-    """Cells hold numbers as the text that was typed, so those go back without quotes."""
+def _json(value: Json, separators: tuple[str, str]) -> str:
+    """Write a value as JSON. Cells hold numbers as the text that was typed, so those go back without quotes."""
+    comma, colon = separators
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(k, ensure_ascii=False)}: {_json(v)}" for k, v in value.items()) + "}"
+        items = (_json(key, separators) + colon + _json(item, separators) for key, item in value.items())
+        return "{" + comma.join(items) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
+        return "[" + comma.join(_json(item, separators) for item in value) + "]"
     if isinstance(value, Number):
         return value
     return json.dumps(value, ensure_ascii=False)

@@ -1,16 +1,18 @@
 """A format of the training data, used to prompt a model: the same spans and tokens, up to where an answer starts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from infctx.data.formats.cells import Cells, by_plain_name, plain
-from infctx.data.formats.chat import SPEAKERS_BY_ROLE, Chat
+from infctx.data.formats.chat import SPEAKERS_BY_ROLE
 from infctx.data.formats.conversations import USUAL_COLUMNS, Conversations
 from infctx.data.formats.multi_column import MultiColumn
 from infctx.data.formats.notices import ANSWER_NAMES
-from infctx.data.formats.spans import Span, Spans, unescape
+from infctx.data.formats.rendering import ChatRenderer, ChatStyle
+from infctx.data.formats.spans import Span, Spans
+from infctx.data.formats.turns import Conversation, Json, Role, Turn
 from infctx.data.readers import Row
 from infctx.data.tokens import tokenize
 from infctx.errors import UserError
@@ -28,6 +30,15 @@ KEY_GROUPS: dict[str, Any] = {
 }
 """The formats that have a prompt and an answer, under their names in an `Account`."""
 
+_VERSION = 2
+# Version 1 had no keys for tools, and wrote them in this form.
+_VERSION_1_KEYS = {
+    "chat_tool_prefix": "User: ",
+    "chat_tools_suffix": "",
+    "chat_call_prefix": "<tool_call>\n",
+    "chat_call_suffix": "\n</tool_call>",
+    "chat_compact_tools": False,
+}
 # These say where a row keeps its turns, which leaves no trace in the text.
 _READING_KEYS = ("chat_key", "chat_role_map", "conversation_key")
 _NAMES = {
@@ -38,11 +49,6 @@ _NAMES = {
 # Private-use characters stand for an answer's two ends and for what follows it, so that those can be found.
 _START, _END, _NEXT = "\ue000", "\ue001", "\ue002"
 _ANSWER = _START + _END
-
-
-class Turn(NamedTuple):
-    role: str
-    text: str
 
 
 class ReplyBounds(NamedTuple):
@@ -64,6 +70,12 @@ class Template:
     """The format's keys under `data:`."""
     separator_ends_reply: bool = False
     """Whether a chat's separator followed the trained answers, and was never seen within one."""
+    reply_end_token: int | None = None
+    """The token that ended every reply in the middle of a chat and occurred within none, if there is one."""
+    next_roles: list[Role] = field(default_factory=list)
+    """The roles whose labels were trained after a reply."""
+    version: int = _VERSION
+    """In version 1, labels were masked, and nothing was recorded about tokens."""
 
     @classmethod
     def of(cls, format_name: str, options: DataOptions) -> "Template | None":
@@ -76,7 +88,11 @@ class Template:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Template":
         try:
-            template = cls(**saved)
+            template = cls(**{"version": 1} | saved)
+            if template.version > _VERSION:
+                raise ValueError(f"it has version {template.version}")
+            if template.version == 1 and template.format == CHAT:
+                template = replace(template, keys=_VERSION_1_KEYS | template.keys)
             template.bounds()
         except (TypeError, KeyError, ValueError, AttributeError, UserError) as error:
             raise UserError(
@@ -84,56 +100,73 @@ class Template:
             ) from error
         return template
 
+    def ending_at_labels(self) -> "Template":
+        """For data that was not all seen, in which a reply may have paragraphs."""
+        return replace(self, separator_ends_reply=False, reply_end_token=None)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
     @property
     def has_turns(self) -> bool:
         """Otherwise each training row held one question and its answer."""
         return self.format not in (PAIR, MULTI_COLUMN)
 
-    def prompt_tokens(self, turns: Sequence[Turn], tokenizer: Tokenizer) -> list[int]:
+    def prompt_tokens(self, turns: Sequence[Turn], tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> list[int]:
         """The tokens that training made of these turns, and of the next one up to its answer."""
-        return next(tokenize([Spans(self._prompt(turns))], tokenizer, add_end_token=False)).tokens.tolist()
+        return next(tokenize([Spans(self._prompt(turns, tools))], tokenizer, add_end_token=False)).tokens.tolist()
 
-    def prompt_text(self, turns: Sequence[Turn]) -> str:
-        return "".join(span.text for span in self._prompt(turns))
+    def prompt_text(self, turns: Sequence[Turn], tools: Sequence[Json] = ()) -> str:
+        return "".join(span.text for span in self._prompt(turns, tools))
 
-    def bounds(self) -> ReplyBounds:
-        exchange = [Turn("user", "?"), Turn("assistant", _ANSWER)]
-        opening = next(span.text for span in self._spans(exchange) if _START in span.text).partition(_START)[0]
-        closing = self._after_answer(exchange)
-        following = []
-        if self.has_turns:
-            speakers = [role for role in ("user", "system", "tool") if role in self._places]
-            following = [self._after_answer([*exchange, Turn(role, _NEXT), exchange[1]]) for role in speakers]
-        elif self.format == MULTI_COLUMN:
-            following = [self._after_answer([*exchange, Turn("rest", _NEXT)])]
-        markers = [closing, *following, unescape(self._options.chat_suffix)]
+    def bounds(self, next_roles: Iterable[Role] = ("user", "system", "tool", "assistant")) -> ReplyBounds:
+        """In a chat, the labels of `next_roles` are among the stops."""
+        exchange = [Turn.of("user", "?"), Turn.of("assistant", _ANSWER)]
+        spans = self._spans(exchange)
+        opening = next(span.text for span in spans if _START in span.text).partition(_START)[0]
+        closing = _after_answer(spans)
+        if self.format == CHAT:
+            style = self.style
+            following = [style.suffix, *(style.turn_ending + style.label(role) for role in next_roles)]
+        elif self.has_turns:
+            roles: list[Role] = ["user", "system"]
+            chats = ([*exchange, Turn.of(role, _NEXT), exchange[1]] for role in roles if role in self._places)
+            following = [_after_answer(self._spans(turns)) for turns in chats]
+        else:
+            following = [_after_answer(self._spans(exchange, later_columns=_NEXT))]
         # A mere line break or full stop also occurs within answers. A label's last space may join the next word.
-        stops = [marker.rstrip() for marker in markers if _is_marker(marker)]
+        stops = [marker.rstrip() for marker in (closing, *following) if _is_marker(marker)]
         if self.separator_ends_reply:
             stops.append(self.turn_ending)
-        if not self._options.add_end_token and self.format != CHAT:
+        if not self.adds_end_token and self.format != CHAT:
             stops.append(closing)
         return ReplyBounds(opening, tuple(dict.fromkeys(filter(None, stops))), closing)
 
-    @property
-    def turn_ending(self) -> str:
-        """What is trained after an answer in the middle of a chat."""
-        return unescape(self._options.chat_suffix) + unescape(self._options.chat_separator)
+    def trained_stops(self) -> list[str]:
+        """The fewest texts at which another program must stop, the surest first."""
+        stops = self.bounds(["user", *self.next_roles]).stops
+        return [stop for stop in stops if not any(stop != other and stop.startswith(other) for other in stops)]
+
+    @cached_property
+    def style(self) -> ChatStyle:
+        style = ChatStyle.of(self._options)
+        return replace(style, before_first_call="\n", unwraps_tools=False) if self.version == 1 else style
 
     @property
-    def answer_label(self) -> str:
-        return unescape(self._options.chat_assistant_prefix).removesuffix(" ")
+    def turn_ending(self) -> str:
+        return self.style.turn_ending
+
+    @property
+    def adds_end_token(self) -> bool:
+        return self._options.add_end_token
 
     @property
     def takes_system(self) -> bool:
         return "system" in self._places
 
-    def _prompt(self, turns: Sequence[Turn]) -> list[Span]:
-        spans = self._spans([*turns, Turn("assistant", _ANSWER)])
+    def _prompt(self, turns: Sequence[Turn], tools: Sequence[Json]) -> list[Span]:
+        spans = self._spans([*turns, Turn.of("assistant", _ANSWER)], tools)
         return spans[: max(index for index, span in enumerate(spans) if _START in span.text)]
-
-    def _after_answer(self, turns: list[Turn]) -> str:
-        return "".join(span.text for span in self._spans(turns)).partition(_END)[2].partition(_NEXT)[0]
 
     @cached_property
     def _options(self) -> DataOptions:
@@ -148,36 +181,40 @@ class Template:
             return _speaker_places(self._options)
         return {role: role for role in (SPEAKERS_BY_ROLE if self.format == CHAT else ("user", "assistant"))}
 
-    def _spans(self, turns: list[Turn]) -> list[Span]:
-        """Made by the code that makes training's, from a row as the source would have held it."""
+    def _spans(self, turns: list[Turn], tools: Sequence[Json] = (), later_columns: str = "") -> list[Span]:
+        """Render turns with the code that training uses. `later_columns` fills the columns after an answer."""
         options, places, column = self._options, self._places, USUAL_COLUMNS[0]
+        if self.format == CHAT:
+            return ChatRenderer(self.style).spans(Conversation(tuple(turns), tuple(tools)), options.add_end_token).spans
+        texts = [(str(turn.role), turn.text) for turn in turns]
         if self.format == PAIR:
-            return [Span(text, role == "assistant") for role, text in turns]
+            return [Span(text, role == "assistant") for role, text in texts]
         if self.format == MULTI_COLUMN:
-            document = MultiColumn(options).spans(_row(self._columns(dict(turns))))
-        elif self.format == CHAT:
-            chat = [{"role": role, "content": text} for role, text in turns]
-            document = Chat(options).spans(_row({column: chat}), options.add_end_token)
+            document = MultiColumn(options).spans(_row(self._columns(dict(texts), later_columns)))
         elif self.format == "iopairs":
-            document = Conversations(options).spans(_row({column: [{places[role]: text} for role, text in turns]}))
+            document = Conversations(options).spans(_row({column: [{places[role]: text} for role, text in texts]}))
         else:
             prefixes = options.conversation_input_key_map or {}
             text_field = max(prefixes, key=lambda name: "{sender}" in (prefixes[name] or ""))
-            chat = [{str(options.conversation_sender_key): places[role], text_field: text} for role, text in turns]
+            chat = [{str(options.conversation_sender_key): places[role], text_field: text} for role, text in texts]
             document = Conversations(options).spans(_row({column: chat}))
         if not isinstance(document, Spans):
             raise UserError("The message is empty. Write something for the model to answer.")
         return document.spans
 
-    def _columns(self, texts: dict[str, str]) -> dict[str, str]:
+    def _columns(self, texts: dict[str, str], later_columns: str) -> dict[str, str]:
         columns, places = MultiColumn(self._options), self._places
         names = [column.name for column in columns.columns]
-        cells = dict.fromkeys(names[names.index(columns.answer) + 1 :], texts.get("rest", ""))
+        cells = dict.fromkeys(names[names.index(columns.answer) + 1 :], later_columns)
         cells |= {columns.answer: _END}
         cells[places["assistant"]] = _START + cells.get(places["assistant"], "")
         if "system" in texts:
             return cells | {places["system"]: texts["system"], places["user with system"]: texts["user"]}
         return cells | {places["user"]: texts["user"]}
+
+
+def _after_answer(spans: list[Span]) -> str:
+    return "".join(span.text for span in spans).partition(_END)[2].partition(_NEXT)[0]
 
 
 def _is_marker(text: str) -> bool:

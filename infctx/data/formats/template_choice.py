@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 from infctx.data.account import Account
-from infctx.data.formats.template import KEY_GROUPS, Template
+from infctx.data.formats import reply_ends
+from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
 from infctx.data.manifest import Manifest
 from infctx.options.data import DataOptions
 
@@ -17,26 +18,62 @@ _SETTINGS_OF_THE_MACHINE = ("cache_dir", "local_files_only")
 
 
 def text_fields(options: DataOptions, accounts: Iterable[Account]) -> dict[str, Any]:
-    """For the manifest of data that these options built. Of several formats, the commonest with answers counts."""
-    counts = _answered_rows(accounts)
-    del counts[str(options.custom_text_key)]  # Whatever its name, that column is plain text.
-    template = Template.of(counts.most_common(1)[0][0], options) if counts else None
-    values = {"tokenizer_settings": tokenizer_settings(options), "template": template and asdict(template)}
+    """The tokenizer settings and the template, for the manifest of data that these options built."""
+    template = template_of(options, list(accounts))
+    values = {"tokenizer_settings": tokenizer_settings(options), "template": template and template.to_json()}
     return json.loads(json.dumps(values))
 
 
+def template_of(options: DataOptions, accounts: list[Account]) -> Template | None:
+    """The chat template if there are chats, and otherwise that of the most frequent format with answers."""
+    counts = _answered_rows(accounts)
+    del counts[str(options.custom_text_key)]  # Whatever its name, that column is plain text.
+    if not counts:
+        return None
+    template = Template.of(CHAT if CHAT in counts else counts.most_common(1)[0][0], options)
+    return template and _with_reply_ends(template, accounts)
+
+
 def mixed_text_fields(parts: Iterable[tuple[Manifest | None, float]]) -> dict[str, Any]:
-    """For a datapack, from its entries and their weights: the template in which it has the most rows."""
+    """The same for a datapack, from its entries and their weights. Chats come first, and then the most rows."""
     known = [(manifest, weight) for manifest, weight in parts if manifest and manifest.tokenizer != "binidx"]
-    rows: dict[str, float] = {}
-    for manifest, weight in known:
-        if manifest.template:
-            template, count = json.dumps(manifest.template), _answered_rows(manifest.accounts.values())
-            rows[template] = rows.get(template, 0) + weight * count[manifest.template["format"]]
+    entries = [(Template.from_json(each.template), each, weight) for each, weight in known if each.template]
+
+    def rank(chosen: Template) -> tuple[bool, float]:
+        alike = [(manifest, weight) for other, manifest, weight in entries if _writes_alike(other, chosen)]
+        rows = sum(weight * _answered_rows(manifest.accounts.values())[chosen.format] for manifest, weight in alike)
+        return chosen.format == CHAT, rows
+
+    template = max((template for template, _, _ in entries), key=rank, default=None)
+    if template:
+        # Chats with another turn ending say nothing about this one.
+        ending = template.turn_ending
+        counted = [(other, each) for other, each, _ in entries if other.format != CHAT or other.turn_ending == ending]
+        template = _with_reply_ends(template, [account for _, each in counted for account in each.accounts.values()])
+        if any(other.version == 1 for other, _ in counted):  # Nothing was counted in those.
+            template = template.ending_at_labels()
     return {
         "tokenizer_settings": known[0][0].tokenizer_settings if known else None,
-        "template": json.loads(max(rows, key=rows.__getitem__)) if rows else None,
+        "template": template and template.to_json(),
     }
+
+
+def _writes_alike(one: Template, other: Template) -> bool:
+    if one.format == other.format == CHAT:
+        return one.style == other.style
+    return (one.format, one.keys) == (other.format, other.keys)
+
+
+def _with_reply_ends(template: Template, accounts: list[Account]) -> Template:
+    if template.format != CHAT:
+        return template
+    counts = sum((account.reply_ends for account in accounts), Counter[str]())
+    return replace(
+        template,
+        separator_ends_reply=reply_ends.separator_ends_reply(counts),
+        reply_end_token=reply_ends.reply_end_token(counts),
+        next_roles=reply_ends.next_roles(counts),
+    )
 
 
 def tokenizer_settings(options: DataOptions) -> dict[str, Any]:

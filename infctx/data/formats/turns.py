@@ -29,6 +29,11 @@ class Turn(NamedTuple):
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
 
+    @classmethod
+    def of(cls, role: Role, text: str) -> "Turn":
+        """A turn of plain text. An assistant's is trained."""
+        return cls(role, (Part(text),), role == "assistant")
+
     @property
     def text(self) -> str:
         return "".join([part.text for part in self.parts])
