@@ -28,7 +28,7 @@ CONSTANTS = {
     "weights/read.py CHECKPOINT_VERSION",
     "weights/adapters.py ADAPTER_VERSION",
     "data/manifest.py FORMAT_VERSION",
-    "weights/targets.py EXPORT_VERSION",
+    "weights/export_record.py EXPORT_VERSION",
     "weights/metadata.py METADATA_VERSION",
     "cli/evaluate.py JSON_VERSION",  # Printed, and never read back.
 }
@@ -102,11 +102,10 @@ def test_a_checkpoint_resumes_to_where_its_unbroken_run_ended(kind, expected, pr
 
 
 @pytest.mark.parametrize("example", examples("adapter"))
-def test_an_adapter_merges_into_its_model(example, expected, capsys):
+def test_an_adapter_merges_into_its_model(example, expected):
     with safetensors.safe_open(f"adapter/{TENSOR_FILE}", "pt") as file:
         assert json.loads(file.metadata()["infctx"])["format_version"] == version_of(example)
     main(["export", "adapter", "merged.pth", "fp32", "--base=model.pth"])
-    assert "ANOTHER model" not in capsys.readouterr().err
     assert_logits(expected, "merged.pth")
     assert_differs_from_the_base(expected)
 

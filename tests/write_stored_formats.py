@@ -19,9 +19,9 @@ from infctx.cli import main
 from infctx.data.manifest import FORMAT_VERSION
 from infctx.data.split import Sample
 from infctx.weights.adapters import ADAPTER_VERSION
+from infctx.weights.export_record import EXPORT_VERSION
 from infctx.weights.metadata import METADATA_VERSION
 from infctx.weights.read import CHECKPOINT_VERSION
-from infctx.weights.targets import EXPORT_VERSION
 from tests.models import rwkv_package_logits
 from tests.project import Project
 
@@ -30,7 +30,7 @@ VERSIONS = {
     "checkpoint": CHECKPOINT_VERSION,
     "adapter": ADAPTER_VERSION,
     "data": FORMAT_VERSION,
-    "state": 1,  # The file holds no version, because other programs count its entries.
+    "state": EXPORT_VERSION,  # In the file's zip comment, because other programs count its entries.
     "export": EXPORT_VERSION,
     "usage": METADATA_VERSION,
 }

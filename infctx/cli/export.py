@@ -1,6 +1,6 @@
 """`infctx export`"""
 
-from infctx.cli.parser import ShortErrors
+from infctx.cli.parser import ShortErrors, add_mismatch_flag
 from infctx.errors import UserError
 
 _DTYPES = ("bf16", "fp32")
@@ -10,7 +10,12 @@ def export(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model, or convert a model.")
     parser.add_argument("checkpoint", help="a .ckpt, a folder that holds a last.ckpt, or any model")
     parser.add_argument("output", nargs="?", help="what to write; by default rwkv_model.pth beside the checkpoint")
-    parser.add_argument("dtype", nargs="?", choices=_DTYPES, help="bf16 (default) is half the size; fp32 is exact")
+    parser.add_argument(
+        "dtype",
+        nargs="?",
+        choices=_DTYPES,
+        help="bf16 (default) is half the size; fp32 is exact",
+    )
     parser.add_argument(
         "--format",
         choices=["pth", "safetensors", "hf", "fla", "gguf", "adapter", "state"],
@@ -27,6 +32,10 @@ def export(arguments: list[str]) -> None:
         "--base",
         help="the model that a LoRA or state-tuning run started from, if it has moved; or the one for an adapter",
     )
+    parser.add_argument(
+        "--force", action="store_true", help="replace a model that is no earlier export; export a run that diverged"
+    )
+    add_mismatch_flag(parser, "tokenizer, base_model")
     parser.add_argument("-d", "--debug", action="store_true", help="list the tensors written")
     args = parser.parse_intermixed_args(arguments)
     if args.dtype is None and args.output in (*_DTYPES, "fp16"):
@@ -36,7 +45,9 @@ def export(arguments: list[str]) -> None:
 
     from infctx.weights.export import export, written_shapes
 
-    path = export(args.checkpoint, args.output, args.dtype or "bf16", args.format, args.base, args.tokenizer)
+    path = export(
+        args.checkpoint, args.output, args.dtype or "bf16", args.format, args.base, args.tokenizer, force=args.force
+    )
     if args.debug:
         for key, shape in written_shapes(path).items():
             print(f"{key:<39} {shape}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from infctx.cli.parser import SEED, ShortErrors, number
 from infctx.errors import UserError
+from infctx.weights.targets import check_file_target
 
 _VOCABULARIES = {"neox": 50277, "world": 65536, "bytes": 256}  # The official models' sizes, padding included.
 
@@ -34,6 +35,7 @@ def init(arguments: list[str]) -> None:
     if args.skip_if_exists and output.exists():
         print(f"{output} exists, so it was kept.")
         return
+    check_file_target(output, {}, force=True)
     if output.exists() and not args.force and not _is_untrained(output):
         raise UserError(f"{str(output)!r} exists and is not an untrained model. Name a new file, or add --force.")
 
@@ -54,9 +56,12 @@ def _is_untrained(path: Path) -> bool:
     from infctx.weights.read import read_weights
 
     try:
-        return not read_weights(path)["blocks.0.att.output.weight"].any()
-    except (UserError, KeyError):
+        weights = read_weights(path)
+    except UserError:
         return False
+    # Every one starts at zero. A run may have frozen some, and a merge may have filled only some.
+    outputs = [name for name in weights if name.endswith(("att.output.weight", "ffn.value.weight"))]
+    return bool(outputs) and not any(weights[name].any() for name in outputs)
 
 
 def _vocabulary(text: str) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from infctx.cli.parser import ShortErrors, number
 from infctx.errors import UserError
+from infctx.weights.export_record import ExportRecord, Kind
 from infctx.weights.targets import check_file_target
 
 if TYPE_CHECKING:
@@ -29,11 +30,9 @@ def resize(arguments: list[str]) -> None:
     size.add_argument("--vocab_size", "--vocab-size", type=_TOKENS, help="the new size")
     size.add_argument("--add_tokens", "--add-tokens", type=_TOKENS, help="how many tokens to add to the model's")
     size.add_argument("--tokenizer", help="take the size of this one: a Hugging Face name or path, neox or world")
-    parser.add_argument("--force", action="store_true", help="replace an existing output")
+    parser.add_argument("--force", action="store_true", help="replace a model that is no earlier result of resize")
     args = parser.parse_args(arguments)
-    output = _checked_output(args.output, [args.model])
-    if output.exists() and not args.force:
-        raise UserError(f"{str(output)!r} exists. Name a new file, or add --force.")
+    output = _checked_output(args.output, [args.model], Kind.RESIZE, args.force)
 
     from infctx.tokenizer import load_tokenizer, portable_name
     from infctx.weights.metadata import TokenizerMetadata, read_metadata
@@ -47,7 +46,7 @@ def resize(arguments: list[str]) -> None:
     usage = read_metadata(args.model)
     if args.tokenizer:
         usage = TokenizerMetadata(portable_name(args.tokenizer), template=usage.template if usage else None)
-    _save(with_vocabulary(weights, new_size), usage, output)
+    _save(with_vocabulary(weights, new_size), usage, output, Kind.RESIZE)
     print(
         f"Wrote {output}: the vocabulary grew from {old_size:,} to {new_size:,} tokens.\n"
         f"To train the new ones, set data.tokenizer to {args.tokenizer or 'the tokenizer that has them'}."
@@ -74,29 +73,30 @@ def merge(arguments: list[str]) -> None:
         help="put a smaller tensor in the centre of the target's (default), or interpolate it to that shape",
     )
     parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing output")
+    parser.add_argument("--force", action="store_true", help="replace a model that is no earlier result of a merge")
     parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
     args = parser.parse_args(arguments)
     if args.skip_if_exists and os.path.isfile(os.path.expanduser(args.output)):
         print(f"{args.output} exists, so it was kept.")
         return
-    output = _checked_output(args.output, [args.source, args.target])
+    output = _checked_output(args.output, [args.source, args.target], Kind.MERGE, args.force)
 
     from infctx.weights.merge import merged_weights
 
     average, stretch = args.write_mode == "average", args.resize_mode == "reshape"
     weights = merged_weights(_read(args.source, output), _read(args.target, output), average=average, stretch=stretch)
     verb = "Replaced" if output.exists() else "Wrote"
-    _save(weights, None, output)
+    _save(weights, None, output, Kind.MERGE)
     print(f"{verb} {output}.")
 
 
-def _checked_output(name: str, inputs: list[str]) -> Path:
+def _checked_output(name: str, inputs: list[str], kind: Kind, force: bool) -> Path:
     output = Path(os.path.expanduser(name))
     if name.endswith(("/", os.sep)):
         raise UserError(f"{name!r} is a folder. Name the .pth file to write.")
     if output.suffix in (".safetensors", ".gguf"):
         raise UserError(f"{name!r} would hold a .pth file. Name it so, and convert it with `infctx export`.")
-    check_file_target(output, dict.fromkeys(inputs, "an input"))
+    check_file_target(output, dict.fromkeys(inputs, "an input"), kind=kind, force=force)
     return output
 
 
@@ -108,7 +108,7 @@ def _read(path: str, output: Path) -> dict[str, "Tensor"]:
 
     record = read_file(find_file(path), tensors=False).get(CHECKPOINT_KEY, {})
     if record.get("tuning"):  # Such a checkpoint holds only what was trained, so its starting model is an input too.
-        _checked_output(str(output), [record["base_model"]])
+        check_file_target(output, {record["base_model"]: "an input"}, force=True)
 
     def checked(weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
         empty_model(weights)
@@ -117,13 +117,9 @@ def _read(path: str, output: Path) -> dict[str, "Tensor"]:
     return interpret_file(path, checked)
 
 
-def _save(weights: Mapping[str, "Tensor"], usage: "TokenizerMetadata | None", path: Path) -> None:
+def _save(weights: Mapping[str, "Tensor"], usage: "TokenizerMetadata | None", path: Path, kind: Kind) -> None:
     from infctx.weights.metadata import write_metadata
-    from infctx.weights.write import save_atomically
+    from infctx.weights.write import save_pth
 
-    # A view of a checkpoint's flat buffer would bring all of that buffer into the file.
-    views = {
-        key: tensor.clone() for key, tensor in weights.items() if tensor.untyped_storage().nbytes() > tensor.nbytes
-    }
-    save_atomically({**weights, **views}, path)
+    save_pth(weights, path, ExportRecord(kind))
     write_metadata(usage, path)

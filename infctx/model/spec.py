@@ -1,7 +1,7 @@
 """A model's generation and sizes, read from its weights or chosen for a new one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,6 +10,28 @@ from infctx.errors import UserError
 
 ARCHITECTURES = ("v4", "v5.0", "v5.1", "v5.2", "v6", "v7")
 HEAD_SIZES = range(8, 129)
+
+_OTHER_MODEL = "Use an RWKV-4, 5, 6 or 7 model."
+_THEIR_MERGE = "Merge it into its base model with the program that trained it, and use the model that this gives."
+# A pattern in a tensor's name, what it shows the file to be, and the remedy. The first row that matches wins.
+_UNSUPPORTED = (
+    (r"^base_model\.", "the tensor file of a peft adapter", "Name the folder that has it and its adapter_config.json."),
+    (r"\.init_lora_[AB]$", "the start of one of RWKV-PEFT's PiSSA adapters", _THEIR_MERGE),
+    (r"\.lora_[AB]$", "a LoRA or PiSSA file of RWKV-PEFT or RWKV-LM-LoRA, which records no alpha", _THEIR_MERGE),
+    (r"\.(disha|gbmm|bone)$", "a MiSS (DiSHA, Bone) file of RWKV-PEFT", _THEIR_MERGE),
+    (r"\.(miss|bone)_block|\.weight\.D$", "a MiSS (DiSHA, Bone) adapter", _THEIR_MERGE),
+    (r"\.lora_[AB]\.", "a LoRA adapter without its config", _THEIR_MERGE),
+    (r"(?i)(^|[._])rosa", "RWKV-8 (ROSA)", _OTHER_MODEL),
+    (r"^blocks\.\d+\.qkv\.", "RWKV-7b", _OTHER_MODEL),
+    (r"\.ffn\.s_emb", "RWKV-7a", _OTHER_MODEL),
+    (r"\.tiny_[qkv]\.", "RWKV-4a, with tiny attention", _OTHER_MODEL),
+    (r"\.att\.qq\.", "RWKV-4b, with attention", _OTHER_MODEL),
+    (r"\.att\.time_mix$", "RWKV-2", _OTHER_MODEL),
+    (r"^head_[qk]\.", "an RWKV with head-QK attention", _OTHER_MODEL),
+    (r"\.ffnPre\.", "an RWKV with a pre-FFN first layer", _OTHER_MODEL),
+    (r"\.experts\.", "a mixture of experts", _OTHER_MODEL),
+    (r"\.(self_attn|c_attn|query_key_value)\.", "a transformer, or a hybrid with one", _OTHER_MODEL),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,11 +144,18 @@ def read_spec(weights: Mapping[str, Tensor]) -> ModelSpec:
     )
 
 
+def unsupported_kind(names: Iterable[str]) -> str | None:
+    """Say what a file with these tensors is and what to do, if it is of a kind that is known and not supported."""
+    names = list(map(str, names))
+    for pattern, kind, remedy in _UNSUPPORTED:
+        if name := next(filter(re.compile(pattern).search, names), None):
+            return f"It is {kind}: the supported models have no place for {name!r}. {remedy}"
+    return None
+
+
 def _detect_arch(weights: Mapping[str, Tensor]) -> str:
-    # 7b has both marks.
-    for mark, relative in (("qkv.", "RWKV-7b"), ("ffn.s_emb", "RWKV-7a")):
-        if key := next((key for key in weights if mark in key), None):
-            raise UserError(f"It is {relative} (it has {key!r}), another architecture than RWKV-7 and not supported.")
+    if problem := unsupported_kind(weights):
+        raise UserError(problem)
     if weights and all(key.endswith("time_state") for key in weights):
         raise UserError("It is a state file. Give it as model.load_state or --state, beside its model.")
     if "emb.weight" not in weights or "blocks.0.att.key.weight" not in weights:

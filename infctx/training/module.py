@@ -49,7 +49,7 @@ from infctx.training.sweep import LossSums, Sweep
 from infctx.training.tuning import Tuning
 from infctx.training.updates import OptimizerState, Update
 from infctx.weights.load import interpret_file
-from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, weights_in
+from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, weights_in
 from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class RWKVModule(LightningModule):
         path = str(self.options.load_model)
         settings = {key: getattr(self.options, key) for key in ("wkv_backend", "fused_kernels", "grad_cp", "dropout")}
         self.model, self._weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
-        self._base = str(find_file(path).resolve()), fingerprint(self._weights)
+        self._base = str(find_file(path).resolve()), fingerprint_of(path)
         self.stored_bytes = sum(piece.nbytes for stored in self._weights.stored.values() for piece in stored.pieces)
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(self.options, key), getattr(self.model.spec, key)
@@ -115,7 +115,12 @@ class RWKVModule(LightningModule):
         rows, streams = trainer.datamodule.rows_per_epoch, trainer.datamodule.options.streaming
         seed = trainer.strategy.broadcast(torch.initial_seed())
         self.record = resume.RunRecord(
-            seed, trainer.samples_per_step, None if streams else rows, data.fingerprint, *self._base
+            seed,
+            trainer.samples_per_step,
+            None if streams else rows,
+            data.fingerprint,
+            self._base[0],
+            self._base[1].full,
         )
         self.record.tuning, self.record.optimizer = self.tuning.record(), self._optimizer_name
         starts = filter(None, (options.load_adapter, options.load_state))
@@ -309,7 +314,7 @@ class RWKVModule(LightningModule):
             resume.require_optimizer_state(checkpoint, path)
             steps_per_epoch = self.trainer.steps_per_epoch(self.trainer.datamodule.rows_per_epoch)
             resume.align_loops(checkpoint, steps_per_epoch)
-            self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps)
+            self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps, self._base[1])
             self.resume_schedules(checkpoint)
             resume.restore_random_state(checkpoint)
             names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]

@@ -1,8 +1,9 @@
 """From the fine-tuning options to a model in which the right tensors exist and are trained."""
 
-import logging
+import math
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,17 +18,17 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
 from infctx.options.model import ModelOptions
 from infctx.weights.adapters import DOWN, STATE, UP, Adapter, check_fit, read_adapter
-from infctx.weights.load import read_state
+from infctx.weights.fingerprint import Fingerprint
+from infctx.weights.load import check_state_base, read_state
+from infctx.weights.peft_config import LoraVariant
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
 from infctx.weights.stored import Stored, Weights
-
-log = logging.getLogger(__name__)
 
 
 class Tuning:
     """Changes an empty model as the options say, and keeps what a checkpoint must record of that."""
 
-    def __init__(self, model: RWKV, options: ModelOptions, base_fingerprint: str) -> None:
+    def __init__(self, model: RWKV, options: ModelOptions, base: Fingerprint) -> None:
         self.model, self.options = model, options
         self.leaves_out_base = options.uses_lora or options.tunes_state
         self.rank, self.alpha = options.lora_r, options.lora_alpha or 2.0 * options.lora_r
@@ -38,7 +39,7 @@ class Tuning:
             require_bitsandbytes()
         if self.leaves_out_base:
             _require_lasting_base(str(options.load_model))
-            self._add_adapters(read_adapter(options.load_adapter) if options.load_adapter else None, base_fingerprint)
+            self._add_adapters(_trainable_adapter(options.load_adapter) if options.load_adapter else None, base)
         self._kept = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._freeze()
         sizes = [(name, parameter.numel(), parameter.requires_grad) for name, parameter in model.named_parameters()]
@@ -88,13 +89,13 @@ class Tuning:
                 dtypes[name] = weights.stored[name].dtype
         return dtypes
 
-    def _add_adapters(self, adapter: Adapter | None, base_fingerprint: str) -> None:
+    def _add_adapters(self, adapter: Adapter | None, base: Fingerprint) -> None:
         model, options = self.model, self.options
         linears, names = [name for name, _ in block_linears(model)], [name for name, _ in model.named_parameters()]
         targets = _matching(linears, options.lora_target_modules, "lora_target_modules", "linear layer of the blocks")
         whole = _matching(names, options.lora_modules_to_save, "lora_modules_to_save")
         if adapter:
-            self._check_adapter(adapter, targets, base_fingerprint)
+            self._check_adapter(adapter, targets)
             self.rank, self.alpha, self._given = adapter.rank, adapter.alpha, dict(adapter.tensors)
             targets, whole = set(adapter.targets), whole | set(adapter.whole_tensors)
         elif options.uses_lora and not targets:
@@ -118,7 +119,8 @@ class Tuning:
                 for name, parameter in model.named_parameters()
                 if name.endswith((DOWN, UP)) or name in adapter.tensors
             }
-            check_fit(adapter.tensors, places, f"The adapter {options.load_adapter!r}")
+            check_fit(adapter.tensors, places, what := f"The adapter {options.load_adapter!r}")
+            adapter.check_base(base, what, "model.load_model")
 
     def _tune_state(self) -> None:
         if self.model.spec.arch == "v4":
@@ -132,8 +134,10 @@ class Tuning:
         add_initial_state(self.model)
         if self.options.load_state:
             self._given |= read_state(self.options.load_state, self.model.spec)
+            adapted = bool(self.options.load_adapter)
+            check_state_base(self.options.load_state, str(self.options.load_model), adapted=adapted)
 
-    def _check_adapter(self, adapter: Adapter, targets: set[str], base_fingerprint: str) -> None:
+    def _check_adapter(self, adapter: Adapter, targets: set[str]) -> None:
         options = self.options
         for key, own, theirs in (
             ("lora_r", options.lora_r, adapter.rank),
@@ -146,8 +150,6 @@ class Tuning:
                     f"model.{key} is {getattr(options, key)}, but the adapter {options.load_adapter!r} {theirs_is}. "
                     "Remove the key."
                 )
-        if adapter.base_fingerprint not in (None, base_fingerprint):
-            log.warning(f"The adapter {options.load_adapter!r} was trained on ANOTHER model than model.load_model.")
 
     def _freeze(self) -> None:
         model, options = self.model, self.options
@@ -166,6 +168,28 @@ class Tuning:
         stored = f" (the blocks' matrices in {self.options.quantization})" if self.options.quantization else ""
         counts = f"{self.trainable:,} trainable, {self.frozen:,} frozen{stored}"
         return f"{counts}: {' and '.join(methods)}" if methods else counts
+
+
+def _trainable_adapter(path: str) -> Adapter:
+    """Read an adapter as plain LoRA, which is all that can be trained further."""
+    adapter = read_adapter(path)
+    variant, outside = adapter.variant, [name for name in adapter.targets if not name.startswith("blocks.")]
+    obstacles = {
+        "was trained on a Hugging Face or fla model": adapter.is_for_a_port,
+        f"is {variant.init}": variant.init,
+        "is DoRA": variant.is_dora,
+        "has a rank_pattern": variant.rank_pattern,
+        "has an alpha_pattern": variant.alpha_pattern,
+        f"has LoRA on {' and '.join(outside)}": outside,
+    }
+    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+        raise UserError(
+            f"The adapter {path!r} {obstacle}, so infctx can merge it, but not train it further. Run\n"
+            f"  infctx export {shlex.quote(path)} merged.pth --base MODEL\n"
+            "and give merged.pth as model.load_model, with model.lora_r in the place of model.load_adapter."
+        )
+    alpha = adapter.alpha * math.sqrt(adapter.rank) if variant.is_rank_stabilized else adapter.alpha
+    return replace(adapter, alpha=alpha, variant=LoraVariant())
 
 
 def _require_lasting_base(path: str) -> None:

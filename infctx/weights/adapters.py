@@ -1,26 +1,34 @@
-"""LoRA adapters in the `peft` library's layout, state files, and merging either into a model's weights."""
+"""LoRA adapters in the `peft` library's layout, and merging them into a model's weights."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.mismatch import Mismatch, report_mismatch
+from infctx.model.spec import unsupported_kind
+from infctx.weights.fingerprint import Fingerprint
+from infctx.weights.peft_config import PISSA, LoraVariant, read_variant
+from infctx.weights.rounding import rounded
 from infctx.weights.stored import Stored, Weights
-from infctx.weights.write import staged_file
+from infctx.weights.tensor_files import read_tensor_file
+from infctx.weights.write import save_folder
 
-ADAPTER_VERSION = 1
+ADAPTER_VERSION = 2
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PICKLED_TENSOR_FILE = "adapter_model.bin"  # What peft wrote until 2023.
 DOWN, UP, STATE = ".lora_A.weight", ".lora_B.weight", ".att.time_state"
+_EMBEDDING_DOWN, _EMBEDDING_UP, _MAGNITUDE = ".lora_embedding_A", ".lora_embedding_B", ".lora_magnitude_vector"
+_LORA_PARTS = (DOWN, UP, _EMBEDDING_DOWN, _EMBEDDING_UP, _MAGNITUDE)
 _PEFT_PREFIX = "base_model.model."
-# With any of these, the tensors would mean something else.
-_PEFT_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias")
+_WRAPPED = ".base_layer"  # In the name of a targeted layer's own weight or bias, where peft saves that too.
 
 
 @dataclass(frozen=True)
@@ -28,25 +36,42 @@ class Adapter:
     rank: int
     alpha: float
     tensors: Mapping[str, Tensor]
-    """The pairs, and the tensors that were trained in full, under their names in the model."""
+    """The LoRA matrices, and the tensors that were trained in full, under their names in the model."""
     base_fingerprint: str | None = None
+    variant: LoraVariant = field(default_factory=LoraVariant)
 
     @property
     def targets(self) -> list[str]:
-        return [name.removesuffix(DOWN) for name in self.tensors if name.endswith(DOWN)]
+        ends = (DOWN, _EMBEDDING_DOWN)
+        return [name.removesuffix(end) for name in self.tensors for end in ends if name.endswith(end)]
 
     @property
     def whole_tensors(self) -> list[str]:
-        return [name for name in self.tensors if not name.endswith((DOWN, UP))]
+        return [name for name in self.tensors if not name.endswith(_LORA_PARTS)]
+
+    @property
+    def is_for_a_port(self) -> bool:
+        """Whether its layers are named as in a Hugging Face or fla model, and not by the official names."""
+        return any(name.startswith(("model.", "rwkv.", "rwkv7.", "lm_head.")) for name in self.tensors)
+
+    def check_base(self, base: Fingerprint, what: str, base_name: str) -> None:
+        if self.base_fingerprint and not base.matches(self.base_fingerprint):
+            report_mismatch(
+                Mismatch.BASE_MODEL,
+                f"{what} was trained on another model than {base_name}.",
+                "Name the model that its run started from.",
+            )
 
 
 @dataclass(frozen=True)
 class _Merged(Stored):
-    """A matrix plus its LoRA pair's product, worked out when it is read."""
+    """A matrix plus the product of its LoRA matrices, computed when it is read."""
 
     down: Stored
     up: Stored
     scale: float
+    magnitude: Tensor | None = None
+    """DoRA's norms for the result: a column for the norms of its rows, or a row for those of its columns."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,10 +79,14 @@ class _Merged(Stored):
 
     def cut(self, start: int, shape: Sequence[int]) -> Stored:
         base, up, down = (part.read().to(self.dtype) for part in (Stored(self.shape, self.pieces), self.up, self.down))
-        return Stored.of(torch.addmm(base.view(len(up), -1), up, down, alpha=self.scale)).cut(start, shape)
+        matrix = torch.addmm(base.view(len(up), -1), up, down, alpha=self.scale)
+        if self.magnitude is not None:
+            matrix *= self.magnitude / matrix.norm(dim=int(self.magnitude.shape[1] == 1), keepdim=True)
+        return Stored.of(matrix).cut(start, shape)
 
 
 def merged(base: Weights, tuned: Weights, lora_scale: float) -> Weights:
+    """Merge the tensors of a checkpoint of LoRA or state tuning into its base model."""
     weights = base.stored | {name: part for name, part in tuned.stored.items() if not name.endswith((DOWN, UP))}
     for layer in (name.removesuffix(DOWN) for name in tuned if name.endswith(DOWN)):
         matrix = weights[f"{layer}.weight"].cut(0, weights[f"{layer}.weight"].shape)
@@ -66,8 +95,55 @@ def merged(base: Weights, tuned: Weights, lora_scale: float) -> Weights:
     return Weights(weights)
 
 
+def merged_adapter(base: Weights, adapter: Adapter, what: str) -> Weights:
+    """Merge an adapter into its base model as `peft` does. `what` names the adapter."""
+    check_fit(adapter.tensors, _places(base, adapter), what)
+    tensors, variant = adapter.tensors, adapter.variant
+    weights = base.stored | {name.replace(_WRAPPED, ""): Stored.of(tensors[name]) for name in adapter.whole_tensors}
+    for layer in adapter.targets:
+        matrix = weights[f"{layer}.weight"].cut(0, weights[f"{layer}.weight"].shape)
+        rank, scale = variant.rank_and_scale(layer, adapter.rank, adapter.alpha)
+        is_linear = layer + DOWN in tensors
+        if is_linear:
+            down, up = tensors[layer + DOWN], tensors[layer + UP]
+        else:  # An embedding is the transpose of a linear layer.
+            down, up = tensors[layer + _EMBEDDING_UP].T, tensors[layer + _EMBEDDING_DOWN].T
+        if variant.init and is_linear and f"{layer}{_WRAPPED}.weight" not in tensors:
+            first_down, first_up = _initial_matrices(variant.init, matrix.read().float(), rank, scale)
+            down, up = torch.cat([down, first_down]), torch.cat([up, -first_up], dim=1)
+        magnitude = tensors[layer + _MAGNITUDE].view((-1, 1) if is_linear else (1, -1)) if variant.is_dora else None
+        pair = Stored.of(down), Stored.of(up)
+        weights[f"{layer}.weight"] = _Merged(matrix.shape, matrix.pieces, *pair, scale, magnitude)
+    return Weights(weights)
+
+
+def _places(base: Weights, adapter: Adapter) -> dict[str, Sequence[int]]:
+    """The shapes that the adapter's tensors must have to fit this model."""
+    own_names = {name: name.replace(_WRAPPED, "") for name in adapter.whole_tensors}
+    places = {name: base.stored[own].shape for name, own in own_names.items() if own in base}
+    for layer in adapter.targets:
+        if f"{layer}.weight" not in base or len(shape := base.stored[f"{layer}.weight"].shape) != 2:
+            continue
+        rank, _ = adapter.variant.rank_and_scale(layer, adapter.rank, adapter.alpha)
+        is_linear = layer + DOWN in adapter.tensors
+        (outputs, inputs), (down, up) = (shape, (DOWN, UP)) if is_linear else (shape[::-1], _LORA_PARTS[2:4])
+        places |= {layer + down: (rank, inputs), layer + up: (outputs, rank)}
+        if adapter.variant.is_dora:
+            places[layer + _MAGNITUDE] = (outputs,)
+    return places
+
+
+def _initial_matrices(init: str, matrix: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+    """The A and B that PiSSA or OLoRA began with. Their scaled product was taken out of the matrix for training."""
+    if init == PISSA:
+        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+        return right[:rank], left[:, :rank] * values[:rank] / scale
+    left, right = torch.linalg.qr(matrix)
+    return right[:rank], left[:, :rank]
+
+
 def write_adapter(adapter: Adapter, folder: Path, dtype: torch.dtype) -> None:
-    """The tensors' file repeats the rank and alpha, so that it never depends on a config of another export."""
+    """Write a plain LoRA adapter."""
     config = {
         "peft_type": "LORA",
         "r": adapter.rank,
@@ -78,45 +154,53 @@ def write_adapter(adapter: Adapter, folder: Path, dtype: torch.dtype) -> None:
         "modules_to_save": _outermost(name.rpartition(".")[0] for name in adapter.whole_tensors) or None,
         "inference_mode": True,
     }
-    record = {"format_version": ADAPTER_VERSION, "r": adapter.rank, "lora_alpha": adapter.alpha}
-    metadata = {"format": "pt", "infctx": json.dumps(record | {"base_fingerprint": adapter.base_fingerprint})}
-    tensors = {_PEFT_PREFIX + name: tensor.to(dtype, copy=True) for name, tensor in adapter.tensors.items()}
-    with staged_file(folder / CONFIG_FILE) as config_file, staged_file(folder / TENSOR_FILE) as tensor_file:
-        config_file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        tensor_file.write_bytes(safetensors.torch.save(tensors, metadata))
+    metadata = {"infctx": json.dumps({"format_version": ADAPTER_VERSION, "base_fingerprint": adapter.base_fingerprint})}
+    tensors = {_PEFT_PREFIX + name: rounded(tensor, dtype) for name, tensor in adapter.tensors.items()}
+    save_folder(folder, TENSOR_FILE, tensors, metadata, {CONFIG_FILE: json.dumps(config, indent=2)}, [])
+
+
+def adapter_folder(path: str | Path) -> Path:
+    """An adapter may be named by one of its files."""
+    folder = Path(path).expanduser()
+    return folder.parent if folder.name in (CONFIG_FILE, TENSOR_FILE, _PICKLED_TENSOR_FILE) else folder
+
+
+def tensor_file_of(folder: Path) -> Path:
+    files = [folder / TENSOR_FILE, folder / _PICKLED_TENSOR_FILE]
+    return next(filter(Path.is_file, files), files[0])
 
 
 def read_adapter(path: str | Path) -> Adapter:
-    folder = Path(path).expanduser()
-    folder = folder.parent if folder.name in (CONFIG_FILE, TENSOR_FILE) else folder
-    for name in (CONFIG_FILE, TENSOR_FILE):
-        if not (folder / name).is_file():
-            problem = f"has no {name}" if folder.is_dir() else "is no folder" if folder.exists() else "does not exist"
-            raise UserError(
-                f"The adapter {str(path)!r} {problem}. Name a folder from `infctx export --format adapter`."
+    folder, what = adapter_folder(path), f"The adapter {str(path)!r}"
+    if folder.is_file() and (kind := unsupported_kind(read_tensor_file(folder, verify=False))):
+        raise UserError(f"{what} cannot be used. {kind}")
+    for file in (folder / CONFIG_FILE, tensor_file := tensor_file_of(folder)):
+        if not file.is_file():
+            problem = (
+                f"has no {file.name}" if folder.is_dir() else "is no folder" if folder.exists() else "does not exist"
             )
+            raise UserError(f"{what} {problem}. Name a folder from `infctx export --format adapter`, or from peft.")
+    tensors = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in read_tensor_file(tensor_file).items()}
     try:
-        config = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8-sig"))
-        with safetensors.safe_open(folder / TENSOR_FILE, "pt") as file:
-            config |= json.loads((file.metadata() or {}).get("infctx", "{}"))
-            tensors = {name.removeprefix(_PEFT_PREFIX): file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        adapter = Adapter(int(config["r"]), float(config["lora_alpha"]), tensors, config.get("base_fingerprint"))
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise UserError(f"The adapter {str(path)!r} is damaged or of another kind ({error!r}).") from error
-    _check_kind(config, path)
+        config, record = dict(json.loads((folder / CONFIG_FILE).read_bytes())), adapter_record(tensor_file)
+        if record.get("format_version", 0) > ADAPTER_VERSION:
+            raise UserError(f"{what} has format {record['format_version']}. Upgrade infctx.")
+        variant, base = read_variant(config, what), record.get("base_fingerprint")
+        adapter = Adapter(int(config["r"]), float(config["lora_alpha"]), tensors, base, variant)
+    except (OSError, ValueError, KeyError, TypeError, re.error) as error:
+        raise UserError(f"{what} is damaged or of another kind ({error!r}).") from error
     if not adapter.targets or adapter.rank < 1 or not adapter.alpha > 0:
-        raise UserError(f"The adapter {str(path)!r} holds no LoRA pair, or has no positive r and lora_alpha.")
+        raise UserError(f"{what} holds no LoRA matrices, or has no positive r and lora_alpha.")
     return adapter
 
 
-def _check_kind(config: dict[str, Any], path: object) -> None:
-    if config.get("format_version", 0) > ADAPTER_VERSION:
-        raise UserError(f"The adapter {str(path)!r} has format {config['format_version']}. Upgrade infctx.")
-    variants = [key for key in _PEFT_VARIANTS if config.get(key)] + ["peft_type"] * (config.get("peft_type") != "LORA")
-    if variants:
-        raise UserError(
-            f"The adapter {str(path)!r} has {variants[0]} {config.get(variants[0])!r}; only plain LoRA is supported."
-        )
+def adapter_record(tensor_file: Path) -> dict[str, Any]:
+    """What infctx recorded in an adapter that it wrote. Empty for any other."""
+    try:
+        with safetensors.safe_open(tensor_file, "pt") as file:
+            return dict(json.loads((file.metadata() or {}).get("infctx", "{}")))
+    except (OSError, safetensors.SafetensorError):
+        return {}
 
 
 def check_fit(tensors: Mapping[str, Tensor], places: Mapping[str, Sequence[int]], what: str) -> None:

@@ -1,10 +1,11 @@
-"""From a checkpoint or a model to a model in any format, an adapter or a state file."""
+"""From a checkpoint, a model or an adapter to a model in any format, an adapter or a state file."""
 
 import logging
+import math
 import os
+import shlex
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +13,36 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError
-from infctx.model.building import from_weights
-from infctx.model.spec import read_spec
+from infctx.model.building import empty_model
 from infctx.tokenizer import MODEL_VOCAB_SIZES, load_tokenizer, portable_name
 from infctx.weights.adapters import (
     CONFIG_FILE,
     DOWN,
     STATE,
     TENSOR_FILE,
-    UP,
     Adapter,
+    adapter_folder,
+    adapter_record,
     check_fit,
-    merged,
     read_adapter,
+    tensor_file_of,
     write_adapter,
 )
+from infctx.weights.earlier_exports import is_format_1_export
+from infctx.weights.export_record import ExportRecord, Kind, is_exported_gguf
 from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.formats import writer
 from infctx.weights.gguf_file import gguf_shapes
-from infctx.weights.load import interpret_file
+from infctx.weights.load import base_fingerprint_of, interpreted, with_adapter
 from infctx.weights.metadata import TokenizerMetadata, metadata_path, read_metadata, write_metadata
 from infctx.weights.pretrained import weights_file
-from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint, read_file, read_weights, weights_in
-from infctx.weights.targets import (
-    SUFFIXES,
-    Inputs,
-    check_file_target,
-    input_at,
-    is_exported_gguf,
-    is_on_hub,
-    require_local,
-)
+from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, read_weights, weights_in
+from infctx.weights.rounding import rounded
+from infctx.weights.staging import remove_leftovers
+from infctx.weights.stored import Weights
+from infctx.weights.targets import SUFFIXES, Inputs, check_file_target, input_at, is_on_hub, require_local
 from infctx.weights.tensor_files import read_tensor_file
-from infctx.weights.write import save_atomically
+from infctx.weights.write import save_pth
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,29 @@ _DEFAULT_NAMES = {
     "adapter": "adapter",
     "state": "rwkv_state.pth",
 }
-_LEAST_SURVIVING_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class _Output:
+    """What an export writes, and where."""
+
+    path: Path
+    format: str
+    dtype: torch.dtype
+    inputs: Inputs
+    force: bool
+
+    def may_replace(self, weights: Mapping[str, Tensor]) -> bool:
+        """Whether a file without an export record may be replaced by these weights."""
+        has_default_name = self.path.name == _DEFAULT_NAMES[self.format]
+        is_pth = SUFFIXES.get(self.format) == ".pth"
+        return self.force or (is_pth and is_format_1_export(self.path, has_default_name, weights))
+
+    def state_beside(self) -> "_Output":
+        path = self.path.resolve() if self.path.name in ("", "..") else self.path
+        stem = path.stem if self.format in SUFFIXES else path.name
+        name = _DEFAULT_NAMES["state"] if path.name == _DEFAULT_NAMES[self.format] else f"{stem}-state.pth"
+        return replace(self, path=path.with_name(name), format="state")
 
 
 def export(
@@ -68,42 +88,53 @@ def export(
     format: str | None = None,
     base: str | Path | None = None,
     tokenizer: str | None = None,
+    force: bool = False,
 ) -> Path:
     """Write the weights of a checkpoint or a model, by default beside or in it, and return the path.
 
     Without a `format`, the output's suffix decides. All but `adapter` and `state` are the whole model, with any LoRA
     merged in. `base` is the model that was fine-tuned, if it has moved. `tokenizer` replaces the recorded one.
+    With `force`, the output replaces a model that is no earlier export.
     """
     format = _format(format, output)
-    if (Path(checkpoint).expanduser() / CONFIG_FILE).is_file() and format not in ("adapter", "state"):
-        return _merge_adapter(Path(checkpoint).expanduser(), output, _DTYPES[dtype], format, base, tokenizer)
+    if ((folder := adapter_folder(checkpoint)) / CONFIG_FILE).is_file() and format not in ("adapter", "state"):
+        if base is None:
+            raise UserError(f"{str(folder)!r} is an adapter. Name the model to merge it into with --base.")
+        inputs: Inputs = dict.fromkeys((source := find_file(base), tensor_file_of(folder)), "the input")
+        out = _Output(_target(output, folder, format), format, _DTYPES[dtype], inputs, force)
+        usage = _usage(folder / TENSOR_FILE if metadata_path(folder / TENSOR_FILE).is_file() else source, tokenizer)
+        weights = with_adapter(source, adapter := read_adapter(folder), f"The adapter {str(folder)!r}")
+        _export_model(weights, source, out, usage, ExportRecord(base_fingerprint=adapter.base_fingerprint))
+        return out.path
     source = find_file(checkpoint)
     content = read_file(source)
-    record, saved = content.get(CHECKPOINT_KEY) or {}, weights_in(content, source)
+    run, saved = content.get(CHECKPOINT_KEY) or {}, weights_in(content, source)
+    if not math.isfinite(run.get("validation_loss") or 0) and not force:
+        raise UserError(
+            f"The run of {str(source)!r} had diverged: its last validation loss was {run['validation_loss']}. "
+            "Export an earlier checkpoint, or add --force."
+        )
     place = Path() if is_on_hub(checkpoint) else source if is_checkpoint_folder(source) else _parent(source)
     target = _target(output, place, format)
-    start = find_file(base).resolve() if base else Path(record["base_model"]) if record else None
-    inputs: dict[str | Path, str] = dict.fromkeys(record.get("other_inputs", []), "what the run started from")
-    if start and start.exists():
-        inputs[start] = "the model that the run started from"
-    if record and target.is_file() and _weights_if_unchanged(target, record["base_fingerprint"]):  # It has moved.
-        inputs[target] = "the model that the run started from"
-    inputs[source] = "the input"
+    out = _Output(target, format, _DTYPES[dtype], _inputs(source, run, base, target), force)
     usage = _usage(source, tokenizer)
+    needs_lora = bool(run.get("tuning")) and not all(name.endswith(STATE) for name in saved)
+    record = ExportRecord(base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)
     if format == "adapter":
-        _export_adapter(saved, record, target, _DTYPES[dtype], inputs)
+        _export_adapter(saved, run, out, usage, record)
     elif format == "state":
-        _export_state(saved, target, _DTYPES[dtype], inputs)
+        _write_state(_checked_state(saved, out), out, usage, record)
+        if needs_lora:
+            log.info("This state belongs to weights that the run also changed. Without --format, both are exported.")
     else:
-        write = writer(format, interpret_file(source, read_spec, base), _DTYPES[dtype], usage, target, inputs)
-        model = interpret_file(source, partial(from_weights, dtype=_DTYPES[dtype]), base)
-        write(_as_model_file(model.state_dict(), model.spec.arch, saved))
-    write_metadata(usage, target / TENSOR_FILE if format == "adapter" else target)
-    if record and start:
+        weights = read_weights(source, base)
+        if "blocks.0.att.r_k" in weights and all(name.endswith(STATE) for name in saved):
+            raise UserError(
+                "This run tuned only the state, which an RWKV-7 model file cannot hold. Add --format state."
+            )
+        _export_model(weights, source, out, usage, record)
+    if run:
         log.info(f"Exported step {content['global_step']:,} from {source}.")
-        is_rounded = dtype == "bf16" and format not in ("adapter", "state")
-        if is_rounded and (before := _weights_if_unchanged(start, record["base_fingerprint"])):
-            _warn_if_rounded_away(before, read_weights(source, base))
     return target
 
 
@@ -159,106 +190,96 @@ def _usage(source: Path, tokenizer: str | None) -> TokenizerMetadata | None:
     return replace(usage, tokenizer=tokenizer, tokenizer_settings=settings, tokenizer_identity=identity)
 
 
-def _merge_adapter(
-    folder: Path,
-    output: str | Path | None,
-    dtype: torch.dtype,
-    format: str,
-    base: str | Path | None,
-    tokenizer: str | None,
-) -> Path:
-    if base is None:
-        raise UserError(f"{str(folder)!r} is an adapter. Name the model to merge it into with --base.")
-    adapter, source, what = read_adapter(folder), find_file(base), f"The adapter {str(folder)!r}"
-    weights, target = read_weights(source), _target(output, folder, format)
-    usage = _usage(folder / TENSOR_FILE if metadata_path(folder / TENSOR_FILE).is_file() else source, tokenizer)
-    inputs: Inputs = {source: "the input", folder / TENSOR_FILE: "the input"}
-    write = writer(format, interpret_file(source, read_spec), dtype, usage, target, inputs)
-    places = {name: weights.stored[name].shape for name in adapter.whole_tensors if name in weights}
-    for layer in (layer for layer in adapter.targets if f"{layer}.weight" in weights):
-        shape = weights.stored[f"{layer}.weight"].shape
-        places |= {layer + DOWN: (adapter.rank, shape[-1]), layer + UP: (shape[0], adapter.rank)}
-    check_fit(adapter.tensors, places, what)
-    if adapter.base_fingerprint not in (None, fingerprint(weights)):
-        log.warning(f"{what} was trained on ANOTHER model than {str(base)!r}.")
-    tuned = merged(weights, weights_in(dict(adapter.tensors), folder), adapter.alpha / adapter.rank)
-    write(dict(from_weights(tuned, dtype).state_dict()))
-    write_metadata(usage, target)
-    if dtype == torch.bfloat16:
-        _warn_if_rounded_away(weights, tuned)
-    return target
+def _inputs(source: Path, run: Mapping[str, Any], base: str | Path | None, target: Path) -> Inputs:
+    inputs: dict[str | Path, str] = dict.fromkeys(run.get("other_inputs", []), "what the run started from")
+    start = find_file(base).resolve() if base else Path(run["base_model"]) if run else None
+    if start and start.exists():
+        inputs[start] = "the model that the run started from"
+    started_as = run.get("base_fingerprint")
+    if started_as and target.is_file() and not _is_model(start, started_as) and _is_model(target, started_as):
+        inputs[target] = "the model that the run started from"  # It has moved there.
+    return inputs | {source: "the input"}
 
 
-def _as_model_file(weights: dict[str, Tensor], arch: str, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    if not any(name.endswith(STATE) for name in weights):
-        return dict(weights)
-    if arch != "v7":
-        log.warning("The file includes the tuned state. The rwkv package reads that; others need --format state.")
-        return dict(weights)
-    if all(name.endswith(STATE) for name in saved):
-        raise UserError("This run tuned only the state, which an RWKV-7 model file cannot hold. Add --format state.")
-    log.warning("The tuned state is NOT in this file, as RWKV-7 programs would ignore it. Also export --format state.")
-    return {name: tensor for name, tensor in weights.items() if not name.endswith(STATE)}
-
-
-def _export_state(saved: Mapping[str, Tensor], target: Path, dtype: torch.dtype, inputs: Inputs) -> None:
-    check_file_target(target, inputs)
-    names = sorted((name for name in saved if name.endswith(STATE)), key=lambda name: int(name.split(".")[1]))
-    if not names:
-        raise UserError("--format state needs a checkpoint of a run with model.state_tuning. Leave --format out.")
-    if target.is_file() and not all(name.endswith(STATE) for name in read_file(target)):
-        raise UserError(f"Exporting to {str(target)!r} would replace a model with a state. Name a new .pth file.")
-    if len(names) < len(saved):
-        log.warning("This state belongs to weights that the run also changed. Export those too, without --format.")
-    save_atomically({name: saved[name].to(dtype, copy=True) for name in names}, target)
-
-
-def _export_adapter(
-    saved: Mapping[str, Tensor], record: dict[str, Any], target: Path, dtype: torch.dtype, inputs: Inputs
-) -> None:
-    if what := input_at(target, inputs) or input_at(target / TENSOR_FILE, inputs):
-        raise UserError(f"Writing to {str(target)!r} could replace {what}. Name a new folder.")
-    if not any(name.endswith(DOWN) for name in saved):
-        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
-    if target.is_file() or weights_file(target) or (target / TENSOR_FILE).exists() != (target / CONFIG_FILE).exists():
-        raise UserError(f"An adapter is a folder, and {str(target)!r} is something else. Name a new folder.")
-    if (target / TENSOR_FILE).exists() and not _is_exported_adapter(target):
-        raise UserError(f"{str(target)!r} holds an adapter that is no earlier export. Name a new folder.")
-    tensors = {name: saved[name] for name in saved if not name.endswith(STATE)}
-    if len(tensors) < len(saved):
-        log.warning("The tuned state is NOT in the adapter. Also export --format state.")
-    if bare := [name for name in tensors if not name.endswith((".weight", ".bias"))]:
-        log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
-    adapter = Adapter(record["tuning"]["lora_r"], record["tuning"]["lora_alpha"], tensors, record["base_fingerprint"])
-    write_adapter(adapter, target, dtype)
-
-
-def _is_exported_adapter(folder: Path) -> bool:
+def _is_model(path: Path | None, fingerprint: str) -> bool:
     try:
-        return read_adapter(folder).base_fingerprint is not None
+        return path is not None and fingerprint_of(path).matches(fingerprint)
     except UserError:
         return False
 
 
-def _weights_if_unchanged(path: Path, expected_fingerprint: str) -> Mapping[str, Tensor] | None:
-    try:
-        weights = read_weights(find_file(path))
-    except UserError:
-        return None
-    return weights if fingerprint(weights) == expected_fingerprint else None
+def _export_model(
+    weights: Weights, source: Path, out: _Output, usage: TokenizerMetadata | None, record: ExportRecord
+) -> None:
+    """Write a whole model, and any tuned state beside it."""
+    model = interpreted(weights, lambda weights: empty_model(weights, out.dtype), source)
+    spec = model.spec
+    write = writer(out.format, spec, out.dtype, usage, out.path, out.inputs, out.may_replace(weights))
+    state = _checked_state(weights, out.state_beside()) if spec.has_initial_state else None
+    tensors = {}
+    for name, place in model.state_dict().items():
+        if name.endswith(STATE) and spec.arch == "v7":  # RWKV-7 programs would ignore it there.
+            continue
+        stays_fp32 = out.format == "gguf" and not (name.endswith(".weight") and place.dim() == 2)
+        tensors[name] = rounded(weights[name].reshape(place.shape), torch.float32 if stays_fp32 else out.dtype)
+    remove_leftovers(out.path)
+    write(tensors, record)
+    write_metadata(usage, out.path)
+    if state:
+        _write_state(state, beside := out.state_beside(), usage, record)
+        command = shlex.join(["infctx", "generate", str(out.path), "--state", str(beside.path)])
+        if spec.arch == "v7":
+            log.info(f"An RWKV-7 file cannot hold the tuned state, so that is in {beside.path}. Use both:\n  {command}")
+        else:
+            log.info(f"The model includes the tuned state. For programs that do not read it there: {beside.path}.")
 
 
-def _warn_if_rounded_away(start: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:
-    """A short fine-tune of a bf16 model moves most weights by less than bf16 can tell apart."""
-    surviving = whole = 0.0
-    for key in trained.keys() & start.keys():
-        weight = trained[key]
-        before = start[key].reshape(weight.shape).float()
-        change = weight.float() - before
-        surviving += (change * (weight.bfloat16().float() - before)).sum().item()
-        whole += change.square().sum().item()
-    if surviving < _LEAST_SURVIVING_SHARE * whole:
-        log.warning(
-            f"Rounding to bf16 kept only {surviving / whole:.0%} of what this run changed: its updates are that small. "
-            "To keep it all, add fp32 to this command and run the model in fp32, or train longer or at a higher rate."
+def _checked_state(weights: Mapping[str, Tensor], out: _Output) -> dict[str, Tensor]:
+    """Return the state's tensors, once it is known that they can be written."""
+    names = sorted((name for name in weights if name.endswith(STATE)), key=lambda name: int(name.split(".")[1]))
+    if not names:
+        raise UserError("--format state needs a checkpoint of a run with model.state_tuning. Leave --format out.")
+    state = {name: weights[name] for name in names}
+    _check_finite(state)
+    check_file_target(out.path, out.inputs, kind=Kind.STATE, force=out.may_replace(state))
+    return state
+
+
+def _write_state(
+    state: Mapping[str, Tensor], out: _Output, usage: TokenizerMetadata | None, record: ExportRecord
+) -> None:
+    tensors = {name: rounded(tensor, out.dtype) for name, tensor in state.items()}
+    save_pth(tensors, out.path, replace(record, kind=Kind.STATE))
+    write_metadata(usage, out.path)
+
+
+def _export_adapter(
+    saved: Weights, run: Mapping[str, Any], out: _Output, usage: TokenizerMetadata | None, record: ExportRecord
+) -> None:
+    """Write an adapter, and any tuned state beside its folder."""
+    target, tensor_file = out.path, tensor_file_of(out.path)
+    if what := input_at(target, out.inputs) or input_at(tensor_file, out.inputs):
+        raise UserError(f"Writing to {str(target)!r} could replace {what}. Name a new folder.")
+    if not any(name.endswith(DOWN) for name in saved):
+        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
+    if target.is_file() or weights_file(target):
+        raise UserError(f"An adapter is a folder, and {str(target)!r} is something else. Name a new folder.")
+    if (tensor_file.exists() or (target / CONFIG_FILE).exists()) and not (out.force or adapter_record(tensor_file)):
+        raise UserError(
+            f"{str(target)!r} holds an adapter that is no earlier export. Name a new folder, or add --force."
         )
+    tensors = {name: saved[name] for name in saved if not name.endswith(STATE)}
+    _check_finite(tensors)
+    state = _checked_state(saved, out.state_beside()) if len(tensors) < len(saved) else None
+    if bare := [name for name in tensors if not name.endswith((".weight", ".bias"))]:
+        log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
+    adapter = Adapter(run["tuning"]["lora_r"], run["tuning"]["lora_alpha"], tensors, run["base_fingerprint"])
+    write_adapter(adapter, target, out.dtype)
+    write_metadata(usage, target / TENSOR_FILE)
+    if state:
+        _write_state(state, beside := out.state_beside(), usage, record)
+        log.info(f"An adapter cannot hold the tuned state, so that is in {beside.path}. Use both.")
+
+
+def _check_finite(tensors: Mapping[str, Tensor]) -> None:
+    check_fit(tensors, {name: tensor.shape for name, tensor in tensors.items()}, "The checkpoint")

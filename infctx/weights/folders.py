@@ -5,6 +5,7 @@ content, with `Stored` tensors, and with the optimizer's state under the paramet
 """
 
 import math
+import os
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -14,23 +15,16 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.weights.integrity import DamagedFileError, verify_archive
 from infctx.weights.stored import Stored
+from infctx.weights.tensor_files import read_tensor_file
 
 POINTER = "latest"
 ZERO_UNTRAINED = "infctx_untrained"
 """Where a ZeRO checkpoint leaves out the base model: all that it holds besides the optimizer's tensors."""
 FSDP_RUN = "run.pt"
 FSDP_SHARD = "shard-{}.pt"
-
-
-class _Inert:
-    """Stands for each class that DeepSpeed pickles beside the tensors."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
+_ACCOUNTS = (FSDP_RUN, "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 
 
 def is_checkpoint_folder(path: Path) -> bool:
@@ -41,17 +35,20 @@ def content_folder(path: Path) -> Path:
     return path / (path / POINTER).read_text(encoding="utf-8", errors="replace").strip()
 
 
-def read_folder(path: Path, tensors: bool = True) -> dict[str, Any]:
-    """Without `tensors`, only the first rank's account of the run is read."""
+def read_folder(path: Path, tensors: bool = True, verify: bool = True) -> dict[str, Any]:
+    """Without `tensors`, only the first rank's account of the run is read. With `verify`, every file is checked."""
     folder = content_folder(path)
-    accounts = [*folder.glob(FSDP_RUN), *folder.glob("*mp_rank_00_model_states.pt")]
-    if not accounts:
-        raise UserError(f"The checkpoint {str(path)!r} is incomplete: {str(folder)!r} holds no model's state.")
-    content = _load(min(accounts))
+    account = next(filter(os.path.isfile, (folder / name for name in _ACCOUNTS)), None)
+    if account is None:
+        raise DamagedFileError(f"The checkpoint {str(path)!r} is incomplete: {str(folder)!r} holds no model's state.")
+    if tensors and verify:
+        for file in sorted(folder.glob("*.pt")):
+            verify_archive(file)
+    content = _load(account)
     if not tensors:
         return content
     try:
-        weights, states = (_join_fsdp if accounts[0].name == FSDP_RUN else _join_zero)(folder, content)
+        weights, states = (_join_fsdp if account.name == FSDP_RUN else _join_zero)(folder, content)
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"The files of the checkpoint {str(path)!r} do not fit together ({error!r}).") from error
     return content | {"state_dict": weights, "optimizer_states": [{"state": states}]}
@@ -59,19 +56,10 @@ def read_folder(path: Path, tensors: bool = True) -> dict[str, Any]:
 
 def _load(file: Path) -> dict[str, Any]:
     if not file.is_file():
-        raise UserError(
+        raise DamagedFileError(
             f"The checkpoint is incomplete: {str(file)!r} is missing. Copy the whole folder, with every rank's files."
         )
-    try:
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-        with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except PermissionError as error:
-        raise UserError(f"Cannot read {str(file)!r}: {error.strerror}.") from error
-    except Exception as error:  # What torch raises depends on where the damage is.
-        raise UserError(
-            f"Cannot read {str(file)!r}: it is truncated or damaged ({file.stat().st_size:,} bytes). Copy it again."
-        ) from error
+    return read_tensor_file(file, verify=False, skip_objects=True)
 
 
 _Joined = tuple[dict[str, Stored], dict[str, dict[str, Any]]]

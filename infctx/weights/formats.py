@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,29 +13,37 @@ from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.tokenizer.convert import gguf_vocabulary, tokenizer_files
 from infctx.weights.chat_form import chat_form
+from infctx.weights.export_record import ExportRecord
 from infctx.weights.fla_layout import check_fla, fla_config, to_fla
 from infctx.weights.gguf_file import check_gguf, write_gguf
 from infctx.weights.hf_layout import check_hf, hf_config, to_hf
 from infctx.weights.metadata import TokenizerMetadata
 from infctx.weights.targets import CONFIG, SUFFIXES, Inputs, check_file_target, check_folder_target
-from infctx.weights.write import save_atomically, save_pretrained, save_safetensors
+from infctx.weights.write import save_pretrained, save_pth, save_safetensors
 
 log = logging.getLogger(__name__)
 
 _GENERATIONS = {"hf": ("v4",), "fla": ("v6", "v7"), "gguf": ("v6", "v7")}
 _FOLDERS = {"hf": (check_hf, hf_config, to_hf), "fla": (check_fla, fla_config, to_fla)}
 
-Write = Callable[[dict[str, Tensor]], None]
+Write = Callable[[dict[str, Tensor], ExportRecord], None]
 
 
 def writer(
-    format: str, spec: ModelSpec, dtype: torch.dtype, usage: TokenizerMetadata | None, target: Path, inputs: Inputs
+    format: str,
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    usage: TokenizerMetadata | None,
+    target: Path,
+    inputs: Inputs,
+    force: bool,
 ) -> Write:
     """What writes such a model's weights to `target`. Whatever would be refused is refused here, before the work."""
     if format in SUFFIXES:
-        check_file_target(target, inputs, SUFFIXES[format])
+        check_file_target(target, inputs, SUFFIXES[format], force=force)
     if format not in _GENERATIONS:
-        return partial(save_atomically if format == "pth" else save_safetensors, path=target)
+        save = save_pth if format == "pth" else save_safetensors
+        return lambda weights, record: save(weights, target, record)
     _check_kind(format, spec)
     usage = usage or TokenizerMetadata()
     if format == "gguf":
@@ -48,7 +55,7 @@ def writer(
             )
         chat = chat_form(usage, tokenizer, follow_converter=usage.tokenizer is None)
         vocabulary = gguf_vocabulary(tokenizer, spec.vocab_size, chat)
-        return lambda weights: write_gguf(weights, spec, vocabulary, chat, target)
+        return lambda weights, record: write_gguf(weights, spec, vocabulary, chat, target)
     check, config_of, convert = _FOLDERS[format]
     check(spec)
     tokenizer = _tokenizer_if_at_hand(usage, spec)
@@ -60,8 +67,8 @@ def writer(
     texts = {CONFIG: json.dumps(config, indent=2)}
     if tokenizer:
         texts |= tokenizer_files(tokenizer, spec.vocab_size, chat_form(usage, tokenizer))
-    check_folder_target(target, inputs, texts)
-    return lambda weights: save_pretrained(convert(weights, spec), texts, target)
+    check_folder_target(target, inputs, texts, force)
+    return lambda weights, record: save_pretrained(convert(weights, spec), texts, target, record)
 
 
 def _check_kind(format: str, spec: ModelSpec) -> None:

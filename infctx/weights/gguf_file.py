@@ -12,8 +12,9 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer.convert import ChatForm, GgufVocabulary
-from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION
-from infctx.weights.write import flush, staged_file
+from infctx.weights.export_record import EXPORT_KEY, EXPORT_VERSION
+from infctx.weights.staging import flush
+from infctx.weights.write import staged_file
 
 log = logging.getLogger(__name__)
 

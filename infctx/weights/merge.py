@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import read_spec
+from infctx.weights.rounding import rounded
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def _written(part: Tensor, whole: Tensor, average: bool, stretch: bool) -> Tenso
         else:
             place = place.narrow(axis, room // 2 - part.shape[axis] // 2, part.shape[axis])
     place.copy_((place + part) / 2 if average else part)
-    return result.to(whole.dtype)
+    return rounded(result, whole.dtype)
 
 
 def _stretched(tensor: Tensor, axis: int, size: int) -> Tensor:

@@ -55,16 +55,25 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(names.values()))
 
 
-def read_pretrained(folder: Path) -> dict[str, Any]:
+def read_pretrained(folder: Path, verify: bool = True) -> dict[str, Any]:
     """The tensors, under their official names and in their official shapes."""
+    return official_tensors(folder_tensors(folder, verify), folder)
+
+
+def folder_tensors(folder: Path, verify: bool = True) -> dict[str, Tensor]:
+    """The tensors, under the names that they have in the folder."""
     file = weights_file(folder)
     assert file
-    config = _read_json(folder / CONFIG)
     tensors: dict[str, Tensor] = {}
     for name in shard_names(file) if file.name.endswith(INDEX) else [file.name]:
         if not (folder / name).is_file():
             raise UserError(f"The model is incomplete: {str(folder / name)!r} is missing. Copy the whole folder.")
-        tensors |= read_tensor_file(folder / name)
+        tensors |= read_tensor_file(folder / name, verify)
+    return tensors
+
+
+def official_tensors(tensors: dict[str, Tensor], folder: Path) -> dict[str, Any]:
+    config = _read_json(folder / CONFIG)
     try:
         return _official(tensors, config)
     except UserError as error:

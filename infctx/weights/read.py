@@ -1,7 +1,5 @@
 """Read a model file or a checkpoint without running any code from it."""
 
-import hashlib
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,8 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
+from infctx.mismatch import Mismatch, report_mismatch
+from infctx.model.spec import read_spec
 from infctx.weights.adapters import merged
-from infctx.weights.folders import is_checkpoint_folder, read_folder
+from infctx.weights.fingerprint import Fingerprint, fingerprint
+from infctx.weights.folders import content_folder, is_checkpoint_folder, read_folder
 from infctx.weights.hub import download
 from infctx.weights.pretrained import folder_of, needs_config, read_pretrained, weights_file
 from infctx.weights.stored import Stored, Weights
@@ -23,6 +24,7 @@ CHECKPOINT_VERSION = 1
 
 # What Lightning's wrappers, torch.compile and our LightningModule put before the official names.
 _PREFIXES = ("_forward_module.", "_orig_mod.", "model.")
+_SIZES = ("arch", "n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn", "head_size")
 
 
 def find_file(path: str | Path) -> Path:
@@ -44,7 +46,10 @@ def find_file(path: str | Path) -> Path:
     if weights_file(path):
         return path
     if (path / "adapter_config.json").is_file():
-        raise UserError(f"{str(path)!r} is an adapter, not a model. Give it as model.load_adapter, beside its model.")
+        raise UserError(
+            f"{str(path)!r} is an adapter, not a model. Give it as model.load_adapter, beside its model, or merge the "
+            "two with `infctx export ADAPTER merged.pth --base MODEL`."
+        )
     if path.is_dir():
         raise UserError(
             f"{str(path)!r} is a folder without a last.ckpt, or a config.json and weights. Name a .pth or .ckpt file."
@@ -54,14 +59,15 @@ def find_file(path: str | Path) -> Path:
     raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbours) or start}")
 
 
-def read_file(path: Path, tensors: bool = True) -> dict[str, Any]:
+def read_file(path: Path, tensors: bool = True, verify: bool = True) -> dict[str, Any]:
     """The dictionary in a model or a checkpoint, whose tensors stay on the disk until they are used.
 
-    Without `tensors` they may be absent, which spares reading every rank's file of a folder.
+    Damage raises DamagedFileError. Without `verify`, only the tensors' shapes may be used, as their values are not
+    checked. Without `tensors` they may be absent too, which spares opening every rank's file of a folder.
     """
     if path.is_dir() and not is_checkpoint_folder(path) and weights_file(path):
-        return read_pretrained(path)
-    content = read_folder(path, tensors) if path.is_dir() else read_tensor_file(path)
+        return read_pretrained(path, tensors and verify)
+    content = read_folder(path, tensors, verify) if path.is_dir() else read_tensor_file(path, tensors and verify)
     if needs_config(content):
         raise UserError(
             f"{str(path)!r} is a part of a Hugging Face or fla model. Name its folder, with the config.json."
@@ -85,27 +91,53 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path, base: str | Path | None = None) -> Weights:
+def read_weights(path: Path, base: str | Path | None = None, verify: bool = True) -> Weights:
     """The weights in a model or a checkpoint, under their official names.
 
     A checkpoint of LoRA or state tuning is merged into the model that it was trained on: `base`, if that has moved.
     """
-    content = read_file(path)
+    content = read_file(path, verify=verify)
     weights, record = weights_in(content, path), content.get(CHECKPOINT_KEY)
     if not (record and (tuning := record.get("tuning"))):
         return weights
     return merged(_base_of(record, path, base), weights, tuning["lora_alpha"] / max(1, tuning["lora_r"]))
 
 
+def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerprint:
+    """The fingerprint of a model in any format. A machine computes it once, until the model's files change."""
+    path = find_file(model)
+    if is_checkpoint_folder(path):
+        files = sorted(content_folder(path).glob("*.pt"))
+    else:
+        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    weights = read_weights(path, base)
+    return fingerprint(weights, [] if tuned_from(path) else files)  # Such a checkpoint depends on its base too.
+
+
+def tuned_from(path: Path) -> str | None:
+    """The fingerprint of the base model, if `path` is a checkpoint of LoRA or state tuning."""
+    if path.is_dir() and not is_checkpoint_folder(path):
+        return None
+    record = read_file(path, tensors=False).get(CHECKPOINT_KEY)
+    return record["base_fingerprint"] if record and record.get("tuning") else None
+
+
 def _base_of(record: dict[str, Any], path: Path, base: str | Path | None) -> Weights:
     needs = f"{str(path)!r} holds only what was fine-tuned, and needs the model that it was trained on."
-    advice = "Tell `infctx export` where that model is with --base."
+    advice = "Give that model as --base to `infctx export`, `generate` or `evaluate`."
     try:
         file = find_file(base or record["base_model"])
     except UserError as error:
         raise UserError(f"{needs} {error}\n{advice}") from error
-    if file.resolve() == path.resolve() or fingerprint(weights := read_weights(file)) != record["base_fingerprint"]:
-        raise UserError(f"{needs} {str(file)!r} is another model{'' if base else ' by now'}.\n{advice}")
+    fact = f"{needs} {str(file)!r} is another model{'' if base else ' by now'}."
+    if tuned_from(file):
+        raise UserError(f"{fact}\n{advice}")
+    weights = read_weights(file)
+    if not fingerprint_of(file).matches(record["base_fingerprint"]):
+        spec = read_spec(weights)
+        if any(getattr(spec, size) != record["model"][size] for size in _SIZES):  # No flag could make it fit.
+            raise UserError(f"{fact}\n{advice}")
+        report_mismatch(Mismatch.BASE_MODEL, fact, advice)
     return weights
 
 
@@ -120,14 +152,3 @@ def weights_in(content: dict[str, Any], path: object) -> Weights:
             key = key.removeprefix(prefix)
         weights[key] = Stored.of(value) if isinstance(value, Tensor) else value
     return Weights(weights)
-
-
-def fingerprint(weights: Weights) -> str:
-    """Tells models apart by each tensor's name, size, start and end, whatever file or dtype holds them."""
-    digest = hashlib.sha256()
-    for name, stored in sorted(weights.stored.items()):
-        size = math.prod(stored.shape)
-        digest.update(f"{name}{size}".encode())
-        for start in (0, max(0, size - 1024)):
-            digest.update(stored.cut(start, [min(1024, size)]).read().detach().float().numpy().tobytes())
-    return digest.hexdigest()[:16]

@@ -9,26 +9,54 @@ from typing import Any
 import safetensors
 import torch
 
-from infctx.errors import UserError
+from infctx.errors import UserError, first_line
+from infctx.weights.integrity import damaged, verify_archive
+
+_ZIP, _PICKLE = b"PK", b"\x80"
 
 
-def read_tensor_file(path: Path) -> dict[str, Any]:
-    """The dictionary in the file, whose tensors stay on the disk until they are used. No code from it is run."""
+class _Inert:
+    """Stands for each class that is pickled beside the tensors."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def read_tensor_file(path: Path, verify: bool = True, skip_objects: bool = False) -> dict[str, Any]:
+    """Return the dictionary in the file, whose tensors stay on the disk until they are used. No code from it is run.
+
+    Without `verify`, the tensors' values are not checked for damage, and must not be used.
+    With `skip_objects`, objects of other classes, such as DeepSpeed's, are replaced by placeholders and not refused.
+    """
     try:
-        content = _load_safetensors(path) if _is_safetensors(_start_of(path)) else _load_torch(path)
-    except PermissionError as error:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
         raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+    is_safetensors = start[4:9] == b"\0\0\0\0{"  # The length of a JSON object, in eight bytes, and then that object.
+    is_archive = not is_safetensors and not start.startswith(_PICKLE) and zipfile.is_zipfile(path)
+    if is_archive:
+        verify_archive(path, verify)
+    try:
+        content = _load_safetensors(path) if is_safetensors else _load_torch(path, is_archive, skip_objects)
     except Exception as error:  # What torch raises depends on where the damage is.
-        raise UserError(f"Cannot read {str(path)!r}: {_diagnose(path, error)}") from error
+        if is_archive:
+            verify_archive(path)
+        problem = None if is_safetensors else _other_problem(path, start, is_archive, error)
+        raise (UserError(f"Cannot read {str(path)!r}: {problem}") if problem else damaged(path)) from error
     if not isinstance(content, dict):
         raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
     return content
 
 
-def _load_torch(path: Path) -> object:
-    with warnings.catch_warnings():
+def _load_torch(path: Path, is_archive: bool, skip_objects: bool) -> object:
+    classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if skip_objects else []
+    with warnings.catch_warnings(), torch.serialization.safe_globals([(_Inert, name) for name in classes]):
         warnings.filterwarnings("ignore", "Detected pickle protocol")
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
 
 
 def _load_safetensors(path: Path) -> object:
@@ -36,29 +64,22 @@ def _load_safetensors(path: Path) -> object:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(64)
+def _other_problem(path: Path, start: bytes, is_archive: bool, error: Exception) -> str | None:
+    """Say why torch cannot load the file, unless the reason is damage."""
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page, not a model. Download the file itself (a /resolve/ address, not /blob/)."
+    if start.startswith(b"GGUF"):
+        return "it is a GGUF file, which infctx writes and does not read. Name the model that it was made from."
+    if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        return "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
+    if is_archive and (isinstance(error, MemoryError | OSError | pickle.UnpicklingError) or _lacks_memory(error)):
+        return f"it is whole, but torch cannot load it ({first_line(error)})."
+    if any(start) and not start.startswith((_ZIP, _PICKLE)) and path.suffix not in (".ckpt", ".pt"):
+        return "it is not a PyTorch file, so it is no RWKV model. Name a .pth, .safetensors or .ckpt file."
+    return None
 
 
-def _is_safetensors(start: bytes) -> bool:
-    """Such a file starts with the length of a JSON object, in eight bytes, and then that object."""
-    return start[4:9] == b"\0\0\0\0{"
-
-
-def _diagnose(path: Path, error: Exception) -> str:
-    start = _start_of(path)
-    if not _is_safetensors(start):
-        if start.startswith(b"version https://git-lfs"):
-            return "it is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
-        if start.lstrip().startswith(b"<"):
-            return "it is a web page, not a model. Download the file itself (a /resolve/ address, not /blob/)."
-        if start.startswith(b"GGUF"):
-            return "it is a GGUF file, which infctx writes and does not read. Name the model that it was made from."
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            return (
-                "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
-            )
-        if start and not start.startswith((b"PK", b"\x80")):
-            return "it is not a PyTorch file, so it is no RWKV model. Name a .pth, .safetensors or .ckpt file."
-    return f"it is truncated or damaged ({path.stat().st_size:,} bytes). Download or copy it again."
+def _lacks_memory(error: Exception) -> bool:
+    return "unable to mmap" in str(error)  # torch has no class of its own for this.

@@ -2,26 +2,24 @@
 
 import json
 import os
-import re
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
+from torch.utils.serialization import config as serialization
 
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
-from infctx.weights.targets import CONFIG, EXPORT_KEY, EXPORT_VERSION, WEIGHT_FILES, exported_files
+from infctx.weights.export_record import EXPORT_KEY, ExportRecord, Kind
+from infctx.weights.staging import flush, publish, remove_leftovers, temporary_file
+from infctx.weights.staging import staging_path as staging_path
+from infctx.weights.targets import CONFIG, WEIGHT_FILES, exported_files
 
-
-def staging_path(path: Path) -> Path:
-    """A hidden name beside `path`, from where a rename is atomic."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+_SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 @contextmanager
@@ -39,9 +37,12 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def save_durably(content: dict[str, Any], path: str | Path) -> None:
-    with open(path, "wb") as file:
+def save_durably(content: dict[str, Any], path: str | Path, zip_comment: bytes = b"") -> None:
+    with open(path, "wb") as file, serialization.patch("save.compute_crc32", True):
         torch.save(content, file)
+        if zip_comment:  # An archive ends with its comment's length, which torch leaves at 0, and then the comment.
+            file.seek(-2, os.SEEK_END)
+            file.write(len(zip_comment).to_bytes(2, "little") + zip_comment)
         file.flush()
         os.fsync(file.fileno())
 
@@ -49,70 +50,83 @@ def save_durably(content: dict[str, Any], path: str | Path) -> None:
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path`. A failure leaves what was there before."""
-    staged = staging_path(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with temporary_file(path) as staged:
             yield staged
-            staged.replace(path)
-        finally:
-            staged.unlink(missing_ok=True)
+            publish(staged, path)
 
 
-def save_atomically(content: dict[str, Any], path: Path) -> None:
+def save_pth(tensors: Mapping[str, Tensor], path: Path, record: ExportRecord) -> None:
+    """Write the flat dictionary of tensors that the `rwkv` package and its relatives load."""
+    # A view of a checkpoint's flat buffer would bring all of that buffer into the file.
+    content = {name: t.clone() if t.untyped_storage().nbytes() > t.nbytes else t for name, t in tensors.items()}
+    remove_leftovers(path)
     with staged_file(path) as staged:
-        save_durably(content, staged)
+        save_durably(content, staged, record.zip_comment())
 
 
 def save_model(model: RWKV, path: Path, dtype: torch.dtype) -> None:
-    """Write the flat dictionary of tensors that the `rwkv` package and its relatives load."""
-    save_atomically({key: tensor.to("cpu", dtype) for key, tensor in model.state_dict().items()}, path)
+    """Write a new model."""
+    save_pth(
+        {key: tensor.to("cpu", dtype) for key, tensor in model.state_dict().items()}, path, ExportRecord(Kind.INIT)
+    )
 
 
-def save_safetensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+def save_safetensors(tensors: Mapping[str, Tensor], path: Path, record: ExportRecord) -> None:
     with staged_file(path) as staged:
-        _save_safetensors(tensors, staged, [])
+        _write_safetensors(tensors, staged, {EXPORT_KEY: record.to_json()})
 
 
-def save_pretrained(tensors: Mapping[str, Tensor], texts: Mapping[str, str], folder: Path) -> None:
+def save_pretrained(
+    tensors: Mapping[str, Tensor], texts: Mapping[str, str], folder: Path, record: ExportRecord
+) -> None:
     """Write the weights, and the `texts` by file name, in the place of an earlier export's. Other files stay."""
-    names, exists = [WEIGHT_FILES[0], *texts], folder.is_dir()
-    staged = staging_path(folder / "export" if exists else folder)  # An existing folder may be a mount point.
-    with writing(folder):
-        staged.mkdir(parents=True)
-        try:
-            _save_safetensors(tensors, staged / names[0], names)
-            for name, text in texts.items():
-                (staged / name).write_text(text + "\n", encoding="utf-8")
-                flush(staged / name)
-            if not exists:
-                staged.rename(folder)
-                return
-            # The config goes first and comes last, so that nothing loads a mixture of two exports.
-            for name in sorted(set(exported_files(folder)) - {names[0]}, key=lambda name: name != CONFIG):
-                (folder / name).unlink(missing_ok=True)
-            for name in sorted(names, key=lambda name: name == CONFIG):
-                (staged / name).replace(folder / name)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+    metadata = {EXPORT_KEY: replace(record, files=[WEIGHT_FILES[0], *texts]).to_json()}
+    texts = {name: texts[name] for name in sorted(texts, key=lambda name: name == CONFIG)}
+    save_folder(folder, WEIGHT_FILES[0], tensors, metadata, texts, exported_files(folder))
 
 
-def flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+def save_folder(
+    folder: Path,
+    tensor_file: str,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    texts: Mapping[str, str],
+    outdated: list[str],
+) -> None:
+    """Write a safetensors file and text files, of which the last is the config, and remove the `outdated` files."""
+    names = [tensor_file, *texts]
+    with writing(folder), ExitStack() as stack:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        place = folder / "export" if folder.is_dir() else folder  # An existing folder may be a mount point.
+        remove_leftovers(place)
+        staged = {name: stack.enter_context(temporary_file(place)) for name in names}
+        _write_safetensors(tensors, staged[tensor_file], metadata)
+        for name, text in texts.items():
+            staged[name].write_text(text + "\n", encoding="utf-8")
+            flush(staged[name])
+        folder.mkdir(exist_ok=True)
+        # The config goes first and comes last, so that nothing loads a mixture of two exports.
+        for name in (names[-1], *(name for name in outdated if name != tensor_file)):
+            (folder / name).unlink(missing_ok=True)
+        for name in names:
+            publish(staged[name], folder / name)
 
 
-def _save_safetensors(tensors: Mapping[str, Tensor], path: Path, files_of_folder: Sequence[str]) -> None:
-    record = json.dumps({"format_version": EXPORT_VERSION, "files": files_of_folder})
-    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    path.touch()
-    usual_mode = path.stat().st_mode
-    try:
-        safetensors.torch.save_file(contiguous, path, {"format": "pt", EXPORT_KEY: record})
-    except safetensors.SafetensorError as error:
-        if not (number := re.search(r"os error (\d+)", str(error))):
-            raise
-        raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
-    if path.stat().st_mode != usual_mode:  # Some releases make a file that only its owner can read.
-        path.chmod(usual_mode)
+def _write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
+    """The library's writer puts the metadata in random order, and makes a temporary file that a kill leaves behind."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # Keeps each tensor aligned.
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _SAFETENSORS_DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(tensors[name].detach().contiguous().view(-1).view(torch.uint8).numpy().data)
     flush(path)

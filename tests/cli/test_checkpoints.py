@@ -11,7 +11,6 @@ from infctx.cache import cache_folder
 from infctx.cli import main
 from infctx.data.split import Split
 from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
-from infctx.weights.write import save_model
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
 
@@ -134,14 +133,9 @@ def test_going_back_sets_the_later_checkpoints_aside(project, capsys):
     assert project.fit("--auto-resume-ckpt-dir=auto", "--trainer.max_steps=4").logged("global_step") == [3]
 
 
-def test_an_export_that_rounds_the_training_away_says_so(project, capsys, refusal):
-    save_model(project.model(), project.folder / "model.pth", torch.bfloat16)
-    for rate, dtype, warns in ((1e-5, "bf16", True), (1e-5, "fp32", False), (1e-2, "bf16", False)):
-        project.fit(f"--model.lr_init={rate}", "--model.lr_final=-1", "--trainer.max_steps=2")
-        main(["export", str(project.last_checkpoint), "out.pth", dtype])
-        notices = capsys.readouterr().err
-        assert "Exported step 2" in notices
-        assert ("Rounding to bf16 kept only" in notices) == warns
+def test_an_export_names_its_step_and_spares_the_run_s_files(project, capsys, refusal):
+    main(["export", str(project.fit("--trainer.max_steps=2").last_checkpoint), "out.pth"])
+    assert "Exported step 2" in capsys.readouterr().err
     assert "the model that the run started from" in refusal(main, ["export", str(project.last_checkpoint), "model.pth"])
     assert "a file that is no model" in refusal(main, ["export", str(project.last_checkpoint), "config.yml"])
 

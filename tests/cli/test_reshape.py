@@ -112,7 +112,11 @@ def test_the_script_averages_in_the_target_s_dtype(project):
     result = torch.load("new/out.pth")
     assert list(result) == list(target)
     for key, value in target.items():
-        assert torch.equal(result[key], ((source[key] + value) / 2).bfloat16() if key in source else value)
+        exact = (source[key] + value) / 2 if key in source else value.float()
+        below = exact.view(torch.int32) & ~0xFFFF  # The bf16 value next to it toward zero.
+        steps = (result[key].float().view(torch.int32) - below) >> 16
+        assert result[key].dtype == torch.bfloat16
+        assert ((steps == 0) | (steps == 1) & (below != exact.view(torch.int32))).all()
 
 
 @pytest.mark.parametrize("arch", ["v5.2", "v7"])

@@ -181,7 +181,7 @@ def test_a_state_that_the_model_forgets_gets_a_notice(project, capsys):
     assert "HARDLY LEARN" in capsys.readouterr().err
 
 
-def test_adapters_that_do_not_fit(project, adapter, refusal, capsys):
+def test_adapters_that_do_not_fit(project, adapter, refusal):
     def refused(folder, *overrides):
         message = refusal(project.fit, f"--model.load_adapter={folder}", *overrides)
         assert not project.run_folder.exists()
@@ -199,12 +199,11 @@ def test_adapters_that_do_not_fit(project, adapter, refusal, capsys):
     assert "damaged" in refused("odd")
     config = Path(shutil.copytree("adapter", "dora"), "adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
-    assert "use_dora" in refused("dora")
+    assert "is DoRA" in refused("dora")
     project.use_model("v7", n_embd=24)
     assert "made for another model" in refused("adapter")
     project.use_model("v7", seed=1)
-    project.fit("--model.load_adapter=adapter")
-    assert "trained on ANOTHER model" in capsys.readouterr().err
+    assert "trained on another model" in refused("adapter")
 
 
 def test_a_checkpoint_without_its_base_checks_that(project, refusal):

@@ -19,9 +19,8 @@ from infctx.cli import main
 from infctx.model.adapters import add_initial_state
 from infctx.model.rwkv import new_model
 from infctx.model.spec import new_spec
-from infctx.weights.adapters import Adapter, write_adapter
 from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
-from infctx.weights.read import fingerprint, read_weights
+from infctx.weights.read import fingerprint_of, read_weights
 from infctx.weights.write import save_model
 from tests.models import random_model
 from tests.project import largest_difference
@@ -61,7 +60,7 @@ def test_safetensors_has_the_official_names_and_the_usual_permissions(capsys):
     assert "blocks.1.att.r_k" in capsys.readouterr().out
     assert largest_difference(safetensors.torch.load_file("out.safetensors"), torch.load("model.pth")) == 0
     assert os.stat("out.safetensors").st_mode == os.stat("model.pth").st_mode
-    assert fingerprint(read_weights(Path("out.safetensors"))) == fingerprint(read_weights(Path("model.pth")))
+    assert fingerprint_of("out.safetensors") == fingerprint_of("model.pth")
 
 
 def test_the_default_names_and_naming_a_folder_by_its_weights(capsys):
@@ -280,18 +279,6 @@ def test_rwkv7_behind_a_prefix(head_size):
             infctx.load_model("out")
         edit_config("out", group_norm_epsilon=64e-5)
     assert torch.equal(logits_of("out"), logits_of(model))
-
-
-def test_an_adapter_that_bf16_rounds_away(capsys):
-    make("v7", dtype=torch.bfloat16)
-    for size, warns in ((1e-3, True), (0.3, False)):
-        pair = {
-            f"blocks.0.att.key.lora_{side}.weight": torch.full(shape, size)
-            for side, shape in (("A", (1, 16)), ("B", (16, 1)))
-        }
-        write_adapter(Adapter(1, 1.0, pair), Path("adapter"), torch.float32)
-        export("adapter merged.pth --base model.pth")
-        assert ("Rounding to bf16 kept only" in capsys.readouterr().err) == warns
 
 
 def test_what_only_resembles_an_export_is_not_replaced(project, refusal):

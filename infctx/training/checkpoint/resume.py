@@ -14,6 +14,7 @@ from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.training.schedule_resume import SavedSchedules
 from infctx.training.updates import OptimizerState
+from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint
 from infctx.weights.stored import Stored, Weights
@@ -57,7 +58,9 @@ class RunRecord:
             **asdict(self),
         }
 
-    def resume_from(self, checkpoint: dict[str, Any], steps_per_epoch: int, total_steps: int | None) -> None:
+    def resume_from(
+        self, checkpoint: dict[str, Any], steps_per_epoch: int, total_steps: int | None, base: Fingerprint
+    ) -> None:
         saved, step = checkpoint[CHECKPOINT_KEY], checkpoint["global_step"]
         changes = []
         if saved["samples_per_step"] != self.samples_per_step:
@@ -82,7 +85,7 @@ class RunRecord:
             )
         if self.tuning:  # The model may have moved since.
             saved = saved | {"base_model": self.base_model}
-        elif saved["base_fingerprint"] != self.base_fingerprint:
+        elif not base.matches(saved["base_fingerprint"]):
             log.warning(
                 f"The weights in model.load_model are NOT used: the checkpoint, which began as {saved['base_model']}, "
                 "replaces them. To train that model instead, start a new run in another checkpoint folder."
@@ -133,9 +136,7 @@ def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimi
     return states
 
 
-def check_same_tuning(
-    saved: dict[str, Any], tuning: dict[str, Any] | None, base_fingerprint: str, path: object
-) -> None:
+def check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, base: Fingerprint, path: object) -> None:
     theirs = saved.get("tuning")
     if bool(theirs) != bool(tuning):
         raise UserError(
@@ -148,7 +149,7 @@ def check_same_tuning(
                 f"The checkpoint {str(path)!r} was trained with model.{key} {theirs[key]}, and this run has {value}. "
                 "Undo the change, or start a new run from an export of the checkpoint."
             )
-    if theirs and saved["base_fingerprint"] != base_fingerprint:
+    if theirs and not base.matches(saved["base_fingerprint"]):
         raise UserError(
             f"The checkpoint {str(path)!r} holds only what was added to {saved['base_model']}, "
             "and model.load_model is another model. Name the one that the run started from."

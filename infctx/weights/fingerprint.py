@@ -1,0 +1,80 @@
+"""Tell models apart by their values, whatever file format or dtype holds them."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from torch import Tensor
+
+from infctx.cache import cache_folder
+from infctx.weights.integrity import file_stamp
+from infctx.weights.stored import Stored, Weights
+
+_ENTRIES_AT_ONCE = 1 << 20
+_MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    full: str
+    """A hash of each tensor's name and of all its values. This is the one to store."""
+    sampled: str
+    """What files of format 1 store: a hash of the first and the last 1,024 values of each tensor."""
+
+    def matches(self, stored: str) -> bool:
+        return stored in (self.full, self.sampled)
+
+
+def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
+    """If the weights depend on `files` alone, the result is cached until one of those changes its size or time."""
+    with contextlib.ExitStack() as lock:
+        stamps = [file_stamp(file) for file in files]
+        if not stamps or None in stamps:
+            return Fingerprint(_full_hash(weights), _sampled_hash(weights))
+        entry = cache_folder() / "fingerprints" / hashlib.sha256(os.fsencode(files[0].resolve())).hexdigest()[:32]
+        key = json.dumps(stamps)
+        with contextlib.suppress(OSError, NotImplementedError):  # The cache may be read-only, or have no locks.
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(FileLock(entry.with_suffix(".lock")))  # One rank computes, and the others wait for it.
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return Fingerprint(*json.loads(entry.read_bytes())[key])
+        result = Fingerprint(_full_hash(weights), _sampled_hash(weights))
+        with contextlib.suppress(OSError):
+            entry.write_text(json.dumps({key: [result.full, result.sampled]}), encoding="utf-8")
+        return result
+
+
+def _full_hash(weights: Weights) -> str:
+    names = sorted(weights)
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
+        hashes = list(threads.map(_tensor_hash, (weights.stored[name] for name in names)))
+    return "sha256:" + hashlib.sha256(json.dumps([names, hashes]).encode()).hexdigest()[:32]
+
+
+def _tensor_hash(stored: Stored) -> str:
+    digest = hashlib.sha256()
+    for piece in stored.cut(0, stored.shape).pieces:
+        for chunk in piece.split(_ENTRIES_AT_ONCE):
+            digest.update(_fp32_bytes(chunk))
+    return digest.hexdigest()
+
+
+def _sampled_hash(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name, stored in sorted(weights.stored.items()):
+        size = math.prod(stored.shape)
+        digest.update(f"{name}{size}".encode())
+        for start in (0, max(0, size - 1024)):
+            digest.update(_fp32_bytes(stored.cut(start, [min(1024, size)]).read()))
+    return digest.hexdigest()[:16]
+
+
+def _fp32_bytes(values: Tensor) -> memoryview:
+    return values.detach().float().contiguous().numpy().data
