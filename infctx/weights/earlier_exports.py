@@ -10,6 +10,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.weights.adapters import STATE
 from infctx.weights.export_record import read_export_record
+from infctx.weights.integrity import is_zip
 from infctx.weights.metadata import metadata_path, read_metadata
 from infctx.weights.tensor_files import read_tensor_file
 
@@ -20,7 +21,7 @@ def is_format_1_export(target: Path, has_default_name: bool, weights: Mapping[st
     One of a checkpoint has its tokenizer metadata beside it. Any other counts only under the default name, or if it
     holds the very same weights.
     """
-    if not zipfile.is_zipfile(target) or read_export_record(target):
+    if not is_zip(target) or read_export_record(target):
         return False
     try:
         with zipfile.ZipFile(target) as archive:

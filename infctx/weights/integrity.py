@@ -36,6 +36,13 @@ def file_stamp(path: Path) -> FileStamp | None:
     return FileStamp(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def is_zip(path: Path) -> bool:
+    try:
+        return zipfile.is_zipfile(path)
+    except zipfile.BadZipFile:  # Raised for some kinds of damage to an archive's end.
+        return True
+
+
 def verify_archive(path: Path, tensors: bool = True) -> None:
     """Raise DamagedFileError unless every member matches its CRC. Without `tensors`, their members are skipped.
 

@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import safetensors
 import torch
 
 from infctx.errors import UserError, first_line
-from infctx.weights.integrity import damaged, verify_archive
+from infctx.weights.integrity import damaged, is_zip, verify_archive
 
 _ZIP, _PICKLE = b"PK", b"\x80"
 
@@ -37,7 +36,7 @@ def read_tensor_file(path: Path, verify: bool = True, skip_objects: bool = False
     except OSError as error:
         raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
     is_safetensors = start[4:9] == b"\0\0\0\0{"  # The length of a JSON object, in eight bytes, and then that object.
-    is_archive = not is_safetensors and not start.startswith(_PICKLE) and zipfile.is_zipfile(path)
+    is_archive = not is_safetensors and not start.startswith(_PICKLE) and is_zip(path)
     if is_archive:
         verify_archive(path, verify)
     try:
