@@ -29,7 +29,7 @@ from infctx.weights.adapters import (
     write_adapter,
 )
 from infctx.weights.earlier_exports import is_format_1_export
-from infctx.weights.export_record import ExportRecord, Kind, is_exported_gguf
+from infctx.weights.export_record import ExportRecord, Kind, is_exported_gguf, read_export_record
 from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.formats import writer
 from infctx.weights.gguf_file import gguf_shapes
@@ -119,6 +119,7 @@ def export(
     out = _Output(target, format, _DTYPES[dtype], _inputs(source, run, base, target), force)
     usage = _usage(source, tokenizer)
     needs_lora = bool(run.get("tuning")) and not all(name.endswith(STATE) for name in saved)
+    needs_lora |= (read_export_record(source) or ExportRecord()).needs_lora
     record = ExportRecord(base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)
     if format == "adapter":
         _export_adapter(saved, run, out, usage, record)

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
 from torch import Tensor
 
 from infctx.cache import cache_folder
@@ -34,12 +33,14 @@ class Fingerprint:
 
 def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
     """If the weights depend on `files` alone, the result is cached until one of those changes its size or time."""
+    from filelock import FileLock
+
+    stamps = [file_stamp(file) for file in files]
+    if not stamps or None in stamps:
+        return Fingerprint(_full_hash(weights), _sampled_hash(weights))
+    entry = cache_folder() / "fingerprints" / hashlib.sha256(os.fsencode(files[0].resolve())).hexdigest()[:32]
+    key = json.dumps(stamps)
     with contextlib.ExitStack() as lock:
-        stamps = [file_stamp(file) for file in files]
-        if not stamps or None in stamps:
-            return Fingerprint(_full_hash(weights), _sampled_hash(weights))
-        entry = cache_folder() / "fingerprints" / hashlib.sha256(os.fsencode(files[0].resolve())).hexdigest()[:32]
-        key = json.dumps(stamps)
         with contextlib.suppress(OSError, NotImplementedError):  # The cache may be read-only, or have no locks.
             entry.parent.mkdir(parents=True, exist_ok=True)
             lock.enter_context(FileLock(entry.with_suffix(".lock")))  # One rank computes, and the others wait for it.

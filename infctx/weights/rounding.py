@@ -6,7 +6,6 @@ they began. Stochastic rounding picks one of the two neighbors with probabilitie
 
 import zlib
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +28,6 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         other = (nearest.view(torch.int16) + (exact.abs() - nearest.abs()).sign().to(torch.int16)).view(dtype)
         chance = error / (other.float() - nearest)
         # Seeded by the values: with a fixed seed, the same weights would lose their updates in every export.
-        draws = np.random.default_rng(zlib.crc32(exact.numpy().data)).random(len(exact), np.float32)
-        nearest.copy_(other.where(torch.from_numpy(draws) < chance, nearest))
+        draws = torch.rand(len(exact), generator=torch.Generator().manual_seed(zlib.crc32(exact.numpy().data)))
+        nearest.copy_(other.where(draws < chance, nearest))
     return result

@@ -22,12 +22,12 @@ LLAMA = {"n_embd": 64, "head_size": 64, "vocab_size": 256}
 
 
 def kept_share(start, exact, actual):
-    """How much of the change from `start` to `exact` is in `actual`. Rounding to the nearest value would give 0."""
+    """The mean share of each value's change from `start` to `exact` that is in `actual`. Nearest rounding gives 0."""
     names = [name for name in exact if name in actual]
     change, kept = (
         torch.cat([(end[name].double().flatten() - start[name].flatten()) for name in names]) for end in (exact, actual)
     )
-    return (change @ kept / (change @ change)).item()
+    return (kept / change).nanmean().item()
 
 
 def nudged(weights):
