@@ -10,6 +10,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     # Threads that spin while they wait make toy-sized work crawl on a busy machine.
     OMP_WAIT_POLICY="PASSIVE",
     MASTER_ADDR="127.0.0.1",
@@ -20,6 +21,24 @@ os.environ.update(
 def pytest_collection_finish():
     # The imported libraries are millions of objects, which every full collection would go through again.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_patience(request):
+    """A server that cannot be reached is not waited for. The stand-in for the hub has a clock of its own."""
+    if "hub" in request.fixturenames:
+        yield
+        return
+    with mock.patch.multiple("infctx.network", START_PATIENCE_SECONDS=0, PATIENCE_SECONDS=0):
+        yield
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub import serving
+
+    with serving(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

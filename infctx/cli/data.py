@@ -15,10 +15,12 @@ from infctx.options.config_file import data_options, dump_config, is_datapack, r
 from infctx.options.data import DataOptions
 from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.yaml_text import set_up_jsonargparse
-from infctx.terminal import counted, encodable, ending_with_its_reader, wants_colour
+from infctx.terminal import counted, encodable, ending_with_its_reader, printable, wants_colour
 from infctx.weights.targets import is_on_hub
 
 log = logging.getLogger(__name__)
+
+_NO_DATA_PATH = "(not set)"  # For preview, which builds nothing. A config may get its data_path later.
 
 
 class DataParser(ShortErrors, jsonargparse.ArgumentParser):
@@ -79,7 +81,8 @@ def prepare(arguments: list[str]) -> None:
         if options
         else load_datapack(parser.datapack or {}, vocab_size, parsed.data.skip_datapath_setup)
     )
-    print(f"{describe(data)}\nReady: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
+    _show(printable(describe(data)))
+    _show(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
 
 
 @ending_with_its_reader()
@@ -102,7 +105,7 @@ def preview(arguments: list[str]) -> None:
         rows, tokenizer, account = first_rows(options, vocab_size, parsed.rows)
         for number, row in enumerate(rows, 1):
             size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
-            _show(f"\n--- {label}row {number}: {size} ({tokenizer.name} tokenizer)")
+            _show(printable(f"\n--- {label}row {number}: {size} ({tokenizer.name} tokenizer)"))
             _show(render(row, tokenizer, colour, parsed.tokens))
         if not rows:
             raise UserError(f"No row is left to show: {account.summary()}. Change the setting named, or add data.")
@@ -121,9 +124,15 @@ def _parts(datapack: dict[str, Any] | None, parsed: Any, vocab_size: int | None)
     if datapack is None and parsed.data.datapack_config_path and not parsed.data.skip_datapath_setup:
         datapack = read_config(parsed.data.datapack_config_path)
     if datapack is None:
-        yield "", _for_model(DataOptions(**parsed.data.as_dict()), parsed.model.load_model, vocab_size)
-    else:
-        yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack, data_options).entries)
+        keys = parsed.data.as_dict()
+        if keys["source"] and not keys["data_path"]:
+            keys |= {"data_path": _NO_DATA_PATH, "skip_datapath_setup": False}
+        yield "", _for_model(DataOptions(**keys), parsed.model.load_model, vocab_size)
+        return
+    for name in ("datapack", "default"):
+        if isinstance(section := datapack.get(name) or {}, dict) and not section.get("data_path"):
+            datapack = datapack | {name: section | {"data_path": f"{_NO_DATA_PATH}/{name}"}}
+    yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack, data_options).entries)
 
 
 def _for_model(options: DataOptions, model: str, vocab_size: int | None) -> DataOptions:

@@ -10,7 +10,7 @@ from infctx.data.loading import load_data
 from infctx.data.manifest import read_manifest
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.remote import holds_foreign_dataset, is_remote
-from infctx.data.sources import open_source
+from infctx.data.sources import effective_options, open_source
 from infctx.data.storage import holds_dataset
 from infctx.data.tokens import Tokenized
 from infctx.options.data import DataOptions
@@ -26,7 +26,9 @@ def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tupl
     if options.streaming or not _trains_on_what_is_saved(options):
         if options.dataloader_swap_train_test_split:
             log.warning("These rows are from the source. With dataloader_swap_train_test_split, only test rows train.")
-        source, tokenizer = open_source(options, streaming=True), tokenizer_for(options, vocab_size)
+        source = open_source(options, streaming=True)
+        options = effective_options(options, source)
+        tokenizer = tokenizer_for(options, vocab_size)
         check_columns(source, options)
         rows = list(islice(shaped_rows(source, tokenizer, options, account, is_train=True), count))
         if tokenizer.name != "binidx":
@@ -46,6 +48,6 @@ def _trains_on_what_is_saved(options: DataOptions) -> bool:
     if options.source is None or options.skip_datapath_setup:
         return True
     if is_remote(options.data_path):
-        return holds_foreign_dataset(str(options.data_path), options.data_path_storage_options)
+        return holds_foreign_dataset(str(options.data_path), options.data_path_storage_options, options.cache_dir)
     folder = Path(str(options.data_path)).expanduser()
     return holds_dataset(folder) and read_manifest(folder) is None

@@ -14,7 +14,7 @@ from infctx.data.folder import locked, refresh_manifest, replacing
 from infctx.data.formats.template_choice import text_fields
 from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
-from infctx.data.sources import Source, open_source
+from infctx.data.sources import Source, effective_options, open_source
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
 from infctx.errors import UserError
@@ -121,7 +121,8 @@ def needs_building(options: DataOptions, vocab_size: int | None) -> bool:
         return False
     if (saved := read_manifest(folder := local_folder(options))) is None:
         return not holds_dataset(folder)
-    wanted, _ = _wanted_fingerprint(open_source(options), tokenizer_for(options, vocab_size), options, saved)
+    options = effective_options(options, source := open_source(options))
+    wanted, _ = _wanted_fingerprint(source, tokenizer_for(options, vocab_size), options, saved)
     return wanted != saved.fingerprint
 
 
@@ -135,6 +136,7 @@ def _wanted_fingerprint(
 
 def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None) -> Manifest:
     source = open_source(options)
+    options = effective_options(options, source)
     tokenizer = tokenizer_for(options, vocab_size)
     name = options.tokenizer or tokenizer.name
     wanted, source_hashes = _wanted_fingerprint(source, tokenizer, options, saved)

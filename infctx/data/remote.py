@@ -10,9 +10,11 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from infctx import network
 from infctx.cache import cache_folder
 from infctx.data.folder import holding, is_remote
 from infctx.data.manifest import MANIFEST_FILE, read_manifest
@@ -25,12 +27,15 @@ log = logging.getLogger(__name__)
 
 _UPLOAD = ".infctx-upload"
 _INDEX_FILE = "dataset_dict.json"
+_NOT_A_CHAIN = "\uf03a\uf03a"  # Stands in for the "::" in a name, at which fsspec would split the URL.
 
 
-def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None) -> bool:
+def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None, cache_dir: str | None) -> bool:
     """Whether another program saved a data set there. Such a one is used as it is."""
     with _short_errors(url, storage_options):
-        files = _Store(url, storage_options).files()
+        files = _files_if_offline(url, storage_options, _mirror(url, cache_dir))
+        if files is None:
+            files = network.retrying(url, _Store(url, storage_options).files, is_first_request=True)
     return _INDEX_FILE in files and MANIFEST_FILE not in files
 
 
@@ -38,23 +43,14 @@ def through_mirror(
     url: str, storage_options: dict[str, Any] | None, cache_dir: str | None, work: Callable[[Path], PreparedData]
 ) -> PreparedData:
     """Brings the mirror of `url` up to date, lets `work` open or rebuild it, and uploads it if that changed it."""
-    home = (Path(cache_dir).expanduser() if cache_dir else cache_folder()) / "mirrors"
-    home.mkdir(parents=True, exist_ok=True)
-    mirror = home / hashlib.sha256(url.encode()).hexdigest()[:16]
-    stamp = mirror.with_suffix(".json")
+    mirror = _mirror(url, cache_dir)
+    mirror.parent.mkdir(parents=True, exist_ok=True)
     with holding(mirror.with_suffix(".lock"), url):
         with _short_errors(url, storage_options):
             store = _Store(url, storage_options)
-            store.finish_upload()
-            files = store.files()
-            if files and _INDEX_FILE not in files:
-                raise UserError(
-                    f"data.data_path ({url}) holds {min(files)!r}, which is no data set. Name a new folder."
-                )
-            if not stamp.exists() or json.loads(stamp.read_bytes()) != [files, _fingerprint(mirror)]:
-                log.info(f"Mirroring {url} in {mirror}.")
-                stamp.unlink(missing_ok=True)
-                store.download(files, mirror)
+            files = _files_if_offline(url, storage_options, mirror)
+            if files is None:
+                files = _update(store, url, mirror)
         before = _fingerprint(mirror)
         try:
             data = work(mirror.resolve())
@@ -64,9 +60,49 @@ def through_mirror(
             if _fingerprint(mirror) != before:
                 log.info(f"Uploading to {url}.")
                 store.upload(mirror)
-                files = store.files()
-        stamp.write_text(json.dumps([files, _fingerprint(mirror)]))
+                files = network.retrying(url, store.files)
+        mirror.with_suffix(".json").write_text(json.dumps([files, _fingerprint(mirror)]))
     return data
+
+
+def _mirror(url: str, cache_dir: str | None) -> Path:
+    home = Path(cache_dir).expanduser() if cache_dir else cache_folder()
+    return home / "mirrors" / hashlib.sha256(url.encode()).hexdigest()[:16]
+
+
+def _mirrored_files(mirror: Path) -> dict[str, str] | None:
+    """The store's files when the mirror was last in step with them. None if the mirror is not such a copy."""
+    try:
+        files, fingerprint = json.loads(mirror.with_suffix(".json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    return files if mirror.is_dir() and fingerprint == _fingerprint(mirror) else None
+
+
+def _files_if_offline(url: str, storage_options: dict[str, Any] | None, mirror: Path) -> dict[str, str] | None:
+    """The mirrored files, if they have to do because the store does not answer one quick request."""
+    if not (files := _mirrored_files(mirror)):
+        return None
+    try:
+        _Store.impatient(url, storage_options).files()
+    except Exception as error:
+        if not network.is_transient(error):
+            raise
+        log.warning(f"{url} cannot be reached, so this machine's mirror of it is used.")
+        return files
+    return None
+
+
+def _update(store: "_Store", url: str, mirror: Path) -> dict[str, str]:
+    network.retrying(url, store.finish_upload, is_first_request=True)
+    files = network.retrying(url, store.files)
+    if files and _INDEX_FILE not in files:
+        raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no data set. Name a new folder.")
+    if _mirrored_files(mirror) != files:
+        log.info(f"Mirroring {url} in {mirror}.")
+        mirror.with_suffix(".json").unlink(missing_ok=True)
+        store.download(files, mirror)
+    return files
 
 
 def _fingerprint(mirror: Path) -> str | None:
@@ -77,9 +113,25 @@ class _Store:
     def __init__(self, url: str, storage_options: dict[str, Any] | None) -> None:
         from fsspec.core import url_to_fs
 
-        self._system, root = url_to_fs(url, **{"skip_instance_cache": True, **(storage_options or {})})
-        self._root = root.rstrip("/")
+        settings = {"skip_instance_cache": True, **(storage_options or {})}
+        protocol, _, path = url.partition("://")
+        name = path if "://" in path else path.replace("::", _NOT_A_CHAIN)
+        self._system, root = url_to_fs(f"{protocol}://{name}", **settings)
+        self._retrying = partial(network.retrying, url)
+        self._root = root.replace(_NOT_A_CHAIN, "::").rstrip("/")
         self._upload = f"{self._root}/{_UPLOAD}"
+
+    @classmethod
+    def impatient(cls, url: str, storage_options: dict[str, Any] | None) -> "_Store":
+        """A store that gives up after one short attempt, where its client can be told to."""
+        if not url.startswith(("s3://", "s3a://")):
+            return cls(url, storage_options)
+        settings = storage_options or {}
+        timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), network.PROBE_SECONDS)
+        config = {**(settings.get("config_kwargs") or {}), **timeouts, "retries": {"total_max_attempts": 1}}
+        store = cls(url, settings | {"config_kwargs": config})
+        store._system.retries = 1
+        return store
 
     def files(self) -> dict[str, str]:
         """Each file's name, and what changes when it does."""
@@ -92,14 +144,14 @@ class _Store:
             if mirror.resolve() not in target.resolve().parents:
                 raise UserError(f"The data set holds a file named {name!r}, which lies outside its folder.")
             target.parent.mkdir(parents=True, exist_ok=True)
-            self._system.get_file(f"{self._root}/{name}", str(target))
+            self._retrying(partial(self._system.get_file, f"{self._root}/{name}", str(target)))
 
     def upload(self, mirror: Path) -> None:
-        self._remove(self._upload, self._listing(self._upload))
+        self._retrying(lambda: self._remove(self._upload, self._listing(self._upload)))
         names = [path.relative_to(mirror).as_posix() for path in mirror.rglob("*") if path.is_file()]
         for name in _manifest_last(names):
-            self._system.put_file(str(mirror / name), f"{self._upload}/{name}")
-        self.finish_upload()
+            self._retrying(partial(self._system.put_file, str(mirror / name), f"{self._upload}/{name}"))
+        self._retrying(self.finish_upload)
 
     def finish_upload(self) -> None:
         uploaded = self._listing(self._upload)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,20 +9,21 @@ from typing import Any
 
 from infctx.data.folder import is_remote
 from infctx.data.formats import chat
-from infctx.data.inputs import binidx_reader
-from infctx.data.inputs.files import EXTENSIONS, File, kind_of
+from infctx.data.inputs.files import EXTENSIONS, kind_of
 from infctx.data.inputs.hub import hub_splits
-from infctx.data.inputs.parameters import bad_parameter, check_parameters, read_files, reader_for
+from infctx.data.inputs.local import local_source, local_splits
+from infctx.data.inputs.parameters import bad_parameter, check_parameters
 from infctx.data.inputs.saved import is_saved, saved_splits
-from infctx.data.inputs.search import find_files, walk
+from infctx.data.inputs.search import walk
+from infctx.data.inputs.split_names import TRAIN
 from infctx.data.inputs.splits import choose_splits, with_test
 from infctx.data.inputs.tokenized import with_token_arrays
-from infctx.data.readers import Row, Source, column_key
+from infctx.data.readers import Source, column_key
 from infctx.data.warning_once import WarningOnce
 from infctx.errors import UserError, did_you_mean
 from infctx.options.data import DataOptions
 
-__all__ = ["Source", "open_source"]
+__all__ = ["Source", "effective_options", "open_source", "validation_files"]
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +32,36 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _MISSPELT_KINDS = {"jsonl": "json", "ndjson": "json", "txt": "text", "pq": "parquet"}
 
 
-def open_source(options: DataOptions, streaming: bool = False) -> Source:
-    """With `streaming`, a data set on the hub is read over the network instead of being downloaded."""
+def open_source(options: DataOptions, streaming: bool = False, wait: bool = True) -> Source:
+    """With `streaming`, a data set on the hub is read over the network instead of being downloaded.
+
+    Without `wait`, this raises network.Unreachable if the hub does not serve the data set at the first request.
+    """
     parameters = {key: value for key, value in (options.source_dataset_params or {}).items() if value is not None}
     known = _known_columns(options)
     if options.validation_data_dir and options.source_validation_split:
         raise UserError("data.validation_data_dir and data.source_validation_split are both set. Remove one.")
     try:
-        source = _open(options, parameters, known, streaming)
+        source = _open(options, parameters, known, streaming, wait)
     except OSError as error:
         raise UserError(f"The files of data.source ({options.source}) cannot be read: {error}") from error
-    return _with_token_arrays(source, known)
+    return source if options.row_function else _with_token_arrays(source, known)
 
 
-def _open(options: DataOptions, parameters: dict[str, Any], known: frozenset[str], streaming: bool) -> Source:
+def effective_options(options: DataOptions, source: Source) -> DataOptions:
+    """The options by which to shape the rows of `source`: text files give the same samples wherever they lie."""
+    return replace(options, source="text") if source.is_text else options
+
+
+def validation_files(options: DataOptions) -> list[Path]:
+    """The local files that validation_data_dir names beside a data set on the hub."""
+    location = options.validation_data_dir
+    return _validation_of_any_kind(location, frozenset()).files if location else []
+
+
+def _open(
+    options: DataOptions, parameters: dict[str, Any], known: frozenset[str], streaming: bool, wait: bool
+) -> Source:
     name = str(options.source)
     path = Path(name).expanduser()
     if name in EXTENSIONS:
@@ -65,8 +81,8 @@ def _open(options: DataOptions, parameters: dict[str, Any], known: frozenset[str
     else:
         if not path.is_dir():
             _check_hub_name(name, path)
-        splits = hub_splits(options, parameters, known, streaming)
-    source = choose_splits(splits, options)
+        splits = hub_splits(options, parameters, known, streaming, wait)
+    source = choose_splits(splits, options, name)
     if options.validation_data_dir:
         return with_test(source, _validation_of_any_kind(options.validation_data_dir, known))
     return source
@@ -75,45 +91,25 @@ def _open(options: DataOptions, parameters: dict[str, Any], known: frozenset[str
 def _open_files(kind: str, key: str, options: DataOptions, parameters: dict[str, Any], known: frozenset[str]) -> Source:
     check_parameters(kind, parameters)
     _warn_of_idle_keys(options, "local files", "cache_dir")
-    if options.source_dataset_split != "train" or options.source_validation_split:
-        split_key = "source_validation_split" if options.source_validation_split else "source_dataset_split"
-        raise UserError(
-            f"data.{split_key} is {getattr(options, split_key)!r}, but {kind} files have no splits. Remove it, and "
-            "name the files in data.source_data_dir and data.validation_data_dir."
-        )
     location = getattr(options, key)
     if "data_files" in parameters and Path(location).expanduser().is_file():
         raise bad_parameter("data_files", parameters["data_files"], f"left out when data.{key} is a single file")
-    if not options.validation_data_dir:
-        return _files_source(kind, key, location, parameters, known, [])
-    test = _files_source(kind, "validation_data_dir", options.validation_data_dir, parameters, known, [])
-    train = _files_source(kind, key, location, parameters, known, test.files)
-    if not {file.resolve() for file in test.files}.isdisjoint(file.resolve() for file in train.files):
+    held_out = options.validation_data_dir
+    test = local_source(kind, "validation_data_dir", held_out, parameters, known) if held_out else None
+    splits = local_splits(kind, key, location, parameters, known, test.files if test else [])
+    if len(splits) == 1 and (options.source_dataset_split != TRAIN or options.source_validation_split):
+        split_key = "source_validation_split" if options.source_validation_split else "source_dataset_split"
+        raise UserError(
+            f"data.{split_key} is {getattr(options, split_key)!r}, but these {kind} files have no splits. Remove it, "
+            "and name the files in data.source_data_dir and data.validation_data_dir."
+        )
+    train = choose_splits(splits, options, location)
+    if test and not {file.resolve() for file in test.files}.isdisjoint(file.resolve() for file in train.files):
         raise UserError(
             f"data.validation_data_dir ({options.validation_data_dir}) holds the file that is trained on. "
             "Name another, or remove the key so that data.test_split holds out some rows."
         )
     return with_test(train, test)
-
-
-def _files_source(
-    kind: str, key: str, location: str, parameters: dict[str, Any], known: frozenset[str], held_out: list[Path]
-) -> Source:
-    if kind != "binidx":
-        read = reader_for(kind, parameters, known)
-        paths = find_files(kind, key, location, parameters.get("data_files"), held_out)
-        files = [File.at(path, parameters.get("encoding")) for path in paths]
-        return Source(paths, partial(read_files, files, kind, read))
-    root = Path(location).expanduser()
-    is_folder = root.is_dir() and not Path(f"{root}.idx").is_file()
-    paths = find_files(kind, key, location, parameters.get("data_files"), held_out) if is_folder else [root]
-    pairs = list(dict.fromkeys(tuple(binidx_reader.pair(path)) for path in paths))
-    return Source([file for pair in pairs for file in pair], partial(_binidx_rows, pairs))
-
-
-def _binidx_rows(pairs: list[tuple[Path, ...]]) -> Iterator[Row]:
-    for index, data in pairs:
-        yield from binidx_reader.read_binidx(index, data)
 
 
 def _validation_of_any_kind(location: str, known: frozenset[str]) -> Source:
@@ -132,7 +128,7 @@ def _validation_of_any_kind(location: str, known: frozenset[str]) -> Source:
             f"data.validation_data_dir is {location!r}. It must be a saved data set, or a local file or folder of one "
             f"kind that its extension tells: {', '.join(EXTENSIONS)}."
         )
-    return _files_source(kinds.pop(), "validation_data_dir", location, {}, known, [])
+    return local_source(kinds.pop(), "validation_data_dir", location, {}, known)
 
 
 def _check_hub_name(name: str, path: Path) -> None:
@@ -156,6 +152,8 @@ def _check_hub_name(name: str, path: Path) -> None:
 
 
 def _known_columns(options: DataOptions) -> frozenset[str]:
+    if options.row_function and options.source not in ("csv", "tsv"):  # These need them to find the header.
+        return frozenset()
     chosen = [getattr(options, key, None) for key in ("custom_text_key", "conversation_key", "chat_key")]
     names = [*_USUAL_COLUMNS, *chosen, *(getattr(options, "multi_column_keys", None) or ())]
     return frozenset(column_key(str(name)) for name in names if name)

@@ -14,7 +14,7 @@ from infctx.data.fingerprint import fingerprint
 from infctx.data.formats.detect import check_columns
 from infctx.data.formats.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
-from infctx.data.sources import open_source
+from infctx.data.sources import effective_options, open_source
 from infctx.data.split import Sample, from_rows
 from infctx.data.tokens import Tokenized
 from infctx.errors import UserError
@@ -39,8 +39,9 @@ class StreamedData:
 
     def __init__(self, options: DataOptions, vocab_size: int | None) -> None:
         _check_options(options)
-        self._options, self._vocab_size = options, vocab_size
         self._source = open_source(options, streaming=True)
+        options = effective_options(options, self._source)
+        self._options, self._vocab_size = options, vocab_size
         self._tokenizer = tokenizer_for(options, vocab_size)
         self.tokenizer: str | None = self._tokenizer.name
         check_columns(self._source, options)

@@ -8,13 +8,11 @@ from itertools import chain, islice
 from infctx.data.account import Account
 from infctx.data.formats.detect import check_columns
 from infctx.data.formats.notices import Notices
-from infctx.data.inputs import search
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.prepare import PreparedData
-from infctx.data.sources import Source, open_source
+from infctx.data.sources import effective_options, open_source
 from infctx.data.tokens import Tokenized
 from infctx.errors import UserError
-from infctx.evaluate.log_filter import filtered
 from infctx.evaluate.passages import Row
 from infctx.options.data import DataOptions
 
@@ -41,7 +39,9 @@ def prepared_rows(data: PreparedData, split: str | None, limit: int | None) -> R
 
 def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limit: int | None, is_bare: bool) -> Rows:
     """Nothing is written. `is_bare` says that the user named a file or folder, which needs no test rows."""
-    source, tokenizer = _opened(options), tokenizer_for(options, vocab_size)
+    source = open_source(options, streaming=True)
+    options = effective_options(options, source)
+    tokenizer = tokenizer_for(options, vocab_size)
     check_columns(source, options)
     split = split or ("all" if is_bare and source.test is None else "test")
     if split == "test" and source.test is None:
@@ -70,12 +70,6 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
 
     has_ids = "binidx" in (options.source, tokenizer.name)
     return Rows(read, split, None if has_ids else tokenizer.name)
-
-
-def _opened(options: DataOptions) -> Source:
-    """Without the warning that a file with a name like test.txt is trained on."""
-    with filtered(search.log, lambda record: not hasattr(record, "is_about_training")):
-        return open_source(options, streaming=True)
 
 
 def _check_ids(row: Tokenized, number: int, vocab_size: int) -> None:

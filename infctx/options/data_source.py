@@ -1,7 +1,10 @@
 """The `data:` keys that say what to read."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
+
+_FILE_KINDS = ("text", "json", "csv", "tsv", "parquet", "binidx")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +18,8 @@ class SourceOptions:
 
     source_data_dir: str | None = None
     """The file to read, or a folder to search, subfolders included, for files of the source's kind. They may be
-    compressed (gz, bz2, xz, zst or zip). For a Hugging Face data set, this is a subfolder of it to read alone."""
+    compressed (gz, bz2, xz, zst or zip). Beside a file such as train.jsonl, one such as test.jsonl is held out.
+    For a Hugging Face data set, this is a subfolder of it to read alone."""
 
     source_dataset_params: dict[str, Any] | None = None
     """Details of how to read. {sample_by: line} makes each line of a text file a document, not each file.
@@ -28,7 +32,7 @@ class SourceOptions:
 
     source_validation_split: str | None = None
     """The split of a Hugging Face data set on which progress is measured, and which is never trained on.
-    By default it is the split named test; without one, test_split holds out some of the training rows."""
+    By default it is the split named validation, or else test; without either, test_split holds out some rows."""
 
     validation_data_dir: str | None = None
     """A file or folder, of the same kind as the source, with the rows on which progress is measured. They are never
@@ -37,3 +41,9 @@ class SourceOptions:
     cache_dir: str | None = None
     """The folder in which Hugging Face data sets are kept once downloaded. The default is Hugging Face's own,
     usually ~/.cache/huggingface. Set it if that disk is small."""
+
+    def __post_init__(self) -> None:
+        kind = str(self.source).lower()
+        # A dataset in a directory called JSON stays that dataset.
+        if kind in _FILE_KINDS and not os.path.isdir(f"{self.source}/{self.source_data_dir or ''}"):
+            object.__setattr__(self, "source", kind)

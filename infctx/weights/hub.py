@@ -1,11 +1,14 @@
 """Models on the Hugging Face hub, named as hf://owner/repository/file.pth."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from infctx.errors import UserError
+from infctx.hub_files import HubRepository
 from infctx.weights.pretrained import shard_names
 from infctx.weights.targets import CONFIG, INDEX, WEIGHT_FILES
 
@@ -35,10 +38,9 @@ def download(address: str) -> Path:
             folder.find(_USAGE)
         folder.find(f"{name.name}.{_USAGE}")
         return file
-    config = folder.find(CONFIG)
-    weights = next(filter(None, map(folder.find, WEIGHT_FILES)), None) if config else None
+    weights = next(filter(None, map(folder.find, WEIGHT_FILES)), None) if folder.find(CONFIG) else None
     if weights is None:
-        raise folder.failure(f"no {CONFIG} with weights was found there ({folder.first_miss})")
+        raise folder.failure(f"no {CONFIG} with weights was found there")
     for shard in shard_names(weights) if weights.name.endswith(INDEX) else ():
         folder.get(shard)
     folder.find(_USAGE)
@@ -47,31 +49,26 @@ def download(address: str) -> Path:
 
 class _Folder:
     def __init__(self, address: str, repository: str, path: PurePosixPath, revision: str) -> None:
-        self._address, self._repository, self._path, self._revision = address, repository, path, revision
-        self.first_miss = ""
+        self._address, self._repository = address, HubRepository(repository, revision, str(path))
 
     def get(self, name: str) -> Path:
-        self.first_miss = ""
-        if file := self.find(name):
-            return file
-        raise self.failure(self.first_miss)
+        with self._explaining():
+            return self._repository.get(name)
 
     def find(self, name: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+        with self._explaining():
+            return self._repository.find(name)
 
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            file = Path(hf_hub_download(self._repository, str(self._path / name), revision=self._revision))
-        except EntryNotFoundError as error:
-            # The client words a refusal or a failed connection as a miss in its cache.
-            cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
-            self.first_miss = self.first_miss or _brief(cause or error)
-            return None
+            yield
+        except UserError:
+            raise
         except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
-            raise self.failure(_brief(error)) from error
-        # The cache's folder is named after the commit, from which the other files must come too.
-        self._revision = file.parents[len(self._path.parts)].name
-        return file
+            # The client words a refusal as a miss in its cache.
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
+            raise self.failure(_brief(cause or error)) from error
 
     def failure(self, cause: str) -> UserError:
         return UserError(

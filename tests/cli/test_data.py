@@ -45,6 +45,16 @@ def test_sorted_rows_are_trained_in_their_order(project):
     assert project.logged("train/data_ctxlen") == [30, 20, 10, 5]
 
 
+def test_preview_needs_no_data_path_and_prints_no_escapes(project, capsys):
+    del project.config["data"]["data_path"]
+    main(["preview", *project.arguments()[:2]])
+    assert "Hello 0" in capsys.readouterr().out
+    entry = {"name": "a\x1b[2Jb", "source": "JSON", "source_data_dir": "chats.jsonl", "tokenizer": "bytes"}
+    Path("pack.yaml").write_text(yaml.safe_dump({"datapack": {"mixing_mode": "concat"}, "dataset": [entry]}))
+    main(["preview", "-c", "pack.yaml"])
+    assert r"entry 0 (a\x1b[2Jb), row 1" in capsys.readouterr().out
+
+
 def test_preview_builds_nothing_and_reads_little(project, capsys):
     Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chats(50_000)) + "{broken")
     main(["preview", *project.arguments()[:2], "--rows=2"])

@@ -126,12 +126,11 @@ def test_a_flag_before_the_config_still_wins(project):
     assert project.logged("trainer/learning_rate") == [0.25]
 
 
-def test_a_file_of_another_kind_than_the_source_gets_a_notice(project, capsys):
-    Path("rows.jsonl").write_text('{"text": "one"}\n')
-    settings = ["--data.source=text", "--data.source_data_dir=rows.jsonl", "--data.tokenizer=bytes"]
+def test_data_is_prepared_before_its_model_exists(project, capsys):
+    Path("rows.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
+    settings = ["--data.source=json", "--data.source_data_dir=rows.jsonl", "--data.tokenizer=bytes"]
     main(["prepare", "--data.data_path=built", "--model.load_model=typo.pth", *settings])
     notices = capsys.readouterr().err
-    assert "Its name suggests `source: json`" in notices
     assert "'typo.pth' does not exist" in notices
 
 

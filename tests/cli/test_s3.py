@@ -2,12 +2,16 @@
 
 import logging
 import shutil
+import socket
 import uuid
+from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from datasets import load_from_disk
 
+from infctx import network
 from infctx.cli import main
 from infctx.data import remote
 
@@ -84,7 +88,7 @@ def test_an_interrupted_upload_leaves_the_old_or_the_new(project, bucket, storag
         def fail_the_fourth(*paths):
             calls.append(paths)
             if len(calls) == 4:
-                raise ConnectionError(f"lost, with {SECRET}")
+                raise PermissionError(f"lost, with {SECRET}")
             working(*paths)
 
         setattr(store._system, call, fail_the_fourth)
@@ -94,6 +98,44 @@ def test_an_interrupted_upload_leaves_the_old_or_the_new(project, bucket, storag
         assert "lost, with ***" in refusal(prepare, project)
     prepare(project, "--data.skip_datapath_setup=true")
     assert saved_text(bucket[1], storage) == survivor
+
+
+def test_an_outage_is_waited_out(project, bucket, storage, monkeypatch):
+    import s3fs
+    from botocore.exceptions import EndpointConnectionError
+
+    calls, working = count(), s3fs.S3FileSystem._call_s3
+
+    async def fail_now_and_then(*arguments, **settings):
+        if next(calls) in (0, 1, 7, 8, 20):
+            raise EndpointConnectionError(endpoint_url="the store")
+        return await working(*arguments, **settings)
+
+    monkeypatch.setattr(network, "_pause", lambda seconds: False)
+    with mock.patch.multiple(network, PATIENCE_SECONDS=600, START_PATIENCE_SECONDS=600):
+        monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", fail_now_and_then)
+        prepare(project)
+    assert next(calls) > 20
+    assert saved_text(bucket[1], storage) == ["one", "two"]
+
+
+def test_the_mirror_serves_without_a_connection(project, bucket, storage, capsys):
+    prepare(project)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = {"endpoint_url": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        project.config["data"]["data_path_storage_options"] = storage | endpoint
+        capsys.readouterr()
+        prepare(project)
+        main(["preview", *project.arguments()[:2]])
+    assert capsys.readouterr().err.count("mirror of it is used") == 2
+
+
+def test_a_path_is_a_name(project, bucket):
+    system, name = bucket
+    system.pipe(f"{name}/x::set1/other.txt", b"kept")
+    prepare(project, f"--data.data_path=s3://{name}/x::set[1]*")
+    assert {path.split("/")[1] for path in system.find(name)} == {"x::set1", "x::set[1]*"}
 
 
 def test_preview_shows_a_foreign_data_set_since_that_is_what_trains(project, bucket, capsys):

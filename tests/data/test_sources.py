@@ -58,11 +58,25 @@ def test_a_broken_link_is_an_error(project):
         project.prepare(**WHOLE_FILES)
 
 
-def test_a_file_name_does_not_decide_the_split(project, caplog):
+def test_a_test_file_is_held_out_beside_a_training_file(project, caplog):
     project.write("test.txt", "a")
     project.write("train.txt", "b")
-    assert project.show(project.prepare(**WHOLE_FILES).train) == ["a$"]
-    assert "Trained on like every other file: test.txt" in caplog.text
+    data = project.prepare(**WHOLE_FILES)
+    assert (project.show(data.train), project.show(data.test)) == (["b$"], ["a$"])
+    assert "Test or validation data by name: test.txt" in caplog.text
+
+
+def test_the_kind_may_be_in_capitals(project):
+    project.write("a.txt", "abcde")
+    assert project.shown(source="TEXT", text_rechunk_size=3) == ["abc", "de$"]
+
+
+def test_json_is_trained_as_text_only_on_request(project):
+    keys = WHOLE_FILES | {"source_data_dir": str(project.write("a.jsonl", '{"text": "a"}\n{"text": "b"}'))}
+    with pytest.raises(UserError, match=r"(?s)Set `source: json`.*sample_by: document"):
+        project.prepare(**keys)
+    [row] = open_source(DataOptions(**project.keys(**keys, source_dataset_params={"sample_by": "document"})))
+    assert row.cells == {"text": '{"text": "a"}\n{"text": "b"}'}
 
 
 def test_a_data_path_inside_the_source_folder_is_not_read_as_source(project):
@@ -97,9 +111,8 @@ def test_validating_on_the_training_file_is_refused(project):
     ("keys", "message"),
     [
         ({"source": "./no/such/folder"}, "'./no/such/folder', which is not a kind of file"),
-        ({"source": "CSV"}, "Did you mean 'csv'"),
         ({"source": __file__}, "which is a file. Name it in data.source_data_dir"),
-        ({"source_dataset_split": "test"}, "source_dataset_split is 'test', but json files have no splits"),
+        ({"source_dataset_split": "test"}, "source_dataset_split is 'test', but these json files have no splits"),
         ({"validation_data_dir": "nowhere"}, "validation_data_dir is 'nowhere', which does not exist"),
         ({"validation_data_dir": "a", "source_validation_split": "b"}, "both set"),
         ({"source_dataset_params": {"encoding": "klingon"}}, "encoding is 'klingon'"),

@@ -1,14 +1,8 @@
 """hf:// addresses, with the real client and a small stand-in for the hub on this machine."""
 
-import hashlib
 import json
 import os
-import re
-import threading
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -22,63 +16,53 @@ from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_meta
 from tests.weights.exports import assert_same_logits, export, logits_of, make
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves the repository owner/models from the folder `hub`, which has a subfolder for each branch."""
-
-    def do_HEAD(self):
-        repository, revision, name = re.match(r"/(.*?)/resolve/([^/]+)/(.*)", self.path).groups()
-        commits = {hashlib.sha1(path.name.encode()).hexdigest(): path.name for path in self.server.root.iterdir()}
-        branch = commits.get(revision, unquote(revision).replace("/", "-"))
-        file = self.server.root / branch / unquote(name)
-        found = {"Repo": repository == "owner/models", "Revision": branch in commits.values(), "Entry": file.is_file()}
-        missing = [what for what in found if not found[what]]
-        content = b"" if missing else file.read_bytes()
-        status = 403 if repository == "owner/closed" else 404 if missing else 200
-        self.send_response(status)
-        self.send_header("X-Error-Code", f"{missing[0]}NotFound" if status == 404 else "")
-        self.send_header("X-Repo-Commit", hashlib.sha1(branch.encode()).hexdigest())
-        self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        return content
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root = tmp_path / "hub"
-    (server.root / "main").mkdir(parents=True)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    place = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **place))
+def fresh_hub(hub, tmp_path):
+    (tmp_path / "hub/main").mkdir(parents=True)
     yield
     download.cache_clear()
-    server.shutdown()
-    server.server_close()
 
 
-def test_a_file_at_a_revision_and_then_offline(monkeypatch):
+def publish(hub, directory="hub/main", branch="main"):
+    files = {file.relative_to(directory).as_posix(): file for file in Path(directory).rglob("*") if file.is_file()}
+    hub.publish("owner/models", {name: file.read_bytes() for name, file in files.items()}, branch)
+
+
+def test_a_file_at_a_revision_and_then_offline(hub, monkeypatch):
     latest, proposed = make("v7", "hub/main/v7/m.pth"), make("v7", "hub/refs-pr-1/v7/m.pth", seed=1)
     addresses = {
         "hf://owner/models/v7/m.pth": latest,
         "hf://owner/models/v7/m.pth@refs/pr/1": proposed,
         "hf://owner/models@refs%2Fpr%2F1/v7/m.pth": proposed,
     }
-    for is_offline in (False, True):
+    publish(hub)
+    publish(hub, "hub/refs-pr-1", "refs/pr/1")
+    for hub.failure, is_offline in ((None, False), ("hang up", False), (503, False), (None, True)):
         download.cache_clear()
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
         for address, model in addresses.items():
             assert torch.equal(logits_of(address), logits_of(model))
     assert infctx.load_model(Path("hf://owner/models/v7/m.pth")).spec == latest.spec
+    assert hub.waited == 0
 
 
-def test_a_folder_comes_with_its_shards_and_its_record():
+def test_a_download_waits_out_an_outage_and_follows_the_branch(hub):
+    for content in (b"first", b"second"):
+        download.cache_clear()
+        hub.publish("owner/models", {"m.pth": content})
+        hub.failure, hub.recovers_after = 503 if content == b"first" else None, 100
+        assert download("hf://owner/models/m.pth").read_bytes() == content
+    assert hub.waited >= 100
+
+
+def test_a_file_that_another_program_cached_is_used_without_the_hub(hub):
+    hub.publish("owner/models", {"m.pth": b"weights"})
+    huggingface_hub.hf_hub_download("owner/models", "m.pth")
+    hub.failure = "hang up"
+    assert (download("hf://owner/models/m.pth").read_bytes(), hub.waited) == (b"weights", 0)
+
+
+def test_a_folder_comes_with_its_shards_and_its_record(hub):
     model = make("v6")
     write_metadata(TokenizerMetadata(template={"format": "chat"}), "model.pth")
     export("model.pth hub/main fp32 --format fla")
@@ -86,9 +70,13 @@ def test_a_folder_comes_with_its_shards_and_its_record():
     os.rename("hub/main/sharded/model.safetensors", "hub/main/sharded/part.safetensors")
     index = {"weight_map": {"lm_head.weight": "part.safetensors"}}
     Path("hub/main/sharded/model.safetensors.index.json").write_text(json.dumps(index))
-    for address in ("hf://owner/models/model.safetensors", "hf://owner/models", "hf://owner/models/sharded/"):
-        assert_same_logits(logits_of(address), logits_of(model))
-        assert read_metadata(address) == read_metadata("model.pth")
+    publish(hub)
+    for hub.failure in (None, "hang up"):
+        download.cache_clear()
+        for address in ("hf://owner/models/model.safetensors", "hf://owner/models", "hf://owner/models/sharded/"):
+            assert_same_logits(logits_of(address), logits_of(model))
+            assert read_metadata(address) == read_metadata("model.pth")
+    assert hub.waited == 0
 
 
 @pytest.mark.parametrize(
@@ -104,16 +92,20 @@ def test_a_folder_comes_with_its_shards_and_its_record():
         ("hf://owner/models", "no config.json with weights"),
     ],
 )
-def test_a_wrong_address(address, message):
+def test_a_wrong_address(hub, address, message):
+    publish(hub)
+    hub.failure = 403 if "closed" in address else None
     with pytest.raises(UserError, match=message):
         infctx.load_model(address)
+    assert hub.waited == 0
 
 
-def test_every_command_takes_an_address(project, capsys):
+def test_every_command_takes_an_address(hub, project, capsys):
     address = "hf://owner/models/m.safetensors"
     project.use_model("v7", vocab_size=256)
     write_metadata(TokenizerMetadata("bytes"), "model.pth")
     export("model.pth hub/main/m.safetensors fp32")
+    publish(hub)
     checkpoint = project.fit("--model.lora_r=2", f"--model.load_model={address}").last_checkpoint
     export(f"{checkpoint} tuned.pth fp32")
     export(f"{checkpoint} again.pth fp32 --base {address}")

@@ -8,25 +8,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from infctx.data import readers
 from infctx.data.inputs.files import File
+from infctx.data.inputs.parquet_batches import BATCH_ROWS, parquet_batches
 from infctx.data.inputs.tokenized import TOKEN_COLUMNS
 from infctx.data.readers import AS_TYPED, MAX_NESTING, Number, Row, column_key, repeated, too_deep, too_long
 from infctx.errors import UserError
-
-_BATCH_ROWS = 256
-_BATCH_BYTES = 1 << 22
 
 
 def read_parquet(file: File) -> Iterator[Row]:
     with file.open(seekable=True) as stream:
         if stream.read(4) != b"PAR1":
             raise UserError(f"{file} is not a Parquet file. Check data.source, or copy or download the file again.")
-        # Without a buffer size, a whole row group is read at once, and that may be the whole file.
-        parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        yield from table_rows(_parquet_batches(parquet), str(file))
+        yield from table_rows(parquet_batches(stream, str(file)), str(file))
 
 
 def read_arrow(file: File) -> Iterator[Row]:
@@ -43,8 +38,8 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Itera
         if any(_depth(column.type) >= MAX_NESTING for column in batch.schema):
             raise Row({}, name, number, "row").error(too_deep())
         is_tokenized = "input_ids" in map(column_key, names)
-        for start in range(0, len(batch), _BATCH_ROWS):
-            part = batch.slice(start, _BATCH_ROWS)
+        for start in range(0, len(batch), BATCH_ROWS):
+            part = batch.slice(start, BATCH_ROWS)
             try:
                 columns = [
                     _cells(column, as_arrays=is_tokenized and column_key(title) in TOKEN_COLUMNS)
@@ -61,13 +56,6 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Itera
                     raise row.error(f"{too_long()} Divide it.")
                 yield row
                 number += 1
-
-
-def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
-    for index in range(parquet.num_row_groups):
-        group = parquet.metadata.row_group(index)
-        rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-        yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
 
 
 def _cells(column: pa.Array | pa.ChunkedArray, as_arrays: bool) -> list[Any]:
@@ -97,7 +85,8 @@ def _as_typed(value: Any, kind: pa.DataType) -> Any:
     if pa.types.is_map(kind):
         return {str(key): _as_typed(item, kind.item_type) for key, item in value}
     if isinstance(value, dict):
-        return {field.name: _as_typed(value[field.name], field.type) for field in kind}
+        # Arrow pads a struct with the fields of all other rows.
+        return {field.name: _field(value[field.name], field.type) for field in kind if value[field.name] is not None}
     if isinstance(value, list):
         inner = kind.value_type
         return [_as_typed(item, inner) for item in value]
@@ -111,6 +100,12 @@ def _as_typed(value: Any, kind: pa.DataType) -> Any:
     # Widened to 64 bits, 0.1 would read 0.10000000149011612.
     text = str(np.float32(value) if pa.types.is_float32(kind) else value)
     return Number(text) if isinstance(value, int | float | Decimal) else text
+
+
+def _field(value: Any, kind: pa.DataType) -> Any:
+    """Arrow widens 7 to 7.0 if another row has 7.5 in the same field."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return Number(int(value)) if is_whole else _as_typed(value, kind)
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class CsvSettings:
     column_names: tuple[str, ...] | None = None
     """For a file that has no header."""
     skip_spaces: bool | None = None
-    """Whether spaces after a separator are layout. With None they are text, with a warning if that is in doubt."""
+    """Whether spaces after a separator are layout. With None they are if the header and an early row have them."""
     prefer_tabs: bool = False
 
 
@@ -44,6 +44,9 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
     rest = lines(file)
     head = _head(rest)
     delimiter, skipped = _layout(file, head, settings)
+    if settings.skip_spaces is None and not settings.column_names:
+        spaced = [_is_spaced(_split(line, delimiter)) for line in head[skipped:] if not _is_blank(line)]
+        settings = replace(settings, skip_spaces=any(spaced[1:]) and spaced[0])
     records = _records(file, chain(head[skipped:], rest), skipped + 1, delimiter, settings)
     line, _, header = (1, 1, list(settings.column_names)) if settings.column_names else next(records, (1, 1, []))
     if twice := repeated(name for name in header if name.strip()):
@@ -51,7 +54,6 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
     # An unnamed first column is a row number. An unnamed later one may be the rest of a cell that lacks its quotes.
     unnamed = [index for index, name in enumerate(header) if index and not name.strip()]
     width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
-    is_spaced = settings.skip_spaces is None and _is_spaced(header)
     name, copies = str(file), 0
     for line, height, cells in records:
         if len(cells) != len(header) and (len(cells) < width or "".join(cells[len(header) :]).strip()):
@@ -67,15 +69,16 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
         if width > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]:
             copies += 1
             continue
-        if is_spaced and _is_spaced(cells):
-            file.warn(
-                f"{file}, line {line}: the space after each separator is kept as part of the cell. "
-                f"To drop it, set {_SETTING}: {{skipinitialspace: true}}."
-            )
-            is_spaced = False
-        if unnamed and any(cells[index].strip() for index in unnamed if index < len(cells)):
+        for index in [index for index in unnamed if index < len(cells) and cells[index].strip()]:
+            if column_key(header[index - 1]) in settings.known:
+                raise line_error(
+                    file,
+                    line,
+                    f"a column with no name holds {cells[index][:40]!r}, which may be the rest of "
+                    f"{header[index - 1]!r}.\nPut that cell in double quotes, or give the column a name such as notes.",
+                )
             file.warn(f"{file}, line {line}: a column with no name holds text. Such columns are not read.")
-            unnamed = []
+            unnamed.remove(index)
         yield Row({column: cell for column, cell in zip(header, cells, strict=False) if column.strip()}, name, line)
     if copies:
         file.warn(f"{file}: skipped {copies:,} line(s) that repeat the header.")

@@ -51,8 +51,8 @@ class File:
     warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
     @classmethod
-    def at(cls, path: Path, encoding: str | None = None) -> "File":
-        return cls(str(path), partial(_open_binary, path), encoding=encoding)
+    def at(cls, path: Path, encoding: str | None = None, member: str | None = None) -> "File":
+        return cls(str(path), partial(_open_binary, path), member, encoding)
 
     def __str__(self) -> str:
         return f"{self.name}/{self.member}" if self.member else self.name
@@ -77,6 +77,8 @@ class File:
 
     def members(self, kind: str) -> list["File"]:
         """The files of this kind within a zip archive. Any other file is its own only member."""
+        if self.member:
+            return [self]
         with self._explaining(), self.open_stored() as stream:
             if stream.read(4) not in (b"PK\x03\x04", b"PK\x05\x06"):
                 return [self]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,8 +11,6 @@ from infctx.data.inputs.parameters import bad_parameter
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
-
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 def find_files(kind: str, key: str, location: str, pattern: object, held_out: Collection[Path] = ()) -> list[Path]:
@@ -29,8 +26,6 @@ def find_files(kind: str, key: str, location: str, pattern: object, held_out: Co
         return _in_folder(kind, key, root, pattern, excluded)
     if not root.is_file():
         raise UserError(f"data.{key} is {location!r}, which is no plain file. Save it as one.")
-    if (suggested := kind_of(root)) and not is_of_kind(root, kind):
-        log.warning(f"{root.name} is read as {kind}, as data.source says. Its name suggests `source: {suggested}`.")
     return [root]
 
 
@@ -61,7 +56,7 @@ def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[P
         _refuse_copies(chosen)
     else:
         wanted = f"files that match {pattern!r}"
-        chosen = _matches(root, pattern)
+        chosen = _matches(root, pattern, must_each_match=key != "validation_data_dir")
     files = [file for file in present if file in chosen]
     others = listed([file.relative_to(root) for file in present if file not in chosen])
     if not files:
@@ -72,13 +67,6 @@ def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[P
         )
     if others and pattern is None:
         log.warning(f"Not read from {root}: {others}. The source is the {wanted}, README.md aside.")
-    suspects = [name for file in files if _HELD_OUT_NAME.search(name := str(file.relative_to(root)))]
-    if suspects and len(files) > 1 and key != "validation_data_dir":
-        log.warning(
-            f"Trained on like every other file: {listed(suspects)}. A file's name does not make it test data; "
-            "name it in data.validation_data_dir to keep it out of training.",
-            extra={"is_about_training": True},
-        )
     return files
 
 
@@ -128,7 +116,7 @@ def _trained_twice(file: Path, other: Path) -> UserError:
     )
 
 
-def _matches(root: Path, pattern: object) -> set[Path]:
+def _matches(root: Path, pattern: object, must_each_match: bool) -> set[Path]:
     found: set[Path] = set()
     for each in pattern if isinstance(pattern, list) else [pattern]:
         if not isinstance(each, str) or not each or Path(each).is_absolute() or ".." in Path(each).parts:
@@ -142,7 +130,9 @@ def _matches(root: Path, pattern: object) -> set[Path]:
             matches = set(root.glob(each))
         except ValueError as error:
             raise bad_parameter("data_files", pattern, f"a valid pattern ({error})") from error
-        if isinstance(pattern, list) and not any(match.is_file() for match in matches):
-            log.warning(f"No file in {root} matches {each!r} of data.source_dataset_params.data_files.")
+        if must_each_match and isinstance(pattern, list) and not any(match.is_file() for match in matches):
+            raise UserError(
+                f"No file in {root} matches {each!r} of data.source_dataset_params.data_files. Correct or remove it."
+            )
         found |= matches
     return found

@@ -30,6 +30,8 @@ def with_token_arrays(rows: Iterable[Row], known: frozenset[str], warn: WarningO
         others = {name: cell for name, cell in row.cells.items() if column_key(name) not in TOKEN_COLUMNS}
         texts = [name for name, cell in others.items() if column_key(name) in known and cell]
         has_ids = row.cells[names["input_ids"]] is not None
+        if has_ids and list(map(column_key, texts)) == ["text"]:
+            _refuse_lost_mask(row, names)
         if texts and has_ids and not announced:
             warn(f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text.")
             announced = True
@@ -37,6 +39,30 @@ def with_token_arrays(rows: Iterable[Row], known: frozenset[str], warn: WarningO
             yield replace(row, cells=others)
         else:
             yield replace(row, cells=_token_cells(row, {key: row.cells[name] for key, name in names.items()}))
+
+
+def _refuse_lost_mask(row: Row, names: dict[str, str]) -> None:
+    """Plain text is trained whole. Padding, which attention_mask marks, is no part of it."""
+    for column in ("labels", *_MASK_COLUMNS[1:]):
+        cell = row.cells.get(names.get(column, ""))
+        if not isinstance(cell, list | np.ndarray):
+            continue
+        masked = _equal(cell, _NOT_TRAINED if column == "labels" else 0)
+        attention = row.cells.get(names.get("attention_mask", ""))
+        if isinstance(attention, list | np.ndarray) and len(attention) == len(cell):
+            masked &= ~_equal(attention, 0)
+        if masked[1:-1].any():  # The first token is never trained, and collators often mask the end token.
+            raise row.error(
+                f"{names[column]!r} masks some tokens, but {names['text']!r} would be tokenized anew and trained "
+                f"whole.\nRemove {names['text']!r} to train on the ids with their mask, or {names[column]!r} to train "
+                "on all of the text."
+            )
+
+
+def _equal(cell: list[Any] | np.ndarray, number: int) -> np.ndarray:
+    if isinstance(cell, np.ndarray):
+        return cell == number
+    return np.array([item in (number, str(number), f"{number}.0") for item in cell], bool)
 
 
 def _token_cells(row: Row, cells: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -1,5 +1,7 @@
 import datetime
 import gzip
+import io
+import json
 import struct
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 from infctx.data import readers
 from infctx.data.inputs import binidx_reader
+from infctx.data.inputs.parquet_batches import parquet_batches
 from infctx.errors import UserError
 
 ITEMS = [[1, 2, 100], [], [7, 0]]
@@ -72,6 +75,40 @@ def test_parquet_faults(read, monkeypatch):
     monkeypatch.setattr(readers, "MAX_ROW_SIZE", 50)
     with pytest.raises(UserError, match="file, row 2: the row is longer than the limit"):
         read("parquet", parquet(text=["a", "b" * 51]))
+
+
+@pytest.mark.parametrize("layout", ["flat", "turns", "delta"])
+def test_a_repeated_long_string_is_not_unpacked_all_at_once(layout):
+    long = pa.DictionaryArray.from_arrays([0] * 40, ["a" * 2_000_000])
+    column = pa.concat_arrays([pa.array(["short"] * 300), long.cast(pa.string())])
+    if layout == "turns":
+        column = pa.ListArray.from_arrays(range(341), pa.StructArray.from_arrays([column], ["content"]))
+    settings = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"} if layout == "delta" else {}
+    pq.write_table(pa.table({"text": column}), file := io.BytesIO(), compression="zstd", **settings)
+    sizes = [(len(batch), batch.nbytes) for batch in parquet_batches(file, "file")]
+    assert sum(rows for rows, _ in sizes) == 340
+    assert max(size for _, size in sizes) < 40_000_000
+
+
+def test_a_row_of_repeated_strings_is_refused_before_it_is_unpacked():
+    strings = pa.DictionaryArray.from_arrays([0] * 2001, ["a" * 1_000_000])
+    table = pa.table({"turns": pa.ListArray.from_arrays([0, 1, 2001], strings)})
+    pq.write_table(table, file := io.BytesIO(), store_schema=False)
+    with pytest.raises(UserError, match="file, row 2: the row is longer than the limit"):
+        next(parquet_batches(file, "file"))
+
+
+def test_struct_padding_is_left_out(read):
+    turns = [[{"a": 7, "b": "x"}], [{"a": 7.5, "c": True}]]
+    expected = [{"turns": [{"a": "7", "b": "x"}]}, {"turns": [{"a": "7.5", "c": True}]}]
+    assert read("parquet", parquet(turns=turns)) == expected
+
+
+def test_a_mask_is_not_lost_to_the_text_beside_it(read):
+    row = {"text": "abc", "input_ids": [5, 6, 7, 0, 0], "attention_mask": [1, 1, 1, 0, 0]}
+    assert read("json", json.dumps(row | {"labels": [5, 6, 7, -100, -100]})) == [{"text": "abc"}]
+    with pytest.raises(UserError, match="'labels' masks some tokens"):
+        read("json", json.dumps(row | {"labels": [-100, -100, 7, -100, -100]}))
 
 
 def test_tokenized_rows(read):

@@ -1,11 +1,8 @@
-import io
+import json
 import pickle
-from types import SimpleNamespace
 
 import datasets
-import huggingface_hub
 import pytest
-from datasets.packaged_modules.json.json import JsonConfig
 
 from infctx.errors import UserError
 
@@ -45,12 +42,24 @@ def saved(tmp_path):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_repository_keeps_its_cells_and_its_test_split(project, repository, caplog, streaming):
     files = [project.write("train.csv", "text\n007\nNA\n1.50\n"), project.write("test.csv", "text\n1e3\n")]
-    project.write("more.csv", "text\nx\n")
     source = pickle.loads(pickle.dumps(repository(streaming)))
     assert texts(source) == texts(source) == ["007", "NA", "1.50"]
     assert texts(source.test) == ["1e3"]
     assert source.files == files
-    assert "none of its splits: more.csv" in caplog.text
+    project.write("more.csv", "text\nx\n")
+    with pytest.raises(UserError, match=r"none of its splits.*: more\.csv"):
+        repository(streaming)
+
+
+@pytest.mark.parametrize("name", ["data[1]", "a*b", "x::y"])
+def test_a_path_is_a_name(project, opened, name):
+    for file in (f"{name}/{name}/{name}.jsonl", "data1/data1/a.jsonl", "ab/ab/a.jsonl", f"{name}/ab/a.jsonl"):
+        project.write(file, json.dumps({"text": file}))
+    expected, root = [f"{name}/{name}/{name}.jsonl"], project.source / name
+    assert texts(opened(root, {"source_data_dir": name})) == expected
+    assert texts(opened(root / name)) == expected
+    assert texts(opened("json", {"source_data_dir": str(root / name)})) == expected
+    assert texts(opened(root / name, streaming=True, encoding_errors="strict")) == expected
 
 
 def test_a_subfolder_of_a_repository(project, repository):
@@ -83,7 +92,7 @@ def test_a_repository_with_only_a_test_split(project, repository):
     with pytest.raises(UserError, match=r"source_dataset_split is 'train', but the splits .* are \['test'\]"):
         repository()
     source = repository(keys={"source_dataset_split": "test"})
-    assert (texts(source), source.test) == (["a", "b"], None)
+    assert (texts(source), source.test) == (["a\nb\n"], None)
 
 
 def test_failures_are_short(repository):
@@ -94,38 +103,11 @@ def test_failures_are_short(repository):
         repository(split="train")
 
 
-def test_files_on_the_hub_are_fetched_when_read(tmp_path, opened, monkeypatch):
-    def publish(commit):
-        config = JsonConfig()
-        config.data_files = {"train": [f"hf://datasets/me/set@{commit}/data/{name}.jsonl" for name in "ab"]}
-        builder = SimpleNamespace(config=config, info=SimpleNamespace(builder_name="json"))
-        monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, **arguments: builder)
-
-    def download(repository, name, **arguments):
-        downloads.add((repository, name, arguments["revision"], arguments["cache_dir"]))
-        return tmp_path / "downloaded"
-
-    downloads = set()
-    (tmp_path / "downloaded").write_text('{"text": "kept"}')
-    network = SimpleNamespace(open=lambda url, mode: io.BytesIO(b'{"text": "streamed"}'))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda token: network)
-    publish("c1")
-    assert texts(opened("me/set", streaming=True)) == ["streamed", "streamed"]
-    assert not downloads
-    source = opened("me/set", {"cache_dir": "big-disk"})
-    assert next(iter(source)).cells == {"text": "kept"}
-    assert downloads == {("me/set", "data/a.jsonl", "c1", "big-disk")}
-    assert (source.files, source.identity) == ([], opened("me/set").identity)
-    publish("c2")
-    assert source.identity != opened("me/set").identity
-
-
 @pytest.mark.parametrize(
     ("keys", "train", "test"),
     [
-        ({}, "abc", "t"),
-        ({"source_validation_split": "validation"}, "abc", "v"),
+        ({}, "abc", "v"),
+        ({"source_validation_split": "test"}, "abc", "t"),
         ({"source_dataset_split": "train[1:]", "source_validation_split": "train[:1]"}, "bc", "a"),
     ],
 )

@@ -107,15 +107,17 @@ def test_a_single_column_keeps_its_commas(read, caplog):
 
 
 def test_text_in_an_unnamed_column_is_announced(read, caplog):
-    assert read("csv", "text,\na,\nb, c\n") == [{"text": "a"}, {"text": "b"}]
+    assert read("csv", "text,id,\na,1,\nb,2, c\n") == [{"text": "a", "id": "1"}, {"text": "b", "id": "2"}]
     assert "line 3: a column with no name holds text" in caplog.text
+    with pytest.raises(UserError, match=r"line 3: .* ' c', which may be the rest of 'text'"):
+        read("csv", "text,\na,\nb, c\n")
+    assert read("csv", 'text,\na,\n"b, c"\n')[1] == {"text": "b, c"}
 
 
-def test_a_space_after_each_separator_is_kept_unless_told(read, caplog):
-    assert read("csv", 'a, b\n1, "2, 3"\n', skipinitialspace=True) == [{"a": "1", "b": "2, 3"}]
-    assert not caplog.text
-    assert read("csv", "a, b\n1, 2\n") == [{"a": "1", " b": " 2"}]
-    assert "line 2: the space after each separator is kept" in caplog.text
+def test_a_space_after_each_separator_is_layout_if_the_header_has_it(read):
+    assert read("csv", 'a, b\n1, "2, 3"\n') == [{"a": "1", "b": "2, 3"}]
+    assert read("csv", "a,b\n1, 2\n") == [{"a": "1", "b": " 2"}]
+    assert read("csv", "a, b\n1, 2\n", skipinitialspace=False) == [{"a": "1", " b": " 2"}]
 
 
 def test_a_file_without_rows_is_announced(read, caplog):
