@@ -24,14 +24,15 @@ from infctx.weights.read import CHECKPOINT_KEY, read_checkpoint
 from tests.project import ROOT
 from tests.write_stored_formats import EXPORTS, LAST_STEP, PROMPT, SAVED_STEP, STORED, TINY, VERSIONS, set_up
 
-CONSTANTS = {
-    "weights/read.py CHECKPOINT_VERSION",
-    "weights/adapters.py ADAPTER_VERSION",
-    "data/manifest.py FORMAT_VERSION",
-    "weights/export_record.py EXPORT_VERSION",
-    "weights/metadata.py METADATA_VERSION",
-    "cli/evaluate.py JSON_VERSION",  # Printed, and never read back.
-}
+# JSON_VERSION is printed, and never read back.
+CONSTANTS = [
+    "ADAPTER_VERSION",
+    "CHECKPOINT_VERSION",
+    "EXPORT_VERSION",
+    "FORMAT_VERSION",
+    "JSON_VERSION",
+    "METADATA_VERSION",
+]
 
 
 def examples(name):
@@ -74,11 +75,11 @@ def test_every_format_version_has_an_example(name):
 
 
 def test_every_versioned_format_is_known_here():
-    found = {
-        f"{file.relative_to(ROOT / 'infctx').as_posix()} {constant}"
+    found = sorted(
+        constant
         for file in (ROOT / "infctx").rglob("*.py")
         for constant in re.findall(r"(?m)^((?!_)\w*VERSION)(?:: int)? = \d+$", file.read_text(encoding="utf-8"))
-    }
+    )
     assert found == CONSTANTS, "A stored format needs an example in write_stored_formats.py, and a test here."
 
 

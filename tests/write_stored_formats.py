@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 from contextlib import chdir
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -16,8 +17,11 @@ import torch
 import yaml
 
 from infctx.cli import main
+from infctx.data.loading import load_data
 from infctx.data.manifest import FORMAT_VERSION
 from infctx.data.split import Sample
+from infctx.data.streaming import StreamedData
+from infctx.options.data import DataOptions
 from infctx.weights.adapters import ADAPTER_VERSION
 from infctx.weights.export_record import EXPORT_VERSION
 from infctx.weights.metadata import METADATA_VERSION
@@ -31,6 +35,7 @@ VERSIONS = {
     "adapter": ADAPTER_VERSION,
     "data": FORMAT_VERSION,
     "state": EXPORT_VERSION,  # In the file's zip comment, because other programs count its entries.
+    "sources": 1,  # What runs on data of format version 1 had, with its source files.
     "export": EXPORT_VERSION,
     "usage": METADATA_VERSION,
 }
@@ -128,6 +133,50 @@ def write_data(project, folder):
         return {"tokens": tokens, "trained": [int(index >= len(prompt.encode())) for index in range(len(tokens))]}
 
     return {split: [row(*pair) for pair in rows] for split, rows in pairs.items()}
+
+
+def write_sources(project, folder):
+    """Each config's fingerprint and samples, beside its source files and what was prepared from them."""
+    question, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+    rows = {
+        "rows/test.jsonl": [{"text": "meant for testing"}],
+        "rows/train.jsonl": [{"text": text} for text in ("one", "two", "three", "four", "five", "two")],
+        "pairs.jsonl": [{"prompt": f"{n}+1=", "completion": str(n + 1), "id": n} for n in range(4)],
+        "one-answer.jsonl": [{"messages": [question, answer]}],
+        "two-answers.jsonl": [{"messages": [question, answer] * 2}],
+    }
+    parts = [{"source_data_dir": "pairs.jsonl", "dataset_weight": 2}, {"source": None, "data_path": "prepared"}]
+    default = {"data_path": "parts", "source": "json", "tokenizer": "bytes"}
+    pack = {"datapack": {"data_path": "mixed", "mixing_mode": "concat"}, "default": default, "dataset": parts}
+    local = {"source": "json", "tokenizer": "bytes"}
+    stream = local | {"streaming": True}
+    configs = {
+        "prepared": local | {"source_data_dir": "rows", "data_path": "prepared", "test_split": 2},
+        "datapack": {"datapack_config_path": "pack.yml"},
+        "text": stream | {"source_data_dir": "rows/train.jsonl", "validation_data_dir": "rows/test.jsonl"},
+        **{name: stream | {"source_data_dir": f"{name}.jsonl"} for name in ("pairs", "one-answer", "two-answers")},
+    }
+    expected = {}
+    with chdir(folder), mock.patch("infctx.data.fingerprint._SETTLED_AFTER_NS", float("inf")):
+        Path("rows").mkdir()
+        for name, content in rows.items():
+            Path(name).write_text("".join(json.dumps(row) + "\n" for row in content))
+        Path("pack.yml").write_text(yaml.safe_dump(pack))
+        for name, config in configs.items():
+            data = (StreamedData if "streaming" in config else load_data)(DataOptions(**config), 256)
+            expected[name] = {"config": config, "fingerprint": data.fingerprint, "samples": samples_of(data)}
+        for lock in Path().rglob("*.infctx-lock"):
+            lock.unlink()
+    return expected
+
+
+def samples_of(data):
+    """The training and the test samples as text, with _ for a masked byte. A stream gives its first eight."""
+    train = islice(data.samples(1, skip=0), 8) if isinstance(data, StreamedData) else data.train
+    return [
+        [bytes(np.where(one.mask, one.tokens, ord("_")).tolist()).decode() for one in split]
+        for split in (train, data.test)
+    ]
 
 
 def write_export(project, folder):

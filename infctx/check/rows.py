@@ -7,9 +7,10 @@ import numpy as np
 
 from infctx.data.datapack import read_datapack
 from infctx.data.first_rows import first_rows
-from infctx.data.prepare import PreparedData, local_folder, needs_building
+from infctx.data.prepare import PreparedData, holds_data_of, local_folder, needs_building
 from infctx.data.preview import legend, render
 from infctx.data.remote import is_remote
+from infctx.data.resumed import ResumedRun
 from infctx.data.sources import open_source
 from infctx.data.storage import holds_dataset
 from infctx.errors import UserError, first_line
@@ -24,14 +25,16 @@ _UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
 
 
 @without_notices()  # Loading the data gives them.
-def slow_source(options: DataOptions, vocab_size: int) -> DataOptions | None:
+def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | None) -> DataOptions | None:
     """The first source that is yet to be built, if building them all would take more than seconds."""
-    parts = [options]
+    parts, place = [options], options
     if options.datapack_config_path:
         datapack = read_datapack(read_config(options.datapack_config_path), data_options)
-        mix = datapack.options
+        mix = place = datapack.options
         is_settled = is_remote(mix.data_path) or (options.skip_datapath_setup and holds_dataset(local_folder(mix)))
         parts = [] if is_settled else [entry.options for entry in datapack.entries]
+    if resumed and resumed.trains and not is_remote(place.data_path) and holds_data_of(resumed, local_folder(place)):
+        return None  # The run opens that data, or stops.
     unbuilt = [part for part in parts if not is_remote(part.data_path) and needs_building(part, vocab_size)]
     files = [open_source(part, streaming=True).files for part in unbuilt]  # A data set on the hub has none yet.
     is_quick = all(files) and sum(file.stat().st_size for file in chain(*files)) <= _MOST_BYTES_TO_BUILD

@@ -56,7 +56,7 @@ class RunCheck:
 
     def data(self) -> None:
         options, vocabulary = self.datamodule.options, self.module.model.spec.vocab_size
-        unbuilt = None if options.streaming else slow_source(options, vocabulary)
+        unbuilt = None if options.streaming else slow_source(options, vocabulary, self.datamodule.resumed)
         self._has_plan = unbuilt is None
         print("\nThe data", flush=True)
         if self._has_plan:

@@ -1,8 +1,8 @@
 """From a source to a saved data set. Rows stream to disk once, and are then copied in the order that is wanted."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -11,62 +11,54 @@ from infctx.data.account import Account
 from infctx.data.batching import batches
 from infctx.data.formats.detect import check_columns
 from infctx.data.packing import pack
-from infctx.data.pipeline import shaped_rows
-from infctx.data.shaping import split_rows
+from infctx.data.pipeline import source_documents
 from infctx.data.sources import Source
-from infctx.data.split import FlatRows
+from infctx.data.splitting import Documents, split_rechunked, split_whole
 from infctx.data.spool import Layout, Spool, spooling
 from infctx.data.storage import write_dataset
-from infctx.errors import UserError
+from infctx.data.tokens import Tokenized
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+
+class Built(NamedTuple):
+    accounts: dict[str, Account]
+    """Of each part of the source, by its title."""
+    has_own_test: bool
 
 
-def build(
-    folder: Path, source: Source, tokenizer: Tokenizer, options: DataOptions, fingerprint: str
-) -> dict[str, Account]:
-    """Writes the data set into the empty `folder`. Returns the account of each part of the source, by its title."""
+def build(folder: Path, source: Source, tokenizer: Tokenizer, options: DataOptions, fingerprint: str) -> Built:
+    """Write the dataset into the empty `folder`."""
     check_columns(source, options)
-    account = Account()
-    accounts = {"Source data": account}
-    with spooling(folder) as spool:
-        # The test split, the order and the packs depend on all rows, so these go to disk first.
-        train = spool.extend(_tokenized(source, tokenizer, options, account, is_train=True))
-        if not len(train):
-            raise _nothing_left(account, options)
-        test = train[:0]
-        if source.test is not None:
-            accounts["Source's validation data"] = test_account = Account()
-            test = spool.extend(_tokenized(source.test, tokenizer, options, test_account, is_train=False))
-            if not len(test):
-                log.warning(
-                    f"Nothing is left of the source's validation data ({test_account.summary()}), "
-                    "so data.test_split holds out training rows instead."
-                )
-        if len(test):
-            _warn_of_idle_split_keys(options)
+    train = _documents(source, tokenizer, options, is_train=True)
+    test = None if source.test is None else _documents(source.test, tokenizer, options, is_train=False)
+    accounts = {"Source data": train.account} | ({"Source's validation data": test.account} if test else {})
+    # The test split, the order and the packs depend on all rows, so these go to disk first.
+    with spooling(folder / "spool") as spool:
+        if options.chunk_size:
+            sides = split_rechunked(spool, folder, train, test, tokenizer.end_token, options)
         else:
-            train, test = split_rows(len(train), options)
-            account.arrangement.append(f"held out {len(test):,} of them for validation (data.test_split)")
-        layouts = {"train": _arranged(spool, train, tokenizer, options, account), "test": Layout(test)}
+            sides = split_whole(spool, train, test, options)
+        arranged = _arranged(spool, sides.train, tokenizer, options, train.account)
+        layouts = {"train": arranged, "test": Layout(sides.test)}
         splits = {name: spool.blocks(layout, options.processing_max_batch_size) for name, layout in layouts.items()}
-        write_dataset(folder, splits, fingerprint, with_starts=layouts["train"].mark_starts)
-    return accounts
+        write_dataset(folder, splits, fingerprint, with_starts=arranged.mark_starts)
+    return Built(accounts, sides.has_own_test)
 
 
-def _tokenized(
-    source: Source, tokenizer: Tokenizer, options: DataOptions, account: Account, is_train: bool
-) -> Iterator[FlatRows]:
-    rows = shaped_rows(source, tokenizer, options, account, is_train=is_train)
-    title = "Tokenizing" if is_train else "Tokenizing the validation data"
-    with tqdm(desc=title, unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
-        for batch in batches(rows, lambda row: len(row.tokens)):
-            block = FlatRows.of(batch)
-            bar.set_postfix_str(f"{account.rows_read:,} rows read", refresh=False)
-            bar.update(len(block.tokens))
-            yield block
+def _documents(source: Source, tokenizer: Tokenizer, options: DataOptions, is_train: bool) -> Documents:
+    account = Account()
+
+    def pieces() -> Iterator[Tokenized]:
+        title = "Tokenizing" if is_train else "Tokenizing the validation data"
+        with tqdm(desc=title, unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
+            documents = source_documents(source, tokenizer, options, account, is_train=is_train)
+            for batch in batches(documents, lambda piece: len(piece.tokens)):
+                bar.set_postfix_str(f"{account.rows_read:,} rows read", refresh=False)
+                bar.update(sum(len(piece.tokens) for piece in batch))
+                yield from batch
+
+    return Documents(pieces(), account)
 
 
 def _arranged(spool: Spool, rows: np.ndarray, tokenizer: Tokenizer, options: DataOptions, account: Account) -> Layout:
@@ -82,18 +74,3 @@ def _arranged(spool: Spool, rows: np.ndarray, tokenizer: Tokenizer, options: Dat
     if options.reverse_train_dataset_before_save:
         account.arrangement.append("reversed the training rows")
     return layout
-
-
-def _warn_of_idle_split_keys(options: DataOptions) -> None:
-    for key in ("test_split", "test_split_shuffle"):
-        if getattr(options, key) != getattr(DataOptions, key):
-            log.warning(f"data.{key} has no effect: the source has validation data of its own.")
-
-
-def _nothing_left(account: Account, options: DataOptions) -> UserError:
-    key = "source_data_dir" if options.source_data_dir else "source"
-    names_setting = "data." in "".join([*account.dropped, *account.selection])
-    return UserError(
-        f"Nothing is left to train on from data.{key} ({getattr(options, key)}): {account.summary()}.\n"
-        + ("Change the setting named, or add data." if names_setting else "Check its files.")
-    )

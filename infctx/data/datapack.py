@@ -1,28 +1,32 @@
 """A datapack: several data sets, each prepared by itself, mixed into one."""
 
 import logging
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tqdm import tqdm
-
-from infctx.data.account import Account
-from infctx.data.datapack_config import Datapack, Entry, MakeOptions, naming, read_datapack
+from infctx.data import version_1
+from infctx.data.datapack_config import Datapack, MakeOptions, naming, read_datapack
 from infctx.data.fingerprint import digest, hash_files
-from infctx.data.folder import locked, refresh_manifest, replacing
+from infctx.data.folder import is_remote, locked, refresh_manifest, replacing
+from infctx.data.foreign import check_not_stale
 from infctx.data.formats.template_choice import mixed_text_fields
-from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
-from infctx.data.packing import SHUFFLE_SEED
-from infctx.data.prepare import PreparedData, local_folder, open_prepared, prepare, reporting_os_errors
-from infctx.data.spool import Layout, spooling
-from infctx.data.storage import data_files, holds_dataset, write_dataset
+from infctx.data.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest, file_sizes, read_manifest
+from infctx.data.mixing import Part, mix
+from infctx.data.pipeline import tokenizer_for
+from infctx.data.prepare import (
+    PreparedData,
+    announce_rebuild,
+    local_folder,
+    open_prepared,
+    prepare,
+    reporting_os_errors,
+)
+from infctx.data.resumed import ResumedRun, swapped_fingerprint
+from infctx.data.storage import data_files, holds_dataset
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.terminal import counted, without_notices
 from infctx.tokenizer import MODEL_VOCAB_SIZES
 
 __all__ = ["Datapack", "build_datapack", "read_datapack"]
@@ -30,12 +34,6 @@ __all__ = ["Datapack", "build_datapack", "read_datapack"]
 log = logging.getLogger(__name__)
 
 Work = Callable[[Path], PreparedData]
-
-
-@dataclass(frozen=True)
-class _Part:
-    entry: Entry
-    data: PreparedData
 
 
 def _locally(options: DataOptions, work: Work) -> PreparedData:
@@ -50,6 +48,7 @@ def build_datapack(
     prepare_entry: Callable[[DataOptions, int | None], PreparedData] = prepare,
     in_folder: Callable[[DataOptions, Work], PreparedData] = _locally,
     skip_setup: bool = False,
+    resumed: ResumedRun | None = None,
 ) -> PreparedData:
     """Opens the datapack that `config` describes, after building whatever is absent or stale.
 
@@ -61,9 +60,14 @@ def build_datapack(
     named = ((entry.label, entry.options.tokenizer) for entry in datapack.entries if entry.options.source)
     _check_one_tokenizer([(label, name, name) for label, name in named if name in MODEL_VOCAB_SIZES])
 
+    def has_changed(saved: Manifest) -> bool:
+        return not skip_setup and _has_changed_since_version_1(datapack, vocab_size, saved)
+
     def work(folder: Path) -> PreparedData:
         with reporting_os_errors(folder), locked(folder):
             manifest = read_manifest(folder)
+            if own := version_1.data_of(resumed, folder, has_changed):
+                return open_prepared(*own, vocab_size, resumed)
             if manifest is None and holds_dataset(folder):
                 log.warning(
                     f"The data set in {folder} was not built by infctx, so it is used as it is and the datapack's "
@@ -73,34 +77,61 @@ def build_datapack(
                 log.info(f"The datapack in {folder} is used as it is, because data.skip_datapath_setup is true.")
             else:
                 parts = _prepared_parts(datapack, lambda options: prepare_entry(options, vocab_size))
-                manifest = _bring_up_to_date(folder, manifest, datapack, parts)
-            return open_prepared(folder, manifest, vocab_size)
+                manifest = _bring_up_to_date(folder, manifest, datapack, parts, resumed)
+            data = open_prepared(folder, manifest, vocab_size, resumed)
+            if manifest is None and not skip_setup and not (resumed and resumed.had(None)):
+                check_not_stale(folder, (entry.options for entry in datapack.entries), "datapack.data_path")
+            return data
 
     return in_folder(datapack.options, work)
 
 
-def weighted(rows: np.ndarray, weight: float) -> np.ndarray:
-    """Whole copies of `rows`, and then a fixed sample of them for the fraction."""
-    copies, extra = divmod(_weighted_count(len(rows), weight), len(rows))
-    sample = np.sort(np.random.default_rng(SHUFFLE_SEED).permutation(len(rows))[:extra])
-    return np.concatenate([np.tile(rows, copies), rows[sample]])
+def _has_changed_since_version_1(datapack: Datapack, vocab_size: int | None, saved: Manifest) -> bool:
+    inputs: list[object] = [datapack.mixing_mode]
+    for entry in datapack.entries:
+        with naming(entry.label), without_notices():
+            content = _content_in_version_1(entry.options, vocab_size, saved)
+        if content is None:
+            version_1.warn_of_no_comparison(entry.options)
+            return False
+        inputs.append([content, entry.weight])
+    return digest(inputs) != saved.fingerprint
 
 
-def _weighted_count(rows: int, weight: float) -> int:
-    return max(1, math.floor(Fraction(str(weight)) * rows + Fraction(1, 2)))
+def _content_in_version_1(options: DataOptions, vocab_size: int | None, mixed: Manifest) -> object:
+    """What stood for an entry in the datapack's fingerprint, or None if that cannot be told."""
+    folder = None if is_remote(options.data_path) else local_folder(options)
+    if folder and holds_dataset(folder) and read_manifest(folder) is None:
+        return _foreign_content(folder, options, mixed.source_hashes)[0]
+    saved = found[1] if folder and (found := version_1.saved_in(folder)) else None
+    possible = None
+    if options.source is not None and not options.skip_datapath_setup:
+        known = saved.source_hashes if saved else {}
+        possible = version_1.possible_fingerprints(options, tokenizer_for(options, vocab_size), known)
+    if saved and (possible is None or saved.fingerprint in possible):
+        possible = [saved.fingerprint]
+    if possible is None:
+        return None
+    return swapped_fingerprint(possible[0]) if options.dataloader_swap_train_test_split else possible[0]
 
 
-def _prepared_parts(datapack: Datapack, prepare_entry: Callable[[DataOptions], PreparedData]) -> list[_Part]:
-    parts: list[_Part] = []
+def _foreign_content(folder: Path, options: DataOptions, known: dict[str, str]) -> tuple[object, dict[str, str]]:
+    """Another program's dataset has no fingerprint, so its files stand in."""
+    hashes, settled = hash_files(data_files(folder), known)
+    return [hashes, options.dataloader_swap_train_test_split], settled
+
+
+def _prepared_parts(datapack: Datapack, prepare_entry: Callable[[DataOptions], PreparedData]) -> list[Part]:
+    parts: list[Part] = []
     for entry in datapack.entries:
         log.info(f"Preparing the datapack's {entry.label}.")
         with naming(entry.label):
-            parts.append(_Part(entry, prepare_entry(entry.options)))
+            parts.append(Part(entry, prepare_entry(entry.options)))
         _check_one_tokenizer([(label, m.tokenizer, m.tokenizer_identity) for label, m in _with_known_tokenizer(parts)])
     return parts
 
 
-def _with_known_tokenizer(parts: list[_Part]) -> list[tuple[str, Manifest]]:
+def _with_known_tokenizer(parts: list[Part]) -> list[tuple[str, Manifest]]:
     manifests = ((part.entry.label, part.data.manifest) for part in parts)
     return [(label, manifest) for label, manifest in manifests if manifest and manifest.tokenizer != "binidx"]
 
@@ -116,14 +147,16 @@ def _check_one_tokenizer(tokenizers: list[tuple[str, str, str]]) -> None:
             )
 
 
-def _bring_up_to_date(folder: Path, saved: Manifest | None, datapack: Datapack, parts: list[_Part]) -> Manifest:
+def _bring_up_to_date(
+    folder: Path, saved: Manifest | None, datapack: Datapack, parts: list[Part], resumed: ResumedRun | None
+) -> Manifest:
     source_hashes: dict[str, str] = {}
-    inputs: list[object] = [datapack.mixing_mode]
+    inputs: list[object] = [FORMAT_VERSION, datapack.mixing_mode]
     for part in parts:
         content: object = part.data.fingerprint
-        if content is None:  # Another program saved it, so its files stand in.
-            hashes, settled = hash_files(data_files(part.data.folder), saved.source_hashes if saved else {})
-            content = [hashes, part.entry.options.dataloader_swap_train_test_split]
+        if part.data.manifest is None:
+            known_hashes = saved.source_hashes if saved else {}
+            content, settled = _foreign_content(part.data.folder, part.entry.options, known_hashes)
             source_hashes |= settled
         inputs.append([content, part.entry.weight])
     wanted = digest(inputs)
@@ -137,15 +170,17 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, datapack: Datapack, 
         log.warning(
             f"Nothing says which tokenizer made the datapack's {unknown}. It must be {known[0][1].tokenizer!r}."
         )
-    accounts = {title: account for part in parts for title, account in _accounts(part).items()}
     text = mixed_text_fields((part.data.manifest, part.entry.weight) for part in parts)
     if saved and saved.fingerprint == wanted:
         log.info(f"The datapack in {folder} is up to date.")
+        titles = (title for part in parts for title in part.accounts())  # An entry may have been renamed.
+        accounts = dict(zip(titles, saved.accounts.values(), strict=True))
         return refresh_manifest(folder, saved, accounts=accounts, source_hashes=source_hashes, **text)
 
+    reason = announce_rebuild(folder, saved, resumed)
     with replacing(folder) as new:
-        log.info(f"Mixing {len(parts)} data set(s) into {folder}.")
-        _mix(new, datapack, parts, wanted)
+        log.info(f"Mixing {counted(len(parts), 'dataset')} into {folder}{reason}.")
+        accounts = mix(new, datapack, parts, wanted)
         first = known[0][1] if known else None
         manifest = Manifest(
             fingerprint=wanted,
@@ -156,36 +191,8 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, datapack: Datapack, 
             is_sorted=is_sorted,
             source_hashes=source_hashes,
             files=file_sizes(new),
+            end_token=first.end_token if first else 0,
             **text,
         )
         manifest.write(new / MANIFEST_FILE)
     return manifest
-
-
-def _mix(folder: Path, datapack: Datapack, parts: list[_Part], fingerprint: str) -> None:
-    trains, tests = [], []
-    with spooling(folder) as spool:
-        for part in tqdm(parts, desc="Mixing", unit=" data sets", disable=None, leave=False):
-            rows = spool.extend(part.data.train.flat_rows())
-            trains.append(weighted(rows, part.entry.weight))
-            tests.append(spool.extend(part.data.test.flat_rows()))
-        train = np.concatenate(trains)
-        if datapack.mixing_mode == "shuffle":
-            train = np.random.default_rng(SHUFFLE_SEED).permutation(train)
-        max_rows = min(part.entry.options.processing_max_batch_size for part in parts)
-        orders = {"train": train, "test": np.concatenate(tests)}
-        splits = {name: spool.blocks(Layout(order), max_rows) for name, order in orders.items()}
-        write_dataset(folder, splits, fingerprint, with_starts=any(part.data.train.has_starts for part in parts))
-
-
-def _accounts(part: _Part) -> dict[str, Account]:
-    train, test = part.data.train, part.data.test
-    accounts = {title: Account.from_json(account.to_json()) for title, account in part.data.accounts.items()}
-    if not accounts:
-        kept, left_out = len(train) + len(test), train.rows_without_target + test.rows_without_target
-        accounts["Saved data"] = account = Account(rows_read=kept + left_out, kept=kept)
-        account.dropped.update({"rows with no trained token": left_out} if left_out else {})
-    taken = _weighted_count(len(train), part.entry.weight)
-    phrase = f"gave the datapack {taken:,} training rows, from {len(train):,} at dataset_weight {part.entry.weight:g}"
-    next(iter(accounts.values())).arrangement.append(phrase)
-    return {f"{title} of {part.entry.label}": account for title, account in accounts.items()}

@@ -7,11 +7,13 @@ import time
 from dataclasses import fields
 from pathlib import Path
 
+from infctx.data.formats.row_function import row_function_digest
+from infctx.data.inputs.files import EXTENSIONS
 from infctx.options.data import DataOptions
 from infctx.tokenizer import Tokenizer
 
-# Raise it with any change that makes other rows from the same files and settings, so that saved data is built again.
-_PIPELINE_VERSION = 1
+# Raise it with any change that makes other rows from the same files and config, a new default included.
+_PIPELINE_VERSION = 2
 
 # Some file systems keep times in steps of two seconds, so an edit that soon after the last may leave no trace.
 _SETTLED_AFTER_NS = 3 * 10**9
@@ -54,18 +56,20 @@ def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dic
 
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
     """`source_marks` stand for the source: its files' hashes, and whatever else decides its rows."""
-    settings = [(key, _setting(options, key)) for key in sorted(_keys_that_count(options))]
-    return digest(
-        [
-            _PIPELINE_VERSION,
-            source_marks,
-            tokenizer.identity,
-            options.chunk_size,
-            options.packs,
-            options.keeps_order,
-            settings,
-        ]
-    )
+    # A key at its default is left out, so that a release that adds one does not change the data of every run.
+    settings = {key: value for key, value in settings_that_count(options).items() if value != getattr(DataOptions, key)}
+    return digest_build(_PIPELINE_VERSION, source_marks, tokenizer, options, settings)
+
+
+def digest_build(
+    version: int, source_marks: list[str], tokenizer: Tokenizer, options: DataOptions, settings: dict[str, object]
+) -> str:
+    effects = [tokenizer.identity, options.chunk_size, options.packs, options.keeps_order]
+    return digest([version, source_marks, *effects, sorted(settings.items())])
+
+
+def settings_that_count(options: DataOptions) -> dict[str, object]:
+    return {key: _setting(options, key) for key in _keys_that_count(options)}
 
 
 def digest(inputs: object) -> str:
@@ -73,8 +77,19 @@ def digest(inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
 
 
+def is_local(options: DataOptions) -> bool:
+    """Whether the source is on this machine, and not on the hub."""
+    return options.source in EXTENSIONS or options.tokenizer == "binidx" or _is_path(str(options.source))
+
+
+def _is_path(source: str) -> bool:
+    return any(os.path.exists(os.path.expanduser(source + ending)) for ending in ("", ".idx"))
+
+
 def _setting(options: DataOptions, key: str) -> object:
     value = getattr(options, key)
+    if key == "row_function" and value:
+        return [value, row_function_digest(value)]
     if key == "source_dataset_params" and value:
         return {name: item for name, item in value.items() if name not in _CREDENTIALS} or None
     return value
@@ -85,9 +100,8 @@ def _keys_that_count(options: DataOptions) -> set[str]:
     keys = {field.name for field in fields(options) if not field.name.startswith(prefixes)} - _KEYS_LEFT_OUT
     if not options.keeps_order:
         keys.remove("sort_asc")
-    source = str(options.source)
-    if "/" in source and any(os.path.exists(os.path.expanduser(source + ending)) for ending in ("", ".idx")):
-        keys.remove("source")  # A path, whose files are hashed.
+    if "/" in str(options.source) and _is_path(str(options.source)):
+        keys.remove("source")  # Its files are hashed.
     return keys
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
+from infctx.data.manifest import KEPT_FOLDER, MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         _flush(new)
         _check_replaceable(folder)  # Again, since a build can take hours.
         if folder.exists():
+            _keep_version_1(folder, new / KEPT_FOLDER)
             folder.rename(_beside(folder, "old"))
         new.rename(folder)
     finally:
@@ -94,7 +95,8 @@ def _check_replaceable(folder: Path) -> None:
         )
     manifest = read_manifest(folder)
     names = file_sizes(folder).keys() - manifest.files.keys() if manifest else os.listdir(folder)
-    others = sorted(name for name in names if Path(name).name not in _LITTER)
+    kept = KEPT_FOLDER if manifest and manifest.format_version > 1 else None
+    others = sorted(name for name in names if Path(name).name not in _LITTER and Path(name).parts[0] != kept)
     if others:
         raise UserError(
             f"The data must be built, but data.data_path ({folder}) holds files that infctx did not write, "
@@ -105,6 +107,21 @@ def _check_replaceable(folder: Path) -> None:
             f"data.data_path ({folder}) is a mount point or the working directory, which a build cannot replace. "
             f"Name a folder inside it, such as {folder / 'datapath'}."
         )
+
+
+def _keep_version_1(folder: Path, target: Path) -> None:
+    """Carry data of format version 1 over into a new build, for the runs that were started on it."""
+    manifest = read_manifest(folder)
+    kept = folder if manifest and manifest.format_version == 1 else folder / KEPT_FOLDER
+    if kept.is_dir():
+        shutil.copytree(kept, target, symlinks=True, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has hard links.
+        _flush_file(Path(shutil.copyfile(source, target)))
 
 
 def _tidy_up(folder: Path) -> None:
@@ -120,8 +137,12 @@ def _flush(folder: Path) -> None:
     """Otherwise a power cut could keep the rename and lose the content."""
     for path in folder.rglob("*"):
         if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            _flush_file(path)
+
+
+def _flush_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def _beside(folder: Path, purpose: str) -> Path:

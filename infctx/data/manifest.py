@@ -9,7 +9,9 @@ from infctx.data.account import Account
 from infctx.errors import UserError
 
 MANIFEST_FILE = "infctx_manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+KEPT_FOLDER = "version-1"
+"""Inside a rebuilt dataset: the one of format version 1 that it replaced, which cannot be built again."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,18 @@ class Manifest:
     """What became of the rows of each part of the source, by its title."""
     is_sorted: bool = False
     tokenizer_settings: dict[str, Any] | None = None
-    """Further arguments of `load_tokenizer`. None if the data set was saved before these were kept."""
+    """Further arguments of `load_tokenizer`. None for a datapack of ready-made ids."""
     template: dict[str, Any] | None = None
     """The fields of the `Template` that its rows were written in, if they have prompts and answers."""
+    end_token: int = 0
+    has_own_test: bool = True
+    """Whether the test rows are the user's choice. False if test_split chose them."""
+    settings_digest: str = ""
+    """Of all that the fingerprint holds, except what only the hub can tell."""
+    format_version: int = FORMAT_VERSION
 
     def write(self, file: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        content = {"format_version": self.format_version, **vars(self)}
         file.write_text(json.dumps(content, indent=2, default=Account.to_json), encoding="utf-8")
 
 
@@ -51,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     remedy = f"Delete the folder to build it again, or only {MANIFEST_FILE} to use the data as it is."
     try:
         fields = json.loads(file.read_bytes())
-        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+        if (version := fields["format_version"]) > FORMAT_VERSION:
             raise UserError(
                 f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
                 f"up to version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."

@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from infctx.data import checks
+from infctx.data import checks, version_1
 from infctx.data.account import Account
 from infctx.data.build import build
-from infctx.data.fingerprint import digest, fingerprint, hash_files
+from infctx.data.fingerprint import fingerprint, hash_files
 from infctx.data.folder import locked, refresh_manifest, replacing
+from infctx.data.foreign import check_not_stale
 from infctx.data.formats.template_choice import text_fields
-from infctx.data.manifest import MANIFEST_FILE, Manifest, file_sizes, read_manifest
+from infctx.data.manifest import KEPT_FOLDER, MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
+from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun, swapped_fingerprint, without_overlap_fingerprint
 from infctx.data.sources import Source, effective_options, open_source
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
@@ -29,9 +31,9 @@ log = logging.getLogger(__name__)
 class PreparedData:
     train: Split
     test: Split
-    """Empty only if another program saved the data set without test rows."""
+    """Empty if there is nothing to hold out, or if another program saved the dataset without test rows."""
     fingerprint: str | None
-    """Changes whenever the rows may have. None if another program saved the data set."""
+    """Changes whenever the rows may have. None for all the rows that another program saved."""
     tokenizer: str | None
     """The name of the tokenizer that made the ids. None if another program saved the data set."""
     is_sorted: bool = False
@@ -44,7 +46,9 @@ class PreparedData:
         return self.manifest.accounts if self.manifest else {}
 
 
-def prepare(options: DataOptions, vocab_size: int | None, folder: Path | None = None) -> PreparedData:
+def prepare(
+    options: DataOptions, vocab_size: int | None, folder: Path | None = None, resumed: ResumedRun | None = None
+) -> PreparedData:
     """Opens the data set at `data_path`, after building it if it is absent or stale.
 
     `vocab_size` is the model's, if there is a model. `folder` stands for a `data_path` that is not local.
@@ -54,13 +58,21 @@ def prepare(options: DataOptions, vocab_size: int | None, folder: Path | None = 
     may_build = options.source is not None and not options.skip_datapath_setup
     if not may_build and not folder.parent.is_dir():  # Taking the lock would create it.
         raise _no_dataset(folder, options)
+
+    def has_changed(saved: Manifest) -> bool:
+        return may_build and version_1.has_changed(options, tokenizer_for(options, vocab_size), saved)
+
     with reporting_os_errors(folder), locked(folder):
-        manifest = read_manifest(folder)
-        if may_build and (manifest or not holds_dataset(folder)):
-            manifest = _bring_up_to_date(folder, manifest, options, vocab_size)
+        place, manifest = folder, read_manifest(folder)
+        if own := version_1.data_of(resumed, folder, has_changed):
+            place, manifest = own
+        elif may_build and (manifest or not holds_dataset(folder)):
+            manifest = _bring_up_to_date(folder, manifest, options, vocab_size, resumed)
         else:
             _accept_as_it_is(folder, manifest, options, vocab_size)
-        data = open_prepared(folder, manifest, vocab_size)
+        data = open_prepared(place, manifest, vocab_size, resumed)
+        if may_build and manifest is None and not (resumed and resumed.had(None)):
+            check_not_stale(folder, [options], "data.data_path")
     return swapped(data) if options.dataloader_swap_train_test_split else data
 
 
@@ -81,7 +93,9 @@ def reporting_os_errors(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def open_prepared(folder: Path, manifest: Manifest | None, vocab_size: int | None) -> PreparedData:
+def open_prepared(
+    folder: Path, manifest: Manifest | None, vocab_size: int | None, resumed: ResumedRun | None = None
+) -> PreparedData:
     """Checks the data set in `folder` against the model, and reports what it holds. Needs the lock."""
     train, test = open_dataset(folder)
     if manifest:
@@ -99,8 +113,25 @@ def open_prepared(folder: Path, manifest: Manifest | None, vocab_size: int | Non
         checks.warn_of_neox_ids(train, vocab_size)
     for title, account in data.accounts.items():
         log.log(logging.WARNING if account.dropped else logging.INFO, f"{title}: {account.summary()}.")
-    log.info(f"Kept for training: {_size(train)}. For validation: {_size(test)}.")
+    # A resumed run keeps its test rows, so that its validation losses stay comparable.
+    if (manifest is None or manifest.format_version == 1) and not (resumed and resumed.had_all_of(data.fingerprint)):
+        data = _without_overlap(data)
+    if manifest and not test:
+        log.warning("There is no validation: nothing is left to hold out that differs from the training data.")
+    log.info(f"Kept for training: {_size(train)}. For validation: {_size(data.test)}.")
     return data
+
+
+def _without_overlap(data: PreparedData) -> PreparedData:
+    """For a dataset that was split without a look at its content."""
+    is_trained = data.test.also_in(data.train)
+    if not is_trained.any():
+        return data
+    log.warning(
+        f"Left out {int(is_trained.sum()):,} of the {len(data.test):,} rows in {data.test.name}: they are also "
+        "training rows. A build from the source, in a new data_path, keeps such copies out of training instead."
+    )
+    return replace(data, test=data.test.without(is_trained), fingerprint=without_overlap_fingerprint(data.fingerprint))
 
 
 def swapped(data: PreparedData) -> PreparedData:
@@ -111,8 +142,29 @@ def swapped(data: PreparedData) -> PreparedData:
         f"data.dataloader_swap_train_test_split is true, so the {len(data.test):,} test rows are trained on, "
         f"and the {len(data.train):,} training rows serve for validation."
     )
-    mark = data.fingerprint and digest([data.fingerprint, "swapped"])
+    mark = swapped_fingerprint(data.fingerprint)
     return replace(data, train=data.test, test=data.train, fingerprint=mark, is_sorted=False)
+
+
+def holds_data_of(resumed: ResumedRun, folder: Path) -> bool:
+    """Whether the dataset that infctx built for the run is still in `folder`."""
+    manifests = (read_manifest(place) for place in (folder, folder / KEPT_FOLDER))
+    return any(manifest and resumed.had(manifest.fingerprint) for manifest in manifests)
+
+
+def announce_rebuild(folder: Path, saved: Manifest | None, resumed: ResumedRun | None) -> str:
+    """Stop a resumed run before its data is replaced. Returns the reason for the build, to end a sentence with."""
+    if saved is None:
+        return ""
+    if saved.format_version == 1:
+        kept = folder / KEPT_FOLDER
+        return (
+            ", because an earlier infctx built what is there. Runs that were started on that data still find it, "
+            f"in {kept}; delete that folder when they have finished"
+        )
+    if resumed and resumed.had(saved.fingerprint):
+        resumed.report_change(f"{folder} was built from other files or settings", RESUME_ON_SAVED)
+    return ", because the files, the tokenizer or the settings have changed"
 
 
 def needs_building(options: DataOptions, vocab_size: int | None) -> bool:
@@ -134,7 +186,9 @@ def _wanted_fingerprint(
     return fingerprint([*hashes, source.identity, held_out], tokenizer, options), source_hashes
 
 
-def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None) -> Manifest:
+def _bring_up_to_date(
+    folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None, resumed: ResumedRun | None
+) -> Manifest:
     source = open_source(options)
     options = effective_options(options, source)
     tokenizer = tokenizer_for(options, vocab_size)
@@ -143,13 +197,12 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
 
     if saved and saved.fingerprint == wanted:
         log.info(f"The data set in {folder} is up to date.")
-        text = text_fields(options, saved.accounts.values())  # An older manifest may lack these.
-        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes, **text)
+        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes)
 
+    reason = announce_rebuild(folder, saved, resumed)
     with replacing(folder) as new:
-        reason = ", because the files, the tokenizer or the settings have changed" if saved else ""
         log.info(f"Building {folder} from {counted(len(source.files), 'file')} with the tokenizer {name!r}{reason}.")
-        accounts = build(new, source, tokenizer, options, wanted)
+        accounts, has_own_test = build(new, source, tokenizer, options, wanted)
         manifest = Manifest(
             fingerprint=wanted,
             tokenizer=name,
@@ -159,6 +212,8 @@ def _bring_up_to_date(folder: Path, saved: Manifest | None, options: DataOptions
             is_sorted=options.keeps_order,
             source_hashes=source_hashes,
             files=file_sizes(new),
+            end_token=tokenizer.end_token,
+            has_own_test=has_own_test,
             **text_fields(options, accounts.values()),
         )
         manifest.write(new / MANIFEST_FILE)

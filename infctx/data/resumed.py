@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from infctx.data.fingerprint import digest
 from infctx.mismatch import Mismatch, report_mismatch
 
+RESUME_ON_SAVED = "Undo the change, or add --data.skip_datapath_setup=true to go on with the data that the run had."
+
 
 @dataclass(frozen=True)
 class ResumedRun:

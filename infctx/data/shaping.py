@@ -1,6 +1,5 @@
-"""Documents to training rows: offset and length, the prefix mask, size limits, rechunking and the test split."""
+"""Documents to training rows: offset and length, the prefix mask, size limits and rechunking."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -11,15 +10,9 @@ import numpy as np
 
 from infctx.data.account import Account
 from infctx.data.tokens import Tokenized
-from infctx.errors import UserError
 from infctx.options.data import DataOptions
 
-log = logging.getLogger(__name__)
-
 Row = TypeVar("Row")
-
-# With this seed the test rows are the ones that RWKV-infctx-trainer picks from as many rows.
-_SPLIT_SEED = 42
 
 
 def selected(rows: Iterable[Row], options: DataOptions, account: Account) -> Iterator[Row]:
@@ -39,18 +32,27 @@ def selected(rows: Iterable[Row], options: DataOptions, account: Account) -> Ite
 
 def shape(pieces: Iterable[Tokenized], options: DataOptions, account: Account) -> Iterator[Tokenized]:
     """Whole rows, from documents that may come in pieces."""
+    return training_rows(shaped_documents(pieces, options, account), options, account)
+
+
+def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, account: Account) -> Iterable[Tokenized]:
+    """Mask the start of each document, and drop those outside the size limits."""
+    if options.data_prefix_skip_mask > 0:
+        pieces = _prefix_masked(pieces, options.data_prefix_skip_mask)
+    if _has_limits(options) and not _limits_chunks(options):
+        pieces = _within_limits(pieces, options, account, "rows")
+    return pieces
+
+
+def training_rows(pieces: Iterable[Tokenized], options: DataOptions, account: Account) -> Iterator[Tokenized]:
+    """Rechunk the documents or join their pieces, and drop the rows that have nothing to train."""
     size, prefix = options.chunk_size, options.data_prefix_skip_mask
-    rows = _prefix_masked(pieces, prefix) if prefix > 0 else pieces
-    limited = options.min_token_size > 0 or options.max_token_size > 0
-    limit_chunks = size is not None and options.source == "text"
-    if limited and not limit_chunks:
-        rows = _within_limits(rows, options, account, "rows")
     if size:
-        rows = rechunk(rows, size, account)
+        rows = rechunk(pieces, size, account)
         rows = _prefix_masked(rows, prefix) if prefix > 0 else rows
     else:
-        rows = _whole_documents(rows)
-    if limited and limit_chunks:
+        rows = _whole_documents(pieces)
+    if _has_limits(options) and _limits_chunks(options):
         rows = _within_limits(rows, options, account, f"chunks at data.text_rechunk_size {size}")
 
     untrained = f"{'chunks' if size else 'rows'} with no trained token after the first"
@@ -82,28 +84,12 @@ def rechunk(rows: Iterable[Tokenized], size: int, account: Account) -> Iterator[
         yield _joined(pieces)
 
 
-def split_rows(count: int, options: DataOptions) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the training rows and of the test rows, out of `count` rows."""
-    wanted = options.test_split
-    # As a decimal fraction, because 0.07 * 100 in floating point would round up to 8.
-    held_out = max(1, wanted if isinstance(wanted, int) else math.ceil(Fraction(str(wanted)) * count))
-    rows = np.arange(count)
-    if count == held_out == 1:
-        remedy = "Add data" + (" or lower data.text_rechunk_size." if options.chunk_size else ".")
-        log.warning(
-            "The data makes a single row, which serves for both training and validation, so the validation loss "
-            f"says nothing about unseen text. {remedy}"
-        )
-        return rows, rows
-    if held_out >= count:
-        raise UserError(
-            f"data.test_split is {wanted!r}, which holds out {held_out:,} of {count:,} rows and leaves none to train. "
-            "Lower it: 0.01 holds out one row in a hundred, and 1 a single row."
-        )
-    if options.test_split_shuffle:
-        rows = np.random.default_rng(_SPLIT_SEED).permutation(count)
-        return rows[held_out:], rows[:held_out]
-    return rows[:-held_out], rows[-held_out:]
+def _has_limits(options: DataOptions) -> bool:
+    return options.min_token_size > 0 or options.max_token_size > 0
+
+
+def _limits_chunks(options: DataOptions) -> bool:
+    return options.chunk_size is not None and options.source == "text"
 
 
 def _prefix_masked(pieces: Iterable[Tokenized], count: int) -> Iterator[Tokenized]:

@@ -1,8 +1,9 @@
 """A read-only view over one saved split."""
 
 import logging
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from infctx.data.overlap import HashSet, found_in, hash_ranges
 from infctx.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ STARTS_COLUMN = "document_starts"
 
 # The bits of a token's flags. A start travels with its token, so moving rows needs no arithmetic on positions.
 TRAINED, STARTS_DOCUMENT = 1, 2
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 
 # pyarrow's own conversions import pandas, which takes as long as tokenizing ten megabytes.
@@ -100,14 +103,29 @@ class _Block:
         first, last = np.searchsorted(self.starts, [start, end])
         return tuple((self.starts[first:last] - start).tolist())
 
-    def flat_rows(self) -> FlatRows:
-        """Without the rows that have no target."""
+    def flat_rows(self, rows: np.ndarray) -> FlatRows:
         flags = self.mask.astype(np.int8)
         if self.starts is not None:
             flags[self.starts] = STARTS_DOCUMENT
-        lengths, kept = np.diff(self.offsets), self.targets_per_row() > 0
+        lengths = np.diff(self.offsets)
+        kept = np.zeros(len(lengths), bool)
+        kept[rows] = True
         kept_tokens = np.repeat(kept, lengths)
         return FlatRows(self.tokens[kept_tokens].astype(np.int32), flags[kept_tokens], lengths[kept])
+
+    def documents(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row, or each document of a packed row, starts and ends. Empty ones are left out."""
+        bounds = self.offsets if self.starts is None else np.sort(np.concatenate([self.offsets, self.starts]))
+        filled = np.flatnonzero(np.diff(bounds))
+        return bounds[filled], bounds[filled + 1]
+
+    def sketches(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """A hash of each range's length and a few of its tokens, which is far quicker than one of them all."""
+        sketches = (ends - starts).astype(np.uint64)
+        for eighths in (1, 3, 5, 7):
+            sketches += self.tokens[starts + (ends - starts) * eighths // 8].astype(np.uint64)
+            sketches *= _SCRAMBLER
+        return sketches
 
     def row_of(self, position: int) -> int:
         return int(np.searchsorted(self.offsets, position, side="right")) - 1
@@ -165,7 +183,35 @@ class Split:
         return (self[index] for index in range(len(self)))
 
     def flat_rows(self) -> Iterator[FlatRows]:
-        return (block.flat_rows() for block in self._blocks)
+        return (block.flat_rows(rows) for block, rows in self._rows_by_block())
+
+    def also_in(self, other: "Split") -> np.ndarray:
+        """Whether each row's tokens are those of a row of `other`, or of a document that is packed in one."""
+        ranges = [(block, block.offsets[rows], block.offsets[rows + 1]) for block, rows in self._rows_by_block()]
+        if not ranges:
+            return np.zeros(0, bool)
+        sketches = HashSet(np.concatenate([block.sketches(starts, ends) for block, starts, ends in ranges]))
+
+        def similar(block: _Block) -> np.ndarray:
+            starts, ends = block.documents()
+            is_similar = sketches.contains(block.sketches(starts, ends))
+            tokens = block.tokens if is_similar.any() else block.tokens[:0]
+            return hash_ranges(tokens, starts[is_similar], ends[is_similar])
+
+        hashes = np.concatenate([hash_ranges(block.tokens, starts, ends) for block, starts, ends in ranges])
+        return found_in(hashes, map(similar, other._blocks))
+
+    def without(self, is_left_out: np.ndarray) -> "Split":
+        split = copy(self)
+        split._rows, split.lengths = np.asarray(self._rows)[~is_left_out], self.lengths[~is_left_out]
+        split.tokens = int(split.lengths.sum())
+        split.targets = sum(int(block.targets_per_row()[rows].sum()) for block, rows in split._rows_by_block())
+        return split
+
+    def _rows_by_block(self) -> Iterator[tuple[_Block, np.ndarray]]:
+        for first, end, block in zip(self._first_rows, self._first_rows[1:], self._blocks, strict=False):
+            rows = self._rows[bisect_left(self._rows, first) : bisect_left(self._rows, end)]
+            yield block, np.asarray(rows, np.int64) - first
 
     def first_id_outside(self, vocab_size: int | None) -> tuple[int, int] | None:
         """The row and the value of the first token id that is negative or not below `vocab_size`."""

@@ -2,23 +2,30 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 
-from infctx.data import checks
+from infctx.data import checks, version_1
 from infctx.data.account import Account
 from infctx.data.fingerprint import fingerprint
 from infctx.data.formats.detect import check_columns
 from infctx.data.formats.notices import Notices
-from infctx.data.pipeline import shaped_rows, tokenizer_for
-from infctx.data.sources import effective_options, open_source
+from infctx.data.overlap import Passages, hash_tokens
+from infctx.data.pipeline import source_documents, tokenizer_for
+from infctx.data.resumed import ResumedRun
+from infctx.data.shaping import shape, shaped_documents, training_rows
+from infctx.data.sources import Source, effective_options, open_source
 from infctx.data.split import Sample, from_rows
+from infctx.data.splitting import COPIES, other_validation_remedy
 from infctx.data.tokens import Tokenized
+from infctx.data.version_1_rows import RowWatch
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +36,7 @@ _NEED_ALL_ROWS = (
     "dataloader_swap_train_test_split",
 )
 _GLANCE_BYTES = 1 << 16
+_FEWEST_TOKENS = 6
 _IDLE_KEYS = ("data_path", "test_split", "test_split_shuffle", "skip_datapath_setup")
 
 
@@ -37,7 +45,7 @@ class StreamedData:
 
     is_sorted = False
 
-    def __init__(self, options: DataOptions, vocab_size: int | None) -> None:
+    def __init__(self, options: DataOptions, vocab_size: int | None, resumed: ResumedRun | None = None) -> None:
         _check_options(options)
         self._source = open_source(options, streaming=True)
         options = effective_options(options, self._source)
@@ -45,19 +53,13 @@ class StreamedData:
         self._tokenizer = tokenizer_for(options, vocab_size)
         self.tokenizer: str | None = self._tokenizer.name
         check_columns(self._source, options)
-        marks = [_glance(file) for file in self._source.files]
-        order = f"{options.streaming_shuffle_rows} {options.dataloader_shuffle_training}"
-        self.fingerprint: str | None = hashlib.sha256(
-            (fingerprint([*marks, self._source.identity], self._tokenizer, options) + order).encode()
-        ).hexdigest()
-
-        test_rows: Iterable[Tokenized] = ()
-        if self._source.test is None:
-            log.warning("There is no validation: a stream needs data.validation_data_dir or a test split for that.")
-        else:
-            test_rows = shaped_rows(self._source.test, self._tokenizer, options, Account(), is_train=False)
-        self.test = from_rows(islice(test_rows, options.streaming_validation_rows), "the validation data")
+        self._validation = _Validation(self._source.test, self._tokenizer, options)
+        self.test = self._validation.split
         checks.check_token_ids(self.test, vocab_size, self.tokenizer)
+        self.fingerprint: str | None = self._fingerprint(fingerprint, self._source.files, self._source.identity)
+        self._skips_validation_data = True
+        if resumed and resumed.trains and resumed.fingerprint != self.fingerprint:
+            self._resume_version_1(resumed)
         self.account = Account()
         """Of the pass over the source that is under way."""
 
@@ -67,20 +69,44 @@ class StreamedData:
             log.info(f"Reading past the {skip:,} samples that are already trained.")
         return islice(self._passes(seed), skip, None)
 
+    def _fingerprint(
+        self, digest: Callable[[list[str], Tokenizer, DataOptions], str], files: list[Path], identity: str
+    ) -> str:
+        options = self._options
+        order = f"{options.streaming_shuffle_rows} {options.dataloader_shuffle_training}"
+        settings = digest([*map(_glance, files), identity], self._tokenizer, options)
+        return hashlib.sha256((settings + order).encode()).hexdigest()
+
+    def _resume_version_1(self, resumed: ResumedRun) -> None:
+        """Go on with exactly the samples of version 1, if that is what the run had and they can still be made."""
+        source = self._source
+        if resumed.fingerprint != self._fingerprint(version_1.fingerprint, *version_1.files_and_identity(source)):
+            return
+        watch = RowWatch(source, self._options, resumed)
+        if watch.first_rows_are_unchanged():
+            self.fingerprint, self._source = resumed.fingerprint, replace(source, read=watch.rows)
+            self._skips_validation_data = False
+
+    def _rows(self, notices: Notices) -> Iterator[Tokenized]:
+        options, account = self._options, self.account
+        pieces = source_documents(self._source, self._tokenizer, options, account, is_train=True, notices=notices)
+        if not (self._skips_validation_data and self.test):
+            return shape(pieces, options, account)
+        return self._validation.other_rows(shaped_documents(pieces, options, account), account)
+
     def _passes(self, seed: int | None) -> Iterator[Sample]:
         notices = Notices()
         for number in count():
             self.account = Account()
-            rows = shaped_rows(
-                self._source, self._tokenizer, self._options, self.account, is_train=True, notices=notices
-            )
-            samples: Iterator[Sample] = (self._checked(index, row) for index, row in enumerate(rows))
+            samples: Iterator[Sample] = (self._checked(index, row) for index, row in enumerate(self._rows(notices)))
             if seed is not None:
                 samples = _shuffled(
                     samples, self._options.streaming_shuffle_rows, np.random.default_rng([seed, number])
                 )
             if (first := next(samples, None)) is None:
-                raise UserError(f"Nothing is left to train on: {self.account.summary()}. Change the setting named.")
+                is_overlap = COPIES in self.account.dropped
+                remedy = other_validation_remedy(self._options) if is_overlap else "Change the setting named."
+                raise UserError(f"Nothing is left to train on: {self.account.summary()}. {remedy}")
             yield first
             yield from samples
             log.warning(f"The stream has ended ({self.account.summary()}), so pass {number + 2} over it begins.")
@@ -89,6 +115,67 @@ class StreamedData:
         if self._vocab_size is not None and not 0 <= row.tokens.min() <= row.tokens.max() < self._vocab_size:
             checks.check_token_ids(from_rows([row], f"the stream's sample {index:,}"), self._vocab_size, self.tokenizer)
         return Sample(index, row.tokens.astype(np.int64), row.mask.astype(bool))
+
+
+class _Validation:
+    """A stream's test rows. The stream cannot be searched ahead, so their copies are skipped as they come."""
+
+    def __init__(self, source: Source | None, tokenizer: Tokenizer, options: DataOptions) -> None:
+        self._options = options
+        self._hashes: set[int] = set()
+        self._has_warned = False
+        rows: list[Tokenized] = []
+        if source is None:
+            log.warning("There is no validation: a stream needs data.validation_data_dir or a test split for that.")
+        else:
+            account = Account()
+            pieces = source_documents(source, tokenizer, options, account, is_train=False)
+            documents = self._noting(shaped_documents(pieces, options, account))
+            rows = list(islice(training_rows(documents, options, account), options.streaming_validation_rows))
+            if not rows:
+                log.warning(f"There is no validation: nothing is left of its data ({account.summary()}).")
+        self.split = from_rows(rows, "the validation data")
+        self._hashes.update(hash_tokens(row.tokens) for row in rows)
+        self._text = Passages(np.concatenate([row.tokens for row in rows])) if rows and options.chunk_size else None
+
+    def other_rows(self, documents: Iterable[Tokenized], account: Account) -> Iterator[Tokenized]:
+        """The training rows of these documents, without copies of the validation data."""
+        if self._options.chunk_size:
+            documents = self._other_documents(documents, account)
+        for row in training_rows(documents, self._options, account):
+            if hash_tokens(row.tokens) in self._hashes or (self._text is not None and row.tokens in self._text):
+                account.kept -= 1
+                self._count(account)
+            else:
+                yield row
+
+    def _noting(self, documents: Iterable[Tokenized]) -> Iterator[Tokenized]:
+        for piece, key in _with_document_hashes(documents):
+            if key is not None and self._options.chunk_size:
+                self._hashes.add(key)
+            yield piece
+
+    def _other_documents(self, documents: Iterable[Tokenized], account: Account) -> Iterator[Tokenized]:
+        for piece, key in _with_document_hashes(documents):
+            if key in self._hashes:
+                self._count(account)
+            else:
+                yield piece
+
+    def _count(self, account: Account) -> None:
+        account.dropped[COPIES] += 1
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("The stream holds copies of validation rows. They are not trained, and each pass counts them.")
+
+
+def _with_document_hashes(pieces: Iterable[Tokenized]) -> Iterator[tuple[Tokenized, int | None]]:
+    """There is no hash for the pieces of a long document, or for a few tokens that any text may hold."""
+    is_first = True
+    for piece in pieces:
+        is_whole = is_first and not piece.continues and len(piece.tokens) >= _FEWEST_TOKENS
+        yield piece, hash_tokens(piece.tokens) if is_whole else None
+        is_first = not piece.continues
 
 
 def _glance(file: Path) -> str:

@@ -108,8 +108,8 @@ class SplitOptions:
 
     test_split: int | float = 0.01
     """How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such as 0.01
-    (rounded up) or a whole number of rows. At least one row is always held out. A few hundred give a steady figure;
-    more make each validation longer."""
+    (rounded up) or a whole number of rows, at least one. Copies of a row count once, and all of them stay out of
+    training. A few hundred rows give a steady figure; more make each validation longer."""
 
     test_split_shuffle: bool = False
     """Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows are the

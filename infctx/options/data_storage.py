@@ -23,7 +23,7 @@ class StorageOptions:
 
     skip_datapath_setup: bool = False
     """Use data_path as it is, without looking at the source files. Later changes to them, or to the settings that shape
-    the data, then have no effect. Turn it on where the source cannot be reached, as on a machine that is offline."""
+    the data, then have no effect. Turn it on where the source files are absent, or to resume after they changed."""
 
     datapack_config_path: str | None = None
     """A datapack file, which mixes several sources and names its own data_path. It takes the place of source."""
@@ -53,7 +53,7 @@ class LoadingOptions:
 
     streaming_validation_rows: int = 1000
     """When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
-    validation takes too long; its loss is then a rougher estimate."""
+    validation takes too long; its loss is then a rougher estimate. Their copies in the stream are not trained."""
 
     dataloader_num_workers: int = 0
     """Threads that read the rows of later steps while this one trains. The rows and their order stay the same. Try 1

@@ -76,7 +76,7 @@ class RWKVDataModule(LightningDataModule):
     def load(self, vocab_size: int) -> None:
         """Build the data if needed and check it against the model's vocabulary."""
         if not hasattr(self, "data"):
-            self.data = (StreamedData if self.options.streaming else load_data)(self.options, vocab_size)
+            self.data = (StreamedData if self.options.streaming else load_data)(self.options, vocab_size, self.resumed)
             if self._model_usage:
                 warn_of_other_tokenizer(self._model_usage, self.usage)
 

@@ -91,7 +91,7 @@ def test_other_sources_train(project, kind):
     else:
         DatasetDict(train=rows).save_to_disk("set") if kind == "saved" else rows.to_json("set/train.jsonl")
         data |= {"source": "set", "source_data_dir": None, "cache_dir": "cache"}
-    assert project.fit().logged("train/tok")[-1] == 6
+    assert project.fit().logged("train/tok")[-1] == 9
     assert load_from_disk("built")["train"]["input_ids"][0] == [*b"abc", 0]
 
 

@@ -12,7 +12,9 @@ from datasets import Dataset, DatasetDict, load_from_disk
 from infctx.data import fingerprint, folder
 from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
+from infctx.data.resumed import ResumedRun
 from infctx.errors import UserError
+from infctx.mismatch import Mismatch, allowing
 from infctx.options.data import DataOptions
 from infctx.tokenizer.base import ByteTokenizer
 
@@ -55,7 +57,7 @@ def test_the_datasets_library_opens_what_is_saved(project, built):
     saved = load_from_disk(project.data_path)
     assert saved["train"].to_dict() == {"input_ids": [[97, 97, 0], [98, 98, 0]], "attention_mask": [[1, 1, 1]] * 2}
     assert saved["test"].to_dict() == {"input_ids": [[99, 99, 0]], "attention_mask": [[1, 1, 1]]}
-    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 1
+    assert json.loads((project.data_path / MANIFEST_FILE).read_text())["format_version"] == 2
 
 
 def test_the_tokenizer_follows_the_model(project):
@@ -303,3 +305,35 @@ def test_foreign_data_in_another_form(project):
     os.truncate(next(project.data_path.glob("train/*.arrow")), 100)
     with pytest.raises(UserError, match="is damaged"):
         project.prepare(**NO_SOURCE)
+
+
+def test_the_originals_data_is_refused_once_its_source_is_newer(project):
+    file = project.write_texts("other", "rows")
+    save_like_the_original(project, train=[[97, 98]], test=[[99, 100]])
+    os.utime(file, (file.stat().st_mtime + 60,) * 2)
+    with pytest.raises(
+        UserError, match=r"(?s)rows.jsonl is newer.*new folder.*skip_datapath_setup.*allow_mismatch=stale_data"
+    ):
+        project.prepare()
+    assert project.shown(data_path=str(project.root / "new")) == ["other$", "rows$"]
+    assert project.shown(skip_datapath_setup=True) == ["ab", "cd"]
+    assert project.show(load_data(DataOptions(**project.keys()), None, ResumedRun(None)).train) == ["ab"]
+    with allowing(Mismatch.STALE_DATA):
+        assert project.shown() == ["ab", "cd"]
+
+
+def test_a_resumed_run_stops_before_its_data_is_replaced(project, built):
+    project.write_texts("other", "rows")
+    with pytest.raises(UserError, match=r"(?s)skip_datapath_setup=true.*allow_mismatch=resume_data"):
+        load_data(DataOptions(**project.keys()), None, ResumedRun(built.fingerprint))
+    assert project.prepare(skip_datapath_setup=True).fingerprint == built.fingerprint
+
+
+def test_an_edit_of_the_row_function_rebuilds(project, monkeypatch):
+    project.write_texts("aa", "bb")
+    monkeypatch.chdir(project.root)
+    marks = set()
+    for body in ("row", "dict(row)"):
+        (project.root / "edited_rows.py").write_text(f"def convert(row):\n    return {body}\n")
+        marks.add(project.prepare(row_function="edited_rows.convert").fingerprint)
+    assert len(marks) == 2

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from infctx.data import batching
 from infctx.data.account import Account, describe
+from infctx.data.held_out import split_rows
 from infctx.data.pipeline import shaped_rows
-from infctx.data.shaping import shape, split_rows
+from infctx.data.shaping import shape
 from infctx.data.sources import open_source
 from infctx.data.tokens import Tokenized
 from infctx.errors import UserError
@@ -178,10 +179,11 @@ def test_short_rows_are_all_kept(project):
     assert project.shown() == [f"row {n}$" for n in range(18)]
 
 
-def test_a_corpus_shorter_than_one_chunk_trains_and_validates_on_its_one_row(project, caplog):
+def test_a_corpus_shorter_than_one_chunk_is_trained_without_validation(project, caplog):
     project.write("a.txt", "tiny")
-    assert project.shown(source="text") == ["tiny$", "tiny$"]
-    assert "serves for both training and validation" in caplog.text
+    data = project.prepare(source="text")
+    assert (project.show(data.train), len(data.test)) == (["tiny$"], 0)
+    assert "There is no validation" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -212,7 +214,7 @@ def test_when_nothing_is_left_the_setting_is_named(project, content, keys, messa
     ("test_split", "held_out"), [(0.07, 7), (0.011, 2), (1, 1), (30, 30), (0, 1), (0.0, 1), (-1, 1)]
 )
 def test_the_last_rows_are_held_out(test_split, held_out):
-    train, test = split_rows(100, DataOptions(data_path="x", test_split=test_split))
+    train, test = split_rows(np.arange(100, dtype=np.uint64), DataOptions(data_path="x", test_split=test_split))
     assert [*train, *test] == list(range(100))
     assert len(test) == held_out
 
@@ -221,7 +223,8 @@ def test_a_shuffled_split_is_that_of_the_datasets_library():
     from datasets import Dataset
 
     expected = Dataset.from_dict({"row": range(50)}).train_test_split(test_size=5, seed=42)
-    train, test = split_rows(50, DataOptions(data_path="x", test_split=5, test_split_shuffle=True))
+    options = DataOptions(data_path="x", test_split=5, test_split_shuffle=True)
+    train, test = split_rows(np.arange(50, dtype=np.uint64), options)
     assert (train.tolist(), test.tolist()) == (list(expected["train"]["row"]), list(expected["test"]["row"]))
 
 
