@@ -1,5 +1,6 @@
 # Fine-tune all of model.pth on the chats in my-chats.jsonl. Only the assistant's turns are learned. Each line is like:
 # {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]}
+# or like {"instruction": "Say hello.", "input": "", "output": "Hello!"}
 #
 #   infctx preview -c recipes/chat.yaml
 #   infctx fit -c recipes/chat.yaml --auto-resume-ckpt-dir auto
@@ -15,4 +16,5 @@ data:
   data_path: datapath/chat
   source: json
   source_data_dir: my-chats.jsonl
+  alpaca_as_chat: true
   test_split_shuffle: true

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from infctx.data.account import Account
 from infctx.data.batching import batches
-from infctx.data.formats.detect import check_columns
+from infctx.data.formats.key_checks import check_columns
 from infctx.data.packing import pack
 from infctx.data.pipeline import source_documents
 from infctx.data.sources import Source

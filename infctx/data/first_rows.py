@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from infctx.data.account import Account
-from infctx.data.formats.detect import check_columns
+from infctx.data.formats.key_checks import check_columns
 from infctx.data.loading import load_data
 from infctx.data.manifest import read_manifest
 from infctx.data.pipeline import shaped_rows, tokenizer_for

@@ -12,7 +12,7 @@ import numpy as np
 from infctx.data import checks, version_1
 from infctx.data.account import Account
 from infctx.data.fingerprint import fingerprint
-from infctx.data.formats.detect import check_columns
+from infctx.data.formats.key_checks import check_columns
 from infctx.data.formats.notices import Notices
 from infctx.data.overlap import Passages, hash_tokens
 from infctx.data.pipeline import source_documents, tokenizer_for

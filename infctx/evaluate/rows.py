@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from infctx.data.account import Account
-from infctx.data.formats.detect import check_columns
+from infctx.data.formats.key_checks import check_columns
 from infctx.data.formats.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.prepare import PreparedData

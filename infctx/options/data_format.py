@@ -148,7 +148,8 @@ class ConversationOptions:
 
     conversation_input_key_mask: dict[str, bool | int] | None = None
     """For iopairs: true for each field that the model learns to write, false for each that it only reads, as in
-    {input: false, output: true}. A field that is not listed is trained, with a warning."""
+    {input: false, output: true}. A field that is not listed is trained, with a warning; one that looks like a
+    question or an id is an error."""
 
     conversation_input_key_map: dict[str, str | None] | None = None
     """For sender: the fields of a turn to include, each with the text before it, as in {value: "{sender}: "}.
@@ -163,7 +164,8 @@ class ConversationOptions:
 
     conversation_sender_mask: dict[str, bool | int] | None = None
     """For sender: true for each speaker whose turns the model learns to write, false for each whose turns it only
-    reads, as in {human: false, gpt: true}. A speaker that is not listed is trained, with a warning."""
+    reads, as in {human: false, gpt: true}. A speaker that is not listed is trained, with a warning; leaving out a
+    user, system or tool speaker is an error."""
 
     conversation_sender_suffix: dict[str, str | None] | None = None
     """The text after a turn, by speaker for sender and by field for iopairs. It is always trained."""

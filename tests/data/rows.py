@@ -6,7 +6,9 @@ from itertools import groupby
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from infctx.data.account import Account
-from infctx.data.formats.detect import check_columns
+from infctx.data.formats.detect import read_conversation
+from infctx.data.formats.key_checks import check_columns
+from infctx.data.readers import Number
 from infctx.data.tokens import tokenized_documents
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
@@ -28,8 +30,21 @@ def options(**keys):
     return DataOptions(data_path="unused", source="json", source_data_dir="unused", **keys)
 
 
+def as_typed(value):
+    """With numbers as the readers give them."""
+    if isinstance(value, dict):
+        return {key: as_typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_typed(item) for item in value]
+    return Number(value) if type(value) in (int, float) else value
+
+
+def read(cells):
+    return read_conversation(Row(as_typed(cells)), options())
+
+
 def encoded(cells, tokenizer=None, account=None, **keys):
-    rows = [Row(each, line) for line, each in enumerate(cells, start=1)]
+    rows = [Row(as_typed(each), line) for line, each in enumerate(cells, start=1)]
     check_columns(rows, options(**keys))
     return list(tokenized_documents(rows, tokenizer or built_in("bytes"), options(**keys), account or Account()))
 

@@ -30,7 +30,7 @@ def test_only_answers_and_what_closes_them_are_trained():
     [
         {"id": "1", "Conversations": [{"from": "human", "value": "Hi"}, {"From": "GPT", "value": "Yo"}]},
         {"messages": json.dumps(chat(*ROUND)["messages"])},
-        {**chat(*ROUND), "text": "no", "instruction": "no", "output": "no", "system": "", "tools": "[]"},
+        {**chat(*ROUND), "text": "no", "instruction": "Hi", "output": "Yo", "system": "", "tools": "[]"},
         chat(("user", [{"type": "text", "text": "Hi"}]), ("assistant", ["Yo"])),
         chat(ROUND[0], {"role": "assistant", "content": "Yo", "tool_calls": None, "weight": "1"}),
     ],
@@ -89,8 +89,8 @@ def test_a_token_never_lies_across_a_label_and_an_answer():
     ("row", "message"),
     [
         (chat(ROUND[0], ("asistant", "a")), "(?s)in turn 2 of 'messages', .*Did you mean 'assistant'.*chat_role_map"),
-        (chat({"input": "a", "output": "b"}), "data.conversation_format"),
-        (chat({"role": "user", "text": "a"}), "needs role and content"),
+        (chat({"left": "a", "right": "b"}), "data.conversation_format"),
+        (chat({"role": "user", "says": "a"}), "needs role and content"),
         (chat(("user", [{"type": "image_url", "image_url": {}}])), "part 1 of turn 1 .*'image_url'"),
         (chat({"role": "assistant", "content": "a", "weight": "0.5"}), "the weight is '0.5'"),
         ({"messages": "[{'role': 'user'}]"}, "with double quotes"),

@@ -9,7 +9,7 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from infctx.data.account import Account
-from infctx.data.formats.detect import check_columns
+from infctx.data.formats.key_checks import check_columns
 from infctx.data.tokens import tokenized_documents
 from infctx.errors import UserError
 from infctx.options.data_format import ConversationOptions, MultiColumnOptions
@@ -122,7 +122,7 @@ def test_escapes_are_read_with_one_notice(caplog):
 
 
 def test_iopairs():
-    row = {"conversation": [{"input": "hi", "output": "yo"}, {"output": "b", "input": None, "other": "c"}]}
+    row = {"conversation": [{"input": "hi", "output": "yo"}, {"output": "b", "input": None, "answer": "c"}]}
     assert shown(row, **IOPAIRS) == ["U:«hi»A:yoA:bc$"]
     keys = {"conversation_sender_suffix": {"input": ";", "output": "."}, "conversation_end_of_conversation": "END"}
     assert shown({"conversation": row["conversation"][:1]}, **IOPAIRS, **keys) == ["U:«hi»;A:yo.END$"]
@@ -151,7 +151,8 @@ def test_sender():
         ({"text": "\ud83d"}, {}, "half of a character"),
         ({"a;b": "c;d"}, {}, "delimiter"),
         ({"input": "a", "target": "b"}, {}, r'multi_column_keys: \["input", "target"\]'),
-        ({"instruction": "a", "input": "b", "response": "c"}, {}, "no row has the column 'output'"),
+        ({"instruction": "a", "input": "b", "gold": "c"}, {}, "no row has the column 'output'"),
+        ({"a": "1", "bb": "2", "cc": "3"}, {"multi_column_keys": ["a", "bbb", "cc"]}, "Did you mean 'bb'"),
         ({"input_ids": np.arange(3), "attention_mask": np.ones(2)}, {}, "3 input_ids, but the attention_mask has 2"),
         ({"input_ids": np.array([2**32])}, {}, "cannot be a token id"),
         (ABC, COLUMNS | {"multi_column_train_mask": [True, False]}, "data.multi_column_train_mask .* 2 entries"),
@@ -188,7 +189,7 @@ def test_the_keys_that_an_error_suggests_work():
         ({"text": "t"}, {"chat_user_prefix": "Q: "}, "data.chat_user_prefix"),
         ({"text": "t"}, {"disable_prompt_completion_mask": True}, "data.disable_prompt_completion_mask"),
         ({"a": "1", "bb": "2", "c": "3"}, COLUMNS, "no row has the column 'b'.*Did you mean 'bb'"),
-        ({"talk": TALK}, SENDER | {"conversation_sender_mask": {"user": 0}}, r"does not list \['it', 'me'\]"),
+        ({"talk": TALK}, SENDER | {"conversation_sender_mask": {"me": 0}}, r"does not list \['it'\]"),
         ({"talk": TALK}, SENDER | {"conversation_input_key_mask": {"a": 0}}, "input_key_mask has no effect"),
     ],
 )

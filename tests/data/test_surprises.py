@@ -41,21 +41,12 @@ def test_an_answer_marked_as_not_trained(field):
     assert shown({"messages": turns}) == ["«User: q\n\nAssistant: a\n\nUser: q\n\nAssistant:» a$"]
 
 
-def test_unread_columns_are_named_once(caplog):
-    row = {"instruction": "i", "output": "o", "id": "1", "system": "", "history": []}
-    late = {**row, "system": "s", "history": [["q", "a"]]}
-    shown(row, {"messages": ROUND, "system": "s"}, late, late)
-    (warning,) = caplog.messages
-    assert warning.startswith("line 3: ")
-    assert "['system', 'history']" in warning
-
-
 def test_names_that_a_mask_lacks_are_named_once(caplog):
-    row, late = {"conversation": [{"q": "a", "r": "b"}]}, {"conversation": [{"id": "7", "q": "a", "r": "b"}]}
+    row, late = {"conversation": [{"q": "a", "r": "b"}]}, {"conversation": [{"answer": "7", "q": "a", "r": "b"}]}
     keys = {"conversation_format": "iopairs", "conversation_input_key_mask": {"q": False, "r": True}}
     assert shown(row, late, late, **keys)[1] == "7«a»b$"
     (warning,) = caplog.messages
-    assert warning.startswith("line 2: data.conversation_input_key_mask does not list ['id']")
+    assert warning.startswith("line 2: data.conversation_input_key_mask does not list ['answer']")
 
 
 def test_nan_is_an_empty_cell(project):
@@ -99,7 +90,7 @@ def test_numbers_and_texts_of_digits_stay_as_typed(project):
     project.write_rows({"messages": '[{"role": "assistant", "content": 1.50}]'}, {"messages": [call]})
     price, called = project.shown()
     assert price.endswith(" 1.50$")
-    assert '{"name": "1", "arguments": {"zip": "12345", "n": 2}}' in called
+    assert '{"name":"1","arguments":{"zip":"12345","n":2}}' in called
 
 
 def test_a_completion_of_spaces_is_empty():
@@ -130,11 +121,6 @@ def test_a_chat_column_marks_the_header(project, column, keys):
     assert len(project.shown(source="csv", **keys)) == 2
 
 
-def test_turns_in_a_prompt_point_to_messages():
-    with pytest.raises(UserError, match="column named messages"):
-        shown({"prompt": ROUND[:1], "completion": ROUND[1:]})
-
-
 @pytest.mark.parametrize(
     ("keys", "message"),
     [({"dataset_length": 0}, "all rows are used"), ({"multi_column_keys": ["prompt", "completion"]}, "[false, true]")],
@@ -149,7 +135,6 @@ def test_keys_that_surprise(keys, message, caplog):
 @pytest.mark.parametrize(
     ("kind", "content", "warning"),
     [
-        ("csv", "text,answer\n" + "a,b\n" * 4, "leaves out the filled columns"),
         ("csv", "My title\ntext,id\n" + "a,1\n" * 4, "Skipped as a title"),
         ("json", '{"text": "a", "input_ids": [1]}\n' * 4, "tokenized anew"),
     ],

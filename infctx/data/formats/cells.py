@@ -1,7 +1,8 @@
 """Reading the cells of a row, or the fields of a turn, by a name in any letter case."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -9,6 +10,11 @@ from infctx.data.readers import AS_TYPED, Row
 from infctx.errors import UserError
 
 Value = TypeVar("Value")
+
+_TURN_METADATA = frozenset(("role", "from", "speaker", "author", "sender", "type", "name", "id", "tool_call_id"))
+_JSON_START = re.compile(r"\s*[\[{]")
+# Ignoring a column named text must not also empty the turns.
+_NEVER_HIDDEN_IN_TURNS = frozenset(("role", "from", "content", "value", "text", "parts", "type", "input", "output"))
 
 
 def plain(name: object) -> str:
@@ -26,23 +32,46 @@ def by_plain_name(key: str, mapping: Mapping[str, Value] | None) -> dict[str, Va
 
 
 @lru_cache(maxsize=256)
-def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
+def _spellings(names: tuple[str, ...], hidden: frozenset[str]) -> dict[str, list[str]]:
     spellings: dict[str, list[str]] = {}
     for name in names:
-        spellings.setdefault(plain(name), []).append(name)
+        if plain(name) not in hidden:
+            spellings.setdefault(plain(name), []).append(name)
     return spellings
 
 
 class Cells:
-    """Every method takes plain names."""
+    """A row, or an object within one. Methods take plain names, and note which fields have been read."""
 
-    def __init__(self, row: Row, values: Mapping[str, Any] | None = None, place: str = "") -> None:
-        self._row, self._place = row, place
-        self.values = row.cells if values is None else values
-        self.names = _spellings(tuple(self.values))
+    __slots__ = ("_row", "ignored", "names", "nested", "noun", "place", "read", "values")
+
+    def __init__(self, row: Row, ignored: frozenset[str] = frozenset()) -> None:
+        self._row, self.ignored, self.values = row, ignored, row.cells
+        self.names = _spellings(tuple(self.values), ignored)
+        self.noun, self.place = "row", ""
+        self.read: set[str] = set()
+        self.nested: list[Cells] = []
+        """Every object of the row that has been opened, at any depth."""
+
+    def _open(self, values: dict[str, Any], noun: str, place: str) -> "Cells":
+        inner = object.__new__(Cells)
+        inner._row, inner.ignored, inner.values = self._row, self.ignored, values
+        inner.names = _spellings(tuple(values), self.ignored and self.ignored - _NEVER_HIDDEN_IN_TURNS)
+        inner.noun, inner.place, inner.read, inner.nested = noun, place, set(), self.nested
+        self.nested.append(inner)
+        return inner
+
+    @property
+    def has_unread(self) -> bool:
+        return len(self.values) != len(self.names) or not self.read.issuperset(self.names)
+
+    def forget_reads(self) -> None:
+        """Start over, after a layout has turned out not to fit."""
+        self.read.clear()
+        self.nested.clear()
 
     def error(self, message: str) -> UserError:
-        return self._row.error(f"in {self._place}, {message}" if self._place else message)
+        return self._row.error(f"in {self.place}, {message}" if self.place else message)
 
     def get(self, name: str) -> Any:
         spellings = self.names.get(name)
@@ -55,6 +84,19 @@ class Cells:
             )
         return self.values[spellings[0]]
 
+    def take(self, name: str) -> Any:
+        """Return a cell, and note that it has been read."""
+        self.read.add(name)
+        return self.get(name)
+
+    def texts_read(self) -> set[str]:
+        """Return every text that has been read of this row, at any depth."""
+        opened = {id(each.values) for each in self.nested}
+        read = [each.get(name) for each in (self, *self.nested) for name in each.read]
+        # Turns that were opened from JSON text would otherwise bring their unread fields with them.
+        read = [cell for cell in read if not (opened and isinstance(cell, str) and cell.startswith("[{"))]
+        return {leaf for leaf in leaves(read, opened) if isinstance(leaf, str)}
+
     def first(self, names: Iterable[str]) -> str | None:
         """The first of these that is filled."""
         for name in names:
@@ -63,7 +105,7 @@ class Cells:
         return None
 
     def text(self, name: str) -> str:
-        cell = self.get(name)
+        cell = self.take(name)
         if cell is None:
             return ""
         if isinstance(cell, bool | int | float):
@@ -71,7 +113,8 @@ class Cells:
         if not isinstance(cell, str):
             kind = "an object" if isinstance(cell, dict) else "a list"
             raise self.error(
-                f"{self._called(name)} holds {kind}, but only plain text can be trained. Write it as a string."
+                f"{self.called(name)} holds {kind}, but only plain text can be trained. Write it as a string, "
+                "or convert the rows with data.row_function."
             )
         return self.checked(name, str(cell))
 
@@ -81,37 +124,70 @@ class Cells:
                 text.encode()
             except UnicodeEncodeError as error:
                 raise self.error(
-                    f"{self._called(name)} holds {text[error.start]!a}, which is half of a character "
+                    f"{self.called(name)} holds {text[error.start]!a}, which is half of a character "
                     "(a cut emoji, perhaps). Remove it."
                 ) from error
         return text
 
     def objects(self, name: str, noun: str) -> list["Cells"]:
-        """The objects in a list, which a table holds as JSON text. `noun` is what messages call one of them."""
-        items = self.get(name)
+        """Open the objects in a list, which a table holds as JSON text. `noun` is their name in errors."""
+        items = self.take(name)
         if isinstance(items, str) and items.strip():
             try:
                 items = json.loads(items, strict=False, **AS_TYPED)
             except (ValueError, RecursionError) as error:
                 raise self.error(
-                    f"{self._called(name)} must hold a list of {noun}s in JSON, with double quotes, "
+                    f"{self.called(name)} must hold a list of {noun}s in JSON, with double quotes, "
                     f"but holds {items[:60]!r} ({error})."
                 ) from error
         if is_empty(items):
             return []
+        if isinstance(items, dict):
+            items = [items]
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise self.error(
-                f"{self._called(name)} must hold a list of {noun}s, each an object in braces, "
+                f"{self.called(name)} must hold a list of {noun}s, each an object in braces, "
                 f"but holds {str(items)[:60]!r}."
             )
-        within = self._place or repr(self.names[name][0])
-        return [Cells(self._row, item, f"{noun} {number} of {within}") for number, item in enumerate(items, start=1)]
+        within = self.place or repr(self.names[name][0])
+        return [self._open(item, noun, f"{noun} {number} of {within}") for number, item in enumerate(items, start=1)]
 
-    def _called(self, name: str) -> str:
-        return f"the {'field' if self._place else 'column'} {self.names[name][0]!r}"
+    def called(self, name: str) -> str:
+        return f"the {'field' if self.place else 'column'} {self.names[name][0]!r}"
 
 
 def is_empty(cell: object) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
     return cell is None or (isinstance(cell, list | dict) and not cell)
+
+
+def is_filled(cell: object) -> bool:
+    """Whether a cell holds anything at any depth. A table writes an empty list as the text []."""
+    if isinstance(cell, list | dict):
+        return any(map(is_filled, cell.values() if isinstance(cell, dict) else cell))
+    return not is_empty(cell) and not (isinstance(cell, str) and cell in ("[]", "{}"))
+
+
+def leaves(value: object, skipped: Container[int] = ()) -> list[object]:
+    """Return the values at any depth, apart from those that say who speaks and the objects with a `skipped` id."""
+    found, pending = [], [value]
+    for item in pending:
+        if isinstance(item, list):
+            pending += item
+        elif isinstance(item, dict):
+            if id(item) not in skipped:
+                pending += [inner for key, inner in item.items() if key not in _TURN_METADATA]
+        elif item is not None:
+            found.append(item)
+    return found
+
+
+def parsed(cell: Any) -> Any:
+    """Return the list or object that a cell holds as JSON text, and any other cell as it is."""
+    if not isinstance(cell, str) or not _JSON_START.match(cell):
+        return cell
+    try:
+        return json.loads(cell, strict=False, **AS_TYPED)
+    except (ValueError, RecursionError):
+        return cell

@@ -15,6 +15,7 @@ from types import ModuleType
 import numpy as np
 
 from infctx.data.inputs.tokenized import with_token_arrays
+from infctx.data.long_text import LongText
 from infctx.data.readers import Number, Row
 from infctx.data.warning_once import WarningOnce
 from infctx.errors import UserError, did_you_mean, first_line
@@ -152,6 +153,8 @@ def _to_python(value: object) -> object:
     """Copy a cell, with numbers as int or float. The readers keep them as the text that was typed."""
     if isinstance(value, Number):
         return int(value) if value.removeprefix("-").isdigit() else float(value)
+    if isinstance(value, LongText):
+        return "".join(value.pieces())
     if isinstance(value, dict):
         return {key: _to_python(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,0 +1,303 @@
+"""The table of row layouts that need no settings. Each reads a row as typed turns or as spans."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from infctx.data.formats.cells import Cells, is_empty, is_filled, parsed, plain
+from infctx.data.formats.chat import (
+    USUAL_COLUMNS,
+    ChatReader,
+    conversation,
+    holds_turns,
+    is_pairs,
+    system_text,
+    text_turn,
+)
+from infctx.data.formats.content import text_of
+from infctx.data.formats.flags import FLAGS, as_flag, ignoring, is_trained, masked
+from infctx.data.formats.multi_column import MultiColumn, input_text, reasoning_text
+from infctx.data.formats.spans import Dropped, Span, Spans
+from infctx.data.formats.turns import Conversation
+from infctx.data.long_text import LongText
+from infctx.data.readers import Number
+from infctx.options.data import DataOptions
+
+CHAT, PAIR, MULTI_COLUMN, TEXT, SEGMENTS = "chat", "prompt/completion", "multi-column", "text", "segments"
+EMPTY = Dropped("rows whose text is empty")
+
+CHOSEN = ("chosen", "chosen_response", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "non_preferred_output")
+REPLIES = ("output", "completion", "response", "answer")
+_QUESTIONS = ("question", "query", "problem")
+COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", *USUAL_COLUMNS, *CHOSEN, "segments")
+"""The columns by which a reader can tell a header or a row."""
+
+Reading = Conversation | Spans | LongText | Dropped
+
+
+class Column(NamedTuple):
+    """A column that a layout needs: the first of these names whose cell fits."""
+
+    names: tuple[str, ...]
+    fits: Callable[[object], bool] = lambda cell: not is_empty(cell)
+
+
+class Layout(NamedTuple):
+    format: str
+    """Its name in the account, which also tells the template."""
+    columns: tuple[Column, ...]
+    read: Callable[..., Reading | None]
+    """Takes the row and the name of each column. Returns None if the row does not fit after all."""
+
+
+class Layouts:
+    def __init__(self, options: DataOptions) -> None:
+        self._options, self._chat, self._alpaca = options, ChatReader(options), MultiColumn(options)
+        self._table = self._layouts()
+        self._candidates = lru_cache(maxsize=256)(self._with_columns)
+
+    def _layouts(self) -> list[Layout]:
+        """A row takes the first layout that it fits."""
+        options = self._options
+        chosen, reply = Column(CHOSEN, _is_text), Column((*CHOSEN, *REPLIES), _is_reply)
+        asked = Column(("instruction", *_QUESTIONS, "prompt", "input"), _is_text)
+        prompt, instruction = Column(("prompt",), _is_anything), Column(("instruction",))
+        chats = [
+            # TRL's preference rows with the prompt inside each answer
+            Layout(CHAT, (Column(CHOSEN, holds_turns),), self._preferred_chat),
+            # OpenAI, ShareGPT, Anthropic, Bedrock and XTuner; with `chosen`, LLaMA-Factory's preference rows
+            Layout(CHAT, (Column(USUAL_COLUMNS, _may_be_turns),), self._messages),
+            # Gemini
+            Layout(CHAT, (Column(("contents",), holds_turns),), self._messages),
+            # OpenAI's preference rows
+            Layout(CHAT, (Column(("input",), _holds_messages), reply), self._request_and_reply),
+            # TRL's conversational prompt with a completion or a chosen answer
+            Layout(CHAT, (Column(("prompt", "input"), holds_turns), reply), self._turns_and_reply),
+            Layout(CHAT, (asked, Column(reply.names, _is_message_object)), self._exchange),
+        ]
+        if options.chat_key:
+            chats[:2] = [Layout(CHAT, (Column((plain(options.chat_key),)),), self._messages)]
+        if options.alpaca_as_chat:
+            chats += [
+                Layout(CHAT, (Column(("instruction", *_QUESTIONS, "input")), reply), self._instruction_as_chat),
+                Layout(CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_as_chat),
+            ]
+        others = [
+            # Alpaca, also as LLaMA-Factory's preference rows
+            Layout(MULTI_COLUMN, (instruction, chosen), self._instruction),
+            Layout(MULTI_COLUMN, (Column(("instruction", "input")), Column(("output",))), self._instruction),
+            # TRL's plain forms
+            Layout(PAIR, (prompt, chosen), self._pair),
+            Layout(PAIR, (prompt, Column(("completion",), _is_anything)), self._pair),
+            Layout(PAIR, (prompt, Column(("completions",)), Column(("labels",))), self._steps),
+            Layout(CHAT, (asked, chosen), self._exchange),
+            Layout(TEXT, (chosen, Column(REJECTED, _is_anything)), _preferred_text),
+            # Dolly
+            Layout(MULTI_COLUMN, (instruction, Column(REPLIES)), self._instruction_without_text),
+            Layout(TEXT, (Column(("text",)),), whole),
+            # ChatGLM and ms-swift
+            Layout(CHAT, (asked, reply, Column(("history",), _is_anything)), self._exchange),
+            # Axolotl's template-free rows
+            Layout(SEGMENTS, (Column(("segments",)),), _segments),
+        ]
+        is_alpaca_on = options.multi_column_keys is None
+        return [layout for layout in (*chats, *others) if is_alpaca_on or layout.format != MULTI_COLUMN]
+
+    def read(self, cells: Cells) -> tuple[str, Reading] | None:
+        for layout in self._candidates(tuple(cells.names)):
+            found = []
+            for names, fits in layout.columns:
+                for name in names:
+                    if fits(cells.get(name)):
+                        found.append(name)
+                        break
+                else:
+                    break
+            else:
+                if (reading := layout.read(cells, *found)) is not None:
+                    return layout.format, reading
+                cells.forget_reads()
+        return None
+
+    def has_empty_layout(self, cells: Cells) -> bool:
+        """Whether the row has the columns of some layout, and one of them is empty."""
+        columns = (column for layout in self._candidates(tuple(cells.names)) for column in layout.columns)
+        return any(fits is not _is_anything and not cells.first(names) for names, fits in columns)
+
+    def columns(self, cells: Cells) -> set[str]:
+        """Return the row's columns that belong to a layout of which it has all columns, filled or not."""
+        layouts = self._candidates(tuple(cells.names))
+        return {name for layout in layouts for column in layout.columns for name in column.names}
+
+    def _with_columns(self, names: tuple[str, ...]) -> list[Layout]:
+        """Return the layouts that a row with these columns could have, each narrowed to those columns."""
+        found = []
+        for layout in self._table:
+            columns = [Column(tuple(filter(names.__contains__, each.names)), each.fits) for each in layout.columns]
+            if all(column.names for column in columns):
+                found.append(layout._replace(columns=tuple(columns)))
+        return found
+
+    def _messages(self, cells: Cells, column: str) -> Conversation:
+        chat = self._chat.read(cells, column)
+        is_open = bool(chat.turns) and chat.turns[-1].role != "assistant"
+        if self._options.chat_key:
+            replies: tuple[str, ...] = CHOSEN if is_open else ()
+        else:
+            replies = (*CHOSEN, *REPLIES) if is_open else CHOSEN
+        for name in replies:
+            if name in cells.names and name != column and _is_reply(cell := cells.get(name)):
+                if name in CHOSEN and isinstance(cell, Number):  # An index or a score.
+                    continue
+                return self._answered(cells, chat, name)
+        return conversation(cells, chat)
+
+    def _turns_and_reply(self, cells: Cells, prompt: str, reply: str) -> Conversation | None:
+        if isinstance(cells.get(prompt), str) and not holds_turns(cells.get(reply)):
+            return None  # Both are text, and the prompt merely quotes a chat.
+        return self._answered(cells, self._chat.read(cells, prompt), reply)
+
+    def _request_and_reply(self, cells: Cells, column: str, reply: str) -> Conversation:
+        (request,) = cells.objects(column, "request")
+        return self._answered(cells, conversation(request, self._chat.read(request, "messages")), reply)
+
+    def _answered(self, cells: Cells, prompt: Conversation, column: str) -> Conversation:
+        """Train only the reply, as TRL and LLaMA-Factory do: earlier answers are part of its prompt."""
+        reply, turns = self._reply(cells, column), list(prompt.turns)
+        if reply.turns[: len(turns)] == prompt.turns and len(reply.turns) > len(turns):  # It repeats its prompt.
+            reply = reply._replace(turns=reply.turns[len(turns) :])
+        elif turns and turns[-1].role == "assistant" and column in CHOSEN:
+            rejected = cells.first(REJECTED)
+            answers = [reply, self._reply(cells, rejected)] if rejected else [reply]
+            if all(turns[-1].text.strip() != answer.turns[-1].text.strip() for answer in answers):
+                raise cells.error(
+                    f"the chat ends with an answer, and {cells.called(column)} holds another. Choose one with "
+                    f"data.row_function. Or, to train the chat as it is, add this under data:\n"
+                    f"  {ignoring(cells, column)}"
+                )
+            del turns[-1]
+        return conversation(cells, Conversation(tuple(map(masked, turns)), prompt.tools), reply)
+
+    def _reply(self, cells: Cells, column: str) -> Conversation:
+        if holds_turns(cells.get(column)):
+            return self._chat.read(cells, column)
+        text = text_of(cells, column)
+        return Conversation((text_turn("assistant", text, reasoning_text(cells, text)),))
+
+    def _preferred_chat(self, cells: Cells, column: str) -> Conversation | None:
+        chat = self._chat.read(cells, column)
+        if chat.turns[0].role not in ("system", "user"):
+            return None
+        shared = 0
+        if (rejected := cells.first(REJECTED)) and holds_turns(cells.get(rejected)):
+            others = self._chat.read(cells, rejected).turns
+            while shared < min(len(chat.turns) - 1, len(others)) and chat.turns[shared] == others[shared]:
+                shared += 1
+        turns = (*map(masked, chat.turns[:shared]), *chat.turns[shared:])
+        return conversation(cells, Conversation(turns, chat.tools))
+
+    def _exchange(self, cells: Cells, question: str, reply: str, *_: str) -> Conversation:
+        """Read a question and its answer in columns of their own, after the row's history."""
+        history = Conversation(())
+        if is_filled(cell := cells.get("history")) and (is_pairs(parsed(cell)) or holds_turns(cell)):
+            history = self._chat.read(cells, "history")
+        if reply in CHOSEN:
+            history = history._replace(turns=tuple(map(masked, history.turns)))
+        text = cells.text(question)
+        asked = text_turn("user", "\n".join(filter(None, [text, input_text(cells, text, "\n")])))
+        return conversation(cells, history, Conversation((asked,)), self._reply(cells, reply))
+
+    def _instruction_as_chat(self, cells: Cells, question: str, reply: str) -> Conversation | None:
+        return None if reply == "completion" and "prompt" in cells.names else self._exchange(cells, question, reply)
+
+    def _prompt_as_chat(self, cells: Cells, question: str, reply: str) -> Conversation | None:
+        return None if cells.first(("completion", *CHOSEN)) else self._exchange(cells, question, reply)
+
+    def _instruction(self, cells: Cells, _: str, reply: str) -> Spans:
+        return self._alpaca.alpaca_spans(cells, reply)
+
+    def _instruction_without_text(self, cells: Cells, instruction: str, reply: str) -> Spans | None:
+        text = cells.get("text")
+        is_written_out = isinstance(text, str) and cells.text(reply).strip() in text
+        return None if is_written_out else self._instruction(cells, instruction, reply)
+
+    def _prompt_spans(self, cells: Cells, column: str) -> list[Span]:
+        prompt, system = cells.text(column), system_text(cells) if len(cells.names) > 2 else ""
+        text = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
+        return [Span(text, self._options.disable_prompt_completion_mask)]
+
+    def _pair(self, cells: Cells, prompt: str, reply: str) -> Spans | Dropped | None:
+        if is_empty(cells.get(reply)):
+            cells.read.add(prompt)
+            return Dropped("rows whose completion is empty") if cells.first((prompt,)) else None
+        return Spans([*self._prompt_spans(cells, prompt), Span(cells.text(reply), True)])
+
+    def _steps(self, cells: Cells, prompt: str, column: str, labels: str) -> Spans | Dropped | None:
+        """Read TRL's stepwise rows: one step to a line, trained if its label is true."""
+        steps, marks = parsed(cells.take(column)), parsed(cells.take(labels))
+        if not (isinstance(steps, list) and isinstance(marks, list) and len(steps) == len(marks)):
+            return None
+        flags = [as_flag(mark) for mark in marks]
+        if None in flags or not all(isinstance(step, str) for step in steps):
+            return None
+        lines = [*(f"{step}\n" for step in steps[:-1]), *steps[-1:]]
+        spans = [Span(cells.checked(column, str(line)), bool(flag)) for line, flag in zip(lines, flags, strict=True)]
+        prompt_spans = self._prompt_spans(cells, prompt)
+        return Spans([*prompt_spans, *spans], bool(flags[-1])) if any(flags) else Dropped("rows with no correct step")
+
+
+def whole(cells: Cells, column: str) -> Spans | LongText | Dropped:
+    cell = cells.take(column)
+    if isinstance(cell, LongText):
+        return EMPTY if all(map(is_empty, cell.pieces())) else cell
+    return Spans([Span(cells.text(column), True)])
+
+
+def _preferred_text(cells: Cells, chosen: str, rejected: str) -> Reading | None:
+    """Each answer starts with the prompt. If they start differently, another column may hold it."""
+    start_alike = cells.text(chosen)[:1] == cells.text(rejected)[:1]
+    others = (cells.get(name) for name in cells.names if name not in (chosen, rejected))
+    if not start_alike and any(_is_text(cell) and " " in cell for cell in others):
+        return None
+    return whole(cells, chosen)
+
+
+def _segments(cells: Cells, column: str) -> Spans | Dropped | None:
+    items = parsed(cells.get(column))
+    if not isinstance(items, list) or not all(isinstance(item, dict) and "text" in item for item in items):
+        return None
+    segments = cells.objects(column, "segment")
+    if all(FLAGS.isdisjoint(segment.names) for segment in segments):
+        return None
+    spans = [
+        Span(each.text("text"), is_trained(each) and as_flag(each.take("label")) is not False) for each in segments
+    ]
+    if not any(span.train and span.text for span in spans):
+        return Dropped("rows with no segment to train")
+    return Spans(spans, spans[-1].train)
+
+
+def _is_anything(cell: object) -> bool:
+    return True
+
+
+def _is_text(cell: object) -> bool:
+    return isinstance(cell, str) and not isinstance(cell, Number) and not is_empty(cell)
+
+
+def _is_reply(cell: object) -> bool:
+    return not is_empty(cell) and (isinstance(cell, str) or holds_turns(cell))
+
+
+def _is_message_object(cell: object) -> bool:
+    return not isinstance(cell, str) and holds_turns(cell)
+
+
+def _may_be_turns(cell: object) -> bool:
+    """A column may merely share the name, as a count of messages does."""
+    return cell.lstrip().startswith("[") if isinstance(cell, str) else not is_empty(cell)
+
+
+def _holds_messages(cell: object) -> bool:
+    return isinstance(cell, dict) and holds_turns(cell.get("messages"))

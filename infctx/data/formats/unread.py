@@ -1,0 +1,226 @@
+"""Fields that a row's layout did not read: metadata passes, and whatever bears on training stops the build."""
+
+import json
+import re
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple
+
+from infctx.data.formats.advice import columns_advice
+from infctx.data.formats.cells import Cells, is_filled, leaves, parsed, plain
+from infctx.data.formats.chat import REASONING_FIELDS, SYSTEM_COLUMNS, holds_turns
+from infctx.data.formats.flags import WEIGHTS, as_flag, ignoring
+from infctx.data.formats.multi_column import is_reasoning_setting
+from infctx.errors import UserError
+
+
+class Kind(Enum):
+    """What a field holds, as an error says it."""
+
+    FLAG = "a mask or a flag, which may say what not to train"
+    TURNS = "turns of a chat"
+    MEDIA = "media, which cannot be trained"
+    ANSWER = "an answer"
+    INPUT = "text that the answer may depend on"
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# A field is judged by the last word of its name, so model_response is an answer and response_id is not.
+_ANSWERS = _words(
+    "answer answers response responses reply replies output outputs completion completions target targets "
+    "solution solutions chosen generations"
+)
+_TURNS = _words("history messages conversation conversations dialog dialogue dialogues chat turns")
+_MEDIA = _words("image images img imgs picture pictures photo photos audio audios speech video videos")
+_LOCATIONS = _words("url urls uri path paths file files filename name data bytes base64 list")
+_INPUTS = _words("context contexts passage passages document documents choices options tools functions")
+_INPUTS |= {*SYSTEM_COLUMNS, *REASONING_FIELDS, "chain_of_thought", "cot", "complex_cot", "thought", "thoughts"}
+_QUESTIONS = _words("instruction input question")
+_CALLS = _words("tool_calls function_call function_calls tool_call tool_results tool_responses")
+_MASKS = _words("mask masks masked")
+_TRAINING = _words("loss train training trained trainable untrained learn supervise supervised")
+_NEGATIONS = _words("no not dont non skip ignore exclude excluded drop without untrained")
+_GOOD = _words("correct good desirable accepted chosen preferred")
+_BAD = _words("incorrect bad wrong undesirable rejected")
+# These mark an answer that is there to be left out.
+_NOT_WANTED = _words("rejected non negative bad wrong original")
+
+_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+_ID = re.compile(r"(?=.{0,80}(\d|_|/|\.\w))[\w./:-]{1,200}", re.ASCII)
+_DATA_URL = ("data:image/", "data:audio/", "data:video/")
+_NOT_PLAIN = ("[", "{", "data:")
+_LONGEST_LABEL = 40
+
+
+class RowKind(NamedTuple):
+    has_answer: bool
+    """False for plain text."""
+    is_chat: bool
+    columns_named: bool
+    """Whether the config chose which columns to read, so that the others never stop the build."""
+    turns_named: bool
+    """The same for the fields of its turns."""
+
+
+class UnreadFields:
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, str]] = set()
+
+    def check(self, row: Cells, kind: RowKind) -> list[str]:
+        """Return the filled, unread fields that no earlier row had, by name. Raise if any bears on training."""
+        labels = []
+        for cells in (row, *row.nested):
+            if not cells.has_unread:
+                continue
+            problems: dict[str, Kind] = {}
+            is_judged = not (kind.columns_named if cells is row else kind.turns_named)
+            for spelling, value in cells.values.items():
+                name, _, suspected = _suspicions(spelling)
+                if name in cells.read and name in cells.names:
+                    continue
+                if (cells.noun, spelling) not in self._seen and is_filled(value):
+                    self._seen.add((cells.noun, spelling))
+                    labels.append(spelling if cells is row else f"{spelling} (in {cells.noun}s)")
+                is_metadata = not suspected and isinstance(value, str) and not value.startswith(_NOT_PLAIN)
+                if is_metadata or not is_judged or name in cells.ignored or not is_filled(value):
+                    continue
+                held = _kind(spelling, value, kind.has_answer, kind.is_chat)
+                if held and (held in (Kind.FLAG, Kind.MEDIA) or not _repeats(value, row)):
+                    problems[spelling] = held
+            if problems:
+                raise _error(cells, problems, kind.has_answer)
+        return labels
+
+
+@lru_cache(maxsize=1024)
+def _suspicions(spelling: str) -> tuple[str, tuple[str, ...], frozenset[Kind]]:
+    """Return a name in plain form, its words, and what a field of that name may hold."""
+    name, words = plain(spelling), [word.lower() for word in _NAME_WORD.findall(spelling)]
+    while len(words) > 1 and (words[-1].isdigit() or len(words[-1]) == 1 or words[-1] == "text"):
+        del words[-1]  # As in response_a, image_1 and answer_text.
+    last = words[-1] if words else ""
+    is_flag = name in (*WEIGHTS, "weights", "loss_weights", "labels", "kto_tag") or last in _GOOD | _BAD
+    suspected = {
+        Kind.FLAG: is_flag or not (_MASKS | _TRAINING).isdisjoint(words),
+        Kind.TURNS: last in _TURNS,
+        Kind.MEDIA: last in _MEDIA or (last in _LOCATIONS and len(words) > 1 and words[-2] in _MEDIA),
+        Kind.ANSWER: last in _ANSWERS or name in _CALLS or name == "summary",
+        Kind.INPUT: name in _INPUTS or name in _QUESTIONS,
+    }
+    return name, tuple(words), frozenset(kind for kind, holds in suspected.items() if holds)
+
+
+def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind | None:
+    name, words, suspected = _suspicions(spelling)
+    value = parsed(cell)
+    if not suspected and not isinstance(value, list | dict):
+        return Kind.MEDIA if isinstance(value, str) and value.startswith(_DATA_URL) else None
+    if Kind.FLAG in suspected and _marks_untrained(name, words, value, has_answer):
+        return Kind.FLAG
+    if not _NOT_WANTED.isdisjoint(words):
+        return None
+    if holds_turns(value):
+        return Kind.TURNS
+    if isinstance(first := value[0] if isinstance(value, list) and value else value, dict) and "bytes" in first:
+        return Kind.MEDIA if set(first) == {"bytes", "path"} or Kind.MEDIA in suspected else None
+    has_text = any(not _is_scalar(text) for text in leaves(value))
+    # A web page's text stands without the link to its picture.
+    if Kind.MEDIA in suspected and has_text and (has_answer or words[-1] not in ("url", "urls", "uri")):
+        return Kind.MEDIA
+    if Kind.TURNS in suspected and has_text and (isinstance(value, list) or (has_answer and not _is_id(value))):
+        return Kind.TURNS
+    if Kind.ANSWER in suspected and _is_answer(name, words, value, has_answer, has_text):
+        return Kind.ANSWER
+    if Kind.INPUT in suspected and has_answer and has_text:
+        # Beside a chat, a question or an input is what its first turn was made from.
+        is_origin = name in _QUESTIONS and (_is_label(value) or (is_chat and name != "instruction"))
+        is_setting = isinstance(value, str) and is_reasoning_setting(value)
+        return None if is_origin or is_setting or _is_id(value) else Kind.INPUT
+    return None
+
+
+def _is_answer(name: str, words: tuple[str, ...], value: object, has_answer: bool, has_text: bool) -> bool:
+    if name == "summary":  # Beside an answer, it describes the row.
+        return has_text and not has_answer
+    if words[-1] in ("target", "targets") and not has_answer:  # A class, beside plain text.
+        return has_text and not all(_is_label(text) for text in leaves(value))
+    return has_text or (len(words) == 1 and not words[0].endswith("s") and words[0] != "chosen")
+
+
+def _marks_untrained(name: str, words: tuple[str, ...], value: object, has_answer: bool) -> bool:
+    items = value if isinstance(value, list) else [value]
+    if words[-1] in _GOOD | _BAD or name == "labels":  # Beside plain text, these are classes.
+        numbers = words[0] == "is"
+        return has_answer and len(words) <= 2 and any(as_flag(x, numbers=numbers) == (words[-1] in _BAD) for x in items)
+    if name in ("weight", "weights", "sample_weight") and not has_answer:
+        return False
+    if any(isinstance(item, list | dict) for item in items):  # Ranges of text, perhaps.
+        return words[0] in _MASKS | _TRAINING or words[-1] in _MASKS | {"weights"}
+    if name in (*WEIGHTS, "weights", "loss_weights", "kto_tag"):
+        return any(_is_scalar(item) and as_flag(item) is not True for item in items)
+    if name in ("mask", "masks"):  # Either value may be the one that hides.
+        return any(_is_scalar(item) for item in items)
+    if words[-1] in ("mask", "masks") or (not _MASKS.isdisjoint(words) and isinstance(value, list)):
+        return any(_is_scalar(item) and as_flag(item) is not True for item in items)
+    hides = not _NEGATIONS.isdisjoint(words) or words[0] in _MASKS or words[-1] == "masked"
+    return any(as_flag(item, numbers=words[-1] != "loss") == hides for item in items)
+
+
+def _is_scalar(value: object) -> bool:
+    """Whether it is a number or a boolean, which a CSV file holds as text."""
+    return not isinstance(value, str) or bool(_NUMBER.fullmatch(value)) or as_flag(value) is not None
+
+
+def _is_label(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= _LONGEST_LABEL and len(value.split()) == 1
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str) and bool(_ID.fullmatch(value))
+
+
+def _repeats(value: object, cells: Cells) -> bool:
+    """Whether all of a field's text is in what was read, apart from spacing and letter case."""
+    texts = cells.texts_read()
+    if isinstance(value, str) and value in texts:
+        return True
+    value = parsed(value)
+    wanted = [leaf for leaf in leaves(value) if not (isinstance(value, list | dict) and _is_scalar(leaf))]
+    missing = [_normalized(str(leaf)) for leaf in wanted if leaf not in texts]
+    whole = "\n".join(map(_normalized, texts)) if missing else ""
+    return all(_occurs(text, whole) for text in missing)
+
+
+def _normalized(text: str) -> str:
+    return " ".join(text.split()).casefold()
+
+
+def _occurs(text: str, whole: str) -> bool:
+    """A short answer such as B or 12 counts only as a word of its own."""
+    if len(text) > _LONGEST_LABEL:
+        return text in whole
+    start = whole.find(text)
+    while start >= 0:
+        neighbors = whole[max(start - 1, 0) : start] + whole[start + len(text) : start + len(text) + 1]
+        if not text.isascii() or not any(each.isascii() and each.isalnum() for each in neighbors):
+            return True
+        start = whole.find(text, start + 1)
+    return False
+
+
+def _error(cells: Cells, problems: dict[str, Kind], has_answer: bool) -> UserError:
+    noun = "field" if cells.place else "column"
+    facts = ", and ".join(f"the {noun} {name!r} holds {kind.value}" for name, kind in problems.items())
+    found = f"{facts}, but the row's layout does not read {'it' if len(problems) == 1 else 'them'}."
+    (name, kind), ignore = next(iter(problems.items())), ignoring(cells, *map(plain, problems))
+    if kind is Kind.ANSWER and not has_answer and (advice := columns_advice(cells, answer=name)):
+        return cells.error(f"{found}\n{advice}\nOr, to train the text alone, set data.{ignore}.")
+    if kind is Kind.TURNS and not cells.place and holds_turns(cells.values[name]) and not has_answer:
+        other = f"To train these turns instead, set data.chat_key: {json.dumps(name, ensure_ascii=False)}."
+    else:
+        other = "To use it, or to drop such rows, convert the rows with data.row_function."
+    return cells.error(f"{found}\n{other} To train without it, add this under data:\n  {ignore}")
