@@ -1,6 +1,5 @@
 """Continue a text, one token at a time."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,10 +12,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State
-from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
-from infctx.weights.metadata import TokenizerMetadata
-
-log = logging.getLogger(__name__)
+from infctx.tokenizer import Tokenizer
 
 Choose = Callable[[Tensor], int]
 """From the logits, on the CPU, to the next token."""
@@ -94,16 +90,6 @@ def check_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> No
             f"The tokenizer {tokenizer.name!r} turns the prompt into token {max(tokens)}, but the model knows "
             f"only {vocab_size} tokens. Name the tokenizer that the model was trained with."
         )
-
-
-def tokenizer_in(usage: TokenizerMetadata | None, vocab_size: int) -> Tokenizer:
-    """The recorded tokenizer, or else the one that goes with the vocabulary's size."""
-    if usage is None or usage.tokenizer is None:
-        return load_tokenizer(default_tokenizer(vocab_size))
-    tokenizer = load_tokenizer(usage.tokenizer, **usage.tokenizer_settings)
-    if usage.tokenizer_identity not in ("", tokenizer.identity):
-        log.warning(f"The tokenizer {usage.tokenizer!r} differs from the one of that name that made the training data.")
-    return tokenizer
 
 
 def sampler(temperature: float, top_p: float, seed: int | None) -> Choose:

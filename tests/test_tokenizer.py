@@ -123,6 +123,17 @@ def test_world_can_read_the_end_token_as_text():
     assert 0 not in load_tokenizer("world", world_add_endoftext_token=False).encode("<|endoftext|>")
 
 
+@pytest.mark.parametrize("name", ["world", "neox", "local"])
+def test_a_quoted_end_token_can_stay_text(name, tmp_path):
+    tokenizer = load_tokenizer(save_tokenizer(tmp_path)) if name == "local" else from_hub(name)
+    text = f"a{tokenizer.end_text}b<s>"
+    tokens = tokenizer.end_as_text.encode(text)
+    assert tokenizer.end_token in tokenizer.encode(text)
+    assert tokenizer.end_token not in tokens
+    assert "".join(tokenizer.stream(tokens)) == text
+    assert tokens[-1] == tokenizer.encode(text)[-1]  # Where <s> is a token, it stays one.
+
+
 def test_neox_and_then_offline(monkeypatch):
     from_hub("neox")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

@@ -11,10 +11,11 @@ from infctx.terminal import wants_colour
 class CheckCLI(InfctxCLI):
     def fit(self, ckpt_path: str | None, **modules: Any) -> None:
         check = RunCheck(self.model, self.trainer, self.datamodule, wants_colour())
-        self._open_model()
+        self.model.open_model()
         check.machine()
         ckpt_path = self._begin_fit(ckpt_path)
         check.checkpoint_folders(ckpt_path)
+        self._suit_data_to_model(ckpt_path)
         check.data()
         check.plan(ckpt_path)
         check.resources()

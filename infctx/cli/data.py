@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jsonargparse
 
@@ -17,6 +17,9 @@ from infctx.options.help_texts import TOP_LEVEL_HELP
 from infctx.options.yaml_text import set_up_jsonargparse
 from infctx.terminal import counted, encodable, ending_with_its_reader, printable, wants_colour
 from infctx.weights.targets import is_on_hub
+
+if TYPE_CHECKING:
+    from infctx.weights.data_tokenizer import DataTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -75,12 +78,17 @@ def prepare(arguments: list[str]) -> None:
     from infctx.data.account import describe
     from infctx.data.loading import load_data, load_datapack
 
-    vocab_size = _vocabulary_size(parsed.model.load_model)
-    data = (
-        load_data(_for_model(options, parsed.model.load_model, vocab_size), vocab_size)
-        if options
-        else load_datapack(parser.datapack or {}, vocab_size, parsed.data.skip_datapath_setup)
-    )
+    suiting = _data_tokenizer(parsed.model.load_model)
+    vocab_size = suiting.model.vocab_size if suiting else None
+    if options:
+        options = suiting.suit(options) if suiting else options
+        data = load_data(options, vocab_size)
+    else:
+        if suiting:
+            suiting.check_datapack(parser.datapack or {}, parsed.data.skip_datapath_setup)
+        data = load_datapack(parser.datapack or {}, vocab_size, parsed.data.skip_datapath_setup)
+    if suiting:
+        suiting.check(data, options)
     _show(printable(describe(data)))
     _show(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
 
@@ -95,14 +103,15 @@ def preview(arguments: list[str]) -> None:
     if parsed.rows < 1:
         raise UserError(f"--rows is {parsed.rows}; it must be at least 1.")
     colour = parsed.color == "always" or (parsed.color == "auto" and wants_colour())
-    vocab_size = _vocabulary_size(parsed.model.load_model)
+    suiting = _data_tokenizer(parsed.model.load_model)
+    vocab_size, own = (suiting.model.vocab_size, suiting.model.tokenizer_name) if suiting else (None, None)
 
     from infctx.data.first_rows import first_rows
     from infctx.data.preview import legend, render
 
     _show(legend(colour))
-    for label, options in _parts(parser.datapack, parsed, vocab_size):
-        rows, tokenizer, account = first_rows(options, vocab_size, parsed.rows)
+    for label, options in _parts(parser.datapack, parsed, suiting):
+        rows, tokenizer, account = first_rows(options, vocab_size, parsed.rows, own)
         for number, row in enumerate(rows, 1):
             size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
             _show(printable(f"\n--- {label}row {number}: {size} ({tokenizer.name} tokenizer)"))
@@ -117,7 +126,9 @@ def _show(text: str) -> None:
     print(encodable(text))
 
 
-def _parts(datapack: dict[str, Any] | None, parsed: Any, vocab_size: int | None) -> Iterator[tuple[str, DataOptions]]:
+def _parts(
+    datapack: dict[str, Any] | None, parsed: Any, suiting: "DataTokenizer | None"
+) -> Iterator[tuple[str, DataOptions]]:
     from infctx.data.datapack import read_datapack
 
     # With skip_datapath_setup, training takes the saved mix whatever its entries say now.
@@ -127,25 +138,18 @@ def _parts(datapack: dict[str, Any] | None, parsed: Any, vocab_size: int | None)
         keys = parsed.data.as_dict()
         if keys["source"] and not keys["data_path"]:
             keys |= {"data_path": _NO_DATA_PATH, "skip_datapath_setup": False}
-        yield "", _for_model(DataOptions(**keys), parsed.model.load_model, vocab_size)
+        options = DataOptions(**keys)
+        yield "", suiting.suit(options) if suiting else options
         return
     for name in ("datapack", "default"):
         if isinstance(section := datapack.get(name) or {}, dict) and not section.get("data_path"):
             datapack = datapack | {name: section | {"data_path": f"{_NO_DATA_PATH}/{name}"}}
+    if suiting:
+        suiting.check_datapack(datapack, skip_setup=False)
     yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack, data_options).entries)
 
 
-def _for_model(options: DataOptions, model: str, vocab_size: int | None) -> DataOptions:
-    if vocab_size is None:
-        return options
-
-    from infctx.weights.metadata import read_metadata
-    from infctx.weights.recorded_tokenizer import with_recorded_tokenizer
-
-    return with_recorded_tokenizer(options, read_metadata(model), vocab_size)
-
-
-def _vocabulary_size(model: str | None) -> int | None:
+def _data_tokenizer(model: str | None) -> "DataTokenizer | None":
     """None without a model: the data may well be prepared before that is there."""
     if model is None:
         return None
@@ -153,6 +157,8 @@ def _vocabulary_size(model: str | None) -> int | None:
         log.warning(f"model.load_model {model!r} does not exist yet, so the data cannot be checked against it.")
         return None
 
+    from infctx.weights.data_tokenizer import DataTokenizer
     from infctx.weights.load import load_spec
+    from infctx.weights.metadata import ModelMetadata
 
-    return load_spec(model).vocab_size
+    return DataTokenizer(ModelMetadata.read(load_spec(model).vocab_size, model))

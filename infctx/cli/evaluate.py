@@ -36,14 +36,7 @@ def evaluate(arguments: list[str]) -> None:
         return
     keys = _data_keys(args, settings)
     with TemporaryDirectory(prefix="infctx-evaluate-", ignore_cleanup_errors=True) as scratch:
-        try:
-            _Evaluation(args, settings).loss(keys, Path(scratch))
-        except UserError as error:
-            if args.config or "under data:" not in str(error):
-                raise
-            raise UserError(
-                f"{error}\nSave such keys in a YAML file and add -c FILE, or give --data.KEY=VALUE."
-            ) from None
+        _Evaluation(args, settings).loss(keys, Path(scratch))
 
 
 def _data_keys(args: Namespace, settings: Settings) -> dict[str, Any]:
@@ -65,25 +58,24 @@ class _Evaluation:
 
     def __init__(self, args: Namespace, settings: Settings) -> None:
         from infctx.cli.model_flags import read_model_flags
-        from infctx.evaluate.model_tokenizer import ModelTokenizer
         from infctx.ops.devices import choose_device, usable_precision
+        from infctx.weights.metadata import ModelMetadata
 
         self._args, self._settings, self._device = args, settings, choose_device(args.device)
         self._precision = usable_precision(args.precision or settings.precision, self._device)
         spec, self._state = read_model_flags(args.model, args.base, args.state)
-        self._vocab_size = spec.vocab_size
-        self._tokenizers = ModelTokenizer([path for path in (args.state, args.model) if path], spec.vocab_size)
+        self._model = ModelMetadata.read(spec.vocab_size, args.state, args.model)
 
     def loss(self, keys: dict[str, Any], scratch: Path) -> None:
         from infctx.evaluate.loss import count_predictions, measure_loss
         from infctx.evaluate.passages import Window, passages_of
         from infctx.evaluate.tables import loss_table, position_table
+        from infctx.evaluate.text_settings import byte_counts
 
         args, rows = self._args, self._rows(keys, scratch)
         window = Window(args.window, args.stride) if args.window else None
         total = count_predictions(passages_of(rows.read(), window))
-        name = rows.tokenizer or self._settings.data.get("tokenizer")
-        tokenizer, sizes = self._tokenizers.byte_counts(name, keys.get("autoTokenizer"))
+        tokenizer, sizes = byte_counts(self._model, rows.tokenizer, keys.get("autoTokenizer"))
         split = "all rows" if rows.split == "all" else f"the {rows.split} rows"
         what = (
             f"up to {counted(args.rows, 'row' if rows.split == 'all' else f'{rows.split} row')}" if args.rows else split
@@ -110,15 +102,16 @@ class _Evaluation:
             self._save(position_figure(result.by_position, title, window))
 
     def passkey(self) -> None:
-        from infctx.data.checks import warn_of_wrong_tokenizer
         from infctx.evaluate.passkey import PasskeyTest
         from infctx.evaluate.tables import passkey_table, share_found
+        from infctx.weights.metadata import tokenizer_for
 
         args, keys = self._args, self._settings.data
-        name = keys.get("tokenizer")
-        tokenizer = self._tokenizers.load(None if name == "binidx" else name, keys.get("autoTokenizer"))
-        test = PasskeyTest(tokenizer, self._vocab_size, args.lengths, args.depths, args.trials, args.seed)
-        warn_of_wrong_tokenizer(tokenizer.name, tokenizer.vocab_size, self._vocab_size)
+        name, settings = keys.get("tokenizer"), keys.get("autoTokenizer")
+        tokenizer = tokenizer_for(
+            self._model, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
+        )
+        test = PasskeyTest(tokenizer, self._model.vocab_size, args.lengths, args.depths, args.trials, args.seed)
         cells = test.run(self._reader("Looking for the keys", test.predictions))
         record = {"seed": args.seed, "share_found": share_found(cells), "cells": list(map(asdict, cells))}
         self._print(tokenizer.name, record, passkey_table(cells))
@@ -131,20 +124,24 @@ class _Evaluation:
         from infctx.data.streaming import require_streamable_source
         from infctx.evaluate.rows import prepared_rows, streamed_rows
         from infctx.evaluate.saved_data import SavedData
+        from infctx.evaluate.text_settings import as_in_training
         from infctx.options.data import DataOptions
+        from infctx.weights.data_tokenizer import DataTokenizer
+        from infctx.weights.metadata import FLAG
 
-        args, saved = self._args, SavedData(scratch, self._vocab_size, self._tokenizers.fill_in)
+        args, vocab_size, suiting = self._args, self._model.vocab_size, DataTokenizer(self._model, FLAG)
+        saved, options = SavedData(scratch, suiting), None
         if datapack := self._settings.datapack:
-            return prepared_rows(saved.open_datapack(datapack, keys["skip_datapath_setup"]), args.split, args.rows)
-        keys = keys | {"data_path": keys.get("data_path") or str(scratch / "data")}
-        options = DataOptions(**keys)
-        if not options.streaming:
-            return prepared_rows(saved.open(options), args.split, args.rows)
-        require_streamable_source(options)
-        options = self._tokenizers.fill_in(options)
-        if args.data and not args.config:
-            self._tokenizers.warn_of_other_format(options)
-        return streamed_rows(options, self._vocab_size, args.split, args.rows, is_bare=bool(args.data))
+            data = saved.open_datapack(datapack, keys["skip_datapath_setup"])
+        else:
+            keys = as_in_training(keys, self._model) if args.data and not args.config else keys
+            options = DataOptions(**keys | {"data_path": keys.get("data_path") or str(scratch / "data")})
+            if options.streaming:
+                require_streamable_source(options)
+                return streamed_rows(suiting.suit(options), vocab_size, args.split, args.rows, is_bare=bool(args.data))
+            data = saved.open(options)
+        suiting.check(data, options)
+        return prepared_rows(data, args.split, args.rows, suiting.name_for(data, options))
 
     def _reader(self, task: str, total: int) -> "Reader":
         from infctx.evaluate.reader import Reader

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infctx.cli.parser import SEED, ShortErrors, number
+from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
 from infctx.errors import UserError
 from infctx.options.precision import LIGHTNING_NAMES, read_precision
 from infctx.terminal import without_notices
@@ -64,7 +64,8 @@ def _parser() -> ShortErrors:
     add("model", metavar="MODEL", help="a model file or a checkpoint")
     add("data", metavar="DATA", nargs="?", help="a file or folder, all of which is scored, as whole documents")
     add("-c", "--config", action="append", default=[], help="a training config or a datapack file, for its data")
-    add("--tokenizer", help="neox, world, bytes, or a Hugging Face name or path; by default the model's own")
+    add("--tokenizer", help="a name or path, as data.tokenizer takes it; by default the model's own")
+    add_mismatch_flag(parser, "tokenizer, base_model, stale_data")
     add("--state", help="a file from `export --format state` that each document starts from")
     add("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
     add("--plot", metavar="FILE", help="draw the loss by position, or the passkey test's heat map")

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from itertools import chain
 
-from infctx.cli.parser import SEED, ShortErrors, number
+from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
 from infctx.errors import UserError
 from infctx.options.precision import LIGHTNING_NAMES
 
@@ -15,7 +15,7 @@ def generate(arguments: list[str]) -> None:
     args = _parse(arguments)
 
     from infctx.chat import Conversation
-    from infctx.cli.generate_setup import choose_template, choose_tokenizer, find_records
+    from infctx.cli.generate_setup import tokenizer_and_template
     from infctx.cli.model_flags import read_model_flags
     from infctx.cli.talking import show, show_reply, talk
     from infctx.generate import Writer, continuation, sampler
@@ -23,11 +23,10 @@ def generate(arguments: list[str]) -> None:
     from infctx.weights.inference import explaining_lack_of_memory, load_at
     from infctx.weights.load import interpret_file
 
-    device, records = choose_device(args.device), find_records(args)
+    device = choose_device(args.device)
     precision = usable_precision(args.precision, device, token_by_token=True)
-    template = choose_template(records, args.system) if args.chat else None
     spec, state = read_model_flags(args.model, args.base, args.state)
-    tokenizer = choose_tokenizer(records, args.tokenizer, spec.vocab_size)
+    tokenizer, template = tokenizer_and_template(args, spec.vocab_size)
     model, autocast = interpret_file(args.model, partial(load_at, precision, device=device, state=state), args.base)
     writer = Writer(model, tokenizer, sampler(args.temperature, args.top_p, args.seed), autocast=autocast)
     with explaining_lack_of_memory("Beside the weights, the activations do not fit", precision, device):
@@ -76,9 +75,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--seed", type=SEED, help="for the same text every time")
     parser.add_argument(
         "--tokenizer",
-        help="neox, world, bytes, or a Hugging Face name or path; by default training's, or else the vocabulary's"
-        " size decides",
+        help="neox, world, bytes, an RWKV vocabulary file, or a Hugging Face name or path; by default training's, or"
+        " else the vocabulary's size decides",
     )
+    add_mismatch_flag(parser, "tokenizer, base_model")
     parser.add_argument("--state", help="a file from `export --format state` to start from")
     parser.add_argument("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")

@@ -1,39 +1,37 @@
-"""Which tokenizer and template `infctx generate` uses."""
+"""What the flags of `infctx generate` change about the model's tokenizer and template."""
 
 import argparse
 import logging
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
 from infctx.data.survey import survey_config
 from infctx.errors import UserError
-from infctx.generate import tokenizer_in
 from infctx.options.config_file import data_options, is_datapack, read_config
-from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
-from infctx.weights.metadata import TokenizerMetadata, read_metadata
+from infctx.tokenizer import Tokenizer
+from infctx.weights.metadata import ModelMetadata, TokenizerMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
 
 
-class Record(NamedTuple):
-    origin: str
-    usage: TokenizerMetadata
+def tokenizer_and_template(args: argparse.Namespace, vocab_size: int) -> tuple[Tokenizer, Template | None]:
+    """The flags come first, then the configs, then the records. There is a template only for a chat."""
+    model = ModelMetadata.read(vocab_size, args.state, args.model)
+    configured, configs = _metadata_in_configs(args.config), ", ".join(args.config)
+    if configured.template:
+        model = replace(model, recorded=replace(model.recorded, template=configured.template), template_origin=configs)
+    elif configs and args.chat:
+        log.warning(f"Neither the keys nor the data of {configs} tell of a template.")
+    template = _template(model, args.system) if args.chat else None
+    if configured.tokenizer and args.tokenizer in (None, configured.tokenizer):
+        return tokenizer_for(model, configured.tokenizer, configured.tokenizer_settings), template
+    return tokenizer_for(model, args.tokenizer), template
 
 
-def find_records(args: argparse.Namespace) -> list[Record]:
-    """The first that names a tokenizer or a template decides it. A state is tuned after its model, so it is ahead."""
-    records = [Record(", ".join(args.config), _usage_in_configs(args.config))] if args.config else []
-    if records and args.chat and not records[0].usage.template:
-        log.warning(f"Neither the keys nor the data of {records[0].origin} tell of a template.")
-    for path in filter(None, (args.state, args.model)):
-        if usage := read_metadata(path):
-            records.append(Record(path, usage))
-    return records
-
-
-def choose_template(records: list[Record], system: str | None) -> Template:
-    origin, saved = next(((origin, usage.template) for origin, usage in records if usage.template), ("", None))
+def _template(model: ModelMetadata, system: str | None) -> Template:
+    origin, saved = model.template_origin, model.recorded.template
     if saved is None:
         log.warning(
             "No template is recorded for this model, so RWKV's standard one is used (User: ... Assistant: ...). "
@@ -49,28 +47,9 @@ def choose_template(records: list[Record], system: str | None) -> Template:
     return template
 
 
-def choose_tokenizer(records: list[Record], name: str | None, vocab_size: int) -> Tokenizer:
-    origin, usage = next((record for record in records if record.usage.tokenizer), Record("", TokenizerMetadata()))
-    if name and name != usage.tokenizer:
-        tokenizer = load_tokenizer(name)
-        if usage.tokenizer and tokenizer.identity != usage.tokenizer_identity:
-            log.warning(f"--tokenizer is {name!r}, but the one of {origin} is another: {usage.tokenizer!r}.")
-        return tokenizer
-    if not usage.tokenizer and not tokenizer_of_size(vocab_size):
-        raise UserError(
-            f"The model has a vocabulary of {vocab_size} tokens, which fits none of neox, world and bytes, and no "
-            "tokenizer is recorded for it.\nName it with --tokenizer: a Hugging Face name, a folder or a "
-            "tokenizer.json. After `infctx resize`, that is the one that has the added tokens."
-        )
-    try:
-        return tokenizer_in(usage, vocab_size)
-    except UserError as error:
-        cause = str(error).partition("\n")[0]
-        whose = f"It is the one of {origin}. " if origin else ""
-        raise UserError(f"{cause}\n{whose}Say where it is with --tokenizer.") from error
-
-
-def _usage_in_configs(paths: list[str]) -> TokenizerMetadata:
+def _metadata_in_configs(paths: list[str]) -> TokenizerMetadata:
+    if not paths:
+        return TokenizerMetadata()
     keys: dict[str, Any] = {}
     for path in paths:
         config = read_config(path)

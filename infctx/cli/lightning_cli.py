@@ -41,6 +41,7 @@ from infctx.training.parallel.zero_config import check_json
 from infctx.training.schedule import check_rate
 from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.trainer import InfctxTrainer
+from infctx.weights.metadata import ModelMetadata
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -189,7 +190,7 @@ class InfctxCLI(LightningCLI):
             ckpt_path = self._begin_fit(ckpt_path)
             if keeper and trainer.is_global_zero:
                 keeper.check_folders(ckpt_path, str(self.model.options.load_model))
-            self._load_data()
+            self._load_data(ckpt_path)
             warn_if_short_of_memory(self.model, trainer, self.datamodule)
             trainer.fit(ckpt_path=ckpt_path, **modules)
             if trainer.is_global_zero:
@@ -198,7 +199,7 @@ class InfctxCLI(LightningCLI):
     def validate(self, ckpt_path: str | None, **modules: Any) -> None:
         with self._as_team():
             ckpt_path = self._checkpoint(ckpt_path)
-            self._load_data()
+            self._load_data(ckpt_path)
             self.trainer.validate(ckpt_path=ckpt_path, **modules)
 
     def _begin_fit(self, ckpt_path: str | None) -> str | None:
@@ -214,7 +215,7 @@ class InfctxCLI(LightningCLI):
         trainer, stop = self.trainer, None
         with trainer.join_team(), advising_on_memory(self.model, trainer):
             try:
-                self._open_model()
+                self.model.open_model()
                 if trainer.is_global_zero:
                     self.run_options.make_folder()
                 yield
@@ -228,11 +229,13 @@ class InfctxCLI(LightningCLI):
         if stop:
             sys.exit(128 + stop)
 
-    def _open_model(self) -> None:
-        self.model.open_model()
-        self.datamodule.suit_model(str(self.model.options.load_model), self.model.model.spec.vocab_size)
+    def _suit_data_to_model(self, ckpt_path: str | None) -> None:
+        options = self.model.options
+        files = (ckpt_path, options.load_adapter, options.load_state, options.load_model)
+        self.datamodule.suit_model(ModelMetadata.read(self.model.model.spec.vocab_size, *files))
 
-    def _load_data(self) -> None:
+    def _load_data(self, ckpt_path: str | None) -> None:
+        self._suit_data_to_model(ckpt_path)
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
         self.datamodule.load(self.model.model.spec.vocab_size)
         self._start_loggers()

@@ -3,10 +3,11 @@
 import argparse
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from infctx.cli.parser import ShortErrors, number
+from infctx.cli.parser import ShortErrors, add_mismatch_flag, number
 from infctx.errors import UserError
 from infctx.weights.export_record import ExportRecord, Kind
 from infctx.weights.targets import check_file_target
@@ -31,22 +32,26 @@ def resize(arguments: list[str]) -> None:
     size.add_argument("--add_tokens", "--add-tokens", type=_TOKENS, help="how many tokens to add to the model's")
     size.add_argument("--tokenizer", help="take the size of this one: a Hugging Face name or path, neox or world")
     parser.add_argument("--force", action="store_true", help="replace a model that is no earlier result of resize")
+    add_mismatch_flag(parser, "tokenizer")
     args = parser.parse_args(arguments)
     output = _checked_output(args.output, [args.model], Kind.RESIZE, args.force)
 
-    from infctx.tokenizer import load_tokenizer, portable_name
-    from infctx.weights.metadata import TokenizerMetadata, read_metadata
+    from infctx.tokenizer import load_tokenizer
+    from infctx.weights.metadata import ModelMetadata, check_growth, describe, metadata_for
     from infctx.weights.resize import with_vocabulary
 
-    if args.tokenizer is not None and not (args.tokenizer and (tokens := load_tokenizer(args.tokenizer).vocab_size)):
+    tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else None
+    if args.tokenizer is not None and not (tokenizer and tokenizer.vocab_size):
         raise UserError(f"--tokenizer {args.tokenizer!r} has no vocabulary. Give --vocab_size instead.")
     weights = _read(args.model, output)
     old_size = len(weights["emb.weight"])
-    new_size = tokens if args.tokenizer else args.vocab_size or old_size + args.add_tokens
-    usage = read_metadata(args.model)
-    if args.tokenizer:
-        usage = TokenizerMetadata(portable_name(args.tokenizer), template=usage.template if usage else None)
-    _save(with_vocabulary(weights, new_size), usage, output, Kind.RESIZE)
+    new_size = tokenizer.vocab_size if tokenizer else args.vocab_size or old_size + args.add_tokens
+    grown, model = with_vocabulary(weights, new_size), ModelMetadata.read(old_size, args.model)
+    usage = metadata_for(model, None)
+    if tokenizer:
+        check_growth(model, tokenizer)
+        usage = replace(describe(tokenizer, {}), template=model.recorded.template)
+    _save(grown, usage, output, Kind.RESIZE)
     print(
         f"Wrote {output}: the vocabulary grew from {old_size:,} to {new_size:,} tokens.\n"
         f"To train the new ones, set data.tokenizer to {args.tokenizer or 'the tokenizer that has them'}."

@@ -8,7 +8,7 @@ from infctx.data.split import Split
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 from infctx.options.data_shaping import PackingOptions
-from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, tokenizer_of_size
+from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.world import WorldTokenizer
 
 log = logging.getLogger(__name__)
@@ -28,30 +28,6 @@ def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None)
         raise UserError(
             f"{where}, but the model's vocabulary has only {vocab_size} tokens.\nThe data was made with {origin}. "
             "Build it with the model's own (data.tokenizer), or load a model that was made for this one."
-        )
-
-
-def warn_of_wrong_tokenizer(name: str, tokenizer_size: int, vocab_size: int | None) -> None:
-    if vocab_size is None or name == "binidx" or vocab_size in MODEL_VOCAB_SIZES.get(name, ()):
-        return
-    # A model may pad its vocabulary a little, or add a few tokens.
-    if not tokenizer_size <= vocab_size <= tokenizer_size * 1.01 + 256:
-        hint = f" (probably {other})" if (other := tokenizer_of_size(vocab_size)) else ""
-        log.warning(
-            f"The data's tokenizer, {name!r}, has {tokenizer_size} tokens, but the model's vocabulary has "
-            f"{vocab_size}. A trained model reads another tokenizer's ids as nonsense: build the data with "
-            f"data.tokenizer set to the model's own{hint}."
-        )
-
-
-def warn_of_neox_ids(train: Split, vocab_size: int | None) -> None:
-    """For data of unknown origin: ids that come close to neox's last and never pass it give that tokenizer away."""
-    neox_size = MODEL_VOCAB_SIZES["neox"].start
-    is_world_model = vocab_size is not None and vocab_size in MODEL_VOCAB_SIZES["world"]
-    if is_world_model and train.first_id_outside(neox_size - 300) and not train.first_id_outside(neox_size):
-        log.warning(
-            f"The token ids in {train.name} look like those of the neox tokenizer, but the model uses world. "
-            "If they are, the model reads them as nonsense: build the data again with data.tokenizer: world."
         )
 
 

@@ -19,11 +19,12 @@ from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
 log = logging.getLogger(__name__)
 
 
-def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tuple[list[Tokenized], Tokenizer, Account]:
+def first_rows(
+    options: DataOptions, vocab_size: int | None, count: int, model_tokenizer: str | None = None
+) -> tuple[list[Tokenized], Tokenizer, Account]:
     """The rows, a tokenizer that can decode them, and the account so far."""
-
     account = Account()
-    if options.streaming or not _trains_on_what_is_saved(options):
+    if options.streaming or not trains_on_what_is_saved(options):
         if options.dataloader_swap_train_test_split:
             log.warning("These rows are from the source. With dataloader_swap_train_test_split, only test rows train.")
         source = open_source(options, streaming=True)
@@ -39,12 +40,12 @@ def first_rows(options: DataOptions, vocab_size: int | None, count: int) -> tupl
         rows = [Tokenized(row.tokens, row.mask, starts=row.starts) for row in islice(data.train, count)]
         name = data.tokenizer or options.tokenizer
     if name is None or name == "binidx":
-        name = default_tokenizer(vocab_size) if vocab_size else "world"
+        name = model_tokenizer or (default_tokenizer(vocab_size) if vocab_size else "world")
         log.warning(f"Nothing says which tokenizer made these ids. They are decoded with {name!r}.")
     return rows, load_tokenizer(name, auto_tokenizer=options.autoTokenizer), account
 
 
-def _trains_on_what_is_saved(options: DataOptions) -> bool:
+def trains_on_what_is_saved(options: DataOptions) -> bool:
     if options.source is None or options.skip_datapath_setup:
         return True
     if is_remote(options.data_path):

@@ -13,12 +13,11 @@ from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
 
 
 def tokenizer_for(options: DataOptions, vocab_size: int | None) -> Tokenizer:
-    """Also warns if it does not suit the model, and of keys that have nothing to do."""
+    """Also warns of keys that have nothing to do."""
     name = options.tokenizer or default_tokenizer(vocab_size)
     tokenizer = load_tokenizer(
         name, world_add_endoftext_token=options.world_add_endoftext_token, auto_tokenizer=options.autoTokenizer
     )
-    checks.warn_of_wrong_tokenizer(name, tokenizer.vocab_size, vocab_size)
     checks.warn_of_idle_keys(options, tokenizer)
     return tokenizer
 

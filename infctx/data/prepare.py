@@ -109,8 +109,6 @@ def open_prepared(
         )
     for split in (train, test):
         checks.check_token_ids(split, vocab_size, data.tokenizer)
-    if data.tokenizer in (None, "binidx"):
-        checks.warn_of_neox_ids(train, vocab_size)
     for title, account in data.accounts.items():
         log.log(logging.WARNING if account.dropped else logging.INFO, f"{title}: {account.summary()}.")
     # A resumed run keeps its test rows, so that its validation losses stay comparable.
@@ -232,7 +230,6 @@ def _accept_as_it_is(folder: Path, manifest: Manifest | None, options: DataOptio
             f"It is used as it is, with no end tokens added.{idle}{remedy}"
         )
         return
-    checks.warn_of_wrong_tokenizer(manifest.tokenizer, manifest.tokenizer_vocab_size, vocab_size)
     level = logging.WARNING if keys else logging.INFO
     log.log(level, f"The data set in {folder} is used as it is, because {_why_not_built(options)}.{idle}")
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -29,12 +30,12 @@ class Rows:
     """The name of the one that made the ids, if that is known."""
 
 
-def prepared_rows(data: PreparedData, split: str | None, limit: int | None) -> Rows:
+def prepared_rows(data: PreparedData, split: str | None, limit: int | None, tokenizer: str | None) -> Rows:
     split = split or "test"
     if split == "test" and not data.test:
         raise _no_test_rows()
     parts = {"test": [data.test], "train": [data.train], "all": [data.train, data.test]}[split]
-    return Rows(lambda: islice(chain(*parts), limit), split, None if data.tokenizer == "binidx" else data.tokenizer)
+    return Rows(lambda: islice(chain(*parts), limit), split, tokenizer)
 
 
 def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limit: int | None, is_bare: bool) -> Rows:
@@ -42,12 +43,17 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
     source = open_source(options, streaming=True)
     options = effective_options(options, source)
     tokenizer = tokenizer_for(options, vocab_size)
-    check_columns(source, options)
+    with _saying_where_keys_go(is_bare):
+        check_columns(source, options)
     split = split or ("all" if is_bare and source.test is None else "test")
     if split == "test" and source.test is None:
         raise _no_test_rows()
     test_limit = None if is_bare or split == "all" else options.streaming_validation_rows  # As in validation.
     notices, is_first_pass = Notices(), True
+
+    def advised(rows: Iterable[Tokenized]) -> Iterator[Tokenized]:
+        with _saying_where_keys_go(is_bare):
+            yield from rows
 
     def read() -> Iterator[Tokenized]:
         nonlocal is_first_pass
@@ -57,7 +63,7 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
         if split != "train" and source.test is not None:
             test = shaped_rows(source.test, tokenizer, options, account, is_train=False, notices=notices)
             parts.append(islice(test, test_limit))
-        for count, row in enumerate(islice(chain(*parts), limit), 1):
+        for count, row in enumerate(advised(islice(chain(*parts), limit)), 1):
             _check_ids(row, count, vocab_size)
             yield row
         if not count:
@@ -68,8 +74,21 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
             log.info(f"Only the first {count:,} test rows are scored (data.streaming_validation_rows).")
         is_first_pass = False
 
-    has_ids = "binidx" in (options.source, tokenizer.name)
+    has_ids = tokenizer.name == "binidx" or (options.source == "binidx" and not options.tokenizer)
     return Rows(read, split, None if has_ids else tokenizer.name)
+
+
+@contextmanager
+def _saying_where_keys_go(is_bare: bool) -> Iterator[None]:
+    """The remedy for a bad row names data keys, and someone who names only a file may have no config."""
+    try:
+        yield
+    except UserError as error:
+        if not is_bare:
+            raise
+        raise UserError(
+            f"{error}\nTo set data keys, save them as YAML and add -c FILE, or give --data.KEY=VALUE."
+        ) from error
 
 
 def _check_ids(row: Tokenized, number: int, vocab_size: int) -> None:

@@ -23,25 +23,25 @@ from infctx.errors import UserError
 from infctx.evaluate.log_filter import filtered
 from infctx.options.config_file import data_options, read_config
 from infctx.options.data import DataOptions
+from infctx.weights.data_tokenizer import DataTokenizer
 
 log = logging.getLogger(__name__)
 
 Work = Callable[[Path], PreparedData]
-Adjust = Callable[[DataOptions], DataOptions]
 
 
 class SavedData:
-    """`adjust` gets the options of each data set that may be built. The data lives as long as `scratch` does."""
+    """The data lives as long as `scratch` does."""
 
-    def __init__(self, scratch: Path, vocab_size: int, adjust: Adjust) -> None:
-        self._scratch, self._vocab_size, self._adjust = scratch, vocab_size, adjust
+    def __init__(self, scratch: Path, tokenizer: DataTokenizer) -> None:
+        self._scratch, self._vocab_size, self._tokenizer = scratch, tokenizer.model.vocab_size, tokenizer
 
-    def open(self, options: DataOptions) -> PreparedData:
+    def open(self, options: DataOptions, in_datapack: bool = False) -> PreparedData:
         if options.datapack_config_path:
             data = self.open_datapack(read_config(options.datapack_config_path), options.skip_datapath_setup)
             return swapped(data) if options.dataloader_swap_train_test_split else data
         may_build = options.source is not None and not options.skip_datapath_setup
-        options = self._adjust(options) if may_build else options
+        options = self._tokenizer.suit(options, in_datapack)
         return self._in_folder(options, partial(prepare, options, self._vocab_size), may_build)
 
     def open_datapack(self, config: dict[str, Any], skip_setup: bool) -> PreparedData:
@@ -49,7 +49,7 @@ class SavedData:
             config,
             self._vocab_size,
             data_options,
-            prepare_entry=lambda options, _: self.open(options),
+            prepare_entry=lambda options, _: self.open(options, in_datapack=True),
             in_folder=self._in_folder,
             skip_setup=skip_setup,
         )

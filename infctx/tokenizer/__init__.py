@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from infctx.errors import UserError
+from infctx.hub_files import HubRepository
 from infctx.tokenizer.base import ByteTokenizer, NoTokenizer, Tokenizer
-from infctx.tokenizer.files import download, download_settings, read_settings
+from infctx.tokenizer.files import download, read_settings
 from infctx.tokenizer.huggingface import HuggingFaceTokenizer
 from infctx.tokenizer.world import WorldTokenizer
 from infctx.tokenizer.world_file import is_world_file, read_world_file
@@ -61,8 +62,8 @@ def load_tokenizer(
     if name == "world" or is_file:
         return WorldTokenizer(name, world_add_endoftext_token, read_world_file(path) if is_file else None)
     if name == "neox":
-        file = download(name, NEOX_REPOSITORY, "tokenizer.json", revision=NEOX_REVISION)
-        return HuggingFaceTokenizer(name, file, None, settings)
+        files = download(name, HubRepository(NEOX_REPOSITORY, NEOX_REVISION), with_settings=False)
+        return HuggingFaceTokenizer(name, *files, settings)
     if name == "binidx":
         return NoTokenizer()
     if path.exists():
@@ -74,5 +75,4 @@ def load_tokenizer(
         raise UserError(f"The tokenizer {name!r} does not exist. Paths are relative to {Path.cwd()}.")
     if name.lower() in MODEL_VOCAB_SIZES:
         raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")
-    file = download(name, name, "tokenizer.json", **settings.download)
-    return HuggingFaceTokenizer(name, file, download_settings(name, settings), settings)
+    return HuggingFaceTokenizer(name, *download(name, HubRepository(name, **settings.download)), settings)

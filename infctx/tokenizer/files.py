@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infctx.errors import UserError, did_you_mean, first_line
+from infctx.hub_files import HubRepository
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ _HARMLESS = {
 @dataclass(frozen=True)
 class HubSettings:
     download: dict[str, Any] = field(default_factory=dict)
-    """Arguments for hf_hub_download."""
+    """Arguments for `HubRepository`."""
     eos_token: str | None = None
     add_prefix_space: bool | None = None
 
@@ -69,29 +70,17 @@ def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str, acts: boo
     return HubSettings(download, acting.get("eos_token"), acting.get("add_prefix_space"))
 
 
-def download(name: str, repository: str, file_name: str, **arguments: Any) -> Path:
-    from huggingface_hub import hf_hub_download
-
+def download(name: str, repository: HubRepository, with_settings: bool = True) -> tuple[Path, Path | None]:
+    """Return its tokenizer.json, and its tokenizer_config.json if it has one."""
     try:
-        return Path(hf_hub_download(repository, file_name, **arguments))
+        return repository.get("tokenizer.json"), repository.find("tokenizer_config.json") if with_settings else None
     except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
         hint = "" if name in _BUILT_IN else did_you_mean(name, _BUILT_IN)
         raise UserError(
-            f"The tokenizer {name!r} could not be loaded: downloading {file_name} of {repository} from the "
-            f"Hugging Face hub failed ({first_line(error)}){hint}\n"
+            f"The tokenizer {name!r} could not be loaded: downloading its tokenizer.json from the Hugging Face hub "
+            f"failed ({first_line(error)}){hint}\n"
             "Check the name and the connection, or copy that file here and give its path as the tokenizer."
         ) from error
-
-
-def download_settings(repository: str, settings: HubSettings) -> Path | None:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        return download(repository, repository, "tokenizer_config.json", **settings.download)
-    except UserError as error:
-        if isinstance(error.__cause__, EntryNotFoundError):
-            return None
-        raise
 
 
 def declared_end_token(settings_file: Path | None) -> str | None:

@@ -20,8 +20,8 @@ from infctx.data.streaming import StreamedData
 from infctx.data.survey import survey_saved, survey_stream
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
-from infctx.weights.metadata import TokenizerMetadata, read_metadata
-from infctx.weights.recorded_tokenizer import warn_of_other_tokenizer, with_recorded_tokenizer
+from infctx.weights.data_tokenizer import DataTokenizer
+from infctx.weights.metadata import ModelMetadata, TokenizerMetadata
 
 
 class StepBatch:
@@ -60,7 +60,7 @@ class RWKVDataModule(LightningDataModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = DataOptions(**options)
-        self._model_usage: TokenizerMetadata | None = None
+        self._tokenizer: DataTokenizer | None = None
         self._stream: Iterator[Sample] | None = None
         self.resumed: ResumedRun | None = None
 
@@ -68,17 +68,17 @@ class RWKVDataModule(LightningDataModule):
         """Before `load`, give the data's fingerprint from the checkpoint that the command starts from."""
         self.resumed = ResumedRun(fingerprint, trains)
 
-    def suit_model(self, path: str, vocab_size: int) -> None:
-        """Takes the tokenizer that the model records, unless the config names one."""
-        self._model_usage = read_metadata(path)
-        self.options = with_recorded_tokenizer(self.options, self._model_usage, vocab_size)
+    def suit_model(self, model: ModelMetadata) -> None:
+        """Take the model's tokenizer unless the config names one, and stop if that is a wrong one."""
+        self._tokenizer = DataTokenizer(model)
+        self.options = self._tokenizer.suit(self.options)
 
     def load(self, vocab_size: int) -> None:
         """Build the data if needed and check it against the model's vocabulary."""
         if not hasattr(self, "data"):
             self.data = (StreamedData if self.options.streaming else load_data)(self.options, vocab_size, self.resumed)
-            if self._model_usage:
-                warn_of_other_tokenizer(self._model_usage, self.usage)
+            if self._tokenizer and isinstance(self.data, PreparedData):
+                self._tokenizer.check(self.data, self.options)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.options.streaming and self.trainer.max_steps < 1:
@@ -90,8 +90,10 @@ class RWKVDataModule(LightningDataModule):
     def usage(self) -> TokenizerMetadata:
         """How the loaded data's text became tokens."""
         if isinstance(self.data, StreamedData):
-            return TokenizerMetadata(**survey_stream(self.options, self.data.tokenizer))
-        return TokenizerMetadata(**survey_saved(self.options, self.data))
+            found = TokenizerMetadata(**survey_stream(self.options, self.data.tokenizer))
+        else:
+            found = TokenizerMetadata(**survey_saved(self.options, self.data))
+        return self._tokenizer.metadata(found, self.options) if self._tokenizer else found
 
     @property
     def rows_per_epoch(self) -> int:

@@ -4,7 +4,7 @@ import logging
 import os
 import textwrap
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import on_this_machine
 from infctx.data.formats.turns import Turn
 from infctx.errors import UserError
-from infctx.generate import Choose, Writer, check_prompt, continuation, sampler, tokenizer_in
+from infctx.generate import Choose, Writer, check_prompt, continuation, sampler
 from infctx.options.model import SampleOptions
 from infctx.terminal import encodable, printable
 from infctx.training.signals import RunStopped
+from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Samples:
             log.warning("The data tells of no template, so model.sample_chat uses RWKV's standard one.")
             self._template = Template()
         try:
-            self._tokenizer = tokenizer_in(replace(usage, tokenizer_settings=settings), vocab_size)
+            self._tokenizer = tokenizer_for(ModelMetadata(vocab_size, usage), settings=settings)
             for prompt in self._options.sample_prompts:
                 check_prompt(self._prompt_tokens(prompt), self._tokenizer, vocab_size)
         except UserError as error:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.building import empty_model
-from infctx.tokenizer import MODEL_VOCAB_SIZES, load_tokenizer, portable_name
+from infctx.model.spec import read_spec
 from infctx.weights.adapters import (
     CONFIG_FILE,
     DOWN,
@@ -33,8 +33,14 @@ from infctx.weights.export_record import ExportRecord, Kind, is_exported_gguf, r
 from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.formats import writer
 from infctx.weights.gguf_file import gguf_shapes
-from infctx.weights.load import base_fingerprint_of, interpreted, with_adapter
-from infctx.weights.metadata import TokenizerMetadata, metadata_path, read_metadata, write_metadata
+from infctx.weights.load import base_fingerprint_of, interpret_file, interpreted, with_adapter
+from infctx.weights.metadata import (
+    ModelMetadata,
+    TokenizerMetadata,
+    metadata_for,
+    read_metadata,
+    write_metadata,
+)
 from infctx.weights.pretrained import weights_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, read_weights, weights_in
 from infctx.weights.rounding import rounded
@@ -102,7 +108,7 @@ def export(
             raise UserError(f"{str(folder)!r} is an adapter. Name the model to merge it into with --base.")
         inputs: Inputs = dict.fromkeys((source := find_file(base), tensor_file_of(folder)), "the input")
         out = _Output(_target(output, folder, format), format, _DTYPES[dtype], inputs, force)
-        usage = _usage(folder / TENSOR_FILE if metadata_path(folder / TENSOR_FILE).is_file() else source, tokenizer)
+        usage = _usage(tokenizer, folder, source)
         weights = with_adapter(source, adapter := read_adapter(folder), f"The adapter {str(folder)!r}")
         _export_model(weights, source, out, usage, ExportRecord(base_fingerprint=adapter.base_fingerprint))
         return out.path
@@ -117,7 +123,9 @@ def export(
     place = Path() if is_on_hub(checkpoint) else source if is_checkpoint_folder(source) else _parent(source)
     target = _target(output, place, format)
     out = _Output(target, format, _DTYPES[dtype], _inputs(source, run, base, target), force)
-    usage = _usage(source, tokenizer)
+    # An adapter or a state can be exported without its base, which alone tells the vocabulary's size.
+    is_part = format in ("adapter", "state") and not tokenizer
+    usage = read_metadata(source) if is_part else _usage(tokenizer, source, base=base)
     needs_lora = bool(run.get("tuning")) and not all(name.endswith(STATE) for name in saved)
     needs_lora |= (read_export_record(source) or ExportRecord()).needs_lora
     record = ExportRecord(base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)
@@ -177,18 +185,9 @@ def _target(output: str | Path | None, folder: Path, format: str) -> Path:
     return target / _DEFAULT_NAMES[format] if not output or (format in SUFFIXES and _is_folder(output)) else target
 
 
-def _usage(source: Path, tokenizer: str | None) -> TokenizerMetadata | None:
-    usage = read_metadata(source)
-    if not tokenizer:
-        return usage
-    tokenizer, usage = portable_name(tokenizer), usage or TokenizerMetadata()
-    # The run's settings hold for its tokenizer at a new path too, but not for another kind.
-    kinds = {name if name in MODEL_VOCAB_SIZES else None for name in (tokenizer, usage.tokenizer)}
-    settings = usage.tokenizer_settings if len(kinds) == 1 else {}
-    identity = load_tokenizer(tokenizer, **settings).identity
-    if usage.tokenizer_identity not in ("", identity):
-        log.warning(f"The tokenizer {tokenizer!r} is NOT the one that training used, which was {usage.tokenizer!r}.")
-    return replace(usage, tokenizer=tokenizer, tokenizer_settings=settings, tokenizer_identity=identity)
+def _usage(tokenizer: str | None, *files: Path, base: str | Path | None = None) -> TokenizerMetadata | None:
+    """`files` are an adapter, if there is one, and the model."""
+    return metadata_for(ModelMetadata.read(interpret_file(files[-1], read_spec, base).vocab_size, *files), tokenizer)
 
 
 def _inputs(source: Path, run: Mapping[str, Any], base: str | Path | None, target: Path) -> Inputs:

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import ModelSpec
-from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
+from infctx.tokenizer import Tokenizer, tokenizer_of_size
 from infctx.tokenizer.convert import gguf_vocabulary, tokenizer_files
 from infctx.weights.chat_form import chat_form
 from infctx.weights.export_record import ExportRecord
 from infctx.weights.fla_layout import check_fla, fla_config, to_fla
 from infctx.weights.gguf_file import check_gguf, write_gguf
 from infctx.weights.hf_layout import check_hf, hf_config, to_hf
-from infctx.weights.metadata import TokenizerMetadata
+from infctx.weights.metadata import ModelMetadata, TokenizerMetadata, tokenizer_for
 from infctx.weights.targets import CONFIG, SUFFIXES, Inputs, check_file_target, check_folder_target
 from infctx.weights.write import save_pretrained, save_pth, save_safetensors
 
@@ -86,22 +87,15 @@ def _check_kind(format: str, spec: ModelSpec) -> None:
 
 
 def _tokenizer(usage: TokenizerMetadata, spec: ModelSpec) -> Tokenizer | None:
-    by_size = tokenizer_of_size(spec.vocab_size)
-    name = by_size if usage.tokenizer in (None, "binidx") else usage.tokenizer
-    if name is None:
+    model = ModelMetadata(spec.vocab_size, usage)
+    if (name := model.tokenizer_name) is None:
         return None
-    try:
-        tokenizer = load_tokenizer(name, **usage.tokenizer_settings)
-    except UserError as error:
-        raise UserError(f"{error}\nTo export with another tokenizer or path, add --tokenizer.") from error
-    if usage.tokenizer_identity not in ("", "binidx", tokenizer.identity):
-        raise UserError(
-            f"The tokenizer {name!r} has changed since the training. Name the one that the run used with --tokenizer."
-        )
-    if tokenizer.vocab_size > spec.vocab_size and name != by_size:
-        raise UserError(
-            f"The tokenizer {name!r} has {tokenizer.vocab_size:,} tokens, and the model only {spec.vocab_size:,}. "
-            "Name the one that it was trained with in --tokenizer."
+    tokenizer = tokenizer_for(model)
+    if tokenizer.vocab_size > spec.vocab_size and name != tokenizer_of_size(spec.vocab_size):
+        report_mismatch(
+            Mismatch.TOKENIZER,
+            f"The tokenizer {name!r} has {tokenizer.vocab_size:,} tokens, and the model only {spec.vocab_size:,}.",
+            "Name the one that it was trained with in --tokenizer.",
         )
     log.info(f"The export includes the tokenizer {name!r}.")
     return tokenizer

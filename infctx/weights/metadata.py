@@ -1,24 +1,40 @@
-"""How training turned text into tokens: kept in each checkpoint, and in a small file beside an exported model."""
+"""Which tokenizer and template a model uses. Training, `generate`, `evaluate` and every export ask here.
+
+Training records both in each checkpoint, and `export` writes that record to a small file beside the model.
+"""
 
 import hashlib
 import json
 import logging
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from infctx.errors import UserError
+from infctx.mismatch import Mismatch, report_mismatch
+from infctx.terminal import without_notices
+from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
+from infctx.tokenizer.base import VocabularyHash
+from infctx.weights.adapters import adapter_folder, tensor_file_of
 from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.pretrained import shard_names
-from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
+from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, read_weights
 from infctx.weights.targets import INDEX, WEIGHT_FILES
 from infctx.weights.write import staged_file, writing
 
 log = logging.getLogger(__name__)
 
-METADATA_VERSION = 1
+METADATA_VERSION = 2
 FILE_SUFFIX, NAME_IN_FOLDER = ".infctx.json", "infctx.json"
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 16
+
+FLAG = "--tokenizer={}"
+"""How the user of a command names a tokenizer, for a remedy."""
+
+Settings = dict[str, Any]
+"""Further arguments of `load_tokenizer`."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +46,169 @@ class TokenizerMetadata:
     tokenizer_identity: str = ""
     """Tells whether the name still stands for the same tokenizer. Empty if unknown."""
     template: dict[str, Any] | None = None
-    """The fields of a `data.template.Template`. None for plain text, and if unknown."""
+    """A `Template` in its JSON form. None for plain text, and if unknown."""
+    vocabulary: VocabularyHash | None = None
+    """Recognizes the tokenizer in another file, or with added tokens. None if its name is enough, or if unknown."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": METADATA_VERSION, **asdict(self)}
+        vocabulary = self.vocabulary and self.vocabulary._asdict()
+        return {"format_version": METADATA_VERSION, **asdict(self), "vocabulary": vocabulary}
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model's files tell of how it reads text."""
+
+    vocab_size: int
+    recorded: TokenizerMetadata = field(default_factory=TokenizerMetadata)
+    template_origin: str = ""
+    """The file whose record has the template."""
+    file: Path | None = None
+    bundled: str | None = None
+    """The model's folder, if it has no record but holds a tokenizer that its size does not point to."""
+
+    @classmethod
+    def read(cls, vocab_size: int, *paths: str | Path | None) -> "ModelMetadata":
+        """`paths` are a checkpoint, a state or an adapter, and last the model. The first to record a thing counts."""
+        files = {str(path): _weights_at(path) for path in paths if path}
+        records = {origin: record for origin, file in files.items() if (record := read_metadata(file))}
+        named = (_found_again(record, files[origin]) for origin, record in records.items() if record.tokenizer)
+        recorded = next(named, TokenizerMetadata())
+        origin = next((origin for origin, record in records.items() if record.template), "")
+        if origin:
+            recorded = replace(recorded, template=records[origin].template)
+        *_, model = files.values()
+        return cls(vocab_size, recorded, origin, model, None if recorded.tokenizer else _bundled(model, vocab_size))
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        """The recorded one, else the one in the model's folder, else the one that the vocabulary's size points to."""
+        return self.recorded.tokenizer or self.bundled or tokenizer_of_size(self.vocab_size)
+
+    def settings_for(self, name: str) -> Settings:
+        """Training's settings hold for its tokenizer at a new path too, but a hub's not for a built-in tokenizer."""
+        kinds = {one if one in MODEL_VOCAB_SIZES else None for one in (name, self.recorded.tokenizer)}
+        settings = self.recorded.tokenizer_settings
+        return {key: value for key, value in settings.items() if len(kinds) == 1 or key != "auto_tokenizer"}
+
+
+class Candidate(NamedTuple):
+    """A tokenizer to compare with a model's. It may be out of reach, as when data was prepared on another machine."""
+
+    name: str
+    size: int
+    identity: str
+    load: Callable[[], Tokenizer | None]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Candidate":
+        return cls(tokenizer.name, tokenizer.vocab_size, tokenizer.identity, lambda: tokenizer)
+
+
+def tokenizer_for(model: ModelMetadata, name: str | None = None, settings: Settings | None = None) -> Tokenizer:
+    """Load the model's tokenizer, or the named one if the model can read its ids. `settings` replace training's."""
+    chosen = name or model.tokenizer_name
+    if chosen is None:
+        raise UserError(
+            f"The model has a vocabulary of {model.vocab_size:,} tokens, which fits none of neox, world and bytes, and "
+            "no tokenizer is recorded for it.\nName it with --tokenizer (data.tokenizer in a config). After "
+            "`infctx resize`, it is the one with the added tokens."
+        )
+    try:
+        tokenizer = load_tokenizer(chosen, **(model.settings_for(chosen) if settings is None else settings))
+    except UserError as error:
+        if name:
+            raise
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{cause}\nIt is the model's tokenizer. Say where it is with --tokenizer.") from error
+    candidate, known = Candidate.of(tokenizer), model.recorded.vocabulary
+    if fact := find_mismatch(model, candidate):
+        report_mismatch(Mismatch.TOKENIZER, fact, remedy(model, candidate, FLAG))
+    elif known and known.end_token != tokenizer.end_token and settings is None:
+        report_mismatch(
+            Mismatch.TOKENIZER,
+            f"The tokenizer {chosen!r} ends a text with id {tokenizer.end_token}, but the model was trained to end "
+            f"with id {known.end_token}.",
+            "Put the tokenizer_config.json that training used beside the tokenizer.json.",
+        )
+    return tokenizer
+
+
+def metadata_for(model: ModelMetadata, name: str | None) -> TokenizerMetadata | None:
+    """The record for a copy of the model, whose tokenizer is now at `name` if that is given."""
+    if name:
+        tokenizer = tokenizer_for(model, name)
+        return replace(describe(tokenizer, model.settings_for(name)), template=model.recorded.template)
+    recorded = replace(model.recorded, tokenizer=model.recorded.tokenizer or model.bundled)
+    return None if recorded == TokenizerMetadata() else recorded
+
+
+def describe(tokenizer: Tokenizer, settings: Settings) -> TokenizerMetadata:
+    vocabulary = None if tokenizer.name in MODEL_VOCAB_SIZES else tokenizer.vocabulary_hash()
+    return TokenizerMetadata(portable_name(tokenizer.name), settings, tokenizer.identity, vocabulary=vocabulary)
+
+
+def find_mismatch(model: ModelMetadata, given: Candidate) -> str | None:
+    """Why the model cannot read the tokenizer's ids, if that is known. Added tokens and padding are no mismatch."""
+    recorded = model.recorded
+    if given.name == "binidx" or (given.identity and given.identity == recorded.tokenizer_identity):
+        return None
+    keeps_ids = _keeps_ids(recorded, given)
+    if keeps_ids is False:
+        if portable_name(given.name) == recorded.tokenizer:
+            return f"The tokenizer {given.name!r} has changed since the model was trained with it."
+        return (
+            f"The model was trained with the tokenizer {recorded.tokenizer!r}, and {given.name!r} has other tokens "
+            "or ids. The model would read them as nonsense."
+        )
+    if model.vocab_size in MODEL_VOCAB_SIZES.get(given.name, ()):
+        return None
+    sizes = f"The tokenizer {given.name!r} has {given.size:,} tokens, and the model"
+    # A model with fewer than 256 tokens can still read ASCII as bytes.
+    if given.size > model.vocab_size and given.name != "bytes":
+        return f"{sizes} only {model.vocab_size:,}."
+    if keeps_ids or _may_be_padding(given.size, model.vocab_size) or is_untrained(model.file):
+        return None
+    return f"{sizes} {model.vocab_size:,}. A trained model reads another tokenizer's ids as nonsense."
+
+
+def remedy(model: ModelMetadata, given: Candidate, how: str) -> str:
+    """`how` says where a tokenizer is named, with {} for the name."""
+    own = model.tokenizer_name
+    if own is None or own == portable_name(given.name) or (Path(own).is_absolute() and not Path(own).exists()):
+        advice = f"Name the one that the model was trained with: {how.format('NAME_OR_PATH')}"
+    else:
+        advice = f"Use the model's own: {how.format(own)}"
+    if given.size > model.vocab_size and given.name not in MODEL_VOCAB_SIZES:
+        resize = f"infctx resize {model.file or 'MODEL'} grown.pth --tokenizer={given.name}"
+        advice += f"\nIf {given.name!r} only adds tokens to it, make room for them: {resize}"
+    return advice
+
+
+def check_growth(model: ModelMetadata, tokenizer: Tokenizer) -> None:
+    """Stop unless the tokenizer keeps the ids that the model has learned, as one that it is resized for must."""
+    own = replace(model.recorded, tokenizer=model.tokenizer_name)
+    if _keeps_ids(own, Candidate.of(tokenizer)) is False and not is_untrained(model.file):
+        report_mismatch(
+            Mismatch.TOKENIZER,
+            f"The tokenizer {tokenizer.name!r} does not keep the ids of the model's, {own.tokenizer!r}.",
+            "Give the new tokens ids after the old ones, and leave those as they are.",
+        )
+
+
+def load_if_at_hand(name: str, settings: Settings, identity: str = "") -> Tokenizer | None:
+    """None if the tokenizer cannot be loaded, or no longer has this identity."""
+    with suppress(UserError), without_notices():
+        tokenizer = load_tokenizer(name, **settings)
+        return tokenizer if identity in ("", tokenizer.identity) else None
+    return None
+
+
+def is_untrained(file: Path | None) -> bool:
+    """Whether the model is as `infctx init` writes it, with an output matrix of zeros."""
+    with suppress(UserError, KeyError):
+        return file is not None and not read_weights(file)["blocks.0.att.output.weight"].any()
+    return False
 
 
 def read_metadata(path: str | Path) -> TokenizerMetadata | None:
@@ -75,12 +250,73 @@ def metadata_path(model: Path) -> Path:
     return model / NAME_IN_FOLDER if model.is_dir() else model.with_name(model.name + FILE_SUFFIX)
 
 
+def _keeps_ids(recorded: TokenizerMetadata, given: Candidate) -> bool | None:
+    """Whether each id of the recorded tokenizer means the same in the given one. None if nothing tells."""
+    if recorded.tokenizer is None:
+        return None
+    if {recorded.tokenizer, given.name} <= MODEL_VOCAB_SIZES.keys():
+        return recorded.tokenizer == given.name
+    known = _vocabulary(recorded)
+    if known and given.size < known.size:
+        return False
+    if known and (tokenizer := given.load()):
+        return tokenizer.extends(known)
+    # Either is out of reach. Two different files are all that is known, unless the given one has more tokens.
+    has_more = known is not None and given.size > known.size
+    return False if given.identity and recorded.tokenizer_identity and not has_more else None
+
+
+def _vocabulary(recorded: TokenizerMetadata) -> VocabularyHash | None:
+    if recorded.vocabulary or recorded.tokenizer is None:
+        return recorded.vocabulary
+    tokenizer = load_if_at_hand(recorded.tokenizer, recorded.tokenizer_settings, recorded.tokenizer_identity)
+    return tokenizer.vocabulary_hash() if tokenizer else None
+
+
+def _may_be_padding(tokenizer_size: int, vocab_size: int) -> bool:
+    """A size that points to a built-in tokenizer leaves less room for another."""
+    if vocab_size == MODEL_VOCAB_SIZES["neox"].start:  # Nobody pads to that.
+        return tokenizer_size == vocab_size
+    return vocab_size <= tokenizer_size * (1.01 if tokenizer_of_size(vocab_size) else 1.25) + 256
+
+
+def _weights_at(path: str | Path) -> Path:
+    adapter = tensor_file_of(adapter_folder(path))
+    return adapter if adapter.is_file() else find_file(path)
+
+
+def _found_again(record: TokenizerMetadata, file: Path) -> TokenizerMetadata:
+    """A tokenizer that has gone from its path may have been copied along with the model, or exported with it."""
+    old = Path(str(record.tokenizer))
+    if not old.is_absolute() or old.exists():
+        return record
+    for place in filter(Path.exists, (file / "tokenizer.json", file.parent / old.name)):
+        tokenizer = load_if_at_hand(str(place), record.tokenizer_settings)
+        if tokenizer and (
+            tokenizer.identity == record.tokenizer_identity or tokenizer.vocabulary_hash() == record.vocabulary
+        ):
+            return describe(tokenizer, record.tokenizer_settings)
+    return record
+
+
+def _bundled(model: Path, vocab_size: int) -> str | None:
+    tokenizer = load_if_at_hand(str(model), {}) if (model / "tokenizer.json").is_file() else None
+    usual_sizes = MODEL_VOCAB_SIZES.get(tokenizer_of_size(vocab_size) or "", ())
+    if tokenizer is None or tokenizer.vocab_size in usual_sizes or tokenizer.vocab_size > vocab_size:
+        return None
+    return portable_name(str(model)) if _may_be_padding(tokenizer.vocab_size, vocab_size) else None
+
+
 def _from_json(saved: dict[str, Any], file: Path) -> TokenizerMetadata:
     if saved["format_version"] > METADATA_VERSION:
         raise UserError(
             f"{str(file)!r} records the tokenizer and template in format {saved['format_version']}, and this infctx "
             f"reads formats up to {METADATA_VERSION}. Upgrade infctx."
         )
+    vocabulary = saved["vocabulary"] if saved["format_version"] >= 2 else None
+    if vocabulary and [type(vocabulary[name]) for name in VocabularyHash._fields] != [int, str, int]:
+        raise _damaged(file, f"vocabulary is {vocabulary!r}")
+    saved = saved | {"vocabulary": VocabularyHash(**vocabulary) if vocabulary else None}
     usage = TokenizerMetadata(**{key.name: saved[key.name] for key in fields(TokenizerMetadata)})
     kinds = {"tokenizer": str | None, "tokenizer_settings": dict, "tokenizer_identity": str, "template": dict | None}
     for name, kind in kinds.items():

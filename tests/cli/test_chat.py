@@ -145,7 +145,7 @@ def test_the_recorded_tokenizer_is_the_default(project, generated, refusal):
     assert "no place for --system" in refusal(main, ["generate", *command, "--chat", "--system=x"])
     write_metadata(TokenizerMetadata("/moved/tokenizer.json"), "model.pth")
     assert "Say where it is with --tokenizer" in refusal(main, ["generate", *command])
-    assert "is another" in generated(*command, "--tokenizer=bytes").err
+    assert generated(*command, "--tokenizer=bytes").out.startswith("a")
 
 
 @pytest.mark.parametrize(

@@ -112,11 +112,11 @@ def test_rows_that_cannot_be_shown_are_no_failure(project, check):
     use_text(project)
     Path("own").mkdir()
     save_tokenizer(Path("own"))
-    project.use_model("v7", vocab_size=1000)
+    project.use_model("v7", vocab_size=300)
     check("--data.tokenizer=./own")
     shutil.rmtree("own")
     assert re.search("(?s)No rows are shown.*No problem", check("--data.skip_datapath_setup=true"))
-    Path("rows.jsonl").write_text('{"input_ids": [1, 2, 999]}\n' * 9)
+    Path("rows.jsonl").write_text('{"input_ids": [1, 2, 299]}\n' * 9)
     assert "no rows are shown" in check("--data.streaming=true", "--data.tokenizer=binidx", "--trainer.max_steps=1")
 
 
@@ -141,8 +141,6 @@ def test_the_tokenizer_that_the_model_records_is_used(project, check, capsys):
     assert "The ./own tokenizer" in check()
     project.fit("--trainer.max_steps=1")
     assert re.search("(?s)records the tokenizer.*is up to date", capsys.readouterr().err)
-    project.fit("--trainer.max_steps=1", "--data.tokenizer=world")
-    assert "is ANOTHER" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", pytest.param("zero3_offload", marks=pytest.mark.slow)])
@@ -156,7 +154,7 @@ def test_several_nodes_are_checked_from_one_process(project, check, strategy):
     [
         ("--model.n_embd=768", "n_embd is 768"),
         ("--model.lr_init=-1", "lr_init is not set"),
-        ("--data.tokenizer=world", "vocabulary has only 256"),
+        ("--data.tokenizer=world", "and the model only 256"),
         ("--trainer.val_check_interval=50", "an epoch has only 2"),
         ("--trainer.callbacks.init_args.dirpath=model.pth/saved", "Cannot write checkpoints"),
     ],

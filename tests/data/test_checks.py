@@ -1,8 +1,5 @@
-import pyarrow as pa
 import pytest
 
-from infctx.data.checks import warn_of_neox_ids, warn_of_wrong_tokenizer
-from infctx.data.split import Split
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
 
@@ -36,38 +33,6 @@ def test_an_id_beyond_the_vocabulary_names_the_tokenizer(project):
     project.write_texts("Hello", "Hello")
     with pytest.raises(UserError, match=r"Row 0 of the train split .* id 33155, (?s:.*)the tokenizer 'world'"):
         project.prepare(256, tokenizer="world")
-
-
-@pytest.mark.parametrize(
-    ("name", "size", "vocab_size", "warns"),
-    [
-        ("neox", 50277, 65536, True),
-        ("world", 65530, 50277, True),
-        ("own", 20000, 65536, True),
-        ("neox", 50277, 50432, False),
-        ("world", 65530, 65529, False),
-        ("own", 20000, 20096, False),
-        ("neox", 50277, None, False),
-        ("binidx", 0, 65536, False),
-    ],
-)
-def test_a_tokenizer_that_is_not_the_models(caplog, name, size, vocab_size, warns):
-    warn_of_wrong_tokenizer(name, size, vocab_size)
-    assert bool(caplog.messages) == warns
-
-
-@pytest.mark.parametrize("keys", [{}, {"source": None}], ids=["building", "reading"])
-def test_prepare_warns_of_the_wrong_tokenizer(project, caplog, keys):
-    project.write_texts("a", "b")
-    project.prepare()
-    project.prepare(65536, **keys)
-    assert caplog.text.count("the model's own (probably world)") == 1
-
-
-@pytest.mark.parametrize(("largest", "warns"), [(255, False), (50200, True), (61000, False)])
-def test_foreign_neox_data_on_a_world_model(caplog, largest, warns):
-    warn_of_neox_ids(Split(pa.table({"input_ids": [[1, largest]], "attention_mask": [[1, 1]]})), 65536)
-    assert bool(caplog.messages) == warns
 
 
 @pytest.mark.parametrize(

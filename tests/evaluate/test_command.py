@@ -134,7 +134,7 @@ def test_the_splits_of_packed_data(work, evaluate):
     assert not Path("built").exists()
 
 
-def test_the_data_of_a_run_is_never_rebuilt(work, evaluate):
+def test_the_data_of_a_run_is_never_rebuilt(work, evaluate, refusal):
     main(["prepare", "-c", "config.yml"])
     before, model = files("built"), work.model()
     assert evaluate("-c", "config.yml", "--data.test_split=5")["loss"] == pair_losses(model, PAIRS[7:])[0]
@@ -144,8 +144,7 @@ def test_the_data_of_a_run_is_never_rebuilt(work, evaluate):
     work.use_model("v7", vocab_size=263)
     write_metadata(TokenizerMetadata(tokenizer=save_tokenizer(work.folder)), "model.pth")
     assert evaluate("-c", "config.yml")["tokenizer"] == evaluate("book.txt")["tokenizer"] == str(work.folder)
-    evaluate("-c", "config.yml", "--data.skip_datapath_setup=true")
-    assert "but is measured with 'bytes'" in evaluate.notices
+    assert "'bytes' has other tokens" in refusal(evaluate, "-c", "config.yml", "--data.skip_datapath_setup=true")
     assert files("built") == before
 
 
@@ -177,9 +176,15 @@ def test_a_file_beside_a_config_takes_its_format_only(work, evaluate):
     work.arguments()
     tokens = sum(len(pair["prompt"] + pair["completion"]) for pair in PAIRS)
     assert evaluate("pairs.jsonl", "-c", "config.yml")["tokens"] == tokens
-    write_metadata(TokenizerMetadata("bytes", template={"keys": {"chat_user_prefix": "Q: "}}), "model.pth")
+
+
+def test_a_file_is_written_out_as_the_models_training_data_was(work, evaluate):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    Path("chat.jsonl").write_text(json.dumps({"messages": chat}))
+    standard, trained = evaluate("chat.jsonl"), evaluate("chat.jsonl", "--data.chat_user_prefix=Q> ")
+    write_metadata(TokenizerMetadata("bytes", template={"keys": {"chat_user_prefix": "Q> "}}), "model.pth")
+    assert evaluate("chat.jsonl")["loss"] == trained["loss"] != standard["loss"]
     assert evaluate("pairs.jsonl")["tokens"] == pair_losses(work.model(), PAIRS)[1]
-    assert "other values of these data keys: chat_user_prefix" in evaluate.notices
 
 
 def test_ids_of_an_unknown_tokenizer_have_a_loss_but_no_bytes(project, evaluate):

@@ -100,10 +100,6 @@ def test_the_record_of_tokenizer_and_template_goes_along(capsys, refusal):
     write_metadata(replace(usage, template={"format": "multi-column"}), "model.pth")
     export("model.pth a.gguf")
     assert "gets no chat template" in capsys.readouterr().err
-    write_metadata(replace(usage, tokenizer_identity="another"), "model.pth")
-    assert "has changed since" in refusal(export, "model.pth a.gguf")
-    export("model.pth a.gguf --tokenizer bytes")
-    assert "is NOT the one that training used" in capsys.readouterr().err
     write_metadata(None, "model.pth")
     export("model.pth a --format fla")
     assert "NO tokenizer" in capsys.readouterr().err

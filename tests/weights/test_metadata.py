@@ -46,7 +46,8 @@ def test_a_checkpoint_from_before_there_were_records(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade infctx"),
+        ({"format_version": 3}, "Upgrade infctx"),
+        ({"vocabulary": {"size": "many", "digest": "", "end_token": 0}}, "damaged"),
         ({"tokenizer": 5}, "damaged"),
         ({"belongs_to": None}, "damaged"),
         ({"tokenizer_settings": {"name": "x"}}, "damaged"),

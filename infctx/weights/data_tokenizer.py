@@ -1,0 +1,129 @@
+"""Data for a model: built with the model's tokenizer, and refused if another one made it."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from infctx.data.datapack import read_datapack
+from infctx.data.first_rows import trains_on_what_is_saved
+from infctx.data.formats.template_choice import on_this_machine, tokenizer_settings
+from infctx.data.prepare import PreparedData
+from infctx.data.split import Split
+from infctx.mismatch import Mismatch, report_mismatch
+from infctx.options.config_file import data_options, read_config
+from infctx.options.data import DataOptions
+from infctx.terminal import without_notices
+from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
+from infctx.weights.metadata import (
+    Candidate,
+    ModelMetadata,
+    TokenizerMetadata,
+    find_mismatch,
+    load_if_at_hand,
+    metadata_for,
+    remedy,
+)
+
+log = logging.getLogger(__name__)
+
+_KEY = "--data.tokenizer={}"
+_IN_DATAPACK = "in the datapack, under default, set tokenizer: {}"
+_REBUILD = "build the data again from its source, in a new data_path, with {}"
+
+
+class DataTokenizer:
+    """Call `suit` before the data is built, so that no time is lost, and `check` on the data that is opened."""
+
+    def __init__(self, model: ModelMetadata, how: str = _KEY) -> None:
+        """`how` says where the command's user names a tokenizer, with {} for the name."""
+        self.model, self._how = model, how
+        self._has_reported = self._key_is_wrong = False
+
+    def suit(self, options: DataOptions, in_datapack: bool = False) -> DataOptions:
+        """Fill in the model's tokenizer if the options name none, and stop if they would build with a wrong one."""
+        if options.datapack_config_path:
+            self.check_datapack(read_config(options.datapack_config_path), options.skip_datapath_setup)
+        elif options.source and (options.streaming or not options.skip_datapath_setup):
+            options = self._filled_in(options)
+            self._check_source(options, _IN_DATAPACK if in_datapack else self._how)
+        return options
+
+    def check_datapack(self, config: dict[str, Any], skip_setup: bool) -> None:
+        with without_notices():  # Building gives them.
+            entries = [] if skip_setup else read_datapack(config, data_options).entries
+        for entry in entries:
+            if entry.options.source and not entry.options.skip_datapath_setup:
+                self._check_source(entry.options, _IN_DATAPACK)
+
+    def check(self, data: PreparedData, options: DataOptions | None) -> None:
+        """Stop if saved data was made with a tokenizer that is not the model's."""
+        manifest, how = data.manifest, _REBUILD.format(self._how)
+        if manifest and manifest.tokenizer != "binidx":
+            name, identity = manifest.tokenizer, manifest.tokenizer_identity
+            load = partial(load_if_at_hand, name, manifest.tokenizer_settings or {}, identity)
+            self._check(Candidate(name, manifest.tokenizer_vocab_size, identity, load), how)
+            return
+        # Only the config says what made these ids, and it may be left over from an example.
+        claim = _named_in(options, options.tokenizer) if options and options.tokenizer else None
+        if claim and find_mismatch(self.model, claim):
+            self._key_is_wrong = claim.size > self.model.vocab_size or bool(data.train.first_id_outside(claim.size))
+            if not self._key_is_wrong:
+                self._check(claim, f"{how}\nIf that one made the data after all, give that key alone.")
+        if self.model.tokenizer_name == "world" and _looks_like_neox(data.train) and not self._has_reported:
+            fact = f"The token ids in {data.train.name} look like those of neox, but the model's tokenizer is world."
+            report_mismatch(Mismatch.TOKENIZER, fact, f"Use the model's own: {how.format('world')}")
+
+    def name_for(self, data: PreparedData, options: DataOptions | None) -> str | None:
+        """The tokenizer that made data which has passed `check`, if that is known."""
+        claim = options.tokenizer if options and not self._key_is_wrong else None
+        return next((name for name in (data.tokenizer, claim) if name not in (None, "binidx")), None)
+
+    def metadata(self, found: TokenizerMetadata, options: DataOptions) -> TokenizerMetadata:
+        """The record for a model that is trained on the data, from what was `found` in it."""
+        if found.tokenizer is None or self._key_is_wrong:  # Ready-made ids leave the model's tokenizer as it is.
+            return replace(metadata_for(self.model, None) or TokenizerMetadata(), template=found.template)
+        if found.tokenizer in MODEL_VOCAB_SIZES:
+            return found
+        settings = on_this_machine(found.tokenizer_settings, options)
+        if tokenizer := load_if_at_hand(found.tokenizer, settings, found.tokenizer_identity):
+            return replace(found, tokenizer_identity=tokenizer.identity, vocabulary=tokenizer.vocabulary_hash())
+        return found
+
+    def _filled_in(self, options: DataOptions) -> DataOptions:
+        """Options that come to the model's tokenizer anyway stay as they are."""
+        own = self.model.tokenizer_name
+        if options.tokenizer or (own and own == tokenizer_of_size(self.model.vocab_size)):
+            return options
+        if options.source == "binidx":
+            return replace(options, tokenizer="binidx")
+        if own is None:
+            return options
+        log.info(f"The model records the tokenizer {own!r}, so that is used. data.tokenizer names another.")
+        settings = options.autoTokenizer or self.model.settings_for(own).get("auto_tokenizer")
+        return replace(options, tokenizer=own, autoTokenizer=settings)
+
+    def _check_source(self, options: DataOptions, how: str) -> None:
+        name = options.tokenizer or tokenizer_of_size(self.model.vocab_size)
+        given = _named_in(options, name) if name else None
+        if given and find_mismatch(self.model, given) and (options.streaming or not trains_on_what_is_saved(options)):
+            self._check(given, how)
+
+    def _check(self, given: Candidate, how: str) -> None:
+        if not self._has_reported and (fact := find_mismatch(self.model, given)):
+            report_mismatch(Mismatch.TOKENIZER, fact, remedy(self.model, given, how))
+            self._has_reported = True
+
+
+def _named_in(options: DataOptions, name: str) -> Candidate | None:
+    """None if it cannot be loaded, which building reports. Saved data does not need it."""
+    load = partial(load_if_at_hand, name, on_this_machine(tokenizer_settings(options), options))
+    if name == "neox":  # Its size is known without a download.
+        return Candidate(name, MODEL_VOCAB_SIZES[name].start, "", load)
+    return Candidate.of(tokenizer) if (tokenizer := load()) else None
+
+
+def _looks_like_neox(train: Split) -> bool:
+    """Ids that come close to neox's last and never pass it give that tokenizer away."""
+    size = MODEL_VOCAB_SIZES["neox"].start
+    return bool(train.first_id_outside(size - 300)) and not train.first_id_outside(size)
