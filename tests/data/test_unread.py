@@ -25,6 +25,8 @@ ORDINARY = {
     "synthetic": (TEXT, {"prompt": "Write of spiders.", "seed_data": "web", "text_token_length": 5}),
     "classes": (TEXT, {"label": False, "labels": [0, 3], "target": "positive", "is_correct": False, "weight": 2.5}),
     "numeric class": (TEXT, {"target": 0, "num_images": 0, "images": 0, "has_answer": False, "conversation": "c17"}),
+    "citations": (TEXT, {"sources": [{"author": "A. Weaver", "text": "Silk"}], "top_image": "https://a.example/1.jpg"}),
+    "counters": (PAIR, {"train_index": 0, "in_benchmark_train": False, "docker_image": "a:1", "target": 1}),
     "forum tree": (TEXT, {"role": "prompter", "deleted": False, "labels": {"name": ["spam"], "value": [0.0]}}),
     "written-out alpaca": (
         ALPACA,
@@ -120,6 +122,7 @@ def test_a_field_that_bears_on_training_stops_until_it_is_ignored(row, spare, ki
         in_answer(content=[{"text": "It has 8 legs.", "loss_spans": [[0, 2]]}]),
         {**CHAT, "chosen": "Eight."},
         {"dialog": TURNS},
+        {"context": TURNS[:1], "response": "It has 8 legs."},
         {"messages": [{"role": "cliënt: 1", "content": "How many legs?"}, {**TURNS[1], "role": "agent"}]},
     ],
 )
@@ -135,6 +138,8 @@ def test_the_advice_for_a_chat_gives_the_plain_chat(row):
         ({"answer": "a", "qid": 7, "source": "s", "问题": "q"}, "问题:\n«q»\n\nAnswer:\na$"),
         ({"post": "p q", "chosen": "c", "rejected": "r"}, "Post:\n«p q»\n\nChosen:\nc$"),
         ({"instruction": "i", "input": "x", "gold": "g"}, "Instruction:\n«i»\n\nInput:\n«x»\n\nGold:\ng$"),
+        ({"source": "Hej", "target": "Hi"}, "Source:\n«Hej»\n\nTarget:\nHi$"),
+        ({"q": "a", "answer": "b", "note": "c"}, "Q:\n«a»\n\nAnswer:\nb$"),
         ({"size": 3, "code": "x = 1", "tags": ["a"]}, "x = 1$"),
     ],
 )
@@ -146,6 +151,9 @@ def test_the_advice_within_a_sentence_works_too():
     message, _ = advice({**TEXT, "dialog": TURNS})
     assert 'set data.chat_key: "dialog"' in message
     assert shown({**TEXT, "dialog": TURNS}, chat_key="dialog") == shown(CHAT)
+    row = {"question": "How many legs?", "answer": "It has 8 legs."}
+    assert "set data.alpaca_as_chat: true" in advice(row)[0]
+    assert shown(row, alpaca_as_chat=True) == shown(CHAT)
     message, _ = advice({**TEXT, "Answer": "Eight"})
     keys = yaml.safe_load(message.rpartition("set data.")[2].removesuffix("."))
     assert shown({**TEXT, "Answer": "Eight"}, **keys) == shown(TEXT)

@@ -5,13 +5,14 @@ import re
 
 from infctx.data.formats.cells import Cells, is_filled, plain
 from infctx.data.formats.chat import holds_turns
-from infctx.data.formats.layouts import REJECTED
+from infctx.data.formats.layouts import QUESTIONS, REJECTED
 from infctx.data.formats.notices import ANSWER_NAMES
 from infctx.data.readers import Number
 from infctx.errors import UserError, did_you_mean
 from infctx.options.data import DataOptions
 
 _METADATA = re.compile(r"(.*[_ ])?(id|uuid|idx|index|url|source|date|timestamp|category|language|lang|license|split)")
+_INPUTS = ("text", "system", "instruction", "context", "passage", "input", "question", "prompt")
 _FUNCTION = "convert the rows in Python with data.row_function (see docs/data-formats.md)"
 
 
@@ -29,6 +30,10 @@ def no_layout(cells: Cells, options: DataOptions) -> UserError:
         key = "conversation_key" if options.conversation_format else "chat_key"
         remedy = f"To train on the chat in {chats[0]!r}, add this under data:\n  {key}: {_quoted(chats[0])}"
     elif not options.custom_text_key and (advice := columns_advice(cells)):
+        if cells.first(("prompt", *QUESTIONS)) and cells.first(("output", "response", "answer")):
+            advice += (
+                "\nFor a chat model, set data.alpaca_as_chat: true instead, which writes User and Assistant turns."
+            )
         remedy = f"{advice}\nOr name a single column to train on in data.custom_text_key, or {_FUNCTION}."
     elif texts:
         longest = max(texts, key=lambda name: len(cells.values[name]))
@@ -48,9 +53,17 @@ def columns_advice(cells: Cells, answer: str | None = None) -> str | None:
     texts = _text_columns(cells)
     answers = [name for name in texts if plain(name) in ANSWER_NAMES]
     answer = answer or next(iter(answers or texts[-1:]), None)
-    keys = [*(name for name in texts if name != answer and name not in answers), answer]
-    if answer not in texts or len(keys) < 2:
+    if answer not in texts:
         return None
+    others = [name for name in texts if name != answer and name not in answers]
+    # A column after the answer is more often a note on it than its question.
+    inputs = [name for name in others if texts.index(name) < texts.index(answer) or plain(name) in _INPUTS] or others
+    inputs = inputs or [
+        name for name, cell in cells.values.items() if plain(name) == "source" and isinstance(cell, str)
+    ]
+    if not inputs:
+        return None
+    keys = [*inputs, answer]
     prefixes = [f"{str(key).strip().capitalize()}:\n" for key in keys]
     return (
         f"To train the model to write {answer!r}, add this under data:\n"

@@ -29,7 +29,7 @@ EMPTY = Dropped("rows whose text is empty")
 CHOSEN = ("chosen", "chosen_response", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "non_preferred_output")
 REPLIES = ("output", "completion", "response", "answer")
-_QUESTIONS = ("question", "query", "problem")
+QUESTIONS = ("question", "query", "problem")
 COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", *USUAL_COLUMNS, *CHOSEN, "segments")
 """The columns by which a reader can tell a header or a row."""
 
@@ -61,7 +61,7 @@ class Layouts:
         """A row takes the first layout that it fits."""
         options = self._options
         chosen, reply = Column(CHOSEN, _is_text), Column((*CHOSEN, *REPLIES), _is_reply)
-        asked = Column(("instruction", *_QUESTIONS, "prompt", "input"), _is_text)
+        asked = Column(("instruction", *QUESTIONS, "prompt", "input"), _is_text)
         prompt, instruction = Column(("prompt",), _is_anything), Column(("instruction",))
         chats = [
             # TRL's preference rows with the prompt inside each answer
@@ -80,7 +80,7 @@ class Layouts:
             chats[:2] = [Layout(CHAT, (Column((plain(options.chat_key),)),), self._messages)]
         if options.alpaca_as_chat:
             chats += [
-                Layout(CHAT, (Column(("instruction", *_QUESTIONS, "input")), reply), self._instruction_as_chat),
+                Layout(CHAT, (Column(("instruction", *QUESTIONS, "input")), reply), self._instruction_as_chat),
                 Layout(CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_as_chat),
             ]
         others = [
@@ -142,11 +142,7 @@ class Layouts:
     def _messages(self, cells: Cells, column: str) -> Conversation:
         chat = self._chat.read(cells, column)
         is_open = bool(chat.turns) and chat.turns[-1].role != "assistant"
-        if self._options.chat_key:
-            replies: tuple[str, ...] = CHOSEN if is_open else ()
-        else:
-            replies = (*CHOSEN, *REPLIES) if is_open else CHOSEN
-        for name in replies:
+        for name in (*CHOSEN, *REPLIES) if is_open else () if self._options.chat_key else CHOSEN:
             if name in cells.names and name != column and _is_reply(cell := cells.get(name)):
                 if name in CHOSEN and isinstance(cell, Number):  # An index or a score.
                     continue

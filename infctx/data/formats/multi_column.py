@@ -102,7 +102,7 @@ class MultiColumn:
 
 def input_text(cells: Cells, question: str, separator: str) -> str:
     """Read what a question is about: Alpaca's `input`, and Dolly's `context` unless the row has it already."""
-    text = "" if "input" in cells.read or not cells.first(("input",)) else cells.text("input")
+    text = "" if "input" in cells.read or is_empty(cells.take("input")) else cells.text("input")
     if cells.first(("context",)) and isinstance(cells.get("context"), str):
         context = cells.text("context")
         if context.strip() not in question and context.strip() not in text:

@@ -110,7 +110,7 @@ class ChatRenderer:
         """The label's space, the reasoning, the text and the calls, with no empty part."""
         style, parts = self._style, [part for part in turn.parts if part.text]
         opening, closing = style.around_call
-        calls = [_json({"name": name, "arguments": value}, style.json_separators) for name, value in turn.calls]
+        calls = [json_text({"name": name, "arguments": value}, style.json_separators) for name, value in turn.calls]
         if calls:
             gap = "\n" if parts else style.before_first_call if turn.reasoning else ""
             parts.append(Part(gap + "\n".join(opening + call + closing for call in calls)))
@@ -136,7 +136,7 @@ class ChatRenderer:
             return "\n".join(map(str, tools))
         style = self._style
         start, between, end = style.tool_list
-        return start + between.join(_json(tool, style.json_separators) for tool in tools) + end
+        return start + between.join(json_text(tool, style.json_separators) for tool in tools) + end
 
 
 def _answer_spans(parts: list[Part], train: bool, has_own_end: bool) -> list[Span]:
@@ -156,14 +156,14 @@ def _own_end(text: str) -> int | None:
     return None if start == len(text) or _WORD_AND_SPACE.fullmatch(text[:start][-2:]) else start
 
 
-def _json(value: Json, separators: tuple[str, str]) -> str:
+def json_text(value: Json, separators: tuple[str, str]) -> str:
     """Write a value as JSON. Cells hold numbers as the text that was typed, so those go back without quotes."""
     comma, colon = separators
     if isinstance(value, dict):
-        items = (_json(key, separators) + colon + _json(item, separators) for key, item in value.items())
+        items = (json_text(key, separators) + colon + json_text(item, separators) for key, item in value.items())
         return "{" + comma.join(items) + "}"
     if isinstance(value, list):
-        return "[" + comma.join(_json(item, separators) for item in value) + "]"
+        return "[" + comma.join(json_text(item, separators) for item in value) + "]"
     if isinstance(value, Number):
         return value
     return json.dumps(value, ensure_ascii=False)

@@ -4,8 +4,8 @@ import json
 import re
 
 from infctx.data.formats.cells import Cells, is_filled, parsed
+from infctx.data.formats.rendering import json_text
 from infctx.data.formats.turns import Json, ToolCall
-from infctx.data.readers import Number
 
 TOOL_COLUMNS = ("tools", "functions", "toolconfig")
 _WRAPPERS = ("function", "functionDeclarations", "function_declarations", "toolSpec", "tools")
@@ -94,12 +94,4 @@ def _calls(value: Json) -> list[ToolCall] | None:
 
 def result_text(value: Json) -> str:
     """Return a tool's result as text. An object becomes JSON, with its numbers as they were typed."""
-    return "" if value is None else str(value) if isinstance(value, str) else _json(value)
-
-
-def _json(value: Json) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json(key)}: {_json(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value) if isinstance(value, str) else json_text(value, (", ", ": "))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from infctx.data.formats.advice import columns_advice
 from infctx.data.formats.cells import Cells, is_filled, leaves, parsed, plain
-from infctx.data.formats.chat import REASONING_FIELDS, SYSTEM_COLUMNS, holds_turns
+from infctx.data.formats.chat import REASONING_FIELDS, SPEAKERS_BY_ROLE, SYSTEM_COLUMNS, holds_turns
 from infctx.data.formats.flags import WEIGHTS, as_flag, ignoring
 from infctx.data.formats.multi_column import is_reasoning_setting
 from infctx.errors import UserError
@@ -45,6 +45,9 @@ _TRAINING = _words("loss train training trained trainable untrained learn superv
 _NEGATIONS = _words("no not dont non skip ignore exclude excluded drop without untrained")
 _GOOD = _words("correct good desirable accepted chosen preferred")
 _BAD = _words("incorrect bad wrong undesirable rejected")
+# A name that starts with one of these describes a thing rather than holds it.
+_ABOUT = _words("has is num n id type lang language source score docker container")
+_SPEAKERS = frozenset(speaker for speakers in SPEAKERS_BY_ROLE.values() for speaker in speakers)
 # These mark an answer that is there to be left out.
 _NOT_WANTED = _words("rejected non negative bad wrong original")
 
@@ -123,13 +126,17 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
         return Kind.FLAG
     if not _NOT_WANTED.isdisjoint(words):
         return None
-    if holds_turns(value):
-        return Kind.TURNS
-    if isinstance(first := value[0] if isinstance(value, list) and value else value, dict) and "bytes" in first:
-        return Kind.MEDIA if set(first) == {"bytes", "path"} or Kind.MEDIA in suspected else None
+    if isinstance(first := value[0] if isinstance(value, list) and value else value, dict):
+        if _is_turn(first):
+            return Kind.TURNS
+        if first.keys() == {"bytes", "path"} or ("bytes" in first and Kind.MEDIA in suspected):
+            return Kind.MEDIA
+    if not suspected or words[0] in _ABOUT:
+        return None
     has_text = any(not _is_scalar(text) for text in leaves(value))
     # A web page's text stands without the link to its picture.
-    if Kind.MEDIA in suspected and has_text and (has_answer or words[-1] not in ("url", "urls", "uri")):
+    is_link = not has_answer and len(words) > 1 and all(str(text).startswith("http") for text in leaves(value))
+    if Kind.MEDIA in suspected and has_text and not is_link:
         return Kind.MEDIA
     if Kind.TURNS in suspected and has_text and (isinstance(value, list) or (has_answer and not _is_id(value))):
         return Kind.TURNS
@@ -143,10 +150,17 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
     return None
 
 
+def _is_turn(item: dict[str, object]) -> bool:
+    """An author and a text are not enough, since citations and comments have those too."""
+    speakers = (item[field] for field in ("role", "from", "speaker", "author", "sender") if field in item)
+    is_usual = ("role" in item and "content" in item) or ("from" in item and "value" in item)
+    return is_usual or (any(plain(speaker) in _SPEAKERS for speaker in speakers) and holds_turns(item))
+
+
 def _is_answer(name: str, words: tuple[str, ...], value: object, has_answer: bool, has_text: bool) -> bool:
     if name == "summary":  # Beside an answer, it describes the row.
         return has_text and not has_answer
-    if words[-1] in ("target", "targets") and not has_answer:  # A class, beside plain text.
+    if words[-1] in ("target", "targets"):  # A number or a word is a class.
         return has_text and not all(_is_label(text) for text in leaves(value))
     return has_text or (len(words) == 1 and not words[0].endswith("s") and words[0] != "chosen")
 
@@ -167,7 +181,9 @@ def _marks_untrained(name: str, words: tuple[str, ...], value: object, has_answe
     if words[-1] in ("mask", "masks") or (not _MASKS.isdisjoint(words) and isinstance(value, list)):
         return any(_is_scalar(item) and as_flag(item) is not True for item in items)
     hides = not _NEGATIONS.isdisjoint(words) or words[0] in _MASKS or words[-1] == "masked"
-    return any(as_flag(item, numbers=words[-1] != "loss") == hides for item in items)
+    # In train_index or val_loss, a 0 is no flag.
+    numbers = words[-1] in (_TRAINING | _MASKS) - {"loss"} or not {"is", "should", "on", "in", "for"}.isdisjoint(words)
+    return words[0] != "in" and any(as_flag(item, numbers=numbers) == hides for item in items)
 
 
 def _is_scalar(value: object) -> bool:
@@ -186,7 +202,7 @@ def _is_id(value: object) -> bool:
 def _repeats(value: object, cells: Cells) -> bool:
     """Whether all of a field's text is in what was read, apart from spacing and letter case."""
     texts = cells.texts_read()
-    if isinstance(value, str) and value in texts:
+    if isinstance(value, str) and (value in texts or (len(value) > _LONGEST_LABEL and any(value in t for t in texts))):
         return True
     value = parsed(value)
     wanted = [leaf for leaf in leaves(value) if not (isinstance(value, list | dict) and _is_scalar(leaf))]
