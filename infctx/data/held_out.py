@@ -54,11 +54,9 @@ class HeldOutDocuments(NamedTuple):
 def split_rows(hashes: np.ndarray, options: DataOptions) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the training rows and of the test rows. Copies of a single row are all trained."""
     distinct = Copies(hashes).distinct
-    wanted, order = _rows_wanted(distinct, options), split_order(len(hashes), options)
-    if distinct == wanted == 1:
+    wanted, order = _rows_wanted(distinct, len(hashes), options), split_order(len(hashes), options)
+    if distinct == 1:
         return order, order[:0]
-    if wanted >= distinct:
-        raise _none_to_train(wanted, distinct, "rows" if distinct == len(hashes) else "distinct rows", options)
     test = _first_distinct(order if options.test_split_shuffle else order[::-1], hashes, np.ones_like, wanted)
     is_held_out = HashSet(hashes[test]).contains(hashes)
     return order[~is_held_out[order]], test if options.test_split_shuffle else test[::-1]
@@ -75,7 +73,7 @@ def split_documents(
         share += float((lengths[part] / counts).sum())
         is_phrase[part] = (lengths[part] < _PHRASE_TOKENS) & (counts > 2 * usual)
     tokens = round(share)
-    wanted = _tokens_wanted(tokens, size, options)
+    wanted = _tokens_wanted(tokens, int(lengths.sum()), size, options)
     order = split_order(len(hashes), options)[:: 1 if options.test_split_shuffle else -1]
     # Holding out a stock phrase would take it out of the whole training text.
     test = _first_distinct(order[~is_phrase[order]], hashes, lengths.__getitem__, wanted)
@@ -108,24 +106,24 @@ def _first_distinct(
         count *= 2
 
 
-def _rows_wanted(count: int, options: DataOptions) -> int:
-    wanted = options.test_split
-    # As a decimal fraction, because 0.07 * 100 in floating point would round up to 8.
-    return max(1, wanted if isinstance(wanted, int) else math.ceil(Fraction(str(wanted)) * count))
+def _rows_wanted(distinct: int, total: int, options: DataOptions) -> int:
+    """At least one. A number of rows that only the copies could fill is taken as a share of the distinct rows."""
+
+    def out_of(count: int) -> int:
+        # As a decimal fraction, because 0.07 * 100 in floating point would round up to 8.
+        return max(1, setting if isinstance(setting, int) else math.ceil(Fraction(str(setting)) * count))
+
+    setting = options.test_split
+    if out_of(total) >= max(2, total):
+        raise UserError(
+            f"data.test_split is {setting!r}, which holds out {out_of(total):,} of {total:,} rows and leaves none to "
+            "train. Lower it: 0.01 holds out one row in a hundred, and 1 a single row."
+        )
+    return out_of(distinct) if out_of(distinct) < distinct else max(1, out_of(total) * distinct // total)
 
 
-def _tokens_wanted(tokens: int, size: int, options: DataOptions) -> int:
+def _tokens_wanted(distinct: int, total: int, size: int, options: DataOptions) -> int:
     """Whole chunks, unless rounding up to those would take much of a small text."""
-    chunks = max(1, math.ceil(tokens / size))
-    wanted = _rows_wanted(chunks, options)
-    if wanted >= chunks > 1 or wanted > chunks:
-        raise _none_to_train(wanted, chunks, "chunks of distinct text", options)
-    exact = (wanted - 1) * size if isinstance(options.test_split, int) else math.ceil(options.test_split * tokens)
-    return min(wanted * size, max(exact + 1, tokens // 10))
-
-
-def _none_to_train(wanted: int, count: int, unit: str, options: DataOptions) -> UserError:
-    return UserError(
-        f"data.test_split is {options.test_split!r}, which holds out {wanted:,} of {count:,} {unit} and leaves none to "
-        "train. Lower it: 0.01 holds out one row in a hundred, and 1 a single row."
-    )
+    chunks = _rows_wanted(max(1, math.ceil(distinct / size)), max(1, math.ceil(total / size)), options)
+    least = (chunks - 1) * size if isinstance(options.test_split, int) else math.ceil(options.test_split * distinct)
+    return min(chunks * size, max(least + 1, distinct // 10))

@@ -5,23 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from infctx.data import checks, version_1
 from infctx.data.account import Account
 from infctx.data.build import build
-from infctx.data.fingerprint import fingerprint, hash_files
+from infctx.data.fingerprint import fingerprint, hash_files, is_local
 from infctx.data.folder import locked, refresh_manifest, replacing
 from infctx.data.foreign import check_not_stale
 from infctx.data.formats.template_choice import text_fields
 from infctx.data.manifest import KEPT_FOLDER, MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
 from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun, swapped_fingerprint, without_overlap_fingerprint
-from infctx.data.sources import Source, effective_options, open_source
+from infctx.data.sources import Source, effective_options, open_source, validation_files
 from infctx.data.split import Split
 from infctx.data.storage import holds_dataset, open_dataset
 from infctx.errors import UserError
+from infctx.network import Unreachable
 from infctx.options.data import DataOptions
-from infctx.terminal import counted
+from infctx.terminal import counted, without_notices
 from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -114,6 +116,11 @@ def open_prepared(
     # A resumed run keeps its test rows, so that its validation losses stay comparable.
     if (manifest is None or manifest.format_version == 1) and not (resumed and resumed.had_all_of(data.fingerprint)):
         data = _without_overlap(data)
+        if any("chat" in account.rows_by_format for account in data.accounts.values()):
+            log.warning(
+                f"An earlier infctx built the chats in {folder}, with masks that may not teach a model to end a reply "
+                "of several paragraphs. Set data.source to build them again."
+            )
     if manifest and not test:
         log.warning("There is no validation: nothing is left to hold out that differs from the training data.")
     log.info(f"Kept for training: {_size(train)}. For validation: {_size(data.test)}.")
@@ -171,9 +178,39 @@ def needs_building(options: DataOptions, vocab_size: int | None) -> bool:
         return False
     if (saved := read_manifest(folder := local_folder(options))) is None:
         return not holds_dataset(folder)
-    options = effective_options(options, source := open_source(options))
+    if (source := _open_unless_offline(options, vocab_size, saved)) is None:
+        return False
+    options = effective_options(options, source)
     wanted, _ = _wanted_fingerprint(source, tokenizer_for(options, vocab_size), options, saved)
     return wanted != saved.fingerprint
+
+
+def _open_unless_offline(options: DataOptions, vocab_size: int | None, saved: Manifest | None) -> Source | None:
+    """None if the hub cannot be reached, and `saved` was built from it with these settings."""
+    if saved is None:
+        return open_source(options)
+    try:
+        return open_source(options, wait=False)
+    except Unreachable:
+        with without_notices():
+            if saved.settings_digest == _settings_digest(options, tokenizer_for(options, vocab_size)):
+                return None
+    try:
+        return open_source(options)
+    except Unreachable as error:
+        raise Unreachable(
+            f"{error}\nThe data in data.data_path was built with other settings, or by an earlier infctx. "
+            "To use it as it is, set data.skip_datapath_setup: true."
+        ) from None
+
+
+def _settings_digest(options: DataOptions, tokenizer: Tokenizer) -> str:
+    if is_local(options):
+        return ""
+    # Only the hub can tell whether its files are text, and so whether these keys act.
+    rechunking = f"{options.text_rechunk_size} {options.text_rechunk_auto} {options.text_rechunk_force}"
+    marks = [*hash_files(validation_files(options), {})[0], rechunking, str(options.source_data_dir)]
+    return fingerprint(marks, tokenizer, options)
 
 
 def _wanted_fingerprint(
@@ -187,15 +224,18 @@ def _wanted_fingerprint(
 def _bring_up_to_date(
     folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None, resumed: ResumedRun | None
 ) -> Manifest:
-    source = open_source(options)
-    options = effective_options(options, source)
+    if (source := _open_unless_offline(options, vocab_size, saved)) is None:
+        log.warning(f"The hub cannot be asked whether {options.source} has changed, so the data in {folder} is used.")
+        return cast(Manifest, saved)
+    configured, options = options, effective_options(options, source)
     tokenizer = tokenizer_for(options, vocab_size)
+    settings = _settings_digest(configured, tokenizer)
     name = options.tokenizer or tokenizer.name
     wanted, source_hashes = _wanted_fingerprint(source, tokenizer, options, saved)
 
     if saved and saved.fingerprint == wanted:
         log.info(f"The data set in {folder} is up to date.")
-        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes)
+        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes, settings_digest=settings)
 
     reason = announce_rebuild(folder, saved, resumed)
     with replacing(folder) as new:
@@ -212,6 +252,7 @@ def _bring_up_to_date(
             files=file_sizes(new),
             end_token=tokenizer.end_token,
             has_own_test=has_own_test,
+            settings_digest=settings,
             **text_fields(options, accounts.values()),
         )
         manifest.write(new / MANIFEST_FILE)

@@ -92,7 +92,8 @@ def _is_unchanged_chat(turns: object, options: DataOptions) -> bool:
         if turn.keys() not in _TURN_FIELDS or not all(isinstance(cell, str) for cell in turn.values()):
             return False
         speaker, text = turn.get("role") or turn["from"], turn.get("content") or turn["value"]
-        if _END in text or speaker not in (_ANSWERERS if turn is filled[-1] else _PROMPTERS):
+        is_last = turn is filled[-1]
+        if _END in text or speaker not in (_ANSWERERS if is_last else _PROMPTERS) or (is_last and text[0] == " "):
             return False
     return True
 

@@ -53,7 +53,7 @@ def size(text):
 
 def use_text(project):
     project.use_model("v7", vocab_size=256)
-    Path("rows.jsonl").write_text('{"prompt": "Two and two?", "completion": " Four."}\n' * 9)
+    Path("rows.jsonl").write_text('{"prompt": "Two and two?", "completion": " Four."}\n' * 8 + '{"text": "Held out"}')
     project.config["data"] = {"source": "json", "source_data_dir": "rows.jsonl", "data_path": "built", "test_split": 1}
 
 

@@ -85,6 +85,8 @@ def test_rows_of_token_ids_are_copies_whatever_their_masks(project):
     [
         (["a"] * 300, {}, ["a$"] * 300, []),
         (["a", "b", "c"] * 100, {}, ["a$", "b$"] * 100, ["c$"]),
+        (["a", "b", "c", "d"] * 10, {"test_split": 20}, ["a$", "b$"] * 10, ["c$", "d$"]),
+        (["a"] * 4, {"test_split": 2}, ["a$"] * 4, []),
         (["a"] * 64, CHUNKS, ["a$" * 32] * 2, []),
         (["abc", "def"] * 32, CHUNKS, ["abc$" * 16] * 2, ["def$"]),
     ],
@@ -93,12 +95,6 @@ def test_a_file_of_nothing_but_copies_still_trains(project, caplog, texts, keys,
     project.write_texts(*texts)
     assert sides(project, project.prepare(**keys)) == (train, test)
     assert ("There is no validation" in caplog.text) == (not test)
-
-
-def test_test_split_counts_distinct_rows(project):
-    project.write_texts(*"abc" * 100)
-    with pytest.raises(UserError, match=r"holds out 3 of 3 distinct rows.*1 a single row"):
-        project.prepare(test_split=3)
 
 
 def test_of_a_long_text_with_copies_only_the_end_is_held_out(project):

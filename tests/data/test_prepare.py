@@ -337,3 +337,20 @@ def test_an_edit_of_the_row_function_rebuilds(project, monkeypatch):
         (project.root / "edited_rows.py").write_text(f"def convert(row):\n    return {body}\n")
         marks.add(project.prepare(row_function="edited_rows.convert").fingerprint)
     assert len(marks) == 2
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train.txt"])
+def test_data_from_the_hub_is_used_without_a_connection_unless_the_settings_differ(project, monkeypatch, caplog, name):
+    keys = {"source": "me/rows", "source_data_dir": None}
+    with serving(project.root, monkeypatch) as hub:
+        hub.publish("me/rows", {name: '{"text": "aa"}\n{"text": "bb"}\n'})
+        built = project.prepare(**keys)
+        hub.failure = 503
+        shutil.rmtree(project.root / "infctx-cache")
+        assert not needs_building(DataOptions(**project.keys(**keys)), None)
+        assert (project.prepare(**keys).fingerprint, hub.waited) == (built.fingerprint, 0)
+        assert "cannot be asked whether me/rows has changed" in caplog.text
+        for change in ({"source": "me/others"}, {"source_data_dir": "en"}, {"text_rechunk_size": 8}):
+            with pytest.raises(UserError, match="skip_datapath_setup: true"):
+                project.prepare(**keys | change)
+        assert project.prepare(**keys | change, skip_datapath_setup=True).fingerprint == built.fingerprint

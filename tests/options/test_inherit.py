@@ -158,7 +158,7 @@ def test_a_config_error_needs_no_torch():
 
 def test_prepare_preview_and_datapacks_inherit(capsys):
     for name in ("one", "two"):
-        Path(f"{name}.jsonl").write_text(f'{{"text": "row of {name}"}}\n' * 4)
+        Path(f"{name}.jsonl").write_text("".join(f'{{"text": "row {n} of {name}"}}\n' for n in range(4)))
     write(
         base="data: {source: json, source_data_dir: one.jsonl, tokenizer: bytes, data_path: built}",
         top="inherit: base.yml\ndata: {source_data_dir: two.jsonl}",
