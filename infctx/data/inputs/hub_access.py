@@ -108,7 +108,7 @@ class Repository:
         root = Path(self.name).resolve()
         files = list(files_below(root)) if self.is_local else []
         if not files or not (_SPECIAL.search(str(root)) or any("::" in str(file) for file in files)):
-            yield self.name, {}
+            yield str(root) if self.is_local else self.name, {}
             return
         with tempfile.TemporaryDirectory() as temporary:
             links = Path(temporary, "dataset").resolve()

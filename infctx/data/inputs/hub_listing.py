@@ -45,7 +45,7 @@ Entry = tuple[str, str | None]
 @dataclass(frozen=True)
 class Listing:
     commit: str
-    """Empty for a local repository."""
+    """Empty for a local repository, and for the library's own cache."""
     kind: str
     is_plain: bool
     """Whether our own readers can read the files. Otherwise the library does."""
@@ -63,6 +63,8 @@ def list_dataset(repository: Repository, wait: bool) -> Listing:
         return _ask_library(repository, "")
     file = _cache_file(repository)
     cached = _read(file)
+    if wait and not cached and _is_offline_mode():
+        return _from_library_cache(repository)
     if wait and not cached:
         commit = network.retrying(repository.title, partial(_current_commit, repository, 30), is_first_request=True)
     else:
@@ -86,9 +88,32 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def _is_offline_mode() -> bool:
+    from huggingface_hub import constants
+
+    datasets_switch = os.environ.get("HF_DATASETS_OFFLINE", "").upper()
+    return constants.HF_HUB_OFFLINE or datasets_switch in constants.ENV_VARS_TRUE_VALUES
+
+
+def _from_library_cache(repository: Repository) -> Listing:
+    """What an earlier call of load_dataset has left on this machine."""
+    with repository.builder("") as (builder, _):
+        kind, splits = builder.info.builder_name, list(map(str, builder.info.splits or ()))
+    if kind == "text":
+        raise UserError(
+            f"The datasets library has cached {repository.name} as lines, and not as its text files. "
+            "Run `infctx prepare` once with a connection."
+        )
+    version_1 = dict.fromkeys(splits, digest(_unusual_settings(builder.config), [], builder.cache_dir))
+    return Listing("", kind, False, {"offline mode": builder.cache_dir}, {split: [] for split in splits}, {}, version_1)
+
+
 def _current_commit(repository: Repository, timeout: float) -> str:
     from huggingface_hub import HfApi
+    from huggingface_hub.errors import OfflineModeIsEnabled
 
+    if _is_offline_mode():
+        raise OfflineModeIsEnabled
     revision, token = repository.arguments.get("revision"), repository.arguments.get("token")
     info = HfApi(token=token).dataset_info(repository.name, revision=revision and str(revision), timeout=timeout)
     return str(info.sha)
@@ -163,7 +188,7 @@ def _card_entry(repository: Repository, commit: str, subset: str) -> dict[str, A
                 continue
         if file.is_file():
             card |= (metadata_load(file) if name == "README.md" else yaml.safe_load(file.read_bytes())) or {}
-    entry = next((entry for entry in card.get("configs") or () if entry.get("config_name") == subset), {})
+    entry = next((entry for entry in card.get("configs") or () if str(entry.get("config_name")) == subset), {})
     return {key: value for key, value in entry.items() if value is not None}
 
 

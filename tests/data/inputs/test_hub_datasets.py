@@ -5,6 +5,7 @@ import json
 import zipfile
 from itertools import islice
 
+import datasets
 import pytest
 import yaml
 from huggingface_hub import HfFileSystem
@@ -139,6 +140,19 @@ def test_how_long_a_read_waits(hub, opened, streaming):
     with pytest.raises(network.Unreachable, match="HTTP status 503"):
         texts(source)
     assert 600 <= hub.waited < 700
+
+
+def test_in_offline_mode_the_cache_of_load_dataset_serves(hub, opened, monkeypatch):
+    hub.publish("me/set", {"train.parquet": parquet(text=["a"]), "test.parquet": parquet(text=["b"])})
+    datasets.load_dataset("me/set")
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    for source in (opened("me/set"), opened("me/set", streaming=True)):
+        assert (texts(source), texts(source.test)) == (["a"], ["b"])
+    with pytest.raises(UserError, match="cannot be loaded"):
+        opened("me/other")
+    assert (hub.requests, hub.waited) == ([], 0)
 
 
 def test_a_wrong_name_fails_at_once(hub, opened):
