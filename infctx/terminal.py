@@ -1,15 +1,17 @@
-"""Text for the user's screen."""
+"""Text for the user's screen, and standard streams whose failure cannot cost a command its work."""
 
 import logging
 import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import NoReturn, TextIO, cast
 
-# All control characters but the line break and the tab.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# All control characters but the line break and the tab, and the bytes of a file name that is not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def counted(number: int, noun: str) -> str:
@@ -21,25 +23,131 @@ def wants_colour() -> bool:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a model's text cannot drive the terminal."""
+    """Escape control characters, so that text from a model, a dataset or a file name cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def encodable(text: str) -> str:
-    """With whatever the encoding of standard output lacks spelt out, where `print` would fail."""
+    """Escape whatever the encoding of standard output lacks, where `print` would fail."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def error_text(error: object) -> str:
+    """Return the lines that report a user's mistake."""
+    return f"Error: {printable(str(error))}\n"
+
+
+class _GuardedStream:
+    """A standard stream that records a failure to write instead of raising it."""
+
+    def __init__(self, stream: TextIO | None, escapes: bool = False, is_fatal: bool = False) -> None:
+        if isinstance(stream, _GuardedStream):
+            stream = stream.target
+        # Python has no stream for a descriptor that was closed at the start.
+        self.target: TextIO = stream or open(os.devnull, "w")  # noqa: SIM115
+        self._escapes, self._is_fatal = escapes, is_fatal
+        self.failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.target, name)
+
+    def write(self, text: str) -> int:
+        shown = printable(text) if self._escapes else text
+        with self._recording():
+            try:
+                self.target.write(shown)
+            except UnicodeEncodeError as error:
+                self.target.write(shown.encode(error.encoding, "backslashreplace").decode(error.encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with self._recording():
+            self.target.flush()
+
+    def finish(self) -> None:
+        """Flush, or else discard the buffer: Python would fail on it once more at exit, with status 120."""
+        try:
+            self.target.flush()
+        except OSError as error:
+            self.failure = error
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.target.fileno())
+                self.target.flush()
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = error
+            if self._is_fatal:
+                _exit_for_lost_output(error)
+
+
+def _exit_for_lost_output(error: OSError) -> NoReturn:
+    if isinstance(error, BrokenPipeError):  # The reader, such as head, has had enough.
+        sys.exit(128 + signal.SIGPIPE)
+    sys.stderr.write(error_text(f"The output could not be written: {error.strerror}. Send it somewhere else."))
+    sys.exit(2)
+
+
+@contextmanager
+def _standard_output(stream: _GuardedStream, is_result: bool) -> Iterator[None]:
+    """If the output is the command's result, losing it changes the status of a command that otherwise went well."""
+    try:
+        with redirect_stdout(cast(TextIO, stream)):
+            yield
+    finally:
+        stream.finish()
+    if is_result and stream.failure:
+        _exit_for_lost_output(stream.failure)
+
+
+@contextmanager
+def guarded_streams() -> Iterator[None]:
+    """Let a command finish its work whatever becomes of its output, in which control characters are escaped."""
+    errors = _GuardedStream(sys.stderr)
+    try:
+        with redirect_stderr(cast(TextIO, errors)), _standard_output(_GuardedStream(sys.stdout, escapes=True), True):
+            yield
+    finally:
+        errors.finish()
+
+
 @contextmanager
 def ending_with_its_reader() -> Iterator[None]:
-    """Ends the process without a word if the reader of its output, such as head, has had enough."""
+    """End the process as soon as its output fails. Nothing is escaped, so that colors pass."""
+    with _standard_output(_GuardedStream(sys.stdout, is_fatal=True), is_result=True):
+        yield
+
+
+@contextmanager
+def outliving_the_screen() -> Iterator[None]:
+    """Keep a run going when its pipe or terminal closes. Nothing is escaped, so that progress bars can redraw."""
+    with _standard_output(_GuardedStream(sys.stdout), is_result=False), _ignoring_hangup():
+        yield
+
+
+@contextmanager
+def _ignoring_hangup() -> Iterator[None]:
+    """Only in a terminal's session. Elsewhere SIGHUP is a request to stop, which torchrun follows with SIGKILL."""
+    if not _has_controlling_terminal() or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush once more as it exits.
-        sys.exit(128 + signal.SIGPIPE)
+    finally:
+        signal.signal(signal.SIGHUP, handler)
+
+
+def _has_controlling_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager

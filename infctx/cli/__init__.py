@@ -7,6 +7,7 @@ from importlib import import_module
 from infctx.cli import notices
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import allowing
+from infctx.terminal import error_text, guarded_streams
 
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {
@@ -23,6 +24,8 @@ _COMMANDS = {
     "resize": ("reshape", "grow a model's vocabulary, to make room for new tokens"),
     "generate": ("generate", "continue a text, or chat"),
 }
+# These read a config, which may name the user's own code. The others must not import from a downloaded model's folder.
+_READ_CONFIGS = ("preview", "prepare", "check", "fit", "validate", "evaluate")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -31,14 +34,24 @@ def main(arguments: list[str] | None = None) -> None:
 
 def run(command: Callable[[list[str]], None], arguments: list[str]) -> None:
     """Run a command with its notices on standard error, and end the process if the user made a mistake."""
-    try:
-        with notices.shown(), allowing():
-            command(arguments)
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with guarded_streams():
+        try:
+            with notices.shown(), allowing():
+                command(arguments)
+        except UserError as error:
+            sys.stderr.write(error_text(error))
+            sys.exit(2)
+        except (KeyboardInterrupt, SystemExit) as stop:
+            # Lightning turns a Ctrl-C during its set-up into status 1.
+            if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
+                sys.exit(130)
+            raise
+
+
+def import_from_working_directory() -> None:
+    """Find the user's modules as `python -m infctx` does, but last, so that none can hide an installed one."""
+    if "" not in sys.path and not sys.flags.safe_path:
+        sys.path.append("")
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -54,4 +67,6 @@ def _dispatch(arguments: list[str]) -> None:
         return
     if name not in _COMMANDS:
         raise UserError(f"{name!r} is not a command.{did_you_mean(name, _COMMANDS) or ' `infctx --help` lists them.'}")
+    if name in _READ_CONFIGS:
+        import_from_working_directory()
     getattr(import_module(f"infctx.cli.{_COMMANDS[name][0]}"), name)(arguments[1:])

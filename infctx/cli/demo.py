@@ -11,6 +11,7 @@ from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors, number
 from infctx.errors import UserError
 from infctx.options.config_file import expand_configs
+from infctx.terminal import outliving_the_screen
 
 _PROMPT = "A class definition "
 _CONFIG = """\
@@ -44,6 +45,7 @@ data:
 _STEPS = 800
 
 
+@outliving_the_screen()
 def demo(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx demo", description="Train a small RWKV-7 on the Python language reference.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path("infctx-demo"), help="by default infctx-demo")

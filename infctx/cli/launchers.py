@@ -1,6 +1,6 @@
 """The scripts of RWKV-infctx-trainer whose arguments differ from the `infctx` command that does their work."""
 
-from infctx.cli import data
+from infctx.cli import data, import_from_working_directory
 from infctx.cli.generate import generate
 from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors
@@ -13,9 +13,10 @@ def init_model(arguments: list[str]) -> None:
 
 
 def preload_datapath(arguments: list[str]) -> None:
+    import_from_working_directory()
     has_bare_path = bool(arguments) and not arguments[0].startswith("-")
     # The script always builds: configs set skip_datapath_setup to keep `fit` from doing so.
-    data.prepare([*["-c"] * has_bare_path, *arguments, "--data.skip_datapath_setup=false"])
+    data.prepare([*(["-c"] if has_bare_path else []), *arguments, "--data.skip_datapath_setup=false"])
 
 
 def dragon_test(arguments: list[str]) -> None:

@@ -9,6 +9,7 @@ from logging.handlers import BufferingHandler
 from typing import Any
 
 from infctx.mismatch import allow, parse_mismatches
+from infctx.terminal import printable
 
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _logger = logging.getLogger("infctx")
@@ -61,4 +62,4 @@ class _NoticeHandler(logging.Handler):
         local_rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), "0")
         if local_rank == "0" or record.levelno >= logging.ERROR:
             prefix = "Note: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)

@@ -4,7 +4,7 @@ import sys
 
 from infctx.cli.notices import expand_and_set_level
 from infctx.options.run import RunOptions
-from infctx.terminal import ending_with_its_reader
+from infctx.terminal import ending_with_its_reader, outliving_the_screen
 
 _CHECK_HELP = """\
 usage: infctx check -c CONFIG [--model.ctx_len=4096 ...]
@@ -35,6 +35,7 @@ def check(arguments: list[str]) -> None:
     run_lightning(["fit", *expanded], CheckCLI)
 
 
+@outliving_the_screen()
 def _run_lightning(subcommand: str, arguments: list[str]) -> None:
     expanded = _checked(arguments)
 

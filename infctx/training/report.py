@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from infctx.data.split import Split
 from infctx.options.data import DataOptions
 from infctx.options.model import ModelOptions
-from infctx.terminal import counted
+from infctx.terminal import counted, printable
 from infctx.training.examples import training_windows
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ def describe_run(module: Any) -> str:
 
 
 def as_table(lines: Mapping[str, object]) -> str:
-    return "\n".join(f"{label + ':':<13}{text}".replace("\n", "\n" + " " * 13) for label, text in lines.items() if text)
+    rows = (f"{label + ':':<13}{text}".replace("\n", "\n" + " " * 13) for label, text in lines.items() if text)
+    return printable("\n".join(rows))
 
 
 def _describe_origin(options: DataOptions) -> str:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from infctx.errors import UserError
+from infctx.terminal import error_text
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +184,7 @@ class Team(Alone):
 
     def _fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, UserError):
-            status, text = 2, f"Error: {error}\n"
+            status, text = 2, error_text(error)
         elif isinstance(error, KeyboardInterrupt | SystemExit):
             status, text = 128 + signal.SIGINT, ""
         else:
