@@ -6,12 +6,14 @@ from infctx.check.run import RunCheck
 from infctx.cli.lightning_cli import InfctxCLI
 from infctx.errors import UserError
 from infctx.terminal import wants_colour
+from infctx.training.callbacks.loggers import check_log_folders
 
 
 class CheckCLI(InfctxCLI):
     def fit(self, ckpt_path: str | None, **modules: Any) -> None:
         check = RunCheck(self.model, self.trainer, self.datamodule, wants_colour())
         self.model.open_model()
+        check_log_folders(self.trainer)
         check.machine()
         ckpt_path = self._begin_fit(ckpt_path)
         check.checkpoint_folders(ckpt_path)

@@ -1,13 +1,20 @@
 """`infctx init`"""
 
 import argparse
+import math
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from infctx.cli.parser import SEED, ShortErrors, number
 from infctx.errors import UserError
 from infctx.weights.targets import check_file_target
 
+if TYPE_CHECKING:
+    from infctx.model.spec import ModelSpec
+
 _VOCABULARIES = {"neox": 50277, "world": 65536, "bytes": 256}  # The official models' sizes, padding included.
+_SMALLER = "Lower --n_layer, --n_embd or --vocab_size, or use a machine with more memory."
 
 
 def init(arguments: list[str]) -> None:
@@ -43,13 +50,39 @@ def init(arguments: list[str]) -> None:
 
     from infctx.model.rwkv import new_model
     from infctx.model.spec import new_spec
+    from infctx.ops.devices import is_out_of_memory
+    from infctx.ops.host_memory import free_memory
     from infctx.weights.write import save_model
 
     spec = new_spec(args.arch, args.n_layer, args.n_embd, args.vocab_size, args.head_size, args.dim_ffn)
+    if (needed := _peak_bytes(spec)) > (free := free_memory() or 2**60):
+        amount = f"about {needed / 1e9:,.1f} GB" if math.isfinite(needed) else "an impossible amount"
+        raise UserError(f"This model needs {amount} of memory, and {free / 1e9:,.1f} GB are free. {_SMALLER}")
     torch.manual_seed(torch.seed() if args.seed is None else args.seed)
     verb = "Replaced" if output.exists() else "Wrote"
-    save_model(new_model(spec, args.emb_scale), output, torch.bfloat16)
+    try:
+        # Converted in place, one tensor at a time, so that saving needs no second copy.
+        save_model(new_model(spec, args.emb_scale).bfloat16(), output, torch.bfloat16)
+    except (MemoryError, RuntimeError) as error:  # A limit such as ulimit -v is not in the figure above.
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(f"Out of memory: this model needs about {needed / 1e9:,.1f} GB. {_SMALLER}") from error
     print(f"{verb} {output}: {spec}.")
+
+
+def _peak_bytes(spec: "ModelSpec") -> float:
+    """Count the fp32 weights, and two copies of the largest matrix for its QR decomposition. Nothing is allocated."""
+    import torch
+
+    from infctx.model.rwkv import RWKV
+
+    if max(spec.n_layer, spec.n_embd, spec.vocab_size, spec.dim_ffn) > 2**29:  # torch could not even count that.
+        return math.inf
+    with torch.device("meta"):
+        model = RWKV(replace(spec, n_layer=min(2, spec.n_layer)))
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    block = sum(parameter.numel() for parameter in model.blocks[-1].parameters())
+    return 4 * (sum(sizes) + block * (spec.n_layer - len(model.blocks)) + 2 * max(sizes))
 
 
 def _is_untrained(path: Path) -> bool:

@@ -23,12 +23,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from infctx.cli.parser import ShortErrors, shorten
 from infctx.cli.resolved_config import ResolvedConfig
 from infctx.cli.run_folder import place_checkpoints, placed
+from infctx.cli.set_up_errors import explaining_set_up_errors
 from infctx.cli.wandb_run import WandbRun
 from infctx.errors import UserError
 from infctx.options.config_file import restore_text
 from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
 from infctx.options.run import RUN_KEYS, RunOptions
 from infctx.options.yaml_text import set_up_jsonargparse
+from infctx.training.callbacks.loggers import check_log_folders, start_loggers
 from infctx.training.checkpoint.directory import is_resumed_in
 from infctx.training.checkpoint.resume import find_checkpoint, require_optimizer_state
 from infctx.training.datamodule import RWKVDataModule
@@ -40,6 +42,7 @@ from infctx.training.parallel.strategies import require_deepspeed
 from infctx.training.parallel.zero_config import check_json
 from infctx.training.schedule import check_rate
 from infctx.training.signals import RunStopped, requeue_slurm_job
+from infctx.training.skips import require_finite_validation
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights.metadata import ModelMetadata
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint
@@ -164,7 +167,8 @@ class InfctxCLI(LightningCLI):
         settings = self.config[self.config.subcommand]
         self.config[self.config.subcommand] = placed(settings, self.run_options)
         try:
-            super().instantiate_classes()
+            with explaining_set_up_errors():
+                super().instantiate_classes()
         except ValueError as error:  # How jsonargparse reports a callback or logger that refuses its arguments.
             raise UserError(shorten(str(error))) from error
         self.config[self.config.subcommand] = settings
@@ -194,6 +198,7 @@ class InfctxCLI(LightningCLI):
             warn_if_short_of_memory(self.model, trainer, self.datamodule)
             trainer.fit(ckpt_path=ckpt_path, **modules)
             if trainer.is_global_zero:
+                require_finite_validation(self.model.record, trainer.precision, has_trained=True)
                 print(describe_end(self.model, bool(self.config.fit.trainer.max_time)))
 
     def validate(self, ckpt_path: str | None, **modules: Any) -> None:
@@ -201,6 +206,8 @@ class InfctxCLI(LightningCLI):
             ckpt_path = self._checkpoint(ckpt_path)
             self._load_data(ckpt_path)
             self.trainer.validate(ckpt_path=ckpt_path, **modules)
+            if self.trainer.is_global_zero:
+                require_finite_validation(self.model.record, self.trainer.precision, has_trained=False)
 
     def _begin_fit(self, ckpt_path: str | None) -> str | None:
         """Returns the checkpoint to resume from."""
@@ -218,6 +225,7 @@ class InfctxCLI(LightningCLI):
                 self.model.open_model()
                 if trainer.is_global_zero:
                     self.run_options.make_folder()
+                    check_log_folders(trainer)
                 yield
             except RunStopped as stopped:
                 stop = stopped.signal
@@ -238,22 +246,8 @@ class InfctxCLI(LightningCLI):
         self._suit_data_to_model(ckpt_path)
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
         self.datamodule.load(self.model.model.spec.vocab_size)
-        self._start_loggers()
-
-    def _start_loggers(self) -> None:
-        """wandb records the command line as it starts, so it must not see one that holds credentials."""
-        arguments = sys.argv
-        if any(
-            key in argument
-            for argument in arguments
-            for key in ("storage_options", "source_dataset_params", "autoTokenizer")
-        ):
-            sys.argv = arguments[:1]
-            try:
-                for logger in self.trainer.loggers:
-                    getattr(logger, "experiment", None)
-            finally:
-                sys.argv = arguments
+        self.wandb_run.start()
+        start_loggers(self.trainer)
 
     def _checkpoint(self, ckpt_path: str | None) -> str | None:
         """The file to go on from. One that auto-resume finds is later than a `ckpt_path` that the run began with."""

@@ -28,7 +28,7 @@ class ResolvedConfig(Callback):
         if not trainer.is_global_zero:
             return
         settings = self._settings.clone()
-        settings.overwrite_checkpoints = False  # Leave to delete was given for one start, not for every repeat.
+        settings.overwrite_checkpoints = False  # A rerun must not delete checkpoints.
         try:
             _save(self._parser.dump(settings, skip_none=False), folder, stage)
         except OSError as error:
@@ -45,10 +45,10 @@ def _save(text: str, folder: str, stage: str) -> None:
         stem += f"-{getattr(stage, 'value', stage)}"
     path = f"{stem}.yaml"
     if files.exists(path):
-        if files.cat_file(path) == content:
+        if (earlier := files.cat_file(path)) == content:
             return
         kept = next(name for number in itertools.count(1) if not files.exists(name := f"{stem}.{number}.yaml"))
-        files.mv(path, kept)
+        files.pipe_file(kept, earlier)  # `mv` would read a folder such as run[1] as a pattern.
         log.info(f"The settings differ from those in the earlier {path}, which is kept as {kept}.")
     files.makedirs(folder, exist_ok=True)
     files.pipe_file(path, content)

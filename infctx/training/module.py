@@ -19,6 +19,7 @@ from infctx.ops.step_weights import one_step, paused
 from infctx.ops.threads import stop_spinning
 from infctx.options.model import ModelOptions
 from infctx.training import metrics
+from infctx.training.callbacks.averaging import raw_weights, weight_average
 from infctx.training.checkpoint import resume
 from infctx.training.compiling import compile_blocks, wants_compiling
 from infctx.training.datamodule import StepBatch
@@ -43,7 +44,7 @@ from infctx.training.samples import make_samples
 from infctx.training.schedule_resume import Schedules
 from infctx.training.segment import Segment
 from infctx.training.signals import RunStopped
-from infctx.training.skips import note_faint_gradient, note_rows_without_target, note_update, require_some_update
+from infctx.training.skips import note_rows_without_target, note_update, require_some_update
 from infctx.training.step import StepPlan, plan_step
 from infctx.training.sweep import LossSums, Sweep
 from infctx.training.tuning import Tuning
@@ -212,6 +213,7 @@ class RWKVModule(LightningModule):
             compile_blocks(self.model)
 
     def on_train_start(self) -> None:
+        self.record.validation_loss = None  # A checkpoint's holds only while its weights stay as they are.
         self.print(describe_run(self))
         peak = metrics.cluster_peak(self.trainer.strategy, self.trainer.product_dtype)
         self.meter = metrics.SpeedMeter(self._token_flops, peak)
@@ -237,12 +239,13 @@ class RWKVModule(LightningModule):
 
         loss_scale = update.loss_scale if update.can_lower_loss_scale else None
         gradient_norm = update.apply()
+        if average := weight_average(self.trainer):
+            is_epoch_end = batch_idx + 1 == self.trainer.num_training_batches
+            average.update(step, self.current_epoch if is_epoch_end else None)
         self._configure_next_step()
         note_rows_without_target(self.record, step, examples.count(None))
         note_update(self.record, step, batch, total_sums.data.item(), gradient_norm, loss_scale, self.trainer)
 
-        if step == 0 and options.tunes_state and not options.uses_lora:
-            note_faint_gradient(gradient_norm)
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
         self.record.cut_tokens += sum(len(sample.tokens[limit:]) for sample in samples) if limit else 0
@@ -285,6 +288,8 @@ class RWKVModule(LightningModule):
         self._validation.add(self._sweep(sweep, partial(sweep.evaluate, plan.segments), lockstep)[1], plan.total)
 
     def on_validation_epoch_end(self) -> None:
+        if not self.trainer.sanity_checking:
+            self.record.validation_loss = self._validation.metrics()["validation/loss"]
         # The totals are the same on all ranks already; `sync_dist` only keeps Lightning from advising it.
         self.log_dict(self._validation.metrics(), sync_dist=True)
 
@@ -298,6 +303,8 @@ class RWKVModule(LightningModule):
         checkpoint["state_dict"] = {
             key: weights[key] for key in weights if self.tuning.saves(key.removeprefix("model."))
         }
+        if average := weight_average(self.trainer):
+            average.save_into(checkpoint)
 
     def check_checkpoint(self, checkpoint: dict[str, Any], path: object) -> None:
         resume.check_same_tuning(checkpoint[CHECKPOINT_KEY], self.tuning.record(), self._base[1], path)
@@ -308,6 +315,10 @@ class RWKVModule(LightningModule):
         path = self.trainer.ckpt_path
         self.check_checkpoint(checkpoint, path)
         self._weights |= weights_in(checkpoint, path)
+        if self.trainer.state.fn == "fit":
+            self._weights |= weights_in(raw_weights(checkpoint), path)
+            if average := weight_average(self.trainer):
+                average.resume_from(checkpoint)
         self.resumed_step = checkpoint["global_step"]
         self.configure_model()
         if self.trainer.state.fn == "fit":

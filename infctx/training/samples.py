@@ -3,7 +3,7 @@
 import logging
 import os
 import textwrap
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from infctx.errors import UserError
 from infctx.generate import Choose, Writer, check_prompt, continuation, sampler
 from infctx.options.model import SampleOptions
 from infctx.terminal import encodable, printable
+from infctx.training.callbacks.averaging import averaged_weights
 from infctx.training.signals import RunStopped
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
@@ -83,7 +84,7 @@ class Samples:
         folder = os.path.expanduser(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask for log_dir.
         # Compiling for passes of one token would take longer than they do.
         eager = torch.compiler.set_stance("force_eager") if getattr(self._module, "is_compiled", False) else None
-        with eager or nullcontext(), trainer.precision_plugin.val_step_context():
+        with eager or nullcontext(), averaged_weights(trainer), trainer.precision_plugin.val_step_context():
             samples = [Generation(prompt, self._generate(prompt)) for prompt in self._options.sample_prompts]
         if not trainer.is_global_zero:
             return
@@ -91,11 +92,13 @@ class Samples:
         body = "\n".join(map(self._shown, samples))
         report = f"Samples {f'after step {step:,}' if step else 'of the starting model'}:\n{body}\n"
         self._module.print(encodable(report))
-        _append(report + "\n", folder)
+        if not trainer.fast_dev_run:
+            _append(report + "\n", folder)
         logged_step = max(0, step - 1)  # The loggers count steps from 0.
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):  # It renders Markdown, except in indented lines.
-                logger.experiment.add_text("samples", textwrap.indent(body, "    "), logged_step)
+                with suppress(OSError):  # The logger reports that itself, at its next metric.
+                    logger.experiment.add_text("samples", textwrap.indent(body, "    "), logged_step)
             elif isinstance(logger, WandbLogger):
                 rows: list[list[Any]] = [[step, *sample] for sample in samples]
                 logger.log_text("samples", columns=["step", *Generation._fields], data=rows, step=logged_step)

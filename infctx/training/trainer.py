@@ -19,15 +19,18 @@ from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
 from infctx.options.config_file import as_list
+from infctx.training.callbacks.progress import LossLines, StepProgressBar
+from infctx.training.callbacks.stock import adapt_callbacks
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.callback import AtomicCheckpointIO, CheckpointKeeper
 from infctx.training.checkpoint.save_steps import SaveSteps
 from infctx.training.hardware import PRODUCT_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.metrics import check_monitors
+from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.parallel.strategies import choose_strategy, keep_ddp_on_default_stream
 from infctx.training.parallel.team import Alone, Team
-from infctx.training.progress import StepProgressBar
 from infctx.training.signals import RunStopped, catching
+from infctx.training.skips import StateGradientGuard
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,7 @@ class InfctxTrainer(Trainer):
         precision: int | str | None = "bf16",
         grad_accum_dtype: Literal["fp32", "16-bit"] = "fp32",
         max_nonfinite_steps: int = 3,
+        join_timeout: int = 300,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
         enable_model_summary: bool | None = None,
@@ -107,6 +111,8 @@ class InfctxTrainer(Trainer):
                 sums lose small terms. Try it only if a run just fails to fit.
             max_nonfinite_steps: A step whose loss or gradient is NaN or infinite is skipped, and so many in a row end
                 the run. Before you raise it, try a lower rate: skipped steps teach nothing.
+            join_timeout: Seconds that a run on several nodes waits for all of them to start, so that one which fails at
+                once does not keep the others waiting. Building the data does not count. Raise it if nodes start slowly.
             num_sanity_val_steps: Validation batches to run before training; null is none. Try 2 to learn at once
                 whether validation fits in memory.
             log_every_n_steps: Log the metrics of every so-manyth step; null is every step. Try 10 or 50 on a very long
@@ -122,6 +128,7 @@ class InfctxTrainer(Trainer):
         self.sets_clip_value = gradient_clip_val is not None
         self.clip_algorithm = (gradient_clip_algorithm or "norm").lower()
         self.max_nonfinite_steps = max_nonfinite_steps
+        self.join_timeout = join_timeout
         self.val_batch_size = val_batch_size
         self.val_microbatch_size = self.microbatch_size if val_microbatch_size is None else val_microbatch_size
         self.resumes = False
@@ -156,10 +163,18 @@ class InfctxTrainer(Trainer):
             raise UserError(f"trainer.default_root_dir is {root!r}, which is a file. Name a folder.")
 
         barebones = kwargs.get("barebones", False)
-        callbacks = as_list(kwargs.get("callbacks"))
+        callbacks = adapt_callbacks(
+            as_list(kwargs.get("callbacks")),
+            is_sharded=isinstance(strategy, ShardedStrategy),
+            has_logger=not barebones and kwargs.get("logger") not in (False, []),
+            on_cpu=device_type(accelerator) == "cpu",
+        )
+        callbacks.append(StateGradientGuard())
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if not barebones and kwargs.get("enable_progress_bar") is not False and not has_bar:
             callbacks.append(StepProgressBar())
+        elif not barebones and not any(isinstance(callback, StepProgressBar) for callback in callbacks):
+            callbacks.append(LossLines())
         if save_steps and not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
             callbacks.append(ModelCheckpoint(save_top_k=-1, every_n_epochs=0))
         if not barebones and kwargs.get("logger") in (None, True):
@@ -207,6 +222,7 @@ class InfctxTrainer(Trainer):
             ("val_batch_size", 1 if self.val_batch_size is None else self.val_batch_size),
             ("val_microbatch_size", self.val_microbatch_size),
             ("max_nonfinite_steps", self.max_nonfinite_steps),
+            ("join_timeout", self.join_timeout),
         ):
             if value < 1:
                 raise UserError(f"trainer.{key} is {value}; it must be at least 1.")
@@ -231,7 +247,8 @@ class InfctxTrainer(Trainer):
                 self.environment.validate_settings(self.num_devices, self.num_nodes)
             except ValueError as error:
                 raise UserError(f"In the trainer settings: {error}") from error
-            self.team = Team(self.environment, self.strategy._timeout)  # type: ignore[attr-defined]
+            timeout = self.strategy._timeout  # type: ignore[attr-defined]
+            self.team = Team(self.environment, timeout, self.num_devices, self.join_timeout)
         return self.team
 
     def _run(self, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:

@@ -111,6 +111,38 @@ def test_a_resumed_run_continues_its_wandb_run(project):
     assert not Path("wandb").exists()
 
 
+@pytest.mark.slow
+def test_a_deleted_wandb_run_or_a_missing_connection_does_not_block_resuming(project, monkeypatch, capsys):
+    wandb = pytest.importorskip("wandb")
+    project.config["trainer"]["logger"] = WANDB
+    init = wandb.init
+
+    def wandb_id(epochs, is_refused):
+        def server(**arguments):
+            if arguments.get("mode") != "offline" and is_refused(arguments["id"]):
+                raise wandb.errors.CommError("refused")
+            return init(**arguments)
+
+        monkeypatch.setattr(wandb, "init", server)
+        try:
+            run(project, "--run_name=a", f"--trainer.max_epochs={epochs}", RESUME)
+            assert step_in("runs/a") == epochs
+            return wandb.run.id
+        finally:
+            wandb.finish()
+
+    try:
+        first = wandb_id(1, lambda _: False)
+        second = wandb_id(2, lambda run_id: run_id == first)
+        assert second != first
+        assert wandb_id(3, lambda _: True) == second
+    finally:
+        wandb.teardown()
+    errors = capsys.readouterr().err
+    assert f"{first} cannot be continued" in errors
+    assert list(Path(re.search("later, run: wandb sync (.*)", errors)[1]).glob(f"run-{second}.wandb"))
+
+
 @pytest.mark.parametrize(
     ("level", "shown"), [("debug", [1, 1, 1]), ("INFO", [0, 1, 1]), ("warning", [0, 0, 1]), ("error", [0, 0, 0])]
 )

@@ -172,13 +172,15 @@ def test_an_adapter_is_merged_without_its_checkpoint(project, adapter, refusal):
     assert not Path("out.pth").exists()
 
 
-def test_a_state_that_the_model_forgets_gets_a_notice(project, capsys):
+def test_a_state_that_the_model_forgets_gets_a_notice_and_then_ends_the_run(project, capsys, refusal, monkeypatch):
     project.use_model("v5.2")
     weights = torch.load("model.pth")
     torch.save(weights | {key: value * 0 + 1 for key, value in weights.items() if "time_decay" in key}, "model.pth")
     project.use_rows([random_sample(40, masked=30)])
     project.fit(STATE)
     assert "HARDLY LEARN" in capsys.readouterr().err
+    monkeypatch.setattr("infctx.training.skips._MOST_FAINT_STEPS", 2)
+    assert "almost no gradient for 2 steps" in refusal(project.fit, STATE, "--trainer.max_epochs=3")
 
 
 def test_adapters_that_do_not_fit(project, adapter, refusal):

@@ -101,10 +101,23 @@ def slow_data_on_the_second_node():
 @pytest.mark.slow
 def test_a_build_may_take_longer_than_the_time_out(project):
     strategy = {"class_path": "DDPStrategy", "init_args": {"timeout": "0:00:10"}}
-    project.start(strategy, devices=1, nodes=2, before=slow_data_on_the_second_node).wait()
-    assert (
-        "gave no sign of life" in project.start(strategy, nodes=2, devices=1, ranks=[{"NODE_RANK": 0}]).wait(2).output
-    )
+    project.start(strategy, "--trainer.join_timeout=15", devices=1, nodes=2, before=slow_data_on_the_second_node).wait()
+
+
+def typo_on_one_node():
+    if os.environ["NODE_RANK"] == os.environ["BROKEN_NODE"]:
+        os.chdir("broken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("node", "absent"), [(0, "Rank 0 at 127.0.0.1"), (1, "1 of the 2 ranks did not join")])
+def test_a_node_whose_config_is_broken_does_not_keep_the_others_waiting(project, node, absent):
+    Path("broken").mkdir()
+    Path("broken/config.yml").write_text("model: [")
+    ranks = [{"NODE_RANK": rank, "BROKEN_NODE": node} for rank in range(2)]
+    job = project.start("ddp", "--trainer.join_timeout=2", devices=1, nodes=2, ranks=ranks, before=typo_on_one_node)
+    assert absent in job.wait(2).output
+    assert "Traceback" not in job.output
 
 
 @pytest.mark.parametrize("strategy", quick("zero2"))

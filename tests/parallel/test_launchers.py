@@ -114,6 +114,13 @@ def test_the_processes_must_match_the_devices(project, refusal, monkeypatch, tas
     assert f"SLURM started {tasks} process(es), but trainer.devices x trainer.num_nodes is {devices}" in message
 
 
+def test_slurm_needs_the_tasks_per_node(project, refusal, monkeypatch):
+    for name, value in slurm_tasks(1, 4)[0].items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("SLURM_NTASKS_PER_NODE")
+    assert "--ntasks=4 but no --ntasks-per-node" in refusal(project.fit, "--trainer.devices=4")
+
+
 def own_disk_on_the_second_node():
     directory._NETWORK_CACHE_SECONDS = 1
     if os.environ["NODE_RANK"] == "1":

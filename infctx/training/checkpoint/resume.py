@@ -49,6 +49,8 @@ class RunRecord:
     """The optimizer's `Defaults` that the run began with."""
     usage: dict[str, Any] | None = None
     """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
+    validation_loss: float | None = None
+    """The latest one. If it is not finite, the run has failed."""
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -102,6 +104,7 @@ class RunRecord:
             "cut_tokens",
         ):
             setattr(self, name, saved.get(name, 0))
+        self.validation_loss = saved.get("validation_loss")
 
 
 def _random_state() -> dict[str, Any]:

@@ -27,7 +27,7 @@ _NAMES = ("auto", "ddp", "fsdp", *(f"deepspeed_stage_{stage}" for stage in ("1",
 
 def require_deepspeed(on_cpu: bool) -> None:
     """Import it before Lightning does."""
-    if find_spec("deepspeed") is None:
+    if (spec := find_spec("deepspeed")) is None or spec.origin is None:  # A plain folder of that name has no origin.
         raise UserError(
             "trainer.strategy needs DeepSpeed, which is not installed. In infctx's folder, run: "
             'pip install ".[deepspeed]"\nOr use ddp or fsdp, which train the same model without it.'

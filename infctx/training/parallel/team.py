@@ -57,7 +57,10 @@ class Alone:
 class Team(Alone):
     """An error that leaves this context on one rank is printed once and ends every rank."""
 
-    def __init__(self, environment: ClusterEnvironment, timeout: timedelta) -> None:
+    def __init__(self, environment: ClusterEnvironment, timeout: timedelta, devices: int, join_seconds: int) -> None:
+        self._devices, self._join_seconds = devices, join_seconds
+        self._start = time.monotonic()
+        self._has_joined = self._has_told_of_joining = False
         self._environment, self._timeout = environment, timeout
         self._rank, self._size = environment.global_rank(), environment.world_size()
         self._store: dist.Store | None = None
@@ -74,10 +77,12 @@ class Team(Alone):
         self._watcher.start()
         address, port = environment.main_address, environment.main_port
         hosts = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        # The watcher ends the wait for rank 0: the store would retry for longer than it is told to.
+        patience = timedelta(seconds=2 * self._join_seconds)
         try:
             # The process group will use the same server.
             store = dist.TCPStore(
-                address, port, is_master=hosts, timeout=self._timeout, wait_for_workers=False, multi_tenant=True
+                address, port, is_master=hosts, timeout=patience, wait_for_workers=False, multi_tenant=True
             )
         except dist.DistError as error:
             self._stop_watching()
@@ -85,7 +90,10 @@ class Team(Alone):
             raise UserError(
                 f"Rank {self._rank} {problem} {address}:{port}. Check MASTER_ADDR, and that MASTER_PORT is free."
             ) from error
+        store.set_timeout(self._timeout)
         self._store = dist.PrefixStore(f"infctx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        if not self._launcher_pid:  # A launcher joins for the ranks that it will start once the data is built.
+            self._count("joined", 1 if environment.creates_processes_externally else self._devices)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -138,14 +146,15 @@ class Team(Alone):
         signs, has_told = None, False
         self._count(key, 1)
         while missing := self._size - self._count(key):
-            if signs != (signs := (missing, self._count("busy"))):
+            if signs != (signs := (missing, self._count("busy"))) or not self._has_joined:
                 last_sign = time.monotonic()
             if time.monotonic() - last_sign > self._timeout.total_seconds():
                 raise UserError(
                     f"{missing} of the {self._size} ranks gave no sign of life for {self._timeout}. "
                     "Check that every node was started, with the same trainer.num_nodes and trainer.devices."
                 )
-            if not has_told and time.monotonic() - start > _NOTICE_AFTER_SECONDS and not self._is_leaving:
+            is_slow = time.monotonic() - start > _NOTICE_AFTER_SECONDS
+            if is_slow and not has_told and self._has_joined and not self._is_leaving:
                 log.info(f"Waiting for {missing} of the {self._size} ranks, which are starting or preparing the data.")
                 has_told = True
             time.sleep(_POLL_SECONDS / 5)
@@ -166,6 +175,8 @@ class Team(Alone):
                 self.stop_signal = self.stop_signal or self._peek("stop") or 0
                 if not self._is_ready:
                     self._count("busy", 1)
+            if not self._has_joined:
+                self._look_for_joiners()
         except dist.DistError:
             self._end(1, "Rank 0 has ended or cannot be reached; its output may say why.")
         if self._launcher_pid and os.getppid() != self._launcher_pid:
@@ -175,6 +186,26 @@ class Team(Alone):
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
                 hint = _KILLED_HINT if code == -signal.SIGKILL else ""
                 self._report(self._rank + offset, 1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n")
+
+    def _look_for_joiners(self) -> None:
+        """A node that fails before it has read its config cannot tell the others, so joining has a time limit."""
+        joined, waited = 0 if self._store is None else self._count("joined"), time.monotonic() - self._start
+        self._has_joined = joined >= self._size
+        if self._has_joined:
+            return
+        absent = f"{self._size - joined} of the {self._size} ranks"
+        if self._store is None:
+            absent = f"Rank 0 at {self._environment.main_address}:{self._environment.main_port}"
+        if waited > self._join_seconds:
+            self._end(
+                2,
+                f"{absent} did not join within {self._join_seconds:,} seconds. The output of that node may say why.\n"
+                "Start every node (under SLURM, with srun) with the same MASTER_ADDR, MASTER_PORT, trainer.num_nodes "
+                "and trainer.devices. If they need longer to start, raise trainer.join_timeout.",
+            )
+        if waited > _NOTICE_AFTER_SECONDS and not self._has_told_of_joining:
+            log.info(f"{absent} did not join yet. The limit is {self._join_seconds:,} seconds (trainer.join_timeout).")
+            self._has_told_of_joining = True
 
     def _end_if_failed(self) -> None:
         if (status := self._peek("status")) is not None:

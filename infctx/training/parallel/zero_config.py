@@ -134,12 +134,16 @@ def _check_supported(config: dict[str, Any], zero: Any) -> None:
     if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
         raise UserError("The DeepSpeed config needs a zero_optimization.stage of 1, 2 or 3. For none, use ddp.")
     refused = [key for key in _REFUSED if config.get(key)] + [key for key in _REFUSED_IN_ZERO if zero.get(key)]
-    refused += ["mics_shard_size"] * (zero.get("mics_shard_size", -1) > 0)
+    if zero.get("mics_shard_size", -1) > 0:
+        refused.append("mics_shard_size")
     refused += [key for key in config.get("bf16", {}) | config.get("fp16", {}) if "master_weights" in key]
     for key in ("offload_optimizer", "offload_param"):
         offload = zero.get(key) or {}
-        refused += [f"{key} to NVMe"] * (offload.get("device") == "nvme")
-        refused += [f"{key}.{name}" for name in ("super_offload",) if offload.get(name)]
-        refused += [f"{key}.ratio"] * (offload.get("ratio", 1) != 1)
+        asked = {
+            f"{key} to NVMe": offload.get("device") == "nvme",
+            f"{key}.super_offload": offload.get("super_offload"),
+            f"{key}.ratio": offload.get("ratio", 1) != 1,
+        }
+        refused += [name for name, is_asked in asked.items() if is_asked]
     if refused:
         raise UserError(f"The DeepSpeed settings ask for {refused[0]}, which infctx does not support. Remove it.")

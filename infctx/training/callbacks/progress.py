@@ -1,8 +1,11 @@
-"""One progress bar for the whole run, in optimizer steps."""
+"""One progress bar for the whole run, in optimizer steps, or the losses as plain lines."""
 
+import math
 import sys
+import time
 from typing import Any
 
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
@@ -36,12 +39,7 @@ class StepProgressBar(ProgressBar):
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._training is not None:
-            logged = trainer.callback_metrics
-            self._training.set_postfix_str(
-                f"loss {logged['train/loss']:.3f}, lr {logged['trainer/learning_rate']:.2e}, "
-                f"{1000 * logged['perf/cluster/kTokens_per_sec_step']:,.0f} tok/s",
-                refresh=False,
-            )
+            self._training.set_postfix_str(_step_figures(trainer), refresh=False)
             self._training.update()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -57,8 +55,7 @@ class StepProgressBar(ProgressBar):
         if self._validation is not None:
             self._validation.close()
         if self.is_enabled and trainer.state.fn == "fit":
-            loss = trainer.callback_metrics["validation/loss"]
-            self.print(f"Validation loss after step {trainer.global_step:,}: {loss:.4f}")
+            self.print(_validation_line(trainer))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         for bar in (self._validation, self._training):
@@ -68,6 +65,51 @@ class StepProgressBar(ProgressBar):
 
     def on_exception(self, *_: Any, **__: Any) -> None:
         self.on_train_end()
+
+
+class LossLines(Callback):
+    """Prints the losses where there is no `StepProgressBar`: of the first and last step, and now and then between."""
+
+    def __init__(self) -> None:
+        self._printed_at = -math.inf
+        self._unprinted: str | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
+        total = "" if pl_module.total_steps is None else f"/{pl_module.total_steps}"
+        self._unprinted = f"Step {trainer.global_step}{total}: {_step_figures(trainer)}"
+        if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LOG_LINES:
+            self._print_step(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._print_step(trainer)
+            _print_line(trainer, _validation_line(trainer))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._print_step(trainer)
+
+    def _print_step(self, trainer: Trainer) -> None:
+        if self._unprinted:
+            _print_line(trainer, self._unprinted)
+            self._printed_at, self._unprinted = time.monotonic(), None
+
+
+def _print_line(trainer: Trainer, line: str) -> None:
+    if trainer.is_global_zero:
+        tqdm.write(line, file=sys.stdout)  # Above the bar, if the config has another.
+        sys.stdout.flush()
+
+
+def _step_figures(trainer: Trainer) -> str:
+    logged = trainer.callback_metrics
+    return (
+        f"loss {logged['train/loss']:.3f}, lr {logged['trainer/learning_rate']:.2e}, "
+        f"{1000 * logged['perf/cluster/kTokens_per_sec_step']:,.0f} tok/s"
+    )
+
+
+def _validation_line(trainer: Trainer) -> str:
+    return f"Validation loss after step {trainer.global_step:,}: {trainer.callback_metrics['validation/loss']:.4f}"
 
 
 class _LineBar(tqdm):
