@@ -124,3 +124,28 @@ class TakesOwnGradients(Callback):
     def on_after_backward(self, trainer, module):
         logits, _ = module.model(torch.ones(1, 5, dtype=torch.int64))
         assert torch.autograd.grad(logits.square().sum(), module.model.blocks[0].att.key.weight)[0].any()
+
+
+class FailIn(Callback):
+    """Raises in a hook of one rank, or of all, once the run has taken that many steps."""
+
+    def __init__(self, hook: str, after_step: int, rank: int | None = None):
+        def fail(trainer, *_, **__):
+            if trainer.global_step == after_step and rank in (None, trainer.global_rank):
+                raise ZeroDivisionError("on purpose")
+
+        setattr(self, hook, fail)
+
+
+class FailInUpdate(Callback):
+    """Raises once the optimizer has changed some of the weights."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_fit_start(self, trainer, module):
+        def fail(*_):
+            if trainer.global_step + 1 == self.step:
+                raise ZeroDivisionError("on purpose")
+
+        trainer.optimizers[0].register_step_post_hook(fail)

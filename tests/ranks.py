@@ -62,7 +62,7 @@ class Job:
         statuses = self.statuses
         for process in self.processes:
             if process.is_alive():
-                os.kill(process.pid, signal.SIGUSR2)
+                os.kill(process.pid, signal.SIGURG)
                 process.join(1)
         self.kill()
         assert None not in statuses, f"A rank hangs.\n{self.output}"
@@ -98,7 +98,7 @@ def _run_rank(folder, arguments, variables, log, before):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
     sys.stdout.reconfigure(line_buffering=True)
-    faulthandler.register(signal.SIGUSR2)  # To show where a rank hangs.
+    faulthandler.register(signal.SIGURG)  # To show where a rank hangs.
     if before:
         before()
     main(arguments)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import textwrap
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
 from infctx.ops.devices import unseen_gpu
 from infctx.terminal import encodable
+from infctx.training.checkpoint.choice import Resumption
 from infctx.training.memory import Needs, estimate_needs, free_on
 from infctx.training.memory_advice import memory_advice
 from infctx.training.report import as_table, describe_run
@@ -47,12 +47,9 @@ class RunCheck:
 
     def checkpoint_folders(self, resumed_from: str | None) -> None:
         if keeper := self.trainer.checkpoint_keeper:
-            folders = [Path(saver.dirpath).expanduser() for saver in keeper.savers if saver.dirpath]
-            with self._gathering(), _leaving_no_new(folders):
-                keeper.check_folders(resumed_from, str(self.module.options.load_model))
-            with warnings.catch_warnings(action="ignore"):
-                for saver in keeper.savers:  # Gives a folder to those that have none.
-                    saver.setup(self.trainer, self.module, "fit")
+            with self._gathering(), _leaving_no_new(keeper.directories.paths):
+                keeper.directories.check(resumed_from, str(self.module.options.load_model))
+            keeper.setup(self.trainer, self.module, "fit")  # Gives a folder to the entries that have none.
 
     def data(self) -> None:
         options, vocabulary = self.datamodule.options, self.module.model.spec.vocab_size
@@ -67,22 +64,22 @@ class RunCheck:
             text = saved_rows(self.datamodule.data, options, vocabulary, self.colour)
         print(encodable(textwrap.indent(text, "  ")))
 
-    def plan(self, resumed_from: str | None) -> None:
+    def plan(self, resumption: Resumption) -> None:
         if not self._has_plan:
             print(
                 "\nThe plan\n  The data takes a while to build. Run `infctx prepare`, then check again for the steps."
             )
             return
+        resumption.check_data()
         self.module.setup("fit")
         if keeper := self.trainer.checkpoint_keeper:
             keeper.save_steps.includes(1, self.module.total_steps)
-        if resumed_from:
-            self.trainer._checkpoint_connector._ckpt_path = resumed_from
+        if resumption.path:
+            self.trainer.ckpt_path = str(resumption.path)
             progress = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-            checkpoint = read_checkpoint(Path(resumed_from), tensors=False)
+            checkpoint = read_checkpoint(resumption.path, tensors=False)
             progress.total.completed = checkpoint["global_step"]
-            steps_per_epoch = self.trainer.steps_per_epoch(self.datamodule.rows_per_epoch)
-            self.module.record.resume_from(checkpoint, steps_per_epoch, self.module.total_steps)
+            self.module.record.resume_from(checkpoint)
             self.module.resume_schedules(checkpoint)
         print(f"\nThe plan\n{textwrap.indent(describe_run(self.module), '  ')}")
 

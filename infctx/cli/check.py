@@ -19,7 +19,7 @@ class CheckCLI(InfctxCLI):
         check.checkpoint_folders(ckpt_path)
         self._suit_data_to_model(ckpt_path)
         check.data()
-        check.plan(ckpt_path)
+        check.plan(self.resumption)
         check.resources()
         print(flush=True)
         if check.problems:

@@ -10,7 +10,6 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jsonargparse
@@ -22,7 +21,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from infctx.cli.parser import ShortErrors, shorten
 from infctx.cli.resolved_config import ResolvedConfig
-from infctx.cli.run_folder import place_checkpoints, placed
+from infctx.cli.run_folder import placed
+from infctx.cli.save_settings import keep_every_tier, take_save_settings
 from infctx.cli.set_up_errors import explaining_set_up_errors
 from infctx.cli.wandb_run import WandbRun
 from infctx.errors import UserError
@@ -31,8 +31,7 @@ from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP
 from infctx.options.run import RUN_KEYS, RunOptions
 from infctx.options.yaml_text import set_up_jsonargparse
 from infctx.training.callbacks.loggers import check_log_folders, start_loggers
-from infctx.training.checkpoint.directory import is_resumed_in
-from infctx.training.checkpoint.resume import find_checkpoint, require_optimizer_state
+from infctx.training.checkpoint.choice import Resumption
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.ending import describe_end, describe_stop
 from infctx.training.hardware import device_type
@@ -43,9 +42,9 @@ from infctx.training.parallel.zero_config import check_json
 from infctx.training.schedule import check_rate
 from infctx.training.signals import RunStopped, requeue_slurm_job
 from infctx.training.skips import require_finite_validation
-from infctx.training.trainer import InfctxTrainer
+from infctx.training.trainer import SAVE_SETTINGS, InfctxTrainer
 from infctx.weights.metadata import ModelMetadata
-from infctx.weights.read import CHECKPOINT_KEY, find_file, read_checkpoint
+from infctx.weights.read import CHECKPOINT_KEY
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +64,7 @@ def run_lightning(arguments: list[str], cli_class: "type[InfctxCLI] | None" = No
             warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no test row.
             warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
             warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # The config picks the callbacks.
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
             warnings.filterwarnings("ignore", module="infctx.cli.resolved_config")  # skip_none has a new name in 4.49.
             return (cli_class or InfctxCLI)(
@@ -122,7 +122,6 @@ class InfctxCLI(LightningCLI):
 
     def __init__(self, *classes: Any, **settings: Any) -> None:
         self._command = settings["args"][0]
-        self._resume_folder: Path | None = None
         super().__init__(*classes, **settings)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -142,6 +141,8 @@ class InfctxCLI(LightningCLI):
         self.config = parser.parse_args(args)
         settings = self.config[self.config.subcommand]
         restore_text(settings.data, args)
+        if not any("save_top_k" in argument for argument in args):  # The parser has filled in the defaults.
+            keep_every_tier(settings.trainer)
         self.run_options = RunOptions.from_arguments(args)
         for key in RUN_KEYS:
             settings[key] = getattr(self.run_options, key)
@@ -166,6 +167,7 @@ class InfctxCLI(LightningCLI):
         # The saved config must not name the run folder's paths, or it could not be run under another name.
         settings = self.config[self.config.subcommand]
         self.config[self.config.subcommand] = placed(settings, self.run_options)
+        self._save_settings = take_save_settings(self.config[self.config.subcommand].trainer, self.run_options)
         try:
             with explaining_set_up_errors():
                 super().instantiate_classes()
@@ -174,7 +176,7 @@ class InfctxCLI(LightningCLI):
         self.config[self.config.subcommand] = settings
         # Instantiating reads the text once more, so the data's options are taken from the restored config.
         self.datamodule = RWKVDataModule(**settings.data.as_dict())
-        place_checkpoints(self.trainer, self.run_options)
+        self.resumption = Resumption(self.trainer, self.model, self.datamodule)
         self.wandb_run = WandbRun(self.trainer, self.run_options.run_name)
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         callbacks.append(self.wandb_run)
@@ -183,7 +185,7 @@ class InfctxCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         try:
-            return super().instantiate_trainer(**kwargs)
+            return super().instantiate_trainer(**kwargs, **{SAVE_SETTINGS: self._save_settings})
         except (ValueError, TypeError) as error:
             raise UserError(f"In the trainer settings: {error}") from error
 
@@ -193,13 +195,13 @@ class InfctxCLI(LightningCLI):
         with self._as_team():
             ckpt_path = self._begin_fit(ckpt_path)
             if keeper and trainer.is_global_zero:
-                keeper.check_folders(ckpt_path, str(self.model.options.load_model))
+                keeper.directories.check(ckpt_path, str(self.model.options.load_model))
             self._load_data(ckpt_path)
             warn_if_short_of_memory(self.model, trainer, self.datamodule)
             trainer.fit(ckpt_path=ckpt_path, **modules)
             if trainer.is_global_zero:
                 require_finite_validation(self.model.record, trainer.precision, has_trained=True)
-                print(describe_end(self.model, bool(self.config.fit.trainer.max_time)))
+                print(describe_end(self.model, trainer))
 
     def validate(self, ckpt_path: str | None, **modules: Any) -> None:
         with self._as_team():
@@ -213,7 +215,7 @@ class InfctxCLI(LightningCLI):
         """Returns the checkpoint to resume from."""
         check_rate(self.model.options)
         if keeper := self.trainer.checkpoint_keeper:
-            keeper.overwrites = self.config.fit.overwrite_checkpoints
+            keeper.directories.overwrites = self.config.fit.overwrite_checkpoints
         return self._checkpoint(ckpt_path)
 
     @contextmanager
@@ -223,16 +225,16 @@ class InfctxCLI(LightningCLI):
         with trainer.join_team(), advising_on_memory(self.model, trainer):
             try:
                 self.model.open_model()
-                if trainer.is_global_zero:
+                if trainer.is_global_zero and not trainer.is_trial:
                     self.run_options.make_folder()
                     check_log_folders(trainer)
                 yield
             except RunStopped as stopped:
                 stop = stopped.signal
                 if trainer.is_global_zero:
-                    print(describe_stop(self.model, stop, self._resume_folder), flush=True)
+                    print(describe_stop(trainer, stop), flush=True)
                     # Without auto-resume, the same command would start again, or even delete what was just saved.
-                    if stop not in (signal.SIGTERM, signal.SIGINT) and self._resume_folder:
+                    if stop == trainer.requeue_signal and trainer.resume_directory:
                         requeue_slurm_job()
         if stop:
             sys.exit(128 + stop)
@@ -246,45 +248,19 @@ class InfctxCLI(LightningCLI):
         self._suit_data_to_model(ckpt_path)
         self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
         self.datamodule.load(self.model.model.spec.vocab_size)
+        self.resumption.check_data()
         self.wandb_run.start()
         start_loggers(self.trainer)
 
     def _checkpoint(self, ckpt_path: str | None) -> str | None:
-        """The file to go on from. One that auto-resume finds is later than a `ckpt_path` that the run began with."""
-        settings = self.config[self.config.subcommand]
-        folder = settings.auto_resume_ckpt_dir
-        if str(folder).lower() in ("auto", "true"):
-            folder = self._checkpoint_folder("--auto-resume-ckpt-dir auto")
-        if folder and str(folder).lower() != "false":
-            self._resume_folder = Path(folder).expanduser()
-            if found := find_checkpoint(self._resume_folder, settings.auto_resume_ckpt_mode == "2nd-last"):
-                ckpt_path = str(found)
-            else:
-                log.info(f"There is no checkpoint in {folder} yet.")
-        if ckpt_path == "last":
-            ckpt_path = self._checkpoint_folder("ckpt_path: last")
-        if not ckpt_path:
+        """Return the checkpoint to go on from."""
+        settings, keeper = self.config[self.config.subcommand], self.trainer.checkpoint_keeper
+        self.resumption.choose(ckpt_path, settings.auto_resume_ckpt_dir, settings.auto_resume_ckpt_mode == "2nd-last")
+        if (path := self.resumption.path) is None:
             return None
-        file = find_file(ckpt_path)
-        checkpoint = read_checkpoint(file)
-        self.model.check_checkpoint(checkpoint, file)
-        self.datamodule.resume_on(checkpoint[CHECKPOINT_KEY]["data_fingerprint"], self.config.subcommand == "fit")
+        checkpoint = self.resumption.open(trains=self.config.subcommand == "fit")
         if self.config.subcommand == "fit":
-            require_optimizer_state(checkpoint, file)
             settings.seed_everything = checkpoint[CHECKPOINT_KEY]["seed"]  # The one that the run will use.
-            if not self._replaces_another_run(file):
+            if not settings.overwrite_checkpoints or (keeper and keeper.directories.hold(path)):
                 self.wandb_run.continue_from(checkpoint)
-        return str(file)
-
-    def _replaces_another_run(self, checkpoint: Path) -> bool:
-        keeper = self.trainer.checkpoint_keeper
-        folder = keeper.folder if keeper else None
-        return self.config.fit.overwrite_checkpoints and not (folder and is_resumed_in(Path(folder), checkpoint))
-
-    def _checkpoint_folder(self, needed_by: str) -> str:
-        keeper = self.trainer.checkpoint_keeper
-        if keeper is None or keeper.folder is None:
-            raise UserError(
-                f"{needed_by} needs a checkpoint folder. Set run_name, or trainer.callbacks.init_args.dirpath."
-            )
-        return keeper.folder
+        return str(path)

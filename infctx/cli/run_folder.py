@@ -1,10 +1,6 @@
 """Put into the run folder whatever the config does not place itself."""
 
-import os
-
 from jsonargparse import Namespace
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from infctx.options.inherit import as_list
 from infctx.options.run import RunOptions
@@ -13,19 +9,12 @@ from infctx.options.trainer_classes import UNPLACED
 
 def placed(settings: Namespace, run: RunOptions) -> Namespace:
     """A copy of a subcommand's settings, with its logs in the run folder."""
+    settings = settings.clone()
     if run.folder is None:
         return settings
-    settings = settings.clone()
     settings.trainer.default_root_dir = settings.trainer.default_root_dir or str(run.folder)
     for logger in as_list(settings.trainer.logger):
         arguments = getattr(logger, "init_args", Namespace())
         if "save_dir" in arguments and arguments.save_dir in (None, UNPLACED):
             arguments.save_dir = str(arguments.get("dir") or run.folder)
     return settings
-
-
-def place_checkpoints(trainer: Trainer, run: RunOptions) -> None:
-    """Done to the callbacks rather than the settings, so that it reaches the one that Lightning adds by default."""
-    for saver in trainer.checkpoint_callbacks:
-        if run.folder is not None and isinstance(saver, ModelCheckpoint) and saver.dirpath is None:
-            saver.dirpath = os.path.realpath(run.folder / "checkpoints")

@@ -11,6 +11,9 @@ from infctx.errors import UserError
 from infctx.mismatch import parse_mismatches
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
+REMOTE_ADVICE = (
+    "Set it to a local or mounted folder, and copy the checkpoints from there, as with `aws s3 sync` or `rclone copy`."
+)
 _DEFAULT_RUN_DIR = "runs"
 
 
@@ -47,9 +50,7 @@ class RunOptions:
         if name.is_absolute() or ".." in name.parts or not name.parts:
             raise UserError(f"run_name is {self.run_name!r}, which is no folder within run_dir. Put paths in run_dir.")
         if "://" in (self.run_dir or ""):
-            raise UserError(
-                "run_dir must be a local folder. For checkpoints elsewhere, set trainer.callbacks.init_args.dirpath."
-            )
+            raise UserError(f"run_dir is {self.run_dir!r}, but checkpoints need atomic renames. {REMOTE_ADVICE}")
 
     @property
     def folder(self) -> Path | None:

@@ -49,9 +49,10 @@ from infctx.training.step import StepPlan, plan_step
 from infctx.training.sweep import LossSums, Sweep
 from infctx.training.tuning import Tuning
 from infctx.training.updates import OptimizerState, Update
+from infctx.weights.fingerprint import fingerprint
 from infctx.weights.load import interpret_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, weights_in
-from infctx.weights.stored import Weights
+from infctx.weights.stored import Stored, Weights
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class RWKVModule(LightningModule):
         path = str(self.options.load_model)
         settings = {key: getattr(self.options, key) for key in ("wkv_backend", "fused_kernels", "grad_cp", "dropout")}
         self.model, self._weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
-        self._base = str(find_file(path).resolve()), fingerprint_of(path)
+        self._base_path, self.base = str(find_file(path).resolve()), fingerprint_of(path)
         self.stored_bytes = sum(piece.nbytes for stored in self._weights.stored.values() for piece in stored.pieces)
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(self.options, key), getattr(self.model.spec, key)
@@ -89,7 +90,7 @@ class RWKVModule(LightningModule):
                     "Remove the key, or load the model that you meant."
                 )
         self._optimizer_name = optimizer_class(self.options).__name__
-        self.tuning = Tuning(self.model, self.options, self._base[1])
+        self.tuning = Tuning(self.model, self.options, self.base)
         self._token_flops = TokenFlops.of(self.model)
 
     def setup(self, stage: str) -> None:
@@ -120,12 +121,13 @@ class RWKVModule(LightningModule):
             trainer.samples_per_step,
             None if streams else rows,
             data.fingerprint,
-            self._base[0],
-            self._base[1].full,
+            self._base_path,
+            self.base.full,
         )
         self.record.tuning, self.record.optimizer = self.tuning.record(), self._optimizer_name
         starts = filter(None, (options.load_adapter, options.load_state))
         self.record.other_inputs = [str(Path(start).expanduser().resolve()) for start in starts]
+        self.record.start_fingerprint, self.record.shuffles = self.start_fingerprint(), trainer.datamodule.shuffles
         self._weights |= self.tuning.starting_weights(seed)
         if stage == "fit":
             trainer.check_run_length(rows)
@@ -242,13 +244,14 @@ class RWKVModule(LightningModule):
         if average := weight_average(self.trainer):
             is_epoch_end = batch_idx + 1 == self.trainer.num_training_batches
             average.update(step, self.current_epoch if is_epoch_end else None)
-        self._configure_next_step()
-        note_rows_without_target(self.record, step, examples.count(None))
-        note_update(self.record, step, batch, total_sums.data.item(), gradient_norm, loss_scale, self.trainer)
-
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
         self.record.cut_tokens += sum(len(sample.tokens[limit:]) for sample in samples) if limit else 0
+        note_rows_without_target(self.record, step, examples.count(None))
+        self.trainer.way_out.end_change()
+        self._configure_next_step()
+        note_update(self.record, step, batch, total_sums.data.item(), gradient_norm, loss_scale, self.trainer)
+
         self.meter.end_step(plan)
         logged = (total_sums, plan.total) if options.consolidated_logging else (sums, plan.own)
         self.log_dict(
@@ -267,6 +270,7 @@ class RWKVModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.update.before_step()
+        self.trainer.way_out.begin_change()  # The callbacks have had their turn, and the optimizer is next.
 
     def on_train_end(self) -> None:
         require_some_update(self.record, self.global_step)
@@ -306,8 +310,13 @@ class RWKVModule(LightningModule):
         if average := weight_average(self.trainer):
             average.save_into(checkpoint)
 
+    def start_fingerprint(self) -> str:
+        """Of the adapter and the state that the config starts from. Empty if it has neither."""
+        given = Weights({name: Stored.of(tensor) for name, tensor in self.tuning.given.items()})
+        return fingerprint(given).full if given else ""
+
     def check_checkpoint(self, checkpoint: dict[str, Any], path: object) -> None:
-        resume.check_same_tuning(checkpoint[CHECKPOINT_KEY], self.tuning.record(), self._base[1], path)
+        resume.check_same_tuning(checkpoint[CHECKPOINT_KEY], self.tuning.record(), path)
         resume.check_same_model(weights_in(checkpoint, path), self.tuning.shapes, path)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -325,7 +334,7 @@ class RWKVModule(LightningModule):
             resume.require_optimizer_state(checkpoint, path)
             steps_per_epoch = self.trainer.steps_per_epoch(self.trainer.datamodule.rows_per_epoch)
             resume.align_loops(checkpoint, steps_per_epoch)
-            self.record.resume_from(checkpoint, steps_per_epoch, self.total_steps, self._base[1])
+            self.record.resume_from(checkpoint)
             self.resume_schedules(checkpoint)
             resume.restore_random_state(checkpoint)
             names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]

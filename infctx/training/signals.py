@@ -1,4 +1,4 @@
-"""Turn SIGTERM and Ctrl-C into a request to stop, and a second Ctrl-C into an immediate exit."""
+"""Turn the signals that would end a run into a request to stop, and a second Ctrl-C into an immediate exit."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from infctx import network
 from infctx.training.parallel.team import Alone
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,13 @@ class RunStopped(BaseException):
         self.signal = signal.Signals(signal_number)
 
 
+def stop_signals() -> list[int]:
+    """Ctrl-C, and what terminals and schedulers send before they kill. One that is ignored, as by nohup, stays so."""
+    others = [getattr(signal, name, None) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")]
+    fatal = [number for number in others if number and signal.getsignal(number) == signal.SIG_DFL]
+    return [signal.SIGTERM, signal.SIGINT, *fatal]
+
+
 @contextmanager
 def catching(signals: Sequence[int], team: Alone) -> Iterator[None]:
     """The team is told from a thread, since the main one may be waiting in a kernel or for another rank."""
@@ -39,7 +47,8 @@ def catching(signals: Sequence[int], team: Alone) -> Iterator[None]:
     wakeup = signal.set_wakeup_fd(writer.fileno())
     handlers = {number: signal.signal(number, lambda *_: None) for number in signals}
     try:
-        yield
+        with network.interruptible():
+            yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -69,3 +78,4 @@ def _listen(reader: socket.socket, signals: Sequence[int], team: Alone) -> None:
                 team.abort(128 + signal.SIGINT, "\nStopped at once. The checkpoints are as they were.\n")
         if received[0] in signals:
             team.request_stop(received[0])
+            network.stop_waiting()

@@ -4,13 +4,14 @@ import logging
 import math
 import os
 import signal
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
@@ -21,18 +22,24 @@ from infctx.errors import UserError
 from infctx.options.config_file import as_list
 from infctx.training.callbacks.progress import LossLines, StepProgressBar
 from infctx.training.callbacks.stock import adapt_callbacks
-from infctx.training.checkpoint import storage
-from infctx.training.checkpoint.callback import AtomicCheckpointIO, CheckpointKeeper
+from infctx.training.checkpoint.callback import CheckpointCallback
+from infctx.training.checkpoint.early_stop import StayStopped
+from infctx.training.checkpoint.plugin import AtomicCheckpointIO
 from infctx.training.checkpoint.save_steps import SaveSteps
+from infctx.training.checkpoint.settings import SaveSettings
 from infctx.training.hardware import PRODUCT_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.metrics import check_monitors
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.parallel.strategies import choose_strategy, keep_ddp_on_default_stream
 from infctx.training.parallel.team import Alone, Team
-from infctx.training.signals import RunStopped, catching
+from infctx.training.signals import catching, stop_signals
 from infctx.training.skips import StateGradientGuard
+from infctx.training.way_out import WayOut
 
 log = logging.getLogger(__name__)
+
+SAVE_SETTINGS = "save_settings"
+"""The argument that holds the config's ModelCheckpoint entries. It is not in the signature, since it is no key."""
 
 
 class _EpochLoop(_TrainingEpochLoop):
@@ -94,8 +101,8 @@ class InfctxTrainer(Trainer):
             val_microbatch_size: microbatch_size for validation, which keeps nothing for a backward pass and so has
                 memory to spare. null is the same as in training. Try twice that if validation takes long.
             checkpoint_tiers: Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the
-                last tier goes on to the end. Use it to study how a model learns early on. Mind the disk: without a
-                ModelCheckpoint whose save_top_k limits them, all are kept.
+                last tier goes on to the end. Use it to study how a model learns early on. Mind the disk: unless a
+                ModelCheckpoint states a save_top_k, all are kept.
             checkpoint_ratio: Save after each such share of the run, so that 0.1 gives ten checkpoints however long it
                 is. They are kept like those of checkpoint_tiers.
             gradient_clip_val: Scale a step's gradient down to this size (norm) when it is larger, so that one odd batch
@@ -134,7 +141,11 @@ class InfctxTrainer(Trainer):
         self.resumes = False
         self.team = Alone()
         save_steps = SaveSteps(checkpoint_tiers or [], checkpoint_ratio)
-        self._latest_save: tuple[int, bool, Path] | None = None
+        entries: list[SaveSettings] = kwargs.pop(SAVE_SETTINGS, [])
+        self.is_trial = bool(kwargs.get("fast_dev_run"))
+        self.resume_directory: Path | None = None
+        """Where this command looks for a checkpoint by itself."""
+        self.way_out = WayOut(self)
         self._check_settings()
         if (accelerator := getattr(strategy, "accelerator", None)) is None:
             accelerator = kwargs["accelerator"] = choose_accelerator(kwargs.get("accelerator", "auto"))
@@ -175,8 +186,14 @@ class InfctxTrainer(Trainer):
             callbacks.append(StepProgressBar())
         elif not barebones and not any(isinstance(callback, StepProgressBar) for callback in callbacks):
             callbacks.append(LossLines())
-        if save_steps and not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
-            callbacks.append(ModelCheckpoint(save_top_k=-1, every_n_epochs=0))
+        stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
+        if stoppers:
+            callbacks.append(StayStopped(stoppers))
+        self.checkpoint_keeper = CheckpointCallback(entries, save_steps, stoppers) if entries else None
+        if self.checkpoint_keeper:
+            callbacks.append(self.checkpoint_keeper)
+        # Lightning would add a ModelCheckpoint to a run that has no checkpoint callback.
+        kwargs["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
         if not barebones and kwargs.get("logger") in (None, True):
             kwargs["logger"] = CSVLogger(root)
         kwargs["callbacks"] = callbacks
@@ -194,8 +211,12 @@ class InfctxTrainer(Trainer):
         )
         keep_ddp_on_default_stream(self.strategy)
         self.fit_loop.epoch_loop = _EpochLoop(self, self.min_steps, self.max_steps)
-        if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
-            self.strategy.checkpoint_io = AtomicCheckpointIO()
+        if type(self.strategy.checkpoint_io) is not TorchCheckpointIO:
+            raise UserError(
+                f"trainer.plugins has {type(self.strategy.checkpoint_io).__name__}, but infctx writes checkpoints "
+                "itself, so that they are never left half written. Remove the plugin."
+            )
+        self.strategy.checkpoint_io = AtomicCheckpointIO()
         check_processes(self.environment, self.num_devices * self.num_nodes)
         if strict_batch_size and self.target_batch_size not in (-1, self.samples_per_step):
             raise UserError(
@@ -204,14 +225,7 @@ class InfctxTrainer(Trainer):
             )
         if is_zero:
             self.strategy.check_setup()  # type: ignore[attr-defined]
-        check_monitors(self.callbacks)  # type: ignore[attr-defined]
-        savers = [callback for callback in self.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-        self.checkpoint_keeper = (
-            CheckpointKeeper(savers, save_steps) if savers and not kwargs.get("fast_dev_run") else None
-        )
-        if self.checkpoint_keeper:
-            # First, so that its final save comes before a saver's own, which would write last.ckpt alone.
-            self.callbacks.insert(0, self.checkpoint_keeper)  # type: ignore[attr-defined]
+        check_monitors([*self.callbacks, *(entry.stock for entry in entries)])  # type: ignore[attr-defined]
 
     def _check_settings(self) -> None:
         if self.target_batch_size < 1 and self.target_batch_size != -1:
@@ -251,23 +265,32 @@ class InfctxTrainer(Trainer):
             self.team = Team(self.environment, timeout, self.num_devices, self.join_timeout)
         return self.team
 
+    @property
+    def requeue_signal(self) -> int | None:
+        """The signal with which SLURM announces the end of a job that may be requeued."""
+        if isinstance(self.environment, SLURMEnvironment) and self.environment.auto_requeue:
+            return self.environment.requeue_signal or signal.SIGUSR1
+        return None
+
+    @property
+    def is_out_of_time(self) -> bool:
+        timers = [callback for callback in self.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+        return any((left := timer.time_remaining()) is not None and left <= 0 for timer in timers)
+
     def _run(self, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
         self.resumes = bool(ckpt_path)
-        self.team.assemble(getattr(self.strategy.launcher, "procs", []))
-        return super()._run(model, ckpt_path, weights_only)
+        try:
+            self.team.assemble(getattr(self.strategy.launcher, "procs", []))
+            return super()._run(model, ckpt_path, weights_only)
+        except KeyboardInterrupt:  # Before the first step. Lightning would exit with status 1.
+            sys.exit(128 + signal.SIGINT)
 
     def _run_stage(self) -> Any:
         """Lightning's handlers would end a run without saving, or hang it unless every rank got the signal."""
-        signals = [signal.SIGTERM, signal.SIGINT]
-        if isinstance(self.environment, SLURMEnvironment) and self.environment.auto_requeue:
-            signals.append(self.environment.requeue_signal or signal.SIGUSR1)
-        with catching(signals, self.team):
-            try:
-                return super()._run_stage()
-            except RunStopped:
-                if self.checkpoint_keeper and self.state.fn == "fit":
-                    self.checkpoint_keeper.save_end(self, is_finished=False)
-                raise
+        keeper = self.checkpoint_keeper if self.state.fn == "fit" else None
+        signals = {*stop_signals(), self.requeue_signal or signal.SIGTERM}
+        with catching(list(signals), self.team), self.way_out.guarding(keeper) if keeper else nullcontext():
+            return super()._run_stage()
 
     def _teardown(self) -> None:
         """Hide the optimizers from Lightning, which would copy their state to a host that may have no room for it."""
@@ -276,20 +299,13 @@ class InfctxTrainer(Trainer):
         self.strategy.optimizers = optimizers
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
-        """A step that is saved under two names, such as its own and last.ckpt, is written once."""
-        if not _is_local_file_protocol(filepath):
+        if "://" in str(filepath):
             raise UserError(f"A checkpoint cannot go to {filepath!r}: it needs a local or mounted folder.")
-        *saved, source = self._latest_save or (None,)
-        is_last = self.checkpoint_keeper and self.checkpoint_keeper.is_last_path(filepath)
-        if is_last and saved == [self.global_step, bool(weights_only)] and isinstance(source, Path):
-            if self.is_global_zero and source != Path(filepath):
-                storage.duplicate(source, Path(filepath))
-            self.strategy.barrier()
-        else:
-            super().save_checkpoint(filepath, bool(weights_only), storage_options)
-        self._latest_save = (self.global_step, bool(weights_only), Path(filepath))
-        if self.checkpoint_keeper:
-            self.checkpoint_keeper.after_save()
+        super().save_checkpoint(filepath, bool(weights_only), storage_options)
+
+    def dump_checkpoint(self) -> dict[str, Any]:
+        """Return what `save_checkpoint` would write, without its collectives."""
+        return self._checkpoint_connector.dump_checkpoint(weights_only=False)
 
     @property
     def product_dtype(self) -> torch.dtype:

@@ -32,7 +32,7 @@ class Tuning:
         self.model, self.options = model, options
         self.leaves_out_base = options.uses_lora or options.tunes_state
         self.rank, self.alpha = options.lora_r, options.lora_alpha or 2.0 * options.lora_r
-        self._given: dict[str, Tensor] = {}
+        self.given: dict[str, Tensor] = {}
         self._base_names = set(model.state_dict())
         self._total = sum(parameter.numel() for parameter in model.parameters())
         if options.quantization:
@@ -69,7 +69,7 @@ class Tuning:
                 weights[name] = (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
             elif name not in self._base_names:
                 weights[name] = torch.zeros(shape)
-        return Weights({name: Stored.of(tensor) for name, tensor in (weights | self._given).items()})
+        return Weights({name: Stored.of(tensor) for name, tensor in (weights | self.given).items()})
 
     def frozen_dtypes(self, weights: Weights, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Return the frozen parameters that can be held in 16 bits without changing the result, with their dtypes.
@@ -96,7 +96,7 @@ class Tuning:
         whole = _matching(names, options.lora_modules_to_save, "lora_modules_to_save")
         if adapter:
             self._check_adapter(adapter, targets)
-            self.rank, self.alpha, self._given = adapter.rank, adapter.alpha, dict(adapter.tensors)
+            self.rank, self.alpha, self.given = adapter.rank, adapter.alpha, dict(adapter.tensors)
             targets, whole = set(adapter.targets), whole | set(adapter.whole_tensors)
         elif options.uses_lora and not targets:
             targets = {name for name in linears if f"{name}.weight" not in whole}
@@ -133,7 +133,7 @@ class Tuning:
                 )
         add_initial_state(self.model)
         if self.options.load_state:
-            self._given |= read_state(self.options.load_state, self.model.spec)
+            self.given |= read_state(self.options.load_state, self.model.spec)
             adapted = bool(self.options.load_adapter)
             check_state_base(self.options.load_state, str(self.options.load_model), adapted=adapted)
 

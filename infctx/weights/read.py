@@ -20,7 +20,7 @@ from infctx.weights.tensor_files import read_tensor_file
 
 CHECKPOINT_KEY = "infctx"
 """The checkpoint entry that holds this trainer's own record, beside Lightning's."""
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 # What Lightning's wrappers, torch.compile and our LightningModule put before the official names.
 _PREFIXES = ("_forward_module.", "_orig_mod.", "model.")

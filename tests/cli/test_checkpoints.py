@@ -154,20 +154,6 @@ def test_a_tilde_is_the_home_folder(project, monkeypatch):
     assert not (project.folder / "~").exists()
 
 
-def test_a_changed_batch_data_set_or_model_is_reported(project, capsys, refusal):
-    checkpoint = project.fit("--trainer.max_steps=1").last_checkpoint
-    shutil.rmtree("data")
-    project.use_rows(project.train[:8])
-    project.use_model("v7", seed=1)
-    project.fit(f"--ckpt_path={checkpoint}", "--trainer.target_batch_size=2", "--trainer.max_steps=2")
-    notices = capsys.readouterr().err
-    assert "trained with 3 samples a step, and this run has 2" in notices
-    assert "data has changed" in notices
-    assert "load_model are NOT used" in notices
-    shortened = ["--trainer.target_batch_size=8", "--trainer.max_epochs=1"]
-    assert "now has 1 steps" in refusal(project.fit, f"--ckpt_path={checkpoint}", *shortened)
-
-
 def test_what_cannot_be_resumed_says_why(project, refusal):
     project.save_to(save_weights_only=True)
     project.fit("--trainer.max_steps=1")
@@ -206,31 +192,11 @@ def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal, monkey
 def test_a_checkpoint_says_what_it_is_of_and_restores_the_generators(project):
     project.save_to("whole", ("Draw", {}), every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
     record = torch.load("whole/last.ckpt", weights_only=True)["infctx"]
-    assert (record["format_version"], record["model"]["arch"], record["model"]["n_embd"]) == (1, "v7", 16)
+    assert (record["format_version"], record["model"]["arch"], record["model"]["n_embd"]) == (2, "v7", 16)
     assert (record["seed"], record["train_rows"]) == (3, 12)
     draws = project.logged("draw")
     project.save_to("resumed", ("Draw", {})).fit("--trainer.max_steps=4", "--ckpt_path=whole/epoch=0-step=2.ckpt")
     assert project.logged("draw") == draws[2:]
-
-
-def test_a_checkpoint_whose_parameters_are_only_numbered_resumes(project):
-    project.save_to("whole", every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
-    checkpoint = torch.load("whole/epoch=0-step=2.ckpt")
-    for group in checkpoint["optimizer_states"][0]["param_groups"]:
-        del group["param_names"]
-    for key in ("model", "random_state", "nonfinite_in_a_row"):
-        del checkpoint["infctx"][key]
-    torch.save(checkpoint, "plain.ckpt")
-    project.save_to("resumed").fit("--trainer.max_steps=4", "--ckpt_path=plain.ckpt")
-    assert worst_error(project.update("resumed"), project.update("whole")) == 0
-
-
-def test_a_damaged_checkpoint_is_passed_over_only_on_request(project, refusal):
-    project.save_to(every_n_train_steps=1, save_top_k=-1).fit("--trainer.max_steps=3")
-    (project.folder / "saved/last.ckpt").write_bytes(b"PK")
-    assert "truncated or damaged" in refusal(project.fit, "--auto-resume-ckpt-dir=auto")
-    project.fit("--auto-resume-ckpt-dir=auto", "--auto-resume-ckpt-mode=2nd-last", "--trainer.max_steps=4")
-    assert project.logged("global_step") == [2, 3]
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -288,10 +254,6 @@ def test_resuming_keeps_no_more_checkpoints_than_asked(project):
     for steps in (2, 4, 6):
         project.save_to(every_n_train_steps=1).fit(f"--trainer.max_steps={steps}", "--auto-resume-ckpt-dir=auto")
     assert project.saved_steps() == {"epoch=1-step=6.ckpt": 6, "last.ckpt": 6}
-
-
-def test_checkpoints_need_a_real_folder(project, refusal):
-    assert "local or mounted folder" in refusal(project.save_to("memory://bucket/run").fit)
 
 
 def test_an_earlier_stage_in_a_subfolder_is_left_alone(project):

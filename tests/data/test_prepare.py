@@ -12,11 +12,13 @@ from datasets import Dataset, DatasetDict, load_from_disk
 from infctx.data import fingerprint, folder
 from infctx.data.loading import load_data
 from infctx.data.manifest import MANIFEST_FILE
+from infctx.data.prepare import needs_building
 from infctx.data.resumed import ResumedRun
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, allowing
 from infctx.options.data import DataOptions
 from infctx.tokenizer.base import ByteTokenizer
+from tests.hub import serving
 
 NO_SOURCE = {"source": None, "source_data_dir": None, "tokenizer": None}
 

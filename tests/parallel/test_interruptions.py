@@ -68,6 +68,34 @@ def test_an_error_on_one_rank_ends_a_rank_that_is_stuck(project, rank):
     assert output.count("ZeroDivisionError: on purpose") == 1
 
 
+@pytest.mark.parametrize("strategy", quick("zero2"))
+def test_an_error_on_one_rank_saves_the_last_whole_step(real_adam, strategy):
+    """The other rank is then waiting in a collective. Frozen weights are saved in another way."""
+    project = real_adam
+    project.config["trainer"] |= {"max_epochs": 1, "precision": "bf16"}
+    project.config["model"]["freeze_patterns"] = ["blocks.0.ffn"]
+
+    def start(*overrides):
+        return project.start(strategy, *overrides, before=allow_16_bits)
+
+    project.save_to("whole")
+    start().wait()
+    project.save_to("saved", ("Fail", {"step": 3, "rank": 1}))
+    output = start().wait(1).output
+    assert (output.count("ZeroDivisionError: on purpose"), output.count("saved up to step 2")) == (1, 1)
+    assert project.saved_steps() == {"last.ckpt": 2}
+    project.save_to()
+    start("--auto-resume-ckpt-dir=auto").wait()
+    assert largest_difference(project.update("saved"), project.update("whole")) == 0
+
+
+@pytest.mark.slow
+def test_ddp_saves_when_another_rank_is_killed(project):
+    kill = ("Signal", {"number": int(signal.SIGKILL), "step": 3, "rank": 1})
+    assert project.save_to("saved", kill).start("ddp").wait(None).statuses == [1, -signal.SIGKILL]
+    assert project.saved_steps() == {"last.ckpt": 2}
+
+
 def other_model_on_the_second_node():
     if os.environ["NODE_RANK"] == "1":
         os.chdir("node1")
@@ -139,7 +167,7 @@ def test_a_few_in_a_row_stop_the_run(project, strategy):
     project.save_to("saved", ("Spoil", {"steps": [2, 3, 4], "rank": 1}), every_n_train_steps=1)
     job = project.start(strategy, "--trainer.max_epochs=2", "--trainer.precision=bf16", before=allow_16_bits).wait(2)
     assert job.output.count("The run stops at step 4: 3 step(s) in a row") == 1
-    assert project.saved_steps() == {"epoch=0-step=3.ckpt": 3}
+    assert project.saved_steps() == {"epoch=0-step=3.ckpt": 3, "stopped-at-step=4.ckpt": 4}
     project.model("saved/epoch=0-step=3.ckpt")  # This refuses weights that are not finite.
 
 

@@ -1,85 +1,53 @@
-"""Saving checkpoints: atomically, at the end of every run, and never over another run's."""
+"""The one callback that saves a run: when its `ModelCheckpoint` entries say so, and at its end."""
 
 import logging
+import math
 import os
 import time
-import warnings
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
 from infctx.errors import UserError
 from infctx.training.checkpoint import storage
-from infctx.training.checkpoint.directory import (
-    BEING_REPLACED,
-    bring_back,
-    catch_up,
-    check_folder,
-    claimed,
-    is_resumed_in,
-    remove_set_aside,
-    require_shared,
-    set_aside,
-    set_later_steps_aside,
-)
+from infctx.training.checkpoint.directory import RunDirectories
+from infctx.training.checkpoint.migration import rankings_of_format_1
 from infctx.training.checkpoint.save_steps import SaveSteps
-from infctx.weights.read import find_file, read_checkpoint
-from infctx.weights.write import save_durably, staging_path, writing
+from infctx.training.checkpoint.series import Series, restore_rankings
+from infctx.training.checkpoint.settings import SaveSettings
+
+if TYPE_CHECKING:
+    from infctx.training.module import RWKVModule
 
 log = logging.getLogger(__name__)
 
-_NEEDLESS_WARNINGS = (
-    "Using ModelCheckpoint with manual optimization",  # The state after the update is the one that we want.
-    "Checkpoint directory .* exists and is not empty",  # That is either a resumed run or an error of our own.
-    "The dirpath has changed",  # Changed settings for saving do not affect the training that is resumed.
-    r"Be aware that when using `ckpt_path`.*: \[.ModelCheckpoint",
-)
+_CHECKED_PER_ROTATION = 2
+
+_Targets = dict[Path, bool]
+"""Where a step is saved, and whether with its weights only."""
 
 
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning stages a file in the temporary folder, and the move from there is not atomic across file systems."""
+class CheckpointCallback(Checkpoint):
+    """A step is written once, and hard-linked under its other names. Rank 0 decides, and tells the other ranks."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        staged = staging_path(path := Path(path))
-        try:
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                save_durably(checkpoint, staged)
-            storage.publish(staged, path)
-        finally:
-            storage.discard(staged)
-
-    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Never through Lightning's own loader, which runs any code that a file names."""
-        return read_checkpoint(find_file(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        storage.remove(Path(path))
-
-
-class CheckpointKeeper(Callback):
-    """Does for a run's `ModelCheckpoint` callbacks what they leave undone under manual optimization."""
-
-    def __init__(self, savers: list[ModelCheckpoint], save_steps: SaveSteps) -> None:
-        self.savers, self.save_steps = savers, save_steps
-        self.main = min(savers, key=lambda saver: (saver.save_weights_only, saver.monitor not in (None, "step")))
+    def __init__(self, entries: list[SaveSettings], save_steps: SaveSteps, stoppers: list[EarlyStopping]) -> None:
+        main = min(entries, key=lambda entry: (entry.save_weights_only, not entry.keeps_latest))
+        self.series = [Series(entry) for entry in [*entries, *_best_for(stoppers, entries, main)]]
+        self.main = self.series[entries.index(main)]
         """The one that saves the end of the run: if possible, one that keeps the latest steps for resuming."""
-        self.overwrites = False
-        """Whether this run replaces the checkpoints that it finds, once it has saved one of its own."""
-        self.has_saved = False
-        self._timed_saves: dict[int, float] = {}
-        self._epoch = self._first_step = self._validated_step = 0
-        self._awaiting_validation: set[int] = set()
-        self._claims = ExitStack()
-        self._replaced: list[Path] = []
-        for saver in savers:
-            _adjust(saver)
+        self.save_steps, self._stoppers = save_steps, stoppers
+        self.directories = RunDirectories(self.series)
+        self.saved_step: int | None = None
+        """The latest step that this run can resume from, once it trains."""
+        self.is_saving = False
+        self._epoch = self._first_step = 0
+        self._validated_step: int | None = None
+        self._timed_saves: dict[Series, float] = {}
+        self._written: _Targets = {}
+        self._written_step, self._written_verdict = 0, ""
 
     @property
     def folder(self) -> str | None:
@@ -88,150 +56,243 @@ class CheckpointKeeper(Callback):
 
     @property
     def last_path(self) -> str:
-        return _last_path(self.main)
+        return str(self.main.last_path)
 
-    def is_last_path(self, path: str | Path) -> bool:
-        return str(path) in map(_last_path, self.savers)
+    @property
+    def best_model_path(self) -> str:
+        """As on `ModelCheckpoint`, for callbacks that ask `trainer.checkpoint_callback`."""
+        return (self.best or self.main).best_model_path
 
-    def check_folders(self, resumed_from: str | Path | None, base_model: str) -> None:
-        for folder in self._folders():
-            check_folder(folder, self._is_resumed_here(resumed_from), base_model, self.overwrites)
+    @property
+    def best(self) -> Series | None:
+        """The series that ranks by a metric and has a checkpoint: if possible, by early stopping's metric."""
+        watched = [stopper.monitor for stopper in self._stoppers]
+        ranked = [series for series in self.series if series.kept and not series.settings.keeps_latest]
+        return min(ranked, key=lambda series: series.monitor not in watched, default=None)
 
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        for message in _NEEDLESS_WARNINGS:
-            warnings.filterwarnings("ignore", message)
-        for saver in self.savers:
-            if (saver.monitor, saver.mode) == ("step", "min") and saver.save_top_k > 0:
-                log.warning("The checkpoints of the EARLIEST steps are kept. For the latest, set their mode to max.")
-            if saver is self.main and self.save_steps and saver.save_top_k == 1:
-                log.warning("Only ONE checkpoint is kept. For more, set the callback's save_top_k: -1 keeps all.")
-            if saver.save_on_exception and trainer.world_size > 1:
-                log.warning("save_on_exception has no effect on several devices: saving needs every rank.")
-                saver.save_on_exception = False
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for series in self.series:
+            if series.dirpath is None:
+                series.place(trainer.strategy.broadcast(_beside_logs(trainer)))
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._total_steps = pl_module.total_steps
+    def state_dict(self) -> dict[str, Any]:
+        return {"series": [series.state() for series in self.series]}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and self.directories.hold(trainer.ckpt_path):
+            state = checkpoint["callbacks"].get(self.state_key)
+            restore_rankings(self.series, state["series"] if state else rankings_of_format_1(checkpoint))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast("RWKVModule", pl_module)
+        self._total_steps = module.total_steps
         self.save_steps.includes(1, self._total_steps)
-        for saver in self.savers:  # One that follows a logger's save_dir would take a ~ literally.
-            saver.dirpath = os.path.expanduser(str(saver.dirpath))
-        for saver in self.savers:
-            if saver is not self.main and saver.save_last and _last_path(saver) == self.last_path:
-                saver.save_last, self.main.save_last = False, True  # It might put weights alone in its place.
+        for series in self.series:
+            if series is not self.main and series.save_last and series.dirpath == self.main.dirpath:
+                series.save_last, self.main.save_last = False, True  # It might put weights alone in last.ckpt.
         if trainer.is_global_zero:
-            for start in filter(None, (pl_module.options.load_model, pl_module.options.load_state)):
-                self.check_folders(trainer.ckpt_path, start)
-        for folder in self._folders():
-            if trainer.is_global_zero:
-                self._claims.enter_context(claimed(folder))
-                storage.remove_leftovers(folder)
-            if pl_module.is_sharded and trainer.num_nodes > 1:
-                require_shared(folder, trainer.strategy)
-        if trainer.is_global_zero and self._is_resumed_here(trainer.ckpt_path):
-            is_due = bool(self.main.save_last) or pl_module.resumed_step == self._total_steps
-            catch_up(Path(self.last_path), Path(trainer.ckpt_path), pl_module.resumed_step, is_due)
+            for start in filter(None, (module.options.load_model, module.options.load_state)):
+                self.directories.check(trainer.ckpt_path, start)
+            self.directories.claim()
+            if module.resumed_step is not None and self.directories.hold(trainer.ckpt_path):
+                needs_last = self.main.save_last or module.resumed_step == self._total_steps or trainer.should_stop
+                self.directories.mend(
+                    self.main.last_path, Path(str(trainer.ckpt_path)), module.resumed_step, needs_last
+                )
+        if module.is_sharded and trainer.num_nodes > 1:
+            self.directories.require_shared(trainer.strategy)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_step = trainer.global_step
-        for index, saver in enumerate(self.savers):
-            self._timed_saves[index] = time.monotonic()
-            # Unless told that the file is its own, a saver writes last-v1.ckpt and leaves last.ckpt stale.
-            saver.last_model_path = _last_path(saver)
-        for folder in self._folders() if trainer.is_global_zero else []:
-            if self.overwrites and not self._is_resumed_here(trainer.ckpt_path):
-                self._replaced += set_aside(list(folder.glob("*.ckpt")), BEING_REPLACED)
-            elif trainer.ckpt_path:
-                set_later_steps_aside(folder, trainer.global_step)
+        self._first_step = self.saved_step = trainer.global_step
+        for series in self.series:
+            series.ranked_step, self._timed_saves[series] = trainer.global_step, time.monotonic()
+        if trainer.is_global_zero:
+            self.directories.make_room(trainer.ckpt_path, trainer.global_step)
+            # Once there is a last.ckpt, every later save must renew it, or it would pass for the latest step.
+            self.main.save_last |= os.path.lexists(self.main.last_path)
         trainer.strategy.barrier()
-        # Once there is a last.ckpt, every later save must renew it, or it would pass for the latest step.
-        if self.main.file_exists(self.last_path, trainer):
-            self.main.save_last = True
-
-    def after_save(self) -> None:
-        self.has_saved = True
-        while self._replaced:
-            remove_set_aside(self._replaced.pop())
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        while self._replaced:
-            bring_back(self._replaced.pop())
-        self._claims.close()
-
-    def on_exception(self, *_: Any, **__: Any) -> None:
-        self.teardown()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step, due = trainer.global_step, []
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
-        if self.save_steps.includes(trainer.global_step, self._total_steps):
-            self._save(self.main, trainer)
-        for index, saver in enumerate(self.savers):
-            if saver._train_time_interval is not None:
-                elapsed = time.monotonic() - self._timed_saves[index]
-                if trainer.strategy.broadcast(elapsed >= saver._train_time_interval.total_seconds()):
-                    self._save(saver, trainer)
-                    self._timed_saves[index] = time.monotonic()
-            elif saver._every_n_train_steps and trainer.global_step % saver._every_n_train_steps == 0:
-                self._save(saver, trainer)
+        for series in self.series:
+            steps, interval = series.settings.every_n_train_steps, series.settings.train_time_interval
+            is_due = series is self.main and self.save_steps.includes(step, self._total_steps)
+            if interval is not None:
+                elapsed = time.monotonic() - self._timed_saves[series]
+                is_due |= trainer.strategy.broadcast(elapsed >= interval.total_seconds())
+            if is_due or (steps and step % steps == 0):
+                due.append(series)
+        if due:
+            self._save(trainer, due)
+            self._timed_saves |= dict.fromkeys(due, time.monotonic())
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated_step = trainer.global_step
-        for saver in self.savers:
-            if id(saver) in self._awaiting_validation:
-                saver._last_global_step_saved = -1
-                self._save(saver, trainer)
-        self._awaiting_validation.clear()
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validated_step = trainer.global_step
+            waiting = [series for series in self.series if series.awaits_validation]
+            self._save(trainer, [*waiting, *self._due_by_epoch(trainer, at_epoch_end=False)])
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer, self._due_by_epoch(trainer, at_epoch_end=True))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.save_end(trainer, is_finished=True)
+        self.main.save_last = True
+        self._save(trainer, [self.main], also_last=True)
 
-    def save_end(self, trainer: Trainer, is_finished: bool) -> None:
-        saver, step = self.main, trainer.global_step
+    def save_stopped(self, trainer: Trainer) -> None:
+        """On all ranks. A stopped run must be able to resume, even if its entries ask for weights only."""
+        if self.saved_step is not None:
+            self.main.save_last = True
+            self._save(trainer, [] if self.main.settings.save_weights_only else [self.main], is_stopped=True)
+
+    def paths_after_failure(self, step: int, has_diverged: bool) -> list[Path]:
+        """Nothing is rotated out for a failed run's last step, and last.ckpt is spared if the model may be broken."""
+        own = self.main.directory / f"stopped-at-step={step}.ckpt"
+        if has_diverged:
+            return [own]
+        is_named = any(series.settings.save_on_exception for series in self.series)
+        return [own, self.main.last_path] if is_named else [self.main.last_path]
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self.directories.release()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.directories.release()
+
+    def _due_by_epoch(self, trainer: Trainer, at_epoch_end: bool) -> list[Series]:
+        return [
+            series
+            for series in self.series
+            if (epochs := series.settings.epoch_interval)
+            and (trainer.current_epoch + 1) % epochs == 0
+            and _saves_at_epoch_end(series.settings, trainer) == at_epoch_end
+        ]
+
+    def _save(self, trainer: Trainer, due: list[Series], also_last: bool = False, is_stopped: bool = False) -> None:
+        """On all ranks. Only rank 0's `due` counts."""
+        step = trainer.global_step
         if step == self._first_step:
             return
-        has_last = saver.save_last and saver._last_global_step_saved == step
-        saver.save_last = True
-        if saver.save_weights_only and not is_finished:
-            trainer.save_checkpoint(self.last_path, weights_only=False)
-        elif saver._last_global_step_saved != step:
-            self._save(saver, trainer)
-        elif not has_last:
-            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+        if step != self._written_step:
+            self._written, self._written_step = {}, step
+        metrics = trainer.callback_metrics | {"epoch": torch.tensor(self._epoch), "step": torch.tensor(step)}
+        targets: _Targets = {}
+        stale: list[bool] = []
+        if trainer.is_global_zero:
+            named = self._rank(due, metrics)
+            targets = self._written | named
+            for series in self.series if also_last else due:
+                if series.save_last:
+                    targets[series.last_path] = series.settings.save_weights_only
+            if is_stopped:
+                targets[self.main.last_path] = False
+            # A whole checkpoint is written again if the same step's validation has changed what it resumes with.
+            is_outdated = bool(named) or self._verdict(trainer) != self._written_verdict
+            current = {
+                kind for path, kind in self._written.items() if targets[path] == kind and (kind or not is_outdated)
+            }
+            stale = sorted(set(targets.values()) - current)
+        # One path of each kind is written, or has been. The others are links to it.
+        first = {
+            kind: path for path, kind in [*reversed(targets.items()), *self._written.items()] if targets[path] == kind
+        }
+        to_write = trainer.strategy.broadcast({kind: first[kind] for kind in stale})
+        self.is_saving = True
+        for weights_only, path in to_write.items():
+            trainer.save_checkpoint(path, weights_only=weights_only)
+        if False in to_write:
+            self.saved_step = step
+        if trainer.is_global_zero and (to_write or targets != self._written):
+            for path, kind in targets.items():
+                if path != first[kind] and (kind in to_write or self._written.get(path) != kind):
+                    storage.duplicate(first[kind], path)
+            self._written, self._written_verdict = targets, self._verdict(trainer)
+            self._after_save(trainer, due)
+        self.is_saving = False
 
-    def _save(self, saver: ModelCheckpoint, trainer: Trainer) -> None:
-        """Save this step, unless that is done: under its own name if it is among the best, and as last.ckpt."""
-        if saver._last_global_step_saved == trainer.global_step:
-            return
-        metrics = saver._monitor_candidates(trainer) | {"epoch": torch.tensor(self._epoch)}
-        is_outdated = str(saver.monitor).startswith("validation/") and self._validated_step != trainer.global_step
-        if saver.monitor is None or (saver.monitor in metrics and not is_outdated):
-            saver._save_topk_checkpoint(trainer, metrics)
-        else:  # There is nothing to rank this step by yet. Lightning would take the last validation's figure.
-            self._awaiting_validation.add(id(saver))
-            saver._last_global_step_saved = trainer.global_step
-            saver.save_last = saver.save_last or saver is self.main
-        saver._save_last_checkpoint(trainer, metrics)
+    def _verdict(self, trainer: Trainer) -> str:
+        """What validation has found that a resumed run must know."""
+        is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
+        return repr([is_finite, *(stopper.state_dict() for stopper in self._stoppers)])
 
-    def _folders(self) -> list[Path]:
-        paths = dict.fromkeys(str(saver.dirpath) for saver in self.savers if saver.dirpath is not None)
-        if remote := [path for path in paths if not _is_local_file_protocol(path)]:
-            raise UserError(
-                f"Checkpoints cannot go to {remote[0]!r}: they need atomic renames. Set "
-                "trainer.callbacks.init_args.dirpath to a local or mounted folder, and copy them from there."
+    def _rank(self, due: list[Series], metrics: dict[str, torch.Tensor]) -> _Targets:
+        """Return the names that this step has earned."""
+        step, named = int(metrics["step"]), {}
+        for series in due:
+            if series.ranked_step == step or series.save_top_k == 0:
+                continue
+            monitor, path = series.monitor or "step", None
+            is_validated = self._validated_step == step
+            series.awaits_validation = monitor not in metrics or (
+                monitor.startswith("validation/") and not is_validated
             )
-        return list(map(Path, paths))
+            if series.awaits_validation and is_validated and series.settings.epoch_interval:
+                raise UserError(
+                    f"ModelCheckpoint has the monitor {monitor!r}, which is never logged. "
+                    f"Choose one of {', '.join(sorted(metrics))}."
+                )
+            if not series.awaits_validation:
+                series.ranked_step = step
+                if series.is_full:
+                    self._drop_damaged(series)
+                path = series.admit(float(metrics[monitor]), metrics, taken=named)
+            if path:
+                named[path] = series.settings.save_weights_only
+            elif series is self.main:  # A crash must not lose every step since the best one.
+                series.save_last = True
+            if series.settings.verbose and not series.awaits_validation:
+                outcome = f"saved as {path}" if path else f"not among the best {series.save_top_k}"
+                log.info(f"Step {step:,}, with {monitor} {series.current_score:.5g}, is {outcome}.")
+        return named
 
-    def _is_resumed_here(self, checkpoint: str | Path | None) -> bool:
-        return any(is_resumed_in(folder, checkpoint) for folder in self._folders())
+    def _drop_damaged(self, series: Series) -> None:
+        """Before a rotation, check the one that would go and the best that are unchecked. All might take minutes."""
+        series.forget_missing()
+        paths = [series.directory / name for name in series.ranking]
+        unchecked = [path for path in paths if not self.directories.is_known_whole(path)]
+        leaving = [path for path in paths[series.save_top_k - 1 :] if path in unchecked]
+        self.directories.set_damaged_aside(list(dict.fromkeys([*unchecked[:_CHECKED_PER_ROTATION], *leaving])))
+        series.forget_missing()
+
+    def _after_save(self, trainer: Trainer, due: list[Series]) -> None:
+        self.directories.note_saved(list(self._written))
+        for series in due:
+            for name in series.surplus:
+                del series.kept[name]
+                is_shared = any(other.dirpath == series.dirpath and name in other.kept for other in self.series)
+                if not is_shared and series.directory / name not in self._written:
+                    storage.remove(series.directory / name)
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(cast(Any, series))
 
 
-def _adjust(saver: Any) -> None:
-    name = saver._format_checkpoint_name
-    # A symbolic link would dangle while its target is replaced. last.ckpt is a hard link in any case.
-    saver.save_last = bool(saver.save_last)
-    # A name with train/loss in it would make a subfolder, where nothing looks for checkpoints.
-    saver._format_checkpoint_name = lambda *args, **kwargs: name(*args, **kwargs).replace("/", "_")
-    # Lightning spares the one that a run resumed from, so every interruption would leave one more.
-    saver._should_remove_checkpoint = lambda _, old, new: Path(old).parent == Path(new).parent and old != new
+def _best_for(stoppers: list[EarlyStopping], entries: list[SaveSettings], main: SaveSettings) -> list[SaveSettings]:
+    """Early stopping ends a run well after its best step, so that step is kept even if no entry asks for it."""
+    if not stoppers or any(entry.monitor == stoppers[0].monitor for entry in entries):
+        return []
+    monitor, mode, weights_only = stoppers[0].monitor, stoppers[0].mode, main.save_weights_only
+    return [SaveSettings(main.dirpath, "best-{epoch}-{step}", monitor, mode, save_weights_only=weights_only)]
 
 
-def _last_path(saver: ModelCheckpoint) -> str:
-    return saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
+def _saves_at_epoch_end(settings: SaveSettings, trainer: Trainer) -> bool:
+    """Otherwise a save by epochs follows each validation. A run without validation has only its epochs' ends."""
+    if not cast(Any, trainer).validates():
+        return True
+    if settings.save_on_train_epoch_end is not None:
+        return settings.save_on_train_epoch_end
+    return trainer.check_val_every_n_epoch == 1 and getattr(trainer, "val_check_interval", None) == 1.0
+
+
+def _beside_logs(trainer: Trainer) -> Path:
+    """Lightning's default for `dirpath`."""
+    if not (logger := trainer.logger):
+        return Path(trainer.default_root_dir, "checkpoints")
+    root = str(logger.save_dir or trainer.default_root_dir)
+    if "://" in root:
+        raise UserError(
+            f"Checkpoints cannot go beside the logs in {root!r}. "
+            "Set trainer.callbacks.init_args.dirpath to a local or mounted folder."
+        )
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return Path(root, str(logger.name), version, "checkpoints")

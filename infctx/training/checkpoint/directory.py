@@ -1,58 +1,165 @@
-"""A checkpoint folder belongs to one run: these keep others' checkpoints in it from being replaced or mixed in."""
+"""A checkpoint directory belongs to one run. Other runs' checkpoints and damaged ones are kept out of its way."""
 
 import contextlib
 import logging
+import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
+from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
 from infctx.training.checkpoint import storage
-from infctx.training.checkpoint.resume import steps_saved_in
+from infctx.training.checkpoint.listing import damage_of, list_checkpoints
+from infctx.training.checkpoint.series import Series
+from infctx.weights.integrity import DamagedFileError
 
 log = logging.getLogger(__name__)
 
 BEING_REPLACED = "being-replaced"
 _SET_ASIDE = "set-aside-after-step"
+_DAMAGED = "damaged"
 _LOCK_SECONDS = 5
 _NETWORK_CACHE_SECONDS = 70  # NFS may take a minute to show another machine's file.
 
-
-def is_resumed_in(folder: Path, resumed_from: str | Path | None) -> bool:
-    if resumed_from is None:
-        return False
-    home = Path(resumed_from).expanduser().resolve().parent
-    return folder.resolve() == (home.parent if home.name.startswith(_SET_ASIDE) else home)
+_Stamp = frozenset[tuple[int, int, int]]
 
 
-def check_folder(folder: Path, is_resumed: bool, base_model: str, overwrites: bool) -> None:
+class RunDirectories:
+    """The directories that a run saves to. Only rank 0 changes them."""
+
+    def __init__(self, series: list[Series]) -> None:
+        self._series = series
+        self.overwrites = False
+        """Whether this run replaces the checkpoints that it finds, once it has saved one of its own."""
+        self.passed_over: list[Path] = []
+        """The damaged checkpoints that auto-resume has met."""
+        self.has_saved = False
+        self._claims = contextlib.ExitStack()
+        self._replaced: list[Path] = []
+        self._whole: set[_Stamp] = set()
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(dict.fromkeys(series.dirpath for series in self._series if series.dirpath))
+
+    def hold(self, checkpoint: str | Path | None) -> bool:
+        """Whether a run that resumes from this checkpoint is the one that these directories belong to."""
+        if checkpoint is None:
+            return False
+        path = Path(checkpoint).expanduser()
+        homes = {path.parent.resolve(), path.resolve().parent}
+        return any((home.parent if home.name.startswith(_SET_ASIDE) else home) in self.paths for home in homes)
+
+    def check(self, resumed_from: str | Path | None, base_model: str) -> None:
+        for directory in self.paths:
+            _check_directory(directory, self.hold(resumed_from), base_model, self.overwrites)
+
+    def claim(self) -> None:
+        for directory in self.paths:
+            self._claims.enter_context(claimed(directory))
+            storage.remove_leftovers(directory)
+
+    def release(self) -> None:
+        while self._replaced:
+            _bring_back(self._replaced.pop())
+        self._claims.close()
+
+    def require_shared(self, strategy: Strategy) -> None:
+        """On all ranks. Each writes its own shard, and shards on different disks make no checkpoint."""
+        for directory in self.paths:
+            _require_shared(directory, strategy)
+
+    def mend(self, last: Path, resumed: Path, step: int, needs_last: bool) -> None:
+        """On resuming, move the damaged checkpoints aside, and renew a last.ckpt that a kill has left behind."""
+        self._whole.add(_stamp(resumed))
+        listing, had_last = list_checkpoints(last.parent), os.path.lexists(last)
+        suspects = [path for path, fault in listing.faults.items() if isinstance(fault, DamagedFileError)]
+        suspects += [path for path in self.passed_over if path.parent.resolve() in self.paths]
+        if listing.steps.get(last, step + 1) <= step:
+            suspects.append(last)
+        self.set_damaged_aside({path.parent.resolve() / path.name for path in suspects})
+        is_missing = (needs_last or had_last) and not os.path.lexists(last)
+        if is_missing or listing.steps.get(last, step) < step:
+            storage.duplicate(resumed, last)
+        for series in self._series:
+            series.forget_missing()
+
+    def make_room(self, resumed_from: str | Path | None, step: int) -> None:
+        """A run that goes back to an earlier step must neither replace the later ones nor be taken for them."""
+        for directory in self.paths:
+            if self.overwrites and not self.hold(resumed_from):
+                if checkpoints := list(directory.glob("*.ckpt")):
+                    self._replaced.append(set_aside(checkpoints, BEING_REPLACED))
+            elif resumed_from:
+                listing = list_checkpoints(directory)
+                later = [path for path, saved in listing.steps.items() if saved > step] + list(listing.faults)
+                if later := [path for path in later if path.resolve() != Path(resumed_from).resolve()]:
+                    aside = set_aside(later, f"{_SET_ASIDE}-{step}")
+                    log.warning(
+                        f"The checkpoints after step {step:,} were moved to {aside}. Delete it if you do not need them."
+                    )
+        for series in self._series:
+            series.forget_missing()
+
+    def note_saved(self, paths: Iterable[Path]) -> None:
+        self.has_saved = True
+        self._whole.update(map(_stamp, paths))
+        while self._replaced:
+            aside = self._replaced.pop()
+            for path in aside.glob("*.ckpt"):
+                storage.remove(path)
+            with contextlib.suppress(OSError):  # Models that were exported into those checkpoints stay.
+                aside.rmdir()
+
+    def is_known_whole(self, path: Path) -> bool:
+        """Whether this run has written or verified the checkpoint, and it has not changed since."""
+        return _stamp(path) in self._whole
+
+    def set_damaged_aside(self, suspects: Iterable[Path]) -> None:
+        for path in sorted(suspects):
+            if self.is_known_whole(path):
+                continue
+            if damage_of(path):
+                aside = set_aside([path], _DAMAGED)
+                log.warning(f"The checkpoint {path.name} is damaged. It was moved to {aside}, and no longer counts.")
+            else:
+                self._whole.add(_stamp(path))
+
+
+def _stamp(path: Path) -> _Stamp:
+    """The same for hard links of one checkpoint."""
+    files = [file.stat() for file in (path, *path.glob("*/*.pt")) if file.is_file()]
+    return frozenset((file.st_ino, file.st_size, file.st_mtime_ns) for file in files)
+
+
+def _check_directory(directory: Path, is_resumed: bool, base_model: str, overwrites: bool) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
         raise UserError(
-            f"Cannot write checkpoints to {str(folder)!r}: {error.strerror}. "
+            f"Cannot write checkpoints to {str(directory)!r}: {error.strerror}. "
             "Change trainer.callbacks.init_args.dirpath."
         ) from error
-    if not any(folder.glob("*.ckpt")):
-        for aside in list(folder.glob(f"{BEING_REPLACED}-*"))[:1]:
-            with claimed(folder):  # If that is free, the run that was to replace them was killed.
-                bring_back(aside)
-    if is_resumed or not any(folder.glob("*.ckpt")):
+    if not any(directory.glob("*.ckpt")):
+        for aside in list(directory.glob(f"{BEING_REPLACED}-*"))[:1]:
+            with claimed(directory):  # If that is free, the run that was to replace them was killed.
+                _bring_back(aside)
+    if is_resumed or not any(directory.glob("*.ckpt")):
         return
     if not overwrites:
         raise UserError(
-            f"{str(folder)!r} holds the checkpoints of an earlier run.\n"
+            f"{str(directory)!r} holds the checkpoints of an earlier run.\n"
             "To go on with that run, add --auto-resume-ckpt-dir auto. For a new run, set another "
             "trainer.callbacks.init_args.dirpath, or add --overwrite-checkpoints to have them deleted."
         )
     base = Path(base_model).expanduser().resolve()
-    if base == folder.resolve() or any(path.resolve() in (base, *base.parents) for path in folder.glob("*.ckpt")):
+    if base == directory or any(path.resolve() in (base, *base.parents) for path in directory.glob("*.ckpt")):
         raise UserError(
             f"--overwrite-checkpoints would delete {base_model!r}, which this run starts from. "
             "Export it to another folder first."
@@ -60,14 +167,14 @@ def check_folder(folder: Path, is_resumed: bool, base_model: str, overwrites: bo
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(directory: Path) -> Iterator[None]:
     """The lock goes with the process, however that ends."""
-    lock = FileLock(folder / ".lock", fallback_to_soft=False)
+    lock = FileLock(directory / ".lock", fallback_to_soft=False)
     try:
         lock.acquire(_LOCK_SECONDS)
     except Timeout as error:
         raise UserError(
-            f"Another run is saving to {str(folder)!r} right now. Stop it, or set another "
+            f"Another run is saving to {str(directory)!r} right now. Stop it, or set another "
             "trainer.callbacks.init_args.dirpath."
         ) from error
     except (OSError, NotImplementedError):  # Some network file systems have no locks.
@@ -78,17 +185,16 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def require_shared(folder: Path, strategy: Any) -> None:
-    """On all ranks. Each writes its own shard, and shards on different disks make no checkpoint."""
-    mark = folder / f".shared.ckpt.{secrets.token_hex(4)}.tmp"
+def _require_shared(directory: Path, strategy: Strategy) -> None:
+    mark = directory / f".shared.ckpt.{secrets.token_hex(4)}.tmp"
     if strategy.is_global_zero:
         mark.touch()
     mark, deadline = strategy.broadcast(mark), time.monotonic() + _NETWORK_CACHE_SECONDS
     while not mark.exists():
         if time.monotonic() > deadline:
             raise UserError(
-                f"Node {strategy.node_rank} does not see the first node's {str(mark.parent)!r}. DeepSpeed and FSDP "
-                "need a trainer.callbacks.init_args.dirpath on a file system that all nodes share."
+                f"Node {getattr(strategy, 'node_rank', 0)} does not see the first node's {str(mark.parent)!r}. "
+                "DeepSpeed and FSDP need a trainer.callbacks.init_args.dirpath on a file system that all nodes share."
             )
         time.sleep(0.2)
     strategy.barrier()
@@ -96,40 +202,16 @@ def require_shared(folder: Path, strategy: Any) -> None:
         mark.unlink()
 
 
-def set_aside(checkpoints: list[Path], reason: str) -> list[Path]:
-    """Returns the subfolder that they have moved to, if there were any."""
-    if not checkpoints:
-        return []
+def set_aside(checkpoints: list[Path], reason: str) -> Path:
+    """Move checkpoints into a new subdirectory, and return it."""
     aside = Path(tempfile.mkdtemp(prefix=f"{reason}-", dir=checkpoints[0].parent))
     for path in checkpoints:
         path.rename(aside / path.name)
-    return [aside]
+    return aside
 
 
-def bring_back(aside: Path) -> None:
+def _bring_back(aside: Path) -> None:
     for path in aside.glob("*.ckpt"):
         path.rename(aside.parent / path.name)
     with contextlib.suppress(OSError):
         aside.rmdir()
-
-
-def catch_up(last: Path, resumed: Path, step: int, is_due: bool) -> None:
-    """A run that was killed between saving a step and making it last.ckpt may have no later step to mend that."""
-    saved = steps_saved_in(last.parent)[0].get(last)
-    if (is_due and not last.exists()) or (saved is not None and saved < step):
-        storage.duplicate(resumed, last)
-
-
-def remove_set_aside(aside: Path) -> None:
-    for path in aside.glob("*.ckpt"):
-        storage.remove(path)
-    with contextlib.suppress(OSError):  # Models that were exported into those checkpoints stay.
-        aside.rmdir()
-
-
-def set_later_steps_aside(folder: Path, step: int) -> None:
-    """A run that goes back to an earlier step must neither replace the later ones nor be taken for them."""
-    steps, _ = steps_saved_in(folder)
-    later = [path for path in sorted(folder.glob("*.ckpt")) if steps.get(path, step + 1) > step]
-    for aside in set_aside(later, f"{_SET_ASIDE}-{step}"):
-        log.warning(f"The checkpoints after step {step:,} were moved to {aside}. Delete it if you do not need them.")

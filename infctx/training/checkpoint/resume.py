@@ -2,24 +2,25 @@
 
 import logging
 import random
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.rwkv import RWKV
 from infctx.training.schedule_resume import SavedSchedules
 from infctx.training.updates import OptimizerState
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.folders import is_checkpoint_folder
-from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint
+from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION
 from infctx.weights.stored import Stored, Weights
 
 log = logging.getLogger(__name__)
+
+_NEW_RUN = "start a new run: set another run_name or dirpath, and no ckpt_path"
 
 
 @dataclass
@@ -51,6 +52,10 @@ class RunRecord:
     """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
     validation_loss: float | None = None
     """The latest one. If it is not finite, the run has failed."""
+    start_fingerprint: str | None = None
+    """Of the adapter and the state that the run began with, and empty if it had neither. Format 1 lacks it."""
+    shuffles: bool | None = None
+    """Format 1 lacks it."""
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -60,51 +65,31 @@ class RunRecord:
             **asdict(self),
         }
 
-    def resume_from(
-        self, checkpoint: dict[str, Any], steps_per_epoch: int, total_steps: int | None, base: Fingerprint
-    ) -> None:
-        saved, step = checkpoint[CHECKPOINT_KEY], checkpoint["global_step"]
-        changes = []
-        if saved["samples_per_step"] != self.samples_per_step:
-            changes.append(
-                f"The checkpoint was trained with {saved['samples_per_step']:,} samples a step, "
-                f"and this run has {self.samples_per_step:,}."
-            )
-        if (saved["train_rows"], saved["data_fingerprint"]) != (self.train_rows, self.data_fingerprint):
-            changes.append("The data has changed since the checkpoint was saved.")
-        if changes and total_steps is not None and step >= total_steps:
-            raise UserError(
-                f"{' '.join(changes)} The run now has {total_steps:,} steps, and the checkpoint is at step {step:,}.\n"
-                "Undo the change, lengthen the run, or start a new one with the checkpoint as model.load_model."
-            )
-        if changes and self.train_rows is None:
-            log.warning(f"{' '.join(changes)} The stream goes on after its first {saved['samples']:,} samples.")
-        elif changes:
-            epoch, position = divmod(step, steps_per_epoch)
-            log.warning(
-                f"{' '.join(changes)} Step {step + 1:,} now starts {position * self.samples_per_step:,} rows into "
-                f"epoch {epoch + 1}, so some rows may be repeated or skipped."
-            )
-        if self.tuning:  # The model may have moved since.
-            saved = saved | {"base_model": self.base_model}
-        elif not base.matches(saved["base_fingerprint"]):
-            log.warning(
-                f"The weights in model.load_model are NOT used: the checkpoint, which began as {saved['base_model']}, "
-                "replaces them. To train that model instead, start a new run in another checkpoint folder."
-            )
-        for name in (
-            "seed",
-            "base_model",
-            "base_fingerprint",
-            "samples",
-            "tokens",
-            "rows_without_target",
-            "skipped_steps",
-            "nonfinite_in_a_row",
-            "cut_tokens",
-        ):
-            setattr(self, name, saved.get(name, 0))
-        self.validation_loss = saved.get("validation_loss")
+    @classmethod
+    def saved_in(cls, checkpoint: dict[str, Any]) -> "RunRecord":
+        """Fields that an earlier format lacks take their defaults."""
+        saved = checkpoint[CHECKPOINT_KEY]
+        return cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
+
+    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        saved = RunRecord.saved_in(checkpoint)
+        kept = ["seed", "samples", "tokens", "rows_without_target", "skipped_steps", "nonfinite_in_a_row", "cut_tokens"]
+        kept.append("validation_loss")
+        if not self.tuning:  # Otherwise the checkpoint needs today's model, which may have moved.
+            kept += ["base_model", "base_fingerprint"]
+        if not self.start_fingerprint:
+            kept.append("start_fingerprint")
+        for name in kept:
+            setattr(self, name, getattr(saved, name))
+
+
+class SampleOrder(NamedTuple):
+    """With the seed, these decide which samples each step gets."""
+
+    fingerprint: str | None
+    train_rows: int | None
+    samples_per_step: int
+    shuffles: bool
 
 
 def _random_state() -> dict[str, Any]:
@@ -114,19 +99,19 @@ def _random_state() -> dict[str, Any]:
 
 
 def restore_random_state(checkpoint: dict[str, Any]) -> None:
-    if state := checkpoint[CHECKPOINT_KEY].get("random_state"):
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"].clone())
+    state = checkpoint[CHECKPOINT_KEY]["random_state"]
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].clone())
 
 
 def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimizer: str) -> OptimizerState:
-    """A file's parameters are numbered. Where it does not name them too, they are in the order of `own_names`."""
-    saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY].get("optimizer", "AdamW")
+    """Return the saved state by parameter name. A file numbers its parameters, and names them in their groups."""
+    saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY]["optimizer"]
     if optimizer != own_optimizer:
         log.warning(f"The checkpoint was trained with {optimizer}, so {own_optimizer} starts without its state.")
         return {}
-    names = [name for group in saved.get("param_groups", []) for name in group.get("param_names", [])] or own_names
+    names = [name for group in saved.get("param_groups", []) for name in group["param_names"]]
     states = {
         names[key] if isinstance(key, int) else key: {
             name: Stored.of(value) if isinstance(value, Tensor) and value.dim() else value
@@ -139,7 +124,7 @@ def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimi
     return states
 
 
-def check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, base: Fingerprint, path: object) -> None:
+def check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, path: object) -> None:
     theirs = saved.get("tuning")
     if bool(theirs) != bool(tuning):
         raise UserError(
@@ -152,10 +137,56 @@ def check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, base
                 f"The checkpoint {str(path)!r} was trained with model.{key} {theirs[key]}, and this run has {value}. "
                 "Undo the change, or start a new run from an export of the checkpoint."
             )
-    if theirs and not base.matches(saved["base_fingerprint"]):
+
+
+def check_same_start(saved: RunRecord, base: Fingerprint, start_fingerprint: str, path: object) -> None:
+    """A checkpoint replaces the weights that the config names, so other weights there would be ignored."""
+    if not base.matches(saved.base_fingerprint):
+        relation = "holds only what was added to" if saved.tuning else "began from"
+        report_mismatch(
+            Mismatch.BASE_MODEL,
+            f"The checkpoint {str(path)!r} {relation} {saved.base_model}, and model.load_model is another model.",
+            f"To go on, set model.load_model to the model that the run began from. To train the other, {_NEW_RUN}.",
+        )
+    if start_fingerprint and saved.start_fingerprint not in (None, start_fingerprint):
+        report_mismatch(
+            Mismatch.BASE_MODEL,
+            f"The checkpoint {str(path)!r} did not begin from this model.load_adapter or model.load_state.",
+            f"To go on, set the key back to what it was. To train from the new file, {_NEW_RUN}.",
+        )
+
+
+def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_steps: int | None, path: object) -> None:
+    """A stream goes on after the samples that it has given. Saved data has a position that follows from the step."""
+    if (saved.train_rows, saved.data_fingerprint) != (now.train_rows, now.fingerprint):
+        fact = f"The data has changed since the checkpoint {str(path)!r} was saved."
+        remedy = (
+            "To go on, put the data and its keys back as they were. To train on the new data, export the "
+            f"checkpoint, give that as model.load_model, and {_NEW_RUN}."
+        )
+    elif saved.shuffles not in (None, now.shuffles):
+        fact = f"The checkpoint {str(path)!r} was trained on {'shuffled rows' if saved.shuffles else 'rows in order'}."
+        remedy = f"To go on in the same order, add --data.dataloader_shuffle_training={str(saved.shuffles).lower()}."
+    elif saved.samples_per_step != now.samples_per_step:
+        fact = (
+            f"The checkpoint was trained with {saved.samples_per_step:,} samples a step, "
+            f"and this run has {now.samples_per_step:,}."
+        )
+        if now.train_rows is None:
+            log.info(f"{fact} The stream goes on after its first {saved.samples:,} samples.")
+            return
+        fact += " Some rows would be repeated or skipped."
+        remedy = (
+            f"Add --trainer.target_batch_size={saved.samples_per_step} --trainer.accumulate_grad_batches=1 "
+            "and use a number of devices that divides it. To save memory, lower trainer.microbatch_size."
+        )
+    else:
+        return
+    report_mismatch(Mismatch.RESUME_DATA, fact, remedy)
+    if total_steps is not None and step >= total_steps:
         raise UserError(
-            f"The checkpoint {str(path)!r} holds only what was added to {saved['base_model']}, "
-            "and model.load_model is another model. Name the one that the run started from."
+            f"{fact} The run now has {total_steps:,} steps, and the checkpoint is at step {step:,}.\n"
+            "Undo the change, lengthen the run, or start a new one with the checkpoint as model.load_model."
         )
 
 
@@ -202,35 +233,3 @@ def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
         "current": no_batches,
         "is_last_batch": False,
     }
-
-
-def steps_saved_in(folder: Path, resumable: bool = False) -> tuple[dict[Path, int], list[UserError]]:
-    """The step of each checkpoint that can be read, and what is wrong with the others."""
-    steps, faults = {}, []
-    for path in sorted(folder.glob("*.ckpt")):
-        try:
-            if path.is_dir() and not is_checkpoint_folder(path):
-                raise UserError(f"The checkpoint {str(path)!r} is incomplete: it has no file `latest`.")
-            checkpoint = read_checkpoint(path, tensors=False)
-            if not resumable or path.is_dir() or "optimizer_states" in checkpoint:
-                steps[path] = checkpoint["global_step"]
-        except UserError as fault:
-            faults.append(fault)
-    return steps, faults
-
-
-def find_checkpoint(folder: Path, second_last: bool = False) -> Path | None:
-    """The checkpoint in `folder` with the highest step, or the next highest if there is one. None if it holds none."""
-    if folder.is_file():
-        raise UserError(f"--auto-resume-ckpt-dir is {str(folder)!r}, a file. Name its folder, or use --ckpt_path.")
-    saved, faults = steps_saved_in(folder, resumable=True)
-    saved = saved or steps_saved_in(folder)[0]  # So that the user hears why they will not do.
-    for fault in faults:
-        # Passing over it might lose its steps, or a later release's whole run.
-        if not (saved and second_last):
-            raise UserError(f"{fault}\nOr move it out of {str(folder)!r}, to go on from what else is there.")
-        log.warning(f"{fault} It is passed over.")
-    # Where a step has two files, the one that is not last.ckpt wins, as nothing will replace it.
-    by_step = {step: path for path, step in sorted(saved.items(), key=lambda item: item[0].stem != "last")}
-    steps = sorted(by_step)[-2 if second_last and not faults else -1 :]
-    return by_step[steps[0]] if steps else None

@@ -7,6 +7,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import threading
 from pathlib import Path
 
 from infctx.weights.folders import POINTER, content_folder, is_checkpoint_folder
@@ -15,11 +16,12 @@ from infctx.weights.write import staged_file, staging_path, writing
 CONTENT = "checkpoint"
 """The subfolder's usual name."""
 _RECOVERY_SCRIPTS = "zero_to_*.py"
+_publishing = threading.Lock()  # A run that is stuck is saved by another thread, and may then come back to life.
 
 
 def publish(staged: Path, path: Path) -> None:
     """Put a whole file or folder in the place of `path`."""
-    with writing(path):
+    with _publishing, writing(path):
         if staged.is_dir():
             _point(staged, CONTENT)
         if staged.is_dir() and is_checkpoint_folder(path) and not path.is_symlink():

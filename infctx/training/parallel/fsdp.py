@@ -15,13 +15,10 @@ from torch.distributed.tensor import DTensor
 from infctx.model.building import fill_quantized
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
-from infctx.training.checkpoint import storage
 from infctx.training.parallel.pace import Lockstep
-from infctx.training.parallel.sharded import ShardedStrategy
+from infctx.training.parallel.sharded import Shard, ShardedStrategy
 from infctx.training.updates import Update
-from infctx.weights.folders import FSDP_RUN, FSDP_SHARD
 from infctx.weights.stored import Stored, Weights
-from infctx.weights.write import save_durably
 
 
 class FsdpStrategy(ShardedStrategy):
@@ -42,28 +39,26 @@ class FsdpStrategy(ShardedStrategy):
         if module.trainer.product_dtype.itemsize == 2:
             _gather_matrices_in(model, module.trainer.product_dtype)
         self.update = _FsdpUpdate(module)
+        self._sharded = self.saved_tensors()  # During a pass, the model holds gathered parameters in their place.
         if module.trainer.state.fn == "fit":
             self.setup_optimizers(module.trainer)
 
     def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
-        state, saved = self.optimizers[0].state, self.saved_tensors()
-        parameters = {name: tensor for name, tensor in saved.items() if isinstance(tensor, DTensor)}
-        shard = {
-            "weights": {name: _own_rows(parameter).detach() for name, parameter in parameters.items()},
-            "state": {
+        self.write_own_shard(checkpoint, folder)
+
+    def own_shard(self) -> Shard:
+        state = self.optimizers[0].state
+        parameters = {name: tensor for name, tensor in self._sharded.items() if isinstance(tensor, DTensor)}
+        return Shard(
+            weights={name: _own_rows(parameter).detach() for name, parameter in parameters.items()},
+            state={
                 name: {key: _own_rows(value) for key, value in state[parameter].items()}
                 for name, parameter in parameters.items()
                 if parameter in state
             },
-        }
-        save_durably(shard, folder / storage.CONTENT / FSDP_SHARD.format(self.global_rank))
-        if self.is_global_zero:
-            layout = {
-                "ranks": self.world_size,
-                "shapes": {name: parameter.shape for name, parameter in parameters.items()},
-                "buffers": {name: tensor for name, tensor in saved.items() if name not in parameters},
-            }
-            save_durably(checkpoint | layout, folder / storage.CONTENT / FSDP_RUN)
+            shapes={name: parameter.shape for name, parameter in parameters.items()},
+            whole={name: tensor for name, tensor in self._sharded.items() if name not in parameters},
+        )
 
     def saved_tensors(self) -> dict[str, Tensor]:
         self.update.model.head.reshard()  # type: ignore[operator]

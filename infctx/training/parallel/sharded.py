@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
@@ -11,9 +11,28 @@ from torch.optim import Optimizer
 
 from infctx.model.rwkv import RWKV
 from infctx.training.checkpoint import storage
+from infctx.training.checkpoint.listing import STEP_MARKER
 from infctx.training.updates import Update
+from infctx.weights.folders import FSDP_RUN, FSDP_SHARD
 from infctx.weights.stored import Weights
-from infctx.weights.write import staging_path, writing
+from infctx.weights.write import save_durably, staging_path, writing
+
+
+class Shard(NamedTuple):
+    """Flattened and joined in the order of the ranks, the pieces of `weights` and `state` give whole tensors."""
+
+    weights: dict[str, Tensor]
+    state: dict[str, dict[str, Any]]
+    shapes: dict[str, torch.Size]
+    whole: dict[str, Tensor]
+    """The tensors that every rank has all of."""
+
+
+def _make_content(folder: Path, checkpoint: dict[str, Any]) -> Path:
+    content = folder / storage.CONTENT
+    content.mkdir(parents=True, exist_ok=True)
+    (content / STEP_MARKER.format(checkpoint["global_step"])).touch()
+    return content
 
 
 class ShardedStrategy(DDPStrategy):
@@ -28,6 +47,18 @@ class ShardedStrategy(DDPStrategy):
     @abstractmethod
     def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
         """On all ranks: write the tensors and `checkpoint` into `folder / storage.CONTENT`."""
+
+    @abstractmethod
+    def own_shard(self) -> Shard:
+        """Return this rank's part of a checkpoint. It uses no collective, and works in the middle of a pass."""
+
+    def write_own_shard(self, checkpoint: dict[str, Any], folder: Path) -> None:
+        """Write this rank's files of a checkpoint in FSDP's layout, without waiting for any other rank."""
+        shard, content = self.own_shard(), _make_content(folder, checkpoint)
+        save_durably({"weights": shard.weights, "state": shard.state}, content / FSDP_SHARD.format(self.global_rank))
+        if self.is_global_zero:
+            layout = {"ranks": self.world_size, "shapes": shard.shapes, "buffers": shard.whole}
+            save_durably(checkpoint | layout, content / FSDP_RUN)
 
     @abstractmethod
     def gather(self, parameter: Tensor) -> Tensor:
@@ -58,7 +89,7 @@ class ShardedStrategy(DDPStrategy):
         staged = self.broadcast(staging_path(path))
         try:
             with writing(path):
-                (staged / storage.CONTENT).mkdir(parents=True, exist_ok=True)
+                _make_content(staged, checkpoint)
                 self.write_shards(checkpoint, staged)
             self.barrier()
             if self.is_global_zero:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
 from typing import NoReturn
@@ -35,6 +36,11 @@ class Alone:
     """The team of a run in one process."""
 
     stop_signal = 0
+    before_exit: Callable[[], None] | None = None
+    """Called before another rank's failure ends this one."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, int] = {}
 
     def __enter__(self) -> "Alone":
         return self
@@ -44,6 +50,17 @@ class Alone:
 
     def assemble(self, children: list[subprocess.Popen]) -> None:
         pass
+
+    def count(self, key: str, amount: int = 0) -> int:
+        self._values[key] = self._values.get(key, 0) + amount
+        return self._values[key]
+
+    def post(self, key: str, value: int) -> None:
+        """The first value stays."""
+        self._values.setdefault(key, value)
+
+    def peek(self, key: str) -> int | None:
+        return self._values.get(key)
 
     def request_stop(self, signal_number: int) -> None:
         self.stop_signal = self.stop_signal or signal_number
@@ -93,7 +110,7 @@ class Team(Alone):
         store.set_timeout(self._timeout)
         self._store = dist.PrefixStore(f"infctx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         if not self._launcher_pid:  # A launcher joins for the ranks that it will start once the data is built.
-            self._count("joined", 1 if environment.creates_processes_externally else self._devices)
+            self.count("joined", 1 if environment.creates_processes_externally else self._devices)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -109,7 +126,7 @@ class Team(Alone):
         if self._rank == 0:  # It may host the store.
             self._meet("gone")
         else:
-            self._count("gone", 1)
+            self.count("gone", 1)
         for child in self._children:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_EXIT_SECONDS)
@@ -123,30 +140,29 @@ class Team(Alone):
     def request_stop(self, signal_number: int) -> None:
         super().request_stop(signal_number)
         with contextlib.suppress(dist.DistError):
-            self._post("stop", signal_number)
+            self.post("stop", signal_number)
 
     def abort(self, status: int, text: str) -> NoReturn:
         self._report(self._rank, status, text)
 
-    def _count(self, key: str, amount: int = 0) -> int:
+    def count(self, key: str, amount: int = 0) -> int:
         assert self._store is not None
         return self._store.add(key, amount)
 
-    def _post(self, key: str, value: int) -> None:
-        """The first value stays."""
+    def post(self, key: str, value: int) -> None:
         assert self._store is not None
         self._store.compare_set(key, "", str(value))
 
-    def _peek(self, key: str) -> int | None:
+    def peek(self, key: str) -> int | None:
         assert self._store is not None
         return int(self._store.get(key)) if self._store.check([key]) else None
 
     def _meet(self, key: str) -> None:
         start = last_sign = time.monotonic()
         signs, has_told = None, False
-        self._count(key, 1)
-        while missing := self._size - self._count(key):
-            if signs != (signs := (missing, self._count("busy"))) or not self._has_joined:
+        self.count(key, 1)
+        while missing := self._size - self.count(key):
+            if signs != (signs := (missing, self.count("busy"))) or not self._has_joined:
                 last_sign = time.monotonic()
             if time.monotonic() - last_sign > self._timeout.total_seconds():
                 raise UserError(
@@ -172,9 +188,9 @@ class Team(Alone):
         try:
             if self._store is not None:
                 self._end_if_failed()
-                self.stop_signal = self.stop_signal or self._peek("stop") or 0
+                self.stop_signal = self.stop_signal or self.peek("stop") or 0
                 if not self._is_ready:
-                    self._count("busy", 1)
+                    self.count("busy", 1)
             if not self._has_joined:
                 self._look_for_joiners()
         except dist.DistError:
@@ -189,7 +205,7 @@ class Team(Alone):
 
     def _look_for_joiners(self) -> None:
         """A node that fails before it has read its config cannot tell the others, so joining has a time limit."""
-        joined, waited = 0 if self._store is None else self._count("joined"), time.monotonic() - self._start
+        joined, waited = 0 if self._store is None else self.count("joined"), time.monotonic() - self._start
         self._has_joined = joined >= self._size
         if self._has_joined:
             return
@@ -208,8 +224,8 @@ class Team(Alone):
             self._has_told_of_joining = True
 
     def _end_if_failed(self) -> None:
-        if (status := self._peek("status")) is not None:
-            culprit = self._peek("culprit") or 0
+        if (status := self.peek("status")) is not None:
+            culprit = self.peek("culprit") or 0
             is_here = 0 <= culprit - self._rank <= len(self._children)
             self._end(status, "" if is_here else f"Rank {culprit} has failed; its output says why.")
 
@@ -228,21 +244,23 @@ class Team(Alone):
     def _report(self, culprit: int, status: int, text: str) -> NoReturn:
         """The first rank to fail speaks. The others' errors are the same, or follow from it."""
         with contextlib.suppress(dist.DistError):
-            if self._count("failures", 1) > 1:
+            if self.count("failures", 1) > 1:
                 deadline = time.monotonic() + _EXIT_SECONDS
-                while self._peek("status") is None and time.monotonic() < deadline:
+                while self.peek("status") is None and time.monotonic() < deadline:
                     time.sleep(_POLL_SECONDS / 5)
                 self._end_if_failed()
             print(text, end="", file=sys.stderr, flush=True)
             text = ""
-            self._post("culprit", culprit)
-            self._post("status", status)
+            self.post("culprit", culprit)
+            self.post("status", status)
             if self._rank == 0:  # It may host the store, which the others have yet to read.
                 time.sleep(4 * _POLL_SECONDS)
         print(text, end="", file=sys.stderr, flush=True)
         self._end(status, "")
 
     def _end(self, status: int, message: str) -> NoReturn:
+        if self.before_exit and status != 128 + signal.SIGINT:
+            self.before_exit()
         if message and self._environment.local_rank() == 0:
             print(f"Error: {message}", file=sys.stderr)
         sys.stdout.flush()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from infctx.model.rwkv import RWKV
 from infctx.training.checkpoint import storage
 from infctx.training.hardware import PRODUCT_DTYPES
 from infctx.training.parallel.pace import Lockstep
-from infctx.training.parallel.sharded import ShardedStrategy
+from infctx.training.parallel.sharded import Shard, ShardedStrategy
 from infctx.training.parallel.zero_config import import_deepspeed, offloads_optimizer, zero_config
 from infctx.training.updates import OptimizerState, Update
 from infctx.weights.folders import ZERO_UNTRAINED
@@ -132,6 +132,22 @@ class ZeroStrategy(ShardedStrategy):
             str(folder), storage.CONTENT, run, save_latest=False, exclude_frozen_parameters=leaves_out_base
         )
 
+    def own_shard(self) -> Shard:
+        update, shapes = cast(_ZeroUpdate, self.update), self.update.module.tuning.shapes
+        weights, states, whole = {}, {}, {}
+        for name, _, vector, place in update.fragments(with_empty=True):
+            weights[name] = vector.data[place]
+            states[name] = {
+                key: value[place] if isinstance(value, Tensor) and value.dim() else value
+                for key, value in update.optimizer.state.get(vector, {}).items()
+            }
+        for name, tensor in self.saved_tensors().items():
+            if name not in weights and hasattr(tensor, "ds_tensor"):  # Frozen, under stage 3.
+                weights[name] = tensor.ds_tensor.data
+            elif name not in weights:
+                whole[name] = tensor.data
+        return Shard(weights, states, {name: torch.Size(shapes[name]) for name in weights}, whole)
+
     def gather(self, parameter: Tensor) -> Tensor:
         deepspeed = import_deepspeed()
         if parameter.requires_grad:
@@ -185,7 +201,7 @@ class _ZeroUpdate(Update):
 
     def take_master_weights(self, weights: Weights) -> None:
         """The engine made its fp32 copies from the network's, which are rounded."""
-        for fragment in self._fragments():
+        for fragment in self.fragments():
             rounded, exact = fragment.vector.data[fragment.place], fragment.read(weights.stored[fragment.name])
             if not torch.equal(rounded, exact.to(self.trainer.product_dtype).float()):
                 raise UserError(
@@ -196,7 +212,7 @@ class _ZeroUpdate(Update):
 
     def restore(self, saved: OptimizerState) -> None:
         optimizer: Optimizer = self.optimizer
-        for fragment in self._fragments():
+        for fragment in self.fragments():
             state = optimizer.state[fragment.vector]
             for key, value in saved.get(fragment.name, {}).items():
                 if isinstance(value, Stored):
@@ -211,7 +227,7 @@ class _ZeroUpdate(Update):
                     device = fragment.vector.device if optimizer.defaults.get("fused") else "cpu"
                     state[key] = torch.tensor(float(value), device=device)
 
-    def _fragments(self) -> Iterator[_Fragment]:
+    def fragments(self, with_empty: bool = False) -> Iterator[_Fragment]:
         zero, rank = self._engine.optimizer, self.trainer.global_rank
         for group in self.optimizer.param_groups:
             for name in group["param_names"]:
@@ -225,5 +241,5 @@ class _ZeroUpdate(Update):
                     position = parameter.storage_offset() - rank * len(vector)
                     offset, start = max(0, position), max(0, -position)
                     count = min(parameter.numel() - start, len(vector) - offset)
-                if count > 0:
-                    yield _Fragment(name, start, vector, slice(offset, offset + count))
+                if count > 0 or with_empty:
+                    yield _Fragment(name, start, vector, slice(offset, offset + max(0, count)))
