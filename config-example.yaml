@@ -55,6 +55,10 @@ trainer:
   # then cross the network in every step.
   # num_nodes: 1
 
+  # Seconds that a run on several nodes waits for all of them to start, so that one which fails at once does
+  # not keep the others waiting. Building the data does not count. Raise it if nodes start slowly.
+  # join_timeout: 300
+
   # How devices share the work. With auto or ddp each holds the whole model, which communicates least. If that
   # does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shares out
   # more and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use the host's
@@ -112,7 +116,8 @@ trainer:
   # ---- Guarding against bad steps
 
   # Scale a step's gradient down to this size (norm) when it is larger, so that one odd batch cannot wreck the
-  # model. Start with 1.0, and lower it if the loss has spikes. null does not clip.
+  # model. Start with 1.0, and lower it if the loss has spikes. 0 does not clip. null is 1.0 for RWKV-7, as in
+  # RWKV-LM, and 0 for the older generations.
   gradient_clip_val: 1.0
 
   # norm (the default) keeps the gradient's direction. value limits each entry on its own, and is not
@@ -175,8 +180,8 @@ trainer:
   # ---- Saving
 
   # Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the last tier goes
-  # on to the end. Use it to study how a model learns early on. Mind the disk: without a ModelCheckpoint whose
-  # save_top_k limits them, all are kept.
+  # on to the end. Use it to study how a model learns early on. Mind the disk: unless a ModelCheckpoint states
+  # a save_top_k, all are kept.
   # checkpoint_tiers: null
 
   # Save after each such share of the run, so that 0.1 gives ten checkpoints however long it is. They are kept
@@ -351,7 +356,7 @@ model:
   lr_init: 6e-4
 
   # The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth
-  # of lr_init. A negative value keeps lr_init throughout.
+  # of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused.
   lr_final: 6e-5
 
   # When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end
@@ -396,9 +401,9 @@ model:
   # 0.95 against spikes in the loss, at the price of noisier updates.
   # beta2: 0.99
 
-  # Gradients smaller than this get smaller updates. RWKV-LM trains RWKV-7 with 1e-18, so that weights with
-  # tiny gradients learn too; use that for a new one.
-  # adam_eps: 1e-08
+  # Gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in RWKV-LM, so
+  # that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed.
+  # adam_eps: null
 
   # How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training
   # rows by heart. Try 0.1 for long pre-training; too much wears away what the model knows.
@@ -499,8 +504,8 @@ data:
   source: text
 
   # The file to read, or a folder to search, subfolders included, for files of the source's kind. They may be
-  # compressed (gz, bz2, xz, zst or zip). For a Hugging Face data set, this is a subfolder of it to read
-  # alone.
+  # compressed (gz, bz2, xz, zst or zip). Beside a file such as train.jsonl, one such as test.jsonl is held
+  # out. For a Hugging Face data set, this is a subfolder of it to read alone.
   source_data_dir: my-texts
 
   # Details of how to read. {sample_by: line} makes each line of a text file a document, not each file.
@@ -514,7 +519,7 @@ data:
   # source_dataset_split: train
 
   # The split of a Hugging Face data set on which progress is measured, and which is never trained on. By
-  # default it is the split named test; without one, test_split holds out some of the training rows.
+  # default it is the split named validation, or else test; without either, test_split holds out some rows.
   # source_validation_split: null
 
   # A file or folder, of the same kind as the source, with the rows on which progress is measured. They are
@@ -537,8 +542,8 @@ data:
   # data_path_storage_options: null
 
   # Use data_path as it is, without looking at the source files. Later changes to them, or to the settings
-  # that shape the data, then have no effect. Turn it on where the source cannot be reached, as on a machine
-  # that is offline.
+  # that shape the data, then have no effect. Turn it on where the source files are absent, or to resume after
+  # they changed.
   # skip_datapath_setup: false
 
   # A datapack file, which mixes several sources and names its own data_path. It takes the place of source.
@@ -562,18 +567,35 @@ data:
   # add_end_token: true
 
   # With the world tokenizer, read <|endoftext|> in your text as the end token rather than as ordinary text.
-  # Turn it off if the text only mentions it, as source code may.
+  # Turn it off if the text only mentions it, as source code may. Within a chat's turn it is always text.
   # world_add_endoftext_token: true
 
   # ---- Which parts of a JSON or CSV row are trained
 
-  # Train on this column, such as code or body, and leave the others out. With null, a row needs the column
-  # text, the columns prompt and completion, a chat in messages or conversations, or two of multi_column_keys.
+  # Train on this column, such as code or body, and leave the others out. With null, a row needs one of the
+  # layouts in docs/data-formats.md, such as text, prompt and completion, instruction and output, or a chat in
+  # messages.
   # custom_text_key: null
 
   # Teach the model to write the prompts too. By default it reads the prompt and learns only the completion.
   # Turn it on if the prompts hold knowledge worth learning; the answers then count for less.
   # disable_prompt_completion_mask: false
+
+  # Write Alpaca rows (instruction, input, output) and question and answer rows as User and Assistant turns,
+  # and train only the answers. Turn it on to fine-tune a chat model. With false, Alpaca rows get the headings
+  # Instruction:, Input: and Output:. Columns that multi_column_keys names are not affected.
+  # alpaca_as_chat: false
+
+  # Columns of a row, or fields of a turn, to treat as absent, such as [images, label]. Metadata such as ids
+  # and scores needs no entry. An unread field that holds a mask, turns, media or an answer stops the build
+  # until it is listed here.
+  # ignore_fields: null
+
+  # A Python function that rewrites each row before it is read, as module.name: my_rows.convert is the
+  # function convert in my_rows.py, in the working directory. It gets the row as a dict, and returns a dict in
+  # a known layout, a list of them, or None to drop the row. The data is built again when its source code
+  # changes.
+  # row_function: null
 
   # ---- Rows whose columns are joined into one text
 
@@ -612,13 +634,30 @@ data:
   # trained model without that space.
   # chat_assistant_prefix: "Assistant: "
 
-  # The label before the result of a tool or function call.
-  # chat_tool_prefix: "User: "
+  # The text before the result of a tool or function call. In the default, User: follows chat_user_prefix.
+  # chat_tool_prefix: "User: Function output:\n"
+
+  # The text before the list of tools, which ends the system turn. The defaults for tools are RWKV-7 G1's.
+  # chat_tools_prefix: "Tools:\n"
+
+  # The text after the list of tools.
+  # chat_tools_suffix: "\nReturn only a JSON function call."
+
+  # The text before each tool call, which is a JSON object with name and arguments, such as <tool_call>.
+  # chat_call_prefix: "```json\n"
+
+  # The text after each tool call.
+  # chat_call_suffix: "\n```"
+
+  # Write tools and calls as JSON without spaces, with one tool on each line. With false, a space follows each
+  # comma and colon, and the tools are on one line.
+  # chat_compact_tools: true
 
   # Text that closes every turn, the last one too, such as <|im_end|>. After an answer it is trained.
   # chat_suffix: ""
 
-  # The text between two turns. After an answer it is trained, so that the model learns where to stop.
+  # The text between two turns. After an answer it is trained, and so is the next turn's label, so that the
+  # model learns where to stop.
   # chat_separator: "\n\n"
 
   # Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent:
@@ -647,7 +686,8 @@ data:
   # conversation_input_key_prefix_map: null
 
   # For iopairs: true for each field that the model learns to write, false for each that it only reads, as in
-  # {input: false, output: true}. A field that is not listed is trained, with a warning.
+  # {input: false, output: true}. A field that is not listed is trained, with a warning; one that looks like a
+  # question or an id is an error.
   # conversation_input_key_mask: null
 
   # For sender: the fields of a turn to include, each with the text before it, as in {value: "{sender}: "}.
@@ -662,7 +702,8 @@ data:
   # conversation_sender_value_map: null
 
   # For sender: true for each speaker whose turns the model learns to write, false for each whose turns it
-  # only reads, as in {human: false, gpt: true}. A speaker that is not listed is trained, with a warning.
+  # only reads, as in {human: false, gpt: true}. A speaker that is not listed is trained, with a warning;
+  # leaving out a user, system or tool speaker is an error.
   # conversation_sender_mask: null
 
   # The text after a turn, by speaker for sender and by field for iopairs. It is always trained.
@@ -753,8 +794,8 @@ data:
   # ---- The rows held out for validation, and the order of the rest
 
   # How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such
-  # as 0.01 (rounded up) or a whole number of rows. At least one row is always held out. A few hundred give a
-  # steady figure; more make each validation longer.
+  # as 0.01 (rounded up) or a whole number of rows, at least one. Copies of a row count once, and all of them
+  # stay out of training. A few hundred rows give a steady figure; more make each validation longer.
   # test_split: 0.01
 
   # Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows
@@ -781,7 +822,8 @@ data:
   # streaming_shuffle_rows: 2000
 
   # When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
-  # validation takes too long; its loss is then a rougher estimate.
+  # validation takes too long; its loss is then a rougher estimate. Their copies in the stream are not
+  # trained.
   # streaming_validation_rows: 1000
 
   # Threads that read the rows of later steps while this one trains. The rows and their order stay the same.

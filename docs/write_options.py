@@ -22,7 +22,7 @@ from infctx.training.trainer import InfctxTrainer
 
 ROOT = Path(__file__).parent.parent
 TRAINER_GROUPS = {
-    "Hardware": "accelerator devices num_nodes strategy precision grad_accum_dtype",
+    "Hardware": "accelerator devices num_nodes join_timeout strategy precision grad_accum_dtype",
     "The length of the run": "max_epochs max_steps max_time",
     "Samples per step": "target_batch_size microbatch_size accumulate_grad_batches strict_batch_size "
     "use_distributed_sampler",

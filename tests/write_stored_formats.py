@@ -186,7 +186,7 @@ def write_export(project, folder):
     return logits_of("model.pth")
 
 
-def write_metadata(project, folder):
+def write_usage(project, folder):
     project.use_model("v5.2", **TINY | {"vocab_size": 256})
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day."}]
     Path("chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 9)

@@ -135,7 +135,8 @@ class _Evaluation:
             data = saved.open_datapack(datapack, keys["skip_datapath_setup"])
         else:
             keys = as_in_training(keys, self._model) if args.data and not args.config else keys
-            options = DataOptions(**keys | {"data_path": keys.get("data_path") or str(scratch / "data")})
+            keys = keys | {"data_path": keys.get("data_path") or str(scratch / "data")}
+            options = DataOptions(**keys)
             if options.streaming:
                 require_streamable_source(options)
                 return streamed_rows(suiting.suit(options), vocab_size, args.split, args.rows, is_bare=bool(args.data))

@@ -29,6 +29,11 @@ def export(arguments: list[str]) -> None:
         "vocabulary's size decides",
     )
     parser.add_argument(
+        "--template",
+        help="chat, alpaca, completion, or a config file whose data keys give one; by default the one that training "
+        "used, and the chat template if the data had any chats",
+    )
+    parser.add_argument(
         "--base",
         help="the model that a LoRA or state-tuning run started from, if it has moved; or the one for an adapter",
     )
@@ -45,9 +50,8 @@ def export(arguments: list[str]) -> None:
 
     from infctx.weights.export import export, written_shapes
 
-    path = export(
-        args.checkpoint, args.output, args.dtype or "bf16", args.format, args.base, args.tokenizer, force=args.force
-    )
+    flags = {name: getattr(args, name) for name in ("format", "base", "tokenizer", "force", "template")}
+    path = export(args.checkpoint, args.output, args.dtype or "bf16", **flags)
     if args.debug:
         for key, shape in written_shapes(path).items():
             print(f"{key:<39} {shape}")

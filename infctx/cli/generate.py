@@ -27,7 +27,8 @@ def generate(arguments: list[str]) -> None:
     precision = usable_precision(args.precision, device, token_by_token=True)
     spec, state = read_model_flags(args.model, args.base, args.state)
     tokenizer, template = tokenizer_and_template(args, spec.vocab_size)
-    model, autocast = interpret_file(args.model, partial(load_at, precision, device=device, state=state), args.base)
+    load = partial(load_at, precision, device=device, state=state, as_exported=True)
+    model, autocast = interpret_file(args.model, load, args.base)
     writer = Writer(model, tokenizer, sampler(args.temperature, args.top_p, args.seed), autocast=autocast)
     with explaining_lack_of_memory("Beside the weights, the activations do not fit", precision, device):
         if template is None:

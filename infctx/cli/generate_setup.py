@@ -3,13 +3,11 @@
 import argparse
 import logging
 from dataclasses import replace
-from typing import Any
 
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
-from infctx.data.survey import survey_config
+from infctx.data.survey import survey_config_files
 from infctx.errors import UserError
-from infctx.options.config_file import data_options, is_datapack, read_config
 from infctx.tokenizer import Tokenizer
 from infctx.weights.metadata import ModelMetadata, TokenizerMetadata, tokenizer_for
 
@@ -19,7 +17,8 @@ log = logging.getLogger(__name__)
 def tokenizer_and_template(args: argparse.Namespace, vocab_size: int) -> tuple[Tokenizer, Template | None]:
     """The flags come first, then the configs, then the records. There is a template only for a chat."""
     model = ModelMetadata.read(vocab_size, args.state, args.model)
-    configured, configs = _metadata_in_configs(args.config), ", ".join(args.config)
+    configured = TokenizerMetadata(**survey_config_files(args.config)) if args.config else TokenizerMetadata()
+    configs = ", ".join(args.config)
     if configured.template:
         model = replace(model, recorded=replace(model.recorded, template=configured.template), template_origin=configs)
     elif configs and args.chat:
@@ -45,14 +44,3 @@ def _template(model: ModelMetadata, system: str | None) -> Template:
     ending = f" As in its data, {template.turn_ending!r} ends a reply." if template.separator_ends_reply else ""
     log.info(f"Using the {template.format} template of {origin}: {example!r}.{ending}")
     return template
-
-
-def _metadata_in_configs(paths: list[str]) -> TokenizerMetadata:
-    if not paths:
-        return TokenizerMetadata()
-    keys: dict[str, Any] = {}
-    for path in paths:
-        config = read_config(path)
-        keys |= {"datapack_config_path": path} if is_datapack(config) else config.get("data", {})
-    # A config may hold just the template's keys.
-    return TokenizerMetadata(**survey_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"})))

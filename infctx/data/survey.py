@@ -24,7 +24,7 @@ from infctx.data.split import Sample, Split
 from infctx.data.storage import open_dataset
 from infctx.data.tokens import Tokenized, tokenized_documents
 from infctx.errors import UserError
-from infctx.options.config_file import data_options, read_config
+from infctx.options.config_file import data_options, is_datapack, read_config
 from infctx.options.data import DataOptions
 from infctx.terminal import without_notices
 from infctx.tokenizer import Tokenizer, load_tokenizer, portable_name
@@ -74,6 +74,15 @@ def survey_config(options: DataOptions) -> MetadataFields:
     if template and len(sources) > 1:  # One entry cannot tell what ends the replies of the others.
         template = template.ending_at_labels()
     return _named_tokenizer(name, tokenizer_settings(sources[0])) | {"template": template and template.to_json()}
+
+
+def survey_config_files(paths: list[str]) -> MetadataFields:
+    """Each is a training config or a datapack file. A config may hold just the template's keys."""
+    keys: dict[str, Any] = {}
+    for path in paths:
+        config = read_config(path)
+        keys |= {"datapack_config_path": path} if is_datapack(config) else config.get("data", {})
+    return survey_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"}))
 
 
 def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> MetadataFields:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def describe_end(module: "RWKVModule", trainer: "InfctxTrainer") -> str:
     step, total, has_trained = trainer.global_step, module.total_steps, hasattr(module, "meter")
-    reasons = [reason for stopper in trainer.early_stopping_callbacks if (reason := why_stopped(stopper))]
+    reasons = list(filter(None, map(why_stopped, trainer.early_stopping_callbacks)))
     is_cut_short = trainer.should_stop and (total is None or step < total)
     place = f"at step {step:,}" + (f" of {total:,}" if is_cut_short and total else "")
     if skipped := module.record.skipped_steps:

@@ -1,10 +1,14 @@
 """What an export tells other programs about chatting: the Jinja template, and where a reply ends."""
 
 import logging
+import os
+from dataclasses import replace
 
 from infctx.data.formats.jinja_template import jinja_template
-from infctx.data.formats.template import CHAT, Template
+from infctx.data.formats.template import CHAT, MULTI_COLUMN, PAIR, Template
 from infctx.data.formats.turns import Turn
+from infctx.data.survey import survey_config_files
+from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.convert import ChatForm
 from infctx.weights.metadata import TokenizerMetadata
@@ -13,6 +17,28 @@ log = logging.getLogger(__name__)
 
 # llama.cpp's converter declares this token, a blank line, the end of a turn for every World model.
 _WORLD_BLANK_LINE = 261
+_FORMATS = {"chat": CHAT, "alpaca": MULTI_COLUMN, "completion": PAIR}
+
+
+def with_template(usage: TokenizerMetadata | None, choice: str) -> TokenizerMetadata:
+    """Return the record with another template: a format's, or that of a config file."""
+    usage = usage or TokenizerMetadata()
+    if choice in _FORMATS:
+        if usage.template and Template.from_json(usage.template).format == _FORMATS[choice]:
+            return usage
+        template = Template(_FORMATS[choice])
+    elif not os.path.isfile(os.path.expanduser(choice)):
+        raise UserError(f"--template is {choice!r}, but must be {', '.join(_FORMATS)} or a config file.")
+    elif saved := survey_config_files([choice])["template"]:
+        template = Template.from_json(saved)
+    else:
+        raise UserError(
+            f"Neither the keys nor the data of {choice} tell of a template. Name one: {', '.join(_FORMATS)}."
+        )
+    log.info(
+        f"The export records the {template.format} template {template.prompt_text([Turn.of('user', 'MESSAGE')])!r}."
+    )
+    return replace(usage, template=template.to_json())
 
 
 def chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: bool = False) -> ChatForm | None:

@@ -28,6 +28,7 @@ from infctx.weights.adapters import (
     tensor_file_of,
     write_adapter,
 )
+from infctx.weights.chat_form import with_template
 from infctx.weights.earlier_exports import is_format_1_export
 from infctx.weights.export_record import ExportRecord, Kind, is_exported_gguf, read_export_record
 from infctx.weights.folders import is_checkpoint_folder
@@ -95,12 +96,13 @@ def export(
     base: str | Path | None = None,
     tokenizer: str | None = None,
     force: bool = False,
+    template: str | None = None,
 ) -> Path:
     """Write the weights of a checkpoint or a model, by default beside or in it, and return the path.
 
     Without a `format`, the output's suffix decides. All but `adapter` and `state` are the whole model, with any LoRA
-    merged in. `base` is the model that was fine-tuned, if it has moved. `tokenizer` replaces the recorded one.
-    With `force`, the output replaces a model that is no earlier export.
+    merged in. `base` is the model that was fine-tuned, if it has moved. `tokenizer` and `template` replace the
+    recorded ones. With `force`, the output replaces a model that is no earlier export.
     """
     format = _format(format, output)
     if ((folder := adapter_folder(checkpoint)) / CONFIG_FILE).is_file() and format not in ("adapter", "state"):
@@ -109,6 +111,7 @@ def export(
         inputs: Inputs = dict.fromkeys((source := find_file(base), tensor_file_of(folder)), "the input")
         out = _Output(_target(output, folder, format), format, _DTYPES[dtype], inputs, force)
         usage = _usage(tokenizer, folder, source)
+        usage = with_template(usage, template) if template else usage
         weights = with_adapter(source, adapter := read_adapter(folder), f"The adapter {str(folder)!r}")
         _export_model(weights, source, out, usage, ExportRecord(base_fingerprint=adapter.base_fingerprint))
         return out.path
@@ -126,6 +129,7 @@ def export(
     # An adapter or a state can be exported without its base, which alone tells the vocabulary's size.
     is_part = format in ("adapter", "state") and not tokenizer
     usage = read_metadata(source) if is_part else _usage(tokenizer, source, base=base)
+    usage = with_template(usage, template) if template else usage
     needs_lora = bool(run.get("tuning")) and not all(name.endswith(STATE) for name in saved)
     needs_lora |= (read_export_record(source) or ExportRecord()).needs_lora
     record = ExportRecord(base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)

@@ -1,11 +1,11 @@
-"""Loading a model for evaluation or generation, so that it computes as `infctx validate` does at that precision."""
+"""Load a model for evaluation or generation, in any precision."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from infctx.errors import UserError
 from infctx.model.adapters import set_initial_state
@@ -15,15 +15,23 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.devices import DTYPES, is_out_of_memory
 from infctx.ops.host_memory import free_memory, release_gaps, reuse_memory
 from infctx.ops.threads import stop_spinning
+from infctx.weights.rounding import rounded
 from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
 
 
 def load_at(
-    precision: str, weights: Weights, device: torch.device, state: dict[str, Tensor] | None = None
+    precision: str,
+    weights: Weights,
+    device: torch.device,
+    state: dict[str, Tensor] | None = None,
+    as_exported: bool = False,
 ) -> tuple[RWKV, torch.dtype | None]:
-    """Return the model, and the autocast dtype to run it with. Tensors are converted one at a time as they are read."""
+    """Return the model, and the autocast dtype to run it with. Tensors are converted one at a time as they are read.
+
+    Matrices are rounded to the nearest value, as in training, or with `as_exported` stochastically.
+    """
     dtype = DTYPES[precision]
     autocast = dtype if dtype.itemsize == 2 else None
     model = empty_model(weights, torch.float32 if autocast else dtype).requires_grad_(False).eval()
@@ -41,7 +49,7 @@ def load_at(
         )
     with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
         for name, unit in model.units():
-            fill(unit, weights, name, device)
+            fill(unit, _rounded_for(unit, name, weights) if as_exported and autocast else weights, name, device)
             release_gaps()  # Those that the temporaries of merging LoRA leave between the weights.
         if state:
             set_initial_state(model, state)
@@ -49,6 +57,11 @@ def load_at(
         reuse_memory()
         stop_spinning()
     return model, autocast
+
+
+def _rounded_for(unit: nn.Module, prefix: str, weights: Weights) -> dict[str, Tensor]:
+    places = unit.state_dict(prefix=f"{prefix}.")
+    return {name: rounded(weights[name], place.dtype) for name, place in places.items()}
 
 
 @contextmanager

@@ -52,9 +52,9 @@ def check_folder_target(target: Path, inputs: Inputs, names: Collection[str], fo
             what = what or f"or hide its {name}"
     if what:
         raise UserError(f"Writing to {str(target)!r} could replace {what}. Name a new folder.")
-    if not force and (name := next((name for name in others if name in (*names, *WEIGHT_FILES)), None)):
+    if not force and (foreign := [name for name in others if name in (*names, *WEIGHT_FILES)]):
         raise UserError(
-            f"Writing to {str(target)!r} could replace or hide its {name}, which is of no earlier export. "
+            f"Writing to {str(target)!r} could replace or hide its {foreign[0]}, which is of no earlier export. "
             "Name a new folder, or add --force."
         )
 

@@ -38,7 +38,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def save_durably(content: dict[str, Any], path: str | Path, zip_comment: bytes = b"") -> None:
-    with open(path, "wb") as file, serialization.patch("save.compute_crc32", True):
+    with open(path, "wb") as file, serialization.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
         torch.save(content, file)
         if zip_comment:  # An archive ends with its comment's length, which torch leaves at 0, and then the comment.
             file.seek(-2, os.SEEK_END)

@@ -16,6 +16,8 @@ import torch
 import infctx
 from infctx import UserError
 from infctx.cli import main
+from infctx.data.formats.template import Template
+from infctx.data.formats.turns import Turn
 from infctx.model.adapters import add_initial_state
 from infctx.model.rwkv import new_model
 from infctx.model.spec import new_spec
@@ -304,3 +306,32 @@ def test_lora_trains_on_a_folder_and_exports_to_one(project, refusal):
         assert_same_logits(logits_of(path), expected)
         assert read_metadata(path) == read_metadata(checkpoint)
     assert "the model that the run started from" in refusal(export, f"{checkpoint} base --format fla")
+
+
+@pytest.mark.parametrize(
+    ("choice", "prompt"),
+    [
+        ("chat", "Q: Hi\n\nAssistant:"),
+        ("alpaca", "Instruction:\nHi\n\nOutput:\n"),
+        ("completion", "Hi"),
+        ("keys.yml", "User: Hi\n\nBot:"),
+    ],
+)
+def test_the_template_flag_overrides_the_recorded_template(choice, prompt):
+    make("v7", vocab_size=256)
+    write_metadata(
+        TokenizerMetadata("bytes", template=Template(keys={"chat_user_prefix": "Q: "}).to_json()), "model.pth"
+    )
+    Path("keys.yml").write_text("data: {chat_assistant_prefix: 'Bot: '}")
+    export(f"model.pth out.pth --template {choice}")
+    recorded = read_metadata("out.pth")
+    assert recorded.tokenizer == "bytes"
+    assert Template.from_json(recorded.template).prompt_text([Turn.of("user", "Hi")]) == prompt
+
+
+def test_a_template_that_is_neither_a_name_nor_a_file_is_refused(capsys):
+    make("v7", vocab_size=256)
+    with pytest.raises(SystemExit):
+        export("model.pth out.pth --template chatml")
+    assert "must be chat, alpaca, completion or a config file" in capsys.readouterr().err
+    assert not Path("out.pth").exists()

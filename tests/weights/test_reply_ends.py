@@ -42,22 +42,7 @@ def tune(language, answer, steps=24):
         "data": {"data_path": "data", "source": "json", "source_data_dir": "chats.jsonl", "tokenizer": "world"},
     }
     Path("config.yml").write_text(yaml.safe_dump(config))
-    main(
-        [
-            "init",
-            "--arch",
-            "v7",
-            "--n_layer",
-            "1",
-            "--n_embd",
-            "64",
-            "--vocab_size",
-            "world",
-            "--seed",
-            "0",
-            "model.pth",
-        ]
-    )
+    main(["init", "--arch=v7", "--n_layer=1", "--n_embd=64", "--vocab_size=world", "--seed=0", "model.pth"])
     main(["fit", "-c", "config.yml"])
 
 

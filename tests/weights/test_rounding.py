@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import infctx
-from infctx.cli import reshape, run
+from infctx.cli import main, reshape, run
 from infctx.data.split import Sample
+from infctx.weights import inference
 from infctx.weights.adapters import Adapter, read_adapter, write_adapter
 from infctx.weights.read import read_weights
 from infctx.weights.rounding import rounded
@@ -117,6 +118,19 @@ def test_an_adapter_a_state_and_a_merge_keep_small_changes():
     torch.save(tuned := nudged(start), "tuned.pth")
     run(reshape.merge, ["tuned.pth", "model.pth", "mean.pth", "--write_mode=average"])
     assert kept_share(start, tuned, torch.load("mean.pth")) == pytest.approx(0.5, abs=0.05)
+
+
+def test_generate_in_16_bits_has_the_matrices_of_the_default_export(monkeypatch):
+    make("v7", **LLAMA)
+    export("model.pth out.pth")
+    loaded, load_at = [], inference.load_at
+    monkeypatch.setattr("infctx.ops.devices.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(inference, "load_at", lambda *a, **k: loaded.append(load_at(*a, **k)) or loaded[0])
+    main(["generate", "model.pth", "--prompt=a", "--max_tokens=1", "--precision=bf16", "--device=cpu"])
+    matrices = {name: value for name, value in loaded[0][0].state_dict().items() if value.dtype == torch.bfloat16}
+    exported = torch.load("out.pth")
+    assert "head.weight" in matrices
+    assert all(torch.equal(value, exported[name]) for name, value in matrices.items())
 
 
 @torch.no_grad()

@@ -99,8 +99,8 @@ class ChatRenderer:
             spans += [first._replace(joined=not ends_in_run, starts_reply=True), *others]
             spans.append(Span(closing, is_trained, joined=True))
             if is_trained:
-                text = "".join([part.text for part in parts])
-                replies.append(Reply(text, is_separated, following.role if following else None))
+                answer = "".join([part.text for part in parts])
+                replies.append(Reply(answer, is_separated, following.role if following else None))
         return Spans(spans, train_end=is_trained, replies=tuple(replies))
 
     def _cleaned(self, text: str) -> str:

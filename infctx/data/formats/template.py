@@ -88,7 +88,7 @@ class Template:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Template":
         try:
-            template = cls(**{"version": 1} | saved)
+            template = replace(cls(**saved), version=saved.get("version", 1))
             if template.version > _VERSION:
                 raise ValueError(f"it has version {template.version}")
             if template.version == 1 and template.format == CHAT:

@@ -129,7 +129,7 @@ def is_of_kind(name: str | Path, kind: str) -> bool:
     return extension(name) in EXTENSIONS[kind] and PurePath(name).name.lower() != "readme.md"
 
 
-def kind_of(name: str | Path) -> str | None:
+def kind_of(name: str | PurePath) -> str | None:
     return next((kind for kind in EXTENSIONS if is_of_kind(name, kind)), None)
 
 

@@ -91,7 +91,8 @@ class Repository:
         assert parts
         names = parts["repository"], parts["name"]
         # The library would put its downloads in its default folder, whatever cache_dir says.
-        place = {"repo_type": "dataset", "revision": parts["commit"], "cache_dir": self.arguments.get("cache_dir")}
+        cache = self.arguments.get("cache_dir")
+        place: dict[str, Any] = {"repo_type": "dataset", "revision": parts["commit"], "cache_dir": cache}
         if isinstance(cached := try_to_load_from_cache(*names, **place), str):
             return open(cached, "rb")
         with self.explaining():

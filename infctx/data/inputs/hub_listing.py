@@ -188,8 +188,8 @@ def _card_entry(repository: Repository, commit: str, subset: str) -> dict[str, A
                 continue
         if file.is_file():
             card |= (metadata_load(file) if name == "README.md" else yaml.safe_load(file.read_bytes())) or {}
-    entry = next((entry for entry in card.get("configs") or () if str(entry.get("config_name")) == subset), {})
-    return {key: value for key, value in entry.items() if value is not None}
+    entries = [entry for entry in card.get("configs") or () if str(entry.get("config_name")) == subset]
+    return {key: value for entry in entries[:1] for key, value in entry.items() if value is not None}
 
 
 def _base(repository: Repository, commit: str, data_dir: str) -> str:

@@ -26,7 +26,7 @@ _REMEDY = "Set run_dir, trainer.default_root_dir or the logger's save_dir to a f
 
 def check_log_folders(trainer: Trainer) -> None:
     """Try each local folder that the run will log to, and leave nothing there."""
-    if trainer.fast_dev_run:
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
     folders = [logger.root_dir or logger.save_dir for logger in trainer.loggers]
     if not (folders and folders[0]):  # The saved config then goes here.

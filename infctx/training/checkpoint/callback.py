@@ -218,7 +218,8 @@ class CheckpointCallback(Checkpoint):
 
     def _rank(self, due: list[Series], metrics: dict[str, torch.Tensor]) -> _Targets:
         """Return the names that this step has earned."""
-        step, named = int(metrics["step"]), {}
+        step = int(metrics["step"])
+        named: _Targets = {}
         for series in due:
             if series.ranked_step == step or series.save_top_k == 0:
                 continue

@@ -97,8 +97,8 @@ def find_checkpoint(directory: Path, second_last: bool = False) -> tuple[Path | 
         except UserError as fault:
             damaged[path] = _damage(fault, directory)
             continue
-        for fault in damaged.values():
-            log.warning(f"{fault}\nIt is passed over: the newest whole checkpoint is {path.name}, of step {step:,}.")
+        for damage in damaged.values():
+            log.warning(f"{damage}\nIt is passed over: the newest whole checkpoint is {path.name}, of step {step:,}.")
         return path, list(damaged)
     if damaged:
         raise UserError(

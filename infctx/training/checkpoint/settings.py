@@ -48,8 +48,8 @@ class SaveSettings:
     @cached_property
     def stock(self) -> ModelCheckpoint:
         """Lightning's callback, which validates the settings and formats file names. It never runs."""
-        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
-        return ModelCheckpoint(**arguments | {"dirpath": None})
+        arguments = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "dirpath"}
+        return ModelCheckpoint(**arguments)
 
     @property
     def keeps_latest(self) -> bool:
