@@ -16,7 +16,7 @@ from infctx.data.storage import holds_dataset
 from infctx.errors import UserError, first_line
 from infctx.options.config_file import data_options, read_config
 from infctx.options.data import DataOptions
-from infctx.terminal import without_notices
+from infctx.terminal import printable, without_notices
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 
 _MOST_BYTES_TO_BUILD = 50e6
@@ -61,7 +61,8 @@ def source_rows(options: DataOptions, vocab_size: int, colour: bool) -> str:
         raise UserError(f"No row is left to train on: {account.summary()}. Change the setting named.")
     if (largest := max(int(row.tokens.max()) for row in rows)) >= vocab_size:
         raise UserError(f"The rows hold token {largest}, and the model has {vocab_size}. Check data.tokenizer.")
-    return _rendered(rows, tokenizer, vocab_size, colour)
+    omissions = f"\n\nOn the way to these rows: {account.summary()}." if account.has_omissions else ""
+    return _rendered(rows, tokenizer, vocab_size, colour) + printable(omissions)
 
 
 def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, colour: bool) -> str:

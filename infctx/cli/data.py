@@ -118,7 +118,7 @@ def preview(arguments: list[str]) -> None:
             _show(render(row, tokenizer, colour, parsed.tokens))
         if not rows:
             raise UserError(f"No row is left to show: {account.summary()}. Change the setting named, or add data.")
-        if account.dropped:
+        if account.has_omissions:
             log.warning(f"On the way to these rows: {account.summary()}.")
 
 

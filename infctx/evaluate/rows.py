@@ -68,7 +68,7 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
             yield row
         if not count:
             raise UserError(f"Nothing is left to score: {account.summary()}. Change the setting named, or add data.")
-        if is_first_pass and (account.dropped or account.selection):
+        if is_first_pass and (account.has_omissions or account.selection):
             log.warning(f"On the way to the scored rows: {account.summary()}.")
         if is_first_pass and split == "test" and count == test_limit:
             log.info(f"Only the first {count:,} test rows are scored (data.streaming_validation_rows).")

@@ -55,6 +55,19 @@ def test_preview_needs_no_data_path_and_prints_no_escapes(project, capsys):
     assert r"entry 0 (a\x1b[2Jb), row 1" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("row", "fact"),
+    [
+        ({"text": "Hi", "id": 7}, "left unread: id"),
+        ({"prompt": "Sky?", "chosen": " Blue.", "rejected": " Red."}, "the chosen answer, and not the rejected one"),
+    ],
+)
+def test_preview_says_what_it_leaves_out(project, capsys, row, fact):
+    write_rows("chats.jsonl", [row])
+    main(["preview", *project.arguments()[:2]])
+    assert fact in capsys.readouterr().err
+
+
 def test_preview_builds_nothing_and_reads_little(project, capsys):
     Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chats(50_000)) + "{broken")
     main(["preview", *project.arguments()[:2], "--rows=2"])
