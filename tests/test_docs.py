@@ -121,7 +121,7 @@ def test_the_readme_commands_at_toy_size(project, capsys, monkeypatch):
     project.use_model("v7", vocab_size=256)
     write_story("my-texts")
     chat = re.search(r'`({"messages".*})`', (ROOT / "README.md").read_text())[1]
-    Path("my-chats.jsonl").write_text(f"{chat}\n" * 9)
+    Path("my-chats.jsonl").write_text("".join(chat.replace("Hi", f"Hi {n}") + "\n" for n in range(9)))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
     sizes = {"--n_layer 6 --n_embd 512": "--n_layer 1 --n_embd 64", "--chat": "--chat --max_tokens 5"}
     run_commands("README.md", sizes | {"--prompt": "--max_tokens 5 --prompt"})

@@ -67,5 +67,9 @@ def _describe_export(module: "RWKVModule", trainer: "InfctxTrainer", prefers_bes
     return [
         *lines,
         f"To get a {kind} file from the {which} checkpoint, run:",
-        f"  infctx export {shlex.quote(path)}{flag}",
+        f"  infctx export {shlex.quote(_shortened(path))}{flag}",
     ]
+
+
+def _shortened(path: str) -> str:
+    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path

@@ -75,7 +75,7 @@ def _other_problem(path: Path, start: bytes, is_archive: bool, error: Exception)
         return "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
     if is_archive and (isinstance(error, MemoryError | OSError | pickle.UnpicklingError) or _lacks_memory(error)):
         return f"it is whole, but torch cannot load it ({first_line(error)})."
-    if any(start) and not start.startswith((_ZIP, _PICKLE)) and path.suffix not in (".ckpt", ".pt"):
+    if any(start) and not start.startswith((_ZIP, _PICKLE)) and path.suffix not in (".ckpt", ".pt", ".safetensors"):
         return "it is not a PyTorch file, so it is no RWKV model. Name a .pth, .safetensors or .ckpt file."
     return None
 

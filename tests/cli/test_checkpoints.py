@@ -2,7 +2,8 @@ import shutil
 import signal
 import threading
 
-import fsspec
+import fsspecfrom unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -106,7 +107,8 @@ class Crash(Callback):
 
 
 def crash_after_step_7(project, *overrides):
-    with pytest.raises(ZeroDivisionError):
+    """As SIGKILL would end it, with no last save."""
+    with pytest.raises(ZeroDivisionError), mock.patch("infctx.training.way_out.WayOut._rescue"):
         project.fit(*overrides, f"--trainer.callbacks+={__name__}.Crash")
 
 

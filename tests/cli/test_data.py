@@ -141,15 +141,14 @@ class TestStreaming:
         expected = project.fit(*settings, "--data.streaming=false", "--data.data_path=built").update()
         assert worst_error(project.fit(*settings).update(), expected) == 0
 
-    def test_it_resumes_where_it_stopped(self, project, capsys):
+    def test_it_resumes_where_it_stopped(self, project, capsys, refusal):
         expected, lengths = project.fit().update(), project.logged("train/data_ctxlen")
         checkpoint = project.fit("--trainer.max_steps=6").last_checkpoint
         assert project.fit(f"--ckpt_path={checkpoint}").logged("train/data_ctxlen") == lengths[6:]
         assert worst_error(project.update(), expected) == 0
         assert "changed" not in capsys.readouterr().err
         write_rows("rows.jsonl", [{"text": "y" * length} for length in range(1, 12)])
-        project.fit(f"--ckpt_path={checkpoint}", "--trainer.max_steps=7")
-        assert "data has changed" in capsys.readouterr().err
+        assert "data has changed" in refusal(project.fit, f"--ckpt_path={checkpoint}")
 
     @pytest.mark.slow
     def test_two_ranks_share_it(self, project):

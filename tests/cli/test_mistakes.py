@@ -44,7 +44,7 @@ from tests.models import random_sample
         ("--trainer.max_nonfinite_steps=0", "it must be at least 1"),
         ("--trainer.val_check_interval=50", "an epoch has only 1"),
         ("--trainer.callbacks.init_args.dirpth=x", "Did you mean 'dirpath'"),
-        ("--trainer.callbacks.init_args.save_top_k=3", "save_top_k=3, monitor=None"),
+        ("--trainer.callbacks.init_args.save_top_k=-3", "save_top_k=-3"),
         ("--trainer.callbacks.init_args.dirpath=model.pth/saved", "Cannot write checkpoints"),
         ("--trainer.logger.init_args.name=x", "needs a logger"),
         ("--auto-resume-ckpt-dir=auto", "needs a checkpoint folder"),

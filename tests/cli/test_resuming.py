@@ -144,11 +144,12 @@ def test_another_starting_state_stops_a_resumed_run(project, refusal):
 
 @pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 2}])
 def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project, capsys, saving):
+    """The mode is max, so that the best step is not the last."""
     project.config["trainer"] |= {"max_epochs": 9, "target_batch_size": 6}
     project.config["model"] |= {"lr_init": 0.05, "lr_final": -1}
 
     def fit(patience, *overrides):
-        arguments = {"monitor": "validation/loss", "patience": patience, "min_delta": 10}
+        arguments = {"monitor": "validation/loss", "patience": patience, "min_delta": 10, "mode": "max"}
         stopper = {"class_path": "EarlyStopping", "init_args": arguments}
         project.save_to(**saving).fit(AUTO, *overrides, f"--trainer.callbacks+={stopper}")
         return capsys.readouterr().out
@@ -157,7 +158,7 @@ def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project
     assert "Stopped early at step 6 of 18, by EarlyStopping: validation/loss did not improve" in output
     losses = project.logged("validation/loss")
     best = re.search(r"infctx export '?([^'\n]+)", output)[1]
-    assert read_checkpoint(Path(best))["global_step"] == 2 * (losses.index(min(losses)) + 1) < 6
+    assert read_checkpoint(Path(best))["global_step"] == 2 * (losses.index(max(losses)) + 1) < 6
     before = files_in("saved")
     output = fit(2, "--log_level=warning", "--model.ctx_len=8")
     assert "Nothing to train: the run stopped early at step 6" in output
@@ -172,7 +173,7 @@ def test_a_trial_run_leaves_nothing(project):
     project.save_to(save_last=True, every_n_train_steps=1)
     before = set(Path().rglob("*"))
     project.fit("--trainer.fast_dev_run=2", "--run_name=trial", AUTO)
-    assert set(Path().rglob("*")) - before == {Path("config.yml")}
+    assert set(Path().rglob("*")) - before == {Path("config.yml"), Path(".data.infctx-lock")}
 
 
 def test_a_remote_directory_is_refused_with_advice_that_works(project, refusal):

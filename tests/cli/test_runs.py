@@ -163,7 +163,7 @@ def test_the_log_level(project, capsys, level, shown):
         ("--run_name=", "run_name is ''"),
         ("--run_name=" + "x" * 300, "Cannot write to the run folder"),
         ("--run_dir=model.pth/runs", "'model.pth' is a file"),
-        ("--run_dir=s3://bucket", "local folder"),
+        ("--run_dir=s3://bucket", "local or mounted folder"),
         ("--log_level=loud", "log_level is 'loud'.*debug, info"),
         ("--trainer.run_name=a", "top level"),
     ],

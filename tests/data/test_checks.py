@@ -46,7 +46,7 @@ def test_an_id_beyond_the_vocabulary_names_the_tokenizer(project):
         {"sort_asc": False},
         {"sort_by_length": True, "packing_enable": True},
         {"reverse_train_dataset_before_save": True},
-        {"disable_prompt_completion_mask": True, "source": "text"},
+        {"disable_prompt_completion_mask": True, "source": "text", "source_dataset_params": {"sample_by": "line"}},
     ],
     ids=str,
 )

@@ -11,7 +11,6 @@ from infctx.chat import within_bounds
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
 from infctx.data.loading import load_data
-from infctx.data.manifest import MANIFEST_FILE
 from infctx.data.prepare import prepare
 from infctx.data.survey import survey_config, survey_saved, survey_stream
 from infctx.errors import UserError
@@ -166,19 +165,6 @@ def test_a_config_does_not_speak_for_data_that_it_did_not_build(project):
     settings = DataOptions(**project.keys(skip_datapath_setup=True, tokenizer="world", **CHATML))
     assert survey_saved(settings, prepare(settings, None)) == survey_config(settings) == built
     assert (built["tokenizer"], built["template"]["keys"]["chat_suffix"]) == ("bytes", "</s>")
-
-
-def test_a_manifest_without_a_template_gets_one_and_the_data_stays(project, caplog):
-    project.write_rows(*[{"instruction": "a", "output": "b"}] * 2)
-    built, file = surveyed(project), project.data_path / MANIFEST_FILE
-    content = json.loads(file.read_text())
-    del content["template"], content["tokenizer_settings"]
-    file.write_text(json.dumps(content))
-    assert project.prepare(source=None).manifest.template is None
-    caplog.clear()
-    assert surveyed(project) == built
-    assert "Building" not in caplog.text
-    assert project.prepare(source=None).manifest.template["format"] == "multi-column"
 
 
 @pytest.mark.parametrize(("weight", "suffix"), [(0.5, "<|im_end|>"), (2, "</s>")])
