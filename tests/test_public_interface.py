@@ -35,8 +35,8 @@ ROOT = Path(__file__).parent.parent
 LIST = ROOT / "tests/public_interface.txt"
 PROMISE = (
     "infctx promises that a config, a command line or a call that works today keeps working, with the same meaning. "
-    "These were removed or changed. Keep the old form beside the new one; a key that no longer acts must still be "
-    "accepted, with a notice.\n"
+    "These were removed or changed. If users gain by that, delete their lines from the list, and give the upgrade "
+    "step in CHANGELOG.md.\n"
 )
 # Besides `infctx.__all__`, those that the docs and the notebooks use.
 FUNCTIONS = (

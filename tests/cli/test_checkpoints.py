@@ -1,9 +1,9 @@
 import shutil
 import signal
 import threading
+from unittest import mock
 
-import fsspecfrom unittest import mock
-
+import fsspec
 import pytest
 import torch
 from lightning.pytorch import Callback
