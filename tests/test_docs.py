@@ -144,7 +144,7 @@ def test_the_long_context_commands_at_toy_size(project):
 
 def test_every_commented_default_in_the_example_is_valid(project):
     text = re.sub(r'(?m)^( *)# (\w+: (\S+|".*"))$', r"\1\2", (ROOT / "config-example.yaml").read_text())
-    assert "\n  adam_eps: 1e-08\n" in text
+    assert "\n  beta1: 0.9\n" in text
     example = yaml.safe_load(text)
     assert len(known_keys()) == sum(
         map(len, (example, *(example[name] for name in SECTIONS), example["trainer"]["callbacks"]["init_args"]))
