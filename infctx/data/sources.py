@@ -45,7 +45,8 @@ def open_source(options: DataOptions, streaming: bool = False, wait: bool = True
         source = _open(options, parameters, known, streaming, wait)
     except OSError as error:
         raise UserError(f"The files of data.source ({options.source}) cannot be read: {error}") from error
-    return source if options.row_function else _with_token_arrays(source, known)
+    ignored = frozenset(column_key(str(name)) for name in options.ignore_fields or ())
+    return source if options.row_function else _with_token_arrays(source, known, ignored)
 
 
 def effective_options(options: DataOptions, source: Source) -> DataOptions:
@@ -159,9 +160,9 @@ def _known_columns(options: DataOptions) -> frozenset[str]:
     return frozenset(column_key(str(name)) for name in names if name)
 
 
-def _with_token_arrays(source: Source, known: frozenset[str]) -> Source:
-    test = _with_token_arrays(source.test, known) if source.test else None
-    return replace(source, read=partial(with_token_arrays, source, known, WarningOnce()), test=test)
+def _with_token_arrays(source: Source, known: frozenset[str], ignored: frozenset[str]) -> Source:
+    test = _with_token_arrays(source.test, known, ignored) if source.test else None
+    return replace(source, read=partial(with_token_arrays, source, known, WarningOnce(), ignored), test=test)
 
 
 def _warn_of_idle_keys(options: DataOptions, what: str, *keys: str) -> None:

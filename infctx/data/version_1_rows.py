@@ -6,6 +6,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from infctx.data.formats.cells import Cells, parsed
+from infctx.data.formats.chat import SYSTEM_COLUMNS
+from infctx.data.formats.flags import FLAGS, MASK_LISTS, row_flag
+from infctx.data.formats.layouts import CHOSEN, REJECTED
+from infctx.data.formats.multi_column import REASONING_COLUMNS
 from infctx.data.long_text import LongText
 from infctx.data.readers import Row, Source, column_key
 from infctx.data.resumed import ResumedRun
@@ -18,11 +23,9 @@ _TAIL = 256
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _TURN_FIELDS = ({"role", "content"}, {"from", "value"})
 _PROMPTERS, _ANSWERERS = ("system", "user", "human"), ("assistant", "gpt")
-# What version 1 left unread: in any row, and beside a prompt and its answer.
-_FLAGS = frozenset({"train", "trainable", "skip", "ignore", "masked", "kto_tag", "loss", "loss_mask", "loss_weight"})
+# What version 1 left unread beside a prompt and its answer.
 _BESIDE_ANSWERS = frozenset(
-    {"system", "system_prompt", "history", "context", "reasoning", "response", "chosen", "rejected", "tools"}
-    | {"functions", "weight", "mask"}
+    {*SYSTEM_COLUMNS, *REASONING_COLUMNS, *CHOSEN, *REJECTED, "history", "context", "response", "tools", "functions"}
 )
 
 
@@ -63,18 +66,23 @@ class RowWatch:
 
 
 def _is_unchanged(row: Row, options: DataOptions) -> bool:
+    ignored = frozenset(column_key(str(name)) for name in options.ignore_fields or ())
     cells = {column_key(name): cell for name, cell in row.cells.items() if not _is_blank(cell)}
+    if row_flag(Cells(row, ignored), has_answer=False):
+        return False
     if "input_ids" in cells:
         return True
     ends = (cell[-_TAIL:] for cell in cells.values() if isinstance(cell, str))
-    if any(map(_SURPLUS_AFTER_END.search, ends)) or not _FLAGS.isdisjoint(cells):
+    if any(map(_SURPLUS_AFTER_END.search, ends)):
         return False
     named = {column_key(name) for name in options.multi_column_keys or ()}
     chats = {*_CHAT_COLUMNS, *(column_key(name) for name in (options.chat_key, options.conversation_key) if name)}
-    answered = {"prompt", "completion", "instruction", "input", "output", "chosen", *chats, *named}
+    answered = {"prompt", "completion", "instruction", "input", "output", *CHOSEN, *chats, *named}
     if column_key(options.custom_text_key or "") in cells or answered.isdisjoint(cells):
         return True
     if not (_BESIDE_ANSWERS - named).isdisjoint(cells) or str(cells.get("label")).lower() == "false":
+        return False
+    if any(isinstance(parsed(cells[name]), list) for name in (MASK_LISTS - ignored).intersection(cells)):
         return False
     if options.multi_column_keys and column_key(options.multi_column_keys[-1]) not in cells:
         return False
@@ -87,7 +95,7 @@ def _is_unchanged_chat(turns: object, options: DataOptions) -> bool:
         return False
     filled = [{column_key(name): cell for name, cell in turn.items() if not _is_blank(cell)} for turn in turns]
     if options.conversation_format:
-        return all((_FLAGS | {"weight", "mask"}).isdisjoint(turn) for turn in filled)
+        return all(FLAGS.isdisjoint(turn) for turn in filled)
     for turn in filled:
         if turn.keys() not in _TURN_FIELDS or not all(isinstance(cell, str) for cell in turn.values()):
             return False

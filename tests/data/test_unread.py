@@ -190,3 +190,31 @@ def test_prepared_and_streamed_data_name_unread_fields_and_stop(project, caplog)
         project.prepare()
     with pytest.raises(UserError, match="line 2: the column 'images'"):
         list(islice(StreamedData(DataOptions(**project.keys(streaming=True)), None).samples(None, 0), 2))
+
+
+IDS = {"input_ids": list(b"abcd")}
+
+
+@pytest.mark.parametrize(
+    "spare", [{"assistant_tokens_mask": [0, 0, 1, 1]}, {"weights": [0, 0, 1, 1]}, {"label": [-100, -100, 99, 100]}]
+)
+def test_an_unknown_mask_beside_token_ids_stops_until_it_is_ignored(project, spare):
+    project.write_rows(IDS | spare)
+    with pytest.raises(UserError, match="holds a mask"):
+        project.prepare()
+    assert project.shown(ignore_fields=list(spare)) == ["abcd"]
+
+
+def test_token_rows_obey_flags_and_name_their_metadata(project):
+    spare = {"token_type_ids": [0] * 4, "special_tokens_mask": [1, 0, 0, 0], "question": "a b", "answer": "c d"}
+    project.write_rows(IDS | spare, {"input_ids": list(b"bad"), "train": False})
+    assert project.shown() == ["abcd"]
+    assert f"left unread: {', '.join(spare)}" in describe(project.prepare())
+
+
+def test_ignore_fields_chooses_between_masked_ids_and_their_text(project):
+    project.write_rows(IDS | {"text": "text", "labels": [-100, -100, 99, 100], "attention_mask": [1] * 4})
+    with pytest.raises(UserError, match=r"'text' in data\.ignore_fields"):
+        project.prepare()
+    assert project.shown(ignore_fields=["text", "attention_mask"]) == ["__cd"]
+    assert project.shown(ignore_fields=["labels"]) == ["text$"]

@@ -9,8 +9,10 @@ import pytest
 import yaml
 
 from infctx.data.loading import load_data
+from infctx.data.readers import Row, Source
 from infctx.data.resumed import ResumedRun
 from infctx.data.streaming import StreamedData
+from infctx.data.version_1_rows import RowWatch
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, allowing
 from infctx.options.data import DataOptions
@@ -120,3 +122,19 @@ def test_a_changed_sample_further_on_stops_the_stream_when_it_is_read(monkeypatc
     stream = resume("two-answers")
     with pytest.raises(UserError, match="--allow_mismatch=resume_data"):
         samples_of(stream)
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_unchanged"),
+    [
+        ({"text": "a", "loss": "1.5", "train": True, "label": False}, True),
+        ({"text": "a", "exclude": True}, False),
+        ({"input_ids": [1], "weight": "0"}, False),
+        ({"instruction": "a", "output": "b", "thinking": "c"}, False),
+        ({"prompt": "a", "completion": "b", "system_message": "c"}, False),
+    ],
+)
+def test_a_stream_is_watched_for_every_field_that_is_now_read(cells, is_unchanged):
+    watch = RowWatch(Source([], lambda: iter([Row(cells, "a", 1)])), DataOptions(data_path="a"), ResumedRun(""))
+    with allowing(Mismatch.RESUME_DATA):
+        assert watch.first_rows_are_unchanged() == is_unchanged

@@ -142,7 +142,7 @@ class RowReader:
 
     def new_unread(self, cells: Cells, name: str) -> list[str]:
         """Return the fields that `read` has left unread for the first time, or raise if one bears on training."""
-        if name == _TOKENS or not (cells.nested or cells.has_unread):
+        if not (cells.nested or cells.has_unread):
             return []
         options = self._options
         is_described = name in (self.custom and self.custom_name, options.conversation_format)
@@ -151,7 +151,7 @@ class RowReader:
         is_named |= name == TEXT and options.multi_column_keys == []  # That asks for the text in place of the others.
         if not name:  # The columns of a dropped row are accounted for by the reason for dropping it.
             cells.read.update(self.multi_column.names, self._layouts.columns(cells))
-        kind = RowKind(name not in (TEXT, ""), name == CHAT, columns_named=is_named, turns_named=is_described)
+        kind = RowKind(name not in (TEXT, _TOKENS, ""), name == CHAT, name == _TOKENS, is_named, is_described)
         return self._unread.check(cells, kind)
 
 
@@ -162,7 +162,9 @@ def read_conversation(row: Row, options: DataOptions) -> Conversation | None:
 
 
 def _ids(cells: Cells) -> Ids:
-    tokens, mask = cells.get("input_ids"), cells.get("attention_mask")
+    # The reader has joined all of the row's masks under this name, so ignore_fields must not hide it.
+    tokens, mask = cells.take("input_ids"), cells.values.get("attention_mask")
+    cells.read.add("attention_mask")
     if not np.can_cast(tokens.dtype, np.int32) and (wrong := tokens[tokens != tokens.astype(np.int32)]).size:
         raise cells.error(f"input_ids holds {wrong[0]}, which cannot be a token id.")
     if mask is not None and len(mask) != len(tokens):

@@ -11,8 +11,8 @@ from infctx.options.data_format import DEFAULT_COLUMNS, MultiColumnOptions
 _DEFAULT_PREFIXES = ["Instruction:\n", "Input:\n", "Output:\n"]
 _DEFAULT_MASK = [True, False, True]
 _SYSTEM_PREFIX = "System:\n"
-_REASONING_COLUMNS = (*REASONING_FIELDS, "chain_of_thought", "cot")
-_EXTRA_COLUMNS = frozenset((*SYSTEM_COLUMNS, *_REASONING_COLUMNS, "history", "context"))
+REASONING_COLUMNS = (*REASONING_FIELDS, "chain_of_thought", "cot")
+_EXTRA_COLUMNS = frozenset((*SYSTEM_COLUMNS, *REASONING_COLUMNS, "history", "context"))
 _REASONING_SETTINGS = ("on", "off", "none", "low", "medium", "high")
 
 
@@ -112,7 +112,7 @@ def input_text(cells: Cells, question: str, separator: str) -> str:
 
 def reasoning_text(cells: Cells, answer: str) -> str:
     """Read the row's reasoning column, unless the answer has it already or it is a setting such as `off`."""
-    column = cells.first(_REASONING_COLUMNS)
+    column = cells.first(REASONING_COLUMNS)
     if column is None or not isinstance(cell := cells.get(column), str) or is_reasoning_setting(cell):
         return ""
     reasoning = cells.text(column)

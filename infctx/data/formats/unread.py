@@ -63,6 +63,8 @@ class RowKind(NamedTuple):
     has_answer: bool
     """False for plain text."""
     is_chat: bool
+    is_tokenized: bool
+    """Any text beside the ids is what they were made from, so only a mask can stop the build."""
     columns_named: bool
     """Whether the config chose which columns to read, so that the others never stop the build."""
     turns_named: bool
@@ -92,6 +94,8 @@ class UnreadFields:
                 if is_metadata or not is_judged or name in cells.ignored or not is_filled(value):
                     continue
                 held = _kind(spelling, value, kind.has_answer, kind.is_chat)
+                if kind.is_tokenized:
+                    held = Kind.FLAG if _masks_tokens(name, value, held) else None
                 if held and (held in (Kind.FLAG, Kind.MEDIA) or not _repeats(value, row)):
                     problems[spelling] = held
             if problems:
@@ -150,6 +154,12 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
     return None
 
 
+def _masks_tokens(name: str, value: object, held: Kind | None) -> bool:
+    if name == "special_tokens_mask":  # A tokenizer's note, in which 0 marks the ordinary tokens.
+        return False
+    return held is Kind.FLAG or (isinstance(value, list) and "-100" in value)
+
+
 def _is_turn(item: dict[str, object]) -> bool:
     """An author and a text are not enough, since citations and comments have those too."""
     speakers = (item[field] for field in ("role", "from", "speaker", "author", "sender") if field in item)
@@ -170,7 +180,7 @@ def _marks_untrained(name: str, words: tuple[str, ...], value: object, has_answe
     if words[-1] in _GOOD | _BAD or name == "labels":  # Beside plain text, these are classes.
         numbers = words[0] == "is"
         return has_answer and len(words) <= 2 and any(as_flag(x, numbers=numbers) == (words[-1] in _BAD) for x in items)
-    if name in ("weight", "weights", "sample_weight") and not has_answer:
+    if name in ("weight", "weights", "sample_weight") and not has_answer and not isinstance(value, list):
         return False
     if any(isinstance(item, list | dict) for item in items):  # Ranges of text, perhaps.
         return words[0] in _MASKS | _TRAINING or words[-1] in _MASKS | {"weights"}

@@ -15,7 +15,9 @@ TOKEN_COLUMNS = ("input_ids", "labels", *_MASK_COLUMNS)
 _NOT_TRAINED = -100  # In `labels`, by the convention of the transformers library.
 
 
-def with_token_arrays(rows: Iterable[Row], known: frozenset[str], warn: WarningOnce) -> Iterator[Row]:
+def with_token_arrays(
+    rows: Iterable[Row], known: frozenset[str], warn: WarningOnce, ignored: frozenset[str] = frozenset()
+) -> Iterator[Row]:
     """A row with text as well keeps its text, since nothing says which tokenizer made its ids."""
     columns: tuple[str, ...] = ()
     names: dict[str, str] = {}
@@ -23,12 +25,12 @@ def with_token_arrays(rows: Iterable[Row], known: frozenset[str], warn: WarningO
     for row in rows:
         if tuple(row.cells) != columns:
             columns = tuple(row.cells)
-            names = {column_key(name): name for name in columns}
+            names = {column_key(name): name for name in columns if column_key(name) not in ignored}
         if "input_ids" not in names:
             yield row
             continue
         others = {name: cell for name, cell in row.cells.items() if column_key(name) not in TOKEN_COLUMNS}
-        texts = [name for name, cell in others.items() if column_key(name) in known and cell]
+        texts = [name for name, cell in others.items() if column_key(name) in known - ignored and cell]
         has_ids = row.cells[names["input_ids"]] is not None
         if has_ids and list(map(column_key, texts)) == ["text"]:
             _refuse_lost_mask(row, names)
@@ -38,7 +40,8 @@ def with_token_arrays(rows: Iterable[Row], known: frozenset[str], warn: WarningO
         if texts or (not has_ids and not known.isdisjoint(names)):
             yield replace(row, cells=others)
         else:
-            yield replace(row, cells=_token_cells(row, {key: row.cells[name] for key, name in names.items()}))
+            tokens = _token_cells(row, {key: row.cells[name] for key, name in names.items()})
+            yield replace(row, cells=tokens | others)
 
 
 def _refuse_lost_mask(row: Row, names: dict[str, str]) -> None:
@@ -54,8 +57,8 @@ def _refuse_lost_mask(row: Row, names: dict[str, str]) -> None:
         if masked[1:-1].any():  # The first token is never trained, and collators often mask the end token.
             raise row.error(
                 f"{names[column]!r} masks some tokens, but {names['text']!r} would be tokenized anew and trained "
-                f"whole.\nRemove {names['text']!r} to train on the ids with their mask, or {names[column]!r} to train "
-                "on all of the text."
+                f"whole.\nList {names['text']!r} in data.ignore_fields to train on the ids with their mask, or "
+                f"{names[column]!r} to train on all of the text."
             )
 
 
@@ -89,7 +92,7 @@ def _token_cells(row: Row, cells: dict[str, Any]) -> dict[str, np.ndarray]:
         if (labels[trained] != ids[trained]).any():
             raise row.error(
                 f"each of 'labels' must be the id at the same place in 'input_ids', or {_NOT_TRAINED} for a token "
-                "that is not trained. Mend or remove that column."
+                "that is not trained. Mend that column, or list it in data.ignore_fields."
             )
         mask = (trained if mask is None else trained & (mask == 1)).astype(np.int8)
     return {"input_ids": ids} if mask is None else {"input_ids": ids, "attention_mask": mask}

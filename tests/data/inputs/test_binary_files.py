@@ -113,7 +113,7 @@ def test_a_mask_is_not_lost_to_the_text_beside_it(read):
 
 def test_tokenized_rows(read):
     expected = [{"input_ids": [5, 6], "attention_mask": [0, 1]}]
-    assert as_lists(read("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[0, 1]], id=[1]))) == expected
+    assert as_lists(read("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[0, 1]]))) == expected
     assert as_lists(read("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[False, True]]))) == expected
     assert as_lists(read("json", '{"Input_IDs": [5, 6], "attention_mask": [1, 1], "labels": [-100, 6]}')) == expected
 

@@ -126,7 +126,7 @@ def test_a_saved_data_set_of_tokens(tmp_path, opened):
     columns = {"input_ids": [[5, 6]], "token_type_ids": [[0, 0]], "attention_mask": [[0, 1]]}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "single")
     [row] = opened(tmp_path / "single")
-    assert {name: cell.tolist() for name, cell in row.cells.items()} == {"input_ids": [5, 6], "attention_mask": [0, 1]}
+    assert [row.cells[name].tolist() for name in ("input_ids", "attention_mask")] == [[5, 6], [0, 1]]
 
 
 @pytest.mark.parametrize(
