@@ -12,7 +12,7 @@ TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training", "训练"), TRAIN),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "eval", "evaluation", "验证"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "heldout", "holdout", "测试"), TEST),
+    **dict.fromkeys(("test", "tests", "testing", "heldout", "holdout", "测试"), TEST),
 }
 _FILLERS = ("data", "dataset", "set", "split", "part", "shard", "of", "")
 _SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_OF_WORD)})(?:{'|'.join(_FILLERS)})")
@@ -61,7 +61,7 @@ def _splits(names: list[_Name], has_titles: bool) -> list[str]:
 
 
 def _parse(name: str) -> _Name:
-    words = map(str.lower, _WORD.findall(name))
+    words = map(str.lower, _WORD.findall(re.sub(r"([Hh][eo]ld)[-_ ]?[Oo]ut", r"\1out", name)))
     matches = [(word, _SPLIT_WORD.fullmatch(word)) for word in words]
     return _Name(
         tuple(_SPLIT_OF_WORD[match[1]] for _, match in matches if match),

@@ -37,6 +37,7 @@ def directory(project, opened):
         (["dev/train.jsonl"], ["dev/val.jsonl"]),
         (["my_chat_Training.CSV"], ["gsm8k-test.csv.gz", "EvalData.csv", "testset.csv", "valid2.csv"]),
         (["training_data_train.json"], ["training_data_test.json"]),
+        (["train.json", "household_output.json"], ["tests.json", "held-out.json", "hold_out.json", "myHoldout.json"]),
         (["train_val.json"], ["test.json"]),
         (["训练集.json"], ["测试集.json", "验证集.json"]),
         (["wiki.train.raw.txt"], ["wiki.valid.raw.txt"]),
