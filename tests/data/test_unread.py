@@ -41,6 +41,7 @@ ORDINARY = {
     "math": (CHAT, {"problem": "How many legs?", "solution": "It has  8 legs.\n", "answer": 8, "source": "contest"}),
     "two forms": (CHAT, {"conversations": [{"from": "gpt", "value": "It has 8 legs."}], "prompt": "Legs?"}),
     "settings": (CHAT, {"reasoning": "off", "used_in_training": "Small, Large", "rejected_response": "Six."}),
+    "objects": (CHAT, {"meta": {"split": "train", "val_loss": 0}, "chat_template_kwargs": {"a": "", "b": True}}),
     "origin": (CHAT, {"original_response": "Eight", "summary": "About legs.", "document": "spiders_2.pdf"}),
 }
 
@@ -81,6 +82,10 @@ BEARING = [
     (CHAT, {"mask": [1]}, "mask"),
     (TEXT, {"loss_spans": [[0, 4]]}, "mask"),
     (PAIR, {"exclude_from_training": True}, "flag"),
+    (CHAT, {"metadata": {"id": 7, "sft": {"loss_mask": [0, 0]}}}, "mask"),
+    (CHAT, {"train_turns": [3]}, "mask"),
+    (TEXT, {"loss_start": 5}, "mask"),
+    (CHAT, {"chat_template_kwargs": {"custom_instructions": "Be a pirate."}}, "depend"),
     (PAIR, {"is_correct": 0}, "flag"),
     (ALPACA, {"sample_weight": 0.25}, "flag"),
     (CHAT, {"history": [["Hi", "Hello"]]}, "turns"),
@@ -112,6 +117,7 @@ def test_a_field_that_bears_on_training_stops_until_it_is_ignored(row, spare, ki
     [
         in_answer(mask=True),
         in_answer(weight=0.5),
+        in_answer(metadata={"train": False}),
         in_answer(loss_mask=[1, 0]),
         in_answer(train_detail=[{"begin_offset": 0, "end_offset": 3, "train": False}]),
         in_answer(images=["a.png"]),
@@ -138,6 +144,8 @@ def test_the_advice_for_a_chat_gives_the_plain_chat(row):
         ({"answer": "a", "qid": 7, "source": "s", "问题": "q"}, "问题:\n«q»\n\nAnswer:\na$"),
         ({"post": "p q", "chosen": "c", "rejected": "r"}, "Post:\n«p q»\n\nChosen:\nc$"),
         ({"instruction": "i", "input": "x", "gold": "g"}, "Instruction:\n«i»\n\nInput:\n«x»\n\nGold:\ng$"),
+        ({"q": "a", "good_reply": "g", "bad_reply": "b", "why": "w"}, "Q:\n«a»\n\nGood_reply:\ng$"),
+        ({"q": "a", "text_rejected": "b", "text_chosen": "g"}, "Q:\n«a»\n\nText_chosen:\ng$"),
         ({"source": "Hej", "target": "Hi"}, "Source:\n«Hej»\n\nTarget:\nHi$"),
         ({"q": "a", "answer": "b", "note": "c"}, "Q:\n«a»\n\nAnswer:\nb$"),
         ({"size": 3, "code": "x = 1", "tags": ["a"]}, "x = 1$"),
@@ -145,6 +153,19 @@ def test_the_advice_for_a_chat_gives_the_plain_chat(row):
 )
 def test_the_advice_for_other_columns_trains_the_answer(row, expected):
     assert shown(row, **advice(row)[1]) == [expected]
+
+
+@pytest.mark.parametrize("spare", [{"choices": ["a", "b"], "answer": 1}, {"title": "t", "answers": {"text": ["a"]}}])
+def test_no_advice_leaves_out_the_choices_or_the_answer(spare):
+    message, keys = advice({"question": "Which?", **spare})
+    assert (keys, "data.row_function" in message) == (None, True)
+
+
+def test_more_spellings_of_flags_are_obeyed():
+    for flag in ({"has_loss": 0}, {"do_train": False}, {"ignored": True}):
+        assert shown({"messages": [*in_answer(**flag)["messages"], *TURNS]})[0].count("«") == 1
+    rows = [{"q": "a", "model_reply": text, "label": text == "good"} for text in ("bad", "good")]
+    assert shown(*rows, multi_column_keys=["q", "model_reply"]) == ["agood$"]
 
 
 def test_the_advice_within_a_sentence_works_too():

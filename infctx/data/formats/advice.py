@@ -3,16 +3,17 @@
 import json
 import re
 
-from infctx.data.formats.cells import Cells, is_filled, plain
+from infctx.data.formats.cells import Cells, is_filled, name_words, plain
 from infctx.data.formats.chat import holds_turns
-from infctx.data.formats.layouts import QUESTIONS, REJECTED
-from infctx.data.formats.notices import ANSWER_NAMES
+from infctx.data.formats.layouts import QUESTIONS
+from infctx.data.formats.notices import ANSWER_NAMES, NOT_WANTED, names_an_answer
 from infctx.data.readers import Number
 from infctx.errors import UserError, did_you_mean
 from infctx.options.data import DataOptions
 
 _METADATA = re.compile(r"(.*[_ ])?(id|uuid|idx|index|url|source|date|timestamp|category|language|lang|license|split)")
 _INPUTS = ("text", "system", "instruction", "context", "passage", "input", "question", "prompt")
+_NEEDED_LISTS = ("choices", "options", "context", "contexts", "passages", "documents", "answers", "tools")
 _FUNCTION = "convert the rows in Python with data.row_function (see docs/data-formats.md)"
 
 
@@ -29,6 +30,8 @@ def no_layout(cells: Cells, options: DataOptions) -> UserError:
     elif chats and not options.custom_text_key:
         key = "conversation_key" if options.conversation_format else "chat_key"
         remedy = f"To train on the chat in {chats[0]!r}, add this under data:\n  {key}: {_quoted(chats[0])}"
+    elif not options.custom_text_key and (lists := _needed_lists(cells)):
+        remedy = f"No key can lay out a list or an object such as {lists[0]!r}, so {_FUNCTION}."
     elif not options.custom_text_key and (advice := columns_advice(cells)):
         if cells.first(("prompt", *QUESTIONS)) and cells.first(("output", "response", "answer")):
             advice += (
@@ -51,9 +54,9 @@ def no_layout(cells: Cells, options: DataOptions) -> UserError:
 def columns_advice(cells: Cells, answer: str | None = None) -> str | None:
     """Return the keys that train one text column after all others, or None if the row has no two such columns."""
     texts = _text_columns(cells)
-    answers = [name for name in texts if plain(name) in ANSWER_NAMES]
+    answers = [name for name in texts if plain(name) in ANSWER_NAMES] or [*filter(names_an_answer, texts)]
     answer = answer or next(iter(answers or texts[-1:]), None)
-    if answer not in texts:
+    if answer not in texts or _needed_lists(cells):
         return None
     others = [name for name in texts if name != answer and name not in answers]
     # A column after the answer is more often a note on it than its question.
@@ -74,13 +77,19 @@ def columns_advice(cells: Cells, answer: str | None = None) -> str | None:
     )
 
 
+def _needed_lists(cells: Cells) -> list[str]:
+    """Return the columns that a row would make no sense without, and that multi_column_keys cannot name."""
+    needed = (name for name in cells.names if name in (*_NEEDED_LISTS, *ANSWER_NAMES))
+    return [name for name in needed if isinstance(cell := cells.get(name), list | dict) and is_filled(cell)]
+
+
 def _text_columns(cells: Cells) -> list[str]:
     return [
         name
         for name, cell in cells.values.items()
         if isinstance(cell, str) and is_filled(cell) and plain(name) in cells.names
         if plain(name) in ANSWER_NAMES or not (isinstance(cell, Number) or _METADATA.fullmatch(plain(name)))
-        if plain(name) not in REJECTED
+        if NOT_WANTED.isdisjoint(name_words(name))
     ]
 
 

@@ -12,6 +12,7 @@ from infctx.errors import UserError
 Value = TypeVar("Value")
 
 _TURN_METADATA = frozenset(("role", "from", "speaker", "author", "sender", "type", "name", "id", "tool_call_id"))
+_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _JSON_START = re.compile(r"\s*[\[{]")
 # Ignoring a column named text must not also empty the turns.
 _NEVER_HIDDEN_IN_TURNS = frozenset(("role", "from", "content", "value", "text", "parts", "type", "input", "output"))
@@ -20,6 +21,11 @@ _NEVER_HIDDEN_IN_TURNS = frozenset(("role", "from", "content", "value", "text", 
 def plain(name: object) -> str:
     """The form in which names are compared. YAML makes a number or a bool of some of them."""
     return str(name).strip().casefold()
+
+
+def name_words(name: str) -> list[str]:
+    """Split a name such as model_response or imageURL into lowercase words."""
+    return [word.lower() for word in _NAME_WORD.findall(name)]
 
 
 def by_plain_name(key: str, mapping: Mapping[str, Value] | None) -> dict[str, Value]:

@@ -22,7 +22,7 @@ from infctx.data.formats.layouts import (
     whole,
 )
 from infctx.data.formats.multi_column import MultiColumn
-from infctx.data.formats.notices import ANSWER_NAMES, Notices
+from infctx.data.formats.notices import Notices, names_an_answer
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.row_function import RowFunction
 from infctx.data.formats.spans import Document, Dropped, Ids, Spans
@@ -137,7 +137,7 @@ class RowReader:
     def is_answer_judged(self, name: str) -> bool:
         """Whether a boolean `label` on a row of this format is about its answer. Elsewhere it is a class."""
         if name == MULTI_COLUMN:
-            return self.multi_column.answer in ANSWER_NAMES
+            return names_an_answer(self.multi_column.answer)
         return name not in (TEXT, _TOKENS, "") and not (self.custom and name == self.custom_name)
 
     def new_unread(self, cells: Cells, name: str) -> list[str]:

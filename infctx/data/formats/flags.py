@@ -9,10 +9,14 @@ WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 _TRUE_TRAINS = (
     *WEIGHTS,
     *("loss_mask", "step_loss_mask", "train_mask", "completion_mask", "assistant_mask", "turn_mask"),
-    *("train", "training", "trainable", "is_trainable", "train_on", "should_train", "learn"),
-    *("loss", "compute_loss", "calculate_loss", "kto_tag", "label"),
+    *("train", "training", "trainable", "is_trainable", "train_on", "should_train", "do_train", "learn"),
+    *("loss", "kto_tag", "label"),
+    *(f"{verb}_loss" for verb in ("compute", "calculate", "has", "use", "with", "need", "apply")),
 )
-_TRUE_MASKS = ("masked", "is_masked", "ignore", "skip", "exclude", "no_loss", "ignore_loss", "skip_loss", "mask_loss")
+_TRUE_MASKS = (
+    *("masked", "is_masked", "ignore", "ignored", "skip", "exclude", "excluded", "no_train", "do_not_train"),
+    *("no_loss", "ignore_loss", "skip_loss", "mask_loss"),
+)
 _TRAINS_WHEN = dict.fromkeys(_TRUE_TRAINS, True) | dict.fromkeys(_TRUE_MASKS, False)
 FLAGS = frozenset(_TRAINS_WHEN)
 _LISTS = _TRAINS_WHEN | {f"{name}s": trains_when for name, trains_when in _TRAINS_WHEN.items()}

@@ -3,11 +3,18 @@
 import logging
 from collections.abc import Iterable
 
-from infctx.data.formats.cells import Cells
+from infctx.data.formats.cells import Cells, name_words
 
 log = logging.getLogger(__name__)
 
 ANSWER_NAMES = ("answer", "response", "output", "completion", "target", "solution", "summary", "chosen")
+NOT_WANTED = frozenset(("rejected", "non", "negative", "bad", "wrong", "incorrect"))
+"""Words that mark an answer that is there to be left out."""
+
+
+def names_an_answer(name: str) -> bool:
+    """Judge by the last word, so that model_response is an answer and response_id is not."""
+    return any(word in (*ANSWER_NAMES, "reply") for word in name_words(name)[-1:])
 
 
 class Notices:

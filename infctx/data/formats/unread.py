@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from infctx.data.formats.advice import columns_advice
-from infctx.data.formats.cells import Cells, is_filled, leaves, parsed, plain
+from infctx.data.formats.cells import Cells, is_filled, leaves, name_words, parsed, plain
 from infctx.data.formats.chat import REASONING_FIELDS, SPEAKERS_BY_ROLE, SYSTEM_COLUMNS, holds_turns
 from infctx.data.formats.flags import WEIGHTS, as_flag, ignoring
 from infctx.data.formats.multi_column import is_reasoning_setting
+from infctx.data.formats.notices import NOT_WANTED
 from infctx.errors import UserError
 
 
@@ -38,6 +39,7 @@ _MEDIA = _words("image images img imgs picture pictures photo photos audio audio
 _LOCATIONS = _words("url urls uri path paths file files filename name data bytes base64 list")
 _INPUTS = _words("context contexts passage passages document documents choices options tools functions")
 _INPUTS |= {*SYSTEM_COLUMNS, *REASONING_FIELDS, "chain_of_thought", "cot", "complex_cot", "thought", "thoughts"}
+_INPUTS |= {"chat_template_kwargs"}  # TRL's place for a row's instructions and tools.
 _QUESTIONS = _words("instruction input question")
 _CALLS = _words("tool_calls function_call function_calls tool_call tool_results tool_responses")
 _MASKS = _words("mask masks masked")
@@ -48,10 +50,10 @@ _BAD = _words("incorrect bad wrong undesirable rejected")
 # A name that starts with one of these describes a thing rather than holds it.
 _ABOUT = _words("has is num n id type lang language source score docker container")
 _SPEAKERS = frozenset(speaker for speakers in SPEAKERS_BY_ROLE.values() for speaker in speakers)
-# These mark an answer that is there to be left out.
-_NOT_WANTED = _words("rejected non negative bad wrong original")
+_NOT_WANTED = NOT_WANTED | {"original"}
+# Beside a word for training or masking, these choose a part of the row.
+_PARTS = _words("turns only start indices")
 
-_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 _ID = re.compile(r"(?=.{0,80}(\d|_|/|\.\w))[\w./:-]{1,200}", re.ASCII)
 _DATA_URL = ("data:image/", "data:audio/", "data:video/")
@@ -106,7 +108,7 @@ class UnreadFields:
 @lru_cache(maxsize=1024)
 def _suspicions(spelling: str) -> tuple[str, tuple[str, ...], frozenset[Kind]]:
     """Return a name in plain form, its words, and what a field of that name may hold."""
-    name, words = plain(spelling), [word.lower() for word in _NAME_WORD.findall(spelling)]
+    name, words = plain(spelling), name_words(spelling)
     while len(words) > 1 and (words[-1].isdigit() or len(words[-1]) == 1 or words[-1] == "text"):
         del words[-1]  # As in response_a, image_1 and answer_text.
     last = words[-1] if words else ""
@@ -130,6 +132,8 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
         return Kind.FLAG
     if not _NOT_WANTED.isdisjoint(words):
         return None
+    if has_answer and isinstance(value, dict) and _holds_a_flag(value, is_chat):
+        return Kind.FLAG
     if isinstance(first := value[0] if isinstance(value, list) and value else value, dict):
         if _is_turn(first):
             return Kind.TURNS
@@ -152,6 +156,11 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
         is_setting = isinstance(value, str) and is_reasoning_setting(value)
         return None if is_origin or is_setting or _is_id(value) else Kind.INPUT
     return None
+
+
+def _holds_a_flag(fields: dict[str, object], is_chat: bool) -> bool:
+    """Look into an object such as `metadata`, where some tools keep their masks."""
+    return any(_kind(name, value, True, is_chat) is Kind.FLAG for name, value in fields.items() if is_filled(value))
 
 
 def _masks_tokens(name: str, value: object, held: Kind | None) -> bool:
@@ -190,6 +199,8 @@ def _marks_untrained(name: str, words: tuple[str, ...], value: object, has_answe
         return any(_is_scalar(item) for item in items)
     if words[-1] in ("mask", "masks") or (not _MASKS.isdisjoint(words) and isinstance(value, list)):
         return any(_is_scalar(item) and as_flag(item) is not True for item in items)
+    if not _PARTS.isdisjoint(words) and words[0] not in _ABOUT:  # As in train_turns: [3], or loss_start: 12.
+        return any(_is_scalar(item) and as_flag(item) is not False for item in items)
     hides = not _NEGATIONS.isdisjoint(words) or words[0] in _MASKS or words[-1] == "masked"
     # In train_index or val_loss, a 0 is no flag.
     numbers = words[-1] in (_TRAINING | _MASKS) - {"loss"} or not {"is", "should", "on", "in", "for"}.isdisjoint(words)
