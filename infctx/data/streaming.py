@@ -25,6 +25,7 @@ from infctx.data.tokens import Tokenized
 from infctx.data.version_1_rows import RowWatch
 from infctx.errors import UserError
 from infctx.options.data import DataOptions
+from infctx.terminal import without_notices
 from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,10 @@ class StreamedData:
         source = self._source
         if resumed.fingerprint != self._fingerprint(version_1.fingerprint, *version_1.files_and_identity(source)):
             return
+        if self._options.source in ("csv", "tsv"):  # Version 1 kept the space after a separator.
+            parameters = {"skipinitialspace": False, **(self._options.source_dataset_params or {})}
+            with without_notices():
+                source = open_source(replace(self._options, source_dataset_params=parameters), streaming=True)
         watch = RowWatch(source, self._options, resumed)
         if watch.first_rows_are_unchanged():
             self.fingerprint, self._source = resumed.fingerprint, replace(source, read=watch.rows)

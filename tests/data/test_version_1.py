@@ -8,6 +8,7 @@ import fsspec
 import pytest
 import yaml
 
+from infctx.data import version_1
 from infctx.data.loading import load_data
 from infctx.data.readers import Row, Source
 from infctx.data.resumed import ResumedRun
@@ -108,6 +109,14 @@ def test_a_new_run_without_a_source_validates_on_the_rows_that_are_not_trained(c
 def test_a_stream_whose_samples_are_the_same_goes_on(name):
     assert_resumes(name)
     assert resume(name, max_token_size=99).fingerprint != RUNS[name]["fingerprint"]
+
+
+def test_a_stream_keeps_the_spaces_of_its_csv_file():
+    Path("a.csv").write_text("prompt, completion\na, b\n")
+    options = DataOptions(source="csv", source_data_dir="a.csv", tokenizer="bytes", streaming=True)
+    new = StreamedData(options, 256)
+    old = StreamedData(options, 256, ResumedRun(new._fingerprint(version_1.fingerprint, [Path("a.csv")], "")))
+    assert [bytes(next(each.samples(None, 0)).tokens.tolist()) for each in (old, new)] == [b"a b\0", b"ab\0"]
 
 
 def test_a_stream_whose_samples_have_changed_stops():
