@@ -6,14 +6,15 @@ from tests.data.rows import random_text
 
 CHATML = {f"chat_{role}_prefix": f"<|im_start|>{role}\\n" for role in ("system", "user", "assistant", "tool")}
 CHATML |= {"chat_suffix": "<|im_end|>", "chat_separator": "\\n"}
-OTHER_TOOLS = {"chat_call_prefix": "<call>{{", "chat_call_suffix": "%}</call>", "chat_compact_tools": False}
+OTHER_TOOLS = {"chat_call_prefix": "<tool_call>\\n", "chat_call_suffix": "\\n</tool_call>", "chat_compact_tools": False}
 OTHER_TOOLS |= {"chat_clean_prompts": False, "chat_user_prefix": "问: ", "add_end_token": False}
 _AWKWARD = ['"', "\\", "\\n", "\\u0041", "/", "\r\n", "\t", "{{ a }}", ", ", "<b>&", "<|endoftext|>"]
 
 
 def _text(rng):
     middle = rng.choice(["x", "x", "你好。\n\n再见。", rng.choice(_AWKWARD) + "x"])
-    return random_text(rng, 2) + middle + random_text(rng, 2)
+    indent, end = rng.choices(["", "", "", "\u3000\u3000", "\xa0"], k=2)
+    return indent + random_text(rng, 2) + middle + random_text(rng, 2) + end
 
 
 def _content(rng):
@@ -30,9 +31,11 @@ def _call(rng):
     return {"id": "call", "type": "function", "function": {"name": rng.choice("fg"), "arguments": arguments}}
 
 
-def _answer(rng, content, **fields):
+def _answer(rng, content):
     reasoning = {"reasoning_content": _text(rng)} if rng.random() < 0.3 else {}
-    return {"role": "assistant", "content": content, **reasoning, **fields}
+    if reasoning and isinstance(content, str) and rng.random() < 0.3:
+        content = f"<think>{reasoning['reasoning_content'].strip()}</think>{content}"
+    return {"role": "assistant", "content": content, **reasoning}
 
 
 def random_chat(rng):
@@ -44,7 +47,10 @@ def random_chat(rng):
         messages.append({"role": "user", "content": _content(rng)})
         if functions and rng.random() < 0.7:
             calls = [_call(rng) for _ in range(rng.randint(1, 2))]
-            messages.append(_answer(rng, rng.choice([None, "", _text(rng)]), tool_calls=calls))
+            messages.append(_answer(rng, rng.choice([None, "", _text(rng)])))
+            if rng.random() < 0.3:
+                messages.append({"role": "assistant", "content": None})
+            messages[-1]["tool_calls"] = calls
             messages += [{"role": "tool", "tool_call_id": "call", "content": _content(rng)} for _ in calls]
         messages.append(_answer(rng, _content(rng)))
     return {"messages": messages, "tools": [{"type": "function", "function": function} for function in functions]}
@@ -52,6 +58,7 @@ def random_chat(rng):
 
 def prompts(chat, row):
     """For each answer: the messages before it, and the tokens that training has before it."""
-    answers = [number for number, message in enumerate(chat["messages"]) if message["role"] == "assistant"]
+    roles = [message["role"] for message in chat["messages"]]
+    answers = [number for number in range(1, len(roles)) if roles[number] == "assistant" != roles[number - 1]]
     starts = [index for index in range(1, len(row.mask)) if row.mask[index] > row.mask[index - 1]]
     return [(chat["messages"][:n], row.tokens[:start].tolist()) for n, start in zip(answers, starts, strict=True)]

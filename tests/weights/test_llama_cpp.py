@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import random
 import socket
 import subprocess
 import time
@@ -18,6 +19,8 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
+from tests.chats import OTHER_TOOLS, prompts, random_chat
+from tests.data.rows import encoded, options
 from tests.weights.exports import CHAT, TEXTS, assert_same_logits, export, logits_of, make, make_answering
 
 PROGRAMS = os.environ.get("INFCTX_TEST_LLAMA_CPP") and Path(os.environ["INFCTX_TEST_LLAMA_CPP"]).resolve()
@@ -111,6 +114,19 @@ def test_the_same_tokens_in_and_out(arch, name, sizes):
             turns = [Turn.of(turn["role"], turn["content"]) for turn in CHAT]
             prompt = ask("/apply-template", messages=CHAT)["prompt"]
             assert tokenizer.encode(prompt) == Template().prompt_tokens(turns, tokenizer)
+
+
+@pytest.mark.parametrize("keys", [{}, OTHER_TOOLS], ids=["default", "other"])
+def test_random_chats_get_the_tokens_of_training(keys):
+    make("v7", n_layer=1, n_embd=64, head_size=64, vocab_size=65536)
+    write_metadata(TokenizerMetadata("world", template=Template.of("chat", options(**keys)).to_json()), "model.pth")
+    export("model.pth out.gguf")
+    chats = [random_chat(random.Random(seed)) for seed in range(25)]
+    with served("out.gguf") as ask:
+        for chat, row in zip(chats, encoded(chats, load_tokenizer("world"), **keys), strict=True):
+            for messages, tokens in prompts(chat, row):
+                prompt = ask("/apply-template", messages=messages, tools=chat["tools"])["prompt"]
+                assert ask("/tokenize", content=prompt)["tokens"] == tokens
 
 
 def test_a_reply_ends_as_it_did_in_training():

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from infctx.data.formats.rendering import ChatStyle
 
+# What `str.strip` removes beyond ASCII, such as the ideographic space that indents Chinese text.
+_OTHER_SPACES = [chr(code) for code in range(0x80, 0x3001) if chr(code).isspace()]
+
 
 def jinja_template(style: ChatStyle, add_end_token: bool = True, end_text: str = "") -> str:
     """The style's texts as variables, followed by chat.jinja. `end_text` is the text of a declared end token."""
@@ -16,6 +19,7 @@ def jinja_template(style: ChatStyle, add_end_token: bool = True, end_text: str =
         "separator": style.separator,
         "last_separator": "" if add_end_token else style.separator,
         "cleans_prompts": style.cleans_prompts,
+        "other_spaces": _OTHER_SPACES,
         "around_tools": style.around_tools,
         "around_call": style.around_call,
         "before_first_call": style.before_first_call,

@@ -113,6 +113,8 @@ class ChatRenderer:
         calls = [json_text({"name": name, "arguments": value}, style.json_separators) for name, value in turn.calls]
         if calls:
             gap = "\n" if parts else style.before_first_call if turn.reasoning else ""
+            if turn.text.endswith("\n"):  # llama.cpp leaves the line break before a call in the reply's text.
+                gap = ""
             parts.append(Part(gap + "\n".join(opening + call + closing for call in calls)))
         if turn.reasoning:
             parts.insert(0, Part(f"<think>{turn.reasoning}</think>\n"))

@@ -1,0 +1,39 @@
+"""Training, `generate --chat` and the exported Jinja template write a conversation alike."""
+
+import json
+import random
+
+import pytest
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from infctx.data.formats.template import Template
+from infctx.weights.chat_form import chat_form
+from infctx.weights.metadata import TokenizerMetadata
+from tests.chats import CHATML, OTHER_TOOLS, prompts, random_chat
+from tests.data.rows import built_in, encoded, options, read
+
+
+def compiled(jinja):
+    """With the settings of `transformers`, which is slow to import."""
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    environment.filters["tojson"] = lambda value, **flags: json.dumps(value, ensure_ascii=False, **flags)
+    return environment.from_string(jinja)
+
+
+@pytest.mark.parametrize("keys", [{}, CHATML, OTHER_TOOLS], ids=["default", "chatml", "other"])
+def test_random_chats_get_the_same_text_and_tokens(keys):
+    world, template = built_in("world"), Template.of("chat", options(**keys))
+    form = chat_form(TokenizerMetadata("world", template=template.to_json()), world)
+    jinja, exported = compiled(form.jinja), form.tokenizer_from(world)
+    chats = [random_chat(random.Random(seed)) for seed in range(40)]
+    for chat, row in zip(chats, encoded(chats, world, **keys), strict=True):
+        assert jinja.render(**chat) + world.end_text * template.adds_end_token == "".join(world.stream(row.tokens))
+        turns, tools = (conversation := read(chat)).turns, conversation.tools
+        answers = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
+        for answer, (messages, tokens) in zip(answers, prompts(chat, row), strict=True):
+            assert template.prompt_tokens(turns[:answer], world, tools) == tokens
+            text = jinja.render(messages=messages, tools=chat["tools"], add_generation_prompt=True)
+            assert text == "".join(world.stream(tokens))
+            # Training keeps a label's line break apart from an answer's first space, as the prompt ends between them.
+            if not any(f"assistant\n{space}" in text for space in " \n"):
+                assert exported.encode(text) == tokens
