@@ -46,6 +46,8 @@ def chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: 
     if usage.template:
         template = Template.from_json(usage.template)
         token, reason = _reply_end_token(template, tokenizer), "as it ended the replies in training"
+        if template.version == 1:
+            reason = "though the model's older record does not tell whether every reply ended in it"
     elif tokenizer.is_world:
         template, token = Template(), _WORLD_BLANK_LINE if follow_converter else None
         reason = "as llama.cpp's converter does, since nothing is recorded of this model's training"
@@ -79,4 +81,7 @@ def _reply_end_token(template: Template, tokenizer: Tokenizer) -> int | None:
     else:
         encoded = map(tokenizer.encode, (template.style.suffix, template.turn_ending))
         endings = [tokens for tokens in encoded if tokens == [template.reply_end_token]]
+        # A special token needs no count, as it never joins the text before it. Programs hide it from their stop texts.
+        if len(suffix := tokenizer.encode(template.style.suffix)) == 1 and tokenizer.text_sizes().get(suffix[0]) == 0:
+            endings.append(suffix)
     return next((tokens[0] for tokens in endings if len(tokens) == 1 and tokens[0] != tokenizer.end_token), None)

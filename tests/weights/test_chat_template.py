@@ -5,12 +5,16 @@ import random
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
 
+from infctx.data.account import Account
 from infctx.data.formats.template import Template
+from infctx.data.formats.template_choice import template_of
+from infctx.tokenizer import load_tokenizer
 from infctx.weights.chat_form import chat_form
 from infctx.weights.metadata import TokenizerMetadata
 from tests.chats import CHATML, OTHER_TOOLS, prompts, random_chat
-from tests.data.rows import built_in, encoded, options, read
+from tests.data.rows import built_in, encoded, options, read, tokenizer_called
 
 
 def compiled(jinja):
@@ -37,3 +41,25 @@ def test_random_chats_get_the_same_text_and_tokens(keys):
             # Training keeps a label's line break apart from an answer's first space, as the prompt ends between them.
             if not any(f"assistant\n{space}" in text for space in " \n"):
                 assert exported.encode(text) == tokens
+
+
+@pytest.mark.parametrize(
+    ("answer", "token", "stop"), [("Yes.", 261, "\n\n"), ("好。", None, "\n\n"), ("A\n\nB", None, "\n\nUser:")]
+)
+def test_the_declared_token_and_the_printed_stop_ended_the_replies(answer, token, stop, caplog):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+    encoded([{"messages": turns * 2}], built_in("world"), account := Account())
+    usage = TokenizerMetadata("world", template=template_of(options(), [account]).to_json())
+    with caplog.at_level("INFO", "infctx"):
+        assert chat_form(usage, built_in("world")).reply_end == token
+    assert f"stop at {stop!r}," in caplog.text
+
+
+def test_a_special_suffix_is_declared_though_the_replies_were_not_counted(tmp_path):
+    """As after streaming. llama.cpp leaves such a token out of the text, so no stop text could match it."""
+    tokenizer_called("bpe", tmp_path)
+    bpe = Tokenizer.from_file(file := str(tmp_path / "tokenizer.json"))
+    bpe.add_special_tokens(["</turn>"])
+    bpe.save(file)
+    usage = TokenizerMetadata(file, template=Template(keys={"chat_suffix": "</turn>"}).to_json())
+    assert chat_form(usage, load_tokenizer(file)).reply_end == bpe.token_to_id("</turn>")
