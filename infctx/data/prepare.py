@@ -239,7 +239,8 @@ def _bring_up_to_date(
 
     reason = announce_rebuild(folder, saved, resumed)
     with replacing(folder) as new:
-        log.info(f"Building {folder} from {counted(len(source.files), 'file')} with the tokenizer {name!r}{reason}.")
+        origin = counted(len(source.files), "file") if is_local(configured) else configured.source
+        log.info(f"Building {folder} from {origin} with the tokenizer {name!r}{reason}.")
         accounts, has_own_test = build(new, source, tokenizer, options, wanted)
         manifest = Manifest(
             fingerprint=wanted,

@@ -161,6 +161,11 @@ def test_no_advice_leaves_out_the_choices_or_the_answer(spare):
     assert (keys, "data.row_function" in message) == (None, True)
 
 
+def test_a_row_without_its_answer_gets_no_advice_to_drop_all_answers():
+    message, keys = advice(PAIR, {"id": 2, "prompt": "And ants?"})
+    assert (keys, "No column holds an answer to 'prompt'" in message) == (None, True)
+
+
 def test_more_spellings_of_flags_are_obeyed():
     for flag in ({"has_loss": 0}, {"do_train": False}, {"ignored": True}):
         assert shown({"messages": [*in_answer(**flag)["messages"], *TURNS]})[0].count("«") == 1

@@ -38,6 +38,11 @@ def no_layout(cells: Cells, options: DataOptions) -> UserError:
                 "\nFor a chat model, set data.alpaca_as_chat: true instead, which writes User and Assistant turns."
             )
         remedy = f"{advice}\nOr name a single column to train on in data.custom_text_key, or {_FUNCTION}."
+    elif len(texts) == 1 and plain(texts[0]) in ("prompt", *QUESTIONS) and not options.custom_text_key:
+        remedy = (
+            f"No column holds an answer to {texts[0]!r}. Add one, leave this row or file out, or {_FUNCTION}.\n"
+            f"To train on the questions alone, in every row, set data.custom_text_key: {_quoted(texts[0])}."
+        )
     elif texts:
         longest = max(texts, key=lambda name: len(cells.values[name]))
         remedy = (

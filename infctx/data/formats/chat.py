@@ -213,8 +213,9 @@ def _hides_its_text(message: Cells) -> bool:
 
 
 def _not_a_turn(message: Cells) -> UserError:
+    filled = [name for name, value in message.values.items() if is_filled(value)]
     return message.error(
-        f"the fields are {list(message.values)}, but a chat's turn needs role and content, or from and value.\n"
+        f"the filled fields are {filled}, but a chat's turn needs role and content, or from and value.\n"
         "Convert the rows with data.row_function, or describe their layout with data.conversation_format."
     )
 

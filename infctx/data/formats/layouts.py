@@ -30,8 +30,6 @@ CHOSEN = ("chosen", "chosen_response", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "non_preferred_output")
 REPLIES = ("output", "completion", "response", "answer")
 QUESTIONS = ("question", "query", "problem")
-COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", *USUAL_COLUMNS, *CHOSEN, "segments")
-"""The columns by which a reader can tell a header or a row."""
 
 Reading = Conversation | Spans | LongText | Dropped
 
