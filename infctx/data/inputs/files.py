@@ -119,13 +119,13 @@ def _open_binary(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def extension(name: str | Path) -> str:
+def extension(name: str | PurePath) -> str:
     """The extension that tells the kind, beneath that of any compression."""
     path = PurePath(str(name).lower())
     return path.with_suffix("").suffix if path.suffix in _PACKED else path.suffix
 
 
-def is_of_kind(name: str | Path, kind: str) -> bool:
+def is_of_kind(name: str | PurePath, kind: str) -> bool:
     return extension(name) in EXTENSIONS[kind] and PurePath(name).name.lower() != "readme.md"
 
 
