@@ -38,11 +38,11 @@ def tune(language, answer, steps=24):
         "run_name": "chat",
         "seed_everything": 0,
         "trainer": trainer | {"enable_progress_bar": False, "limit_val_batches": 0},
-        "model": {"load_model": "model.pth", "ctx_len": 64, "lr_init": 1e-2},
-        "data": {"data_path": "data", "source": "json", "source_data_dir": "chats.jsonl", "tokenizer": "world"},
+        "model": {"load_model": "new.pth", "ctx_len": 64, "lr_init": 1e-2},
+        "data": {"data_path": "built", "source": "json", "source_data_dir": "chats.jsonl", "tokenizer": "world"},
     }
     Path("config.yml").write_text(yaml.safe_dump(config))
-    main(["init", "--arch=v7", "--n_layer=1", "--n_embd=64", "--vocab_size=world", "--seed=0", "model.pth"])
+    main(["init", "--arch=v7", "--n_layer=1", "--n_embd=64", "--vocab_size=world", "--seed=0", "new.pth"])
     main(["fit", "-c", "config.yml"])
 
 

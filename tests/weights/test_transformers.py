@@ -56,7 +56,8 @@ def test_a_reply_ends_as_it_did_in_training(capsys, ends_reply, reply):
         TokenizerMetadata("world", template={"separator_ends_reply": ends_reply, "format": "chat"}), "model.pth"
     )
     export("model.pth out fp32 --format hf")
-    assert r"stop at '\n\nUser:'" in capsys.readouterr().err
+    stop = "\n\n" if ends_reply else "\n\nUser:"
+    assert f"stop at {stop!r}," in capsys.readouterr().err
     chat = pipeline("text-generation", "out")
     (result,) = chat(CHAT, max_new_tokens=5, do_sample=False)
     assert result["generated_text"][-1]["content"] == reply
@@ -131,7 +132,7 @@ def test_the_chat_template_prompts_as_training_did(keys):
     from transformers import AutoTokenizer
 
     make("v4", vocab_size=256)
-    write_metadata(TokenizerMetadata("bytes", template={"format": "chat", "keys": keys}), "model.pth")
+    write_metadata(TokenizerMetadata("bytes", template=Template(keys=keys).to_json()), "model.pth")
     export("model.pth out --format hf")
     chat = [*CHAT, {"role": "tool", "content": "42"}]
     prompt = AutoTokenizer.from_pretrained("out").apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
