@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import kernels, prepare, probe, recall, speed, tuning
+from benchmarks import kernels, prepare, probe, recall, resuming, speed, tuning
 from benchmarks.memory import measure
 from infctx.ops import native
 from infctx.ops.fused.cpu import CpuKernel
@@ -87,6 +87,12 @@ def test_the_kernel_benchmark_fails_if_a_kernel_is_wrong(monkeypatch, capsys):
 def test_the_prepare_benchmark(capsys):
     prepare.main(["--megabytes", "1.5"])
     assert [line.split(" | ")[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["many", "one"]
+
+
+@pytest.mark.slow
+def test_the_resuming_benchmark(capsys):
+    resuming.main(["--kept", "1", "3", "--repeats=1"])
+    assert "beside 3: ratio" in capsys.readouterr().out
 
 
 @pytest.mark.slow
