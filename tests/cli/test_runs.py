@@ -7,6 +7,9 @@ import pytest
 import yaml
 
 from infctx.cli import main
+from infctx.cli.notices import expand_and_set_level
+from infctx.errors import UserError
+from infctx.mismatch import Mismatch, allowing, report_mismatch
 from infctx.weights.read import read_checkpoint
 from tests.models import worst_error
 
@@ -141,6 +144,21 @@ def test_a_deleted_wandb_run_or_a_missing_connection_does_not_block_resuming(pro
     errors = capsys.readouterr().err
     assert f"{first} cannot be continued" in errors
     assert list(Path(re.search("later, run: wandb sync (.*)", errors)[1]).glob(f"run-{second}.wandb"))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "flags"),
+    [(["lr_final", "tokenizer"], []), ([], ["lr_final", "tokenizer"]), (["lr_final"], ["tokenizer"])],
+    ids=["list", "flags", "both"],
+)
+def test_allow_mismatch_adds_up_from_a_list_and_from_flags(project, kinds, flags):
+    project.config["allow_mismatch"] = kinds
+    with allowing():
+        expand_and_set_level(project.arguments(*(f"--allow_mismatch={kind}" for kind in flags)))
+        for kind in (Mismatch.LR_FINAL, Mismatch.TOKENIZER):
+            report_mismatch(kind, "Fact.", "Remedy.")
+        with pytest.raises(UserError, match="--allow_mismatch=resume_data"):
+            report_mismatch(Mismatch.RESUME_DATA, "Fact.", "Remedy.")
 
 
 @pytest.mark.parametrize(
