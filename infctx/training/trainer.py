@@ -331,16 +331,26 @@ class InfctxTrainer(Trainer):
                 f"trainer.val_check_interval is {interval} optimizer steps, but an epoch has only {steps:,}. "
                 "Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
             )
+        is_watched = any(s.strict and s.monitor.startswith("validation/") for s in self.early_stopping_callbacks)
+        if is_watched and not self._can_validate:
+            remedy = "Remove trainer.limit_val_batches" if not self.limit_val_batches else "Set data.test_split"
+            raise UserError(
+                f"EarlyStopping watches validation, but this run has none. {remedy}, or remove the callback."
+            )
         total = self.total_steps(rows)
         if total is not None and isinstance(interval, int) and interval > total and self.limit_val_batches:
             log.warning(f"The run ends after {total:,} steps, before trainer.val_check_interval: it never validates.")
         if total is not None and max(self.min_steps or 0, (self.min_epochs or 0) * steps) > total:
             log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
 
+    @property
+    def _can_validate(self) -> bool:
+        return bool(self.limit_val_batches and len(self.datamodule.data.test))  # type: ignore[attr-defined]
+
     def validates(self) -> bool:
         """Whether `fit` does at all. An interval longer than the run is a way to turn validation off."""
         datamodule = self.datamodule  # type: ignore[attr-defined]
-        if not (self.limit_val_batches and len(datamodule.data.test)):
+        if not self._can_validate:
             return False
         rows, interval = datamodule.rows_per_epoch, getattr(self, "val_check_interval", None)
         if (total := self.total_steps(rows)) is None:

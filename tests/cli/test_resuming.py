@@ -142,7 +142,14 @@ def test_another_starting_state_stops_a_resumed_run(project, refusal):
     assert "did not begin from this" in refusal(project.fit, AUTO, "--model.load_state=state.pth")
 
 
-@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 2}])
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {},
+        {"every_n_train_steps": 2},
+        pytest.param({"every_n_train_steps": 100, "monitor": "validation/loss", "mode": "max"}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project, capsys, saving):
     """The mode is max, so that the best step is not the last."""
     project.config["trainer"] |= {"max_epochs": 9, "target_batch_size": 6}
@@ -167,6 +174,15 @@ def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project
     assert files_in("saved") == before
     assert "Stopped early at step 10" in fit(4)
     assert "Stopped early at step 12" in fit(4, "--model.lr_init=0.01")
+
+
+def test_early_stopping_without_validation_is_refused_before_training(project, refusal):
+    project.config["trainer"]["callbacks"] = {
+        "class_path": "EarlyStopping",
+        "init_args": {"monitor": "validation/loss"},
+    }
+    assert "Remove trainer.limit_val_batches" in refusal(project.fit, "--trainer.limit_val_batches=0")
+    assert not list(Path().rglob("*.ckpt"))
 
 
 def test_a_trial_run_leaves_nothing(project):

@@ -35,7 +35,8 @@ class CheckpointCallback(Checkpoint):
 
     def __init__(self, entries: list[SaveSettings], save_steps: SaveSteps, stoppers: list[EarlyStopping]) -> None:
         main = min(entries, key=lambda entry: (entry.save_weights_only, not entry.keeps_latest))
-        self.series = [Series(entry) for entry in [*entries, *_best_for(stoppers, entries, main)]]
+        self._added = [Series(entry) for entry in _best_for(stoppers, entries, main)]
+        self.series = [*map(Series, entries), *self._added]
         self.main = self.series[entries.index(main)]
         """The one that saves the end of the run: if possible, one that keeps the latest steps for resuming."""
         self.save_steps, self._stoppers = save_steps, stoppers
@@ -68,7 +69,7 @@ class CheckpointCallback(Checkpoint):
         """The series that ranks by a metric and has a checkpoint: if possible, by early stopping's metric."""
         watched = [stopper.monitor for stopper in self._stoppers]
         ranked = [series for series in self.series if series.kept and not series.settings.keeps_latest]
-        return min(ranked, key=lambda series: series.monitor not in watched, default=None)
+        return min(ranked, key=lambda series: (series not in self._added, series.monitor not in watched), default=None)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for series in self.series:
@@ -269,10 +270,14 @@ class CheckpointCallback(Checkpoint):
 
 
 def _best_for(stoppers: list[EarlyStopping], entries: list[SaveSettings], main: SaveSettings) -> list[SaveSettings]:
-    """Early stopping ends a run well after its best step, so that step is kept even if no entry asks for it."""
-    if not stoppers or any(entry.monitor == stoppers[0].monitor for entry in entries):
+    """Early stopping ends a run well after its best step, so that step is kept unless an entry ranks every check."""
+    if not stoppers:
         return []
     monitor, mode, weights_only = stoppers[0].monitor, stoppers[0].mode, main.save_weights_only
+    for entry in entries:
+        sees_every_check = entry.epoch_interval == 1 and not entry.save_on_train_epoch_end
+        if (entry.monitor, entry.mode) == (monitor, mode) and entry.save_top_k and sees_every_check:
+            return []
     return [SaveSettings(main.dirpath, "best-{epoch}-{step}", monitor, mode, save_weights_only=weights_only)]
 
 
