@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
@@ -44,12 +44,42 @@ SAVE_SETTINGS = "save_settings"
 
 class _EpochLoop(_TrainingEpochLoop):
     trainer: Any
+    starts_with_validation = False
+    """Whether the run resumes from a step whose validation was cut short."""
+
+    @property
+    def done(self) -> bool:
+        return not self.starts_with_validation and super().done
+
+    @property
+    def validates_next(self) -> bool:
+        return self._should_check_val_fx(self.trainer.fit_loop._data_fetcher)
+
+    def advance(self, data_fetcher: Any) -> None:
+        if self.starts_with_validation:
+            self._batches_that_stepped = self.global_step - 1  # It numbers the log's rows.
+        else:
+            super().advance(data_fetcher)
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        super().on_advance_end(data_fetcher)
+        self.starts_with_validation = False
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """Also after the run's last step, wherever in an epoch or an interval that falls."""
+        if self.starts_with_validation:
+            return True
         trainer = self.trainer
         is_end = trainer.global_step == trainer.lightning_module.total_steps
         return super()._should_check_val_fx(data_fetcher) or (is_end and trainer.validates())
+
+
+class _RunLoop(_FitLoop):
+    epoch_loop: _EpochLoop
+
+    @property
+    def done(self) -> bool:
+        return not self.epoch_loop.starts_with_validation and super().done
 
 
 class InfctxTrainer(Trainer):
@@ -210,7 +240,9 @@ class InfctxTrainer(Trainer):
             **kwargs,
         )
         keep_ddp_on_default_stream(self.strategy)
-        self.fit_loop.epoch_loop = _EpochLoop(self, self.min_steps, self.max_steps)
+        epoch_loop = _EpochLoop(self, self.min_steps, self.max_steps)
+        self.fit_loop = _RunLoop(self, self.min_epochs, self.max_epochs)
+        self.fit_loop.epoch_loop = epoch_loop
         if type(self.strategy.checkpoint_io) is not TorchCheckpointIO:
             raise UserError(
                 f"trainer.plugins has {type(self.strategy.checkpoint_io).__name__}, but infctx writes checkpoints "

@@ -176,6 +176,37 @@ def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project
     assert "Stopped early at step 12" in fit(4, "--model.lr_init=0.01")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "flags"),
+    [
+        (4, []),
+        (1, ["--trainer.val_check_interval=1"]),
+        (3, ["--trainer.max_steps=3"]),
+    ],
+    ids=["end of an epoch", "within an epoch", "last step"],
+)
+def test_a_validation_that_was_cut_short_is_made_up_for(project, capsys, step, flags):
+    project.config["trainer"] |= {"max_epochs": 9, "target_batch_size": 6}
+    stopper = {
+        "class_path": "EarlyStopping",
+        "init_args": {"monitor": "validation/loss", "patience": 2, "min_delta": 9},
+    }
+    average = {"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.5}}
+    flags = [AUTO, *flags, f"--trainer.callbacks+={stopper}", f"--trainer.callbacks+={average}"]
+    expected = project.save_to("whole").fit(*flags).update("whole")
+    steps, losses = project.saved_steps("whole"), project.logged("validation/loss")
+    with pytest.raises(ZeroDivisionError):
+        project.save_to("saved", ("Fail", {"step": step, "in_validation": True})).fit(*flags)
+    before = project.logged("validation/loss")
+    assert before + project.save_to().fit(*flags).logged("validation/loss") == losses
+    assert worst_error(project.update("saved"), expected) == 0
+    assert project.saved_steps() == steps
+    capsys.readouterr()
+    project.fit(*flags)
+    assert "Nothing to train" in capsys.readouterr().out
+
+
 def test_early_stopping_without_validation_is_refused_before_training(project, refusal):
     project.config["trainer"]["callbacks"] = {
         "class_path": "EarlyStopping",

@@ -185,3 +185,13 @@ def test_fp16_overflows_count_only_at_the_lowest_scale(project, strategy):
     scales = list(map(int, re.findall(r"overflowed in fp16 at the loss scale (\d+)", output)))
     assert sorted(set(scales)) == [2**power for power in range(1, 17)]
     assert f"The run stops at step {len(scales) + 3}" in output
+
+
+@pytest.mark.slow
+def test_the_last_validation_is_made_up_for_on_several_ranks(project):
+    stop = ("Signal", {"number": int(signal.SIGTERM), "step": 3, "in_validation": True})
+    project.save_to("saved", stop, monitor="validation/loss").start("zero2").wait(143)
+    assert project.saved_steps() == {"last.ckpt": 3}
+    output = project.save_to(monitor="validation/loss").start("zero2", "--auto-resume-ckpt-dir=auto").wait(0).output
+    assert "Validation loss after step 3" in output
+    assert project.saved_steps() == {"epoch=0-step=3.ckpt": 3, "last.ckpt": 3}

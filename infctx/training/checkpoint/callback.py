@@ -15,6 +15,7 @@ from infctx.errors import UserError
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.directory import RunDirectories
 from infctx.training.checkpoint.migration import rankings_of_format_1
+from infctx.training.checkpoint.resume import align_loops
 from infctx.training.checkpoint.save_steps import SaveSteps
 from infctx.training.checkpoint.series import Series, restore_rankings
 from infctx.training.checkpoint.settings import SaveSettings
@@ -46,6 +47,8 @@ class CheckpointCallback(Checkpoint):
         self.is_saving = False
         self._epoch = self._first_step = 0
         self._validated_step: int | None = None
+        self._unvalidated: dict[str, float] | None = None
+        """The step's metrics, until its validation has been acted on. A run that resumes from here validates first."""
         self._timed_saves: dict[Series, float] = {}
         self._written: _Targets = {}
         self._written_step, self._written_verdict = 0, ""
@@ -77,12 +80,16 @@ class CheckpointCallback(Checkpoint):
                 series.place(trainer.strategy.broadcast(_beside_logs(trainer)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"series": [series.state() for series in self.series]}
+        return {"series": [series.state() for series in self.series], "unvalidated": self._unvalidated}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and self.directories.hold(trainer.ckpt_path):
             state = checkpoint["callbacks"].get(self.state_key)
             restore_rankings(self.series, state["series"] if state else rankings_of_format_1(checkpoint))
+            run = cast(Any, trainer)
+            if state and state.get("unvalidated") and run.validates():
+                self._unvalidated, run.fit_loop.epoch_loop.starts_with_validation = state["unvalidated"], True
+                align_loops(checkpoint, run.steps_per_epoch(run.datamodule.rows_per_epoch), before_validation=True)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = cast("RWKVModule", pl_module)
@@ -105,17 +112,32 @@ class CheckpointCallback(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = self.saved_step = trainer.global_step
-        for series in self.series:
-            series.ranked_step, self._timed_saves[series] = trainer.global_step, time.monotonic()
+        self._timed_saves = dict.fromkeys(self.series, time.monotonic())
         if trainer.is_global_zero:
             self.directories.make_room(trainer.ckpt_path, trainer.global_step)
             # Once there is a last.ckpt, every later save must renew it, or it would pass for the latest step.
             self.main.save_last |= os.path.lexists(self.main.last_path)
+        if self._unvalidated:
+            self._reopen_step(trainer, self._unvalidated)
         trainer.strategy.barrier()
+
+    def _reopen_step(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        """Let the coming validation rank the resumed step, and renew its checkpoint."""
+        step = trainer.global_step
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        self._epoch, self._first_step, self._written_step = trainer.current_epoch, step - 1, step
+        if trainer.is_global_zero:
+            resumed = Path(str(trainer.ckpt_path))
+            paths = (resumed.parent.resolve() / resumed.name, self.main.last_path)
+            self._written = {path: False for path in paths if path.parent in self.directories.paths and path.exists()}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step, due = trainer.global_step, []
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
+        is_decisive = self._stoppers or step == self._total_steps or any(map(_ranks_by_validation, self.series))
+        self._unvalidated = None
+        if is_decisive and cast(Any, trainer).fit_loop.epoch_loop.validates_next:
+            self._unvalidated = {name: float(value) for name, value in trainer.callback_metrics.items()}
         for series in self.series:
             steps, interval = series.settings.every_n_train_steps, series.settings.train_time_interval
             is_due = series is self.main and self.save_steps.includes(step, self._total_steps)
@@ -131,10 +153,14 @@ class CheckpointCallback(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_step = trainer.global_step
+            checks_later = [stopper._check_on_train_epoch_end for stopper in self._stoppers]
+            if not any(checks_later or [_saves_at_epoch_end(self.main.settings, trainer) and trainer.is_last_batch]):
+                self._unvalidated = None
             waiting = [series for series in self.series if series.awaits_validation]
             self._save(trainer, [*waiting, *self._due_by_epoch(trainer, at_epoch_end=False)])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unvalidated = None
         self._save(trainer, self._due_by_epoch(trainer, at_epoch_end=True))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -215,7 +241,7 @@ class CheckpointCallback(Checkpoint):
     def _verdict(self, trainer: Trainer) -> str:
         """What validation has found that a resumed run must know."""
         is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
-        return repr([is_finite, *(stopper.state_dict() for stopper in self._stoppers)])
+        return repr([is_finite, self._unvalidated is None, *(stopper.state_dict() for stopper in self._stoppers)])
 
     def _rank(self, due: list[Series], metrics: dict[str, torch.Tensor]) -> _Targets:
         """Return the names that this step has earned."""
@@ -226,9 +252,7 @@ class CheckpointCallback(Checkpoint):
                 continue
             monitor, path = series.monitor or "step", None
             is_validated = self._validated_step == step
-            series.awaits_validation = monitor not in metrics or (
-                monitor.startswith("validation/") and not is_validated
-            )
+            series.awaits_validation = monitor not in metrics or (_ranks_by_validation(series) and not is_validated)
             if series.awaits_validation and is_validated and series.settings.epoch_interval:
                 raise UserError(
                     f"ModelCheckpoint has the monitor {monitor!r}, which is never logged. "
@@ -279,6 +303,10 @@ def _best_for(stoppers: list[EarlyStopping], entries: list[SaveSettings], main: 
         if (entry.monitor, entry.mode) == (monitor, mode) and entry.save_top_k and sees_every_check:
             return []
     return [SaveSettings(main.dirpath, "best-{epoch}-{step}", monitor, mode, save_weights_only=weights_only)]
+
+
+def _ranks_by_validation(series: Series) -> bool:
+    return (series.monitor or "").startswith("validation/")
 
 
 def _saves_at_epoch_end(settings: SaveSettings, trainer: Trainer) -> bool:

@@ -208,13 +208,15 @@ def require_optimizer_state(checkpoint: dict[str, Any], path: object) -> None:
         )
 
 
-def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
+def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int, before_validation: bool = False) -> None:
     """Derive Lightning's epoch and batch counters from the step count, as the order of the rows is.
 
     The saved ones depend on the hook that saved them: a run that stopped in mid-epoch counts that epoch as done.
     """
     step = checkpoint["global_step"]
     epoch, position = divmod(step, steps_per_epoch)
+    if before_validation and position == 0:  # That epoch is not over yet.
+        epoch, position = epoch - 1, steps_per_epoch
 
     def counters(begun: int, finished: int) -> dict[str, int]:
         return {"ready": begun, "started": begun, "processed": finished, "completed": finished}
@@ -225,7 +227,7 @@ def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
     fit_loop["epoch_loop.batch_progress"] = {
         "total": counters(step, step),
         "current": counters(position, position),
-        "is_last_batch": False,
+        "is_last_batch": position == steps_per_epoch,
     }
     no_batches = counters(0, 0)
     fit_loop["epoch_loop.val_loop.batch_progress"] = {

@@ -22,6 +22,8 @@ class SeriesState(TypedDict):
     mode: str
     kept: dict[str, float]
     save_top_k: NotRequired[int]
+    ranked_step: NotRequired[int]
+    awaits_validation: NotRequired[bool]
 
 
 class Series:
@@ -96,6 +98,8 @@ class Series:
             mode=self.mode,
             kept=dict(self.kept),
             save_top_k=self.save_top_k,
+            ranked_step=self.ranked_step,
+            awaits_validation=self.awaits_validation,
         )
 
     def ranks_like(self, state: SeriesState) -> bool:
@@ -105,6 +109,7 @@ class Series:
 
     def restore(self, state: SeriesState) -> None:
         self.kept = dict(state["kept"])
+        self.ranked_step, self.awaits_validation = state.get("ranked_step", 0), state.get("awaits_validation", False)
         if state.get("save_top_k", -1) < 0:  # They may have been saved for good: a lower limit spares the older ones.
             for name in self.surplus:
                 del self.kept[name]
