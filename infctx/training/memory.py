@@ -11,6 +11,7 @@ from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
 from infctx.ops.host_memory import free_memory, resident_memory
+from infctx.training.callbacks.averaging import weight_average
 from infctx.training.memory_probe import measure_rates
 from infctx.training.parallel.sharded import ShardedStrategy
 from infctx.training.parallel.zero_config import bucket_bytes, sums_in_fp32
@@ -57,6 +58,10 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
     tokens, boundaries = _largest_segment(trainer, options, datamodule)
 
     device, host = _model_states(module, trainer, rates.optimizer)
+    average_bytes = 0
+    if average := weight_average(trainer):
+        average_bytes = wide * module.tuning.trainable
+        (host if average.is_on_host else device)["averaged weights"] = average_bytes
     layers = model.spec.n_layer - model.first_trained_layer()
     held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if options.grad_cp else layers
     activations = tokens * rates.activations * (_SPARE_BLOCKS + held)
@@ -92,7 +97,7 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
         device["the model's file"] = max(0, loading - sum(device.values()))
     saved = sum(map(np.prod, module.tuning.shapes.values()))
     weights = wide * saved + (dtype.itemsize * saved if is_zero else 0)
-    return Needs(device, host, float(weights), rates.optimizer * module.tuning.trainable, keeps_copies)
+    return Needs(device, host, float(weights), rates.optimizer * module.tuning.trainable + average_bytes, keeps_copies)
 
 
 def free_on(device: torch.device, devices_on_host: int) -> float | None:

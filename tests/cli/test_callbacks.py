@@ -1,6 +1,7 @@
 """The callbacks that Lightning ships, and a user's own."""
 
 import inspect
+import re
 import signal
 import sys
 from pathlib import Path
@@ -134,6 +135,16 @@ def test_ema_is_validated_and_exported_and_survives_a_stop(project, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_check_counts_the_average(project, capsys):
+    project.use_model("v7", n_embd=128)
+    main(["check", *use(project, {"WeightAveraging": {}}).arguments()])
+    output = capsys.readouterr().out
+    project.fit()
+    estimate = 1e6 * float(re.search(r"checkpoints of ([\d.]+) MB", output)[1])
+    assert estimate == pytest.approx(Path("saved/last.ckpt").stat().st_size, rel=0.05)
+
+
 def test_the_settings_of_averaging(project, capsys):
     every_step(project)
     use(project, {"WeightAveraging": {"device": "cpu"}}, folder="mean", save_weights_only=True).fit()

@@ -39,6 +39,10 @@ class WeightAverage(Callback):
         except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts that a device is available.
             raise UserError(f"In the init_args of {type(settings).__name__}: {first_line(error)}") from error
 
+    @property
+    def is_on_host(self) -> bool:
+        return str(self._settings._device) == "cpu"
+
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         if _AVERAGING_STATE in checkpoint:
             self._saved = checkpoint["state_dict"], checkpoint[_AVERAGING_STATE]["n_averaged"]
