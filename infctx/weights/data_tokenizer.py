@@ -81,6 +81,7 @@ class DataTokenizer:
 
     def metadata(self, found: TokenizerMetadata, options: DataOptions) -> TokenizerMetadata:
         """The record for a model that is trained on the data, from what was `found` in it."""
+        found = replace(found, template=found.template or self.model.recorded.template)
         if found.tokenizer is None or self._key_is_wrong:  # Ready-made ids leave the model's tokenizer as it is.
             return replace(metadata_for(self.model, None) or TokenizerMetadata(), template=found.template)
         if found.tokenizer in MODEL_VOCAB_SIZES:

@@ -249,3 +249,11 @@ def test_a_signal_to_one_rank_ends_the_samples_and_saves(project):
     assert "Validation loss after step 2" in output
     assert "Samples after" not in output
     assert project.saved_steps()["last.ckpt"] == 2
+
+
+def test_a_chat_model_keeps_its_template_when_it_is_tuned_on_plain_text(project):
+    template = Template(keys=KEYS).to_json()
+    write_metadata(TokenizerMetadata("bytes", template=template), "model.pth")
+    Path("chats.jsonl").write_text('{"text": "One."}\n{"text": "Two."}\n')
+    project.config["data"] = {"data_path": "built", "source": "json", "source_data_dir": "chats.jsonl"}
+    assert read_metadata(project.fit().last_checkpoint).template == template

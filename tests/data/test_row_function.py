@@ -60,6 +60,7 @@ def test_an_edit_to_the_function_or_what_it_imports_rebuilds(project, define):
     ("path", "body", "message"),
     [
         ("my_rows.convert", "return {'text': 1 / (row['n'] - 3)}", r"line 3: .*ZeroDivisionError.*my_rows.py, line 3"),
+        ("my_rows.convert", "raise SystemExit(0)", "line 1: .*SystemExit"),
         ("my_rows.convert", "return 'words'", "line 1: .*returned 'words'"),
         ("my_rows.convert", "return {'text': {1}}", "line 1: .*holds a set"),
         ("my_rows.convert", "return {'text': 'a', 'images': ['a.png']}", "line 1: the column 'images'"),

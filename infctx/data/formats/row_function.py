@@ -34,7 +34,7 @@ class RowFunction:
         try:
             result = self._function(_to_python(row.cells))
             results = list(result) if isinstance(result, list | tuple | Iterator) else [result]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise row.error(
                 f"{self._key} raised {_described(error)}. The row has the columns {list(row.cells)}.\n"
                 "Fix the function, or have it return None to drop such a row."
