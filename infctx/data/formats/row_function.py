@@ -140,7 +140,7 @@ def _local_imports(file: Path, source: bytes) -> Iterator[Path]:
                 yield from (place.with_name(f"{part}.py"), place / "__init__.py")
 
 
-def _described(error: Exception) -> str:
+def _described(error: BaseException) -> str:
     """Name the error and the first line of the user's code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename not in (__file__, importlib.__file__)]
