@@ -15,11 +15,11 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It must run from a clone that is not installed.
 
+from infctx.bptt.segment import Segment
+from infctx.bptt.sweep import Sweep
 from infctx.model.rwkv import new_model
 from infctx.model.spec import new_spec
 from infctx.ops.step_weights import one_step
-from infctx.training.segment import Segment
-from infctx.training.sweep import Sweep
 
 ROWS, LENGTH, SEGMENTS, LEARNING_RATE = 2, 32, 2, 1e-3
 

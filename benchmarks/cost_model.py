@@ -27,13 +27,13 @@ from torch.utils._pytree import tree_leaves
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It must run from a clone that is not installed.
 
+from infctx.bptt.segment import Segment
+from infctx.bptt.sweep import Sweep
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import new_spec
 from infctx.ops import backends, cross_entropy, matmul, selfcheck, step_weights
 from infctx.ops.cuda import launch
 from infctx.training.flops import flops_per_token, peak_flops
-from infctx.training.segment import Segment
-from infctx.training.sweep import Sweep
 
 CARD = launch.Card("NVIDIA H100 80GB HBM3", (9, 0), 132)
 MATMUL_FLOPS, BANDWIDTH = 798e12, 3.0e12

@@ -24,6 +24,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # It must run from a clone that is not installed.
 
+from infctx.bptt.segment import Segment
+from infctx.bptt.sweep import Sweep
+from infctx.config.model import ModelOptions
 from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
 from infctx.ops import chunked, reference, selfcheck, step_weights
@@ -38,11 +41,8 @@ from infctx.ops.fused.loss import LossRows, SoftmaxLoss
 from infctx.ops.fused.trial import run_trial
 from infctx.ops.threads import stop_spinning
 from infctx.ops.wkv_kernels import WKV_KERNELS, WkvTask
-from infctx.options.model import ModelOptions
 from infctx.training.flops import flops_per_token, peak_flops
 from infctx.training.optimizer import configure_step, make_optimizer
-from infctx.training.segment import Segment
-from infctx.training.sweep import Sweep
 
 PARTS = ("checks", "wkv", "fused", "steps")
 TOLERANCES = WKV_KERNELS["cuda_recurrent"].tolerances

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from infctx.config.data import DataOptions
 from infctx.data.prepare import prepare
-from infctx.options.data import DataOptions
 from infctx.tokenizer import load_tokenizer
 
 DOCUMENT_BYTES = 100_000

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from infctx.options.data import DataOptions
-from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
-from infctx.options.model import ModelOptions
-from infctx.options.run import RunOptions
+from infctx.config.data import DataOptions
+from infctx.config.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
+from infctx.config.model import ModelOptions
+from infctx.config.top_level import RunOptions
 from infctx.training.trainer import InfctxTrainer
 
 ROOT = Path(__file__).parent.parent

@@ -11,7 +11,7 @@ from pathlib import Path
 
 _PRELOADED = [
     "infctx.cli.lightning_cli",
-    "infctx.training.parallel.fsdp",
+    "infctx.training.distributed.fsdp",
     "deepspeed",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "torch._dynamo",

@@ -13,8 +13,8 @@ import torch
 
 from infctx.cli import run
 from infctx.cli.prebuild import _cuda_programs, prebuild
+from infctx.native_build import Recipe, cache_library, find_compiler, load_library
 from infctx.ops import cpu_library
-from infctx.ops.build import Recipe, cache_library, find_compiler, load_library
 from infctx.ops.cuda import compiler, driver, launch, wkv7_chunked, wkv_recurrent
 from infctx.tokenizer import trie
 from tests.cuda.reports import needs_nvrtc

@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 
 from docs.write_options import ROOT, contents, defaults_of, sections
 from infctx.cli import main
-from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP
-from infctx.options.keys import SECTIONS
+from infctx.config.help_texts import CHECKPOINT_HELP, FLAG_HELP
+from infctx.config.keys import SECTIONS
 from infctx.training.trainer import InfctxTrainer
 
 PAGES = [

@@ -13,30 +13,29 @@ ROOT = Path(__file__).parent.parent
 BELOW = {
     "cli": ["check", "evaluate", "plot"],
     "check": ["training"],
-    "evaluate": ["generate", "figures"],
-    "plot": ["figures", "options"],
-    "training": ["chat"],
-    "chat": ["generate"],
+    "evaluate": ["bptt", "generate", "figures"],
+    "plot": ["figures", "config"],
+    "training": ["bptt", "generate"],
+    "bptt": ["model", "data"],
     "generate": ["weights"],
     "weights": ["model", "data"],  # An export includes the tokenizer and the chat template.
     "model": ["ops"],
-    "data": ["tokenizer", "options"],
-    "tokenizer": ["ops.build", "mismatch", "hub_files"],
+    "data": ["tokenizer", "config"],
+    "tokenizer": ["native_build", "mismatch", "hub_files"],
     "hub_files": ["network"],
     "network": ["errors"],
-    "ops": ["ops.build"],
-    "ops.build": ["cache", "errors", "terminal"],
-    "options": ["mismatch"],
+    "ops": ["native_build"],
+    "native_build": ["cache", "errors", "console"],
+    "config": ["mismatch"],
     "mismatch": ["errors"],
-    "figures": ["errors", "terminal"],
+    "figures": ["errors", "console"],
     "cache": [],
     "errors": [],
-    "terminal": [],
+    "console": [],
 }
 TORCH = {"torch", "lightning", "deepspeed", "transformers"}
 # Each is imported inside the function that can do without it, or that the user asked for by name.
 OPTIONAL_IN_OPS = {"bitsandbytes", "cuda", "fla", "ninja"}
-STEP = ["examples", "layout", "segment", "step", "sweep", "optimizer", "schedule"]
 
 
 def module_name(file):
@@ -48,7 +47,7 @@ MODULES = [name for name in FILES if name not in ("infctx", "infctx.__main__")] 
 
 
 def part_of(module):
-    return "ops.build" if module == "infctx.ops.build" else module.split(".")[1]
+    return module.split(".")[1]
 
 
 def imports_in(node, package, at_import=False):
@@ -106,7 +105,7 @@ def test_every_kind_of_import_is_seen():
     )
     early = {"a.b", "infctx.ops.wkv", "infctx.errors"}
     assert set(imports_in(tree, "infctx.data", at_import=True)) == early
-    assert set(imports_in(tree, "infctx.data")) == early | {"c", "d", "infctx.data.split"}
+    assert set(imports_in(tree, "infctx.data")) == early | {"c", "d", "infctx.data.store.dataset"}
 
 
 def test_imports_point_down():
@@ -133,13 +132,13 @@ def test_ops_and_model_need_only_torch():
         assert [way for name, way in libraries_behind(modules, at_import).items() if name not in allowed] == []
 
 
-@pytest.mark.parametrize("part", ["data", "options", "tokenizer", "figures", "plot"])
+@pytest.mark.parametrize("part", ["data", "config", "tokenizer", "figures", "plot"])
 def test_a_part_that_needs_no_torch_never_leads_to_it(part):
     assert [way for name, way in libraries_behind(modules_of(part)).items() if name in TORCH] == []
 
 
 def test_the_step_and_the_use_of_a_model_need_no_lightning():
-    modules = [f"infctx.training.{name}" for name in STEP] + modules_of("weights", "generate", "chat", "evaluate")
+    modules = modules_of("bptt", "weights", "generate", "evaluate")
     assert libraries_behind(modules).get("lightning") is None
 
 

@@ -24,11 +24,11 @@ import infctx.cli.lightning_cli
 from infctx.cli import _COMMANDS, main
 from infctx.cli.parser import ShortErrors
 from infctx.cli.prebuild import prebuild
-from infctx.data import datapack_config
-from infctx.options.data import DataOptions
-from infctx.options.help_texts import TOP_LEVEL_HELP
-from infctx.options.keys import SECTIONS
-from infctx.options.model import ModelOptions
+from infctx.config.data import DataOptions
+from infctx.config.help_texts import TOP_LEVEL_HELP
+from infctx.config.keys import SECTIONS
+from infctx.config.model import ModelOptions
+from infctx.data.datapack import config as datapack_config
 from infctx.training.trainer import InfctxTrainer
 
 ROOT = Path(__file__).parent.parent

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from infctx.cli import main
-from infctx.options.config_file import read_config
+from infctx.config.load import read_config
 from infctx.weights.adapters import read_adapter
 from infctx.weights.load import load_model, load_spec
 from infctx.weights.read import read_checkpoint

@@ -12,11 +12,11 @@ from datasets import load_from_disk
 
 import infctx
 from infctx.cli import main
+from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
 from infctx.data.loading import load_data
-from infctx.data.manifest import MANIFEST_FILE
-from infctx.options.data import DataOptions
+from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.adapters import TENSOR_FILE
 from infctx.weights.metadata import read_metadata

@@ -17,11 +17,11 @@ import torch
 import yaml
 
 from infctx.cli import main
+from infctx.config.data import DataOptions
 from infctx.data.loading import load_data
-from infctx.data.manifest import FORMAT_VERSION
-from infctx.data.split import Sample
+from infctx.data.store.dataset import Sample
+from infctx.data.store.manifest import FORMAT_VERSION
 from infctx.data.streaming import StreamedData
-from infctx.options.data import DataOptions
 from infctx.weights.adapters import ADAPTER_VERSION
 from infctx.weights.export_record import EXPORT_VERSION
 from infctx.weights.metadata import METADATA_VERSION
@@ -124,7 +124,7 @@ def write_data(project, folder):
     data = {"source": "json", "source_data_dir": "train.jsonl", "validation_data_dir": "test.jsonl"}
     Path("data.yml").write_text(yaml.safe_dump({"data": data | {"tokenizer": "bytes", "data_path": "prepared"}}))
     # The manifest names its sources only once they are a few seconds old.
-    with mock.patch("infctx.data.fingerprint._SETTLED_AFTER_NS", float("inf")):
+    with mock.patch("infctx.data.store.fingerprint._SETTLED_AFTER_NS", float("inf")):
         main(["prepare", "-c", "data.yml"])
     shutil.copytree("prepared", folder / "data")
 
@@ -157,7 +157,7 @@ def write_sources(project, folder):
         **{name: stream | {"source_data_dir": f"{name}.jsonl"} for name in ("pairs", "one-answer", "two-answers")},
     }
     expected = {}
-    with chdir(folder), mock.patch("infctx.data.fingerprint._SETTLED_AFTER_NS", float("inf")):
+    with chdir(folder), mock.patch("infctx.data.store.fingerprint._SETTLED_AFTER_NS", float("inf")):
         Path("rows").mkdir()
         for name, content in rows.items():
             Path(name).write_text("".join(json.dumps(row) + "\n" for row in content))

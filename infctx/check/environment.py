@@ -8,8 +8,8 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from infctx.cache import cache_folder
+from infctx.native_build import BuildError
 from infctx.ops import cpu_library
-from infctx.ops.build import BuildError
 from infctx.ops.cuda import compiler
 from infctx.ops.host_memory import free_memory
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from infctx.data.datapack import read_datapack
+from infctx.config.data import DataOptions
+from infctx.config.load import data_options, read_config
+from infctx.console import printable, without_notices
+from infctx.data.datapack.build import read_datapack
 from infctx.data.first_rows import first_rows
 from infctx.data.prepare import PreparedData, holds_data_of, local_folder, needs_building
 from infctx.data.preview import legend, render
-from infctx.data.remote import is_remote
 from infctx.data.resumed import ResumedRun
-from infctx.data.sources import open_source
-from infctx.data.storage import holds_dataset
+from infctx.data.sources.open import open_source
+from infctx.data.store.arrow_files import holds_dataset
+from infctx.data.store.remote import is_remote
 from infctx.errors import UserError, first_line
-from infctx.options.config_file import data_options, read_config
-from infctx.options.data import DataOptions
-from infctx.terminal import printable, without_notices
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 
 _MOST_BYTES_TO_BUILD = 50e6

@@ -13,14 +13,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from infctx.check.disk import disk_use
 from infctx.check.environment import describe_environment
 from infctx.check.rows import saved_rows, slow_source, source_rows
+from infctx.console import encodable
 from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
 from infctx.ops.devices import unseen_gpu
-from infctx.terminal import encodable
 from infctx.training.checkpoint.choice import Resumption
 from infctx.training.memory import Needs, estimate_needs, free_on
 from infctx.training.memory_advice import memory_advice
-from infctx.training.report import as_table, describe_run
+from infctx.training.summary import as_table, describe_run
 from infctx.weights.read import read_checkpoint
 
 _TIGHT = 0.85

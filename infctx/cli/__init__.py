@@ -5,9 +5,9 @@ from collections.abc import Callable
 from importlib import import_module
 
 from infctx.cli import notices
+from infctx.console import error_text, guarded_streams
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import allowing
-from infctx.terminal import error_text, guarded_streams
 
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {

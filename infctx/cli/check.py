@@ -4,8 +4,8 @@ from typing import Any
 
 from infctx.check.run import RunCheck
 from infctx.cli.lightning_cli import InfctxCLI
+from infctx.console import wants_colour
 from infctx.errors import UserError
-from infctx.terminal import wants_colour
 from infctx.training.callbacks.loggers import check_log_folders
 
 

@@ -10,12 +10,12 @@ import jsonargparse
 
 from infctx.cli.notices import expand_and_set_level
 from infctx.cli.parser import ShortErrors
+from infctx.config.data import DataOptions
+from infctx.config.help_texts import TOP_LEVEL_HELP
+from infctx.config.load import data_options, dump_config, is_datapack, read_config, restore_text
+from infctx.config.yaml_text import set_up_jsonargparse
+from infctx.console import counted, encodable, ending_with_its_reader, printable, wants_colour
 from infctx.errors import UserError
-from infctx.options.config_file import data_options, dump_config, is_datapack, read_config, restore_text
-from infctx.options.data import DataOptions
-from infctx.options.help_texts import TOP_LEVEL_HELP
-from infctx.options.yaml_text import set_up_jsonargparse
-from infctx.terminal import counted, encodable, ending_with_its_reader, printable, wants_colour
 from infctx.weights.targets import is_on_hub
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class DataParser(ShortErrors, jsonargparse.ArgumentParser):
         return part | {key: config[key] for key in ("log_level", "allow_mismatch") if key in config}
 
     def _check_datapack(self, config: dict[str, Any], flags: list[str]) -> None:
-        from infctx.data.datapack import read_datapack
+        from infctx.data.datapack.build import read_datapack
 
         if idle := [
             flag.partition("=")[0] for flag in flags if flag.startswith("--data.") and "skip_datapath" not in flag
@@ -75,8 +75,8 @@ def prepare(arguments: list[str]) -> None:
     if options and options.streaming:
         raise UserError("data.streaming is true, so there is nothing to prepare. `infctx preview` shows the rows.")
 
-    from infctx.data.account import describe
     from infctx.data.loading import load_data, load_datapack
+    from infctx.data.stats import describe
 
     suiting = _data_tokenizer(parsed.model.load_model)
     vocab_size = suiting.model.vocab_size if suiting else None
@@ -129,7 +129,7 @@ def _show(text: str) -> None:
 def _parts(
     datapack: dict[str, Any] | None, parsed: Any, suiting: "DataTokenizer | None"
 ) -> Iterator[tuple[str, DataOptions]]:
-    from infctx.data.datapack import read_datapack
+    from infctx.data.datapack.build import read_datapack
 
     # With skip_datapath_setup, training takes the saved mix whatever its entries say now.
     if datapack is None and parsed.data.datapack_config_path and not parsed.data.skip_datapath_setup:

@@ -9,9 +9,9 @@ from infctx.cli.export import export
 from infctx.cli.generate import generate
 from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors, number
+from infctx.config.load import expand_configs
+from infctx.console import outliving_the_screen
 from infctx.errors import UserError
-from infctx.options.config_file import expand_configs
-from infctx.terminal import outliving_the_screen
 
 _PROMPT = "A class definition "
 _CONFIG = """\

@@ -4,10 +4,10 @@ import jsonargparse
 import yaml
 
 from infctx.cli.parser import ShortErrors
-from infctx.options.config_file import restore_text
-from infctx.options.data import DataOptions
-from infctx.options.model import ModelOptions
-from infctx.options.yaml_text import set_up_jsonargparse
+from infctx.config.data import DataOptions
+from infctx.config.load import restore_text
+from infctx.config.model import ModelOptions
+from infctx.config.yaml_text import set_up_jsonargparse
 
 _SECTIONS = {"model": ModelOptions, "data": DataOptions}
 # These only show something, or give a whole section at once.

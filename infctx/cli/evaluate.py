@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from infctx.cli.evaluate_arguments import Settings, read_arguments
+from infctx.console import counted
 from infctx.errors import UserError
-from infctx.terminal import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,7 +95,7 @@ class _Evaluation:
                 f"about the model. Add documents, or cut a long file into many: infctx evaluate MODEL FILE {_CHUNKS}"
             )
         if args.plot:
-            from infctx.evaluate.pictures import position_figure
+            from infctx.evaluate.plots import position_figure
 
             data = Path(args.data).absolute().name if args.data else split
             title = f"Loss by position: {Path(args.model).name} on {data}"
@@ -116,16 +116,16 @@ class _Evaluation:
         record = {"seed": args.seed, "share_found": share_found(cells), "cells": list(map(asdict, cells))}
         self._print(tokenizer.name, record, passkey_table(cells))
         if args.plot:
-            from infctx.evaluate.pictures import passkey_figure
+            from infctx.evaluate.plots import passkey_figure
 
             self._save(passkey_figure(cells, f"Passkey test: {Path(args.model).name}"))
 
     def _rows(self, keys: dict[str, Any], scratch: Path) -> "Rows":
+        from infctx.config.data import DataOptions
         from infctx.data.streaming import require_streamable_source
         from infctx.evaluate.rows import prepared_rows, streamed_rows
         from infctx.evaluate.saved_data import SavedData
         from infctx.evaluate.text_settings import as_in_training
-        from infctx.options.data import DataOptions
         from infctx.weights.data_tokenizer import DataTokenizer
         from infctx.weights.metadata import FLAG
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
+from infctx.config.precision import LIGHTNING_NAMES, read_precision
+from infctx.console import without_notices
 from infctx.errors import UserError
-from infctx.options.precision import LIGHTNING_NAMES, read_precision
-from infctx.terminal import without_notices
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +175,7 @@ def _read_settings(arguments: list[str], args: argparse.Namespace) -> Settings:
 
 def _other_sections(paths: list[str]) -> dict[str, dict[str, Any]]:
     """The data's parser passes over them."""
-    from infctx.options.config_file import read_config
+    from infctx.config.load import read_config
 
     with without_notices():  # The first reading has given them.
         configs = list(map(read_config, paths))

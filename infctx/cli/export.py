@@ -48,7 +48,7 @@ def export(arguments: list[str]) -> None:
     if args.dtype == "fp16":
         raise UserError("Exporting as 'fp16' is not supported; choose bf16 or fp32.")
 
-    from infctx.weights.export import export, written_shapes
+    from infctx.weights.export.checkpoint import export, written_shapes
 
     flags = {name: getattr(args, name) for name in ("format", "base", "tokenizer", "force", "template")}
     path = export(args.checkpoint, args.output, args.dtype or "bf16", **flags)

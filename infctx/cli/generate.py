@@ -5,8 +5,8 @@ from functools import partial
 from itertools import chain
 
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
+from infctx.config.precision import LIGHTNING_NAMES
 from infctx.errors import UserError
-from infctx.options.precision import LIGHTNING_NAMES
 
 _TEXT_TOKENS, _REPLY_TOKENS = 200, 1000
 
@@ -14,11 +14,11 @@ _TEXT_TOKENS, _REPLY_TOKENS = 200, 1000
 def generate(arguments: list[str]) -> None:
     args = _parse(arguments)
 
-    from infctx.chat import Conversation
     from infctx.cli.generate_setup import tokenizer_and_template
     from infctx.cli.model_flags import read_model_flags
     from infctx.cli.talking import show, show_reply, talk
     from infctx.generate import Writer, continuation, sampler
+    from infctx.generate.chat import Conversation
     from infctx.ops.devices import choose_device, usable_precision
     from infctx.weights.inference import explaining_lack_of_memory, load_at
     from infctx.weights.load import interpret_file

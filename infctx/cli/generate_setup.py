@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
-from infctx.data.survey import survey_config_files
+from infctx.data.metadata import survey_config_files
 from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer
 from infctx.weights.metadata import ModelMetadata, TokenizerMetadata, tokenizer_for

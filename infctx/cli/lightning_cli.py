@@ -20,28 +20,28 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from infctx.cli.parser import ShortErrors, shorten
-from infctx.cli.resolved_config import ResolvedConfig
-from infctx.cli.run_folder import placed
-from infctx.cli.save_settings import keep_every_tier, take_save_settings
-from infctx.cli.set_up_errors import explaining_set_up_errors
-from infctx.cli.wandb_run import WandbRun
+from infctx.config.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
+from infctx.config.load import restore_text
+from infctx.config.top_level import RUN_KEYS, RunOptions
+from infctx.config.yaml_text import set_up_jsonargparse
 from infctx.errors import UserError
-from infctx.options.config_file import restore_text
-from infctx.options.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
-from infctx.options.run import RUN_KEYS, RunOptions
-from infctx.options.yaml_text import set_up_jsonargparse
+from infctx.training.callbacks.guards import require_finite_validation
 from infctx.training.callbacks.loggers import check_log_folders, start_loggers
+from infctx.training.callbacks.resolved_config import ResolvedConfig
+from infctx.training.callbacks.wandb_run import WandbRun
 from infctx.training.checkpoint.choice import Resumption
+from infctx.training.checkpoint.entries import keep_every_tier, take_save_settings
 from infctx.training.datamodule import RWKVDataModule
+from infctx.training.distributed.deepspeed_config import check_json
+from infctx.training.distributed.signals import RunStopped, requeue_slurm_job
+from infctx.training.distributed.strategies import require_deepspeed
 from infctx.training.ending import describe_end, describe_stop
 from infctx.training.hardware import device_type
 from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
 from infctx.training.module import RWKVModule
-from infctx.training.parallel.strategies import require_deepspeed
-from infctx.training.parallel.zero_config import check_json
+from infctx.training.run_directory import placed
 from infctx.training.schedule import check_rate
-from infctx.training.signals import RunStopped, requeue_slurm_job
-from infctx.training.skips import require_finite_validation
+from infctx.training.setup_errors import explaining_set_up_errors
 from infctx.training.trainer import SAVE_SETTINGS, InfctxTrainer
 from infctx.weights.metadata import ModelMetadata
 from infctx.weights.read import CHECKPOINT_KEY
@@ -66,7 +66,8 @@ def run_lightning(arguments: list[str], cli_class: "type[InfctxCLI] | None" = No
             warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
             warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # The config picks the callbacks.
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)")
-            warnings.filterwarnings("ignore", module="infctx.cli.resolved_config")  # skip_none has a new name in 4.49.
+            # skip_none has a new name in 4.49.
+            warnings.filterwarnings("ignore", module="infctx.training.callbacks.resolved_config")
             return (cli_class or InfctxCLI)(
                 RWKVModule,
                 RWKVDataModule,

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from typing import Any
 
+from infctx.console import printable
 from infctx.mismatch import allow, parse_mismatches
-from infctx.terminal import printable
 
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _logger = logging.getLogger("infctx")
@@ -32,8 +32,8 @@ def expand_and_set_level(arguments: list[str], read: Callable[[str], dict[str, A
 
     The messages about the configs wait until the level that those set is known.
     """
-    from infctx.options.config_file import expand_configs, read_config
-    from infctx.options.run import RunOptions
+    from infctx.config.load import expand_configs, read_config
+    from infctx.config.top_level import RunOptions
 
     waiting = BufferingHandler(sys.maxsize)
     handlers, propagates, level = _logger.handlers, _logger.propagate, _logger.getEffectiveLevel()

@@ -1,8 +1,8 @@
 """`infctx plot`"""
 
 from infctx.cli.parser import ShortErrors, number
+from infctx.console import counted, encodable
 from infctx.errors import UserError
-from infctx.terminal import counted, encodable
 
 
 def plot(arguments: list[str]) -> None:

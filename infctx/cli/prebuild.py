@@ -9,7 +9,7 @@ from pathlib import Path
 from infctx.cli import run
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
-from infctx.ops.build import BuildError, cache_library, cache_target
+from infctx.native_build import BuildError, cache_library, cache_target
 from infctx.ops.cuda.compiler import Program
 
 USUAL_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")

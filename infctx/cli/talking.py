@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 
-from infctx.chat import Conversation
+from infctx.console import encodable, ending_with_its_reader, printable
 from infctx.errors import UserError
-from infctx.terminal import encodable, ending_with_its_reader, printable
+from infctx.generate.chat import Conversation
 
 log = logging.getLogger(__name__)
 

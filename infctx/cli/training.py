@@ -3,8 +3,8 @@
 import sys
 
 from infctx.cli.notices import expand_and_set_level
-from infctx.options.run import RunOptions
-from infctx.terminal import ending_with_its_reader, outliving_the_screen
+from infctx.config.top_level import RunOptions
+from infctx.console import ending_with_its_reader, outliving_the_screen
 
 _CHECK_HELP = """\
 usage: infctx check -c CONFIG [--model.ctx_len=4096 ...]

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.batching import batches
 from infctx.data.formats.key_checks import check_columns
+from infctx.data.holdout.splitting import Documents, split_rechunked, split_whole
 from infctx.data.packing import pack
 from infctx.data.pipeline import source_documents
-from infctx.data.sources import Source
-from infctx.data.splitting import Documents, split_rechunked, split_whole
-from infctx.data.spool import Layout, Spool, spooling
-from infctx.data.storage import write_dataset
-from infctx.data.tokens import Tokenized
-from infctx.options.data import DataOptions
+from infctx.data.sources.open import Source
+from infctx.data.stats import Account
+from infctx.data.store.arrow_files import write_dataset
+from infctx.data.store.spool import Layout, Spool, spooling
+from infctx.data.tokenize import Tokenized
 from infctx.tokenizer import Tokenizer
 
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable
 from dataclasses import fields
 
-from infctx.data.split import Split
+from infctx.config.data import DataOptions
+from infctx.config.data_shaping import PackingOptions
+from infctx.data.store.dataset import Split
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
-from infctx.options.data_shaping import PackingOptions
 from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.world import WorldTokenizer
 

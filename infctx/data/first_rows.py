@@ -4,16 +4,16 @@ import logging
 from itertools import islice
 from pathlib import Path
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.formats.key_checks import check_columns
 from infctx.data.loading import load_data
-from infctx.data.manifest import read_manifest
 from infctx.data.pipeline import shaped_rows, tokenizer_for
-from infctx.data.remote import holds_foreign_dataset, is_remote
-from infctx.data.sources import effective_options, open_source
-from infctx.data.storage import holds_dataset
-from infctx.data.tokens import Tokenized
-from infctx.options.data import DataOptions
+from infctx.data.sources.open import effective_options, open_source
+from infctx.data.stats import Account
+from infctx.data.store.arrow_files import holds_dataset
+from infctx.data.store.manifest import read_manifest
+from infctx.data.store.remote import holds_foreign_dataset, is_remote
+from infctx.data.tokenize import Tokenized
 from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

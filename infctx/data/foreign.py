@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from infctx.data.fingerprint import is_local
-from infctx.data.sources import open_source
-from infctx.data.storage import data_files
+from infctx.config.data import DataOptions
+from infctx.console import without_notices
+from infctx.data.sources.open import open_source
+from infctx.data.store.arrow_files import data_files
+from infctx.data.store.fingerprint import is_local
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
-from infctx.options.data import DataOptions
-from infctx.terminal import without_notices
 
 
 def check_not_stale(folder: Path, sources: Iterable[DataOptions], key: str) -> None:

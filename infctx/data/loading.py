@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from infctx.config.data import DataOptions
+from infctx.config.load import data_options, read_config
 from infctx.data import checks
-from infctx.data.datapack import build_datapack
+from infctx.data.datapack.build import build_datapack
 from infctx.data.prepare import PreparedData, local_folder, prepare, swapped
-from infctx.data.remote import is_remote, through_mirror
 from infctx.data.resumed import ResumedRun
-from infctx.options.config_file import data_options, read_config
-from infctx.options.data import DataOptions
+from infctx.data.store.remote import is_remote, through_mirror
 
 log = logging.getLogger(__name__)
 

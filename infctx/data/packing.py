@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from infctx.data.split import TRAINED, FlatRows
-from infctx.data.spool import Layout, Spool
-from infctx.options.data import DataOptions
+from infctx.config.data import DataOptions
+from infctx.data.store.dataset import TRAINED, FlatRows
+from infctx.data.store.spool import Layout, Spool
 
 # RWKV-infctx-trainer's seed, for packing and for mixing a datapack.
 SHUFFLE_SEED = 101

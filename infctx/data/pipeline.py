@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from infctx.config.data import DataOptions
 from infctx.data import checks
-from infctx.data.account import Account
 from infctx.data.formats.notices import Notices
-from infctx.data.shaping import selected, shape
-from infctx.data.sources import Source
-from infctx.data.tokens import Tokenized, tokenized_documents
-from infctx.options.data import DataOptions
+from infctx.data.sources.open import Source
+from infctx.data.stats import Account
+from infctx.data.tokenize import Tokenized, tokenized_documents
+from infctx.data.transform import selected, shape
 from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
 
 

@@ -7,23 +7,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
+from infctx.config.data import DataOptions
+from infctx.console import counted, without_notices
 from infctx.data import checks, version_1
-from infctx.data.account import Account
 from infctx.data.build import build
-from infctx.data.fingerprint import fingerprint, hash_files, is_local
-from infctx.data.folder import locked, refresh_manifest, replacing
 from infctx.data.foreign import check_not_stale
 from infctx.data.formats.template_choice import text_fields
-from infctx.data.manifest import KEPT_FOLDER, MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.data.pipeline import tokenizer_for
 from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun, swapped_fingerprint, without_overlap_fingerprint
-from infctx.data.sources import Source, effective_options, open_source, validation_files
-from infctx.data.split import Split
-from infctx.data.storage import holds_dataset, open_dataset
+from infctx.data.sources.open import Source, effective_options, open_source, validation_files
+from infctx.data.stats import Account
+from infctx.data.store.arrow_files import holds_dataset, open_dataset
+from infctx.data.store.dataset import Split
+from infctx.data.store.directory import locked, refresh_manifest, replacing
+from infctx.data.store.fingerprint import fingerprint, hash_files, is_local
+from infctx.data.store.manifest import KEPT_FOLDER, MANIFEST_FILE, Manifest, file_sizes, read_manifest
 from infctx.errors import UserError
 from infctx.network import Unreachable
-from infctx.options.data import DataOptions
-from infctx.terminal import counted, without_notices
 from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from infctx.data.tokens import Tokenized
+from infctx.data.tokenize import Tokenized
 from infctx.tokenizer import Tokenizer
 
 # By whether the text is trained.

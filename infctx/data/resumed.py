@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from infctx.data.fingerprint import digest
+from infctx.data.store.fingerprint import digest
 from infctx.mismatch import Mismatch, report_mismatch
 
 RESUME_ON_SAVED = "Undo the change, or add --data.skip_datapath_setup=true to go on with the data that the run had."

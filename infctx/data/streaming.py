@@ -9,23 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
+from infctx.config.data import DataOptions
+from infctx.console import without_notices
 from infctx.data import checks, version_1
-from infctx.data.account import Account
-from infctx.data.fingerprint import fingerprint
 from infctx.data.formats.key_checks import check_columns
 from infctx.data.formats.notices import Notices
-from infctx.data.overlap import Passages, hash_tokens
+from infctx.data.holdout.overlap import Passages, hash_tokens
+from infctx.data.holdout.splitting import COPIES, other_validation_remedy
 from infctx.data.pipeline import source_documents, tokenizer_for
 from infctx.data.resumed import ResumedRun
-from infctx.data.shaping import shape, shaped_documents, training_rows
-from infctx.data.sources import Source, effective_options, open_source
-from infctx.data.split import Sample, from_rows
-from infctx.data.splitting import COPIES, other_validation_remedy
-from infctx.data.tokens import Tokenized
+from infctx.data.sources.open import Source, effective_options, open_source
+from infctx.data.stats import Account
+from infctx.data.store.dataset import Sample, from_rows
+from infctx.data.store.fingerprint import fingerprint
+from infctx.data.tokenize import Tokenized
+from infctx.data.transform import shape, shaped_documents, training_rows
 from infctx.data.version_1_rows import RowWatch
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
-from infctx.terminal import without_notices
 from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -9,16 +9,16 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from infctx.data.fingerprint import digest_build, hash_files, is_local, settings_that_count
-from infctx.data.inputs.files import EXTENSIONS, is_of_kind
-from infctx.data.inputs.search import walk
-from infctx.data.manifest import KEPT_FOLDER, Manifest, read_manifest
-from infctx.data.readers import Source
+from infctx.config.data import DataOptions
+from infctx.console import without_notices
 from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun
-from infctx.data.sources import open_source
+from infctx.data.sources.files import EXTENSIONS, is_of_kind
+from infctx.data.sources.open import open_source
+from infctx.data.sources.row import Source
+from infctx.data.sources.search import walk
+from infctx.data.store.fingerprint import digest_build, hash_files, is_local, settings_that_count
+from infctx.data.store.manifest import KEPT_FOLDER, Manifest, read_manifest
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
-from infctx.terminal import without_notices
 from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from infctx.config.data import DataOptions
 from infctx.data.formats.cells import Cells, parsed
 from infctx.data.formats.chat import SYSTEM_COLUMNS
 from infctx.data.formats.flags import FLAGS, MASK_LISTS, row_flag
 from infctx.data.formats.layouts import CHOSEN, REJECTED
 from infctx.data.formats.multi_column import REASONING_COLUMNS
-from infctx.data.long_text import LongText
-from infctx.data.readers import Row, Source, column_key
 from infctx.data.resumed import ResumedRun
-from infctx.options.data import DataOptions
+from infctx.data.sources.long_text import LongText
+from infctx.data.sources.row import Row, Source, column_key
 
 _FIRST_ROWS = 1000
 _END = "<|endoftext|>"

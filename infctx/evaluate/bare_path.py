@@ -4,14 +4,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from infctx.data.inputs.files import extension, kind_of
-from infctx.data.inputs.saved import is_saved
-from infctx.data.inputs.search import walk
-from infctx.data.manifest import MANIFEST_FILE
+from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
+from infctx.config.data_shaping import PackingOptions, SplitOptions
+from infctx.config.data_storage import LoadingOptions, StorageOptions
+from infctx.data.sources.files import extension, kind_of
+from infctx.data.sources.saved import is_saved
+from infctx.data.sources.search import walk
+from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.errors import UserError, did_you_mean
-from infctx.options.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
-from infctx.options.data_shaping import PackingOptions, SplitOptions
-from infctx.options.data_storage import LoadingOptions, StorageOptions
 
 
 def _names(*groups: Any) -> set[str]:

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.formats.key_checks import check_columns
 from infctx.data.formats.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.prepare import PreparedData
-from infctx.data.sources import effective_options, open_source
-from infctx.data.tokens import Tokenized
+from infctx.data.sources.open import effective_options, open_source
+from infctx.data.stats import Account
+from infctx.data.tokenize import Tokenized
 from infctx.errors import UserError
 from infctx.evaluate.passages import Row
-from infctx.options.data import DataOptions
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infctx.data import datapack
+from infctx.config.data import DataOptions
+from infctx.config.load import data_options, read_config
 from infctx.data import prepare as preparing
-from infctx.data.manifest import MANIFEST_FILE, Manifest, read_manifest
+from infctx.data.datapack import build as datapack
 from infctx.data.prepare import PreparedData, local_folder, prepare, swapped
-from infctx.data.remote import is_remote, through_mirror
-from infctx.data.storage import holds_dataset
+from infctx.data.store.arrow_files import holds_dataset
+from infctx.data.store.manifest import MANIFEST_FILE, Manifest, read_manifest
+from infctx.data.store.remote import is_remote, through_mirror
 from infctx.errors import UserError
 from infctx.evaluate.log_filter import filtered
-from infctx.options.config_file import data_options, read_config
-from infctx.options.data import DataOptions
 from infctx.weights.data_tokenizer import DataTokenizer
 
 log = logging.getLogger(__name__)

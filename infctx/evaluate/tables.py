@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from infctx.console import counted
 from infctx.evaluate.loss import LossResult
 from infctx.evaluate.passkey import PasskeyCell
 from infctx.evaluate.positions import ENOUGH_DOCUMENTS, ENOUGH_TOKENS, PositionBin
-from infctx.terminal import counted
 
 THIN = f"fewer than {ENOUGH_DOCUMENTS} documents or {ENOUGH_TOKENS} tokens"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
 from infctx.errors import UserError
 from infctx.evaluate.token_bytes import token_bytes
-from infctx.options.data import DataOptions
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import ModelMetadata
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError, did_you_mean
+from infctx.native_build import BuildError
 from infctx.ops import matmul, selfcheck
-from infctx.ops.build import BuildError
 from infctx.ops.cuda import launch
 from infctx.ops.fused import cpu, cuda
 from infctx.ops.fused.formula import Formula, Kind, Tensors

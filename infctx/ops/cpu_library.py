@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from infctx.ops.build import BuildError, Recipe, find_compiler, load_library, once
+from infctx.native_build import BuildError, Recipe, find_compiler, load_library, once
 
 CHECKPOINT_INTERVAL = 64
 

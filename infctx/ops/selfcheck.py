@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError, first_line
+from infctx.native_build import BuildError
 from infctx.ops import chunked
-from infctx.ops.build import BuildError
 from infctx.ops.comparison import OPERATORS, Difference, make_trial, worst_difference
 from infctx.ops.fused import trial
 from infctx.ops.fused.kernel import Kernel

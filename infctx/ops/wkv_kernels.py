@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from infctx.native_build import BuildError
 from infctx.ops import chunked, cpu_library, fla_kernels, native, reference, selfcheck
-from infctx.ops.build import BuildError
 from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from infctx.config.top_level import RunOptions
 from infctx.errors import UserError, did_you_mean
-from infctx.options.run import RunOptions
 from infctx.plot.logs import CSV_FILE, EVENT_FILE_PREFIX, is_log
 from infctx.plot.settings import checkpoint_folder
 from infctx.plot.stretch import Stretch

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
+from infctx.config.inherit import as_list, class_name
+from infctx.config.top_level import RunOptions
 from infctx.errors import UserError
-from infctx.options.inherit import as_list, class_name
-from infctx.options.run import RunOptions
 from infctx.plot.wandb_file import WANDB_SUFFIX, read_start
 
 # Only the first logger gets the first file; the others have the same settings in the second.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infctx.ops.build import Recipe, find_compiler, load_library, once
+from infctx.native_build import Recipe, find_compiler, load_library, once
 
 
 class Trie:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from infctx.errors import UserError
-from infctx.ops.build import BuildError
+from infctx.native_build import BuildError
 from infctx.tokenizer.base import END_OF_TEXT, Tokenizer, int32_array
 from infctx.tokenizer.trie import Trie
 from infctx.tokenizer.world_file import read_world_file

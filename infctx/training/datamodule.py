@@ -11,15 +11,15 @@ from typing import Any, cast
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from infctx.config.data import DataOptions
 from infctx.data.loading import load_data
+from infctx.data.metadata import survey_saved, survey_stream
 from infctx.data.prepare import PreparedData
 from infctx.data.resumed import ResumedRun
 from infctx.data.sampler import epoch_steps
-from infctx.data.split import Sample, Split
+from infctx.data.store.dataset import Sample, Split
 from infctx.data.streaming import StreamedData
-from infctx.data.survey import survey_saved, survey_stream
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 from infctx.weights.data_tokenizer import DataTokenizer
 from infctx.weights.metadata import ModelMetadata, TokenizerMetadata
 

@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
+from infctx.config.precision import LIGHTNING_NAMES, read_precision
 from infctx.errors import UserError
 from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, unseen_gpu, usable_precision
-from infctx.options.precision import LIGHTNING_NAMES, read_precision
 
 PRODUCT_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
 

@@ -12,9 +12,9 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
 from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.training.callbacks.averaging import weight_average
+from infctx.training.distributed.deepspeed_config import bucket_bytes, sums_in_fp32
+from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.memory_probe import measure_rates
-from infctx.training.parallel.sharded import ShardedStrategy
-from infctx.training.parallel.zero_config import bucket_bytes, sums_in_fp32
 
 _CUDA_OVERHEAD = 1e9
 """The context, and the workspaces of cuBLAS and NCCL."""

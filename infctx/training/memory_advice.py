@@ -8,9 +8,9 @@ from typing import Any
 from infctx.errors import UserError
 from infctx.ops.devices import is_out_of_memory
 from infctx.ops.host_memory import free_memory, resident_memory
+from infctx.training.distributed.deepspeed import ZeroStrategy
+from infctx.training.distributed.deepspeed_config import sums_in_fp32
 from infctx.training.memory import estimate_needs
-from infctx.training.parallel.zero import ZeroStrategy
-from infctx.training.parallel.zero_config import sums_in_fp32
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infctx.config.model import ModelOptions
 from infctx.model.adapters import AdaptedLinear, adapt
 from infctx.model.rwkv import RWKV
-from infctx.options.model import ModelOptions
 from infctx.training.optimizer import make_optimizer
 
 _WIDTH = 128

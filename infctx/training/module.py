@@ -12,18 +12,30 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from infctx.bptt.examples import Example, documents, training_example, validation_example
+from infctx.bptt.plan import StepPlan, plan_step
+from infctx.bptt.segment import Segment
+from infctx.bptt.sweep import LossSums, Sweep
+from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.model.building import empty_model, fill
 from infctx.ops.host_memory import reuse_memory
 from infctx.ops.step_weights import one_step, paused
 from infctx.ops.threads import stop_spinning
-from infctx.options.model import ModelOptions
-from infctx.training import metrics
+from infctx.training.callbacks import metrics
 from infctx.training.callbacks.averaging import raw_weights, weight_average
+from infctx.training.callbacks.guards import note_rows_without_target, note_update, require_some_update
+from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint import resume
 from infctx.training.compiling import compile_blocks, wants_compiling
 from infctx.training.datamodule import StepBatch
-from infctx.training.examples import Example, documents, training_example, validation_example
+from infctx.training.distributed.agreement import common_backend, require_same_run
+from infctx.training.distributed.cpu_adam import cpu_adam
+from infctx.training.distributed.lockstep import Abandoned, Lockstep, pace
+from infctx.training.distributed.sharded import ShardedStrategy
+from infctx.training.distributed.signals import RunStopped
+from infctx.training.distributed.step import OptimizerState, Update
+from infctx.training.finetune import Tuning
 from infctx.training.flops import TokenFlops
 from infctx.training.memory import estimate_needs
 from infctx.training.optimizer import (
@@ -35,24 +47,12 @@ from infctx.training.optimizer import (
     restore_group_state,
     saved_rate,
 )
-from infctx.training.parallel.agreement import common_backend, require_same_run
-from infctx.training.parallel.cpu_adam import cpu_adam
-from infctx.training.parallel.pace import Abandoned, Lockstep, pace
-from infctx.training.parallel.sharded import ShardedStrategy
-from infctx.training.report import describe_run
-from infctx.training.samples import make_samples
 from infctx.training.schedule_resume import Schedules
-from infctx.training.segment import Segment
-from infctx.training.signals import RunStopped
-from infctx.training.skips import note_rows_without_target, note_update, require_some_update
-from infctx.training.step import StepPlan, plan_step
-from infctx.training.sweep import LossSums, Sweep
-from infctx.training.tuning import Tuning
-from infctx.training.updates import OptimizerState, Update
+from infctx.training.summary import describe_run
 from infctx.weights.fingerprint import fingerprint
+from infctx.weights.lazy import Stored, Weights
 from infctx.weights.load import interpret_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, weights_in
-from infctx.weights.stored import Stored, Weights
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from infctx.config.model import ModelOptions
 from infctx.errors import UserError, did_you_mean
 from infctx.model.rwkv import RWKV
-from infctx.options.model import ModelOptions
 
 # These treat every entry of a parameter on its own, so it does not matter how a strategy cuts the parameters up.
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}

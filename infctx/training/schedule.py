@@ -4,10 +4,10 @@ import logging
 import math
 from dataclasses import dataclass
 
+from infctx.config.model import ModelOptions
+from infctx.console import counted
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
-from infctx.options.model import ModelOptions
-from infctx.terminal import counted
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import TypedDict
 
+from infctx.config.model import ModelOptions
 from infctx.errors import UserError
-from infctx.options.model import ModelOptions
 from infctx.training.schedule import LengthWarmup, Schedule, make_length_warmup, make_schedule
 
 _Fields = dict[str, float | str]

@@ -18,23 +18,23 @@ from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
 
+from infctx.config.load import as_list
 from infctx.errors import UserError
-from infctx.options.config_file import as_list
+from infctx.training.callbacks.guards import StateGradientGuard
+from infctx.training.callbacks.metrics import check_monitors
 from infctx.training.callbacks.progress import LossLines, StepProgressBar
 from infctx.training.callbacks.stock import adapt_callbacks
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.early_stop import StayStopped
+from infctx.training.checkpoint.emergency import WayOut
 from infctx.training.checkpoint.plugin import AtomicCheckpointIO
 from infctx.training.checkpoint.save_steps import SaveSteps
 from infctx.training.checkpoint.settings import SaveSettings
+from infctx.training.distributed.coordinator import Alone, Team
+from infctx.training.distributed.sharded import ShardedStrategy
+from infctx.training.distributed.signals import catching, stop_signals
+from infctx.training.distributed.strategies import choose_strategy, keep_ddp_on_default_stream
 from infctx.training.hardware import PRODUCT_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
-from infctx.training.metrics import check_monitors
-from infctx.training.parallel.sharded import ShardedStrategy
-from infctx.training.parallel.strategies import choose_strategy, keep_ddp_on_default_stream
-from infctx.training.parallel.team import Alone, Team
-from infctx.training.signals import catching, stop_signals
-from infctx.training.skips import StateGradientGuard
-from infctx.training.way_out import WayOut
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import unsupported_kind
 from infctx.weights.fingerprint import Fingerprint
+from infctx.weights.lazy import Stored, Weights
 from infctx.weights.peft_config import PISSA, LoraVariant, read_variant
 from infctx.weights.rounding import rounded
-from infctx.weights.stored import Stored, Weights
 from infctx.weights.tensor_files import read_tensor_file
 from infctx.weights.write import save_folder
 

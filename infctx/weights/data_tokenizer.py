@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from infctx.data.datapack import read_datapack
+from infctx.config.data import DataOptions
+from infctx.config.load import data_options, read_config
+from infctx.console import without_notices
+from infctx.data.datapack.build import read_datapack
 from infctx.data.first_rows import trains_on_what_is_saved
 from infctx.data.formats.template_choice import on_this_machine, tokenizer_settings
 from infctx.data.prepare import PreparedData
-from infctx.data.split import Split
+from infctx.data.store.dataset import Split
 from infctx.mismatch import Mismatch, report_mismatch
-from infctx.options.config_file import data_options, read_config
-from infctx.options.data import DataOptions
-from infctx.terminal import without_notices
 from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
 from infctx.weights.metadata import (
     Candidate,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from infctx.cache import cache_folder
 from infctx.weights.integrity import file_stamp
-from infctx.weights.stored import Stored, Weights
+from infctx.weights.lazy import Stored, Weights
 
 _ENTRIES_AT_ONCE = 1 << 20
 _MAX_THREADS = 8

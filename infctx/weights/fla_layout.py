@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
-from infctx.weights.stored import Scaled, Stored
+from infctx.weights.lazy import Scaled, Stored
 
 _OUTSIDE_BLOCKS = {
     "emb.weight": "model.embeddings.weight",

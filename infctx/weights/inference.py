@@ -15,8 +15,8 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.devices import DTYPES, is_out_of_memory
 from infctx.ops.host_memory import free_memory, release_gaps, reuse_memory
 from infctx.ops.threads import stop_spinning
+from infctx.weights.lazy import Weights
 from infctx.weights.rounding import rounded
-from infctx.weights.stored import Weights
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from infctx.model.spec import ModelSpec, read_spec
 from infctx.ops.threads import stop_spinning
 from infctx.weights.adapters import STATE, Adapter, check_fit, merged_adapter
 from infctx.weights.export_record import read_export_record
+from infctx.weights.lazy import Stored, Weights
 from infctx.weights.pretrained import folder_tensors, official_tensors, weights_file
 from infctx.weights.read import find_file, fingerprint_of, read_file, read_weights, tuned_from, weights_in
-from infctx.weights.stored import Stored, Weights
 
 T = TypeVar("T")
 

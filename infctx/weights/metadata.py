@@ -12,15 +12,15 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from infctx.console import without_notices
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
-from infctx.terminal import without_notices
 from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
 from infctx.tokenizer.base import VocabularyHash
 from infctx.weights.adapters import adapter_folder, tensor_file_of
-from infctx.weights.folders import is_checkpoint_folder
 from infctx.weights.pretrained import shard_names
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, read_weights
+from infctx.weights.sharded import is_checkpoint_folder
 from infctx.weights.targets import INDEX, WEIGHT_FILES
 from infctx.weights.write import staged_file, writing
 

@@ -11,10 +11,10 @@ from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import read_spec
 from infctx.weights.adapters import merged
 from infctx.weights.fingerprint import Fingerprint, fingerprint
-from infctx.weights.folders import content_folder, is_checkpoint_folder, read_folder
 from infctx.weights.hub import download
+from infctx.weights.lazy import Stored, Weights
 from infctx.weights.pretrained import folder_of, needs_config, read_pretrained, weights_file
-from infctx.weights.stored import Stored, Weights
+from infctx.weights.sharded import content_folder, is_checkpoint_folder, read_folder
 from infctx.weights.targets import is_on_hub
 from infctx.weights.tensor_files import read_tensor_file
 

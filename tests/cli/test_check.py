@@ -9,12 +9,12 @@ import torch
 import yaml
 
 from benchmarks import memory
+from infctx.bptt.sweep import Sweep
 from infctx.check import run as check_run
 from infctx.cli import main
-from infctx.options.model import ModelOptions
+from infctx.config.model import ModelOptions
 from infctx.training import hardware, memory_advice
-from infctx.training.parallel.zero_config import bucket_bytes
-from infctx.training.sweep import Sweep
+from infctx.training.distributed.deepspeed_config import bucket_bytes
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.project import STRATEGIES, largest_difference

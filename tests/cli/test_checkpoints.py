@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 
 from infctx.cache import cache_folder
 from infctx.cli import main
-from infctx.data.split import Split
+from infctx.data.store.dataset import Split
 from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
@@ -108,7 +108,7 @@ class Crash(Callback):
 
 def crash_after_step_7(project, *overrides):
     """As SIGKILL would end it, with no last save."""
-    with pytest.raises(ZeroDivisionError), mock.patch("infctx.training.way_out.WayOut._rescue"):
+    with pytest.raises(ZeroDivisionError), mock.patch("infctx.training.checkpoint.emergency.WayOut._rescue"):
         project.fit(*overrides, f"--trainer.callbacks+={__name__}.Crash")
 
 

@@ -15,16 +15,17 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infctx import load_model
+from infctx.bptt.sweep import Sweep
 from infctx.cli import launchers, main
 from infctx.errors import UserError
 from infctx.generate import Writer, sampler
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops import devices
-from infctx.training import hardware, metrics
+from infctx.training import hardware
+from infctx.training.callbacks import metrics
+from infctx.training.distributed import strategies
 from infctx.training.flops import TokenFlops
-from infctx.training.parallel import strategies
-from infctx.training.sweep import Sweep
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights import inference
 from infctx.weights.read import read_checkpoint, weights_in

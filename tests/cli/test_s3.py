@@ -13,7 +13,7 @@ from datasets import load_from_disk
 
 from infctx import network
 from infctx.cli import main
-from infctx.data import remote
+from infctx.data.store import remote
 
 pytestmark = pytest.mark.slow
 SECRET = "s3cr3t-that-must-not-leak"

@@ -12,8 +12,8 @@ import yaml
 from datasets import load_from_disk
 
 from infctx.cli import main
+from infctx.config.load import read_config
 from infctx.ops import devices
-from infctx.options.config_file import read_config
 from tests.cuda.emulation import emulated_gpu
 from tests.models import rwkv_package_logits
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from infctx.cli import main
-from infctx.data.split import Sample
+from infctx.data.store.dataset import Sample
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import (

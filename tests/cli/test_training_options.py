@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from infctx.training import sweep
+from infctx.bptt import sweep
 from tests.models import plain_loss, random_sample, worst_error
 from tests.project import largest_difference, moved, plain_update
 

@@ -42,7 +42,7 @@ class Stuck(AtPass):
 
 def test_every_kind_of_end_saves_and_the_run_goes_on_exactly(project, capsys, monkeypatch):
     expected = project.save_to("whole").fit().update("whole")
-    monkeypatch.setattr("infctx.training.way_out._STUCK_SECONDS", 0.1)
+    monkeypatch.setattr("infctx.training.checkpoint.emergency._STUCK_SECONDS", 0.1)
     ends = [
         (1, 143, f"{__name__}.Stuck", {"step": 2}),
         (2, None, "FailIn", {"hook": "on_train_batch_end", "after_step": 2}),

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from infctx.ops.build import Target, cache_target, find_compiler
+from infctx.native_build import Target, cache_target, find_compiler
 from infctx.ops.cuda import compiler
 
 HERE = Path(__file__).parent

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from infctx.native_build import BuildError, load_target
 from infctx.ops import reference, selfcheck
-from infctx.ops.build import BuildError, load_target
 from infctx.ops.cuda import compiler, driver, launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.shift import NormAndShift

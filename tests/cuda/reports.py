@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from infctx.ops.build import Target, cache_target
+from infctx.native_build import Target, cache_target
 from infctx.ops.cuda import compiler
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from infctx.errors import UserError
+from infctx.native_build import BuildError
 from infctx.ops import chunked, fla_kernels, selfcheck
 from infctx.ops.backends import Request, choose_backend
-from infctx.ops.build import BuildError
 from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.gating import GatedHeadNorm, SigmoidGate, SquaredRelu
 from tests.cuda.emulation import emulated_gpu, shim_setting

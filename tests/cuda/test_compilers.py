@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from infctx.check.environment import describe_environment
-from infctx.ops.build import BuildError, load_target
+from infctx.native_build import BuildError, load_target
 from infctx.ops.cuda import compiler, wkv_recurrent
 from infctx.ops.cuda.compiler import Program
 from tests.cuda.reports import ARCHITECTURES, assert_compiles_cleanly, compile_report, needs_nvrtc

@@ -8,14 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from infctx.bptt.state_stack import BoundaryStack
+from infctx.bptt.sweep import Sweep
 from infctx.model.adapters import add_initial_state
 from infctx.model.spec import ARCHITECTURES
 from infctx.model.state import LayerState
 from infctx.ops import chunked, reference
 from infctx.ops.cuda import launch
 from infctx.ops.step_weights import one_step
-from infctx.training.boundaries import BoundaryStack
-from infctx.training.sweep import Sweep
 from tests.cuda.emulation import emulated_gpu
 from tests.models import random_model, random_sample, relative_error
 from tests.ops.cases import make_case

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from infctx.ops.build import BuildError
+from infctx.native_build import BuildError
 from infctx.ops.cuda import launch, wkv_recurrent
 from tests.cuda.emulation import emulated_gpu
 from tests.cuda.reports import needs_nvrtc

@@ -3,8 +3,8 @@ import logging
 
 import pytest
 
+from infctx.config.data import DataOptions
 from infctx.data.prepare import prepare
-from infctx.options.data import DataOptions
 
 
 class Project:

@@ -5,13 +5,13 @@ from itertools import groupby
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.formats.detect import read_conversation
 from infctx.data.formats.key_checks import check_columns
-from infctx.data.readers import Number
-from infctx.data.tokens import tokenized_documents
+from infctx.data.sources.row import Number
+from infctx.data.stats import Account
+from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 from infctx.tokenizer import load_tokenizer
 from tests.test_tokenizer import save_tokenizer
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from infctx.data.account import Account
-from infctx.data.readers import Number
+from infctx.data.sources.row import Number
+from infctx.data.stats import Account
 from infctx.errors import UserError
 from tests.data.rows import built_in, encoded, random_text, show, shown, tokenizer_called
 

@@ -1,7 +1,7 @@
 import pytest
 
+from infctx.config.data import DataOptions
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import pytest
 import yaml
 from datasets import Dataset, DatasetDict
 
-from infctx.data.account import describe
-from infctx.data.datapack import build_datapack, read_datapack
+from infctx.config.data import DataOptions
+from infctx.data.datapack.build import build_datapack, read_datapack
+from infctx.data.stats import describe
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 
 A, B = ([f"{letter}{n}$" for n in range(4)] for letter in "ab")
 

@@ -8,11 +8,11 @@ import pytest
 import yaml
 from jsonargparse import ArgumentParser
 
-from infctx.data.account import Account
+from infctx.config.data_format import ConversationOptions, MultiColumnOptions
 from infctx.data.formats.key_checks import check_columns
-from infctx.data.tokens import tokenized_documents
+from infctx.data.stats import Account
+from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError
-from infctx.options.data_format import ConversationOptions, MultiColumnOptions
 from tests.data.rows import Row, built_in, encoded, options, random_text, shown, tokenizer_called
 
 PAIRS = [{"prompt": "2+2=", "completion": "4"}, {"prompt": "Hi", "completion": " there"}]

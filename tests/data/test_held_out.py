@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict
 
-from infctx.data.datapack import build_datapack
-from infctx.data.overlap import WINDOW, copied_passages
-from infctx.data.splitting import COPIES
+from infctx.config.data import DataOptions
+from infctx.data.datapack.build import build_datapack
+from infctx.data.holdout.overlap import WINDOW, copied_passages
+from infctx.data.holdout.splitting import COPIES
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 
 CHUNKS = {"text_rechunk_force": True, "text_rechunk_size": 64}
 PACKS = {"packing_enable": True, "packing_chunksize": 200}

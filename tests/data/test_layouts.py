@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infctx.data.account import Account
-from infctx.data.readers import AS_TYPED
+from infctx.data.sources.row import AS_TYPED
+from infctx.data.stats import Account
 from infctx.errors import UserError
 from tests.data.rows import built_in, encoded, read, shown
 

@@ -4,9 +4,10 @@ from itertools import pairwise, repeat
 import numpy as np
 import pytest
 
-from infctx.data import long_tokens, tokens
-from infctx.data.account import Account
-from infctx.data.long_text import LongText
+from infctx.data import long_tokens
+from infctx.data import tokenize as tokens
+from infctx.data.sources.long_text import LongText
+from infctx.data.stats import Account
 from tests.data.rows import Row, built_in, encoded, options, random_text, tokenizer_called
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from datasets import Dataset, load_from_disk
 
-from infctx.data import spool
+from infctx.config.data import DataOptions
 from infctx.data.packing import assign_packs
-from infctx.options.data import DataOptions
+from infctx.data.store import spool
 
 IN_SEQUENCE = {"packing_enable": True, "packing_in_sequence": True}
 

@@ -9,14 +9,15 @@ import sys
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 
-from infctx.data import fingerprint, folder
+from infctx.config.data import DataOptions
 from infctx.data.loading import load_data
-from infctx.data.manifest import MANIFEST_FILE
 from infctx.data.prepare import needs_building
 from infctx.data.resumed import ResumedRun
+from infctx.data.store import directory as folder
+from infctx.data.store import fingerprint
+from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, allowing
-from infctx.options.data import DataOptions
 from infctx.tokenizer.base import ByteTokenizer
 from tests.hub import serving
 
@@ -41,7 +42,7 @@ def save_like_the_original(project, **splits):
 def start_prepare(project, before=""):
     script = (
         "import logging, os, pathlib; logging.basicConfig(level='INFO')\n"
-        "from infctx.data.prepare import prepare; from infctx.options.data import DataOptions\n"
+        "from infctx.data.prepare import prepare; from infctx.config.data import DataOptions\n"
         f"{before}\nprint(prepare(DataOptions(**{project.keys()!a}), None).fingerprint)"
     )
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.data.inputs import decoding
-from infctx.data.inputs.files import File
-from infctx.data.inputs.json_reader import read_json
-from infctx.data.inputs.text_reader import read_lines
+from infctx.data.sources import decoding
+from infctx.data.sources.files import File
+from infctx.data.sources.json import read_json
+from infctx.data.sources.text import read_lines
 from infctx.errors import UserError
 
 ROWS = [{"prompt": "问", "completion": "好,\n的"}, {"prompt": "Q", "completion": 'a "b"'}]
@@ -116,7 +116,7 @@ def test_json_is_the_same_wherever_the_blocks_end(tmp_path_factory, rows, block,
 def test_files_are_utf8_under_any_locale(project):
     project.write("rows.jsonl", CLEAN["rows.jsonl"])
     script = (
-        "from infctx.data.prepare import prepare; from infctx.options.data import DataOptions;"
+        "from infctx.data.prepare import prepare; from infctx.config.data import DataOptions;"
         f"prepare(DataOptions(**{project.keys()!a}), None)"
     )
     ascii_locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

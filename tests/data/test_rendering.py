@@ -5,15 +5,15 @@ import json
 import pytest
 import yaml
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import template_of
 from infctx.data.formats.turns import Conversation, Part, ToolCall, Turn
 from infctx.data.loading import load_data
-from infctx.data.survey import survey_config, survey_saved, survey_stream
-from infctx.data.tokens import tokenize
-from infctx.options.data import DataOptions
+from infctx.data.metadata import survey_config, survey_saved, survey_stream
+from infctx.data.stats import Account
+from infctx.data.tokenize import tokenize
 from tests.data.rows import built_in, encoded, options, show, shown, tokenizer_called
 
 HI, YO, END = Turn.of("user", "Hi"), Turn.of("assistant", "Yo"), "<|endoftext|>"

@@ -3,9 +3,9 @@ from itertools import islice
 
 import pytest
 
+from infctx.config.data import DataOptions
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 
 KEYS = {"row_function": "my_rows.convert"}
 

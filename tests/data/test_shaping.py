@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from infctx.config.data import DataOptions
 from infctx.data import batching
-from infctx.data.account import Account, describe
-from infctx.data.held_out import split_rows
+from infctx.data.holdout.selection import split_rows
 from infctx.data.pipeline import shaped_rows
-from infctx.data.shaping import shape
-from infctx.data.sources import open_source
-from infctx.data.tokens import Tokenized
+from infctx.data.sources.open import open_source
+from infctx.data.stats import Account, describe
+from infctx.data.tokenize import Tokenized
+from infctx.data.transform import shape
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 from infctx.tokenizer import load_tokenizer
 
 # Each document is a list of pieces, and each piece a mask.

@@ -1,8 +1,8 @@
 import pytest
 
-from infctx.data.sources import open_source
+from infctx.config.data import DataOptions
+from infctx.data.sources.open import open_source
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 
 WHOLE_FILES = {"source": "text", "text_rechunk_size": 0}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from infctx.data.split import Split, from_rows
-from infctx.data.tokens import Tokenized
+from infctx.data.store.dataset import Split, from_rows
+from infctx.data.tokenize import Tokenized
 from infctx.errors import UserError
 
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
+from infctx.data.stats import Account
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 from tests.data.rows import shown
 
 TWO_ROWS = b'{"text": "a"}\n{"text": "b"}\n'

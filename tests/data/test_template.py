@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from infctx.chat import within_bounds
+from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
 from infctx.data.loading import load_data
+from infctx.data.metadata import survey_config, survey_saved, survey_stream
 from infctx.data.prepare import prepare
-from infctx.data.survey import survey_config, survey_saved, survey_stream
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
+from infctx.generate.chat import within_bounds
 from tests.data.rows import built_in, encoded, options, random_text, tokenizer_called
 
 CHATML = {f"chat_{role}_prefix": f"<|im_start|>{role}\\n" for role in ("system", "user", "assistant")}

@@ -6,10 +6,10 @@ from itertools import islice
 import pytest
 import yaml
 
-from infctx.data.account import Account, describe
+from infctx.config.data import DataOptions
+from infctx.data.stats import Account, describe
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 from tests.data.rows import shown
 
 TURNS = [{"role": "user", "content": "How many legs?"}, {"role": "assistant", "content": "It has 8 legs."}]

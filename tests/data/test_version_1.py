@@ -8,15 +8,15 @@ import fsspec
 import pytest
 import yaml
 
+from infctx.config.data import DataOptions
 from infctx.data import version_1
 from infctx.data.loading import load_data
-from infctx.data.readers import Row, Source
 from infctx.data.resumed import ResumedRun
+from infctx.data.sources.row import Row, Source
 from infctx.data.streaming import StreamedData
 from infctx.data.version_1_rows import RowWatch
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, allowing
-from infctx.options.data import DataOptions
 from tests.write_stored_formats import STORED, samples_of
 
 RUNS = json.loads((STORED / "sources-1" / "expected.json").read_text())

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from infctx.data.split import Sample
+from infctx.data.store.dataset import Sample
 from infctx.errors import UserError
 from infctx.evaluate.loss import count_predictions, measure_loss
 from infctx.evaluate.passages import Window, passages_of

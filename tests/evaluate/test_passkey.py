@@ -7,7 +7,7 @@ from torch import nn
 
 from infctx.errors import UserError
 from infctx.evaluate.passkey import PasskeyTest
-from infctx.evaluate.pictures import passkey_figure
+from infctx.evaluate.plots import passkey_figure
 from infctx.evaluate.reader import Reader
 from infctx.evaluate.tables import passkey_table
 from infctx.model.layers import Head

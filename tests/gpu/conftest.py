@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from infctx.model.spec import ARCHITECTURES
-from infctx.ops.build import cache_target
+from infctx.native_build import cache_target
 from infctx.ops.cuda import compiler, launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.cuda import CudaKernel
 from tests.gpu.card import CARDS, DEVICE, DTYPES, EMULATED, HAS_BF16, NARROW, WIDE, empty_model, on_the_card, sized

@@ -18,11 +18,11 @@ for package in ("datasets", "jsonargparse", "lightning"):
 from lightning.pytorch import Callback
 
 from infctx import generate
+from infctx.bptt.sweep import Sweep
 from infctx.cli import main
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import new_spec
 from infctx.training.flops import peak_flops
-from infctx.training.sweep import Sweep
 from infctx.weights.read import read_weights
 from infctx.weights.write import save_model
 from tests.models import random_sample, relative_error

@@ -7,10 +7,10 @@ from itertools import product
 import pytest
 import torch
 
+from infctx.bptt.sweep import Sweep
 from infctx.model.adapters import add_initial_state
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops import matmul, step_weights
-from infctx.training.sweep import Sweep
 from tests.gpu.card import (
     DEFAULT_DTYPE,
     DEVICE,

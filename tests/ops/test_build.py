@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from infctx.ops.build import BuildError, Recipe, cache_folder, find_compiler, load_library
+from infctx.native_build import BuildError, Recipe, cache_folder, find_compiler, load_library
 
 # Counts its compilations, and waits in each one while the file "hold" exists.
 COMPILER = """#!/bin/sh
@@ -43,7 +43,7 @@ class Project:
 
     def start_process(self):
         script = (
-            "from pathlib import PosixPath; from infctx.ops.build import Recipe, load_library; "
+            "from pathlib import PosixPath; from infctx.native_build import Recipe, load_library; "
             f"raise SystemExit(load_library({self.recipe!r}).answer())"
         )
         self.processes.append(subprocess.Popen([sys.executable, "-c", script], start_new_session=True))

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infctx.model.spec import ARCHITECTURES
+from infctx.native_build import load_library
 from infctx.ops import cpu_library
 from infctx.ops.backends import Backend
-from infctx.ops.build import load_library
 from infctx.ops.fused.cpu import DTYPES, CpuKernel
 from infctx.ops.fused.loss import SoftmaxLoss
 from infctx.ops.fused.shift import NormAndShift

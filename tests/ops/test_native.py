@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from infctx.native_build import load_library
 from infctx.ops import abi, cpu_library, native
-from infctx.ops.build import load_library
 from tests.ops.cases import GENERATIONS, TOLERANCES, assert_close, assert_identical, make_case
 
 every_generation = pytest.mark.parametrize("generation", GENERATIONS)

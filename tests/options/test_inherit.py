@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from infctx.cli import main
+from infctx.config.load import read_config
 from infctx.errors import UserError
-from infctx.options.config_file import read_config
 
 ALIAS_BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))

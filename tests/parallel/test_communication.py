@@ -14,10 +14,10 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
 from infctx.model.matrices import matrices
 from infctx.ops import devices
-from infctx.training import metrics
+from infctx.training.callbacks import metrics
+from infctx.training.distributed.coordinator import Team
+from infctx.training.distributed.deepspeed_config import import_deepspeed
 from infctx.training.flops import TokenFlops
-from infctx.training.parallel.team import Team
-from infctx.training.parallel.zero_config import import_deepspeed
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
 from tests.models import relative_error

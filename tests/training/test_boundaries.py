@@ -3,9 +3,9 @@ import gc
 import pytest
 import torch
 
+from infctx.bptt.state_stack import BoundaryStack
 from infctx.errors import UserError
 from infctx.model.state import LayerState, state_tensors
-from infctx.training.boundaries import BoundaryStack
 
 
 def states():

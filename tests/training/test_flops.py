@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from infctx.config.model import ModelOptions
 from infctx.model.matrices import matrices
-from infctx.options.model import ModelOptions
+from infctx.training.finetune import Tuning
 from infctx.training.flops import TokenFlops, flops_per_token, peak_flops
-from infctx.training.tuning import Tuning
 from tests.models import random_model
 
 ARCHS = ["v4", "v5.0", "v5.2", "v6", "v7"]

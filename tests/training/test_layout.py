@@ -2,11 +2,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.data.split import Sample
-from infctx.options.model import ModelOptions
-from infctx.training import layout
-from infctx.training.examples import training_example, training_windows, validation_example
-from infctx.training.layout import _FirstFit, lay_out, share_out
+from infctx.bptt import layout
+from infctx.bptt.examples import training_example, training_windows, validation_example
+from infctx.bptt.layout import _FirstFit, lay_out, share_out
+from infctx.config.model import ModelOptions
+from infctx.data.store.dataset import Sample
 
 lengths = st.lists(st.integers(2, 70), max_size=12)
 

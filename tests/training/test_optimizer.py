@@ -1,8 +1,8 @@
 import pytest
 
+from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.model.spec import ARCHITECTURES
-from infctx.options.model import ModelOptions
 from infctx.training.optimizer import configure_step, make_optimizer
 from infctx.training.schedule import make_schedule
 from tests.models import random_model

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from infctx.config.model import ModelOptions
 from infctx.errors import UserError
-from infctx.options.model import ModelOptions
 from infctx.training.schedule_resume import Schedules
 
 

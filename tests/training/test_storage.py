@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from infctx.training.checkpoint import storage
-from infctx.weights.folders import content_folder
+from infctx.weights.sharded import content_folder
 from infctx.weights.write import staging_path
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from infctx.data.split import Sample
+from infctx.bptt.examples import training_example
+from infctx.bptt.plan import plan_step
+from infctx.bptt.sweep import Sweep
+from infctx.config.model import ModelOptions
+from infctx.data.store.dataset import Sample
 from infctx.model.spec import ARCHITECTURES
 from infctx.model.state import map_state
-from infctx.options.model import ModelOptions
-from infctx.training.examples import training_example
-from infctx.training.step import plan_step
-from infctx.training.sweep import Sweep
 from tests.models import plain_gradients, random_model, random_sample, take_gradients, worst_error
 
 EXACT = 1e-10
@@ -224,7 +224,7 @@ def test_evaluation_gives_the_same_loss(model):
 
 def test_a_long_sample_releases_the_heap_s_gaps_now_and_then(monkeypatch):
     released = []
-    monkeypatch.setattr("infctx.training.sweep.release_gaps", lambda: released.append(True))
+    monkeypatch.setattr("infctx.bptt.sweep.release_gaps", lambda: released.append(True))
     for segments, releases in ((15, 0), (20, 2)):
         plan = plan_for([random_sample(2 * segments + 1)], 1, ctx_len=2)
         Sweep(random_model("v4")).train(plan.segments, 1.0)

@@ -7,11 +7,11 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from infctx.data.account import Account
 from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import template_of
+from infctx.data.stats import Account
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.chat_form import chat_form
+from infctx.weights.export.chat_template import chat_form
 from infctx.weights.metadata import TokenizerMetadata
 from tests.chats import CHATML, OTHER_TOOLS, prompts, random_chat
 from tests.data.rows import built_in, encoded, options, read, tokenizer_called

@@ -11,8 +11,8 @@ import infctx
 from infctx import UserError
 from infctx.model.building import from_weights
 from infctx.model.spec import ARCHITECTURES
-from infctx.weights.export import export
-from infctx.weights.stored import Stored
+from infctx.weights.export.checkpoint import export
+from infctx.weights.lazy import Stored
 from infctx.weights.write import save_model
 from tests.models import random_model
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import infctx
 from infctx.cli import main, reshape, run
-from infctx.data.split import Sample
+from infctx.data.store.dataset import Sample
 from infctx.weights import inference
 from infctx.weights.adapters import Adapter, read_adapter, write_adapter
 from infctx.weights.read import read_weights

@@ -3,13 +3,13 @@
 import json
 import re
 
+from infctx.config.data import DataOptions
 from infctx.data.formats.cells import Cells, is_filled, name_words, plain
 from infctx.data.formats.chat import holds_turns
 from infctx.data.formats.layouts import QUESTIONS
 from infctx.data.formats.notices import ANSWER_NAMES, NOT_WANTED, names_an_answer
-from infctx.data.readers import Number
+from infctx.data.sources.row import Number
 from infctx.errors import UserError, did_you_mean
-from infctx.options.data import DataOptions
 
 _METADATA = re.compile(r"(.*[_ ])?(id|uuid|idx|index|url|source|date|timestamp|category|language|lang|license|split)")
 _INPUTS = ("text", "system", "instruction", "context", "passage", "input", "question", "prompt")

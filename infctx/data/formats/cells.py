@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from infctx.data.readers import AS_TYPED, Row
+from infctx.data.sources.row import AS_TYPED, Row
 from infctx.errors import UserError
 
 Value = TypeVar("Value")

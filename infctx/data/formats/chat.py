@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+from infctx.config.data_format import ChatOptions
 from infctx.data.formats.cells import Cells, by_plain_name, is_empty, is_filled, parsed, plain
 from infctx.data.formats.content import Content, is_part_type, text_of
 from infctx.data.formats.flags import FLAGS, MASK_LISTS, as_flag, is_trained, mask_meaning, masked, with_row_masks
 from infctx.data.formats.tools import TOOL_COLUMNS, calls_in_text, read_calls, read_tools
 from infctx.data.formats.turns import Conversation, Json, Part, Role, Turn
 from infctx.errors import UserError, did_you_mean
-from infctx.options.data_format import ChatOptions
 
 USUAL_COLUMNS = ("messages", "conversations", "conversation")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")

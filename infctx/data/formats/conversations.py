@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from infctx.config.data_format import ConversationOptions
 from infctx.data.formats.cells import Cells, by_plain_name, plain
 from infctx.data.formats.chat import SPEAKERS_BY_ROLE
 from infctx.data.formats.content import text_of
 from infctx.data.formats.flags import is_trained
 from infctx.data.formats.notices import ANSWER_NAMES
 from infctx.data.formats.spans import Dropped, Span, Spans, unescape
-from infctx.options.data_format import ConversationOptions
 
 USUAL_COLUMNS = ("conversation", "conversations", "messages")
 _ASKING = {*SPEAKERS_BY_ROLE["system"], *SPEAKERS_BY_ROLE["user"], *SPEAKERS_BY_ROLE["tool"]}

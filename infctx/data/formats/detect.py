@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.formats.advice import no_layout
 from infctx.data.formats.cells import Cells, is_empty, plain
 from infctx.data.formats.conversations import Conversations
@@ -28,9 +28,9 @@ from infctx.data.formats.row_function import RowFunction
 from infctx.data.formats.spans import Document, Dropped, Ids, Spans
 from infctx.data.formats.turns import Conversation
 from infctx.data.formats.unread import RowKind, UnreadFields
-from infctx.data.readers import Row
+from infctx.data.sources.row import Row
+from infctx.data.stats import Account
 from infctx.errors import UserError, did_you_mean
-from infctx.options.data import DataOptions
 
 LOOK_AHEAD = 10_000
 TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")

@@ -7,15 +7,15 @@ from dataclasses import fields
 from difflib import get_close_matches
 from itertools import islice
 
+from infctx.config.data import DataOptions
+from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 from infctx.data.formats.advice import columns_advice, no_layout
 from infctx.data.formats.cells import Cells, plain
 from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader, no_custom_column
 from infctx.data.formats.layouts import CHAT, MULTI_COLUMN, PAIR
 from infctx.data.formats.spans import ESCAPE
-from infctx.data.readers import Row
+from infctx.data.sources.row import Row
 from infctx.errors import UserError, did_you_mean
-from infctx.options.data import DataOptions
-from infctx.options.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
+from infctx.config.data import DataOptions
 from infctx.data.formats.cells import Cells, is_empty, is_filled, parsed, plain
 from infctx.data.formats.chat import (
     USUAL_COLUMNS,
@@ -19,9 +20,8 @@ from infctx.data.formats.flags import FLAGS, as_flag, ignoring, is_trained, mask
 from infctx.data.formats.multi_column import MultiColumn, input_text, reasoning_text
 from infctx.data.formats.spans import Dropped, Span, Spans
 from infctx.data.formats.turns import Conversation
-from infctx.data.long_text import LongText
-from infctx.data.readers import Number
-from infctx.options.data import DataOptions
+from infctx.data.sources.long_text import LongText
+from infctx.data.sources.row import Number
 
 CHAT, PAIR, MULTI_COLUMN, TEXT, SEGMENTS = "chat", "prompt/completion", "multi-column", "text", "segments"
 EMPTY = Dropped("rows whose text is empty")

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from infctx.config.data_format import DEFAULT_COLUMNS, MultiColumnOptions
 from infctx.data.formats.cells import Cells, is_empty, is_filled, parsed, plain
 from infctx.data.formats.chat import REASONING_FIELDS, SYSTEM_COLUMNS, holds_turns, is_pairs, system_text
 from infctx.data.formats.flags import as_flag
 from infctx.data.formats.spans import Dropped, Span, Spans, unescape
-from infctx.options.data_format import DEFAULT_COLUMNS, MultiColumnOptions
 
 _DEFAULT_PREFIXES = ["Instruction:\n", "Input:\n", "Output:\n"]
 _DEFAULT_MASK = [True, False, True]

@@ -4,10 +4,10 @@ import json
 import re
 from dataclasses import dataclass
 
+from infctx.config.data_format import ChatOptions
 from infctx.data.formats.spans import Reply, Span, Spans, unescape
 from infctx.data.formats.turns import Conversation, Json, Part, Role, Turn
-from infctx.data.readers import Number
-from infctx.options.data_format import ChatOptions
+from infctx.data.sources.row import Number
 from infctx.tokenizer.base import END_OF_TEXT
 
 _BLANK_LINES = re.compile(r"\n{2,}")

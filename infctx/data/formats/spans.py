@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infctx.data.formats.turns import Role
-from infctx.data.long_text import LongText
+from infctx.data.sources.long_text import LongText
 
 ESCAPE = re.compile(r"\\[nt\\]")
 _ESCAPED = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from infctx.config.data import DataOptions
+from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 from infctx.data.formats.cells import Cells, by_plain_name, plain
 from infctx.data.formats.chat import SPEAKERS_BY_ROLE
 from infctx.data.formats.conversations import USUAL_COLUMNS, Conversations
@@ -13,11 +15,9 @@ from infctx.data.formats.notices import ANSWER_NAMES
 from infctx.data.formats.rendering import ChatRenderer, ChatStyle
 from infctx.data.formats.spans import Span, Spans
 from infctx.data.formats.turns import Conversation, Json, Role, Turn
-from infctx.data.readers import Row
-from infctx.data.tokens import tokenize
+from infctx.data.sources.row import Row
+from infctx.data.tokenize import tokenize
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
-from infctx.options.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 from infctx.tokenizer import Tokenizer
 
 CHAT, PAIR, MULTI_COLUMN = "chat", "prompt/completion", "multi-column"

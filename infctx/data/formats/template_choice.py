@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from infctx.data.account import Account
+from infctx.config.data import DataOptions
 from infctx.data.formats import reply_ends
 from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
-from infctx.data.manifest import Manifest
-from infctx.options.data import DataOptions
+from infctx.data.stats import Account
+from infctx.data.store.manifest import Manifest
 
 # The other settings leave the ids as they are, or belong to one machine, or may be credentials.
 _SETTINGS_THAT_CHANGE_IDS = ("revision", "subfolder", "eos_token", "add_prefix_space")

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from infctx.errors import first_line
-from infctx.ops.build import BuildError, Target, read_sources
+from infctx.native_build import BuildError, Target, read_sources
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 # There is no fast math: a decay's error would add up over the sample.

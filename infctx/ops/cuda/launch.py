@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from infctx.errors import first_line
-from infctx.ops.build import BuildError, load_target, once
+from infctx.native_build import BuildError, load_target, once
 from infctx.ops.cuda import compiler, driver
 from infctx.ops.cuda.compiler import Program
 

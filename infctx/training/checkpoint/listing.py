@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from infctx.errors import UserError
-from infctx.weights.folders import content_folder, is_checkpoint_folder
 from infctx.weights.integrity import DamagedFileError
 from infctx.weights.read import read_checkpoint
+from infctx.weights.sharded import content_folder, is_checkpoint_folder
 
 STEP_MARKER = "step={}"
 """An empty file beside the shards of a checkpoint directory."""

@@ -12,11 +12,11 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.rwkv import RWKV
+from infctx.training.distributed.step import OptimizerState
 from infctx.training.schedule_resume import SavedSchedules
-from infctx.training.updates import OptimizerState
 from infctx.weights.fingerprint import Fingerprint
+from infctx.weights.lazy import Stored, Weights
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION
-from infctx.weights.stored import Stored, Weights
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from infctx.config.top_level import REMOTE_ADVICE
 from infctx.errors import UserError
-from infctx.options.run import REMOTE_ADVICE
 
 
 @dataclass(frozen=True)

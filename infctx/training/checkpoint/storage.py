@@ -10,7 +10,7 @@ import shutil
 import threading
 from pathlib import Path
 
-from infctx.weights.folders import POINTER, content_folder, is_checkpoint_folder
+from infctx.weights.sharded import POINTER, content_folder, is_checkpoint_folder
 from infctx.weights.write import staged_file, staging_path, writing
 
 CONTENT = "checkpoint"

@@ -1,7 +1,7 @@
 import pytest
 
-from infctx.data.sources import open_source
-from infctx.options.data import DataOptions
+from infctx.config.data import DataOptions
+from infctx.data.sources.open import open_source
 
 
 @pytest.fixture

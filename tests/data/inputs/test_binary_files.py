@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infctx.data import readers
-from infctx.data.inputs import binidx_reader
-from infctx.data.inputs.parquet_batches import parquet_batches
+from infctx.data.sources import binidx as binidx_reader
+from infctx.data.sources import row as readers
+from infctx.data.sources.parquet_batches import parquet_batches
 from infctx.errors import UserError
 
 ITEMS = [[1, 2, 100], [], [7, 0]]

@@ -11,9 +11,9 @@ import yaml
 from huggingface_hub import HfFileSystem
 
 from infctx import network
-from infctx.data.sources import open_source
+from infctx.config.data import DataOptions
+from infctx.data.sources.open import open_source
 from infctx.errors import UserError
-from infctx.options.data import DataOptions
 from tests.data.inputs.test_binary_files import parquet
 
 

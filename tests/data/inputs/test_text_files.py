@@ -7,8 +7,8 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from infctx.data import readers
-from infctx.data.inputs import decoding
+from infctx.data.sources import decoding
+from infctx.data.sources import row as readers
 from infctx.errors import UserError
 
 PAIRS = [{"prompt": "a, b", "completion": "c; d"}, {"prompt": "007", "completion": ""}]

@@ -1,0 +1,36 @@
+"""The keys under `data:`."""
+
+from dataclasses import dataclass
+
+from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
+from infctx.config.data_shaping import PackingOptions, ShapingOptions, SplitOptions
+from infctx.config.data_source import SourceOptions
+from infctx.config.data_storage import LoadingOptions, StorageOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(
+    SourceOptions,
+    StorageOptions,
+    TokenOptions,
+    FormatOptions,
+    MultiColumnOptions,
+    ChatOptions,
+    ConversationOptions,
+    ShapingOptions,
+    PackingOptions,
+    SplitOptions,
+    LoadingOptions,
+):
+    """The data to train on."""
+
+    def __post_init__(self) -> None:
+        for group in DataOptions.__bases__:
+            if check := getattr(group, "__post_init__", None):
+                check(self)
+
+    @property
+    def chunk_size(self) -> int | None:
+        """The length that documents are rechunked to, or None if they stay whole."""
+        wanted = self.text_rechunk_force or (self.source == "text" and self.text_rechunk_auto)
+        return self.text_rechunk_size if wanted and self.text_rechunk_size > 0 else None

@@ -1,0 +1,274 @@
+"""The keys under `model:`. Each docstring also feeds `--help`, `config-example.yaml` and `docs/options.md`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+from infctx.config.tuning import TuningOptions
+from infctx.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightOptions:
+    """The starting model"""
+
+    load_model: str | None = None
+    """The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla folder, or
+    hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one.
+    The generation and every size are read from the weights."""
+    n_layer: int | None = -1
+    """A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong file.
+    -1 or null skips it."""
+    n_embd: int | None = -1
+    """A check on the model's width."""
+    vocab_size: int | None = -1
+    """A check on the size of the model's vocabulary."""
+    dim_att: int | None = None
+    """A check on the width of the time mix, the half of each layer that remembers earlier tokens."""
+    dim_ffn: int | None = None
+    """A check on the width of the channel mix, the other half of each layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions:
+    """Memory and speed (the result stays the same)"""
+
+    ctx_len: int = 2048
+    """How many tokens of a sample are in memory at once. A longer sample is worked through in segments of this size
+    and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
+    grad_cp: bool = True
+    """Compute each layer but the last again in the backward pass instead of keeping its intermediate results, the
+    activations. This saves most of their memory for one more forward pass. Turn it off if the run fits without."""
+    bptt_learning: bool = True
+    """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
+    the same, and memory grows with its length. Leave it on."""
+    boundary_memory_gb: float | None = None
+    """How much host memory each device may fill with the states between a long sample's segments.
+    Those beyond it go to a file in the cache folder. null is 2 with a GPU, which would wait for that file, and 0.05
+    on a CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small."""
+    wkv_backend: str = "auto"
+    """The kernel that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
+    torch (any device, slow) or reference (for checks). cuda is cuda_chunked, on tensor cores, where that applies, and
+    otherwise cuda_recurrent; you can name either. auto takes the first that works, and says so when it falls back; a
+    backend that you name fails instead."""
+    fused_kernels: bool = True
+    """Run the norms, the token shift, the gates and the loss in fused kernels, on a CPU or an NVIDIA GPU. With false,
+    or with wkv_backend torch or reference, they run in plain PyTorch: the same result up to rounding, but slower and
+    with more memory. Leave it on."""
+    torch_compile: bool | None = None
+    """Let torch.compile fuse the blocks' small operations in place of infctx's own fused kernels. It is for devices
+    that lack those, such as AMD's, and costs some minutes at the start, once for all lengths. null turns it on if
+    RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3."""
+    substep_cuda_cache_clear: bool = False
+    """Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation."""
+    torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
+    """How exact a GPU's fp32 matrix products are: high allows the faster, coarser TF32, highest does not, null keeps
+    torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in full."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateOptions:
+    """Learning rate: warm-up, then decay, then constant"""
+
+    lr_init: float = -1.0
+    """The size of the updates at the start. Required for training. Try 6e-4 for a small new model and 1e-5 to
+    fine-tune a large one. If the loss jumps or climbs, it is too high."""
+    lr_final: float = -1.0
+    """The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth of
+    lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
+    lr_period: float = -1
+    """When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end of the
+    run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps after it learn
+    slowly."""
+    lr_period_type: Literal["epoch", "step", "run"] = "epoch"
+    """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
+    lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
+    """The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. constant stays at
+    lr_init, for a run that you may want to extend. exponential multiplies by lr_gamma after each epoch."""
+    lr_gamma: float = 0.85
+    """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
+    warmup_steps: int = -1
+    """Climb from a fifth of the rate to all of it over this many first steps, while the optimizer learns the size of
+    the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none."""
+    warmup_ratio: float = 0.0
+    """The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
+    layerwise_lr: bool = True
+    """Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn it off
+    only to match a trainer that has one rate for all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    """The optimizer"""
+
+    optimizer: dict[str, Any] | None = None
+    """Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the rate
+    and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect to find a
+    new rate for it."""
+    beta1: float = 0.9
+    """How slowly the running average of the gradient forgets. Higher gives smoother updates that react later. Rarely
+    changed."""
+    beta2: float = 0.99
+    """How slowly the running average of the squared gradient, which scales each weight's updates, forgets. Try 0.95
+    against spikes in the loss, at the price of noisier updates."""
+    adam_eps: float | None = None
+    """Gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in RWKV-LM, so that
+    weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
+    weight_decay: float = 0.01
+    """How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training rows
+    by heart. Try 0.1 for long pre-training; too much wears away what the model knows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortcutOptions:
+    """Shortcuts on long samples (these change what is learned)"""
+
+    bptt_learning_range: int = -1
+    """Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state. That
+    saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it."""
+    bptt_truncated_learning: bool = False
+    """Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught what to
+    remember for later segments. Leave it off unless you are repeating a run that was trained so."""
+    seq_len_warmup_ratio: float = 0.0
+    """For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full one.
+    That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0 is off."""
+    seq_len_warmup_min: int = 64
+    """The length in tokens that this warm-up starts at. Keep it above your prompts, or early steps have no answers."""
+    seq_len_warmup_max: int | None = None
+    """The length that it rises to. null is the longest sample's; set it if a few samples are far longer than most."""
+    ctx_len_cutoffs: list[int] = field(default_factory=list)
+    """Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches, as in
+    [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned."""
+    ctx_len_warmup_steps: list[int] = field(default_factory=list)
+    """For each cutoff, how many leading tokens of a sample cut to it just build the state, as in [0, 8192]. They cost
+    only a forward pass, and are not learned. Empty means none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossOptions:
+    """Dropout and token weights"""
+
+    dropout: float = 0.0
+    """The share of the model's activations zeroed at random in training, which makes it harder to learn rows by heart
+    and slows all learning. 0.01 to 0.05 can help with many epochs on little data."""
+    token_loss_threshold: float = 0.0
+    """Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90% or
+    more. Try it on data full of boilerplate. It saves no time. 0 learns from all."""
+    token_dropout_rate: float = 0.0
+    """The share of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the model
+    recite its rows; each epoch then teaches less."""
+    position_loss_bias: float = 1.0
+    """The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Try 0.5 to stress
+    the end of long samples, which needs the longest memory, at the expense of their start. 1 weighs all alike."""
+    position_loss_bias_in_validation: bool = False
+    """Weight validation/loss in the same way, so that it is comparable with train/loss, but no longer with other
+    runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogOptions:
+    """Logging"""
+
+    consolidated_logging: bool = True
+    """Log the training loss of all devices together. With false it is that of the first device's samples, which is
+    noisier and saves nothing. Leave it on."""
+    substep_logging: bool = False
+    """Print a line for each backward pass within a step, to watch very long steps advance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """Sample generations at each validation (training stays the same)"""
+
+    sample_prompts: list[str] = field(default_factory=list)
+    """Texts that the model answers or continues after each validation, as in ["Who are you?"], so that you can read
+    what it has learned. The results are printed, and kept in samples.txt beside the logs. Training waits meanwhile."""
+    sample_tokens: int = 100
+    """The most tokens to write for each prompt. They are computed one at a time, so keep it low if you validate often,
+    above all under deepspeed_stage_3 or fsdp."""
+    sample_chat: bool | None = None
+    """Whether each prompt is a user's message, put in the training data's template as by generate --chat. null does so
+    if the data has prompts and answers. With false, the model continues the prompts as they are."""
+    sample_temperature: float = 1.0
+    """0 always takes the likeliest token; higher is more varied. Every validation draws from the run's seed, so a
+    sample changes only because the model has."""
+    sample_top_p: float = 0.7
+    """Draw from the likeliest tokens that together have this probability. Lower it for safer, duller text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(
+    WeightOptions,
+    TuningOptions,
+    MemoryOptions,
+    RateOptions,
+    OptimizerOptions,
+    ShortcutOptions,
+    LossOptions,
+    LogOptions,
+    SampleOptions,
+):
+    """Every key under `model:`."""
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                self._refuse(key, "a finite number")
+        if self.ctx_len < 1:
+            self._refuse("ctx_len", "at least 1")
+        for key in ("beta1", "beta2", "dropout", "lora_dropout", "token_dropout_rate"):
+            if not 0 <= getattr(self, key) < 1:
+                self._refuse(key, "at least 0 and less than 1")
+        for key in ("weight_decay", "token_loss_threshold", "boundary_memory_gb"):
+            if (getattr(self, key) or 0) < 0:
+                self._refuse(key, "0 or more")
+        if self.adam_eps is not None and self.adam_eps <= 0:
+            self._refuse("adam_eps", "more than 0")
+        if not 0 <= self.position_loss_bias <= 2:
+            self._refuse("position_loss_bias", "between 0 and 2")
+        self._check_cutoffs()
+        self._check_schedule()
+        self._check_samples()
+        self.check_tuning()
+
+    def _check_samples(self) -> None:
+        if self.sample_tokens < 1:
+            self._refuse("sample_tokens", "at least 1")
+        if self.sample_temperature < 0:
+            self._refuse("sample_temperature", "0 or more")
+        if not 0 <= self.sample_top_p <= 1:
+            self._refuse("sample_top_p", "between 0 and 1")
+        if any("\ud800" <= character <= "\udfff" for prompt in self.sample_prompts for character in prompt):
+            self._refuse("sample_prompts", "text in UTF-8, without halves of characters")
+
+    def _check_schedule(self) -> None:
+        for key in ("warmup_ratio", "seq_len_warmup_ratio"):
+            if not 0 <= getattr(self, key) <= 1:
+                self._refuse(key, "a share of the run, between 0 and 1")
+        if self.lr_period_type == "run" and self.lr_period > 1:
+            self._refuse("lr_period", "at most 1 with lr_period_type run")
+        if self.warmup_ratio and self.warmup_steps > 0:
+            self._refuse("warmup_ratio", f"0 while model.warmup_steps is {self.warmup_steps}. Set one of them")
+        if not 0 < self.lr_gamma <= 1:
+            self._refuse("lr_gamma", "more than 0 and at most 1")
+        if self.seq_len_warmup_min < 2:
+            self._refuse("seq_len_warmup_min", "at least 2")
+        for key in ("seq_len_warmup_min", "seq_len_warmup_max"):
+            if getattr(self, key) != getattr(ShortcutOptions, key) and not self.seq_len_warmup_ratio:
+                self._refuse("seq_len_warmup_ratio", f"more than 0 for model.{key} to act")
+
+    def _check_cutoffs(self) -> None:
+        cutoffs, warmups = self.ctx_len_cutoffs, self.ctx_len_warmup_steps
+        if any(cutoff < 2 for cutoff in cutoffs) or len(set(cutoffs)) < len(cutoffs):
+            self._refuse("ctx_len_cutoffs", "a list of different lengths, each at least 2")
+        if warmups and len(warmups) != len(cutoffs):
+            self._refuse("ctx_len_warmup_steps", f"empty, or have one entry for each of ctx_len_cutoffs {cutoffs}")
+        if not all(0 <= warmup < cutoff - 1 for cutoff, warmup in zip(cutoffs, warmups, strict=False)):
+            self._refuse("ctx_len_warmup_steps", f"numbers of tokens that leave some of each cutoff {cutoffs} to train")
+
+    def boundary_bytes(self, on_cpu: bool) -> float:
+        default = 0.05 if on_cpu else 2
+        return 1e9 * (default if self.boundary_memory_gb is None else self.boundary_memory_gb)
+
+    def _refuse(self, key: str, requirement: str) -> NoReturn:
+        raise UserError(f"model.{key} is {getattr(self, key)!r}; it must be {requirement}.")

@@ -1,0 +1,1 @@
+"""Datapacks: several datasets, each prepared with its own settings and mixed into one."""

@@ -1,0 +1,143 @@
+"""Reading and checking the three sections of a datapack file."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from infctx.config.data import DataOptions
+from infctx.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+MakeOptions = Callable[[dict[str, Any]], DataOptions]
+
+_SECTIONS = ("datapack", "default", "dataset")
+_MIXING_MODES = ("concat", "shuffle")
+_STORAGE_KEYS = ("data_path_storage_options", "cache_dir")
+_DATAPACK_KEYS = ("mixing_mode", "data_path", "packing_batchsize", *_STORAGE_KEYS)
+_OBSOLETE_KEYS = ("batchsize", "mixed_batch_percentage", "preload_only")
+_ENTRY_KEYS = ("name", "dataset_weight")
+
+
+@dataclass(frozen=True)
+class Entry:
+    label: str
+    """For messages, such as "entry 0 (wiki)"."""
+    weight: float
+    options: DataOptions
+
+
+@dataclass(frozen=True)
+class Datapack:
+    options: DataOptions
+    """Where the mixed data set is kept."""
+    mixing_mode: str
+    entries: list[Entry]
+
+
+def read_datapack(config: dict[str, Any], make_options: MakeOptions) -> Datapack:
+    """Checks a parsed datapack file, and reads no data. `make_options` checks the names and types of data keys."""
+    config = _mapping(config, "file")
+    _check_keys(config, _SECTIONS, "The datapack file")
+    own, default = (_mapping(config.get(name), f"section {name!r}") for name in ("datapack", "default"))
+    listed = config.get("dataset")
+    if not isinstance(listed, list) or not listed:
+        raise UserError("The datapack needs a section 'dataset' that lists its data sets, each after a dash.")
+    overrides = [_mapping(keys, f"entry {index}") for index, keys in enumerate(listed)]
+    sections = [own, default, *overrides]
+    if obsolete := [key for key in _OBSOLETE_KEYS if any(key in section for section in sections)]:
+        log.warning(f"These datapack keys have no effect and can be removed: {', '.join(obsolete)}.")
+    for section in sections:
+        for key in obsolete:
+            section.pop(key, None)
+
+    _check_keys(own, _DATAPACK_KEYS, "The section 'datapack'")
+    if (mode := own.pop("mixing_mode", None)) not in _MIXING_MODES:
+        raise UserError(
+            f"datapack.mixing_mode is {mode!r}. Set it to shuffle, which mixes the rows of all entries, "
+            "or to concat, which saves one entry after another."
+        )
+    if not own.get("data_path"):
+        raise UserError("datapack.data_path is not set. Name a new folder for the mixed data set.")
+    if (group_size := own.pop("packing_batchsize", None)) is not None:
+        default = {"packing_batchsize": group_size, **default}
+    with naming("section 'datapack'"):
+        options = make_options(own)
+    datapack = Datapack(options, mode, [_entry(i, default, keys, make_options) for i, keys in enumerate(overrides)])
+    _check_folders(datapack)
+    return datapack
+
+
+@contextmanager
+def naming(part: str) -> Iterator[None]:
+    """Adds to an error the part of the datapack that it is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In the datapack's {part}: {error}") from None
+
+
+def _entry(index: int, default: dict[str, Any], own: dict[str, Any], make_options: MakeOptions) -> Entry:
+    label = f"entry {index} ({own['name']})" if own.get("name") else f"entry {index}"
+    if own.get("data_path") and own.keys() <= {"data_path", *_STORAGE_KEYS, *_ENTRY_KEYS}:
+        # It is built already, so the shared settings for building do not concern it.
+        default = {key: value for key, value in default.items() if key in (*_STORAGE_KEYS, *_ENTRY_KEYS)}
+    keys = default | own
+    with naming(label):
+        if not own.get("data_path"):
+            if not default.get("data_path"):
+                raise UserError("data_path is not set. Name a folder under default; each entry gets a subfolder of it.")
+            keys["data_path"] = f"{str(default['data_path']).rstrip('/')}/{index}/"
+        for key in ("streaming", "datapack_config_path"):
+            if keys.get(key):
+                raise UserError(f"{key} is {keys[key]!r}, but it does not work inside a datapack. Remove it.")
+        weight = _weight(keys.get("dataset_weight"))
+        return Entry(label, weight, make_options({key: keys[key] for key in keys if key not in _ENTRY_KEYS}))
+
+
+def _weight(value: Any) -> float:
+    try:
+        weight = 1.0 if value is None else float(value)  # Plain YAML reads 5e-1 as text.
+    except (TypeError, ValueError):
+        weight = math.nan
+    if isinstance(value, bool) or not 0 < weight <= 10_000:
+        raise UserError(
+            f"dataset_weight is {value!r}. Give a number above 0 and at most 10000: 0.5 takes half of the entry's "
+            "training rows, and 2 takes each twice."
+        )
+    return weight
+
+
+def _check_folders(datapack: Datapack) -> None:
+    """A build replaces its whole folder, so that folder may hold no other data set of the datapack."""
+    places = [("section 'datapack'", datapack.options, True)]
+    places += [(entry.label, entry.options, entry.options.source is not None) for entry in datapack.entries]
+    folders = [_comparable(str(options.data_path)) for _, options, _ in places]
+    for index, (label, options, is_built) in enumerate(places):
+        for other, folder in enumerate(folders):
+            if is_built and other != index and folder.is_relative_to(folders[index]):
+                raise UserError(
+                    f"The datapack's {label} is built in {options.data_path}, which also holds the data_path of its "
+                    f"{places[other][0]}. Give them separate folders, side by side."
+                )
+
+
+def _comparable(data_path: str) -> PurePosixPath:
+    return PurePosixPath(data_path if "://" in data_path else Path(data_path).expanduser().resolve().as_posix())
+
+
+def _mapping(value: object, part: str) -> dict[str, Any]:
+    """A copy. The value is not quoted, because it may hold storage secrets."""
+    if value is not None and not isinstance(value, dict):
+        raise UserError(f"The datapack's {part} must be lines of `key: value`, but it is a {type(value).__name__}.")
+    return dict(value or {})
+
+
+def _check_keys(keys: Iterable[str], known: tuple[str, ...], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            raise UserError(f"{where} has {key!r}, but takes only {', '.join(known)}.{did_you_mean(str(key), known)}")

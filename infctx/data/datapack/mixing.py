@@ -1,0 +1,175 @@
+"""Joining a datapack's prepared entries, so that no entry trains on what another holds out."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from infctx.data.datapack.config import Datapack, Entry, naming
+from infctx.data.holdout.overlap import HashSet, copied_passages, found_in
+from infctx.data.holdout.splitting import other_validation_remedy
+from infctx.data.packing import SHUFFLE_SEED
+from infctx.data.prepare import PreparedData
+from infctx.data.stats import Account
+from infctx.data.store.arrow_files import write_dataset
+from infctx.data.store.spool import Layout, Spool, spooling
+from infctx.errors import UserError
+
+
+@dataclass(frozen=True)
+class Part:
+    entry: Entry
+    data: PreparedData
+
+    @property
+    def is_rechunked(self) -> bool:
+        return any(account.chunks for account in self.data.accounts.values())
+
+    @property
+    def has_own_test(self) -> bool:
+        manifest = self.data.manifest
+        return manifest is None or manifest.has_own_test or self.entry.options.dataloader_swap_train_test_split
+
+    def accounts(self) -> dict[str, Account]:
+        """Copies of the entry's accounts, under the titles that they have in the datapack."""
+        accounts = {title: Account.from_json(account.to_json()) for title, account in self.data.accounts.items()}
+        if not accounts:
+            train, test = self.data.train, self.data.test
+            kept, left_out = len(train) + len(test), train.rows_without_target + test.rows_without_target
+            accounts["Saved data"] = account = Account(rows_read=kept + left_out, kept=kept)
+            account.dropped += Counter({"rows with no trained token": left_out})
+        return {f"{title} of {self.entry.label}": account for title, account in accounts.items()}
+
+
+@dataclass
+class _Spooled:
+    """An entry's rows, by their numbers in the spool."""
+
+    part: Part
+    train: np.ndarray
+    test: np.ndarray
+    dropped: Counter[str] = field(default_factory=Counter)
+
+
+def mix(folder: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, Account]:
+    """Write the mixed dataset into the empty `folder`, and return its accounts."""
+    with spooling(folder / "spool") as spool:
+        entries = [
+            _Spooled(part, spool.extend(part.data.train.flat_rows()), spool.extend(part.data.test.flat_rows()))
+            for part in tqdm(parts, desc="Mixing", unit=" datasets", disable=None, leave=False)
+        ]
+        if len(entries) > 1:
+            _separate(spool, entries)
+        train = np.concatenate([weighted(each.train, each.part.entry.weight) for each in entries])
+        if datapack.mixing_mode == "shuffle":
+            train = np.random.default_rng(SHUFFLE_SEED).permutation(train)
+        max_rows = min(part.entry.options.processing_max_batch_size for part in parts)
+        orders = {"train": train, "test": np.concatenate([each.test for each in entries])}
+        splits = {name: spool.blocks(Layout(order), max_rows) for name, order in orders.items()}
+        write_dataset(folder, splits, fingerprint, with_starts=any(part.data.train.has_starts for part in parts))
+    return {title: account for each in entries for title, account in _accounts(each).items()}
+
+
+def weighted(rows: np.ndarray, weight: float) -> np.ndarray:
+    """Whole copies of `rows`, and then a fixed sample of them for the fraction."""
+    copies, extra = divmod(_weighted_count(len(rows), weight), max(1, len(rows)))
+    sample = np.sort(np.random.default_rng(SHUFFLE_SEED).permutation(len(rows))[:extra])
+    return np.concatenate([np.tile(rows, copies), rows[sample]])
+
+
+def _weighted_count(rows: int, weight: float) -> int:
+    return max(min(1, rows), math.floor(Fraction(str(weight)) * rows + Fraction(1, 2)))
+
+
+def _accounts(spooled: _Spooled) -> dict[str, Account]:
+    accounts, weight, rows = spooled.part.accounts(), spooled.part.entry.weight, len(spooled.train)
+    first, taken = next(iter(accounts.values())), _weighted_count(rows, weight)
+    first.dropped += spooled.dropped
+    first.arrangement.append(f"gave the datapack {taken:,} training rows, from {rows:,} at dataset_weight {weight:g}")
+    return accounts
+
+
+def _separate(spool: Spool, entries: list[_Spooled]) -> None:
+    """Copies of what test_split chose leave the training rows. Any other overlap leaves the test rows."""
+    tests = [_documents(spool, each.test, each.part) for each in entries]
+    test_hashes = [spool.hashes_between(bounds) for bounds in tests]
+    chosen = [hashes for each, hashes in zip(entries, test_hashes, strict=True) if not each.part.has_own_test]
+    held_out, all_tests = HashSet(np.concatenate([np.zeros(0, np.uint64), *chosen])), np.concatenate(test_hashes)
+    test_rows = np.concatenate([spool.hashes(each.test) for each in entries])
+
+    is_trained, is_trained_row = np.zeros(len(all_tests), bool), np.zeros(len(test_rows), bool)
+    for each in entries:
+        bounds = _documents(spool, each.train, each.part)
+        hashes = spool.hashes_between(bounds)
+        is_copy = held_out.contains(hashes)
+        is_trained |= found_in(all_tests, [hashes[~is_copy]])
+        if each.part.is_rechunked:
+            is_whole = _covered(spool, each.train, bounds, is_copy) == 0
+            is_trained_row |= found_in(test_rows, [spool.hashes(each.train)[is_whole]])
+        each.train = _without_documents(spool, each.train, bounds, is_copy)
+        each.dropped["copies of what another entry holds out for validation"] = int(is_copy.sum())
+
+    by_document = np.split(is_trained, np.cumsum([len(hashes) for hashes in test_hashes])[:-1])
+    by_row = np.split(is_trained_row, np.cumsum([len(each.test) for each in entries])[:-1])
+    for each, bounds, documents, rows in zip(entries, tests, by_document, by_row, strict=True):
+        rows |= 2 * _covered(spool, each.test, bounds, documents) >= spool.lengths(each.test)
+    _mark_copied_passages(spool, entries, by_row)
+    for each, rows in zip(entries, by_row, strict=True):
+        each.dropped["validation rows that another entry trains on"] = int(rows.sum())
+        each.test = each.test[~rows]
+        manifest = each.part.data.manifest
+        if len(rows) and rows.all() and manifest and manifest.format_version > 1 and manifest.has_own_test:
+            with naming(each.part.entry.label):
+                remedy = other_validation_remedy(each.part.entry.options)
+                raise UserError(f"All {len(rows):,} of its validation rows are trained on by another entry.\n{remedy}")
+
+
+def _mark_copied_passages(spool: Spool, entries: list[_Spooled], is_trained: list[np.ndarray]) -> None:
+    """Where one side is rechunked, a part of a long document can be in both."""
+    for trained in entries:
+        others = [
+            (each.test, marks)
+            for each, marks in zip(entries, is_trained, strict=True)
+            if each is not trained and (each.part.is_rechunked or trained.part.is_rechunked)
+        ]
+        passages = (spool.row(row) for rows, _ in others for row in rows)
+        copied = copied_passages(passages, (run.tokens for run in spool.runs(trained.train)))
+        for rows, marks in others:
+            marks |= copied[: len(rows)]
+            copied = copied[len(rows) :]
+
+
+def _documents(spool: Spool, rows: np.ndarray, part: Part) -> np.ndarray:
+    """The bounds of the documents in an entry's rows. Only end tokens show them in chunks, and in some packs."""
+    manifest, options = part.data.manifest, part.entry.options
+    is_joined = part.is_rechunked or (options.packs and not options.packing_reset_state)
+    separator = manifest.end_token if manifest and is_joined else None
+    return spool.document_bounds(rows, separator, across_rows=part.is_rechunked)
+
+
+def _covered(spool: Spool, rows: np.ndarray, bounds: np.ndarray, is_marked: np.ndarray) -> np.ndarray:
+    """How many tokens of each row belong to the marked documents."""
+    if not is_marked.any():
+        return np.zeros(len(rows), np.int64)
+    before = np.concatenate([[0], np.cumsum(np.diff(bounds) * is_marked)])
+    return np.diff(np.interp(spool.bounds(rows), bounds, before).round().astype(np.int64))
+
+
+def _without_documents(spool: Spool, rows: np.ndarray, bounds: np.ndarray, is_copy: np.ndarray) -> np.ndarray:
+    """A pack or a chunk that also holds other documents is spooled again, shorter."""
+    covered, lengths, offsets = _covered(spool, rows, bounds, is_copy), spool.lengths(rows), spool.bounds(rows)
+    partly = np.flatnonzero((covered > 0) & (covered < lengths))
+
+    def kept_positions() -> Iterator[np.ndarray]:
+        for row in partly:
+            positions = np.arange(offsets[row], offsets[row + 1])
+            yield positions[~is_copy[np.searchsorted(bounds, positions, side="right") - 1]]
+
+    rows = rows.copy()
+    rows[partly] = spool.extend(map(spool.row_at, kept_positions()))
+    return rows[covered < lengths]

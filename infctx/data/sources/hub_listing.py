@@ -1,0 +1,275 @@
+"""Which files make up each split of a Hugging Face dataset, and how they are to be read.
+
+The `datasets` library says so. Its answer is cached, for as long as the commit is the same or the hub is out of reach.
+"""
+
+import glob
+import hashlib
+import json
+import logging
+import os
+import re
+from contextlib import suppress
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from infctx import network
+from infctx.cache import cache_folder
+from infctx.data.sources.files import SYSTEM_PREFIXES, extension, kind_of, listed
+from infctx.data.sources.hub_access import HUB_FILE, Repository, files_below, is_local
+from infctx.data.sources.parameters import PARAMETERS
+from infctx.data.sources.split_names import TRAIN, splits_by_name
+from infctx.errors import UserError
+
+if TYPE_CHECKING:
+    from datasets import BuilderConfig
+
+log = logging.getLogger(__name__)
+
+_NOT_ABOUT_READING = {"name", "version", "data_dir", "data_files", "description", "chunksize", "batch_size"}
+_NOT_ABOUT_CONTENT = ("token", "storage_options", "cache_dir")
+_NOT_DATA = re.compile(
+    r"(dataset_(infos?|dict)|config|state|croissant|(dataset.)?metadata|stats|statistics)\.json"
+    r"|(readme|licen[cs]e|notice|changelog|citation|requirements)\b.*|.*\.md",
+    re.IGNORECASE,
+)
+_MOST_NAMES_IN_ADVICE = 6
+_MOST_ARCHIVES_TO_OPEN = 4
+
+Entry = tuple[str, str | None]
+"""A file's path or URL, and the member if only that part of a zip archive is meant."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    commit: str
+    """Empty for a local repository, and for the library's own cache."""
+    kind: str
+    is_plain: bool
+    """Whether our own readers can read the files. Otherwise the library does."""
+    settings: dict[str, Any]
+    splits: dict[str, list[Entry]]
+    content_ids: dict[str, str]
+    """For each file on the hub, a text that changes only with its name or content."""
+    version_1_identities: dict[str, str]
+    """The identity that version 1 of the pipeline gave each split whose rows are still the same."""
+
+
+def list_dataset(repository: Repository, wait: bool) -> Listing:
+    """Without `wait`, raises Unreachable as soon as the hub fails to answer."""
+    if repository.is_local:
+        return _ask_library(repository, "")
+    file = _cache_file(repository)
+    cached = _read(file)
+    if wait and not cached and _is_offline_mode():
+        return _from_library_cache(repository)
+    if wait and not cached:
+        commit = network.retrying(repository.title, partial(_current_commit, repository, 30), is_first_request=True)
+    else:
+        try:
+            commit = _current_commit(repository, network.PROBE_SECONDS)
+        except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
+            fact = f"{repository.title} cannot be asked for changes ({type(error).__name__})."
+            if not (wait and cached):
+                raise network.Unreachable(fact) from None
+            log.warning(f"{fact} It is read as it was at commit {cached.commit[:7]}.")
+            return cached
+    if cached and cached.commit == commit:
+        return cached
+    listing = network.retrying(repository.title, partial(_ask_library, repository, commit))
+    if all(HUB_FILE.match(url) for entries in listing.splits.values() for url, _ in entries):
+        _write(file, listing)
+    return listing
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _is_offline_mode() -> bool:
+    from huggingface_hub import constants
+
+    datasets_switch = os.environ.get("HF_DATASETS_OFFLINE", "").upper()
+    return constants.HF_HUB_OFFLINE or datasets_switch in constants.ENV_VARS_TRUE_VALUES
+
+
+def _from_library_cache(repository: Repository) -> Listing:
+    """What an earlier call of load_dataset has left on this machine."""
+    with repository.builder("") as (builder, _):
+        kind, splits = builder.info.builder_name, list(map(str, builder.info.splits or ()))
+    if kind == "text":
+        raise UserError(
+            f"The datasets library has cached {repository.name} as lines, and not as its text files. "
+            "Run `infctx prepare` once with a connection."
+        )
+    version_1 = dict.fromkeys(splits, digest(_unusual_settings(builder.config), [], builder.cache_dir))
+    return Listing("", kind, False, {"offline mode": builder.cache_dir}, {split: [] for split in splits}, {}, version_1)
+
+
+def _current_commit(repository: Repository, timeout: float) -> str:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if _is_offline_mode():
+        raise OfflineModeIsEnabled
+    revision, token = repository.arguments.get("revision"), repository.arguments.get("token")
+    info = HfApi(token=token).dataset_info(repository.name, revision=revision and str(revision), timeout=timeout)
+    return str(info.sha)
+
+
+def _ask_library(repository: Repository, commit: str) -> Listing:
+    with repository.builder(commit) as (builder, real_paths):
+        kind, config = builder.info.builder_name, builder.config
+    if not config.data_files:  # After any failure the library falls back on its own cache, which lists no files.
+        raise ConnectionError("The hub did not list the files.")
+    files = {str(split): [real_paths.get(url, str(url)) for url in urls] for split, urls in config.data_files.items()}
+    urls = [url for each in files.values() for url in each]
+    stated = _card_entry(repository, commit, config.name)
+    if "data_dir" in repository.arguments:  # The library then passes over the card's files.
+        stated.pop("data_files", None)
+    stated |= repository.arguments
+    unusual = _unusual_settings(config)
+    is_plain = kind in PARAMETERS and set(unusual) <= set(PARAMETERS[kind])
+    is_plain = is_plain and all(is_local(url) or HUB_FILE.match(url) for url in urls)
+
+    as_listed: dict[str, list[Entry]] = {split: [(url, None) for url in each] for split, each in files.items()}
+    splits = as_listed
+    if "data_files" not in stated:
+        base = _base(repository, commit, str(stated.get("data_dir", "")))
+        _refuse_files_in_no_split(repository, base, files, kind)
+        if is_plain:  # A file that fits two of the library's patterns is listed twice.
+            splits = {split: list(dict.fromkeys(entries)) for split, entries in splits.items()}
+            splits = _by_name(repository, base, splits[TRAIN], kind) if list(splits) == [TRAIN] else splits
+
+    if is_plain:
+        # Only what someone asked for: the library's own defaults differ from those for files on disk.
+        settings = {key: stated[key] for key in PARAMETERS[kind] if key in stated and key != "data_files"}
+    else:
+        settings = {key: repr(value) for key, value in unusual.items()}
+    remote = {split: [url for url in each if not is_local(url)] for split, each in files.items()}
+    version_1 = {
+        split: digest(kind, unusual, each) if is_plain else digest(unusual, each, "")
+        for split, each in remote.items()
+        if splits.get(split) == as_listed[split] and kind != "text"
+    }
+    content_ids = {url: _content_id(repository, url) for url in urls if HUB_FILE.match(url)}
+    return Listing(commit, kind, is_plain, settings, splits, content_ids, version_1)
+
+
+def _unusual_settings(config: "BuilderConfig") -> dict[str, Any]:
+    """How the user or the dataset's card departs from the library's usual way of reading."""
+    values = {field.name: (getattr(config, field.name), field.default) for field in fields(config)}
+    return {
+        key: value
+        for key, (value, default) in values.items()
+        if key not in _NOT_ABOUT_READING and default is not MISSING and value is not default and value != default
+        if not (key == "names" and value == getattr(config, "column_names", None))
+    }
+
+
+def _card_entry(repository: Repository, commit: str, subset: str) -> dict[str, Any]:
+    """What the dataset's card states about this subset. The builder does not tell that from its defaults."""
+    import yaml
+    from huggingface_hub import hf_hub_download, metadata_load
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    card: dict[str, Any] = {}
+    for name in ("README.md", ".huggingface.yaml"):
+        file = Path(repository.name, name)
+        if not repository.is_local:
+            try:
+                token = repository.arguments.get("token")
+                file = Path(hf_hub_download(repository.name, name, repo_type="dataset", revision=commit, token=token))
+            except LocalEntryNotFoundError:  # An outage, in the client's words.
+                raise
+            except EntryNotFoundError:
+                continue
+        if file.is_file():
+            card |= (metadata_load(file) if name == "README.md" else yaml.safe_load(file.read_bytes())) or {}
+    entries = [entry for entry in card.get("configs") or () if str(entry.get("config_name")) == subset]
+    return {key: value for entry in entries[:1] for key, value in entry.items() if value is not None}
+
+
+def _base(repository: Repository, commit: str, data_dir: str) -> str:
+    """What the path or URL of each file in `data_dir` starts with."""
+    if repository.is_local:
+        return f"{Path(repository.name, data_dir).resolve().as_posix()}/"
+    return f"hf://{PurePosixPath(f'datasets/{repository.name}@{commit}', data_dir)}/"
+
+
+def _refuse_files_in_no_split(repository: Repository, base: str, files: dict[str, list[str]], kind: str) -> None:
+    """The library sorts files into splits by their names, and passes over the rest without a word."""
+    if repository.is_local:
+        present = [file.as_posix() for file in files_below(Path(base))]
+    else:
+        present = [f"hf://{path}" for path in repository.file_system().find(base)]
+    splits = {split: [url.removeprefix(base) for url in urls] for split, urls in files.items()}
+    used = {name for names in splits.values() for name in names}
+    extensions = set(map(extension, used))
+    left_out = [name for url in present if (name := url.removeprefix(base)) not in used and _is_data(name, extensions)]
+    if not left_out:
+        return
+    readable = [name for name in left_out if extension(name) in extensions or kind_of(name) == kind]
+    splits[TRAIN] = splits.get(TRAIN, []) + readable
+    if sum(map(len, splits.values())) > _MOST_NAMES_IN_ADVICE:
+        example = "{train: [PATTERN, ...], validation: [PATTERN, ...]}"
+    else:
+        patterns = {split: [glob.escape(name) for name in names] for split, names in splits.items() if names}
+        example = json.dumps(patterns, ensure_ascii=False)
+    raise UserError(
+        f"These files of {repository.name} belong to none of its splits, so their rows would be left out: "
+        f"{listed(left_out)}.\nName the files to read, as in data.source_dataset_params: {{data_files: {example}}}"
+    )
+
+
+def _is_data(name: str, extensions_in_use: set[str]) -> bool:
+    path = PurePosixPath(name)
+    if any(part.startswith((*SYSTEM_PREFIXES, "__")) for part in path.parts) or _NOT_DATA.fullmatch(path.name):
+        return False
+    # Beside tables, a text file is a note and a .bin file a model.
+    return extension(name) in extensions_in_use or kind_of(name) not in (None, "text", "binidx")
+
+
+def _by_name(repository: Repository, base: str, entries: list[Entry], kind: str) -> dict[str, list[Entry]]:
+    """Apply the rule for files on disk, which also knows Train.csv, testset.json and the members of an archive."""
+    archives = [url for url, _ in entries if url.lower().endswith(".zip")]
+    peek = Repository(repository.name, repository.arguments, streaming=True)
+    members = {url: peek.file(url).members(kind) for url in archives if len(archives) <= _MOST_ARCHIVES_TO_OPEN}
+    parts: list[Entry] = []
+    for url, _ in entries:
+        parts += [(url, file.member) for file in members[url]] if url in members else [(url, None)]
+    names = splits_by_name([PurePosixPath(url.removeprefix(base), member or "") for url, member in parts], kind)
+    if set(names) == {TRAIN}:
+        return {TRAIN: entries}
+    return {
+        split: [part for part, name in zip(parts, names, strict=True) if name == split] for split in sorted(set(names))
+    }
+
+
+def _content_id(repository: Repository, url: str) -> str:
+    info = repository.file_system().info(url)
+    return f"{url.partition('@')[2].partition('/')[2]} {info['size']} {info['blob_id']}"
+
+
+def _cache_file(repository: Repository) -> Path:
+    from huggingface_hub import constants
+
+    request = {key: value for key, value in repository.arguments.items() if key not in _NOT_ABOUT_CONTENT}
+    return cache_folder() / "hub-listings" / f"{digest(constants.ENDPOINT, repository.name, request)[:32]}.json"
+
+
+def _read(file: Path) -> Listing | None:
+    try:
+        return Listing(**json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _write(file: Path, listing: Listing) -> None:
+    with suppress(OSError):  # Without the file, the hub is only asked more.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(asdict(listing)))
+        draft.replace(file)

@@ -1,0 +1,94 @@
+"""From a kind of file and `source_dataset_params` to the reader for it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from infctx.data.sources.arrow import read_parquet
+from infctx.data.sources.csv import CsvSettings, read_csv
+from infctx.data.sources.files import File
+from infctx.data.sources.json import read_json
+from infctx.data.sources.row import Row
+from infctx.data.sources.text import read_lines, read_paragraphs, read_whole
+from infctx.errors import UserError, did_you_mean
+
+Reader = Callable[[File], Iterator[Row]]
+
+_TABLE = ("data_files", "encoding", "delimiter", "sep", "quoting", "column_names", "skipinitialspace")
+PARAMETERS = {
+    "text": ("data_files", "encoding", "sample_by"),
+    "json": ("data_files", "encoding", "field"),
+    "csv": _TABLE,
+    "tsv": _TABLE,
+    "parquet": ("data_files",),
+    "binidx": ("data_files",),
+}
+_TEXT_READERS = {"document": read_whole, "line": read_lines, "paragraph": read_paragraphs}
+_QUOTING = {"minimal": True, "0": True, "none": False, "3": False}  # The numbers are those that pandas takes.
+
+
+def check_parameters(kind: str, parameters: dict[str, Any]) -> None:
+    for key in parameters:
+        if key not in PARAMETERS[kind]:
+            raise UserError(
+                f"data.source_dataset_params has {key!r}, but source: {kind} takes only "
+                f"{', '.join(PARAMETERS[kind])}.{did_you_mean(str(key), PARAMETERS[kind]) or ' Remove it.'}"
+            )
+    encoding = parameters.get("encoding", "utf-8")
+    try:
+        "a".encode(encoding)
+    except (LookupError, TypeError, ValueError) as error:
+        raise bad_parameter("encoding", encoding, "the name of an encoding, such as cp1252 or gb18030") from error
+
+
+def reader_for(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> Reader:
+    if kind == "parquet":
+        return read_parquet
+    if kind == "json":
+        field = parameters.get("field")
+        return partial(read_json, known=known, field=None if field is None else str(field))
+    if kind in ("csv", "tsv"):
+        return partial(read_csv, settings=_csv_settings(kind, parameters, known))
+    unit = str(parameters.get("sample_by", "document"))
+    if unit not in _TEXT_READERS:
+        raise bad_parameter("sample_by", unit, " or ".join(_TEXT_READERS))
+    return _TEXT_READERS[unit]
+
+
+def read_files(files: Iterable[File], kind: str, read: Reader) -> Iterator[Row]:
+    for file in files:
+        for member in file.members(kind):
+            rows = read(member)
+            if (first := next(rows, None)) is None:
+                member.warn(f"{member} holds no rows.")
+            else:
+                yield first
+                yield from rows
+
+
+def bad_parameter(key: str, value: object, expected: str) -> UserError:
+    return UserError(f"data.source_dataset_params.{key} is {value!r}. It must be {expected}.")
+
+
+def _csv_settings(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> CsvSettings:
+    key = "delimiter" if "delimiter" in parameters else "sep"
+    delimiter = "\t" if parameters.get(key) in ("\\t", "tab") else parameters.get(key)
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n\0'):
+        raise bad_parameter(key, delimiter, 'one character, such as ";" or "\\t"')
+    quoting = parameters.get("quoting")
+    if quoting is not None and str(quoting).lower() not in _QUOTING:
+        raise bad_parameter("quoting", quoting, "minimal (quotes enclose cells) or none (quotes are plain text)")
+    names = parameters.get("column_names")
+    if names is not None and not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
+        raise bad_parameter("column_names", names, "a list of names, such as [prompt, completion]")
+    skip_spaces = parameters.get("skipinitialspace")
+    if not isinstance(skip_spaces, bool | None):
+        raise bad_parameter("skipinitialspace", skip_spaces, "true or false")
+    return CsvSettings(
+        known=known,
+        delimiter=delimiter,
+        quoted=None if quoting is None else _QUOTING[str(quoting).lower()],
+        column_names=tuple(names) if names else None,
+        skip_spaces=skip_spaces,
+        prefer_tabs=kind == "tsv",
+    )

@@ -1,0 +1,138 @@
+"""Which files of a folder belong to a source."""
+
+import logging
+import os
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from infctx.data.sources.files import EXTENSIONS, SYSTEM_PREFIXES, extension, is_of_kind, kind_of, listed
+from infctx.data.sources.parameters import bad_parameter
+from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def find_files(kind: str, key: str, location: str, pattern: object, held_out: Collection[Path] = ()) -> list[Path]:
+    """The files at `location`, which the option `key` names, without those in `held_out`."""
+    root = Path(location).expanduser()
+    if not root.exists():
+        raise UserError(
+            f"data.{key} is {location!r}, which does not exist. Paths are relative to {Path.cwd()}.\n"
+            "To use data that is already built without its source, set data.skip_datapath_setup: true."
+        )
+    if root.is_dir():
+        excluded = {file.resolve() for file in held_out}
+        return _in_folder(kind, key, root, pattern, excluded)
+    if not root.is_file():
+        raise UserError(f"data.{key} is {location!r}, which is no plain file. Save it as one.")
+    return [root]
+
+
+def walk(folder: Path, visited: set[Path] | None = None) -> Iterator[Path]:
+    """The visible files below `folder`, in an order that no locale or file system changes."""
+    visited = set() if visited is None else visited
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if name.startswith(SYSTEM_PREFIXES) or (path / "dataset_dict.json").is_file():
+            continue
+        if path.is_dir():
+            yield from walk(path, visited)
+        elif path.is_file() or not path.exists():  # A broken link must fail later, not vanish.
+            yield path
+
+
+def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[Path]) -> list[Path]:
+    present = [file for file in walk(root) if not excluded or file.resolve() not in excluded]
+    # The pattern picks the training files. It helps here only with extensions that the kind does not know.
+    if key == "validation_data_dir" and any(is_of_kind(file, kind) or _is_unnamed_zip(file, kind) for file in present):
+        pattern = None
+    if pattern is None:
+        wanted = f"files that end in {', '.join(EXTENSIONS[kind])}"
+        chosen = {file for file in present if is_of_kind(file, kind) or _is_unnamed_zip(file, kind)}
+        _refuse_copies(chosen)
+    else:
+        wanted = f"files that match {pattern!r}"
+        chosen = _matches(root, pattern, must_each_match=key != "validation_data_dir")
+    files = [file for file in present if file in chosen]
+    others = listed([file.relative_to(root) for file in present if file not in chosen])
+    if not files:
+        raise UserError(
+            f"data.{key} ({root}) has no {wanted}{', validation_data_dir aside' if excluded else ''}; "
+            f"it holds {others or 'no visible file'}.\n"
+            "Check data.source, name one file, or give a pattern: source_dataset_params: {data_files: '**/*.py'}."
+        )
+    if others and pattern is None:
+        log.warning(f"Not read from {root}: {others}. The source is the {wanted}, README.md aside.")
+    return files
+
+
+def _is_unnamed_zip(file: Path, kind: str) -> bool:
+    """Whether this is an archive such as data.zip that holds files of the kind."""
+    if file.suffix.lower() != ".zip" or kind_of(file) or kind == "binidx":
+        return False
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(is_of_kind(name, kind) for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return True  # Reading it will say what is wrong.
+
+
+def _refuse_copies(files: set[Path]) -> None:
+    by_name: dict[Path, Path] = {}
+    by_target: dict[Path, Path] = {}
+    for file in sorted(files):
+        unpacked = file.with_suffix("") if file.suffix.lower() != extension(file) else file
+        for other in (by_name.setdefault(unpacked, file), by_target.setdefault(file.resolve(), file)):
+            if other != file:
+                raise _trained_twice(file, other)
+    for archive in sorted(file for file in files if file.suffix.lower() == ".zip"):
+        for member in _members(archive):
+            name = Path(member.filename)
+            # Some programs unpack in place, and others into a folder named after the archive.
+            for place in (archive.parent / name, archive.with_suffix("") / name, archive.parent / name.name):
+                loose = by_name.get(place)
+                if loose is None or loose == archive or not loose.is_file():
+                    continue
+                if loose != place or loose.stat().st_size == member.file_size:
+                    raise _trained_twice(archive, loose)
+
+
+def _members(file: Path) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.infolist()
+    except (OSError, zipfile.BadZipFile):
+        return []  # Reading it will say what is wrong.
+
+
+def _trained_twice(file: Path, other: Path) -> UserError:
+    return UserError(
+        f"{file} lies beside {os.path.relpath(other, file.parent)}, so its rows would probably be trained twice. "
+        "Move one of them away, or pick the files with data.source_dataset_params: {data_files: PATTERN}."
+    )
+
+
+def _matches(root: Path, pattern: object, must_each_match: bool) -> set[Path]:
+    found: set[Path] = set()
+    for each in pattern if isinstance(pattern, list) else [pattern]:
+        if not isinstance(each, str) or not each or Path(each).is_absolute() or ".." in Path(each).parts:
+            raise bad_parameter(
+                "data_files",
+                pattern,
+                "a pattern within data.source_data_dir, such as '**/*.py', or a list of them. "
+                "Test files go in data.validation_data_dir",
+            )
+        try:
+            matches = set(root.glob(each))
+        except ValueError as error:
+            raise bad_parameter("data_files", pattern, f"a valid pattern ({error})") from error
+        if must_each_match and isinstance(pattern, list) and not any(match.is_file() for match in matches):
+            raise UserError(
+                f"No file in {root} matches {each!r} of data.source_dataset_params.data_files. Correct or remove it."
+            )
+        found |= matches
+    return found

@@ -1,0 +1,94 @@
+"""Choosing the training and validation rows among a data set's named splits."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from infctx.config.data import DataOptions
+from infctx.data.sources.row import Row, Source
+from infctx.data.sources.split_names import TEST, VALIDATION
+from infctx.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+_CHOICE = re.compile(r"([\w.-]+)(?:\[(\d*):(\d*)\])?")
+_HELD_OUT_SPLITS = (VALIDATION, "valid", "val", "dev", "eval", TEST)  # In order of preference.
+
+
+class _Choice(NamedTuple):
+    split: str
+    start: int
+    stop: int | None
+
+    def overlaps(self, other: "_Choice") -> bool:
+        return self.split == other.split and self.start < (other.stop or inf) and other.start < (self.stop or inf)
+
+
+def choose_splits(splits: dict[str, Source], options: DataOptions, dataset: str) -> Source:
+    """`dataset` is what messages call the owner of the splits."""
+    train = _choice("source_dataset_split", options.source_dataset_split, splits, dataset)
+    test = version_1_test = None
+    if options.source_validation_split:
+        test = version_1_test = _choice("source_validation_split", options.source_validation_split, splits, dataset)
+        if test.overlaps(train):
+            raise UserError(
+                f"data.source_validation_split ({options.source_validation_split!r}) has rows that "
+                f"data.source_dataset_split ({options.source_dataset_split!r}) trains on. Name another, or none."
+            )
+    elif not options.validation_data_dir:
+        others = {name: _Choice(name, 0, None) for name in _HELD_OUT_SPLITS if name in splits and name != train.split}
+        test, version_1_test = next(iter(others.values()), None), others.get(TEST)
+    if test:
+        log.info(f"Of {dataset}, the split {train.split!r} is trained on and {test.split!r} is held out.")
+    if unused := [name for name in splits if name not in (train.split, test and test.split)]:
+        log.warning(
+            f"These splits of {dataset} are not used: {', '.join(unused)}. "
+            "data.source_dataset_split and data.source_validation_split choose the splits."
+        )
+    source = with_test(_chosen(splits, train), _chosen(splits, test) if test else None)
+    if test == version_1_test:
+        return source
+    old = with_test(splits[train.split], splits[version_1_test.split] if version_1_test else None)
+    return replace(source, version_1_identity=old.version_1_identity or old.identity, version_1_files=old.files)
+
+
+def with_test(train: Source, test: Source | None) -> Source:
+    if test is None:
+        return train
+    # The count marks where the test files start, so that moving one across is a change.
+    middle = f"|test, {len(test.files)} files: "
+    version_1 = train.version_1_identity and f"{train.version_1_identity}{middle}{test.version_1_identity or ''}"
+    identity = f"{train.identity}{middle}{test.identity}"
+    return replace(train, files=train.files + test.files, identity=identity, test=test, version_1_identity=version_1)
+
+
+def _choice(key: str, text: str, splits: dict[str, Source], dataset: str) -> _Choice:
+    match = _CHOICE.fullmatch(str(text).replace(" ", ""))
+    if not match:
+        raise UserError(
+            f"data.{key} is {text!r}. It must name one split, with row numbers if wanted, as in train[:1000]. "
+            "For a fraction of the rows, use data.dataset_offset and data.dataset_length."
+        )
+    name, start, stop = match.groups()
+    if name not in splits:
+        raise UserError(
+            f"data.{key} is {text!r}, but the splits of {dataset} are {list(splits)}."
+            f"{did_you_mean(name, splits)} Set data.{key} to one of them."
+        )
+    if stop and int(stop) <= int(start or 0):
+        raise UserError(f"data.{key} is {text!r}, which is no rows. The second number must be the larger.")
+    return _Choice(name, int(start or 0), int(stop) if stop else None)
+
+
+def _chosen(splits: dict[str, Source], choice: _Choice) -> Source:
+    whole = splits[choice.split]
+    return replace(whole, read=partial(_between, whole, choice.start, choice.stop))
+
+
+def _between(rows: Source, start: int, stop: int | None) -> Iterator[Row]:
+    return islice(rows, start, stop)

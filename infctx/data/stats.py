@@ -1,0 +1,99 @@
+"""What became of the rows during a build."""
+
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from infctx.console import counted
+
+if TYPE_CHECKING:
+    from infctx.data.prepare import PreparedData
+    from infctx.data.store.dataset import Split
+
+_PERCENTILES = {"shortest": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "longest": 100}
+
+
+@dataclass
+class Account:
+    rows_read: int = 0
+    rows_by_format: Counter[str] = field(default_factory=Counter)
+    chunks: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    """By reason: a phrase that reads well after a number, and names the setting responsible."""
+    kept: int = 0
+    """Rows, or chunks after rechunking."""
+    selection: list[str] = field(default_factory=list)
+    """Phrases on the source's rows that were not asked for, and are not among those read."""
+    arrangement: list[str] = field(default_factory=list)
+    """Phrases on what was then done with the rows kept."""
+    unread: list[str] = field(default_factory=list)
+    """The fields that some row filled and that its layout does not read."""
+    preferences: int = 0
+    """Rows of which the chosen answer is trained, and the rejected one is not."""
+    reply_ends: Counter[str] = field(default_factory=Counter)
+    """What ended the replies in chats: see `formats.reply_ends`."""
+
+    @property
+    def has_omissions(self) -> bool:
+        """Whether anything in the rows that were read is not trained."""
+        return bool(self.dropped or self.unread or self.preferences)
+
+    def summary(self) -> str:
+        return "; ".join(
+            [*self.selection, self._read(), *self._left_out(), f"dropped {_counts(self.dropped) or 'none'}"]
+        )
+
+    def lines(self) -> list[str]:
+        dropped = [f"dropped {count:,} {reason}" for reason, count in self.dropped.most_common()] or ["dropped none"]
+        kept = f"kept {counted(self.kept, 'chunk' if self.chunks else 'row')}"
+        return [*self.selection, self._read(), *self._left_out(), *dropped, kept, *self.arrangement]
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: copy(value) for key, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Account":
+        counters: dict[str, Any] = {key: Counter(value) for key, value in saved.items() if isinstance(value, dict)}
+        return cls(**(saved | counters))
+
+    def _read(self) -> str:
+        formats = f" ({_counts(self.rows_by_format, 'as ')})" if self.rows_by_format else ""
+        chunks = f", cut into {counted(self.chunks, 'chunk')}" if self.chunks else ""
+        return f"read {counted(self.rows_read, 'row')}{formats}{chunks}"
+
+    def _left_out(self) -> list[str]:
+        phrases = []
+        if self.preferences:
+            phrases.append(
+                f"trained the chosen answer, and not the rejected one, of {counted(self.preferences, 'row')}"
+            )
+        if self.unread:
+            phrases.append(f"left unread: {', '.join(self.unread)}")
+        return phrases
+
+
+def describe(data: "PreparedData") -> str:
+    """For the end of `prepare`: the fate of the rows, the tokens, and the lengths."""
+    sections = {label: account.lines() for label, account in data.accounts.items()}
+    sections |= {"For training": _split_lines(data.train), "For validation": _split_lines(data.test)}
+    return "\n".join("\n  ".join([f"{label}:", *lines]) for label, lines in sections.items())
+
+
+def _split_lines(split: "Split") -> list[str]:
+    lines = [counted(len(split), "row")]
+    if split.rows_without_target:
+        lines.append(f"left out {split.rows_without_target:,} saved rows with no trained token")
+    if len(split):
+        masked = split.tokens - split.targets
+        lines.append(f"{split.tokens:,} tokens: {split.targets:,} trained, {masked:,} masked (only read)")
+        lengths = np.percentile(split.lengths, list(_PERCENTILES.values()), method="nearest")
+        shown = (f"{label} {length:,}" for label, length in zip(_PERCENTILES, lengths, strict=True))
+        lines.append(f"tokens in a row: {'; '.join(shown)}")
+    return lines
+
+
+def _counts(counter: Counter[str], link: str = "") -> str:
+    return ", ".join(f"{count:,} {link}{label}" for label, count in counter.most_common())

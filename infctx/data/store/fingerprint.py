@@ -1,0 +1,113 @@
+"""A digest of everything that decides what a build produces."""
+
+import hashlib
+import json
+import os
+import time
+from dataclasses import fields
+from pathlib import Path
+
+from infctx.config.data import DataOptions
+from infctx.data.formats.row_function import row_function_digest
+from infctx.data.sources.files import EXTENSIONS
+from infctx.tokenizer import Tokenizer
+
+# Raise it with any change that makes other rows from the same files and config, a new default included.
+_PIPELINE_VERSION = 2
+
+# Some file systems keep times in steps of two seconds, so an edit that soon after the last may leave no trace.
+_SETTLED_AFTER_NS = 3 * 10**9
+
+# Every other key counts, so that a new one cannot be forgotten.
+_PREFIXES_LEFT_OUT = ("streaming", "dataloader_")
+_KEYS_LEFT_OUT = {
+    # These do not change the rows.
+    "data_path",
+    "data_path_storage_options",
+    "cache_dir",
+    "skip_datapath_setup",
+    "datapack_config_path",
+    "processing_max_batch_size",
+    # These count by their effect: the files' content, the tokenizer's identity, the chunk size, packing and sorting.
+    "source_data_dir",
+    "validation_data_dir",
+    "tokenizer",
+    "world_add_endoftext_token",
+    "text_rechunk_size",
+    "text_rechunk_auto",
+    "text_rechunk_force",
+    "packing_enable",
+    "sort_by_length",
+}
+_CREDENTIALS = ("token", "use_auth_token", "storage_options")
+
+
+def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Each file's content hash, and what to pass as `known` next time so that unchanged files are not read again."""
+    hashes, settled = [], {}
+    for file in files:
+        now, status = time.time_ns(), file.stat()
+        stamp = f"{file.resolve()}|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+        hashes.append(known.get(stamp) or _hash_file(file))
+        if now - status.st_mtime_ns > _SETTLED_AFTER_NS:
+            settled[stamp] = hashes[-1]
+    return hashes, settled
+
+
+def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
+    """`source_marks` stand for the source: its files' hashes, and whatever else decides its rows."""
+    # A key at its default is left out, so that a release that adds one does not change the data of every run.
+    settings = {key: value for key, value in settings_that_count(options).items() if value != getattr(DataOptions, key)}
+    return digest_build(_PIPELINE_VERSION, source_marks, tokenizer, options, settings)
+
+
+def digest_build(
+    version: int, source_marks: list[str], tokenizer: Tokenizer, options: DataOptions, settings: dict[str, object]
+) -> str:
+    effects = [tokenizer.identity, options.chunk_size, options.packs, options.keeps_order]
+    return digest([version, source_marks, *effects, sorted(settings.items())])
+
+
+def settings_that_count(options: DataOptions) -> dict[str, object]:
+    return {key: _setting(options, key) for key in _keys_that_count(options)}
+
+
+def digest(inputs: object) -> str:
+    """The order within a mapping counts, as it does in the maps that lay out a conversation."""
+    return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
+
+
+def is_local(options: DataOptions) -> bool:
+    """Whether the source is on this machine, and not on the hub."""
+    return options.source in EXTENSIONS or options.tokenizer == "binidx" or _is_path(str(options.source))
+
+
+def _is_path(source: str) -> bool:
+    return any(os.path.exists(os.path.expanduser(source + ending)) for ending in ("", ".idx"))
+
+
+def _setting(options: DataOptions, key: str) -> object:
+    value = getattr(options, key)
+    if key == "row_function" and value:
+        return [value, row_function_digest(value)]
+    if key == "source_dataset_params" and value:
+        return {name: item for name, item in value.items() if name not in _CREDENTIALS} or None
+    return value
+
+
+def _keys_that_count(options: DataOptions) -> set[str]:
+    prefixes = _PREFIXES_LEFT_OUT if options.packs else (*_PREFIXES_LEFT_OUT, "packing_")
+    keys = {field.name for field in fields(options) if not field.name.startswith(prefixes)} - _KEYS_LEFT_OUT
+    if not options.keeps_order:
+        keys.remove("sort_asc")
+    if "/" in str(options.source) and _is_path(str(options.source)):
+        keys.remove("source")  # Its files are hashed.
+    return keys
+
+
+def _hash_file(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as content:
+        while block := content.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

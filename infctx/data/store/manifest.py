@@ -1,0 +1,75 @@
+"""The record that marks a data set as built by infctx, and says from what."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from infctx.data.stats import Account
+from infctx.errors import UserError
+
+MANIFEST_FILE = "infctx_manifest.json"
+FORMAT_VERSION = 2
+KEPT_FOLDER = "version-1"
+"""Inside a rebuilt dataset: the one of format version 1 that it replaced, which cannot be built again."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    tokenizer: str
+    tokenizer_vocab_size: int
+    source_hashes: dict[str, str]
+    """Content hashes by path, size and time, which spare reading an unchanged source again."""
+    files: dict[str, int]
+    """The size of each file of the data set: all that a rebuild may delete."""
+    tokenizer_identity: str = ""
+    accounts: dict[str, Account] = field(default_factory=dict)
+    """What became of the rows of each part of the source, by its title."""
+    is_sorted: bool = False
+    tokenizer_settings: dict[str, Any] | None = None
+    """Further arguments of `load_tokenizer`. None for a datapack of ready-made ids."""
+    template: dict[str, Any] | None = None
+    """The fields of the `Template` that its rows were written in, if they have prompts and answers."""
+    end_token: int = 0
+    has_own_test: bool = True
+    """Whether the test rows are the user's choice. False if test_split chose them."""
+    settings_digest: str = ""
+    """Of all that the fingerprint holds, except what only the hub can tell."""
+    format_version: int = FORMAT_VERSION
+
+    def write(self, file: Path) -> None:
+        content = {"format_version": self.format_version, **vars(self)}
+        file.write_text(json.dumps(content, indent=2, default=Account.to_json), encoding="utf-8")
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """The size of everything below `folder` but the manifest and plain subfolders, by relative path."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    sizes = {file.relative_to(folder).as_posix(): file.lstat().st_size for file in files}
+    sizes.pop(MANIFEST_FILE, None)
+    return sizes
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """The manifest of the data set in `folder`, if it has one, after checking that it still describes the files."""
+    file = folder / MANIFEST_FILE
+    if not file.is_file():
+        return None
+    remedy = f"Delete the folder to build it again, or only {MANIFEST_FILE} to use the data as it is."
+    try:
+        fields = json.loads(file.read_bytes())
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise UserError(
+                f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
+                f"up to version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
+            )
+        accounts = {title: Account.from_json(saved) for title, saved in fields.pop("accounts", {}).items()}
+        manifest = Manifest(**fields, accounts=accounts)
+        sizes = {folder / name: size for name, size in manifest.files.items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is damaged ({error}).\n{remedy}") from error
+    for path, size in sizes.items():
+        if not path.is_file() or path.stat().st_size != size:
+            raise UserError(f"{path} was changed or removed after the data set in data.data_path was built.\n{remedy}")
+    return manifest

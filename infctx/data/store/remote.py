@@ -1,0 +1,205 @@
+"""A data set on S3, or any other fsspec store. Runs read a local mirror of it, since they map their data.
+
+Such stores cannot rename a folder. So a new data set is first uploaded whole beside the old one, and then copied over
+it. Whoever finds a complete upload finishes that copy, so an interruption at any point leaves the old or the new.
+"""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from infctx import network
+from infctx.cache import cache_folder
+from infctx.data.prepare import PreparedData
+from infctx.data.store.directory import holding, is_remote
+from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
+from infctx.errors import UserError
+
+__all__ = ["holds_foreign_dataset", "is_remote", "through_mirror"]
+
+log = logging.getLogger(__name__)
+
+_UPLOAD = ".infctx-upload"
+_INDEX_FILE = "dataset_dict.json"
+_NOT_A_CHAIN = "\uf03a\uf03a"  # Stands in for the "::" in a name, at which fsspec would split the URL.
+
+
+def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None, cache_dir: str | None) -> bool:
+    """Whether another program saved a data set there. Such a one is used as it is."""
+    with _short_errors(url, storage_options):
+        files = _files_if_offline(url, storage_options, _mirror(url, cache_dir))
+        if files is None:
+            files = network.retrying(url, _Store(url, storage_options).files, is_first_request=True)
+    return _INDEX_FILE in files and MANIFEST_FILE not in files
+
+
+def through_mirror(
+    url: str, storage_options: dict[str, Any] | None, cache_dir: str | None, work: Callable[[Path], PreparedData]
+) -> PreparedData:
+    """Brings the mirror of `url` up to date, lets `work` open or rebuild it, and uploads it if that changed it."""
+    mirror = _mirror(url, cache_dir)
+    mirror.parent.mkdir(parents=True, exist_ok=True)
+    with holding(mirror.with_suffix(".lock"), url):
+        with _short_errors(url, storage_options):
+            store = _Store(url, storage_options)
+            files = _files_if_offline(url, storage_options, mirror)
+            if files is None:
+                files = _update(store, url, mirror)
+        before = _fingerprint(mirror)
+        try:
+            data = work(mirror.resolve())
+        except UserError as error:  # What is wrong with the mirror has to be mended in the store.
+            raise UserError(str(error).replace(str(mirror.resolve()), url)) from None
+        with _short_errors(url, storage_options):
+            if _fingerprint(mirror) != before:
+                log.info(f"Uploading to {url}.")
+                store.upload(mirror)
+                files = network.retrying(url, store.files)
+        mirror.with_suffix(".json").write_text(json.dumps([files, _fingerprint(mirror)]))
+    return data
+
+
+def _mirror(url: str, cache_dir: str | None) -> Path:
+    home = Path(cache_dir).expanduser() if cache_dir else cache_folder()
+    return home / "mirrors" / hashlib.sha256(url.encode()).hexdigest()[:16]
+
+
+def _mirrored_files(mirror: Path) -> dict[str, str] | None:
+    """The store's files when the mirror was last in step with them. None if the mirror is not such a copy."""
+    try:
+        files, fingerprint = json.loads(mirror.with_suffix(".json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    return files if mirror.is_dir() and fingerprint == _fingerprint(mirror) else None
+
+
+def _files_if_offline(url: str, storage_options: dict[str, Any] | None, mirror: Path) -> dict[str, str] | None:
+    """The mirrored files, if they have to do because the store does not answer one quick request."""
+    if not (files := _mirrored_files(mirror)):
+        return None
+    try:
+        _Store.impatient(url, storage_options).files()
+    except Exception as error:
+        if not network.is_transient(error):
+            raise
+        log.warning(f"{url} cannot be reached, so this machine's mirror of it is used.")
+        return files
+    return None
+
+
+def _update(store: "_Store", url: str, mirror: Path) -> dict[str, str]:
+    network.retrying(url, store.finish_upload, is_first_request=True)
+    files = network.retrying(url, store.files)
+    if files and _INDEX_FILE not in files:
+        raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no data set. Name a new folder.")
+    if _mirrored_files(mirror) != files:
+        log.info(f"Mirroring {url} in {mirror}.")
+        mirror.with_suffix(".json").unlink(missing_ok=True)
+        store.download(files, mirror)
+    return files
+
+
+def _fingerprint(mirror: Path) -> str | None:
+    return manifest.fingerprint if (manifest := read_manifest(mirror)) else None
+
+
+class _Store:
+    def __init__(self, url: str, storage_options: dict[str, Any] | None) -> None:
+        from fsspec.core import url_to_fs
+
+        settings = {"skip_instance_cache": True, **(storage_options or {})}
+        protocol, _, path = url.partition("://")
+        name = path if "://" in path else path.replace("::", _NOT_A_CHAIN)
+        self._system, root = url_to_fs(f"{protocol}://{name}", **settings)
+        self._retrying = partial(network.retrying, url)
+        self._root = root.replace(_NOT_A_CHAIN, "::").rstrip("/")
+        self._upload = f"{self._root}/{_UPLOAD}"
+
+    @classmethod
+    def impatient(cls, url: str, storage_options: dict[str, Any] | None) -> "_Store":
+        """A store that gives up after one short attempt, where its client can be told to."""
+        if not url.startswith(("s3://", "s3a://")):
+            return cls(url, storage_options)
+        settings = storage_options or {}
+        timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), network.PROBE_SECONDS)
+        config = {**(settings.get("config_kwargs") or {}), **timeouts, "retries": {"total_max_attempts": 1}}
+        store = cls(url, settings | {"config_kwargs": config})
+        store._system.retries = 1
+        return store
+
+    def files(self) -> dict[str, str]:
+        """Each file's name, and what changes when it does."""
+        return {name: mark for name, mark in self._listing(self._root).items() if not name.startswith(_UPLOAD)}
+
+    def download(self, files: dict[str, str], mirror: Path) -> None:
+        shutil.rmtree(mirror, ignore_errors=True)
+        for name in files:
+            target = mirror / name
+            if mirror.resolve() not in target.resolve().parents:
+                raise UserError(f"The data set holds a file named {name!r}, which lies outside its folder.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._retrying(partial(self._system.get_file, f"{self._root}/{name}", str(target)))
+
+    def upload(self, mirror: Path) -> None:
+        self._retrying(lambda: self._remove(self._upload, self._listing(self._upload)))
+        names = [path.relative_to(mirror).as_posix() for path in mirror.rglob("*") if path.is_file()]
+        for name in _manifest_last(names):
+            self._retrying(partial(self._system.put_file, str(mirror / name), f"{self._upload}/{name}"))
+        self._retrying(self.finish_upload)
+
+    def finish_upload(self) -> None:
+        uploaded = self._listing(self._upload)
+        if MANIFEST_FILE in uploaded:
+            for name in _manifest_last(list(uploaded)):
+                self._system.cp_file(f"{self._upload}/{name}", f"{self._root}/{name}")
+            self._remove(self._upload, reversed(_manifest_last(list(uploaded))))
+
+    def _remove(self, folder: str, names: Any) -> None:
+        for name in names:
+            self._system.rm_file(f"{folder}/{name}")
+
+    def _listing(self, folder: str) -> dict[str, str]:
+        self._system.invalidate_cache()
+        found = self._system.find(folder, detail=True)
+        return {
+            path.removeprefix(
+                f"{folder}/"
+            ): f"{info['size']} {info.get('ETag') or info.get('mtime') or info.get('created')}"
+            for path, info in found.items()
+            if info["type"] == "file" and not path.endswith("/")
+        }
+
+
+def _manifest_last(names: list[str]) -> list[str]:
+    return sorted(names, key=lambda name: name == MANIFEST_FILE)
+
+
+@contextmanager
+def _short_errors(url: str, storage_options: dict[str, Any] | None) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except ImportError as error:
+        raise UserError(
+            f"data.data_path ({url}) needs a package that is missing: {error}. For S3: pip install s3fs"
+        ) from None
+    except Exception as error:  # Each store has its own kinds. Their text and traceback may quote the credentials.
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        for secret in _texts(storage_options):
+            cause = cause.replace(secret, "***")
+        raise UserError(
+            f"data.data_path ({url}) cannot be used: {cause}\nCheck the bucket and data.data_path_storage_options."
+        ) from None
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, dict):
+        return [text for item in value.values() for text in _texts(item)]
+    return [value] if isinstance(value, str) and value else []

@@ -1,0 +1,187 @@
+"""Rows to token ids with a mask."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from infctx.config.data import DataOptions
+from infctx.data.batching import batches
+from infctx.data.formats.detect import documents
+from infctx.data.formats.notices import Notices
+from infctx.data.formats.rendering import ChatStyle
+from infctx.data.formats.reply_ends import ReplyEndCounter
+from infctx.data.formats.spans import Document, Ids, Span, Spans
+from infctx.data.long_tokens import encode_long
+from infctx.data.sources.long_text import LongText
+from infctx.data.sources.row import Row
+from infctx.data.stats import Account
+from infctx.tokenizer import Tokenizer
+
+# A tokenizer gives each text to one thread, so a longer one is cut up to keep all of them busy.
+_LONG = 1 << 18
+_AFTER_END = 16  # The most tokens of white space that are looked for after a document's own end token.
+
+_Part = tuple[np.ndarray, bool]
+"""Tokens, and whether they are trained."""
+
+
+class Tokenized(NamedTuple):
+    tokens: np.ndarray
+    mask: np.ndarray
+    continues: bool = False
+    """Whether the next piece belongs to the same document: a very long one comes in several."""
+    starts: tuple[int, ...] = ()
+    """In a packed row, where each document after the first begins."""
+
+
+def tokenized_documents(
+    rows: Iterable[Row], tokenizer: Tokenizer, options: DataOptions, account: Account, notices: Notices | None = None
+) -> Iterator[Tokenized]:
+    """Each row that has something to train, in order. The others are counted in `account`."""
+    reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, account.reply_ends)
+    return tokenize(documents(rows, options, account, notices), tokenizer, options.add_end_token, reply_ends)
+
+
+def tokenize(
+    documents: Iterable[Document], tokenizer: Tokenizer, add_end_token: bool, reply_ends: ReplyEndCounter | None = None
+) -> Iterator[Tokenized]:
+    """Encode the documents in batches, and end each in one end token if asked to."""
+
+    def assembled(parts: list[_Part], train_end: bool) -> Tokenized:
+        return _ended(parts, tokenizer, train_end) if add_end_token else _joined(parts)
+
+    for batch in batches(documents, _size):
+        encoded = iter(_encode([document.spans for document in batch if isinstance(document, Spans)], tokenizer))
+        for document in batch:
+            if isinstance(document, Spans):
+                row = assembled(next(encoded), document.train_end)
+                if reply_ends:
+                    reply_ends.add(document, row.tokens, row.mask)
+                yield row
+            elif isinstance(document, Ids):
+                yield Tokenized(document.tokens, document.mask)
+            else:
+                pieces = encode_long(document.pieces(), tokenizer)
+                held = next(pieces)
+                for piece in pieces:
+                    yield Tokenized(held, np.ones(len(held), bool), continues=True)
+                    held = piece
+                yield assembled([(held, True)], True)
+
+
+def _size(document: Document) -> int:
+    if isinstance(document, Spans):
+        return sum([len(span.text) for span in document.spans])
+    return _LONG if isinstance(document, LongText) else len(document.tokens)
+
+
+def _joined(parts: list[_Part]) -> Tokenized:
+    tokens = np.concatenate([tokens for tokens, _ in parts]) if parts else np.empty(0, np.int32)
+    mask = bytearray().join([(b"\1" if train else b"\0") * len(tokens) for tokens, train in parts])
+    return Tokenized(tokens, np.frombuffer(mask, bool))
+
+
+def _ended(parts: list[_Part], tokenizer: Tokenizer, train_end: bool) -> Tokenized:
+    """A document that brings its own end token ends there, if only white space and more end tokens follow."""
+    end = tokenizer.end_token
+    row = _joined([*parts, (np.array([end], np.int32), train_end)])
+    stop = len(row.tokens)
+    while end in (tail := row.tokens[max(0, stop - _AFTER_END) : stop - 1].tolist()):
+        gap = tail[::-1].index(end)
+        if "".join(tokenizer.stream(tail[len(tail) - gap :])).strip():
+            break
+        stop -= gap + 1
+        row.mask[stop - 1] |= train_end
+    return row if stop == len(row.tokens) else Tokenized(row.tokens[:stop], row.mask[:stop])
+
+
+def _encode(documents: list[list[Span]], tokenizer: Tokenizer) -> list[list[_Part]]:
+    """The tokens of each document, in parts that are trained or masked."""
+    encoded, end = _encode_spans(documents, tokenizer), tokenizer.end_text
+    for number, spans in enumerate(documents):
+        if any(span.quoted and end in span.text for span in spans) and tokenizer.reads_end_text:
+            encoded[number] = _encode_quoting(spans, tokenizer)
+    return encoded
+
+
+def _encode_quoting(spans: list[Span], tokenizer: Tokenizer) -> list[_Part]:
+    """The end token's text stays text in quoted spans. In others, such as a chat's suffix, it is the token."""
+    runs: list[list[Span]] = [[]]
+    ends: list[_Part] = []
+    for span in spans:
+        first, *others = [span.text] if span.quoted else span.text.split(tokenizer.end_text)
+        runs[-1].append(span._replace(text=first))
+        runs += [[span._replace(text=text)] for text in others]
+        ends += [(np.array([tokenizer.end_token], np.int32), span.train)] * len(others)
+    parts, *later = _encode_spans(runs, tokenizer.end_as_text)
+    for end, run in zip(ends, later, strict=True):
+        parts += [end, *run]
+    return parts
+
+
+def _encode_spans(documents: list[list[Span]], tokenizer: Tokenizer) -> list[list[_Part]]:
+    groups_by_document = [_groups(spans) for spans in documents]
+    groups = [group for groups in groups_by_document for group in groups]
+    # Prefixes and separators come again in every row, and are encoded once.
+    texts = list({group[0].text: None for group in groups if len(group) == 1 and len(group[0].text) < _LONG})
+    alone = dict(zip(texts, tokenizer.encode_arrays(texts), strict=True))
+    together = iter(_encode_together([group for group in groups if len(group) > 1], tokenizer))
+    results = []
+    for groups in groups_by_document:
+        parts: list[_Part] = []
+        for group in groups:
+            text, train = group[0].text, group[0].train
+            if len(group) > 1:
+                parts += next(together)
+            elif len(text) < _LONG:
+                parts.append((alone[text], train))
+            else:
+                parts += [(tokens, train) for tokens in encode_long([text], tokenizer)]
+        results.append(parts)
+    return results
+
+
+def _groups(spans: list[Span]) -> list[list[Span]]:
+    """The spans that are encoded as one text. Neighbors that need no border between them become one."""
+    groups: list[list[Span]] = []
+    for span in spans:
+        if not span.text:
+            continue
+        if not (span.joined and groups):
+            groups.append([span])
+        elif (last := groups[-1][-1]).train == span.train and not span.starts_reply:
+            groups[-1][-1] = Span(last.text + span.text, span.train, True, last.starts_reply)
+        else:
+            groups[-1].append(span)
+    return groups
+
+
+def _encode_together(groups: list[list[Span]], tokenizer: Tokenizer) -> Iterator[list[_Part]]:
+    """Encode each group whole, since a token can depend on the text after it, and find the spans by position.
+
+    A token that lies across a border is masked, unless its masked part is only the white space before a word.
+    """
+    located = tokenizer.encode_located(["".join([span.text for span in group]) for group in groups])
+    for group, (tokens, starts) in zip(groups, located, strict=True):
+        borders = list(accumulate(tokenizer.measure(span.text) for span in group[:-1]))
+        cuts, crossed_prompts = starts.searchsorted(borders).tolist(), []
+        for number, (cut, border) in enumerate(zip(cuts, borders, strict=True)):
+            if cut < len(starts) and starts[cut] == border:
+                continue
+            before, after = group[number : number + 2]
+            if after.starts_reply:
+                crossed_prompts.append(number + 1)
+            elif cut and (before.train or border - starts[cut - 1] <= tokenizer.measure(_last_spaces(before.text))):
+                cuts[number] -= 1
+        if crossed_prompts:  # The model gets the prompt alone, so the text on either side is encoded apart.
+            smaller = [group[start:stop] for start, stop in pairwise([0, *crossed_prompts, len(group)])]
+            yield [part for parts in _encode_together(smaller, tokenizer) for part in parts]
+        else:
+            places = pairwise([0, *accumulate(cuts, max), len(tokens)])
+            yield [(tokens[start:stop], span.train) for span, (start, stop) in zip(group, places, strict=True)]
+
+
+def _last_spaces(text: str) -> str:
+    return text[len(text.rstrip()) :]

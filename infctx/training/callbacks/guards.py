@@ -1,0 +1,102 @@
+"""Count and announce what a step did not learn from, and end a run that has stopped learning."""
+
+import logging
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from infctx.config.model import ModelOptions
+from infctx.errors import UserError
+from infctx.training.checkpoint.resume import RunRecord
+from infctx.training.datamodule import StepBatch
+
+log = logging.getLogger(__name__)
+
+_ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and go on from an earlier checkpoint."
+_FP16_ADVICE = "The model may overflow in fp16, whatever the learning rate. Try --trainer.precision=32 first."
+_LISTED_ROWS = 64
+_FAINT_GRADIENT = 1e-6
+_MOST_FAINT_STEPS = 50
+_LEARNED_LOSS = 0.01
+
+
+def note_rows_without_target(record: RunRecord, step: int, rows: int) -> None:
+    if rows and not record.rows_without_target:
+        log.warning(
+            f"Step {step + 1} skips {rows} of its rows: the length warm-up, the BPTT range or the cutoffs leave "
+            "them no trained token. Such rows are counted as train/skipped_rows."
+        )
+    record.rows_without_target += rows
+
+
+def note_update(
+    record: RunRecord,
+    step: int,
+    batch: StepBatch,
+    loss: float,
+    gradient_norm: float,
+    loss_scale: float | None,
+    trainer: Any,
+) -> None:
+    """`loss_scale` is the step's, if a lower one is left to try."""
+    if math.isfinite(gradient_norm):
+        record.nonfinite_in_a_row = 0
+        return
+    record.skipped_steps += 1
+    if loss_scale is not None and math.isfinite(loss):
+        log.warning(
+            f"Step {step + 1} overflowed in fp16 at the loss scale {loss_scale:g}, "
+            f"so it is skipped ({record.skipped_steps:,} so far) and the scale lowered. A few are normal."
+        )
+        return
+    record.nonfinite_in_a_row += 1
+    rows = ", ".join(str(sample.row) for sample in batch.samples[:_LISTED_ROWS])
+    more = f" and {len(batch.samples) - _LISTED_ROWS:,} more" if len(batch.samples) > _LISTED_ROWS else ""
+    fault = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+    log.warning(f"Step {step + 1} is SKIPPED, because its {fault} (training rows {rows}{more}).")
+    if record.nonfinite_in_a_row >= trainer.max_nonfinite_steps:
+        overflow = f"{_FP16_ADVICE}\n" if trainer.precision == "16-mixed" else ""
+        raise UserError(
+            f"The run stops at step {step + 1}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
+            f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{overflow}{_ADVICE}"
+        )
+
+
+class StateGradientGuard(Callback):
+    """Ends a run that tunes only the initial state, if the loss does not depend on that state."""
+
+    def __init__(self) -> None:
+        self._faint_steps = 0
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
+        options = pl_module.options
+        assert isinstance(options, ModelOptions)
+        if not options.tunes_state or options.uses_lora:
+            return
+        norm, loss = (float(trainer.callback_metrics[f"train/{name}"]) for name in ("grad_norm", "data_loss"))
+        self._faint_steps = self._faint_steps + 1 if norm < _FAINT_GRADIENT and loss > _LEARNED_LOSS else 0
+        cause = "this model forgets its state before the first trained token. Shorten the prompts, or use model.lora_r."
+        if self._faint_steps >= _MOST_FAINT_STEPS:
+            raise UserError(f"The state has had almost no gradient for {self._faint_steps} steps: {cause}")
+        if self._faint_steps and trainer.global_step == 1:
+            log.warning(f"The state's gradient is only {norm:.0e}, so it will HARDLY LEARN: {cause}")
+
+
+def require_some_update(record: RunRecord, steps: int) -> None:
+    if steps and record.skipped_steps == steps:
+        raise UserError(f"All {steps:,} step(s) of this run were skipped, so the model has learned nothing.")
+    if record.rows_without_target and not record.tokens:
+        raise UserError(
+            "No row of this run kept a trained token, so the model has learned nothing. "
+            "Raise or remove model.ctx_len_cutoffs, the length warm-up or model.bptt_learning_range."
+        )
+
+
+def require_finite_validation(record: RunRecord, precision: str, has_trained: bool) -> None:
+    """Call this when a run is over and saved."""
+    if record.validation_loss is None or math.isfinite(record.validation_loss):
+        return
+    overflow = f"{_FP16_ADVICE}\n" if precision == "16-mixed" else ""
+    advice = f"The checkpoints are kept. {_ADVICE}" if has_trained else "Use an earlier checkpoint."
+    raise UserError(f"The validation loss is {record.validation_loss}: the model has diverged.\n{overflow}{advice}")

@@ -1,0 +1,138 @@
+"""Sample generations after each validation: for the terminal, a text file and the loggers."""
+
+import logging
+import os
+import textwrap
+from contextlib import nullcontext, suppress
+from dataclasses import fields
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from torch import Tensor
+
+from infctx.config.model import SampleOptions
+from infctx.console import encodable, printable
+from infctx.data.formats.template import Template
+from infctx.data.formats.template_choice import on_this_machine
+from infctx.data.formats.turns import Turn
+from infctx.errors import UserError
+from infctx.generate import Choose, Writer, check_prompt, continuation, sampler
+from infctx.generate.chat import Conversation
+from infctx.training.callbacks.averaging import averaged_weights
+from infctx.training.distributed.signals import RunStopped
+from infctx.weights.metadata import ModelMetadata, tokenizer_for
+
+log = logging.getLogger(__name__)
+
+SAMPLES_FILE = "samples.txt"
+
+
+class Generation(NamedTuple):
+    prompt: str
+    text: str
+
+
+def make_samples(module: Any, validates: bool) -> "Samples | None":
+    """`module` is an RWKVModule that is being set up. None if it is to write no samples."""
+    options = module.options
+    if not options.sample_prompts:
+        for key in fields(SampleOptions):
+            if key.name != "sample_prompts" and getattr(options, key.name) != key.default:
+                log.warning(f"model.{key.name} has no effect without model.sample_prompts.")
+        return None
+    if not validates:
+        log.warning(
+            "model.sample_prompts has no effect: samples are written after each validation, and this run has none. "
+            "It needs test rows, a trainer.limit_val_batches above 0, and an interval that is within the run."
+        )
+        return None
+    return Samples(module)
+
+
+class Samples:
+    """All ranks run the same passes on the same tokens, as sharded weights require. The first one reports."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._trainer, self._options = module, module.trainer, module.options
+        usage, vocab_size = self._trainer.datamodule.usage, module.model.spec.vocab_size
+        settings = on_this_machine(usage.tokenizer_settings, self._trainer.datamodule.options)
+        self._template = None
+        if self._options.sample_chat is not False and usage.template:
+            self._template = Template.from_json(usage.template)
+        elif self._options.sample_chat:
+            log.warning("The data tells of no template, so model.sample_chat uses RWKV's standard one.")
+            self._template = Template()
+        try:
+            self._tokenizer = tokenizer_for(ModelMetadata(vocab_size, usage), settings=settings)
+            for prompt in self._options.sample_prompts:
+                check_prompt(self._prompt_tokens(prompt), self._tokenizer, vocab_size)
+        except UserError as error:
+            raise UserError(f"model.sample_prompts cannot be used. {error}") from error
+
+    def _prompt_tokens(self, prompt: str) -> list[int]:
+        if self._template is None:
+            return self._tokenizer.encode(prompt)
+        if not prompt.strip():
+            raise UserError("One is empty, which is no message to answer. Remove it, or set model.sample_chat false.")
+        return self._template.prompt_tokens([Turn.of("user", prompt)], self._tokenizer)
+
+    def write(self) -> None:
+        trainer = self._trainer
+        folder = os.path.expanduser(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask for log_dir.
+        # Compiling for passes of one token would take longer than they do.
+        eager = torch.compiler.set_stance("force_eager") if getattr(self._module, "is_compiled", False) else None
+        with eager or nullcontext(), averaged_weights(trainer), trainer.precision_plugin.val_step_context():
+            samples = [Generation(prompt, self._generate(prompt)) for prompt in self._options.sample_prompts]
+        if not trainer.is_global_zero:
+            return
+        step = (self._module.resumed_step or 0) if trainer.state.fn == "validate" else trainer.global_step
+        body = "\n".join(map(self._shown, samples))
+        report = f"Samples {f'after step {step:,}' if step else 'of the starting model'}:\n{body}\n"
+        self._module.print(encodable(report))
+        if not trainer.fast_dev_run:
+            _append(report + "\n", folder)
+        logged_step = max(0, step - 1)  # The loggers count steps from 0.
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):  # It renders Markdown, except in indented lines.
+                with suppress(OSError):  # The logger reports that itself, at its next metric.
+                    logger.experiment.add_text("samples", textwrap.indent(body, "    "), logged_step)
+            elif isinstance(logger, WandbLogger):
+                rows: list[list[Any]] = [[step, *sample] for sample in samples]
+                logger.log_text("samples", columns=["step", *Generation._fields], data=rows, step=logged_step)
+
+    def _generate(self, prompt: str) -> str:
+        module, options = self._module, self._options
+        choose = partial(self._agreed, sampler(options.sample_temperature, options.sample_top_p, module.record.seed))
+        writer = Writer(module.model, self._tokenizer, choose, module.update.network, options.ctx_len)
+        if self._template is None:
+            return "".join(continuation(writer, prompt, options.sample_tokens))
+        return "".join(Conversation(writer, self._template).reply(prompt, options.sample_tokens))
+
+    def _agreed(self, choose: Choose, logits: Tensor) -> int:
+        """The first rank's token, since rounding may differ between devices. If any is told to stop, all do."""
+        trainer = self._trainer
+        # Logits that have overflowed must not end the run: the next step may yet be skipped.
+        token = choose(logits.float().nan_to_num()) if trainer.is_global_zero else 0
+        votes = torch.tensor([token, trainer.team.stop_signal], device=trainer.strategy.root_device)
+        token, stop = trainer.strategy.reduce(votes, reduce_op="max").tolist()
+        if stop:
+            raise RunStopped(stop)
+        return token
+
+    def _shown(self, sample: Generation) -> str:
+        labels = ("Prompt: ", "Reply:  " if self._template else "Model:  ")
+        texts = (printable(text).replace("\n", "\n" + " " * 10) for text in sample)
+        return "\n".join(f"  {label}{text}" for label, text in zip(labels, texts, strict=True))
+
+
+def _append(text: str, folder: str) -> None:
+    try:
+        files = get_filesystem(folder)
+        files.makedirs(folder, exist_ok=True)
+        with files.open(os.path.join(folder, SAMPLES_FILE), "ab") as file:
+            file.write(text.encode())
+    except OSError as error:  # Not worth the run.
+        log.warning(f"The samples could not be saved in {folder!r}: {error.strerror or error}.")

@@ -1,0 +1,272 @@
+"""What ranks tell each other outside the collectives, which time out and cannot be interrupted.
+
+They share a key-value store from before the data is built until they leave, and a thread in each keeps an eye on it.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from types import TracebackType
+from typing import NoReturn
+
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+
+from infctx.console import error_text
+from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+_EXIT_SECONDS = 20
+_NOTICE_AFTER_SECONDS = 30
+_KILLED_HINT = " The machine may have run out of memory; `infctx check` estimates what the run needs."
+_LAUNCHER_PID = "INFCTX_LAUNCHER_PID"
+
+
+class Alone:
+    """The team of a run in one process."""
+
+    stop_signal = 0
+    before_exit: Callable[[], None] | None = None
+    """Called before another rank's failure ends this one."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, int] = {}
+
+    def __enter__(self) -> "Alone":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        pass
+
+    def assemble(self, children: list[subprocess.Popen]) -> None:
+        pass
+
+    def count(self, key: str, amount: int = 0) -> int:
+        self._values[key] = self._values.get(key, 0) + amount
+        return self._values[key]
+
+    def post(self, key: str, value: int) -> None:
+        """The first value stays."""
+        self._values.setdefault(key, value)
+
+    def peek(self, key: str) -> int | None:
+        return self._values.get(key)
+
+    def request_stop(self, signal_number: int) -> None:
+        self.stop_signal = self.stop_signal or signal_number
+
+    def abort(self, status: int, text: str) -> NoReturn:
+        """From any thread: end every rank now."""
+        print(text, end="", file=sys.stderr, flush=True)
+        os._exit(status)
+
+
+class Team(Alone):
+    """An error that leaves this context on one rank is printed once and ends every rank."""
+
+    def __init__(self, environment: ClusterEnvironment, timeout: timedelta, devices: int, join_seconds: int) -> None:
+        self._devices, self._join_seconds = devices, join_seconds
+        self._start = time.monotonic()
+        self._has_joined = self._has_told_of_joining = False
+        self._environment, self._timeout = environment, timeout
+        self._rank, self._size = environment.global_rank(), environment.world_size()
+        self._store: dist.Store | None = None
+        self._children: list[subprocess.Popen] = []
+        self._launcher_pid = int(os.environ.get(_LAUNCHER_PID, 0))
+        self._is_ready = self._is_leaving = False
+        self._has_left = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> "Team":
+        environment = self._environment
+        if not environment.creates_processes_externally:
+            os.environ[_LAUNCHER_PID] = str(os.getpid())
+        self._watcher.start()
+        address, port = environment.main_address, environment.main_port
+        hosts = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        # The watcher ends the wait for rank 0: the store would retry for longer than it is told to.
+        patience = timedelta(seconds=2 * self._join_seconds)
+        try:
+            # The process group will use the same server.
+            store = dist.TCPStore(
+                address, port, is_master=hosts, timeout=patience, wait_for_workers=False, multi_tenant=True
+            )
+        except dist.DistError as error:
+            self._stop_watching()
+            problem = "cannot listen on" if hosts else "gets no answer from rank 0 at"
+            raise UserError(
+                f"Rank {self._rank} {problem} {address}:{port}. Check MASTER_ADDR, and that MASTER_PORT is free."
+            ) from error
+        store.set_timeout(self._timeout)
+        self._store = dist.PrefixStore(f"infctx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        if not self._launcher_pid:  # A launcher joins for the ranks that it will start once the data is built.
+            self.count("joined", 1 if environment.creates_processes_externally else self._devices)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is not None:
+            self._stop_watching()
+            self._fail(error)
+        self._is_leaving = True
+        self._meet("done")  # torchrun would end the others as soon as one has left with a status.
+        if dist.is_initialized():
+            # Under NCCL this is a collective. Left until exit, the children would wait in it while we wait for them.
+            dist.destroy_process_group()
+        self._stop_watching()
+        if self._rank == 0:  # It may host the store.
+            self._meet("gone")
+        else:
+            self.count("gone", 1)
+        for child in self._children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_EXIT_SECONDS)
+
+    def assemble(self, children: list[subprocess.Popen]) -> None:
+        """Wait for every rank, however long another node builds its data. Also takes over watching the `children`."""
+        self._children, children[:] = list(children), []
+        self._is_ready = True
+        self._meet("ready")
+
+    def request_stop(self, signal_number: int) -> None:
+        super().request_stop(signal_number)
+        with contextlib.suppress(dist.DistError):
+            self.post("stop", signal_number)
+
+    def abort(self, status: int, text: str) -> NoReturn:
+        self._report(self._rank, status, text)
+
+    def count(self, key: str, amount: int = 0) -> int:
+        assert self._store is not None
+        return self._store.add(key, amount)
+
+    def post(self, key: str, value: int) -> None:
+        assert self._store is not None
+        self._store.compare_set(key, "", str(value))
+
+    def peek(self, key: str) -> int | None:
+        assert self._store is not None
+        return int(self._store.get(key)) if self._store.check([key]) else None
+
+    def _meet(self, key: str) -> None:
+        start = last_sign = time.monotonic()
+        signs, has_told = None, False
+        self.count(key, 1)
+        while missing := self._size - self.count(key):
+            if signs != (signs := (missing, self.count("busy"))) or not self._has_joined:
+                last_sign = time.monotonic()
+            if time.monotonic() - last_sign > self._timeout.total_seconds():
+                raise UserError(
+                    f"{missing} of the {self._size} ranks gave no sign of life for {self._timeout}. "
+                    "Check that every node was started, with the same trainer.num_nodes and trainer.devices."
+                )
+            is_slow = time.monotonic() - start > _NOTICE_AFTER_SECONDS
+            if is_slow and not has_told and self._has_joined and not self._is_leaving:
+                log.info(f"Waiting for {missing} of the {self._size} ranks, which are starting or preparing the data.")
+                has_told = True
+            time.sleep(_POLL_SECONDS / 5)
+
+    def _watch(self) -> None:
+        while not self._has_left.wait(_POLL_SECONDS):
+            self._look()
+
+    def _stop_watching(self) -> None:
+        self._has_left.set()
+        self._watcher.join()
+        os.environ.pop(_LAUNCHER_PID, None)
+
+    def _look(self) -> None:
+        try:
+            if self._store is not None:
+                self._end_if_failed()
+                self.stop_signal = self.stop_signal or self.peek("stop") or 0
+                if not self._is_ready:
+                    self.count("busy", 1)
+            if not self._has_joined:
+                self._look_for_joiners()
+        except dist.DistError:
+            self._end(1, "Rank 0 has ended or cannot be reached; its output may say why.")
+        if self._launcher_pid and os.getppid() != self._launcher_pid:
+            self._end(1, "")
+        for offset, child in enumerate(self._children, 1):
+            if (code := child.poll()) and (code < 0 or not self._is_leaving):
+                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+                hint = _KILLED_HINT if code == -signal.SIGKILL else ""
+                self._report(self._rank + offset, 1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n")
+
+    def _look_for_joiners(self) -> None:
+        """A node that fails before it has read its config cannot tell the others, so joining has a time limit."""
+        joined, waited = 0 if self._store is None else self.count("joined"), time.monotonic() - self._start
+        self._has_joined = joined >= self._size
+        if self._has_joined:
+            return
+        absent = f"{self._size - joined} of the {self._size} ranks"
+        if self._store is None:
+            absent = f"Rank 0 at {self._environment.main_address}:{self._environment.main_port}"
+        if waited > self._join_seconds:
+            self._end(
+                2,
+                f"{absent} did not join within {self._join_seconds:,} seconds. The output of that node may say why.\n"
+                "Start every node (under SLURM, with srun) with the same MASTER_ADDR, MASTER_PORT, trainer.num_nodes "
+                "and trainer.devices. If they need longer to start, raise trainer.join_timeout.",
+            )
+        if waited > _NOTICE_AFTER_SECONDS and not self._has_told_of_joining:
+            log.info(f"{absent} did not join yet. The limit is {self._join_seconds:,} seconds (trainer.join_timeout).")
+            self._has_told_of_joining = True
+
+    def _end_if_failed(self) -> None:
+        if (status := self.peek("status")) is not None:
+            culprit = self.peek("culprit") or 0
+            is_here = 0 <= culprit - self._rank <= len(self._children)
+            self._end(status, "" if is_here else f"Rank {culprit} has failed; its output says why.")
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        if isinstance(error, UserError):
+            status, text = 2, error_text(error)
+        elif isinstance(error, KeyboardInterrupt | SystemExit):
+            status, text = 128 + signal.SIGINT, ""
+        else:
+            # A collective breaks when another rank has ended, and then that is the news.
+            time.sleep(2 * _POLL_SECONDS)
+            self._look()
+            status, text = 1, "".join(traceback.format_exception(error))
+        self._report(self._rank, status, text)
+
+    def _report(self, culprit: int, status: int, text: str) -> NoReturn:
+        """The first rank to fail speaks. The others' errors are the same, or follow from it."""
+        with contextlib.suppress(dist.DistError):
+            if self.count("failures", 1) > 1:
+                deadline = time.monotonic() + _EXIT_SECONDS
+                while self.peek("status") is None and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS / 5)
+                self._end_if_failed()
+            print(text, end="", file=sys.stderr, flush=True)
+            text = ""
+            self.post("culprit", culprit)
+            self.post("status", status)
+            if self._rank == 0:  # It may host the store, which the others have yet to read.
+                time.sleep(4 * _POLL_SECONDS)
+        print(text, end="", file=sys.stderr, flush=True)
+        self._end(status, "")
+
+    def _end(self, status: int, message: str) -> NoReturn:
+        if self.before_exit and status != 128 + signal.SIGINT:
+            self.before_exit()
+        if message and self._environment.local_rank() == 0:
+            print(f"Error: {message}", file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for child in self._children:
+            child.kill()
+        if not self._is_ready and threading.current_thread() is not self._watcher:
+            sys.exit(status)
+        os._exit(status)  # Python's clean-up may wait for a collective that will never finish.

@@ -1,0 +1,125 @@
+"""`strategy: fsdp`, on torch's `fully_shard`. The shards are fp32, and matrices are gathered in the matmuls' dtype."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from infctx.model.building import fill_quantized
+from infctx.model.matrices import matrices
+from infctx.model.rwkv import RWKV
+from infctx.training.distributed.lockstep import Lockstep
+from infctx.training.distributed.sharded import Shard, ShardedStrategy
+from infctx.training.distributed.step import Update
+from infctx.weights.lazy import Stored, Weights
+
+
+class FsdpStrategy(ShardedStrategy):
+    strategy_name = "fsdp"
+
+    def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
+        if self.precision_plugin.precision == "64-true":
+            model.double()
+        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
+        for _, unit in model.units():
+            # The head's backward pass follows its forward pass at once.
+            fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not model.head)
+        fully_shard(model, mesh=mesh)
+        model.to_empty(device=self.root_device)
+        for name, place in model.state_dict().items():
+            _copy_own_rows(weights.stored[name], place)
+        fill_quantized(model, weights, "", self.root_device)
+        if module.trainer.product_dtype.itemsize == 2:
+            _gather_matrices_in(model, module.trainer.product_dtype)
+        self.update = _FsdpUpdate(module)
+        self._sharded = self.saved_tensors()  # During a pass, the model holds gathered parameters in their place.
+        if module.trainer.state.fn == "fit":
+            self.setup_optimizers(module.trainer)
+
+    def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
+        self.write_own_shard(checkpoint, folder)
+
+    def own_shard(self) -> Shard:
+        state = self.optimizers[0].state
+        parameters = {name: tensor for name, tensor in self._sharded.items() if isinstance(tensor, DTensor)}
+        return Shard(
+            weights={name: _own_rows(parameter).detach() for name, parameter in parameters.items()},
+            state={
+                name: {key: _own_rows(value) for key, value in state[parameter].items()}
+                for name, parameter in parameters.items()
+                if parameter in state
+            },
+            shapes={name: parameter.shape for name, parameter in parameters.items()},
+            whole={name: tensor for name, tensor in self._sharded.items() if name not in parameters},
+        )
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        self.update.model.head.reshard()  # type: ignore[operator]
+        return super().saved_tensors()
+
+    def gather(self, parameter: Tensor) -> Tensor:
+        return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+
+
+class _FsdpUpdate(Update):
+    lockstep = Lockstep.EVERY_PASS
+
+    def own_gradients(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups
+        return [_own_rows(parameter.grad) for group in groups for parameter in group["params"]]
+
+    def norm_of(self, gradients: list[Tensor]) -> Tensor:
+        return self.trainer.strategy.reduce(super().norm_of(gradients).square(), reduce_op="sum").sqrt()
+
+    def load_state(self, stored: Stored, parameter: Tensor) -> Tensor:
+        place = torch.empty_like(parameter)
+        _copy_own_rows(stored, place)
+        return place
+
+
+def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
+    """Round each matrix before it is all-gathered, as its matmul would afterwards. All else stays fp32.
+
+    `fully_shard` takes one policy for a whole unit, which would also round the decays and the gradients. But it
+    applies that policy to each parameter separately, and gathers parameters of mixed dtypes in one collective.
+    """
+    policy, chosen = MixedPrecisionPolicy(param_dtype=dtype), {id(matrix) for matrix in matrices(model).values()}
+    for _, unit in model.units():
+        assert isinstance(unit, FSDPModule)
+        group = unit._get_fsdp_state()._fsdp_param_group
+        for parameter in group.fsdp_params if group else ():
+            owner = parameter._module_info
+            if id(getattr(owner.module, owner.param_name)) in chosen:
+                parameter.init_dtype_attrs = partial(_with_policy, parameter.init_dtype_attrs, policy)  # type: ignore[method-assign]
+        # The gathered parameters are made once and then refilled, so they keep this setting.
+        unit.unshard()
+        for gathered in unit.parameters():
+            if gathered.requires_grad:
+                gathered.grad_dtype = torch.float32
+        unit.reshard()
+
+
+def _with_policy(
+    init_dtypes: Callable[[MixedPrecisionPolicy], None], own: MixedPrecisionPolicy, of_unit: MixedPrecisionPolicy
+) -> None:
+    init_dtypes(own)
+
+
+def _own_rows(value: Any) -> Any:
+    return value.to_local() if isinstance(value, DTensor) else value
+
+
+@torch.no_grad()
+def _copy_own_rows(stored: Stored, place: Tensor) -> None:
+    start, rows = 0, _own_rows(place)
+    if isinstance(place, DTensor):
+        mesh = place.device_mesh
+        start = mesh.get_local_rank() * math.ceil(len(place) / mesh.size()) * math.prod(place.shape[1:])
+    rows.copy_(stored.cut(start, rows.shape).read())

@@ -1,0 +1,114 @@
+"""What the strategies that spread a model or its optimizer over the ranks have in common."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from infctx.model.rwkv import RWKV
+from infctx.training.checkpoint import storage
+from infctx.training.checkpoint.listing import STEP_MARKER
+from infctx.training.distributed.step import Update
+from infctx.weights.lazy import Weights
+from infctx.weights.sharded import FSDP_RUN, FSDP_SHARD
+from infctx.weights.write import save_durably, staging_path, writing
+
+
+class Shard(NamedTuple):
+    """Flattened and joined in the order of the ranks, the pieces of `weights` and `state` give whole tensors."""
+
+    weights: dict[str, Tensor]
+    state: dict[str, dict[str, Any]]
+    shapes: dict[str, torch.Size]
+    whole: dict[str, Tensor]
+    """The tensors that every rank has all of."""
+
+
+def _make_content(folder: Path, checkpoint: dict[str, Any]) -> Path:
+    content = folder / storage.CONTENT
+    content.mkdir(parents=True, exist_ok=True)
+    (content / STEP_MARKER.format(checkpoint["global_step"])).touch()
+    return content
+
+
+class ShardedStrategy(DDPStrategy):
+    """Starts and connects its ranks as ddp does. It gets the model empty, and fills and shards it unit by unit."""
+
+    update: Update
+
+    @abstractmethod
+    def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
+        """Set `update`, and `optimizers` if the run trains."""
+
+    @abstractmethod
+    def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
+        """On all ranks: write the tensors and `checkpoint` into `folder / storage.CONTENT`."""
+
+    @abstractmethod
+    def own_shard(self) -> Shard:
+        """Return this rank's part of a checkpoint. It uses no collective, and works in the middle of a pass."""
+
+    def write_own_shard(self, checkpoint: dict[str, Any], folder: Path) -> None:
+        """Write this rank's files of a checkpoint in FSDP's layout, without waiting for any other rank."""
+        shard, content = self.own_shard(), _make_content(folder, checkpoint)
+        save_durably({"weights": shard.weights, "state": shard.state}, content / FSDP_SHARD.format(self.global_rank))
+        if self.is_global_zero:
+            layout = {"ranks": self.world_size, "shapes": shard.shapes, "buffers": shard.whole}
+            save_durably(checkpoint | layout, content / FSDP_RUN)
+
+    @abstractmethod
+    def gather(self, parameter: Tensor) -> Tensor:
+        """On all ranks: the whole parameter, at the precision that it is trained in."""
+
+    def setup(self, trainer: Any) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        module = trainer.lightning_module
+        self.shard(module, module.model, module.take_weights())
+
+    def teardown(self) -> None:
+        """Lightning would move the model and the optimizer to the CPU, which their shards cannot follow."""
+        assert self.accelerator is not None
+        self.accelerator.teardown()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        path = Path(self.broadcast(filepath))
+        if "optimizer_states" not in checkpoint:
+            super().save_checkpoint(checkpoint | {"state_dict": self._weights_on_first_rank()}, path)
+            return
+        staged = self.broadcast(staging_path(path))
+        try:
+            with writing(path):
+                _make_content(staged, checkpoint)
+                self.write_shards(checkpoint, staged)
+            self.barrier()
+            if self.is_global_zero:
+                storage.publish(staged, path)
+        except BaseException:
+            storage.discard(staged)
+            raise
+
+    @torch.no_grad()
+    def _weights_on_first_rank(self) -> dict[str, Tensor]:
+        weights = {}
+        for name, tensor in self.saved_tensors().items():
+            whole = self.gather(tensor) if isinstance(tensor, nn.Parameter) else tensor
+            if self.is_global_zero:
+                weights[f"model.{name}"] = whole.to("cpu", copy=True)
+        return weights
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """The parameters and buffers that belong in a checkpoint."""
+        model = self.update.model
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        return {name: tensors[name] for name in self.update.module.tuning.shapes}

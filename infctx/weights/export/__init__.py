@@ -1,0 +1,1 @@
+"""Export a checkpoint or a model in the formats of other programs."""

@@ -1,0 +1,87 @@
+"""What an export tells other programs about chatting: the Jinja template, and where a reply ends."""
+
+import logging
+import os
+from dataclasses import replace
+
+from infctx.data.formats.jinja_template import jinja_template
+from infctx.data.formats.template import CHAT, MULTI_COLUMN, PAIR, Template
+from infctx.data.formats.turns import Turn
+from infctx.data.metadata import survey_config_files
+from infctx.errors import UserError
+from infctx.tokenizer import Tokenizer
+from infctx.tokenizer.convert import ChatForm
+from infctx.weights.metadata import TokenizerMetadata
+
+log = logging.getLogger(__name__)
+
+# llama.cpp's converter declares this token, a blank line, the end of a turn for every World model.
+_WORLD_BLANK_LINE = 261
+_FORMATS = {"chat": CHAT, "alpaca": MULTI_COLUMN, "completion": PAIR}
+
+
+def with_template(usage: TokenizerMetadata | None, choice: str) -> TokenizerMetadata:
+    """Return the record with another template: a format's, or that of a config file."""
+    usage = usage or TokenizerMetadata()
+    if choice in _FORMATS:
+        if usage.template and Template.from_json(usage.template).format == _FORMATS[choice]:
+            return usage
+        template = Template(_FORMATS[choice])
+    elif not os.path.isfile(os.path.expanduser(choice)):
+        raise UserError(f"--template is {choice!r}, but must be {', '.join(_FORMATS)} or a config file.")
+    elif saved := survey_config_files([choice])["template"]:
+        template = Template.from_json(saved)
+    else:
+        raise UserError(
+            f"Neither the keys nor the data of {choice} tell of a template. Name one: {', '.join(_FORMATS)}."
+        )
+    log.info(
+        f"The export records the {template.format} template {template.prompt_text([Turn.of('user', 'MESSAGE')])!r}."
+    )
+    return replace(usage, template=template.to_json())
+
+
+def chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: bool = False) -> ChatForm | None:
+    """Return the chat's form, and print the stops. With no template, a World model still knows RWKV's standard one."""
+    if usage.template:
+        template = Template.from_json(usage.template)
+        token, reason = _reply_end_token(template, tokenizer), "as it ended the replies in training"
+        if template.version == 1:
+            reason = "though the model's older record does not tell whether every reply ended in it"
+    elif tokenizer.is_world:
+        template, token = Template(), _WORLD_BLANK_LINE if follow_converter else None
+        reason = "as llama.cpp's converter does, since nothing is recorded of this model's training"
+    else:
+        return None
+    stops = " or ".join(map(repr, template.trained_stops()))
+    if template.format != CHAT:
+        log.warning(
+            f"The export gets no chat template, as the model's template is {template.format}. Do not use a chat mode: "
+            f"have the program continue {template.prompt_text([Turn.of('user', 'MESSAGE')])!r}"
+            + (f" and stop at {stops}." if stops else ".")
+        )
+        return None
+    end_text = "" if token is None else "".join(tokenizer.stream([token]))
+    if end_text:
+        log.info(f"The export declares {end_text!r} (token {token}) an end token, {reason}.")
+    if stops:
+        log.info(f"In a chat, have the program stop at {stops}, or a reply may run on into the next turn.")
+    jinja = jinja_template(template.style, template.adds_end_token, end_text)
+    # Other programs cannot tell a quoted end token from one that the template writes.
+    quotes_end = bool(usage.template) and template.version > 1 and tokenizer.end_text not in jinja
+    return ChatForm(jinja, token, quotes_end)
+
+
+def _reply_end_token(template: Template, tokenizer: Tokenizer) -> int | None:
+    """The recorded token, if it still stands for that text in this tokenizer and is not the end token itself."""
+    if template.format != CHAT:
+        return None
+    if template.version == 1:  # Only the text is recorded. The printed stop covers replies that ended in other tokens.
+        endings = [tokenizer.encode(stop) for stop in template.bounds().stops]
+    else:
+        encoded = map(tokenizer.encode, (template.style.suffix, template.turn_ending))
+        endings = [tokens for tokens in encoded if tokens == [template.reply_end_token]]
+        # A special token needs no count, as it never joins the text before it. Programs hide it from their stop texts.
+        if len(suffix := tokenizer.encode(template.style.suffix)) == 1 and tokenizer.text_sizes().get(suffix[0]) == 0:
+            endings.append(suffix)
+    return next((tokens[0] for tokens in endings if len(tokens) == 1 and tokens[0] != tokenizer.end_token), None)
