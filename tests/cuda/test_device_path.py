@@ -16,10 +16,10 @@ from infctx.model.state import LayerState
 from infctx.ops import chunked, reference
 from infctx.ops.cuda import launch
 from infctx.ops.step_weights import one_step
+from tests.bptt.test_sweep import plan_for
 from tests.cuda.emulation import emulated_gpu
 from tests.models import random_model, random_sample, relative_error
 from tests.ops.cases import make_case
-from tests.training.test_sweep import plan_for
 
 
 class OneDevicePerOperation(TorchDispatchMode):

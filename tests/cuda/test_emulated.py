@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops.cuda import wkv_recurrent
-from tests.cli.test_fit import plain_update
+from tests.bptt.test_sweep import swept
 from tests.cuda.emulation import (
     at_the_end,
     emulated_gpu,
@@ -21,7 +21,7 @@ from tests.cuda.emulation import (
 )
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import GENERATIONS, assert_close, assert_identical, assert_matches_reference, make_case
-from tests.training.test_sweep import swept
+from tests.training.test_fit import plain_update
 
 every_generation = pytest.mark.parametrize("generation", GENERATIONS)
 SHAPE = (2, 71, 2, 64)

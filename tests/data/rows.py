@@ -13,7 +13,7 @@ from infctx.data.stats import Account
 from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
-from tests.test_tokenizer import save_tokenizer
+from tests.tokenizer.test_tokenizer import save_tokenizer
 
 WORDS = ["the", "Hello", " ", " ", "  ", "\n", "\n\n", "好", "。", "é", "👩‍👧", "User", ":", ".", "123", "'s", "a", "b"]
 

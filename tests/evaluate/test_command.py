@@ -14,7 +14,7 @@ import yaml
 from infctx.cli import main
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.models import plain_loss, rwkv_package_logits
-from tests.test_tokenizer import save_tokenizer
+from tests.tokenizer.test_tokenizer import save_tokenizer
 
 BOOK = "Größe und 好 Maß.\n\nThe second paragraph is here. " * 3
 PAIRS = [{"prompt": f"What is {n} + {n}?" + "!" * n, "completion": f" It is {2 * n}."} for n in range(12)]

@@ -15,7 +15,7 @@ from infctx.evaluate.reader import Reader
 from infctx.evaluate.token_bytes import UNKNOWN, token_bytes
 from infctx.tokenizer import load_tokenizer
 from tests.models import random_model, random_sample
-from tests.test_tokenizer import TEXT, from_hub, save_tokenizer
+from tests.tokenizer.test_tokenizer import TEXT, from_hub, save_tokenizer
 
 
 def measured(model, rows, ctx_len=8, lanes=3, window=None, sizes=None):

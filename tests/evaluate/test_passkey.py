@@ -14,7 +14,7 @@ from infctx.model.layers import Head
 from infctx.model.state import LayerState
 from infctx.ops.backends import Backend
 from infctx.tokenizer import load_tokenizer
-from tests.test_tokenizer import save_tokenizer
+from tests.tokenizer.test_tokenizer import save_tokenizer
 
 
 class Copier(nn.Module):

@@ -11,6 +11,7 @@ from infctx.bptt.sweep import Sweep
 from infctx.model.adapters import add_initial_state
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops import matmul, step_weights
+from tests.bptt.test_sweep import plan_for
 from tests.gpu.card import (
     DEFAULT_DTYPE,
     DEVICE,
@@ -23,7 +24,6 @@ from tests.gpu.card import (
     sized,
 )
 from tests.models import random_model, random_sample, relative_error, take_gradients, worst_error
-from tests.training.test_sweep import plan_for
 
 pytestmark = pytest.mark.gpu
 

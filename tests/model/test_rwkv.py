@@ -9,8 +9,8 @@ from infctx.model.rwkv import new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
 from infctx.model.state import state_tensors
 from infctx.weights.write import save_model
+from tests.bptt.test_sweep import swept
 from tests.models import random_model, random_sample, relative_error, rwkv_package_logits, worst_error
-from tests.training.test_sweep import swept
 
 TEXT = list(b"First Citizen:\nBefore we proceed any further, hear me speak. aaaaaaaaaaaaaaaaaaaaaaaa!")
 

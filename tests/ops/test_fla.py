@@ -14,11 +14,11 @@ import torch
 
 from infctx.ops import fla_kernels
 from infctx.ops.backends import Request, choose_backend
+from tests.bptt.test_sweep import swept
 from tests.cuda.emulation import emulated_gpu
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import TOLERANCES, assert_close, make_case
 from tests.ops.triton_interpreter import interpreted_fla, tf32_products
-from tests.training.test_sweep import swept
 
 SERVED = ["v5", "v6", "v7"]
 SHAPE = (2, 37, 2, 16)

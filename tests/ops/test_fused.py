@@ -15,6 +15,7 @@ from infctx.ops.backends import Backend
 from infctx.ops.fused.cpu import DTYPES, CpuKernel
 from infctx.ops.fused.loss import SoftmaxLoss
 from infctx.ops.fused.shift import NormAndShift
+from tests.bptt.test_sweep import swept
 from tests.models import plain_gradients, random_model, random_sample, relative_error, worst_error
 from tests.ops.formulas import (
     DIFFERENTIABLE,
@@ -25,7 +26,6 @@ from tests.ops.formulas import (
     assert_the_loss_handles_odd_rows,
     results,
 )
-from tests.training.test_sweep import swept
 
 
 def kernel_of(name, dtype=torch.float32, heads=2, size=10):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from infctx.ops import matmul, onednn
+from tests.bptt.test_sweep import swept
 from tests.models import plain_gradients, random_model, random_sample, relative_error, worst_error
-from tests.training.test_sweep import swept
 
 
 def compare(fast, plain, inputs, dtype):

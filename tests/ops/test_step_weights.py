@@ -11,8 +11,8 @@ from infctx.model.adapters import adapt, add_initial_state, block_linears
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops import matmul, native
 from infctx.ops.step_weights import one_step
+from tests.bptt.test_sweep import swept
 from tests.models import plain_gradients, random_model, random_sample, relative_error, worst_error
-from tests.training.test_sweep import swept
 from tests.widening import widening_matmuls
 
 SAMPLES = [random_sample(50), random_sample(9), random_sample(30, masked=20)]

@@ -7,9 +7,9 @@ import torch
 
 from infctx.cli import main
 from infctx.weights.write import save_model
-from tests.cli.test_tuning import LORA, STATE, saved
-from tests.parallel.test_exactness import allow_16_bits
 from tests.project import largest_difference
+from tests.training.distributed.test_exactness import allow_16_bits
+from tests.training.test_finetune import LORA, STATE, saved
 
 pytestmark = pytest.mark.slow
 

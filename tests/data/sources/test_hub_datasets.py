@@ -14,7 +14,7 @@ from infctx import network
 from infctx.config.data import DataOptions
 from infctx.data.sources.open import open_source
 from infctx.errors import UserError
-from tests.data.inputs.test_binary_files import parquet
+from tests.data.sources.test_binary_files import parquet
 
 
 def texts(source):

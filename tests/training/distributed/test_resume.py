@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from infctx.cli import main
-from tests.parallel.test_exactness import allow_16_bits
 from tests.project import joined, largest_difference, quick
+from tests.training.distributed.test_exactness import allow_16_bits
 
 
 @pytest.mark.parametrize("strategy", quick())

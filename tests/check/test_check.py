@@ -18,7 +18,7 @@ from infctx.training.distributed.deepspeed_config import bucket_bytes
 from infctx.training.trainer import InfctxTrainer
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.project import STRATEGIES, largest_difference
-from tests.test_tokenizer import save_tokenizer
+from tests.tokenizer.test_tokenizer import save_tokenizer
 
 
 @pytest.fixture

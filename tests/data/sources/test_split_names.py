@@ -8,7 +8,7 @@ import pytest
 
 from infctx.data.sources.split_names import splits_by_name
 from infctx.errors import UserError
-from tests.data.inputs.test_binary_files import ids, write_binidx
+from tests.data.sources.test_binary_files import ids, write_binidx
 
 
 def texts(source):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.parallel.test_exactness import allow_16_bits
 from tests.project import clipped, largest_difference, plain_update, quick
+from tests.training.distributed.test_exactness import allow_16_bits
 
 
 @pytest.mark.parametrize("strategy", quick("ddp"))

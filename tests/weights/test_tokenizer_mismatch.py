@@ -25,8 +25,8 @@ from infctx.weights.metadata import (
     tokenizer_for,
     write_metadata,
 )
-from tests.test_tokenizer import save_tokenizer
-from tests.test_tokenizer_world_file import save_vocabulary
+from tests.tokenizer.test_tokenizer import save_tokenizer
+from tests.tokenizer.test_world_file import save_vocabulary
 
 OWN = {257: "one", 258: "two"}
 TINY = {"n_layer": 2, "n_embd": 8, "head_size": 8, "dim_ffn": 8}

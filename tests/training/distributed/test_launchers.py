@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from infctx.training.checkpoint import directory
-from tests.parallel.test_exactness import check_update
 from tests.project import ROOT, deepspeed, joined, largest_difference
 from tests.ranks import free_port
 from tests.survival import survive
+from tests.training.distributed.test_exactness import check_update
 
 TRAINER = [sys.executable, str(ROOT / "lightning_trainer.py"), "fit"]
 
