@@ -50,7 +50,7 @@ def _segments(rows: Tensor) -> list[Segment]:
             targets=rows[:, start + 1 : start + LENGTH + 1].flatten(),
             weights=torch.ones(ROWS * LENGTH),
             needs_state=start > 0,
-            gradient_lanes=torch.full((ROWS,), start > 0),
+            gradient_rows=torch.full((ROWS,), start > 0),
         )
         for start in range(0, rows.shape[1] - 1, LENGTH)
     ]

@@ -165,7 +165,7 @@ def price(shape: Shape, wkv_backend: str = "auto", fused_kernels: bool = True) -
     meter, count = Meter(), shape.rows * shape.length
     tokens = torch.zeros(shape.rows, shape.length, dtype=torch.int64)
     # The sweep reads these two on the host, where they must have values.
-    flags = {"resets": tokens.bool().numpy(), "gradient_lanes": tokens[:, 0].bool().numpy()}
+    flags = {"resets": tokens.bool().numpy(), "gradient_rows": tokens[:, 0].bool().numpy()}
     with _as_on_the_card(meter), FakeTensorMode():
         spec = new_spec("v7", shape.layers, shape.width, shape.vocabulary)
         model = RWKV(spec, wkv_backend=wkv_backend, fused_kernels=fused_kernels, grad_cp=shape.grad_cp)

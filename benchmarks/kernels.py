@@ -376,7 +376,7 @@ def segments_of(tokens: torch.Tensor, width: int) -> list[Segment]:
             targets=tokens[:, start + 1 : start + width + 1].flatten(),
             weights=torch.ones(rows * width),
             needs_state=start > 0,
-            gradient_lanes=torch.full((rows,), start > 0),
+            gradient_rows=torch.full((rows,), start > 0),
         )
         for start in range(0, tokens.shape[1] - 1, width)
     ]

@@ -114,7 +114,7 @@ class Meter:
 
 class Probe(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.meter = Meter(module.model, module.options.ctx_len, module.device, trainer.product_dtype)
+        self.meter = Meter(module.model, module.options.ctx_len, module.device, trainer.compute_dtype)
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         self.tokens = module.record.tokens

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def cache_folder() -> Path:
+def cache_directory() -> Path:
     if chosen := os.environ.get("INFCTX_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "infctx").absolute()

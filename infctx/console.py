@@ -18,7 +18,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def wants_colour() -> bool:
+def wants_color() -> bool:
     return sys.stdout.isatty() and not os.getenv("NO_COLOR")
 
 
@@ -116,14 +116,14 @@ def guarded_streams() -> Iterator[None]:
 
 
 @contextmanager
-def ending_with_its_reader() -> Iterator[None]:
+def exiting_on_broken_pipe() -> Iterator[None]:
     """End the process as soon as its output fails. Nothing is escaped, so that colors pass."""
     with _standard_output(_GuardedStream(sys.stdout, is_fatal=True), is_result=True):
         yield
 
 
 @contextmanager
-def outliving_the_screen() -> Iterator[None]:
+def ignoring_output_errors() -> Iterator[None]:
     """Keep a run going when its pipe or terminal closes. Nothing is escaped, so that progress bars can redraw."""
     with _standard_output(_GuardedStream(sys.stdout), is_result=False), _ignoring_hangup():
         yield
@@ -151,7 +151,7 @@ def _has_controlling_terminal() -> bool:
 
 
 @contextmanager
-def without_notices() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

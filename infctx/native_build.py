@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ def cache_library(recipe: Recipe) -> Path:
 def load_target(target: Target, load: Callable[[Path], T]) -> T:
     """What `load` makes of the file: built ahead, from the cache, or newly built."""
     try:
-        cache, prebuilt = cache_folder() / _KERNELS, os.path.expanduser(os.environ.get("INFCTX_PREBUILT_DIR", ""))
+        cache, prebuilt = cache_directory() / _KERNELS, os.path.expanduser(os.environ.get("INFCTX_PREBUILT_DIR", ""))
         found = (prebuilt and _find_intact(Path(prebuilt, _KERNELS).absolute(), target)) or _find_intact(cache, target)
         return load(found) if found else _build_and_load(target, cache, load)
     except OSError as error:
@@ -151,7 +151,7 @@ def load_target(target: Target, load: Callable[[Path], T]) -> T:
 
 def cache_target(target: Target) -> Path:
     """The file in the cache, built if need be."""
-    cache = cache_folder() / _KERNELS
+    cache = cache_directory() / _KERNELS
     try:
         return _find_intact(cache, target) or _build_and_publish(target, _new_work_folder(cache))
     except OSError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from infctx.native_build import BuildError, Recipe, cache_folder, find_compiler, load_library
+from infctx.native_build import BuildError, Recipe, cache_directory, find_compiler, load_library
 
 # Counts its compilations, and waits in each one while the file "hold" exists.
 COMPILER = """#!/bin/sh
@@ -154,8 +154,8 @@ def test_cache_folder(monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     monkeypatch.delenv("INFCTX_CACHE_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    assert cache_folder() == Path("/home/someone/.cache/infctx")
+    assert cache_directory() == Path("/home/someone/.cache/infctx")
     monkeypatch.setenv("XDG_CACHE_HOME", "/xdg")
-    assert cache_folder() == Path("/xdg/infctx")
+    assert cache_directory() == Path("/xdg/infctx")
     monkeypatch.setenv("INFCTX_CACHE_DIR", "~/chosen")
-    assert cache_folder() == Path("/home/someone/chosen")
+    assert cache_directory() == Path("/home/someone/chosen")

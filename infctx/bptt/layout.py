@@ -12,7 +12,7 @@ from infctx.bptt.examples import Example
 from infctx.bptt.segment import Segment
 
 
-def share_out(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
+def shard_examples(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
     """Longest first, each to the rank with the fewest tokens, so none exceeds the mean by more than one example."""
     shares: list[list[Example]] = [[] for _ in range(ranks)]
     tokens = np.zeros(ranks, dtype=np.int64)
@@ -33,8 +33,8 @@ def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool 
     open_cells: list[_Cell] = []
     cell_room, wave_room = _FirstFit(len(examples)), _FirstFit(len(examples))
     # Longest first, with the ones that need segments of their own ahead of those that fill the gaps.
-    for example in sorted(examples, key=lambda example: (example.lead_in > 0, len(example)), reverse=True):
-        if example.lead_in == 0 and (index := cell_room.find(len(example))) is not None:
+    for example in sorted(examples, key=lambda example: (example.burn_in > 0, len(example)), reverse=True):
+        if example.burn_in == 0 and (index := cell_room.find(len(example))) is not None:
             open_cells[index].pieces.append(_Piece(example, 0, len(example), open_cells[index].end))
         else:
             cells = _cut(example, width)
@@ -47,7 +47,7 @@ def lay_out(examples: Sequence[Example], width: int, lanes: int, truncate: bool 
             open_cells.append(cells[-1])
         cell_room.set(index, width - open_cells[index].end)
     columns = [column for wave in waves for column in wave.columns()]
-    return _Segments(columns, truncate) if columns else [Segment.filler()]
+    return _Segments(columns, truncate) if columns else [Segment.dummy()]
 
 
 class _FirstFit:
@@ -128,7 +128,7 @@ class _Segments(Sequence[Segment]):
 
 
 def _cut(example: Example, width: int) -> list[_Cell]:
-    padding = -example.lead_in % width
+    padding = -example.burn_in % width
     return [
         _Cell([_Piece(example, max(0, start), min(start + width, len(example)), max(0, -start))])
         for start in range(-padding, len(example), width)
@@ -139,7 +139,7 @@ def _segment(cells: list[_Cell], truncate: bool) -> Segment:
     shape = (len(cells), max(cell.end for cell in cells))
     tokens, targets, weights = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape)
     resets, trained = np.zeros(shape, bool), np.zeros(shape, bool)
-    runs_on, gradient_lanes = False, np.zeros(len(cells), bool)
+    runs_on, gradient_rows = False, np.zeros(len(cells), bool)
     for lane, cell in enumerate(cells):
         for example, start, stop, offset in cell.pieces:
             place = (lane, slice(offset, offset + stop - start))
@@ -149,7 +149,7 @@ def _segment(cells: list[_Cell], truncate: bool) -> Segment:
                 resets[lane, offset] = True
             else:
                 runs_on = True
-                gradient_lanes[lane] = not truncate and start > example.lead_in
+                gradient_rows[lane] = not truncate and start > example.burn_in
     return Segment(
         tokens=torch.from_numpy(tokens),
         resets=torch.from_numpy(resets),
@@ -157,5 +157,5 @@ def _segment(cells: list[_Cell], truncate: bool) -> Segment:
         targets=torch.from_numpy(targets[trained]),
         weights=torch.from_numpy(weights[trained]),
         needs_state=runs_on,
-        gradient_lanes=torch.from_numpy(gradient_lanes),
+        gradient_rows=torch.from_numpy(gradient_rows),
     )

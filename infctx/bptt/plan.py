@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from infctx.bptt.examples import Example
-from infctx.bptt.layout import lay_out, share_out
+from infctx.bptt.layout import lay_out, shard_examples
 from infctx.bptt.segment import Segment
 from infctx.config.model import ModelOptions
 
@@ -21,7 +21,7 @@ class Counts:
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Counts":
         trained = sum(int(example.trained.sum()) for example in examples)
-        return cls(len(examples), sum(map(len, examples)), trained, sum(example.lead_in for example in examples))
+        return cls(len(examples), sum(map(len, examples)), trained, sum(example.burn_in for example in examples))
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class StepPlan:
 def plan_step(
     examples: Sequence[Example], options: ModelOptions, lanes: int = 1, rank: int = 0, ranks: int = 1
 ) -> StepPlan:
-    own = share_out(examples, ranks)[rank]
+    own = shard_examples(examples, ranks)[rank]
     if options.bptt_learning:
         segments = lay_out(own, options.ctx_len, lanes, options.bptt_truncated_learning)
     else:

@@ -22,11 +22,11 @@ class Segment:
     """[M]"""
     needs_state: bool
     """Whether an example runs on from the previous segment."""
-    gradient_lanes: Tensor
+    gradient_rows: Tensor
     """[lanes]: the lanes whose gradient flows back into the previous segment."""
 
     @classmethod
-    def filler(cls) -> "Segment":
+    def dummy(cls) -> "Segment":
         """One token and nothing to learn, for a rank that must take part in a pass."""
         token, nothing = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(0, dtype=torch.int64)
         return cls(token, token.bool(), nothing, nothing, nothing.double(), False, token[0].bool())

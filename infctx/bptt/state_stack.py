@@ -10,14 +10,14 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.errors import UserError
 from infctx.model.state import State, map_state, state_tensors
 
 log = logging.getLogger(__name__)
 
 
-class BoundaryStack:
+class StateStack:
     """Holds up to `capacity` states, none with more lanes than the first. All are pushed before any is popped.
 
     The last ones, as many as `budget` bytes hold, are copied into one block. No tensor is kept for each state, not even
@@ -78,15 +78,15 @@ class BoundaryStack:
         """The file has no name, so even a kill leaves nothing. The temporary folder is avoided: it may be memory."""
         try:
             if self._file is None:
-                cache_folder().mkdir(parents=True, exist_ok=True)
-                self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-                _announce_spill(cache_folder())
+                cache_directory().mkdir(parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(dir=cache_directory())  # noqa: SIM115
+                _announce_spill(cache_directory())
             self._file.write(flat.numpy().data)
             self._file.flush()
         except OSError as error:
             raise UserError(
                 f"A sample's {self._capacity:,} boundary states need {self._capacity * flat.nbytes / 1e9:.3g} GB, and "
-                f"those past model.boundary_memory_gb cannot be written to {cache_folder()}: {error.strerror}. "
+                f"those past model.boundary_memory_gb cannot be written to {cache_directory()}: {error.strerror}. "
                 "Raise that key or model.ctx_len, or set INFCTX_CACHE_DIR to a folder with room."
             ) from error
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from infctx.bptt.segment import Segment
-from infctx.bptt.state_stack import BoundaryStack
+from infctx.bptt.state_stack import StateStack
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state, state_tensors
 from infctx.ops.cross_entropy import HeadLoss, head_cross_entropy
@@ -89,7 +89,7 @@ class Sweep:
                     state = self._advance(segments[index], index, state)
                 continue
 
-            first_state, boundaries = state, BoundaryStack(len(chain) - 1, self.pin_memory, self.boundary_bytes)
+            first_state, boundaries = state, StateStack(len(chain) - 1, self.pin_memory, self.boundary_bytes)
             for index in chain[:-1]:
                 state = self._advance(segments[index], index, state)
                 boundaries.push(state)
@@ -102,7 +102,7 @@ class Sweep:
                 sums += segment_sums
                 if index == chain[-1]:
                     state = outgoing
-        self._fill_in(lambda is_last: self._backpropagate(Segment.filler(), 0, None, None, 0.0, is_last))
+        self._fill_in(lambda is_last: self._backpropagate(Segment.dummy(), 0, None, None, 0.0, is_last))
         return LossSums(*sums)
 
     @torch.no_grad()
@@ -113,13 +113,13 @@ class Sweep:
             self._await_turn()
             (_, segment_sums), state = self._run(segment, index, self._incoming(segment, state))
             sums += segment_sums
-        self._fill_in(lambda _: self._run(Segment.filler(), 0, None))
+        self._fill_in(lambda _: self._run(Segment.dummy(), 0, None))
         return LossSums(*sums)
 
     def _await_turn(self) -> bool:
         """Returns when the ranks agree on a pass with the head, and tells whether it is the last."""
         while (turn := self.agree(Turn(False, self._passes_left))).state_only:
-            self._state_after(Segment.filler(), 0, None)
+            self._state_after(Segment.dummy(), 0, None)
         self._passes_left -= 1
         self._all_done = turn.passes_left == 1
         return self._all_done
@@ -163,9 +163,9 @@ class Sweep:
             self.backward(objective, is_last)
 
         incoming_gradient = None
-        if segment.gradient_lanes.any():
+        if segment.gradient_rows.any():
             # The scale comes off here because the next `backward` puts it on again.
-            passed_on = self._to_device(segment.gradient_lanes.double() / self.backward_scale, self._sum_dtype)
+            passed_on = self._to_device(segment.gradient_rows.double() / self.backward_scale, self._sum_dtype)
             incoming_gradient = [leaf.grad * passed_on.view(-1, *[1] * (leaf.dim() - 1)) for leaf in leaves]
         return sums, map_state(Tensor.detach, outgoing), incoming_gradient
 
@@ -224,5 +224,5 @@ class Sweep:
 
 
 def _chains(segments: Sequence[Segment]) -> list[range]:
-    starts = [index for index, segment in enumerate(segments) if not segment.gradient_lanes.any()]
+    starts = [index for index, segment in enumerate(segments) if not segment.gradient_rows.any()]
     return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(segments)], strict=True)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infctx.training.checkpoint.series import Series
-from infctx.training.memory import Needs
+from infctx.training.memory import MemoryEstimate
 from infctx.training.trainer import InfctxTrainer
 
 
@@ -23,7 +23,7 @@ class DiskUse:
 
 
 def disk_use(
-    trainer: InfctxTrainer, needs: Needs, total_steps: int | None, steps_per_epoch: int | None
+    trainer: InfctxTrainer, needs: MemoryEstimate, total_steps: int | None, steps_per_epoch: int | None
 ) -> list[DiskUse]:
     """One for each series of checkpoints."""
     keeper, uses = trainer.checkpoint_keeper, []

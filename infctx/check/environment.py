@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.native_build import BuildError
 from infctx.ops import cpu_library
 from infctx.ops.cuda import compiler
@@ -28,7 +28,7 @@ def describe_environment() -> dict[str, str]:
     }
     if cards and not torch.version.hip:
         lines["CUDA compiler"] = _cuda_compiler(cards[0].major, cards[0].minor)
-    return lines | {"Cache": str(cache_folder())}
+    return lines | {"Cache": str(cache_directory())}
 
 
 def _installed(package: str) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.config.load import data_options, read_config
-from infctx.console import printable, without_notices
+from infctx.console import printable, without_warnings
 from infctx.data.datapack.build import read_datapack
 from infctx.data.first_rows import first_rows
 from infctx.data.prepare import PreparedData, holds_data_of, local_folder, needs_building
@@ -24,7 +24,7 @@ _ROWS, _TOKENS = 2, 120
 _UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
 
 
-@without_notices()  # Loading the data gives them.
+@without_warnings()  # Loading the data gives them.
 def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | None) -> DataOptions | None:
     """The first source that is yet to be built, if building them all would take more than seconds."""
     parts, place = [options], options
@@ -41,7 +41,7 @@ def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | Non
     return None if is_quick else unbuilt[0]
 
 
-def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, colour: bool) -> str:
+def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color: bool) -> str:
     """Training needs no tokenizer for these, so a missing one is no failure."""
     if (name := data.tokenizer or options.tokenizer) in (None, "binidx"):
         return f"{_UNKNOWN} `infctx preview` takes a guess."
@@ -50,10 +50,10 @@ def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, colour
     except UserError as error:
         return f"No rows are shown, since that needs their tokenizer. {first_line(error)}"
     chosen = np.unique(np.linspace(0, len(data.train) - 1, _ROWS, dtype=int))
-    return _rendered([data.train[int(row)] for row in chosen], tokenizer, vocab_size, colour)
+    return _rendered([data.train[int(row)] for row in chosen], tokenizer, vocab_size, color)
 
 
-def source_rows(options: DataOptions, vocab_size: int, colour: bool) -> str:
+def source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
     if options.tokenizer == "binidx" and not tokenizer_of_size(vocab_size):
         return _UNKNOWN
     rows, tokenizer, account = first_rows(options, vocab_size, _ROWS)
@@ -62,9 +62,9 @@ def source_rows(options: DataOptions, vocab_size: int, colour: bool) -> str:
     if (largest := max(int(row.tokens.max()) for row in rows)) >= vocab_size:
         raise UserError(f"The rows hold token {largest}, and the model has {vocab_size}. Check data.tokenizer.")
     omissions = f"\n\nOn the way to these rows: {account.summary()}." if account.has_omissions else ""
-    return _rendered(rows, tokenizer, vocab_size, colour) + printable(omissions)
+    return _rendered(rows, tokenizer, vocab_size, color) + printable(omissions)
 
 
-def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, colour: bool) -> str:
+def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, color: bool) -> str:
     sizes = f"The {tokenizer.name} tokenizer has {tokenizer.vocab_size:,} tokens, and the model {vocab_size:,}."
-    return "\n".join([sizes, legend(colour), *(f"\n{render(row, tokenizer, colour, _TOKENS)}" for row in rows)])
+    return "\n".join([sizes, legend(color), *(f"\n{render(row, tokenizer, color, _TOKENS)}" for row in rows)])

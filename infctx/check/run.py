@@ -18,7 +18,7 @@ from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
 from infctx.ops.devices import unseen_gpu
 from infctx.training.checkpoint.choice import Resumption
-from infctx.training.memory import Needs, estimate_needs, free_on
+from infctx.training.memory import MemoryEstimate, estimate_memory, free_on
 from infctx.training.memory_advice import memory_advice
 from infctx.training.summary import as_table, describe_run
 from infctx.weights.read import read_checkpoint
@@ -29,8 +29,8 @@ _TIGHT = 0.85
 class RunCheck:
     """A mistake that makes the rest pointless raises a UserError at once. The others are gathered in `problems`."""
 
-    def __init__(self, module: Any, trainer: Any, datamodule: Any, colour: bool) -> None:
-        self.module, self.trainer, self.datamodule, self.colour = module, trainer, datamodule, colour
+    def __init__(self, module: Any, trainer: Any, datamodule: Any, color: bool) -> None:
+        self.module, self.trainer, self.datamodule, self.color = module, trainer, datamodule, color
         self.problems: list[str] = []
         self._has_plan = False
         trainer.state.fn = TrainerFn.FITTING
@@ -40,7 +40,7 @@ class RunCheck:
 
     def machine(self) -> None:
         model, device = self.module.model, self.trainer.strategy.root_device
-        backend = model.backend_on(device, self.trainer.product_dtype)
+        backend = model.backend_on(device, self.trainer.compute_dtype)
         lines = describe_environment()
         lines["GPUs"] = unseen_gpu() or lines["GPUs"]
         _show("This machine", lines | {"Kernel": explain_backend(model.wkv_backend, backend, device)})
@@ -59,9 +59,9 @@ class RunCheck:
         if self._has_plan:
             self.datamodule.setup("fit")
         if unbuilt or options.streaming:
-            text = source_rows(unbuilt or options, vocabulary, self.colour)
+            text = source_rows(unbuilt or options, vocabulary, self.color)
         else:
-            text = saved_rows(self.datamodule.data, options, vocabulary, self.colour)
+            text = saved_rows(self.datamodule.data, options, vocabulary, self.color)
         print(encodable(textwrap.indent(text, "  ")))
 
     def plan(self, resumption: Resumption) -> None:
@@ -84,12 +84,12 @@ class RunCheck:
         print(f"\nThe plan\n{textwrap.indent(describe_run(self.module), '  ')}")
 
     def resources(self) -> None:
-        needs = estimate_needs(self.module, self.trainer, self.datamodule)
+        needs = estimate_memory(self.module, self.trainer, self.datamodule)
         _show("Estimates", self._memory(needs) | self._disk(needs))
         if not self.module.options.bptt_learning and self.datamodule.longest_row is None:
             print("  With model.bptt_learning false, any sample longer than ctx_len needs MORE memory than this.")
 
-    def _memory(self, needs: Needs) -> dict[str, str]:
+    def _memory(self, needs: MemoryEstimate) -> dict[str, str]:
         trainer, device = self.trainer, self.trainer.strategy.root_device
         host_free = free_on(torch.device("cpu"), trainer.num_devices)
         if device.type == "cuda":
@@ -111,7 +111,7 @@ class RunCheck:
                 )
         return lines
 
-    def _disk(self, needs: Needs) -> dict[str, str]:
+    def _disk(self, needs: MemoryEstimate) -> dict[str, str]:
         steps = self.trainer.steps_per_epoch(self.datamodule.rows_per_epoch) if self._has_plan else None
         uses, lines = disk_use(self.trainer, needs, getattr(self.module, "total_steps", None), steps), []
         for use in uses:

@@ -4,14 +4,14 @@ from typing import Any
 
 from infctx.check.run import RunCheck
 from infctx.cli.lightning_cli import InfctxCLI
-from infctx.console import wants_colour
+from infctx.console import wants_color
 from infctx.errors import UserError
 from infctx.training.callbacks.loggers import check_log_folders
 
 
 class CheckCLI(InfctxCLI):
     def fit(self, ckpt_path: str | None, **modules: Any) -> None:
-        check = RunCheck(self.model, self.trainer, self.datamodule, wants_colour())
+        check = RunCheck(self.model, self.trainer, self.datamodule, wants_color())
         self.model.open_model()
         check_log_folders(self.trainer)
         check.machine()

@@ -14,7 +14,7 @@ from infctx.config.data import DataOptions
 from infctx.config.help_texts import TOP_LEVEL_HELP
 from infctx.config.load import data_options, dump_config, is_datapack, read_config, restore_text
 from infctx.config.yaml_text import set_up_jsonargparse
-from infctx.console import counted, encodable, ending_with_its_reader, printable, wants_colour
+from infctx.console import counted, encodable, exiting_on_broken_pipe, printable, wants_color
 from infctx.errors import UserError
 from infctx.weights.targets import is_on_hub
 
@@ -93,29 +93,29 @@ def prepare(arguments: list[str]) -> None:
     _show(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
 
 
-@ending_with_its_reader()
+@exiting_on_broken_pipe()
 def preview(arguments: list[str]) -> None:
     parser = DataParser("preview", "Show the first rows as the model will see them. Nothing is built.")
     parser.add_argument("--rows", type=int, default=3, help="How many rows to show, of each entry in a datapack.")
     parser.add_argument("--tokens", type=int, default=300, help="How many tokens of each row to show; 0 shows all.")
-    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="Colours or brackets.")
+    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="Colors or brackets.")
     parsed = parser.read(arguments)
     if parsed.rows < 1:
         raise UserError(f"--rows is {parsed.rows}; it must be at least 1.")
-    colour = parsed.color == "always" or (parsed.color == "auto" and wants_colour())
+    color = parsed.color == "always" or (parsed.color == "auto" and wants_color())
     suiting = _data_tokenizer(parsed.model.load_model)
     vocab_size, own = (suiting.model.vocab_size, suiting.model.tokenizer_name) if suiting else (None, None)
 
     from infctx.data.first_rows import first_rows
     from infctx.data.preview import legend, render
 
-    _show(legend(colour))
+    _show(legend(color))
     for label, options in _parts(parser.datapack, parsed, suiting):
         rows, tokenizer, account = first_rows(options, vocab_size, parsed.rows, own)
         for number, row in enumerate(rows, 1):
             size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
             _show(printable(f"\n--- {label}row {number}: {size} ({tokenizer.name} tokenizer)"))
-            _show(render(row, tokenizer, colour, parsed.tokens))
+            _show(render(row, tokenizer, color, parsed.tokens))
         if not rows:
             raise UserError(f"No row is left to show: {account.summary()}. Change the setting named, or add data.")
         if account.has_omissions:

@@ -10,7 +10,7 @@ from infctx.cli.generate import generate
 from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors, number
 from infctx.config.load import expand_configs
-from infctx.console import outliving_the_screen
+from infctx.console import ignoring_output_errors
 from infctx.errors import UserError
 
 _PROMPT = "A class definition "
@@ -45,7 +45,7 @@ data:
 _STEPS = 800
 
 
-@outliving_the_screen()
+@ignoring_output_errors()
 def demo(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx demo", description="Train a small RWKV-7 on the Python language reference.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path("infctx-demo"), help="by default infctx-demo")

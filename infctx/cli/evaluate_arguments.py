@@ -10,7 +10,7 @@ from typing import Any
 
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
 from infctx.config.precision import LIGHTNING_NAMES, read_precision
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -177,7 +177,7 @@ def _other_sections(paths: list[str]) -> dict[str, dict[str, Any]]:
     """The data's parser passes over them."""
     from infctx.config.load import read_config
 
-    with without_notices():  # The first reading has given them.
+    with without_warnings():  # The first reading has given them.
         configs = list(map(read_config, paths))
     return {
         name: {k: v for config in configs for k, v in config.get(name, {}).items()} for name in ("trainer", "model")
@@ -188,7 +188,7 @@ def _warn_of_unused_model_keys(keys: dict[str, Any], args: argparse.Namespace) -
     """A checkpoint of the run holds its adapter and its state, but the model that it started from does not."""
     is_start = Path(str(keys.get("load_model"))).expanduser().resolve() == Path(args.model).expanduser().resolve()
     remedies = {
-        "quantization": "The matrices are not quantised, so `infctx validate` gives a slightly different loss.",
+        "quantization": "The matrices are not quantized, so `infctx validate` gives a slightly different loss.",
         "load_adapter": is_start and "Evaluate a checkpoint of the run, or a model with the adapter merged in.",
         "load_state": is_start and not args.state and "Name the file with --state.",
     }

@@ -17,7 +17,7 @@ def generate(arguments: list[str]) -> None:
     from infctx.cli.generate_setup import tokenizer_and_template
     from infctx.cli.model_flags import read_model_flags
     from infctx.cli.talking import show, show_reply, talk
-    from infctx.generate import Writer, continuation, sampler
+    from infctx.generate import TextGenerator, continuation, sampler
     from infctx.generate.chat import Conversation
     from infctx.ops.devices import choose_device, usable_precision
     from infctx.weights.inference import explaining_lack_of_memory, load_at
@@ -29,7 +29,7 @@ def generate(arguments: list[str]) -> None:
     tokenizer, template = tokenizer_and_template(args, spec.vocab_size)
     load = partial(load_at, precision, device=device, state=state, as_exported=True)
     model, autocast = interpret_file(args.model, load, args.base)
-    writer = Writer(model, tokenizer, sampler(args.temperature, args.top_p, args.seed), autocast=autocast)
+    writer = TextGenerator(model, tokenizer, sampler(args.temperature, args.top_p, args.seed), autocast=autocast)
     with explaining_lack_of_memory("Beside the weights, the activations do not fit", precision, device):
         if template is None:
             pieces = continuation(writer, args.prompt, args.max_tokens, stop_at_end=not args.ignore_end)

@@ -247,7 +247,7 @@ class InfctxCLI(LightningCLI):
 
     def _load_data(self, ckpt_path: str | None) -> None:
         self._suit_data_to_model(ckpt_path)
-        self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.product_dtype)
+        self.model.model.backend_on(self.trainer.strategy.root_device, self.trainer.compute_dtype)
         self.datamodule.load(self.model.model.spec.vocab_size)
         self.resumption.check_data()
         self.wandb_run.start()

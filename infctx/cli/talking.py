@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 
-from infctx.console import encodable, ending_with_its_reader, printable
+from infctx.console import encodable, exiting_on_broken_pipe, printable
 from infctx.errors import UserError
 from infctx.generate.chat import Conversation
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _NEW = "/new"
 
 
-@ending_with_its_reader()
+@exiting_on_broken_pipe()
 def show(pieces: Iterable[str]) -> None:
     """A pipe gets control characters as they are."""
     is_terminal = sys.stdout.isatty()

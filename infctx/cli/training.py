@@ -4,7 +4,7 @@ import sys
 
 from infctx.cli.notices import expand_and_set_level
 from infctx.config.top_level import RunOptions
-from infctx.console import ending_with_its_reader, outliving_the_screen
+from infctx.console import exiting_on_broken_pipe, ignoring_output_errors
 
 _CHECK_HELP = """\
 usage: infctx check -c CONFIG [--model.ctx_len=4096 ...]
@@ -22,7 +22,7 @@ def validate(arguments: list[str]) -> None:
     _run_lightning("validate", arguments)
 
 
-@ending_with_its_reader()
+@exiting_on_broken_pipe()
 def check(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_CHECK_HELP)
@@ -35,7 +35,7 @@ def check(arguments: list[str]) -> None:
     run_lightning(["fit", *expanded], CheckCLI)
 
 
-@outliving_the_screen()
+@ignoring_output_errors()
 def _run_lightning(subcommand: str, arguments: list[str]) -> None:
     expanded = _checked(arguments)
 

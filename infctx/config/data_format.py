@@ -134,7 +134,7 @@ class ConversationOptions:
 
     conversation_format: str | None = None
     """iopairs if each turn holds both sides, as in {input: Hi, output: Hello}; sender if each turn names its
-    speaker, as in {from: human, value: Hi}. Leave it null for OpenAI and ShareGPT chats, which are recognised."""
+    speaker, as in {from: human, value: Hi}. Leave it null for OpenAI and ShareGPT chats, which are recognized."""
 
     conversation_key: str | None = None
     """The column that holds the list of turns. With null, it is conversation, conversations or messages."""

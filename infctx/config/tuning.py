@@ -66,6 +66,6 @@ class TuningOptions:
                 raise UserError(f"model.{key} is set, but LoRA is off. Set model.lora_r (try 16), or remove the key.")
         if self.quantization and not (self.uses_lora or self.tunes_state):
             raise UserError(
-                f"model.quantization is {self.quantization!r}, and quantised weights cannot be trained. "
+                f"model.quantization is {self.quantization!r}, and quantized weights cannot be trained. "
                 "Set model.lora_r or model.state_tuning, or remove the key."
             )

@@ -14,7 +14,7 @@ from infctx.data.holdout.splitting import Documents, split_rechunked, split_whol
 from infctx.data.packing import pack
 from infctx.data.pipeline import source_documents
 from infctx.data.sources.open import Source
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import write_dataset
 from infctx.data.store.spool import Layout, Spool, spooling
 from infctx.data.tokenize import Tokenized
@@ -22,7 +22,7 @@ from infctx.tokenizer import Tokenizer
 
 
 class Built(NamedTuple):
-    accounts: dict[str, Account]
+    accounts: dict[str, DatasetStats]
     """Of each part of the source, by its title."""
     has_own_test: bool
 
@@ -47,7 +47,7 @@ def build(folder: Path, source: Source, tokenizer: Tokenizer, options: DataOptio
 
 
 def _documents(source: Source, tokenizer: Tokenizer, options: DataOptions, is_train: bool) -> Documents:
-    account = Account()
+    account = DatasetStats()
 
     def pieces() -> Iterator[Tokenized]:
         title = "Tokenizing" if is_train else "Tokenizing the validation data"
@@ -61,7 +61,9 @@ def _documents(source: Source, tokenizer: Tokenizer, options: DataOptions, is_tr
     return Documents(pieces(), account)
 
 
-def _arranged(spool: Spool, rows: np.ndarray, tokenizer: Tokenizer, options: DataOptions, account: Account) -> Layout:
+def _arranged(
+    spool: Spool, rows: np.ndarray, tokenizer: Tokenizer, options: DataOptions, account: DatasetStats
+) -> Layout:
     if options.keeps_order:
         lengths = spool.lengths(rows)
         rows = rows[np.argsort(lengths if options.sort_asc else -lengths, kind="stable")]

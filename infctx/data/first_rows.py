@@ -9,7 +9,7 @@ from infctx.data.formats.key_checks import check_columns
 from infctx.data.loading import load_data
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.sources.open import effective_options, open_source
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import holds_dataset
 from infctx.data.store.manifest import read_manifest
 from infctx.data.store.remote import holds_foreign_dataset, is_remote
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 def first_rows(
     options: DataOptions, vocab_size: int | None, count: int, model_tokenizer: str | None = None
-) -> tuple[list[Tokenized], Tokenizer, Account]:
+) -> tuple[list[Tokenized], Tokenizer, DatasetStats]:
     """The rows, a tokenizer that can decode them, and the account so far."""
-    account = Account()
+    account = DatasetStats()
     if options.streaming or not trains_on_what_is_saved(options):
         if options.dataloader_swap_train_test_split:
             log.warning("These rows are from the source. With dataloader_swap_train_test_split, only test rows train.")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from infctx.config.data import DataOptions
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.data.sources.open import open_source
 from infctx.data.store.arrow_files import data_files
 from infctx.data.store.fingerprint import is_local
@@ -29,6 +29,6 @@ def check_not_stale(folder: Path, sources: Iterable[DataOptions], key: str) -> N
 
 def _local_files(options: DataOptions) -> list[Path]:
     if options.source is not None and is_local(options):
-        with suppress(UserError), without_notices():  # The dataset does not need its source.
+        with suppress(UserError), without_warnings():  # The dataset does not need its source.
             return open_source(options).files
     return []

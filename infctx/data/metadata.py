@@ -15,13 +15,13 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.config.load import data_options, is_datapack, read_config
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.data.datapack.build import read_datapack
 from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
 from infctx.data.formats.template_choice import on_this_machine, template_of, tokenizer_settings
 from infctx.data.prepare import PreparedData
 from infctx.data.sources.open import open_source
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import open_dataset
 from infctx.data.store.dataset import Sample, Split
 from infctx.data.store.manifest import Manifest, read_manifest
@@ -49,7 +49,7 @@ def survey_saved(options: DataOptions, data: PreparedData) -> MetadataFields:
 def survey_stream(options: DataOptions, tokenizer_name: str | None) -> MetadataFields:
     found = _named_tokenizer(tokenizer_name, tokenizer_settings(options))
     if found and options.source != "text":
-        with suppress(UserError), without_notices():  # Training reports a bad row when it gets there.
+        with suppress(UserError), without_warnings():  # Training reports a bad row when it gets there.
             tokenizer = _load(found, options)
             template = _in_source(options, tokenizer)
             found |= {"tokenizer_identity": tokenizer.identity, "template": template and template.to_json()}
@@ -58,7 +58,7 @@ def survey_stream(options: DataOptions, tokenizer_name: str | None) -> MetadataF
 
 def survey_config(options: DataOptions) -> MetadataFields:
     """Nothing is built or copied. Where the data is out of reach, the keys that are set tell its format."""
-    with without_notices():
+    with without_warnings():
         sources, folder = [options], options.data_path
         if options.datapack_config_path:
             datapack = read_datapack(read_config(options.datapack_config_path), data_options)
@@ -99,7 +99,7 @@ def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> Me
     found = _named_tokenizer(manifest.tokenizer, manifest.tokenizer_settings or {})
     template = Template.from_json(manifest.template) if manifest.template else None
     if found and template and template.format == CHAT and template.version == 1:
-        with suppress(UserError), without_notices():  # Saved data can be trained where its tokenizer cannot be had.
+        with suppress(UserError), without_warnings():  # Saved data can be trained where its tokenizer cannot be had.
             # In an order that spreads over the whole split, however early the survey has seen enough.
             rows = np.random.default_rng(0).choice(len(train), min(_ROWS, len(train)), replace=False)
             template = _with_reply_end(template, (train[int(row)] for row in rows), _load(found, options))
@@ -108,7 +108,7 @@ def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> Me
 
 def _in_source(options: DataOptions, tokenizer: Tokenizer) -> Template | None:
     """The template of the first rows. Unless those are all, a later reply may have paragraphs."""
-    account, rows = Account(), iter(open_source(options, streaming=True))
+    account, rows = DatasetStats(), iter(open_source(options, streaming=True))
     documents = _until_enough(tokenized_documents(islice(rows, _ROWS), tokenizer, options, account))
     is_whole = sum(len(row.tokens) for row in documents) < _TOKENS and next(rows, None) is None
     template = template_of(options, [account])
@@ -120,7 +120,7 @@ def _in_source_or_keys(options: DataOptions) -> Template | None:
         return None
     if options.source:
         try:
-            with without_notices():
+            with without_warnings():
                 template = _in_source(options, load_tokenizer("bytes"))  # Any tokenizer shows the same text.
             return template and replace(template, reply_end_token=None)
         except UserError as error:

@@ -6,7 +6,7 @@ from infctx.config.data import DataOptions
 from infctx.data import checks
 from infctx.data.formats.notices import Notices
 from infctx.data.sources.open import Source
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import Tokenized, tokenized_documents
 from infctx.data.transform import selected, shape
 from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
@@ -26,7 +26,7 @@ def shaped_rows(
     source: Source,
     tokenizer: Tokenizer,
     options: DataOptions,
-    account: Account,
+    account: DatasetStats,
     *,
     is_train: bool,
     notices: Notices | None = None,
@@ -40,7 +40,7 @@ def source_documents(
     source: Source,
     tokenizer: Tokenizer,
     options: DataOptions,
-    account: Account,
+    account: DatasetStats,
     *,
     is_train: bool,
     notices: Notices | None = None,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from infctx.config.data import DataOptions
-from infctx.console import counted, without_notices
+from infctx.console import counted, without_warnings
 from infctx.data import checks, version_1
 from infctx.data.build import build
 from infctx.data.foreign import check_not_stale
@@ -16,7 +16,7 @@ from infctx.data.formats.template_choice import text_fields
 from infctx.data.pipeline import tokenizer_for
 from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun, swapped_fingerprint, without_overlap_fingerprint
 from infctx.data.sources.open import Source, effective_options, open_source, validation_files
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import holds_dataset, open_dataset
 from infctx.data.store.dataset import Split
 from infctx.data.store.directory import locked, refresh_manifest, replacing
@@ -44,7 +44,7 @@ class PreparedData:
     manifest: Manifest | None = None
 
     @property
-    def accounts(self) -> dict[str, Account]:
+    def accounts(self) -> dict[str, DatasetStats]:
         return self.manifest.accounts if self.manifest else {}
 
 
@@ -192,7 +192,7 @@ def _open_unless_offline(options: DataOptions, vocab_size: int | None, saved: Ma
     try:
         return open_source(options, wait=False)
     except Unreachable:
-        with without_notices():
+        with without_warnings():
             if saved.settings_digest == _settings_digest(options, tokenizer_for(options, vocab_size)):
                 return None
     try:

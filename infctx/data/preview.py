@@ -18,36 +18,36 @@ _MARKS = "⟦⟧«»⟨⟩↵⇥"
 _INVISIBLE = ("Cc", "Cf", "Zl", "Zp")
 
 
-def legend(colour: bool) -> str:
-    trained, masked = _marked("trained text", True, colour), _marked("masked text", False, colour)
+def legend(color: bool) -> str:
+    trained, masked = _marked("trained text", True, color), _marked("masked text", False, color)
     return (
         f"The model learns to write {trained} and only reads {masked}. A row's first token is never trained.\n"
         f"↵ is a line break, ⇥ a tab and {_END} the end token."
     )
 
 
-def render(row: Tokenized, tokenizer: Tokenizer, colour: bool, limit: int) -> str:
+def render(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str:
     """Shows at most `limit` tokens, from the row's two ends; all of them if `limit` is not positive."""
     size = len(row.tokens)
     trained = np.array(row.mask, bool)
     # Nothing comes before a document's first token to predict it from.
     trained[[start for start in (0, *row.starts) if start < size]] = False
     if limit <= 0 or size <= limit:
-        return _stretch(row, trained, 0, size, tokenizer, colour)
+        return _stretch(row, trained, 0, size, tokenizer, color)
     head, tail = limit - limit // 2, size - limit // 2
     gap = f"⟨{tail - head:,} tokens not shown, {int(trained[head:tail].sum()):,} of them trained⟩"
-    first = _stretch(row, trained, 0, head, tokenizer, colour)
-    return "\n".join([first, gap, _stretch(row, trained, tail, size, tokenizer, colour)])
+    first = _stretch(row, trained, 0, head, tokenizer, color)
+    return "\n".join([first, gap, _stretch(row, trained, tail, size, tokenizer, color)])
 
 
-def _stretch(row: Tokenized, trained: np.ndarray, start: int, stop: int, tokenizer: Tokenizer, colour: bool) -> str:
+def _stretch(row: Tokenized, trained: np.ndarray, start: int, stop: int, tokenizer: Tokenizer, color: bool) -> str:
     shown = []
     for first, last in pairwise(sorted({start, stop, *(place for place in row.starts if start < place < stop)})):
         if first in row.starts:
             shown.append(_NEW_DOCUMENT)
         pieces = _decoded(row.tokens[first:last].tolist(), trained[first:last].tolist(), tokenizer)
         runs = groupby(pieces, key=lambda piece: piece[1])
-        shown.append("".join(_marked("".join(text for text, _ in run), train, colour) for train, run in runs))
+        shown.append("".join(_marked("".join(text for text, _ in run), train, color) for train, run in runs))
     return "\n".join(shown)
 
 
@@ -79,7 +79,7 @@ def _visible(character: str) -> str:
     return character
 
 
-def _marked(text: str, train: bool, colour: bool) -> str:
+def _marked(text: str, train: bool, color: bool) -> str:
     """Each line is marked by itself, so that it can be read without those above it."""
-    opening, closing = (_COLOURS if colour else _BRACKETS)[train]
+    opening, closing = (_COLOURS if color else _BRACKETS)[train]
     return "\n".join(f"{opening}{line}{closing}" if line else "" for line in text.split("\n"))

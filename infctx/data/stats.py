@@ -17,7 +17,7 @@ _PERCENTILES = {"shortest": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "l
 
 
 @dataclass
-class Account:
+class DatasetStats:
     rows_read: int = 0
     rows_by_format: Counter[str] = field(default_factory=Counter)
     chunks: int = 0
@@ -55,7 +55,7 @@ class Account:
         return {key: copy(value) for key, value in vars(self).items()}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Account":
+    def from_json(cls, saved: dict[str, Any]) -> "DatasetStats":
         counters: dict[str, Any] = {key: Counter(value) for key, value in saved.items() if isinstance(value, dict)}
         return cls(**(saved | counters))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.data import checks, version_1
 from infctx.data.formats.key_checks import check_columns
 from infctx.data.formats.notices import Notices
@@ -19,7 +19,7 @@ from infctx.data.holdout.splitting import COPIES, other_validation_remedy
 from infctx.data.pipeline import source_documents, tokenizer_for
 from infctx.data.resumed import ResumedRun
 from infctx.data.sources.open import Source, effective_options, open_source
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import Sample, from_rows
 from infctx.data.store.fingerprint import fingerprint
 from infctx.data.tokenize import Tokenized
@@ -61,7 +61,7 @@ class StreamedData:
         self._skips_validation_data = True
         if resumed and resumed.trains and resumed.fingerprint != self.fingerprint:
             self._resume_version_1(resumed)
-        self.account = Account()
+        self.account = DatasetStats()
         """Of the pass over the source that is under way."""
 
     def samples(self, seed: int | None, skip: int) -> Iterator[Sample]:
@@ -85,7 +85,7 @@ class StreamedData:
             return
         if self._options.source in ("csv", "tsv"):  # Version 1 kept the space after a separator.
             parameters = {"skipinitialspace": False, **(self._options.source_dataset_params or {})}
-            with without_notices():
+            with without_warnings():
                 source = open_source(replace(self._options, source_dataset_params=parameters), streaming=True)
         watch = RowWatch(source, self._options, resumed)
         if watch.first_rows_are_unchanged():
@@ -102,7 +102,7 @@ class StreamedData:
     def _passes(self, seed: int | None) -> Iterator[Sample]:
         notices = Notices()
         for number in count():
-            self.account = Account()
+            self.account = DatasetStats()
             samples: Iterator[Sample] = (self._checked(index, row) for index, row in enumerate(self._rows(notices)))
             if seed is not None:
                 samples = _shuffled(
@@ -133,7 +133,7 @@ class _Validation:
         if source is None:
             log.warning("There is no validation: a stream needs data.validation_data_dir or a test split for that.")
         else:
-            account = Account()
+            account = DatasetStats()
             pieces = source_documents(source, tokenizer, options, account, is_train=False)
             documents = self._noting(shaped_documents(pieces, options, account))
             rows = list(islice(training_rows(documents, options, account), options.streaming_validation_rows))
@@ -143,7 +143,7 @@ class _Validation:
         self._hashes.update(hash_tokens(row.tokens) for row in rows)
         self._text = Passages(np.concatenate([row.tokens for row in rows])) if rows and options.chunk_size else None
 
-    def other_rows(self, documents: Iterable[Tokenized], account: Account) -> Iterator[Tokenized]:
+    def other_rows(self, documents: Iterable[Tokenized], account: DatasetStats) -> Iterator[Tokenized]:
         """The training rows of these documents, without copies of the validation data."""
         if self._options.chunk_size:
             documents = self._other_documents(documents, account)
@@ -160,14 +160,14 @@ class _Validation:
                 self._hashes.add(key)
             yield piece
 
-    def _other_documents(self, documents: Iterable[Tokenized], account: Account) -> Iterator[Tokenized]:
+    def _other_documents(self, documents: Iterable[Tokenized], account: DatasetStats) -> Iterator[Tokenized]:
         for piece, key in _with_document_hashes(documents):
             if key in self._hashes:
                 self._count(account)
             else:
                 yield piece
 
-    def _count(self, account: Account) -> None:
+    def _count(self, account: DatasetStats) -> None:
         account.dropped[COPIES] += 1
         if not self._has_warned:
             self._has_warned = True

@@ -16,7 +16,7 @@ from infctx.data.formats.spans import Document, Ids, Span, Spans
 from infctx.data.long_tokens import encode_long
 from infctx.data.sources.long_text import LongText
 from infctx.data.sources.row import Row
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.tokenizer import Tokenizer
 
 # A tokenizer gives each text to one thread, so a longer one is cut up to keep all of them busy.
@@ -37,7 +37,11 @@ class Tokenized(NamedTuple):
 
 
 def tokenized_documents(
-    rows: Iterable[Row], tokenizer: Tokenizer, options: DataOptions, account: Account, notices: Notices | None = None
+    rows: Iterable[Row],
+    tokenizer: Tokenizer,
+    options: DataOptions,
+    account: DatasetStats,
+    notices: Notices | None = None,
 ) -> Iterator[Tokenized]:
     """Each row that has something to train, in order. The others are counted in `account`."""
     reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, account.reply_ends)

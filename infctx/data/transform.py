@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import Tokenized
 
 Row = TypeVar("Row")
 
 
-def selected(rows: Iterable[Row], options: DataOptions, account: Account) -> Iterator[Row]:
+def selected(rows: Iterable[Row], options: DataOptions, account: DatasetStats) -> Iterator[Row]:
     """The rows that dataset_offset and dataset_length choose. A fraction costs a pass that counts `rows`."""
     wanted = (options.dataset_offset, options.dataset_length)
     count = sum(1 for _ in rows) if any(0 < value < 1 for value in wanted) else 0
@@ -30,12 +30,12 @@ def selected(rows: Iterable[Row], options: DataOptions, account: Account) -> Ite
     yield from remaining
 
 
-def shape(pieces: Iterable[Tokenized], options: DataOptions, account: Account) -> Iterator[Tokenized]:
+def shape(pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats) -> Iterator[Tokenized]:
     """Whole rows, from documents that may come in pieces."""
     return training_rows(shaped_documents(pieces, options, account), options, account)
 
 
-def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, account: Account) -> Iterable[Tokenized]:
+def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats) -> Iterable[Tokenized]:
     """Mask the start of each document, and drop those outside the size limits."""
     if options.data_prefix_skip_mask > 0:
         pieces = _prefix_masked(pieces, options.data_prefix_skip_mask)
@@ -44,7 +44,7 @@ def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, account:
     return pieces
 
 
-def training_rows(pieces: Iterable[Tokenized], options: DataOptions, account: Account) -> Iterator[Tokenized]:
+def training_rows(pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats) -> Iterator[Tokenized]:
     """Rechunk the documents or join their pieces, and drop the rows that have nothing to train."""
     size, prefix = options.chunk_size, options.data_prefix_skip_mask
     if size:
@@ -67,7 +67,7 @@ def training_rows(pieces: Iterable[Tokenized], options: DataOptions, account: Ac
             account.dropped[untrained] += 1
 
 
-def rechunk(rows: Iterable[Tokenized], size: int, account: Account) -> Iterator[Tokenized]:
+def rechunk(rows: Iterable[Tokenized], size: int, account: DatasetStats) -> Iterator[Tokenized]:
     """Lays the rows end to end and cuts them every `size` tokens. The last chunk holds what is left."""
     pieces: list[Tokenized] = []
     room = size
@@ -103,7 +103,7 @@ def _prefix_masked(pieces: Iterable[Tokenized], count: int) -> Iterator[Tokenize
 
 
 def _within_limits(
-    pieces: Iterable[Tokenized], options: DataOptions, account: Account, unit: str
+    pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats, unit: str
 ) -> Iterator[Tokenized]:
     """Holds a document's pieces back only until its fate is known."""
     least, most = options.min_token_size, options.max_token_size

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from infctx.config.data import DataOptions
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun
 from infctx.data.sources.files import EXTENSIONS, is_of_kind
 from infctx.data.sources.open import open_source
@@ -76,7 +76,7 @@ def possible_fingerprints(options: DataOptions, tokenizer: Tokenizer, known: dic
     if not is_local(options):
         return None
     try:
-        with without_notices():
+        with without_warnings():
             source = open_source(options)
     except UserError:
         return None

@@ -57,8 +57,8 @@ def passkey_figure(cells: Sequence[PasskeyCell], title: str) -> Figure:
     for cell in cells:
         row, column = depths.index(cell.depth), lengths.index(cell.length)
         shares[row, column] = share = 100 * cell.found / cell.trials
-        colour = "white" if share < 50 else "black"
-        axes.text(column, row, f"{cell.found}/{cell.trials}", ha="center", va="center", color=colour)
+        color = "white" if share < 50 else "black"
+        axes.text(column, row, f"{cell.found}/{cell.trials}", ha="center", va="center", color=color)
     image = axes.imshow(shares, cmap="viridis", vmin=0, vmax=100, aspect="auto")
     figure.colorbar(image, label="% of keys found")
     axes.grid(False)

@@ -12,7 +12,7 @@ from infctx.data.formats.notices import Notices
 from infctx.data.pipeline import shaped_rows, tokenizer_for
 from infctx.data.prepare import PreparedData
 from infctx.data.sources.open import effective_options, open_source
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import Tokenized
 from infctx.errors import UserError
 from infctx.evaluate.passages import Row
@@ -57,7 +57,7 @@ def streamed_rows(options: DataOptions, vocab_size: int, split: str | None, limi
 
     def read() -> Iterator[Tokenized]:
         nonlocal is_first_pass
-        account, parts, count = Account(), [], 0
+        account, parts, count = DatasetStats(), [], 0
         if split != "test":
             parts.append(shaped_rows(source, tokenizer, options, account, is_train=True, notices=notices))
         if split != "train" and source.test is not None:

@@ -14,17 +14,17 @@ from infctx.model.rwkv import RWKV
 from infctx.model.state import State
 from infctx.tokenizer import Tokenizer
 
-Choose = Callable[[Tensor], int]
+Sampler = Callable[[Tensor], int]
 """From the logits, on the CPU, to the next token."""
 
 
 @dataclass
-class Writer:
+class TextGenerator:
     """Draws the tokens that follow a prompt. Of a prompt that extends the one before, it reads only the new part."""
 
     model: RWKV
     tokenizer: Tokenizer
-    choose: Choose
+    choose: Sampler
     network: Callable[..., Any] | None = None
     """Called in the model's place, if a strategy has wrapped it."""
     chunk: int = 1024
@@ -75,10 +75,12 @@ def generate_text(
     stop_at_end: bool = True,
 ) -> Iterator[str]:
     """The continuation of `prompt`, in pieces of whole characters, as they are drawn."""
-    return continuation(Writer(model, tokenizer, sampler(temperature, top_p, seed)), prompt, max_tokens, stop_at_end)
+    return continuation(
+        TextGenerator(model, tokenizer, sampler(temperature, top_p, seed)), prompt, max_tokens, stop_at_end
+    )
 
 
-def continuation(writer: Writer, prompt: str, max_tokens: int, stop_at_end: bool = True) -> Iterator[str]:
+def continuation(writer: TextGenerator, prompt: str, max_tokens: int, stop_at_end: bool = True) -> Iterator[str]:
     tokenizer = writer.tokenizer
     tokens = islice(writer.tokens_after(tokenizer.encode(prompt)), max_tokens)
     return tokenizer.stream(takewhile(lambda token: not stop_at_end or token != tokenizer.end_token, tokens))
@@ -92,7 +94,7 @@ def check_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> No
         )
 
 
-def sampler(temperature: float, top_p: float, seed: int | None) -> Choose:
+def sampler(temperature: float, top_p: float, seed: int | None) -> Sampler:
     """It has a generator of its own, and leaves torch's as it is."""
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)

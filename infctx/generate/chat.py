@@ -5,13 +5,13 @@ from itertools import islice
 
 from infctx.data.formats.template import ReplyBounds, Template
 from infctx.data.formats.turns import Turn
-from infctx.generate import Writer
+from infctx.generate import TextGenerator
 
 
 class Conversation:
     """Each reply follows the tokens that training would make of the turns so far, which need not be those drawn."""
 
-    def __init__(self, writer: Writer, template: Template, system: str | None = None) -> None:
+    def __init__(self, writer: TextGenerator, template: Template, system: str | None = None) -> None:
         self._writer, self._template, self._bounds = writer, template, template.bounds()
         self._instructions = [Turn.of("system", system)] if system and system.strip() else []
         self._turns: list[Turn] = []

@@ -1,4 +1,4 @@
-"""What fine-tuning changes in a model: LoRA pairs, quantised matrices, a trained initial state. All work in place."""
+"""What fine-tuning changes in a model: LoRA pairs, quantized matrices, a trained initial state. All work in place."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -64,7 +64,7 @@ def _check(key: str, tensor: Tensor, place: Tensor) -> None:
             f"The tensor {key!r} has the shape {tuple(tensor.shape)}, but the others imply {tuple(place.shape)}."
         )
     if not tensor.is_floating_point():
-        raise UserError(f"The tensor {key!r} holds {tensor.dtype} values. Use the model before it was quantised.")
+        raise UserError(f"The tensor {key!r} holds {tensor.dtype} values. Use the model before it was quantized.")
     # The extremes show a NaN or an infinity without a copy of the tensor.
     extremes = (tensor if tensor.element_size() > 1 else tensor.float()).detach().aminmax()
     if not torch.stack(extremes).to(place.dtype).isfinite().all():

@@ -46,7 +46,7 @@ class LayerNorm(nn.LayerNorm):
 
 
 class Mix(nn.Module):
-    """One of a block's two halves. Its parameters are empty until they are loaded or initialised."""
+    """One of a block's two halves. Its parameters are empty until they are loaded or initialized."""
 
     LR_MULTIPLIERS: ClassVar[dict[str, float]] = {}
     """The parameters that learn faster than the rest, by name."""
@@ -60,7 +60,7 @@ class Mix(nn.Module):
         self.depth = layer / max(1, spec.n_layer - 1)
         self.shallowness = 1 - layer / spec.n_layer
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         """Give the parameters RWKV-LM's initial values."""
         raise NotImplementedError
 

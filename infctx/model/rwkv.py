@@ -199,7 +199,7 @@ def new_model(spec: ModelSpec, emb_scale: float = 1e-4) -> RWKV:
     for layer, block in enumerate(model.blocks):
         for module in block.modules():
             if isinstance(module, Mix):
-                module.initialise()
+                module.initialize()
             elif isinstance(module, HeadNorm):
                 module.weight.fill_(((layer + 1) / spec.n_layer) ** 0.7)
     init_orthogonal(model.head.weight, 0.5)

@@ -31,7 +31,7 @@ class ShiftedProjections(TimeMixBase):
     def project(self, shifted: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         return self.receptance(shifted[0]), self.key(shifted[1]), self.value(shifted[2])
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         self.time_mix_k.copy_(self.channel_ramp(self.shallowness))
         self.time_mix_v.copy_(self.channel_ramp(self.shallowness) + 0.3 * self.depth)
         self.time_mix_r.copy_(self.channel_ramp(0.5 * self.shallowness))
@@ -58,8 +58,8 @@ class TimeMix(ShiftedProjections):
         state[:, 1].fill_(EMPTY_LOG_WEIGHT)
         return state
 
-    def initialise(self) -> None:
-        super().initialise()
+    def initialize(self) -> None:
+        super().initialize()
         self.time_decay.copy_(self.decay_curve(self.spec.dim_att, -5, 3))
         self.time_first.copy_(math.log(0.3) + 0.5 * self.zigzag())
         init_matrices(self, receptance=0, key=0, value=1, output=0)
@@ -80,7 +80,7 @@ class GatedChannelMix(ChannelMixBase):
         value = self.value(*backend.run(self.activation, (self.key(xk),)))
         return backend.run(self.gating, (value, self.receptance(xr)))[0]
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         init_matrices(self, key=1, receptance=0, value=0)
 
 
@@ -93,7 +93,7 @@ class ChannelMix(GatedChannelMix):
     def shift_mixes(self) -> Sequence[Tensor]:
         return self.time_mix_k, self.time_mix_r
 
-    def initialise(self) -> None:
-        super().initialise()
+    def initialize(self) -> None:
+        super().initialize()
         self.time_mix_k.copy_(self.channel_ramp(self.shallowness))
         self.time_mix_r.copy_(self.channel_ramp(self.shallowness))

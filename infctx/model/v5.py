@@ -54,8 +54,8 @@ class TimeMix(ShiftedProjections):
         y, state = self.recur(wkv6, (wkv6_receptance(r), k, v, w, u), state, context)
         return self.ln_x(context.backend, y, *[self.gate(xg) for xg in shifted[3:]]), state, None
 
-    def initialise(self) -> None:
-        super().initialise()
+    def initialize(self) -> None:
+        super().initialize()
         self.time_decay.view(-1).copy_(self.decay_curve(self.time_decay.numel(), -6, -1))
         if self.spec.has_time_first:
             self.time_first.fill_(-3)

@@ -64,7 +64,7 @@ class TimeMix(TimeMixBase):
         y, state = self.recur(wkv6, (wkv6_receptance(r), k, v, w, self.time_faaaa), state, context)
         return self.ln_x(backend, y, self.gate(xg)), state, None
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         for blend in (self.time_maa_x, self.time_maa_w, self.time_maa_k):
             blend.copy_(1 - self.channel_ramp(self.shallowness))
         self.time_maa_v.copy_(1 - self.channel_ramp(self.shallowness) - 0.3 * self.depth)
@@ -87,7 +87,7 @@ class ChannelMix(GatedChannelMix):
     def shift_mixes(self) -> Sequence[Tensor]:
         return self.time_maa_k, self.time_maa_r
 
-    def initialise(self) -> None:
-        super().initialise()
+    def initialize(self) -> None:
+        super().initialize()
         self.time_maa_k.copy_(1 - self.channel_ramp(self.shallowness**3))
         self.time_maa_r.copy_(1 - self.channel_ramp(self.shallowness**3))

@@ -75,7 +75,7 @@ class TimeMix(TimeMixBase):
         y, state = self.recur(wkv7, [t.unflatten(-1, heads) for t in (r, w, k, v, a, b)], state, context)
         return self.ln_x(context.backend, y, gate, bonus), state, first[0] if first else v
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         for pair, exponent in (((self.x_r, self.x_g), 0.2), ((self.x_k, self.x_v), 0.7), ((self.x_w, self.x_a), 0.9)):
             for mix in pair:
                 mix.copy_(1 - self.channel_ramp(exponent * self.shallowness))
@@ -112,6 +112,6 @@ class ChannelMix(ChannelMixBase):
     def mix(self, shifted: Sequence[Tensor], backend: Backend) -> Tensor:
         return self.value(*backend.run(self.activation, (self.key(*shifted),)))
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         self.x_k.copy_(1 - self.channel_ramp(self.shallowness**4))
         init_matrices(self, key=1, value=0)

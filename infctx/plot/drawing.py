@@ -1,4 +1,4 @@
-"""The picture: five panels, with a colour for each run."""
+"""The picture: five panels, with a color for each run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
 from infctx.weights.adapters import DOWN, STATE, UP, Adapter, check_fit, read_adapter
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.load import check_state_base, read_state
 from infctx.weights.peft_config import LoraVariant
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
@@ -69,7 +69,7 @@ class Tuning:
                 weights[name] = (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
             elif name not in self._base_names:
                 weights[name] = torch.zeros(shape)
-        return Weights({name: Stored.of(tensor) for name, tensor in (weights | self.given).items()})
+        return Weights({name: LazyTensor.of(tensor) for name, tensor in (weights | self.given).items()})
 
     def frozen_dtypes(self, weights: Weights, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Return the frozen parameters that can be held in 16 bits without changing the result, with their dtypes.

@@ -10,7 +10,7 @@ from infctx.config.precision import LIGHTNING_NAMES, read_precision
 from infctx.errors import UserError
 from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, unseen_gpu, usable_precision
 
-PRODUCT_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
+COMPUTE_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
 
 
 def choose_accelerator(accelerator: str | Accelerator) -> str | Accelerator:

@@ -29,7 +29,7 @@ _MOST_WITH_COPIES = 0.85
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryEstimate:
     """In bytes, by what they are for."""
 
     device: dict[str, float]
@@ -45,12 +45,12 @@ class Needs:
         return sum(self.device.values())
 
 
-def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
+def estimate_memory(module: Any, trainer: Any, datamodule: Any) -> MemoryEstimate:
     """`module` is an RWKVModule whose model is open and still empty.
 
     If `datamodule` has no rows loaded, every segment is taken to be full.
     """
-    model, options, dtype = module.model, module.options, trainer.product_dtype
+    model, options, dtype = module.model, module.options, trainer.compute_dtype
     on_cpu, is_zero = trainer.strategy.root_device.type == "cpu", hasattr(trainer.strategy, "stage")
     autocasts = dtype.itemsize == 2 and not is_zero
     rates = measure_rates(model, options, trainer.strategy.root_device, dtype, autocasts)
@@ -97,7 +97,9 @@ def estimate_needs(module: Any, trainer: Any, datamodule: Any) -> Needs:
         device["the model's file"] = max(0, loading - sum(device.values()))
     saved = sum(map(np.prod, module.tuning.shapes.values()))
     weights = wide * saved + (dtype.itemsize * saved if is_zero else 0)
-    return Needs(device, host, float(weights), rates.optimizer * module.tuning.trainable + average_bytes, keeps_copies)
+    return MemoryEstimate(
+        device, host, float(weights), rates.optimizer * module.tuning.trainable + average_bytes, keeps_copies
+    )
 
 
 def free_on(device: torch.device, devices_on_host: int) -> float | None:
@@ -126,12 +128,12 @@ def _largest_segment(trainer: Any, options: Any, datamodule: Any) -> tuple[int, 
 def _model_states(module: Any, trainer: Any, optimizer_rate: float) -> tuple[dict[str, float], dict[str, float]]:
     """The weights, the gradients and the optimizer's state: on the device, and on the host."""
     model, strategy, ranks, trained = module.model, trainer.strategy, trainer.world_size, module.tuning.trainable
-    narrow, wide = trainer.product_dtype.itemsize, max(4, trainer.product_dtype.itemsize)
+    narrow, wide = trainer.compute_dtype.itemsize, max(4, trainer.compute_dtype.itemsize)
     frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
     largest = max(sum(parameter.numel() for parameter in unit.parameters()) for _, unit in model.units())
     quantized = _quantized_bytes(model)
     if not hasattr(strategy, "stage"):
-        in_16_bits = sum(model.get_parameter(name).numel() for name in module.frozen_dtypes(trainer.product_dtype))
+        in_16_bits = sum(model.get_parameter(name).numel() for name in module.frozen_dtypes(trainer.compute_dtype))
         parts = {"weights": wide * (trained + frozen - in_16_bits) + 2 * in_16_bits, "gradients": wide * trained}
         parts["optimizer"] = optimizer_rate * trained
         if isinstance(strategy, ShardedStrategy):

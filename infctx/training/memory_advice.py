@@ -10,7 +10,7 @@ from infctx.ops.devices import is_out_of_memory
 from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.training.distributed.deepspeed import ZeroStrategy
 from infctx.training.distributed.deepspeed_config import sums_in_fp32
-from infctx.training.memory import estimate_needs
+from infctx.training.memory import estimate_memory
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def warn_if_short_of_memory(module: Any, trainer: Any, datamodule: Any) -> None:
     if trainer.num_devices * sum(map(int.__mul__, counts, _MOST_BYTES)) < free / 2:
         return
     held = resident_memory()
-    needed = trainer.num_devices * estimate_needs(module, trainer, datamodule).total
+    needed = trainer.num_devices * estimate_memory(module, trainer, datamodule).total
     if needed > free + held:
         log.warning(
             f"This run needs about {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may "
@@ -92,7 +92,7 @@ def _free_remedies(options: Any, trainer: Any) -> list[str]:
 
 def _costly_remedies(options: Any, trainer: Any) -> list[str]:
     remedies, strategy = [], trainer.strategy
-    is_16_bit = trainer.product_dtype.itemsize == 2
+    is_16_bit = trainer.compute_dtype.itemsize == 2
     if strategy.root_device.type == "cuda" and not is_16_bit:
         remedies.append("--trainer.precision=bf16 halves a frozen model and most activations, and is faster")
     if options.ctx_len > 1 and (keys := _defined_by_ctx_len(options)):

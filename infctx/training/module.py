@@ -37,7 +37,7 @@ from infctx.training.distributed.signals import RunStopped
 from infctx.training.distributed.step import OptimizerState, Update
 from infctx.training.finetune import Tuning
 from infctx.training.flops import TokenFlops
-from infctx.training.memory import estimate_needs
+from infctx.training.memory import estimate_memory
 from infctx.training.optimizer import (
     Defaults,
     configure_step,
@@ -50,7 +50,7 @@ from infctx.training.optimizer import (
 from infctx.training.schedule_resume import Schedules
 from infctx.training.summary import describe_run
 from infctx.weights.fingerprint import fingerprint
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.load import interpret_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, weights_in
 
@@ -98,7 +98,7 @@ class RWKVModule(LightningModule):
         device = trainer.strategy.root_device
         self.open_model()
         optimizer_class(options, self.is_sharded)
-        self.backend = common_backend(self.model, device, trainer.product_dtype)
+        self.backend = common_backend(self.model, device, trainer.compute_dtype)
         if device.type == "cuda" and options.torch_set_float32_matmul_precision:
             torch.set_float32_matmul_precision(options.torch_set_float32_matmul_precision)
         if device.type == "cpu":
@@ -139,8 +139,8 @@ class RWKVModule(LightningModule):
             )
             self.record.usage = trainer.datamodule.usage.to_json()
         self._samples = make_samples(self, stage != "fit" or trainer.validates())
-        if trainer.product_dtype.itemsize == 2 and not self.is_sharded:
-            self.keeps_weight_copies = estimate_needs(self, trainer, trainer.datamodule).keeps_weight_copies
+        if trainer.compute_dtype.itemsize == 2 and not self.is_sharded:
+            self.keeps_weight_copies = estimate_memory(self, trainer, trainer.datamodule).keeps_weight_copies
 
     def _follow(self, schedules: Schedules, defaults: Defaults) -> None:
         self.schedules, self.adam_eps = schedules, self.options.adam_eps or defaults.adam_eps
@@ -179,7 +179,7 @@ class RWKVModule(LightningModule):
 
     def take_weights(self) -> Weights:
         """Return the weights and drop our reference, so the mmap can close."""
-        for name, dtype in self.frozen_dtypes(self.trainer.product_dtype).items():
+        for name, dtype in self.frozen_dtypes(self.trainer.compute_dtype).items():
             parameter = self.model.get_parameter(name)
             parameter.data = parameter.data.to(dtype)
         weights, self._weights = self._weights, Weights({})
@@ -217,7 +217,7 @@ class RWKVModule(LightningModule):
     def on_train_start(self) -> None:
         self.record.validation_loss = None  # A checkpoint's holds only while its weights stay as they are.
         self.print(describe_run(self))
-        peak = metrics.cluster_peak(self.trainer.strategy, self.trainer.product_dtype)
+        peak = metrics.cluster_peak(self.trainer.strategy, self.trainer.compute_dtype)
         self.meter = metrics.SpeedMeter(self._token_flops, peak)
         self._configure_next_step()
 
@@ -312,7 +312,7 @@ class RWKVModule(LightningModule):
 
     def start_fingerprint(self) -> str:
         """Of the adapter and the state that the config starts from. Empty if it has neither."""
-        given = Weights({name: Stored.of(tensor) for name, tensor in self.tuning.given.items()})
+        given = Weights({name: LazyTensor.of(tensor) for name, tensor in self.tuning.given.items()})
         return fingerprint(given).full if given else ""
 
     def check_checkpoint(self, checkpoint: dict[str, Any], path: object) -> None:
@@ -354,7 +354,7 @@ class RWKVModule(LightningModule):
         except Abandoned:
             stop, sweep.agree = 1, lambda turn: turn
             if lockstep is Lockstep.LAST_PASS and self.trainer.world_size > 1:
-                sweep.train([Segment.filler()], 0.0)  # The others may be waiting for this rank's gradient.
+                sweep.train([Segment.dummy()], 0.0)  # The others may be waiting for this rank's gradient.
             sums = LossSums(*sweep.no_loss())
         *totals, stops = self.trainer.strategy.reduce(
             torch.stack([*sums, sums.data.new_full((), stop)]), reduce_op="sum"

@@ -26,7 +26,7 @@ def describe_run(module: Any) -> str:
     tokenizer = f", {datamodule.data.tokenizer} tokenizer" if datamodule.data.tokenizer else ""
     is_compiled = getattr(module, "is_compiled", False)
     kernels = [f"WKV backend {module.backend.wkv.name}, compiled" if is_compiled else str(module.backend)]
-    if trainer.product_dtype.itemsize == 2 and not module.is_sharded:
+    if trainer.compute_dtype.itemsize == 2 and not module.is_sharded:
         is_once = module.keeps_weight_copies and not is_compiled
         kernels.append("weights cast once a step" if is_once else "weights cast in each pass")
     lines = {
@@ -127,10 +127,10 @@ def _describe_traffic(module: "RWKVModule", train: Split) -> str:
 
 
 def _describe_shortcuts(train: Split, options: ModelOptions) -> str:
-    kept, lead_in = training_windows(train.lengths, options)
+    kept, burn_in = training_windows(train.lengths, options)
     effects = {
         "cutoffs discard {tokens:,} tokens of {rows:,} rows": train.lengths - kept,
-        "{tokens:,} leading tokens of {rows:,} rows only build the state": lead_in,
+        "{tokens:,} leading tokens of {rows:,} rows only build the state": burn_in,
     }
     return "; ".join(
         text.format(tokens=int(tokens.sum()), rows=int((tokens > 0).sum()))

@@ -34,7 +34,7 @@ from infctx.training.distributed.coordinator import Alone, Team
 from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.distributed.signals import catching, stop_signals
 from infctx.training.distributed.strategies import choose_strategy, keep_ddp_on_default_stream
-from infctx.training.hardware import PRODUCT_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
+from infctx.training.hardware import COMPUTE_DTYPES, check_processes, choose_accelerator, choose_precision, device_type
 
 log = logging.getLogger(__name__)
 
@@ -340,8 +340,8 @@ class InfctxTrainer(Trainer):
         return self._checkpoint_connector.dump_checkpoint(weights_only=False)
 
     @property
-    def product_dtype(self) -> torch.dtype:
-        return PRODUCT_DTYPES[self.precision]
+    def compute_dtype(self) -> torch.dtype:
+        return COMPUTE_DTYPES[self.precision]
 
     @property
     def samples_per_step(self) -> int:

@@ -15,7 +15,7 @@ from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import unsupported_kind
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.peft_config import PISSA, LoraVariant, read_variant
 from infctx.weights.rounding import rounded
 from infctx.weights.tensor_files import read_tensor_file
@@ -64,11 +64,11 @@ class Adapter:
 
 
 @dataclass(frozen=True)
-class _Merged(Stored):
+class _Merged(LazyTensor):
     """A matrix plus the product of its LoRA matrices, computed when it is read."""
 
-    down: Stored
-    up: Stored
+    down: LazyTensor
+    up: LazyTensor
     scale: float
     magnitude: Tensor | None = None
     """DoRA's norms for the result: a column for the norms of its rows, or a row for those of its columns."""
@@ -77,12 +77,14 @@ class _Merged(Stored):
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self.up.dtype, torch.float32)
 
-    def cut(self, start: int, shape: Sequence[int]) -> Stored:
-        base, up, down = (part.read().to(self.dtype) for part in (Stored(self.shape, self.pieces), self.up, self.down))
+    def cut(self, start: int, shape: Sequence[int]) -> LazyTensor:
+        base, up, down = (
+            part.read().to(self.dtype) for part in (LazyTensor(self.shape, self.pieces), self.up, self.down)
+        )
         matrix = torch.addmm(base.view(len(up), -1), up, down, alpha=self.scale)
         if self.magnitude is not None:
             matrix *= self.magnitude / matrix.norm(dim=int(self.magnitude.shape[1] == 1), keepdim=True)
-        return Stored.of(matrix).cut(start, shape)
+        return LazyTensor.of(matrix).cut(start, shape)
 
 
 def merged(base: Weights, tuned: Weights, lora_scale: float) -> Weights:
@@ -99,7 +101,7 @@ def merged_adapter(base: Weights, adapter: Adapter, what: str) -> Weights:
     """Merge an adapter into its base model as `peft` does. `what` names the adapter."""
     check_fit(adapter.tensors, _places(base, adapter), what)
     tensors, variant = adapter.tensors, adapter.variant
-    weights = base.stored | {name.replace(_WRAPPED, ""): Stored.of(tensors[name]) for name in adapter.whole_tensors}
+    weights = base.stored | {name.replace(_WRAPPED, ""): LazyTensor.of(tensors[name]) for name in adapter.whole_tensors}
     for layer in adapter.targets:
         matrix = weights[f"{layer}.weight"].cut(0, weights[f"{layer}.weight"].shape)
         rank, scale = variant.rank_and_scale(layer, adapter.rank, adapter.alpha)
@@ -112,7 +114,7 @@ def merged_adapter(base: Weights, adapter: Adapter, what: str) -> Weights:
             first_down, first_up = _initial_matrices(variant.init, matrix.read().float(), rank, scale)
             down, up = torch.cat([down, first_down]), torch.cat([up, -first_up], dim=1)
         magnitude = tensors[layer + _MAGNITUDE].view((-1, 1) if is_linear else (1, -1)) if variant.is_dora else None
-        pair = Stored.of(down), Stored.of(up)
+        pair = LazyTensor.of(down), LazyTensor.of(up)
         weights[f"{layer}.weight"] = _Merged(matrix.shape, matrix.pieces, *pair, scale, magnitude)
     return Weights(weights)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from infctx.config.data import DataOptions
 from infctx.config.load import data_options, read_config
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.data.datapack.build import read_datapack
 from infctx.data.first_rows import trains_on_what_is_saved
 from infctx.data.formats.template_choice import on_this_machine, tokenizer_settings
@@ -50,7 +50,7 @@ class DataTokenizer:
         return options
 
     def check_datapack(self, config: dict[str, Any], skip_setup: bool) -> None:
-        with without_notices():  # Building gives them.
+        with without_warnings():  # Building gives them.
             entries = [] if skip_setup else read_datapack(config, data_options).entries
         for entry in entries:
             if entry.options.source and not entry.options.skip_datapath_setup:

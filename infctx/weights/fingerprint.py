@@ -12,9 +12,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.weights.integrity import file_stamp
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 
 _ENTRIES_AT_ONCE = 1 << 20
 _MAX_THREADS = 8
@@ -38,7 +38,7 @@ def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
     stamps = [file_stamp(file) for file in files]
     if not stamps or None in stamps:
         return Fingerprint(_full_hash(weights), _sampled_hash(weights))
-    entry = cache_folder() / "fingerprints" / hashlib.sha256(os.fsencode(files[0].resolve())).hexdigest()[:32]
+    entry = cache_directory() / "fingerprints" / hashlib.sha256(os.fsencode(files[0].resolve())).hexdigest()[:32]
     key = json.dumps(stamps)
     with contextlib.ExitStack() as lock:
         with contextlib.suppress(OSError, NotImplementedError):  # The cache may be read-only, or have no locks.
@@ -59,7 +59,7 @@ def _full_hash(weights: Weights) -> str:
     return "sha256:" + hashlib.sha256(json.dumps([names, hashes]).encode()).hexdigest()[:32]
 
 
-def _tensor_hash(stored: Stored) -> str:
+def _tensor_hash(stored: LazyTensor) -> str:
     digest = hashlib.sha256()
     for piece in stored.cut(0, stored.shape).pieces:
         for chunk in piece.split(_ENTRIES_AT_ONCE):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
-from infctx.weights.lazy import Scaled, Stored
+from infctx.weights.lazy import LazyTensor, Scaled
 
 _OUTSIDE_BLOCKS = {
     "emb.weight": "model.embeddings.weight",
@@ -103,11 +103,11 @@ def to_fla(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
     return tensors
 
 
-def from_fla(tensors: Mapping[str, Tensor], arch: str) -> dict[str, Tensor | Stored]:
+def from_fla(tensors: Mapping[str, Tensor], arch: str) -> dict[str, Tensor | LazyTensor]:
     """A tensor that is not known keeps its name, and is reported with the others that have no place."""
     outside, inside = ({theirs: ours for ours, theirs in t.items()} for t in (_OUTSIDE_BLOCKS, _IN_A_BLOCK[arch]))
     scales = _scales(arch, tensors[f"model.layers.0.attn.{'r_k' if arch == 'v7' else 'bonus'}"].shape[-1])
-    weights: dict[str, Tensor | Stored] = {}
+    weights: dict[str, Tensor | LazyTensor] = {}
     for name, tensor in tensors.items():
         match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
         if match and match[2] in _STACKS:

@@ -9,21 +9,21 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """Flattened and joined, the pieces give the tensor's entries, and perhaps some padding after them."""
 
     shape: Sequence[int]
     pieces: Sequence[Tensor]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Stored":
+    def of(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tensor.shape, [tensor])
 
     @property
     def dtype(self) -> torch.dtype:
         return self.pieces[0].dtype
 
-    def cut(self, start: int, shape: Sequence[int]) -> "Stored":
+    def cut(self, start: int, shape: Sequence[int]) -> "LazyTensor":
         """The tensor of this shape whose entries begin at entry `start`."""
         pieces, missing = [], math.prod(shape)
         for piece in self.pieces:
@@ -33,7 +33,7 @@ class Stored:
             start = max(0, start - piece.numel())
         if missing:
             raise ValueError(f"{missing:,} entries of a tensor of the shape {tuple(shape)} are missing")
-        return Stored(shape, pieces or [self.pieces[0].new_empty(0)])
+        return LazyTensor(shape, pieces or [self.pieces[0].new_empty(0)])
 
     def read(self) -> Tensor:
         """The tensor, which may be a view of the file."""
@@ -42,7 +42,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Scaled(Stored):
+class Scaled(LazyTensor):
     """A tensor times a number, worked out when it is read. Only a power of two leaves its dtype exact."""
 
     factor: float
@@ -52,15 +52,15 @@ class Scaled(Stored):
         stored = self.pieces[0].dtype
         return stored if math.log2(self.factor).is_integer() else torch.promote_types(stored, torch.float32)
 
-    def cut(self, start: int, shape: Sequence[int]) -> Stored:
-        part = Stored(self.shape, self.pieces).cut(start, shape).read()
-        return Stored.of(part.to(self.dtype) * self.factor)
+    def cut(self, start: int, shape: Sequence[int]) -> LazyTensor:
+        part = LazyTensor(self.shape, self.pieces).cut(start, shape).read()
+        return LazyTensor.of(part.to(self.dtype) * self.factor)
 
 
 class Weights(Mapping[str, Tensor]):
     """A model's tensors by name. Going through them holds one at a time."""
 
-    def __init__(self, stored: Mapping[str, Stored]) -> None:
+    def __init__(self, stored: Mapping[str, LazyTensor]) -> None:
         self.stored = dict(stored)
 
     def __getitem__(self, name: str) -> Tensor:

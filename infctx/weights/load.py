@@ -17,7 +17,7 @@ from infctx.model.spec import ModelSpec, read_spec
 from infctx.ops.threads import stop_spinning
 from infctx.weights.adapters import STATE, Adapter, check_fit, merged_adapter
 from infctx.weights.export_record import read_export_record
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.pretrained import folder_tensors, official_tensors, weights_file
 from infctx.weights.read import find_file, fingerprint_of, read_file, read_weights, tuned_from, weights_in
 
@@ -101,7 +101,7 @@ def with_adapter(model: Path, adapter: Adapter, what: str) -> Weights:
             f"{what} was trained on a Hugging Face or fla model, whose layers are named like {adapter.targets[0]!r}. "
             "Give that model's folder as --base."
         )
-    theirs = Weights({name: Stored.of(tensor) for name, tensor in folder_tensors(model).items()})
+    theirs = Weights({name: LazyTensor.of(tensor) for name, tensor in folder_tensors(model).items()})
     return weights_in(official_tensors(dict(merged_adapter(theirs, adapter, what)), model), model)
 
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from infctx.console import without_notices
+from infctx.console import without_warnings
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
@@ -198,7 +198,7 @@ def check_growth(model: ModelMetadata, tokenizer: Tokenizer) -> None:
 
 def load_if_at_hand(name: str, settings: Settings, identity: str = "") -> Tokenizer | None:
     """None if the tokenizer cannot be loaded, or no longer has this identity."""
-    with suppress(UserError), without_notices():
+    with suppress(UserError), without_warnings():
         tokenizer = load_tokenizer(name, **settings)
         return tokenizer if identity in ("", tokenizer.identity) else None
     return None

@@ -12,7 +12,7 @@ from infctx.model.spec import read_spec
 from infctx.weights.adapters import merged
 from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.hub import download
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.pretrained import folder_of, needs_config, read_pretrained, weights_file
 from infctx.weights.sharded import content_folder, is_checkpoint_folder, read_folder
 from infctx.weights.targets import is_on_hub
@@ -146,9 +146,9 @@ def weights_in(content: dict[str, Any], path: object) -> Weights:
         content = content["state_dict"]
     weights = {}
     for key, value in content.items():
-        if not isinstance(key, str) or not isinstance(value, Tensor | Stored):
+        if not isinstance(key, str) or not isinstance(value, Tensor | LazyTensor):
             raise UserError(f"{str(path)!r} is not an RWKV model: its entry {key!r} is not a named tensor.")
         for prefix in _PREFIXES:
             key = key.removeprefix(prefix)
-        weights[key] = Stored.of(value) if isinstance(value, Tensor) else value
+        weights[key] = LazyTensor.of(value) if isinstance(value, Tensor) else value
     return Weights(weights)

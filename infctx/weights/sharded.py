@@ -1,7 +1,7 @@
 """Read the checkpoint folders of DeepSpeed and FSDP, on any machine and without running code from them.
 
 The file `latest` names the subfolder that holds the ranks' files. The result has the form of a checkpoint file's
-content, with `Stored` tensors, and with the optimizer's state under the parameters' names.
+content, with `LazyTensor` tensors, and with the optimizer's state under the parameters' names.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.weights.integrity import DamagedFileError, verify_archive
-from infctx.weights.lazy import Stored
+from infctx.weights.lazy import LazyTensor
 from infctx.weights.tensor_files import read_tensor_file
 
 POINTER = "latest"
@@ -62,15 +62,15 @@ def _load(file: Path) -> dict[str, Any]:
     return read_tensor_file(file, verify=False, skip_objects=True)
 
 
-_Joined = tuple[dict[str, Stored], dict[str, dict[str, Any]]]
+_Joined = tuple[dict[str, LazyTensor], dict[str, dict[str, Any]]]
 
 
 def _join_fsdp(folder: Path, run: dict[str, Any]) -> _Joined:
     """Each rank has some rows of every parameter."""
     shards = [_load(folder / FSDP_SHARD.format(rank)) for rank in range(run["ranks"])]
-    weights = {name: Stored.of(buffer) for name, buffer in run["buffers"].items()}
+    weights = {name: LazyTensor.of(buffer) for name, buffer in run["buffers"].items()}
     weights |= {
-        name: Stored(shape, [shard["weights"][name] for shard in shards]) for name, shape in run["shapes"].items()
+        name: LazyTensor(shape, [shard["weights"][name] for shard in shards]) for name, shape in run["shapes"].items()
     }
     states = {
         name: _join_states([shard["state"][name] for shard in shards], run["shapes"][name])
@@ -82,14 +82,14 @@ def _join_fsdp(folder: Path, run: dict[str, Any]) -> _Joined:
 def _join_states(states: list[dict[str, Any]], shape: Any) -> dict[str, Any]:
     """What is no tensor with an axis, such as the step count, is the same on all ranks."""
     return {
-        key: Stored(shape, [state[key] for state in states]) if isinstance(value, Tensor) and value.dim() else value
+        key: LazyTensor(shape, [state[key] for state in states]) if isinstance(value, Tensor) and value.dim() else value
         for key, value in states[0].items()
     }
 
 
 def _join_zero(folder: Path, account: dict[str, Any]) -> _Joined:
     """The trained weights come from the optimizer's fp32 copies, which are finer than the model's."""
-    weights = {name: Stored.of(tensor) for name, tensor in account["module"].items()}
+    weights = {name: LazyTensor.of(tensor) for name, tensor in account["module"].items()}
     if account.get("param_shapes") is None:  # Saved without ZeRO, so the model is whole.
         return weights, {}
     prefix = "bf16_" if any(folder.glob("bf16_*_optim_states.pt")) else ""
@@ -100,13 +100,13 @@ def _join_zero(folder: Path, account: dict[str, Any]) -> _Joined:
     ]
     is_stage_3 = "fp32_flat_groups" in shards[0]
     if ZERO_UNTRAINED in account:
-        weights = {name: Stored.of(tensor) for name, tensor in account[ZERO_UNTRAINED].items()}
+        weights = {name: LazyTensor.of(tensor) for name, tensor in account[ZERO_UNTRAINED].items()}
     elif is_stage_3:
         weights = {name: weights[name] for name in account["buffer_names"]}
         if frozen := account.get("frozen_param_shapes"):
             accounts = [_load(folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt") for rank in ranks]
             for name, shape in frozen.items():
-                weights[name] = Stored(shape, [each["frozen_param_fragments"][name] for each in accounts])
+                weights[name] = LazyTensor(shape, [each["frozen_param_fragments"][name] for each in accounts])
     states = {}
     for name, master, state in (_stage_3_parts if is_stage_3 else _stage_1_and_2_parts)(
         account["param_shapes"], shards
@@ -115,19 +115,19 @@ def _join_zero(folder: Path, account: dict[str, Any]) -> _Joined:
     return weights, states
 
 
-_Parts = Iterator[tuple[str, Stored, dict[str, Any]]]
+_Parts = Iterator[tuple[str, LazyTensor, dict[str, Any]]]
 
 
 def _stage_1_and_2_parts(groups: list[dict[str, torch.Size]], shards: list[dict[str, Any]]) -> _Parts:
     """A group's parameters lie end to end in one vector, of which each rank has a stretch."""
     for index, shapes in enumerate(groups):
-        masters = Stored((), [shard["single_partition_of_fp32_groups"][index] for shard in shards])
+        masters = LazyTensor((), [shard["single_partition_of_fp32_groups"][index] for shard in shards])
         state = _join_states([shard["base_optimizer_state"]["state"].get(index, {}) for shard in shards], ())
         paddings = shards[0].get("param_alignment_paddings")
         gaps = paddings[index] if paddings else [0] * len(shapes)
         sizes = [math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True)]
         for (name, shape), start in zip(shapes.items(), accumulate(sizes, initial=0), strict=False):
-            cuts = {key: value.cut(start, shape) for key, value in state.items() if isinstance(value, Stored)}
+            cuts = {key: value.cut(start, shape) for key, value in state.items() if isinstance(value, LazyTensor)}
             yield name, masters.cut(start, shape), state | cuts
 
 
@@ -140,8 +140,8 @@ def _stage_3_parts(groups: list[dict[str, torch.Size]], shards: list[dict[str, A
         for name, shape in shapes.items():
             share = slice(start, start := start + math.ceil(math.prod(shape) / len(shards)))
             cuts = {
-                key: Stored(shape, [piece[share] for piece in value.pieces]).cut(0, shape)
+                key: LazyTensor(shape, [piece[share] for piece in value.pieces]).cut(0, shape)
                 for key, value in state.items()
-                if isinstance(value, Stored)
+                if isinstance(value, LazyTensor)
             }
-            yield name, Stored(shape, [master[share] for master in masters]).cut(0, shape), state | cuts
+            yield name, LazyTensor(shape, [master[share] for master in masters]).cut(0, shape), state | cuts

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from infctx.bptt import layout
 from infctx.bptt.examples import training_example, training_windows, validation_example
-from infctx.bptt.layout import _FirstFit, lay_out, share_out
+from infctx.bptt.layout import _FirstFit, lay_out, shard_examples
 from infctx.config.model import ModelOptions
 from infctx.data.store.dataset import Sample
 
@@ -65,7 +65,7 @@ def test_short_rows_fill_the_gaps_and_idle_lanes_are_not_computed():
 
 def test_no_chain_is_longer_than_the_longest_example():
     lengths = np.random.default_rng(0).integers(80, 200, 64)
-    links = "".join(str(int(segment.gradient_lanes.any())) for segment in lay_out(numbered(lengths), width=4, lanes=4))
+    links = "".join(str(int(segment.gradient_rows.any())) for segment in lay_out(numbered(lengths), width=4, lanes=4))
     assert max(map(len, links.split("0"))) + 1 == 50
     assert len(links) < 1.1 * lengths.sum() / 16
 
@@ -74,7 +74,7 @@ def test_no_chain_is_longer_than_the_longest_example():
 @settings(derandomize=True, deadline=None)
 def test_no_rank_exceeds_the_mean_by_more_than_one_example(lengths, ranks):
     examples = numbered(lengths)
-    shares = share_out(examples, ranks)
+    shares = shard_examples(examples, ranks)
     assert sorted(id(example) for share in shares for example in share) == sorted(map(id, examples))
     loads = [sum(map(len, share)) for share in shares]
     assert max(loads) <= np.mean(loads) + max(map(len, examples), default=0)
@@ -82,9 +82,9 @@ def test_no_rank_exceeds_the_mean_by_more_than_one_example(lengths, ranks):
 
 def test_a_sample_is_cut_to_the_largest_cutoff_that_it_reaches():
     options = ModelOptions(ctx_len=16, ctx_len_cutoffs=[32, 64], ctx_len_warmup_steps=[3, 7])
-    kept, lead_in = training_windows(np.array([16, 31, 32, 63, 64, 500]), options)
+    kept, burn_in = training_windows(np.array([16, 31, 32, 63, 64, 500]), options)
     assert kept.tolist() == [16, 31, 32, 32, 64, 64]
-    assert lead_in.tolist() == [0, 0, 3, 3, 7, 7]
+    assert burn_in.tolist() == [0, 0, 3, 3, 7, 7]
 
 
 def test_the_mask_marks_targets():

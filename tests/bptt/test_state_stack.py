@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from infctx.bptt.state_stack import BoundaryStack
+from infctx.bptt.state_stack import StateStack
 from infctx.errors import UserError
 from infctx.model.state import LayerState, state_tensors
 
@@ -16,7 +16,7 @@ def states():
 @pytest.mark.parametrize(("budget", "in_memory"), [(0, 0), (300, 2), (1e9, 5)])
 def test_states_come_back_from_memory_or_disk(tmp_path, monkeypatch, caplog, budget, in_memory):
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path))
-    stack, pushed = BoundaryStack(5, budget=budget), states()
+    stack, pushed = StateStack(5, budget=budget), states()
     for state in pushed:
         stack.push(state)
     assert stack._block.nbytes == 144 * in_memory
@@ -30,7 +30,7 @@ def test_a_disk_that_cannot_take_them(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path / "file"))
     with pytest.raises(UserError, match="INFCTX_CACHE_DIR"):
-        BoundaryStack(5, budget=0).push(states()[0])
+        StateStack(5, budget=0).push(states()[0])
 
 
 @pytest.mark.parametrize("budget", [0, 1e9])
@@ -39,7 +39,7 @@ def test_no_tensor_is_kept_for_each_state(tmp_path, monkeypatch, budget):
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(tmp_path))
-    stack, state = BoundaryStack(20, budget=budget), states()[0]
+    stack, state = StateStack(20, budget=budget), states()[0]
     stack.push(state)
     before = live_tensors()
     for _ in range(19):

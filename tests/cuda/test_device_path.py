@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from infctx.bptt.state_stack import BoundaryStack
+from infctx.bptt.state_stack import StateStack
 from infctx.bptt.sweep import Sweep
 from infctx.model.adapters import add_initial_state
 from infctx.model.spec import ARCHITECTURES
@@ -39,8 +39,8 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, tu
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(launch, "run", lambda *_, **__: None)
     # The one copy to the host, which the next test covers.
-    monkeypatch.setattr(BoundaryStack, "push", lambda self, state: self._layouts.append(state))
-    monkeypatch.setattr(BoundaryStack, "pop", lambda self: self._layouts.pop())
+    monkeypatch.setattr(StateStack, "push", lambda self, state: self._layouts.append(state))
+    monkeypatch.setattr(StateStack, "pop", lambda self: self._layouts.pop())
     model = random_model(arch, n_embd=64, head_size=64).to("meta")
     model.wkv_backend = backend
     if tunes_state:
@@ -64,7 +64,7 @@ def test_a_gpus_boundary_states_go_to_one_pinned_block_without_waiting():
             return super().__torch_function__(function, types, args, kwargs)
 
     values = torch.randn(2, 3, 2, 3)
-    stack, empty = BoundaryStack(2), torch.empty
+    stack, empty = StateStack(2), torch.empty
     with mock.patch.object(torch, "empty", side_effect=lambda *size, pin_memory, **rest: empty(*size, **rest)) as made:
         for state in values.clone():
             stack.push((LayerState(*state.as_subclass(OnGpu)),))

@@ -9,7 +9,7 @@ from infctx.config.data import DataOptions
 from infctx.data.formats.detect import read_conversation
 from infctx.data.formats.key_checks import check_columns
 from infctx.data.sources.row import Number
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
@@ -46,7 +46,7 @@ def read(cells):
 def encoded(cells, tokenizer=None, account=None, **keys):
     rows = [Row(as_typed(each), line) for line, each in enumerate(cells, start=1)]
     check_columns(rows, options(**keys))
-    return list(tokenized_documents(rows, tokenizer or built_in("bytes"), options(**keys), account or Account()))
+    return list(tokenized_documents(rows, tokenizer or built_in("bytes"), options(**keys), account or DatasetStats()))
 
 
 def shown(*cells, **keys):

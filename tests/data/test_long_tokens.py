@@ -7,7 +7,7 @@ import pytest
 from infctx.data import long_tokens
 from infctx.data import tokenize as tokens
 from infctx.data.sources.long_text import LongText
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from tests.data.rows import Row, built_in, encoded, options, random_text, tokenizer_called
 
 
@@ -42,12 +42,12 @@ def test_pieces_have_the_tokens_of_the_whole(name, tmp_path):
 
 def test_an_endless_text_comes_in_small_pieces():
     rows = [Row({"text": LongText(lambda: repeat("Some words. " * 100))})]
-    piece = next(tokens.tokenized_documents(rows, built_in("bytes"), options(), Account()))
+    piece = next(tokens.tokenized_documents(rows, built_in("bytes"), options(), DatasetStats()))
     assert piece.continues
     assert len(piece.tokens) < 800
 
 
 def test_a_blank_text_is_dropped():
-    account = Account()
+    account = DatasetStats()
     assert encoded([{"text": LongText(lambda: iter([" ", "\n"]))}], account=account) == []
     assert account.dropped.total() == 1

@@ -4,10 +4,10 @@ from infctx.data.preview import legend, render
 from tests.data.rows import built_in, encoded, tokenizer_called
 
 
-def previewed(cells, colour=False, limit=100, starts=(), tokenizer=None):
+def previewed(cells, color=False, limit=100, starts=(), tokenizer=None):
     tokenizer = tokenizer or built_in("bytes")
     (row,) = encoded([cells], tokenizer)
-    return render(row._replace(starts=starts), tokenizer, colour, limit)
+    return render(row._replace(starts=starts), tokenizer, color, limit)
 
 
 @pytest.mark.parametrize("name", ["bytes", "world", "bpe", "llama"])
@@ -17,8 +17,8 @@ def test_trained_and_masked_text_are_told_apart(name, tmp_path):
     assert result == "«User: 好↵»\n«↵»\n«Assistant:»⟦ a↵⟧\n⟦鬱⟨end⟩⟧"
 
 
-def test_colour():
-    assert previewed({"prompt": "a", "completion": "b"}, colour=True) == "\x1b[2ma\x1b[0m\x1b[1;32mb⟨end⟩\x1b[0m"
+def test_color():
+    assert previewed({"prompt": "a", "completion": "b"}, color=True) == "\x1b[2ma\x1b[0m\x1b[1;32mb⟨end⟩\x1b[0m"
     assert "\x1b[1;32mtrained" in legend(True)
     assert "⟦trained text⟧" in legend(False)
 

@@ -10,7 +10,7 @@ from infctx.data import batching
 from infctx.data.holdout.selection import split_rows
 from infctx.data.pipeline import shaped_rows
 from infctx.data.sources.open import open_source
-from infctx.data.stats import Account, describe
+from infctx.data.stats import DatasetStats, describe
 from infctx.data.tokenize import Tokenized
 from infctx.data.transform import shape
 from infctx.errors import UserError
@@ -39,7 +39,7 @@ def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, pre
         rows = [[(token, trained and at >= prefix) for at, (token, trained) in enumerate(chunk)] for chunk in chunks]
     kept = [row for row in rows if any(trained for _, trained in row[1:])]
 
-    account = Account()
+    account = DatasetStats()
     limits = {"min_token_size": least, "max_token_size": most, "data_prefix_skip_mask": prefix}
     shaped = shape(
         pieces, DataOptions(data_path="x", text_rechunk_force=True, text_rechunk_size=size, **limits), account
@@ -51,7 +51,7 @@ def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, pre
 def test_an_endless_document_is_rechunked_as_it_arrives():
     pieces = repeat(Tokenized(np.arange(5), np.ones(5, bool), continues=True))
     options = DataOptions(data_path="x", text_rechunk_force=True, text_rechunk_size=7, min_token_size=12)
-    assert next(shape(pieces, options, Account())).tokens.tolist() == [0, 1, 2, 3, 4, 0, 1]
+    assert next(shape(pieces, options, DatasetStats())).tokens.tolist() == [0, 1, 2, 3, 4, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_no_row_after_dataset_length_is_read(project):
     project.write_texts("aa", "bb", "cc")
     options = DataOptions(**project.keys(dataset_length=2))
     rows = iter(open_source(options))
-    assert len(list(shaped_rows(rows, load_tokenizer("bytes"), options, Account(), is_train=True))) == 2
+    assert len(list(shaped_rows(rows, load_tokenizer("bytes"), options, DatasetStats(), is_train=True))) == 2
     assert len(list(rows)) == 1
 
 

@@ -14,7 +14,7 @@ from infctx.cli import main
 from infctx.console import printable
 from infctx.data.formats.template import Template
 from infctx.errors import UserError
-from infctx.generate import Writer, sampler
+from infctx.generate import TextGenerator, sampler
 from infctx.generate.chat import Conversation
 from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from infctx.weights.read import read_checkpoint
@@ -53,12 +53,14 @@ def generated(capsys):
 @pytest.fixture
 def script(monkeypatch):
     """Has the model write these bytes. Returns a list, to which each prompt that it is given is added."""
-    prompts, tokens_after = [], Writer.tokens_after
+    prompts, tokens_after = [], TextGenerator.tokens_after
 
     def start(text):
         tokens = iter(text.encode())
         monkeypatch.setattr("infctx.generate.sample_token", lambda *_: next(tokens))
-        monkeypatch.setattr(Writer, "tokens_after", lambda *a: prompts.append(bytes(a[1]).decode()) or tokens_after(*a))
+        monkeypatch.setattr(
+            TextGenerator, "tokens_after", lambda *a: prompts.append(bytes(a[1]).decode()) or tokens_after(*a)
+        )
         prompts.clear()
         return prompts
 
@@ -76,7 +78,11 @@ def test_every_reply_follows_the_state_that_training_has_there():
         seen.append(logits)
         return next(drawn)
 
-    conversation, firsts, texts = Conversation(Writer(model, world, choose, chunk=5), Template(), "Be\n\nbrief"), [], []
+    conversation, firsts, texts = (
+        Conversation(TextGenerator(model, world, choose, chunk=5), Template(), "Be\n\nbrief"),
+        [],
+        [],
+    )
     for message, limit in ((" Hi\r\n", 99), ("And?", 2), ("好", 1)):
         firsts.append(len(seen))
         texts += [message, "".join(conversation.reply(message, limit))]
@@ -190,7 +196,7 @@ def test_samples_are_what_generate_writes_and_leave_the_run_as_it_is(project, ca
     assert earlier.startswith("Samples after step 2:\n  Prompt: Who: you?\n")
     assert last.strip() in capsys.readouterr().out
     for prompt in PROMPTS:
-        conversation = Conversation(Writer(model, built_in("bytes"), sampler(1.0, 0.7, 3)), template)
+        conversation = Conversation(TextGenerator(model, built_in("bytes"), sampler(1.0, 0.7, 3)), template)
         reply = printable("".join(conversation.reply(prompt, 6))).replace("\n", "\n          ")
         assert f"  Prompt: {prompt}\n  Reply:  {reply}\n" in last
 

@@ -162,8 +162,8 @@ def test_the_memory_estimate(project, monkeypatch, method, grad_cp):
     options += [f"--model.ctx_len={ctx_len}", "--trainer.enable_checkpointing=false"]
 
     check = importlib.import_module("infctx.check.run")
-    estimates, estimate_needs = [], check.estimate_needs
-    monkeypatch.setattr(check, "estimate_needs", lambda *run: estimates.append(estimate_needs(*run)) or estimates[-1])
+    estimates, estimate_memory = [], check.estimate_memory
+    monkeypatch.setattr(check, "estimate_memory", lambda *run: estimates.append(estimate_memory(*run)) or estimates[-1])
     main(["check", *project.arguments(*options)])
     estimate = estimates[0].total - estimates[0].device["program"]
     torch.cuda.empty_cache()

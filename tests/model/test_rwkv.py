@@ -35,7 +35,7 @@ def assert_matches_package(path, tokens, backend="auto", package_path=None):
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
 @pytest.mark.parametrize("name", ["v4", "v5.0", "v5.2", "v6", "v7"])
 def test_trained_models_match_the_rwkv_package(assets, tmp_path, name, backend):
-    # The package normalises the embedding in the file's dtype. Even in fp32 mode, a bf16 file costs it 1e-3 there.
+    # The package normalizes the embedding in the file's dtype. Even in fp32 mode, a bf16 file costs it 1e-3 there.
     path, widened = assets / "models" / f"{name}.pth", tmp_path / "fp32.pth"
     torch.save({key: tensor.float() for key, tensor in torch.load(path).items()}, widened)
     assert_matches_package(path, TEXT, backend, widened)

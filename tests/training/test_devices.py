@@ -18,7 +18,7 @@ from infctx import load_model
 from infctx.bptt.sweep import Sweep
 from infctx.cli import launchers, main
 from infctx.errors import UserError
-from infctx.generate import Writer, sampler
+from infctx.generate import TextGenerator, sampler
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops import devices
@@ -175,8 +175,8 @@ def test_mfu_is_logged_where_the_peak_is_known(project, monkeypatch):
 @pytest.fixture
 def writers(monkeypatch):
     """The writers that commands have made."""
-    made, set_up = [], Writer.__post_init__
-    monkeypatch.setattr(Writer, "__post_init__", lambda writer: made.append(writer) or set_up(writer))
+    made, set_up = [], TextGenerator.__post_init__
+    monkeypatch.setattr(TextGenerator, "__post_init__", lambda writer: made.append(writer) or set_up(writer))
     return made
 
 

@@ -1,4 +1,4 @@
-"""LoRA, state tuning, freezing and quantisation, against a plain loop on an ordinary model with merged weights."""
+"""LoRA, state tuning, freezing and quantization, against a plain loop on an ordinary model with merged weights."""
 
 import json
 import re
@@ -268,7 +268,7 @@ def test_freezing(project, options, frozen, capsys):
 
 
 @pytest.mark.parametrize(("kind", "method", "rounding"), [("int8", STATE, 0.01), ("nf4", LORA, 0.12)])
-def test_a_quantised_base(project, kind, method, rounding):
+def test_a_quantized_base(project, kind, method, rounding):
     rounded = project.model()
     for name, weight in rounded.blocks.named_parameters():
         if name.endswith(".weight") and weight.dim() == 2:
@@ -277,8 +277,8 @@ def test_a_quantised_base(project, kind, method, rounding):
             assert 1e-4 < relative_error(dequantize(packed, torch.float32), weight) < rounding
             weight.data = dequantize(packed, torch.float32).double()
     tensors = check_against_plain_loop(project, method, f"--model.quantization={kind}", base=rounded)
-    unquantised = Tuned(project.model(), tensors, 2.0)(TOKENS)[0]
-    assert relative_error(project.model(project.last_checkpoint)(TOKENS)[0], unquantised) < 1e-10
+    unquantized = Tuned(project.model(), tensors, 2.0)(TOKENS)[0]
+    assert relative_error(project.model(project.last_checkpoint)(TOKENS)[0], unquantized) < 1e-10
 
 
 class PrintDtypes(Callback):

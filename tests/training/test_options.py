@@ -159,15 +159,15 @@ def test_tensorboard(project):
 
 
 def test_pinned_memory_can_be_turned_off(project, monkeypatch):
-    asked, stack = set(), sweep.BoundaryStack
-    monkeypatch.setattr(sweep, "BoundaryStack", lambda size, pinned, _: asked.add(pinned) or stack(size, pinned))
+    asked, stack = set(), sweep.StateStack
+    monkeypatch.setattr(sweep, "StateStack", lambda size, pinned, _: asked.add(pinned) or stack(size, pinned))
     project.fit("--data.dataloader_pin_memory=false")
     assert asked == {False}
 
 
 def test_boundary_states_on_disk_give_the_same_update(project, monkeypatch):
-    written, write = [], sweep.BoundaryStack._write
-    monkeypatch.setattr(sweep.BoundaryStack, "_write", lambda *args: written.append(1) or write(*args))
+    written, write = [], sweep.StateStack._write
+    monkeypatch.setattr(sweep.StateStack, "_write", lambda *args: written.append(1) or write(*args))
     expected = project.fit("--trainer.microbatch_size=2").update()
     assert not written
     assert (

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import template_of
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.export.chat_template import chat_form
 from infctx.weights.metadata import TokenizerMetadata
@@ -48,7 +48,7 @@ def test_random_chats_get_the_same_text_and_tokens(keys):
 )
 def test_the_declared_token_and_the_printed_stop_ended_the_replies(answer, token, stop, caplog):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
-    encoded([{"messages": turns * 2}], built_in("world"), account := Account())
+    encoded([{"messages": turns * 2}], built_in("world"), account := DatasetStats())
     usage = TokenizerMetadata("world", template=template_of(options(), [account]).to_json())
     with caplog.at_level("INFO", "infctx"):
         assert chat_form(usage, built_in("world")).reply_end == token

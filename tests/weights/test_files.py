@@ -12,7 +12,7 @@ from infctx import UserError
 from infctx.model.building import from_weights
 from infctx.model.spec import ARCHITECTURES
 from infctx.weights.export.checkpoint import export
-from infctx.weights.lazy import Stored
+from infctx.weights.lazy import LazyTensor
 from infctx.weights.write import save_model
 from tests.models import random_model
 
@@ -67,7 +67,7 @@ def test_wrapped_squeezed_and_old_format_files_load(tmp_path):
         ({"blocks.1.ln2.bias": None}, "missing.*blocks.1.ln2.bias"),
         ({"blocks.1.att.w1": torch.zeros(16, 5)}, r"blocks.1.att.w1.*\(16, 5\).*\(16, 32\)"),
         ({"head.weight": torch.full((50, 16), torch.nan)}, "head.weight.*NaN"),
-        ({"head.weight": torch.zeros(50, 16, dtype=torch.uint8)}, "quantised"),
+        ({"head.weight": torch.zeros(50, 16, dtype=torch.uint8)}, "quantized"),
         ({"blocks.0.att.r_k": torch.zeros(4, 4)}, "head size is 4"),
         ({"blocks.0.ffn.s_emb.weight": torch.zeros(2)}, "RWKV-7a"),
         ({"blocks.0.ffn.s_emb.weight": torch.zeros(2), "blocks.0.qkv.qq.weight": torch.zeros(2)}, "RWKV-7b"),
@@ -175,7 +175,7 @@ def test_any_stretch_of_a_tensor_in_pieces(sizes, data):
     whole = torch.arange(sum(sizes))
     start = data.draw(st.integers(0, len(whole)))
     count = data.draw(st.integers(0, len(whole) - start))
-    stored = Stored(whole.shape, whole.split(sizes))
+    stored = LazyTensor(whole.shape, whole.split(sizes))
     assert torch.equal(stored.cut(start, [count]).read(), whole[start : start + count])
     with pytest.raises(ValueError, match="missing"):
         stored.cut(start, [len(whole) - start + 1])

@@ -151,7 +151,7 @@ def test_the_trained_models(assets, arch):
 
 
 @pytest.mark.parametrize("arch", ["v6", "v7"])
-def test_bf16_and_its_quantisation_stay_near(arch):
+def test_bf16_and_its_quantization_stay_near(arch):
     tokenizer = load_tokenizer("bytes")
     model = speaking_ascii(make(arch, dtype=torch.bfloat16, n_embd=64, head_size=64, vocab_size=256), tokenizer)
     export("model.pth out.gguf")

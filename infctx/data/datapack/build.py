@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from infctx.config.data import DataOptions
-from infctx.console import counted, without_notices
+from infctx.console import counted, without_warnings
 from infctx.data import version_1
 from infctx.data.datapack.config import Datapack, MakeOptions, naming, read_datapack
 from infctx.data.datapack.mixing import Part, mix
@@ -89,7 +89,7 @@ def build_datapack(
 def _has_changed_since_version_1(datapack: Datapack, vocab_size: int | None, saved: Manifest) -> bool:
     inputs: list[object] = [datapack.mixing_mode]
     for entry in datapack.entries:
-        with naming(entry.label), without_notices():
+        with naming(entry.label), without_warnings():
             content = _content_in_version_1(entry.options, vocab_size, saved)
         if content is None:
             version_1.warn_of_no_comparison(entry.options)

@@ -15,7 +15,7 @@ from infctx.data.holdout.overlap import HashSet, copied_passages, found_in
 from infctx.data.holdout.splitting import other_validation_remedy
 from infctx.data.packing import SHUFFLE_SEED
 from infctx.data.prepare import PreparedData
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import write_dataset
 from infctx.data.store.spool import Layout, Spool, spooling
 from infctx.errors import UserError
@@ -35,13 +35,13 @@ class Part:
         manifest = self.data.manifest
         return manifest is None or manifest.has_own_test or self.entry.options.dataloader_swap_train_test_split
 
-    def accounts(self) -> dict[str, Account]:
+    def accounts(self) -> dict[str, DatasetStats]:
         """Copies of the entry's accounts, under the titles that they have in the datapack."""
-        accounts = {title: Account.from_json(account.to_json()) for title, account in self.data.accounts.items()}
+        accounts = {title: DatasetStats.from_json(account.to_json()) for title, account in self.data.accounts.items()}
         if not accounts:
             train, test = self.data.train, self.data.test
             kept, left_out = len(train) + len(test), train.rows_without_target + test.rows_without_target
-            accounts["Saved data"] = account = Account(rows_read=kept + left_out, kept=kept)
+            accounts["Saved data"] = account = DatasetStats(rows_read=kept + left_out, kept=kept)
             account.dropped += Counter({"rows with no trained token": left_out})
         return {f"{title} of {self.entry.label}": account for title, account in accounts.items()}
 
@@ -56,7 +56,7 @@ class _Spooled:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-def mix(folder: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, Account]:
+def mix(folder: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, DatasetStats]:
     """Write the mixed dataset into the empty `folder`, and return its accounts."""
     with spooling(folder / "spool") as spool:
         entries = [
@@ -86,7 +86,7 @@ def _weighted_count(rows: int, weight: float) -> int:
     return max(min(1, rows), math.floor(Fraction(str(weight)) * rows + Fraction(1, 2)))
 
 
-def _accounts(spooled: _Spooled) -> dict[str, Account]:
+def _accounts(spooled: _Spooled) -> dict[str, DatasetStats]:
     accounts, weight, rows = spooled.part.accounts(), spooled.part.entry.weight, len(spooled.train)
     first, taken = next(iter(accounts.values())), _weighted_count(rows, weight)
     first.dropped += spooled.dropped

@@ -29,7 +29,7 @@ from infctx.data.formats.spans import Document, Dropped, Ids, Spans
 from infctx.data.formats.turns import Conversation
 from infctx.data.formats.unread import RowKind, UnreadFields
 from infctx.data.sources.row import Row
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.errors import UserError, did_you_mean
 
 LOOK_AHEAD = 10_000
@@ -39,7 +39,7 @@ _MOST_UNREAD_NAMES = 100
 
 
 def documents(
-    rows: Iterable[Row], options: DataOptions, account: Account, notices: Notices | None = None
+    rows: Iterable[Row], options: DataOptions, account: DatasetStats, notices: Notices | None = None
 ) -> Iterator[Document]:
     """Yield each row that has something to train, and count the others.
 

@@ -9,7 +9,7 @@ from infctx.data.formats.spans import Spans
 from infctx.data.formats.turns import Role
 from infctx.tokenizer import Tokenizer
 
-# The keys of `Account.reply_ends`, which manifests store.
+# The keys of `DatasetStats.reply_ends`, which manifests store.
 _SEPARATED = "replies followed by the separator"
 _HOLDING = "answers that hold the turn ending"
 _BEFORE = "replies before "

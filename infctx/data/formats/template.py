@@ -28,7 +28,7 @@ KEY_GROUPS: dict[str, Any] = {
     CHAT: ChatOptions,
     PAIR: None,
 }
-"""The formats that have a prompt and an answer, under their names in an `Account`."""
+"""The formats that have a prompt and an answer, under their names in `DatasetStats`."""
 
 _VERSION = 2
 # Version 1 had no keys for tools, and wrote them in this form.

@@ -9,7 +9,7 @@ from typing import Any
 from infctx.config.data import DataOptions
 from infctx.data.formats import reply_ends
 from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.manifest import Manifest
 
 # The other settings leave the ids as they are, or belong to one machine, or may be credentials.
@@ -17,14 +17,14 @@ _SETTINGS_THAT_CHANGE_IDS = ("revision", "subfolder", "eos_token", "add_prefix_s
 _SETTINGS_OF_THE_MACHINE = ("cache_dir", "local_files_only")
 
 
-def text_fields(options: DataOptions, accounts: Iterable[Account]) -> dict[str, Any]:
+def text_fields(options: DataOptions, accounts: Iterable[DatasetStats]) -> dict[str, Any]:
     """The tokenizer settings and the template, for the manifest of data that these options built."""
     template = template_of(options, list(accounts))
     values = {"tokenizer_settings": tokenizer_settings(options), "template": template and template.to_json()}
     return json.loads(json.dumps(values))
 
 
-def template_of(options: DataOptions, accounts: list[Account]) -> Template | None:
+def template_of(options: DataOptions, accounts: list[DatasetStats]) -> Template | None:
     """The chat template if there are chats, and otherwise that of the most frequent format with answers."""
     counts = _answered_rows(accounts)
     del counts[str(options.custom_text_key)]  # Whatever its name, that column is plain text.
@@ -64,7 +64,7 @@ def _writes_alike(one: Template, other: Template) -> bool:
     return (one.format, one.keys) == (other.format, other.keys)
 
 
-def _with_reply_ends(template: Template, accounts: list[Account]) -> Template:
+def _with_reply_ends(template: Template, accounts: list[DatasetStats]) -> Template:
     if template.format != CHAT:
         return template
     counts = sum((account.reply_ends for account in accounts), Counter[str]())
@@ -95,6 +95,6 @@ def _among(options: DataOptions, keys: Iterable[str]) -> dict[str, Any]:
     return {key: given[key] for key in keys if given.get(key) is not None}
 
 
-def _answered_rows(accounts: Iterable[Account]) -> Counter[str]:
+def _answered_rows(accounts: Iterable[DatasetStats]) -> Counter[str]:
     counts = sum((account.rows_by_format for account in accounts), Counter[str]())
     return Counter({name: count for name, count in counts.items() if name in KEY_GROUPS})

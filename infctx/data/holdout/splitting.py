@@ -12,7 +12,7 @@ import numpy as np
 from infctx.config.data import DataOptions
 from infctx.data.holdout.overlap import HashSet, copied_passages, found_in
 from infctx.data.holdout.selection import Copies, split_documents, split_order, split_rows
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.store.spool import Spool, spooling
 from infctx.data.tokenize import Tokenized
 from infctx.data.transform import shaped_documents, training_rows
@@ -28,7 +28,7 @@ class Documents(NamedTuple):
     """The training or the validation part of a source."""
 
     pieces: Iterable[Tokenized]
-    account: Account
+    account: DatasetStats
 
 
 class Sides(NamedTuple):
@@ -83,7 +83,7 @@ def split_rechunked(
     return _split_by_rows(spool, _required(rows, train.account, options), train.account, options)
 
 
-def _all_validation_is_trained(account: Account, options: DataOptions) -> UserError:
+def _all_validation_is_trained(account: DatasetStats, options: DataOptions) -> UserError:
     return UserError(
         f"All of the validation data is also training data ({account.summary()}), so it would measure nothing.\n"
         + other_validation_remedy(options)
@@ -101,14 +101,14 @@ def other_validation_remedy(options: DataOptions) -> str:
     )
 
 
-def _split_by_rows(spool: Spool, rows: np.ndarray, account: Account, options: DataOptions) -> Sides:
+def _split_by_rows(spool: Spool, rows: np.ndarray, account: DatasetStats, options: DataOptions) -> Sides:
     train, test = split_rows(spool.hashes(rows), options)
     _count_dropped(len(rows) - len(train) - len(test), COPIES, account)
     return _held_out(rows[train], rows[test], account)
 
 
 def _split_by_documents(
-    spool: Spool, documents: Spool, hashes: np.ndarray, copies: Copies, account: Account, options: DataOptions
+    spool: Spool, documents: Spool, hashes: np.ndarray, copies: Copies, account: DatasetStats, options: DataOptions
 ) -> Sides:
     numbers = np.arange(len(hashes))
     held = split_documents(hashes, documents.lengths(numbers), copies, options.text_rechunk_size, options)
@@ -135,16 +135,16 @@ def _split_by_documents(
     return _held_out(train[split_order(len(train), options)], test, account)
 
 
-def _chunks(spool: Spool, runs: Iterator[Tokenized], account: Account, options: DataOptions) -> np.ndarray:
+def _chunks(spool: Spool, runs: Iterator[Tokenized], account: DatasetStats, options: DataOptions) -> np.ndarray:
     return spool.extend_with(training_rows(runs, options, account))
 
 
-def _held_out(train: np.ndarray, test: np.ndarray, account: Account) -> Sides:
+def _held_out(train: np.ndarray, test: np.ndarray, account: DatasetStats) -> Sides:
     account.arrangement.append(f"held out {len(test):,} of them for validation (data.test_split)")
     return Sides(train, test)
 
 
-def _with_own_test(train: np.ndarray, test: np.ndarray, account: Account, options: DataOptions) -> Sides:
+def _with_own_test(train: np.ndarray, test: np.ndarray, account: DatasetStats, options: DataOptions) -> Sides:
     if not len(test):
         raise _all_validation_is_trained(account, options)
     for key in ("test_split", "test_split_shuffle"):
@@ -153,12 +153,12 @@ def _with_own_test(train: np.ndarray, test: np.ndarray, account: Account, option
     return Sides(train, test, has_own_test=True)
 
 
-def _without(rows: np.ndarray, is_dropped: np.ndarray, reason: str, account: Account) -> np.ndarray:
+def _without(rows: np.ndarray, is_dropped: np.ndarray, reason: str, account: DatasetStats) -> np.ndarray:
     _count_dropped(int(is_dropped.sum()), reason, account)
     return rows[~is_dropped]
 
 
-def _count_dropped(count: int, reason: str, account: Account) -> None:
+def _count_dropped(count: int, reason: str, account: DatasetStats) -> None:
     account.dropped += Counter({reason: count})  # Adding to a Counter leaves out a count of zero.
     account.kept -= count
 
@@ -171,7 +171,7 @@ def _warn_of_empty(test: Documents | None) -> None:
         )
 
 
-def _required(rows: np.ndarray, account: Account, options: DataOptions) -> np.ndarray:
+def _required(rows: np.ndarray, account: DatasetStats, options: DataOptions) -> np.ndarray:
     if not len(rows):
         key = "source_data_dir" if options.source_data_dir else "source"
         raise UserError(

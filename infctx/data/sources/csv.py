@@ -23,7 +23,7 @@ _SETTING = "data.source_dataset_params"
 @dataclass(frozen=True)
 class CsvSettings:
     known: frozenset[str] = frozenset()
-    """Column names that a row format uses, by which the header is recognised."""
+    """Column names that a row format uses, by which the header is recognized."""
     delimiter: str | None = None
     quoted: bool | None = None
     """Whether quotes enclose cells or are plain text. With None they enclose, unless that is in doubt."""

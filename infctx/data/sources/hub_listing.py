@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from infctx import network
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.data.sources.files import SYSTEM_PREFIXES, extension, kind_of, listed
 from infctx.data.sources.hub_access import HUB_FILE, Repository, files_below, is_local
 from infctx.data.sources.parameters import PARAMETERS
@@ -257,7 +257,7 @@ def _cache_file(repository: Repository) -> Path:
     from huggingface_hub import constants
 
     request = {key: value for key, value in repository.arguments.items() if key not in _NOT_ABOUT_CONTENT}
-    return cache_folder() / "hub-listings" / f"{digest(constants.ENDPOINT, repository.name, request)[:32]}.json"
+    return cache_directory() / "hub-listings" / f"{digest(constants.ENDPOINT, repository.name, request)[:32]}.json"
 
 
 def _read(file: Path) -> Listing | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.errors import UserError
 
 MANIFEST_FILE = "infctx_manifest.json"
@@ -24,7 +24,7 @@ class Manifest:
     files: dict[str, int]
     """The size of each file of the data set: all that a rebuild may delete."""
     tokenizer_identity: str = ""
-    accounts: dict[str, Account] = field(default_factory=dict)
+    accounts: dict[str, DatasetStats] = field(default_factory=dict)
     """What became of the rows of each part of the source, by its title."""
     is_sorted: bool = False
     tokenizer_settings: dict[str, Any] | None = None
@@ -40,7 +40,7 @@ class Manifest:
 
     def write(self, file: Path) -> None:
         content = {"format_version": self.format_version, **vars(self)}
-        file.write_text(json.dumps(content, indent=2, default=Account.to_json), encoding="utf-8")
+        file.write_text(json.dumps(content, indent=2, default=DatasetStats.to_json), encoding="utf-8")
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -64,7 +64,7 @@ def read_manifest(folder: Path) -> Manifest | None:
                 f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
                 f"up to version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
             )
-        accounts = {title: Account.from_json(saved) for title, saved in fields.pop("accounts", {}).items()}
+        accounts = {title: DatasetStats.from_json(saved) for title, saved in fields.pop("accounts", {}).items()}
         manifest = Manifest(**fields, accounts=accounts)
         sizes = {folder / name: size for name, size in manifest.files.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from infctx import network
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.data.prepare import PreparedData
 from infctx.data.store.directory import holding, is_remote
 from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
@@ -66,7 +66,7 @@ def through_mirror(
 
 
 def _mirror(url: str, cache_dir: str | None) -> Path:
-    home = Path(cache_dir).expanduser() if cache_dir else cache_folder()
+    home = Path(cache_dir).expanduser() if cache_dir else cache_directory()
     return home / "mirrors" / hashlib.sha256(url.encode()).hexdigest()[:16]
 
 

@@ -19,7 +19,7 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import on_this_machine
 from infctx.data.formats.turns import Turn
 from infctx.errors import UserError
-from infctx.generate import Choose, Writer, check_prompt, continuation, sampler
+from infctx.generate import Sampler, TextGenerator, check_prompt, continuation, sampler
 from infctx.generate.chat import Conversation
 from infctx.training.callbacks.averaging import averaged_weights
 from infctx.training.distributed.signals import RunStopped
@@ -106,12 +106,12 @@ class Samples:
     def _generate(self, prompt: str) -> str:
         module, options = self._module, self._options
         choose = partial(self._agreed, sampler(options.sample_temperature, options.sample_top_p, module.record.seed))
-        writer = Writer(module.model, self._tokenizer, choose, module.update.network, options.ctx_len)
+        writer = TextGenerator(module.model, self._tokenizer, choose, module.update.network, options.ctx_len)
         if self._template is None:
             return "".join(continuation(writer, prompt, options.sample_tokens))
         return "".join(Conversation(writer, self._template).reply(prompt, options.sample_tokens))
 
-    def _agreed(self, choose: Choose, logits: Tensor) -> int:
+    def _agreed(self, choose: Sampler, logits: Tensor) -> int:
         """The first rank's token, since rounding may differ between devices. If any is told to stop, all do."""
         trainer = self._trainer
         # Logits that have overflowed must not end the run: the next step may yet be skipped.

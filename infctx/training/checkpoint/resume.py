@@ -15,7 +15,7 @@ from infctx.model.rwkv import RWKV
 from infctx.training.distributed.step import OptimizerState
 from infctx.training.schedule_resume import SavedSchedules
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimi
     names = [name for group in saved.get("param_groups", []) for name in group["param_names"]]
     states = {
         names[key] if isinstance(key, int) else key: {
-            name: Stored.of(value) if isinstance(value, Tensor) and value.dim() else value
+            name: LazyTensor.of(value) if isinstance(value, Tensor) and value.dim() else value
             for name, value in state.items()
         }
         for key, state in saved["state"].items()

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from filelock import FileLock
 
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def _load_operator() -> None:
 
     # It is built for the very CPU that it is on, and the nodes of a cluster may share the cache.
     target = (version("torch"), version("deepspeed"), platform.python_version(), get_cpu_info().get("flags"))
-    folder = cache_folder() / "deepspeed" / hashlib.sha256(repr(target).encode()).hexdigest()[:16]
+    folder = cache_directory() / "deepspeed" / hashlib.sha256(repr(target).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     search_path = os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()])
     with (

@@ -20,8 +20,8 @@ from infctx.training.distributed.deepspeed_config import import_deepspeed, offlo
 from infctx.training.distributed.lockstep import Lockstep
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
 from infctx.training.distributed.step import OptimizerState, Update
-from infctx.training.hardware import PRODUCT_DTYPES
-from infctx.weights.lazy import Stored, Weights
+from infctx.training.hardware import COMPUTE_DTYPES
+from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.sharded import ZERO_UNTRAINED
 from infctx.weights.write import save_durably
 
@@ -100,7 +100,7 @@ class ZeroStrategy(ShardedStrategy):
         deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=self._timeout)
 
     def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
-        deepspeed, dtype = import_deepspeed(), PRODUCT_DTYPES[self._precision.precision]
+        deepspeed, dtype = import_deepspeed(), COMPUTE_DTYPES[self._precision.precision]
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
         for name, unit in model.units():
@@ -164,7 +164,7 @@ class _Fragment(NamedTuple):
     vector: Tensor
     place: slice
 
-    def read(self, stored: Stored) -> Tensor:
+    def read(self, stored: LazyTensor) -> Tensor:
         return stored.cut(self.start, [self.place.stop - self.place.start]).read().to(self.vector.device)
 
 
@@ -203,7 +203,7 @@ class _ZeroUpdate(Update):
         """The engine made its fp32 copies from the network's, which are rounded."""
         for fragment in self.fragments():
             rounded, exact = fragment.vector.data[fragment.place], fragment.read(weights.stored[fragment.name])
-            if not torch.equal(rounded, exact.to(self.trainer.product_dtype).float()):
+            if not torch.equal(rounded, exact.to(self.trainer.compute_dtype).float()):
                 raise UserError(
                     f"DeepSpeed has not put {fragment.name} where infctx expects it, so this run could not be trusted. "
                     "Use the DeepSpeed version in requirements.txt, a plainer DeepSpeed config, or fsdp."
@@ -215,7 +215,7 @@ class _ZeroUpdate(Update):
         for fragment in self.fragments():
             state = optimizer.state[fragment.vector]
             for key, value in saved.get(fragment.name, {}).items():
-                if isinstance(value, Stored):
+                if isinstance(value, LazyTensor):
                     if key not in state:
                         state[key] = torch.zeros_like(fragment.vector)
                     state[key][fragment.place] = fragment.read(value)

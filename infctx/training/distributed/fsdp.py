@@ -18,7 +18,7 @@ from infctx.model.rwkv import RWKV
 from infctx.training.distributed.lockstep import Lockstep
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
 from infctx.training.distributed.step import Update
-from infctx.weights.lazy import Stored, Weights
+from infctx.weights.lazy import LazyTensor, Weights
 
 
 class FsdpStrategy(ShardedStrategy):
@@ -36,8 +36,8 @@ class FsdpStrategy(ShardedStrategy):
         for name, place in model.state_dict().items():
             _copy_own_rows(weights.stored[name], place)
         fill_quantized(model, weights, "", self.root_device)
-        if module.trainer.product_dtype.itemsize == 2:
-            _gather_matrices_in(model, module.trainer.product_dtype)
+        if module.trainer.compute_dtype.itemsize == 2:
+            _gather_matrices_in(model, module.trainer.compute_dtype)
         self.update = _FsdpUpdate(module)
         self._sharded = self.saved_tensors()  # During a pass, the model holds gathered parameters in their place.
         if module.trainer.state.fn == "fit":
@@ -78,7 +78,7 @@ class _FsdpUpdate(Update):
     def norm_of(self, gradients: list[Tensor]) -> Tensor:
         return self.trainer.strategy.reduce(super().norm_of(gradients).square(), reduce_op="sum").sqrt()
 
-    def load_state(self, stored: Stored, parameter: Tensor) -> Tensor:
+    def load_state(self, stored: LazyTensor, parameter: Tensor) -> Tensor:
         place = torch.empty_like(parameter)
         _copy_own_rows(stored, place)
         return place
@@ -117,7 +117,7 @@ def _own_rows(value: Any) -> Any:
 
 
 @torch.no_grad()
-def _copy_own_rows(stored: Stored, place: Tensor) -> None:
+def _copy_own_rows(stored: LazyTensor, place: Tensor) -> None:
     start, rows = 0, _own_rows(place)
     if isinstance(place, DTensor):
         mesh = place.device_mesh

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from infctx.model.rwkv import RWKV
 from infctx.training.distributed.lockstep import Lockstep
-from infctx.weights.lazy import Stored
+from infctx.weights.lazy import LazyTensor
 
 OptimizerState = dict[str, dict[str, Any]]
-"""By parameter name. Tensors with an entry for each of the parameter's are `Stored`."""
+"""By parameter name. Tensors with an entry for each of the parameter's are `LazyTensor`."""
 
 _MIN_LOSS_SCALE = 1.0
 
@@ -82,7 +82,7 @@ class Update:
         state = {
             index: {
                 key: self.load_state(value, parameter)
-                if isinstance(value, Stored)
+                if isinstance(value, LazyTensor)
                 else tree_map_only(Tensor, Tensor.clone, value)
                 for key, value in saved[name].items()
             }
@@ -91,7 +91,7 @@ class Update:
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
-    def load_state(self, stored: Stored, parameter: Tensor) -> Tensor:
+    def load_state(self, stored: LazyTensor, parameter: Tensor) -> Tensor:
         return stored.read().to(parameter.device, copy=True)
 
     @property

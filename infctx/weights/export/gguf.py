@@ -128,7 +128,7 @@ def _add_vocabulary(writer: Any, vocabulary: GgufVocabulary, chat: ChatForm | No
 
 
 def _tensors(weights: Mapping[str, Tensor], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    """llama.cpp takes 16 bits only for matrices. The thin ones, which its quantiser leaves alone, get fp32 too."""
+    """llama.cpp takes 16 bits only for matrices. The thin ones, which its quantizer leaves alone, get fp32 too."""
     weights = dict(weights)
     if spec.arch == "v7":  # Unused, but required, and in the shapes of the a pair.
         weights |= {f"blocks.0.att.v{part}": torch.zeros_like(weights[f"blocks.0.att.a{part}"]) for part in range(3)}

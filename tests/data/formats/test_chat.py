@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from infctx.data.sources.row import Number
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.errors import UserError
 from tests.data.rows import built_in, encoded, random_text, show, shown, tokenizer_called
 
@@ -44,7 +44,7 @@ def test_a_column_that_only_shares_the_name_is_no_chat():
 
 
 def test_no_stop_is_taught_after_a_question():
-    account = Account()
+    account = DatasetStats()
     rows = chat(*ROUND, ("user", "Bye")), chat(ROUND[0]), chat(ROUND[0], ("assistant", None))
     assert shown(*rows, account=account) == ["«User: Hi\n\nAssistant:» Yo\n\nUser:« Bye$»"]
     assert account.dropped == {"chats with no assistant turn to train": 2}

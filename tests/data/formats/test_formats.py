@@ -10,7 +10,7 @@ from jsonargparse import ArgumentParser
 
 from infctx.config.data_format import ConversationOptions, MultiColumnOptions
 from infctx.data.formats.key_checks import check_columns
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError
 from tests.data.rows import Row, built_in, encoded, options, random_text, shown, tokenizer_called
@@ -58,7 +58,7 @@ def test_no_token_spans_prompt_and_completion():
 
 
 def test_formats_mix_and_are_counted():
-    account = Account()
+    account = DatasetStats()
     rows = [PAIRS[0], {"text": "plain"}, {**PAIRS[0], "text": "no"}, {"prompt": None, "completion": "", "text": "t"}]
     empty = [{"prompt": "a", "completion": ""}, {"text": None}, {"text": " "}, {}, {"id": "1", "messages": []}]
     assert shown(*rows, *empty, account=account) == ["«2+2=»4$", "plain$", "«2+2=»4$", "t$"]
@@ -105,7 +105,7 @@ def test_named_columns(keys, expected):
 
 
 def test_rows_that_lack_columns_fall_back_or_are_counted():
-    account = Account()
+    account = DatasetStats()
     rows = {"id": "1", "c": "x"}, {**ABC, "c": ""}, {"a": "x", "text": "t"}, {"a": "1.50", "c": True}
     assert shown(*rows, account=account, **COLUMNS) == ["t$", "A:«1.50»a;|C:truec;$"]
     assert list(account.dropped) == [
@@ -134,7 +134,7 @@ def test_sender_needs_no_suffix(suffix):
 
 
 def test_sender():
-    account = Account()
+    account = DatasetStats()
     talks = [*TALK, {"who": "other", "say": "!"}], [*TALK, TALK[0]], TALK[:1], json.dumps(TALK)
     result = shown(*({"talk": talk} for talk in talks), {"text": "t"}, account=account, **SENDER)
     assert result == ["|U:«hi»|A:yo!$", "|U:«hi»|A:yo|U:«hi$»", "|U:«hi»|A:yo$", "t$"]
@@ -205,7 +205,7 @@ def test_an_endless_source_is_read_lazily(caplog):
     assert next(rows).line == 1
     check_columns(rows, options(custom_text_key="code"))
     assert "none of the first 10,000 rows" in caplog.text
-    assert next(tokenized_documents(rows, built_in("bytes"), options(), Account())).tokens.tolist() == [116, 0]
+    assert next(tokenized_documents(rows, built_in("bytes"), options(), DatasetStats())).tokens.tolist() == [116, 0]
 
 
 @pytest.mark.parametrize("text", ["---", "\n### ", "User: ", ""])

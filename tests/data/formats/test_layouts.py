@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from infctx.data.sources.row import AS_TYPED
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.errors import UserError
 from tests.data.rows import built_in, encoded, read, shown
 
@@ -116,7 +116,7 @@ def test_a_flag_masks_a_turn_or_a_part(field, off, on):
 
 
 def test_rows_marked_as_bad_are_dropped_and_counted():
-    account, pair = Account(), {"prompt": "a", "completion": "b"}
+    account, pair = DatasetStats(), {"prompt": "a", "completion": "b"}
     bad = {**WHOLE, "label": False}, {**pair, "label": False}, {**pair, "label": "False"}
     others = {"instruction": "a", "output": "b", "kto_tag": False}, {"text": "t", "train": False}
     assert shown(*bad, *others, account=account) == []
@@ -133,7 +133,7 @@ def test_any_other_label_is_a_class():
 
 
 def test_plain_preference_rows_train_the_chosen_text():
-    account, answers = Account(), {"chosen": "Q good", "rejected": "Q bad"}
+    account, answers = DatasetStats(), {"chosen": "Q good", "rejected": "Q bad"}
     rows = answers, {"prompt": "P", **answers}, {"instruction": "I", **answers}, {"question": "Why?", **answers}
     assert shown(*rows, account=account) == [
         "Q good$",

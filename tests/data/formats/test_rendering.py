@@ -12,7 +12,7 @@ from infctx.data.formats.template_choice import template_of
 from infctx.data.formats.turns import Conversation, Part, ToolCall, Turn
 from infctx.data.loading import load_data
 from infctx.data.metadata import survey_config, survey_saved, survey_stream
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenize
 from tests.data.rows import built_in, encoded, options, show, shown, tokenizer_called
 
@@ -125,9 +125,9 @@ ENGLISH, CHINESE = chat("a", "One.", "b", "Two."), chat("a", "好。", "b", "好
     ],
 )
 def test_what_ended_the_replies_is_recorded(rows, keys, token, stops):
-    account = Account()
+    account = DatasetStats()
     encoded(rows, built_in("world"), account=account, **keys)
-    template = template_of(options(**keys), [Account.from_json(json.loads(json.dumps(account.to_json())))])
+    template = template_of(options(**keys), [DatasetStats.from_json(json.loads(json.dumps(account.to_json())))])
     assert (template.reply_end_token, template.trained_stops()) == (token, stops)
 
 

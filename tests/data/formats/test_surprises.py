@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from infctx.config.data import DataOptions
-from infctx.data.stats import Account
+from infctx.data.stats import DatasetStats
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
 from tests.data.rows import shown
@@ -22,7 +22,7 @@ ROUND = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 
 
 def test_a_row_without_its_answer_is_a_pair_or_is_dropped():
-    account, asked = Account(), {"instruction": "i", "input": "x"}
+    account, asked = DatasetStats(), {"instruction": "i", "input": "x"}
     lacking = asked, {**asked, "output": " "}, {"instruction": "i", "output": "", "text": "i"}
     assert shown({**asked, "output": "", "prompt": "p", "completion": "c"}, *lacking, account=account) == ["«p»c$"]
     assert account.dropped == {"rows whose 'output' is empty": 3}

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from infctx.config.data import DataOptions
-from infctx.data.stats import Account, describe
+from infctx.data.stats import DatasetStats, describe
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
 from tests.data.rows import shown
@@ -48,14 +48,14 @@ ORDINARY = {
 
 @pytest.mark.parametrize(("row", "spare"), ORDINARY.values(), ids=ORDINARY)
 def test_metadata_passes_and_is_named_once(row, spare):
-    account = Account()
+    account = DatasetStats()
     assert shown(row, row | spare, row | spare, account=account) == shown(row) * 3
     assert account.unread == list(spare)
     assert f"left unread: {', '.join(spare)};" in account.summary()
 
 
 def test_fields_of_turns_and_parts_are_named_and_empty_fields_are_not():
-    account, part = Account(), {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
+    account, part = DatasetStats(), {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
     turns = [{"role": "user", "content": [part], "language": "en"}, {**TURNS[1], "language": "en", "audio": None}]
     empty = {"images": [], "history": "[]", "answer": " ", "video": {"bytes": None, "path": None}}
     shown({"messages": turns, **empty}, account=account)
@@ -104,7 +104,7 @@ def test_a_field_that_bears_on_training_stops_until_it_is_ignored(row, spare, ki
     assert message.startswith(f"line 2: the column {next(iter(spare))!r} holds")
     assert kind in message
     assert "other" in keys["ignore_fields"]
-    account = Account()
+    account = DatasetStats()
     assert shown(row | spare, account=account, **keys) == shown(row)
     assert account.unread == list(spare)
     named = {"messages": {"chat_key": "messages"}, "text": {"custom_text_key": "text"}}.get(next(iter(row)))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from infctx.cache import cache_folder
+from infctx.cache import cache_directory
 from infctx.cli import main
 from infctx.data.store.dataset import Split
 from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
@@ -148,7 +148,7 @@ def test_a_rate_monitor_sees_the_rate_of_the_step(project):
 
 
 def test_a_tilde_is_the_home_folder(project, monkeypatch):
-    monkeypatch.setenv("INFCTX_CACHE_DIR", str(cache_folder()))
+    monkeypatch.setenv("INFCTX_CACHE_DIR", str(cache_directory()))
     monkeypatch.setenv("HOME", str(project.folder / "home"))
     project.fit("--trainer.default_root_dir=~/runs", "--trainer.max_steps=1")
     project.fit("--trainer.logger=CSVLogger", "--trainer.logger.save_dir=~/logs", "--trainer.max_steps=1")
