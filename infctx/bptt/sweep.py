@@ -8,7 +8,7 @@ backpropagates the segment's loss together with the gradient that the next segme
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, zip_longest
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from infctx.bptt.objective import Objective
 from infctx.bptt.segment import Segment
 from infctx.bptt.state_stack import StateStack
 from infctx.model.rwkv import RWKV
@@ -59,7 +60,7 @@ def _alone(wanted: Turn) -> Turn:
 @dataclass
 class Sweep:
     model: RWKV
-    loss_threshold: float = 0.0
+    objective: Objective = field(default_factory=Objective)
     backward: Callable[[Tensor, bool], None] = _plain_backward
     """Backpropagates a scalar; the flag marks the step's last pass, where ranks exchange their gradients."""
     backward_scale: float = 1.0
@@ -194,7 +195,7 @@ class Sweep:
             wide = torch.promote_types(hidden.dtype, torch.float32)
             targets, weights = self._to_device(segment.targets), self._to_device(segment.weights, wide)
             backend = self.model.backend_on(self._device, compute_dtype(weight))
-            return head_cross_entropy(hidden, weight, targets, weights, self.loss_threshold, backend=backend)
+            return head_cross_entropy(hidden, weight, targets, weights, self.objective.loss_threshold, backend=backend)
 
         hidden = hidden.flatten(0, 1)
         if len(segment.positions) < len(hidden):

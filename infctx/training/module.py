@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from infctx.bptt.examples import Example, documents, training_example, validation_example
+from infctx.bptt.objective import Objective
 from infctx.bptt.plan import StepPlan, plan_step
 from infctx.bptt.segment import Segment
 from infctx.bptt.sweep import LossSums, Sweep
@@ -231,7 +232,7 @@ class RWKVModule(LightningModule):
         self._passes = 0
         sweep = Sweep(
             self.model,
-            options.token_loss_threshold,
+            Objective(options.token_loss_threshold),
             self._backward,
             update.loss_scale,
             self._dropout_seed(step),
