@@ -101,11 +101,11 @@ def parts_below(part):
 def test_every_kind_of_import_is_seen():
     tree = ast.parse(
         "import a.b\nfrom infctx.ops import wkv\nfrom ..errors import UserError\nif TYPE_CHECKING:\n import c\n"
-        "class A:\n def f():\n  try:\n   from . import split\n  except E:\n   import d"
+        "class A:\n def f():\n  try:\n   from . import stats\n  except E:\n   import d"
     )
     early = {"a.b", "infctx.ops.wkv", "infctx.errors"}
     assert set(imports_in(tree, "infctx.data", at_import=True)) == early
-    assert set(imports_in(tree, "infctx.data")) == early | {"c", "d", "infctx.data.store.dataset"}
+    assert set(imports_in(tree, "infctx.data")) == early | {"c", "d", "infctx.data.stats"}
 
 
 def test_imports_point_down():
