@@ -17,7 +17,7 @@ from infctx.errors import UserError, did_you_mean
 log = logging.getLogger(__name__)
 
 _CHOICE = re.compile(r"([\w.-]+)(?:\[(\d*):(\d*)\])?")
-_HELD_OUT_SPLITS = (VALIDATION, "valid", "val", "dev", "eval", TEST)  # In order of preference.
+HELD_OUT_SPLITS = (VALIDATION, "valid", "val", "dev", "eval", TEST)  # In order of preference.
 
 
 class _Choice(NamedTuple):
@@ -41,7 +41,7 @@ def choose_splits(splits: dict[str, Source], options: DataOptions, dataset: str)
                 f"data.source_dataset_split ({options.source_dataset_split!r}) trains on. Name another, or none."
             )
     elif not options.validation_data_dir:
-        others = {name: _Choice(name, 0, None) for name in _HELD_OUT_SPLITS if name in splits and name != train.split}
+        others = {name: _Choice(name, 0, None) for name in HELD_OUT_SPLITS if name in splits and name != train.split}
         test, version_1_test = next(iter(others.values()), None), others.get(TEST)
     if test:
         log.info(f"Of {dataset}, the split {train.split!r} is trained on and {test.split!r} is held out.")

@@ -1,0 +1,124 @@
+"""Rows from Python as a source.
+
+They are written once to a JSON Lines file that is named after its content. Fingerprints, resuming and other ranks then
+see an ordinary file, and an error about line N of it is about row N, counted from 1.
+"""
+
+import datetime
+import hashlib
+import json
+import logging
+import sys
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infctx.data.sources.arrow import table_rows
+from infctx.data.sources.row import Number
+from infctx.data.sources.splits import HELD_OUT_SPLITS
+from infctx.errors import UserError, first_line
+from infctx.files import cache_directory, discard, fsync, staging_path, writing
+
+log = logging.getLogger(__name__)
+
+Rows = Iterable[Mapping[str, Any]]
+"""A `datasets.Dataset`, or a list or other finite iterable of dictionaries."""
+
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+_NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+
+
+def source_keys(rows: Rows | Mapping[str, Rows], validation_rows: Rows | None = None) -> dict[str, str]:
+    """Return the `data:` keys of a source that gives these rows.
+
+    Of a `DatasetDict`, the split `train` is trained on. Without `validation_rows`, its validation split is held out,
+    or else its test split.
+    """
+    if isinstance(rows, Mapping):
+        rows, validation_rows = _choose_splits(rows, validation_rows)
+    keys = {"source": "json", "source_data_dir": str(_save(rows, "training"))}
+    if validation_rows is not None:
+        keys["validation_data_dir"] = str(_save(validation_rows, "validation"))
+        if keys["validation_data_dir"] == keys["source_data_dir"]:
+            raise UserError(
+                "The validation rows are the same as the training rows. "
+                "Pass other rows, or none so that data.test_split holds some out."
+            )
+    return keys
+
+
+def _choose_splits(splits: Mapping[str, Rows], validation_rows: Rows | None) -> tuple[Rows, Rows | None]:
+    if "train" not in splits:
+        raise UserError(
+            f"The data has the keys {list(splits)}, but no split 'train'. "
+            "Pass one split, or a list with a dictionary for each row."
+        )
+    held_out = [name for name in HELD_OUT_SPLITS if name in splits and validation_rows is None][:1]
+    if unused := [str(name) for name in splits if name not in ("train", *held_out)]:
+        log.warning(f"These splits of the dataset are not used: {', '.join(unused)}.")
+    return splits["train"], splits[held_out[0]] if held_out else validation_rows
+
+
+def _save(rows: Rows, purpose: str) -> Path:
+    """Write the rows to the cache directory, unless they are there already, and return the file."""
+    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        raise UserError(f"The {purpose} rows are {rows!r:.60}. Pass a datasets.Dataset or a list of dictionaries.")
+    directory = cache_directory() / "rows"
+    staged, digest, number = staging_path(directory / "rows.jsonl"), hashlib.sha256(), 0
+    try:
+        with writing(directory):
+            directory.mkdir(parents=True, exist_ok=True)
+            with staged.open("wb") as stream:
+                for number, row in enumerate(_dictionaries(rows, purpose), start=1):
+                    line = _line(row, f"Row {number} of the {purpose} rows")
+                    digest.update(line)
+                    stream.write(line)
+            if not number:
+                raise UserError(f"There are no {purpose} rows. Pass at least one.")
+            file = directory / f"{digest.hexdigest()[:32]}.jsonl"
+            if not file.is_file() or file.stat().st_size != staged.stat().st_size:
+                fsync(staged)
+                staged.replace(file)
+            return file
+    finally:
+        discard(staged)
+
+
+def _dictionaries(rows: Any, purpose: str) -> Iterable[object]:
+    """Read a Dataset as Arrow, like a saved one. Iterating over it would pad structs with None and widen float32."""
+    datasets = sys.modules.get("datasets")  # It is slow to import, and whoever has a Dataset has imported it.
+    if datasets is None or not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
+        return rows
+    batches = rows.with_format("arrow").iter(batch_size=256)
+    return (row.cells for row in table_rows(batches, f"The {purpose} dataset"))
+
+
+def _line(row: object, place: str) -> bytes:
+    if not isinstance(row, Mapping):
+        raise UserError(f'{place} is {row!r:.60}. Each row must be a dictionary such as {{"text": "..."}}.')
+    try:
+        # A lone surrogate becomes its JSON escape, and is reported when the row is read.
+        return f"{_to_json(row)}\n".encode(errors="backslashreplace")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(
+            f"{place} cannot be written as JSON: {first_line(error)}. "
+            "Use text, numbers, booleans, lists and dictionaries."
+        ) from error
+
+
+def _to_json(value: object) -> str:
+    """Serialize like `json.dumps`, but keep the digits of each number, and accept arrays, tensors and dates."""
+    if type(value) is int:
+        return str(value)
+    if isinstance(value, Number | Decimal | np.floating):
+        return _NOT_FINITE.get(str(value), str(value))
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_encode(str(key))}: {_to_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_to_json, value)) + "]"
+    if hasattr(value, "tolist"):
+        return _to_json(value.tolist())
+    return _encode(str(value) if isinstance(value, datetime.date | datetime.time) else value)
