@@ -1,4 +1,4 @@
-"""The head and the loss in one step, a few rows at a time, so that the full logits never exist."""
+"""The output head fused with cross-entropy, computed in chunks of rows so that the full logits are never stored."""
 
 from typing import Any, NamedTuple
 
@@ -41,11 +41,13 @@ def head_cross_entropy(
     l2wrap: float = L2WRAP_STRENGTH,
     chunk_rows: int | None = None,
     backend: Backend | None = None,
+    l2wrap_weights: Tensor | None = None,
 ) -> HeadLoss:
-    """The cross-entropy of `hidden @ weight.T` ([M, C] and [V, C]) against `targets` [M].
+    """Compute the weighted cross-entropy of `hidden @ weight.T` ([M, C] and [V, C]) against `targets` [M].
 
-    A token is selected if its weight is not zero and its loss exceeds a positive `loss_threshold`. Each selected token
-    also gets the gradient of `l2wrap / 2 * (its largest logit)^2`, which does not show in the loss.
+    `token_weights` [M] may be negative. If `loss_threshold` is positive, tokens whose loss is at most that are skipped.
+    The gradient, but not the loss, includes RWKV's L2Wrap penalty `l2wrap / 2 * max(logits)^2` for each token, times
+    `l2wrap_weights` [M]. These default to the absolute token weights, so a negative weight never reverses the penalty.
     With M = 0 the loss is zero and so is the gradient of `weight`, which sharded strategies need to receive.
     """
     device = hidden.device.type
@@ -58,38 +60,39 @@ def head_cross_entropy(
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
     token_weights = token_weights.to(torch.promote_types(dtype, torch.float32), copy=True)
-    rows = LossRows(targets.long().contiguous(), token_weights, torch.empty_like(token_weights), loss_threshold, l2wrap)
-    if not hidden.shape[:1] == targets.shape == token_weights.shape:
-        raise ValueError(
-            f"{len(hidden)} rows need as many targets and weights, not {targets.shape} and {rows.weights.shape}"
-        )
+    if l2wrap_weights is not None:
+        l2wrap_weights = l2wrap_weights.to(token_weights.dtype).contiguous()
+    shapes = [tuple(tensor.shape) for tensor in (targets, token_weights, l2wrap_weights) if tensor is not None]
+    if set(shapes) != {(len(hidden),)}:
+        raise ValueError(f"{len(hidden)} rows need as many targets and weights, not {shapes}")
+    losses = torch.empty_like(token_weights)
+    rows = LossRows(targets.long().contiguous(), token_weights, losses, loss_threshold, l2wrap, l2wrap_weights)
     with torch.autocast(device, enabled=False):
         outputs = _HeadCrossEntropy.apply(hidden, weight, operand, rows, chunk_rows, backend or Backend(dtype))
     return HeadLoss(*outputs)
 
 
 class _HeadCrossEntropy(torch.autograd.Function):
-    """The gradients are worked out in the forward pass, while each chunk's logits are at hand."""
+    """Computes the gradients during the forward pass, while each chunk's logits exist."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, operand: Tensor, rows: LossRows, chunk_rows: int, backend: Backend
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wide, (needs_hidden, needs_weight) = rows.losses.dtype, ctx.needs_input_grad[:2]
-        grad_hidden = torch.empty_like(hidden, dtype=wide) if needs_hidden else None
-        grad_weight = torch.zeros_like(weight, dtype=wide) if needs_weight and not len(hidden) else None
+        sum_dtype, (needs_hidden, needs_weight) = rows.losses.dtype, ctx.needs_input_grad[:2]
+        grad_hidden = torch.empty_like(hidden, dtype=sum_dtype) if needs_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_weight and not len(hidden) else None
         hidden = hidden.to(operand.dtype)
 
         for start in range(0, len(hidden), chunk_rows):
             part = slice(start, start + chunk_rows)
             logits = backend.logits(hidden[part], operand)
-            own_rows = rows._replace(targets=rows.targets[part], weights=rows.weights[part], losses=rows.losses[part])
-            backend.softmax_loss_(grad_logits := logits, own_rows, needs_hidden or needs_weight)
+            backend.softmax_loss_(grad_logits := logits, rows.chunk(part), needs_hidden or needs_weight)
             if grad_hidden is not None:
                 grad_hidden[part] = linear(grad_logits, operand.T)
             if needs_weight:
-                grad_weight = add_matmul_(grad_weight, grad_logits.T, hidden[part], wide)
-            del logits, grad_logits  # Or they would still be there when the next chunk's are made.
+                grad_weight = add_matmul_(grad_weight, grad_logits.T, hidden[part], sum_dtype)
+            del logits, grad_logits  # Free them before the next chunk's logits are allocated.
 
         ctx.weight, ctx.gradients = weight, (grad_hidden, grad_weight)
         selected = rows.weights.count_nonzero()
@@ -99,7 +102,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        # Scaled in place and let go of, which saves a second matrix the size of the head.
+        # The gradients are scaled in place and then released, which saves a second matrix the size of the head.
         if ctx.gradients is None:
             raise RuntimeError("head_cross_entropy allows one backward pass for each forward pass")
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None

@@ -9,7 +9,7 @@ from infctx.ops.fused.formula import Formula, Kind, Signature
 
 
 class LossRows(NamedTuple):
-    """What goes with logits [M, V]. The tensors are [M], dense, and the last two fp32 at the least."""
+    """The inputs and outputs that go with logits [M, V]. Each tensor is [M] and dense; floats are at least fp32."""
 
     targets: Tensor
     weights: Tensor
@@ -18,11 +18,19 @@ class LossRows(NamedTuple):
     """Filled with the plain cross-entropy."""
     threshold: float
     l2wrap: float
+    l2wrap_weights: Tensor | None = None
+    """Each row's weight in the L2Wrap penalty; by default the absolute value of `weights`."""
+
+    def chunk(self, rows: slice) -> "LossRows":
+        return LossRows._make(field[rows] if isinstance(field, Tensor) else field for field in self)
 
 
 @dataclass(frozen=True)
 class SoftmaxLoss(Formula):
-    """Fills in `LossRows`, and replaces the logits by the gradient of weight * (loss + l2wrap / 2 * largest^2)."""
+    """Fills in `LossRows`, and overwrites the logits with their gradient.
+
+    That is the gradient of `weight * loss + l2wrap_weight * l2wrap / 2 * max(logits)^2`.
+    """
 
     def signature(self) -> Signature:
         return Signature((Kind.NARROW,), (Kind.NARROW,), sums_rows=True)
@@ -33,8 +41,10 @@ class SoftmaxLoss(Formula):
         largest, largest_at = wide.max(dim=1, keepdim=True)
         total = wide.sub_(largest).exp_().sum(dim=1, keepdim=True)
         rows.losses.copy_((total.log() + (largest - target_logit)).squeeze(1))
+        l2wrap_weights = rows.weights.abs() if rows.l2wrap_weights is None else rows.l2wrap_weights
         if rows.threshold > 0:
-            rows.weights.mul_(rows.losses > rows.threshold)
+            rows.weights.mul_(selected := rows.losses > rows.threshold)
+            l2wrap_weights = l2wrap_weights * selected
         if gives_gradient:
             wide.mul_(scale / total).scatter_add_(1, target, -scale)
-            logits.copy_(wide.scatter_add_(1, largest_at, rows.l2wrap * largest * scale))
+            logits.copy_(wide.scatter_add_(1, largest_at, rows.l2wrap * largest * l2wrap_weights[:, None]))

@@ -28,7 +28,7 @@ struct SoftmaxLoss : Formula {
         t.set_per_row(kWeights, t.row, weight);
         if (!t.call.outputs[0]) return;
 
-        const Real scale = weight / total, penalty = t.constant(kL2Wrap) * largest.value * weight;
+        const Real scale = weight / total, penalty = t.constant(kL2Wrap) * largest.value * (weight < 0 ? -weight : weight);
         EACH_VECTOR(v) {
             const auto gradient = t.add_at(v, t.recall(v, power) * scale, target, -weight);
             t.set_out(0, v, t.add_at(v, gradient, largest.at, penalty));
