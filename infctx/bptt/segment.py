@@ -1,19 +1,37 @@
-"""The unit of work that the layout makes and the sweep runs."""
+"""A segment, which is the input of one forward pass, and the runner that training and scoring pass it through."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from infctx.model.rwkv import RWKV
+from infctx.model.state import State, map_state
+from infctx.ops.backends import Backend
+from infctx.ops.host_memory import release_gaps
+from infctx.ops.matmul import compute_dtype
+
+T = TypeVar("T")
+
+_SEGMENTS_PER_RELEASE = 16
+"""How often free heap memory goes back to the system. The next pass has to fault it in again, so this is rare."""
+
+
+def _no_indices() -> Tensor:
+    return torch.zeros(0, dtype=torch.int64)
+
 
 @dataclass(frozen=True)
 class Segment:
-    """One call of the model, in host memory. If it needs the state, it has no more lanes than the one before."""
+    """A batch of up to `ctx_len` tokens in each row, of which M are trained. The tensors are in host memory."""
 
     tokens: Tensor
-    """[lanes, width]"""
+    """[rows, width]"""
     resets: Tensor
-    """[lanes, width]: where an example starts."""
+    """[rows, width]: true where an example starts."""
     positions: Tensor
     """[M]: the trained positions, as indices into the flattened tokens."""
     targets: Tensor
@@ -21,12 +39,113 @@ class Segment:
     weights: Tensor
     """[M]"""
     needs_state: bool
-    """Whether an example runs on from the previous segment."""
+    """Whether an example continues from the previous segment, which then has at least as many rows."""
     gradient_rows: Tensor
-    """[lanes]: the lanes whose gradient flows back into the previous segment."""
+    """[rows]: true for the rows whose gradient flows back into the previous segment."""
+    example_ids: Tensor = field(default_factory=_no_indices)
+    """[M]: the `Example.id` of each target. Plain cross-entropy training reads neither this nor `target_indices`."""
+    target_indices: Tensor = field(default_factory=_no_indices)
+    """[M]: each target's index in its document, which is the number of tokens before it."""
 
     @classmethod
     def dummy(cls) -> "Segment":
-        """One token and nothing to learn, for a rank that must take part in a pass."""
-        token, nothing = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(0, dtype=torch.int64)
+        """Return a segment of one token and no targets, for a rank that has no work but must take part in a pass."""
+        token, nothing = torch.zeros(1, 1, dtype=torch.int64), _no_indices()
         return cls(token, token.bool(), nothing, nothing, nothing.double(), False, token[0].bool())
+
+
+class NextPass(NamedTuple):
+    """A rank's next pass. Ranks in lockstep all-reduce it with MAX to pick the pass that all of them run."""
+
+    state_only: bool
+    """True for a pass that only advances the state, without gradients and without the head."""
+    passes_left: int
+    """The number of passes with the head that remain, including this one."""
+
+
+def no_lockstep(wanted: NextPass) -> NextPass:
+    return wanted
+
+
+@dataclass
+class Runner:
+    """Runs a model on one segment at a time. It holds the settings that `Sweep` and `score` share."""
+
+    model: RWKV
+    _: KW_ONLY
+    network: Callable[..., Any] | None = None
+    """The model as a distributed strategy has wrapped it. If set, it is called instead of `model`."""
+    agree: Callable[[NextPass], NextPass] = no_lockstep
+    """Called before each pass. If the ranks pick another kind of pass, this rank first runs that on a dummy segment."""
+    dropout_seed: int | None = None
+    """Makes every pass over a segment use the same dropout masks. Required if the model has dropout."""
+    pin_memory: bool = True
+
+    def __post_init__(self) -> None:
+        weight = self.model.emb.weight
+        self.device, self.sum_dtype = weight.device, torch.promote_types(weight.dtype, torch.float32)
+
+    def run(
+        self,
+        segment: Segment,
+        index: int,
+        state: State | None,
+        loss_fn: Callable[[Segment, Tensor, Tensor, Backend], T],
+    ) -> tuple[T, State]:
+        """Run segment number `index`. Return `loss_fn(segment, hidden [M, C], head weight, backend)` and the state."""
+
+        def on_head(hidden: Tensor, weight: Tensor) -> T:
+            return loss_fn(segment, hidden, weight, self.model.backend_on(self.device, compute_dtype(weight)))
+
+        def head_fn(hidden: Tensor) -> T:
+            hidden = hidden.flatten(0, 1)
+            if len(segment.positions) < len(hidden):
+                hidden = hidden.index_select(0, self.to_device(segment.positions))
+            return self.model.head(hidden, on_head)
+
+        return self._forward(segment, index, state, head_fn)
+
+    @torch.no_grad()
+    def advance(self, segment: Segment, index: int, state: State | None) -> State:
+        """Return the state after the segment, without running the head."""
+        return self._forward(segment, index, state, None)[1]
+
+    def wait_for_head_pass(self, passes_left: int) -> bool:
+        """Run dummy passes until the ranks agree on a pass with the head. Return whether it is the last one."""
+        while (agreed := self.agree(NextPass(False, passes_left))).state_only:
+            self.advance(Segment.dummy(), 0, None)
+        return agreed.passes_left <= 1
+
+    def incoming_state(self, segment: Segment, state: State | None) -> State | None:
+        """Return the rows of the previous segment's state that this segment continues, detached and on the device."""
+        if state is None or not segment.needs_state:
+            return None
+        rows = len(segment.tokens)
+        return map_state(lambda tensor: tensor[:rows].to(self.device, non_blocking=True).detach(), state)
+
+    def to_device(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = tensor.to(dtype or tensor.dtype)
+        if self.device.type == "cuda" and self.pin_memory:
+            # A copy from pageable memory would wait for all the work queued on the GPU.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def _forward(
+        self, segment: Segment, index: int, state: State | None, head_fn: Callable[[Tensor], Any] | None
+    ) -> tuple[Any, State]:
+        if self.device.type == "cpu" and (index + 1) % _SEGMENTS_PER_RELEASE == 0:
+            release_gaps()
+        # Resetting an empty state at the first token does nothing, and the model is faster without any resets.
+        resets = segment.resets if segment.needs_state or self.model.spec.has_initial_state else segment.resets[:, 1:]
+        tokens, on_device = self.to_device(segment.tokens), self.to_device(segment.resets) if resets.any() else None
+        with self._seeded_dropout(index):
+            return (self.network or self.model)(tokens, state, on_device, head_fn, head_fn is None)
+
+    @contextmanager
+    def _seeded_dropout(self, index: int) -> Iterator[None]:
+        if self.dropout_seed is None:
+            yield
+            return
+        with torch.random.fork_rng([] if self.device.type == "cpu" else [self.device], device_type=self.device.type):
+            torch.manual_seed(self.dropout_seed + index)
+            yield

@@ -1,4 +1,4 @@
-"""The states at the segment boundaries of one chain, for the way back: in host memory or, past a budget, on disk."""
+"""Stores a chain's boundary states for the backward pass, in host memory or, beyond a budget, on disk."""
 
 import logging
 import math
@@ -10,15 +10,15 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from infctx.cache import cache_directory
 from infctx.errors import UserError
+from infctx.files import cache_directory
 from infctx.model.state import State, map_state, state_tensors
 
 log = logging.getLogger(__name__)
 
 
 class StateStack:
-    """Holds up to `capacity` states, none with more lanes than the first. All are pushed before any is popped.
+    """Holds up to `capacity` states, none with more batch rows than the first. All are pushed before any is popped.
 
     The last ones, as many as `budget` bytes hold, are copied into one block. No tensor is kept for each state, not even
     a view: its small allocation would pin the memory of the activations around it, and the process would grow with
@@ -30,7 +30,7 @@ class StateStack:
         self._block: Tensor | None = None
         self._file: IO[bytes] | None = None
         self._layouts: list[State] = []
-        """Each state's shapes, on the meta device. Those with the same lanes share one."""
+        """Each state's shapes, on the meta device. Those with the same batch size share one."""
 
     def push(self, state: State) -> None:
         tensors = list(state_tensors(state))
@@ -59,7 +59,7 @@ class StateStack:
         return map_state(lambda tensor: next(parts).view(tensor.shape), layout)
 
     def _next_row(self) -> Tensor | None:
-        """Where the state above those held belongs: a row of the block, or None for the file."""
+        """Return the row of the block for the next state, or None if that state belongs in the file."""
         assert self._block is not None
         row = len(self._layouts) - (self._capacity - len(self._block))
         return self._block[row] if row >= 0 else None
@@ -75,7 +75,7 @@ class StateStack:
         return flat
 
     def _write(self, flat: Tensor) -> None:
-        """The file has no name, so even a kill leaves nothing. The temporary folder is avoided: it may be memory."""
+        """Append to an unnamed file, which a kill cannot leave behind. It is not in /tmp, which may be in memory."""
         try:
             if self._file is None:
                 cache_directory().mkdir(parents=True, exist_ok=True)
@@ -87,10 +87,10 @@ class StateStack:
             raise UserError(
                 f"A sample's {self._capacity:,} boundary states need {self._capacity * flat.nbytes / 1e9:.3g} GB, and "
                 f"those past model.boundary_memory_gb cannot be written to {cache_directory()}: {error.strerror}. "
-                "Raise that key or model.ctx_len, or set INFCTX_CACHE_DIR to a folder with room."
+                "Raise that key or model.ctx_len, or set INFCTX_CACHE_DIR to a directory with room."
             ) from error
 
 
 @cache
-def _announce_spill(folder: Path) -> None:
-    log.warning(f"A sample's boundary states exceed model.boundary_memory_gb, so the rest go to a file in {folder}.")
+def _announce_spill(directory: Path) -> None:
+    log.warning(f"A sample's boundary states exceed model.boundary_memory_gb, so the rest go to a file in {directory}.")

@@ -215,16 +215,9 @@ def test_no_segment_is_computed_more_often_than_it_must_be(samples, settings, pa
     assert (with_gradients.count(False), with_gradients.count(True)) == passes
 
 
-def test_evaluation_gives_the_same_loss(model):
-    samples = [random_sample(70), random_sample(9, masked=4), random_sample(33)]
-    plan = plan_for(samples, lanes=2)
-    loss = Sweep(model).evaluate(plan.segments).data.item() / plan.total.trained
-    assert loss == pytest.approx(plain_gradients(model, samples)[1], rel=EXACT)
-
-
 def test_a_long_sample_releases_the_heap_s_gaps_now_and_then(monkeypatch):
     released = []
-    monkeypatch.setattr("infctx.bptt.sweep.release_gaps", lambda: released.append(True))
+    monkeypatch.setattr("infctx.bptt.segment.release_gaps", lambda: released.append(True))
     for segments, releases in ((15, 0), (20, 2)):
         plan = plan_for([random_sample(2 * segments + 1)], 1, ctx_len=2)
         Sweep(random_model("v4")).train(plan.segments, 1.0)

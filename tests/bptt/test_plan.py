@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.bptt import layout
+from infctx.bptt import plan
 from infctx.bptt.examples import training_example, training_windows, validation_example
-from infctx.bptt.layout import _FirstFit, lay_out, shard_examples
+from infctx.bptt.plan import _FirstFit, lay_out, shard_examples
 from infctx.config.model import ModelOptions
 from infctx.data.store.dataset import Sample
 
@@ -20,21 +20,21 @@ def numbered(lengths, **settings):
 
 @given(lengths, st.integers(1, 20), st.integers(1, 4), st.sampled_from([-1, 1, 2]))
 @settings(derandomize=True, deadline=None)
-def test_every_target_is_laid_out_once_behind_its_own_context(lengths, width, lanes, learning_range):
+def test_every_target_is_laid_out_once_behind_its_own_context(lengths, width, rows, learning_range):
     examples = numbered(lengths, ctx_len=width, bptt_learning_range=learning_range)
-    segments = lay_out(examples, width, lanes)
+    segments = lay_out(examples, width, rows)
     targets = np.concatenate([segment.targets for segment in segments])
     assert sorted(targets) == sorted(target for example in examples for target in example.targets[example.trained])
     last_tokens = []
     for segment in segments:
-        assert segment.tokens.shape[0] <= lanes
+        assert segment.tokens.shape[0] <= rows
         assert segment.tokens.shape[1] <= width
         assert np.array_equal(segment.tokens.flatten()[segment.positions] + 1, segment.targets)
         assert np.array_equal(segment.resets, segment.tokens % 1000 == 1)
-        for lane, token in enumerate(segment.tokens[:, 0]):
+        for row, token in enumerate(segment.tokens[:, 0]):
             if token % 1000 > 1:
                 assert segment.needs_state
-                assert last_tokens[lane] == token - 1
+                assert last_tokens[row] == token - 1
                 assert lengths[token // 1000] - 1 > width
         last_tokens = segment.tokens[:, -1]
 
@@ -50,22 +50,22 @@ def test_first_fit_finds_what_a_scan_does(changes, size):
 
 
 def test_the_work_of_packing_is_linear_in_the_samples(monkeypatch):
-    looks, end, shortest = [], layout._Cell.end.fget, layout._Wave.shortest_lane
-    monkeypatch.setattr(layout._Cell, "end", property(lambda cell: looks.append(1) or end(cell)))
-    monkeypatch.setattr(layout._Wave, "shortest_lane", lambda wave: looks.append(1) or shortest(wave))
-    lay_out(numbered(np.random.default_rng(0).integers(2, 100, 1000)), width=64, lanes=8)
+    looks, end, shortest = [], plan._Cell.end.fget, plan._Wave.shortest_row
+    monkeypatch.setattr(plan._Cell, "end", property(lambda cell: looks.append(1) or end(cell)))
+    monkeypatch.setattr(plan._Wave, "shortest_row", lambda wave: looks.append(1) or shortest(wave))
+    lay_out(numbered(np.random.default_rng(0).integers(2, 100, 1000)), width=64, rows=8)
     assert 1000 <= len(looks) <= 3000
 
 
-def test_short_rows_fill_the_gaps_and_idle_lanes_are_not_computed():
-    segments = lay_out(numbered([41, 9, 9, 9, 4]), width=16, lanes=2)
+def test_short_rows_fill_the_gaps_and_idle_rows_are_not_computed():
+    segments = lay_out(numbered([41, 9, 9, 9, 4]), width=16, rows=2)
     assert [segment.tokens.shape for segment in segments] == [(2, 16), (2, 16), (1, 16)]
     assert segments[2].resets.sum() == 1
 
 
 def test_no_chain_is_longer_than_the_longest_example():
     lengths = np.random.default_rng(0).integers(80, 200, 64)
-    links = "".join(str(int(segment.gradient_rows.any())) for segment in lay_out(numbered(lengths), width=4, lanes=4))
+    links = "".join(str(int(segment.gradient_rows.any())) for segment in lay_out(numbered(lengths), width=4, rows=4))
     assert max(map(len, links.split("0"))) + 1 == 50
     assert len(links) < 1.1 * lengths.sum() / 16
 
