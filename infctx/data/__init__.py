@@ -1,1 +1,1 @@
-"""From source files to training samples: sources, formats, tokens, shaping and the saved data set."""
+"""From source files to training samples: sources, formats, tokens, shaping and the saved dataset."""

@@ -1,66 +1,214 @@
-"""Whether the data suits the model, and whether every key that is set has an effect."""
+"""Check the data options against the source: keys that are ignored, missing columns and stale datasets."""
 
+import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import fields
+from difflib import get_close_matches
+from itertools import islice
+from pathlib import Path
 
 from infctx.config.data import DataOptions
+from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 from infctx.config.data_shaping import PackingOptions
-from infctx.data.store.dataset import Split
-from infctx.errors import UserError
+from infctx.console import without_warnings
+from infctx.data.formats.advice import columns_advice, no_layout
+from infctx.data.formats.cells import Cells, plain
+from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader, no_custom_column
+from infctx.data.formats.layouts import CHAT, MULTI_COLUMN, PAIR
+from infctx.data.formats.spans import ESCAPE
+from infctx.data.sources.open import open_source
+from infctx.data.sources.row import Row
+from infctx.data.store.arrow_files import data_files
+from infctx.data.store.fingerprint import is_local
+from infctx.errors import UserError, did_you_mean
+from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.world import WorldTokenizer
 
 log = logging.getLogger(__name__)
 
+
 _KEYS_THAT_NEED_NO_BUILD = ("data_path", "skip_datapath_setup", "datapack_", "cache_dir", "dataloader_", "streaming")
 
 
-def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None) -> None:
-    if outside := split.first_id_outside(vocab_size):
-        row, token = outside
-        where = f"Row {row} of {split.name} holds the token id {token}"
-        if token < 0:
-            raise UserError(
-                f"{where}. Ids cannot be negative: to leave a token untrained, set its attention_mask to 0."
-            )
-        origin = f"the tokenizer {tokenizer!r}" if tokenizer not in (None, "binidx") else "another tokenizer"
-        raise UserError(
-            f"{where}, but the model's vocabulary has only {vocab_size} tokens.\nThe data was made with {origin}. "
-            "Build it with the model's own (data.tokenizer), or load a model that was made for this one."
-        )
+def may_build(options: DataOptions) -> bool:
+    """Return whether the options ask for `data_path` to be built from a source."""
+    return options.source is not None and not options.skip_datapath_setup
+
+
+def changed_keys(options: DataOptions, keys: Iterable[str]) -> list[str]:
+    """Return those of `keys` that are not at their default."""
+    return [key for key in keys if getattr(options, key) != getattr(DataOptions, key)]
 
 
 def keys_for_building(options: DataOptions) -> list[str]:
     """The keys that are set and that act only when the data is built."""
     keys = {field.name for field in fields(options) if not field.name.startswith(_KEYS_THAT_NEED_NO_BUILD)}
-    return _changed(options, keys - {"source"})
+    return changed_keys(options, sorted(keys - {"source"}))
 
 
-def warn_of_idle_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
+def warn_of_ignored_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
     """For a build: keys that are set, but that this source or tokenizer gives nothing to do."""
-    idle = {}
+    ignored = {}
     if options.text_rechunk_size <= 0:
-        idle["text_rechunk_force"] = f"text_rechunk_size is {options.text_rechunk_size}"
+        ignored["text_rechunk_force"] = f"text_rechunk_size is {options.text_rechunk_size}"
     elif options.chunk_size is None:
-        idle["text_rechunk_size"] = "nothing is rechunked unless text_rechunk_force is true"
+        ignored["text_rechunk_size"] = "nothing is rechunked unless text_rechunk_force is true"
     if options.source == "text":
-        idle["disable_prompt_completion_mask"] = "a text file has no prompts"
+        ignored["disable_prompt_completion_mask"] = "a text file has no prompts"
     if not isinstance(tokenizer, WorldTokenizer):
-        idle["world_add_endoftext_token"] = f"the tokenizer is {tokenizer.name!r}"
+        ignored["world_add_endoftext_token"] = f"the tokenizer is {tokenizer.name!r}"
     if not options.packing_enable:
-        idle |= {field.name: "packing_enable is false" for field in fields(PackingOptions)}
+        ignored |= {field.name: "packing_enable is false" for field in fields(PackingOptions)}
     elif not options.packs:
-        idle["packing_enable"] = "rechunked rows are full already"
+        ignored["packing_enable"] = "rechunked rows are full already"
     if not options.sort_by_length:
-        idle["sort_asc"] = "sort_by_length is false"
+        ignored["sort_asc"] = "sort_by_length is false"
     elif not options.keeps_order:
-        idle["sort_by_length"] = "packing shuffles the rows unless packing_in_sequence is true"
+        ignored["sort_by_length"] = "packing shuffles the rows unless packing_in_sequence is true"
     if options.dataloader_shuffle_training and not options.keeps_order:
-        idle["reverse_train_dataset_before_save"] = "dataloader_shuffle_training shuffles the saved rows"
-    for key in _changed(options, idle):
-        log.warning(f"data.{key} has no effect: {idle[key]}.")
+        ignored["reverse_train_dataset_before_save"] = "dataloader_shuffle_training shuffles the saved rows"
+    for key in changed_keys(options, sorted(ignored)):
+        log.warning(f"data.{key} has no effect: {ignored[key]}.")
 
 
-def _changed(options: DataOptions, keys: Iterable[str]) -> list[str]:
-    return sorted(key for key in keys if getattr(options, key) != getattr(DataOptions, key))
+def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
+    """Stop at a key that names a missing column, and warn of keys without effect. Call it once for a source.
+
+    It reads rows only until every key that is set has been seen to act, and never more than 10,000.
+    """
+    _tell_of_escapes(options)
+    _warn_of_surprising_keys(options)
+    probe = _SourceProbe(options)
+    for row in islice(rows, LOOK_AHEAD):
+        probe.add(row)
+        if probe.has_rows and not any(probe.findings()):
+            return
+    for finding in probe.findings() if probe.has_rows else ():
+        if isinstance(finding, UserError):
+            raise finding
+        log.warning(finding)
+
+
+class _SourceProbe:
+    """What the first rows of a source hold."""
+
+    def __init__(self, options: DataOptions) -> None:
+        self._options, self._reader = options, RowReader(options)
+        self._columns: set[str] = set()
+        self._used: dict[str, Cells] = {}
+        self._first_dropped: Cells | None = None
+        self._rows = 0
+        # A text source has a warning of its own.
+        trains_prompts = options.disable_prompt_completion_mask and options.source != "text"
+        self._keys_by_format = {
+            str(options.custom_text_key): ["custom_text_key"] if options.custom_text_key else [],
+            str(options.conversation_format): _changed_in(options, ConversationOptions),
+            MULTI_COLUMN: _changed_in(options, MultiColumnOptions) if options.multi_column_keys != [] else [],
+            CHAT: _changed_in(options, ChatOptions),
+            PAIR: ["disable_prompt_completion_mask"] if trains_prompts else [],
+        }
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._used)
+
+    def add(self, row: Row) -> None:
+        self._rows += 1
+        for cells in self._reader.cells(row):
+            self._columns.update(cells.names)
+            name, reading = self._reader.read(cells)
+            self._used.setdefault(name, cells)
+            if reading is TOO_FEW:
+                self._first_dropped = self._first_dropped or cells
+
+    def findings(self) -> Iterator[str | UserError]:
+        options, reader = self._options, self._reader
+        seen_all = self._rows < LOOK_AHEAD
+        no_row = "no row" if seen_all else f"none of the first {LOOK_AHEAD:,} rows"
+        first = next(iter(self._used.values()))
+        if set(self._used) == {""}:
+            unknown = self._first_dropped and self._first_dropped.names.keys() - reader.multi_column.names
+            if self._first_dropped and unknown:
+                yield no_layout(self._first_dropped, options)
+            yield f"In the source, {no_row} has text to train."
+        if reader.custom and reader.custom not in self._columns and seen_all:
+            yield no_custom_column(first, options)
+        for name, keys in self._keys_by_format.items():
+            if keys and name not in self._used:
+                yield (
+                    f"These keys have no effect, because {no_row} is read as {name}: "
+                    f"{', '.join(f'data.{key}' for key in keys)}. The first row has the columns {list(first.values)}."
+                )
+        if cells := self._used.get(MULTI_COLUMN):
+            yield from self._missing_columns(cells, no_row)
+
+    def _missing_columns(self, cells: Cells, no_row: str) -> Iterator[str | UserError]:
+        """A missing answer is an error, and so is a name that another column nearly has."""
+        layout, is_named = self._reader.multi_column, bool(self._options.multi_column_keys)
+        others = cells.names.keys() - layout.names
+        for column in layout.columns:
+            is_answer = column.train and column is layout.columns[-1]
+            if column.name in self._columns or not (is_named or (is_answer and cells.read <= layout.names)):
+                continue
+            message = (
+                f"{no_row} has the column {column.name!r} of data.multi_column_keys, which is "
+                f"{[each.name for each in layout.columns]}.{did_you_mean(column.name, others)}"
+            )
+            advice = None if is_named else columns_advice(cells)
+            message += f"\n{advice}" if advice else f" Set that key to some of {list(cells.values)}."
+            is_misspelled = bool(get_close_matches(column.name, others, cutoff=0.8))
+            yield cells.error(message) if is_answer or is_misspelled else f"In the source, {message}"
+
+
+def _changed_in(options: DataOptions, group: type[ChatOptions | ConversationOptions | MultiColumnOptions]) -> list[str]:
+    return changed_keys(options, (key.name for key in fields(group)))
+
+
+def _tell_of_escapes(options: DataOptions) -> None:
+    keys = []
+    for group in (MultiColumnOptions, ConversationOptions, ChatOptions):
+        for key in _changed_in(options, group):
+            value = getattr(options, key)
+            texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            if not key.endswith(("_key", "_keys")) and any(ESCAPE.search(str(text)) for text in texts):
+                keys.append(f"data.{key}")
+    if keys:
+        log.warning(rf"In {', '.join(keys)}, \n is read as a line break, \t as a tab and \\ as one backslash.")
+
+
+def _warn_of_surprising_keys(options: DataOptions) -> None:
+    if options.dataset_length == 0:
+        log.warning("data.dataset_length is 0, which sets no limit: all rows are used. Write -1 if that is meant.")
+    keys = [plain(key) for key in options.multi_column_keys or ()]
+    has_choice = options.multi_column_train_mask is not None or options.disable_prompt_completion_mask
+    if "prompt" in keys and "completion" in keys and not has_choice:
+        log.warning(
+            "The prompt is trained too, since data.multi_column_keys trains every column that it names. To train only "
+            f"the completion, set data.multi_column_train_mask: {json.dumps([key == 'completion' for key in keys])}."
+        )
+    for key in options.idle_conversation_keys:
+        log.warning(f"data.{key} has no effect with conversation_format: {options.conversation_format}.")
+
+
+def check_not_stale(directory: Path, sources: Iterable[DataOptions], key: str) -> None:
+    """Stop if a local source file is newer than the dataset in `directory`, which the option `key` names."""
+    saved = max((file.stat().st_mtime_ns for file in data_files(directory)), default=None)
+    files = (file for options in sources for file in _local_files(options))
+    if saved is not None and (newer := next((file for file in files if file.stat().st_mtime_ns > saved), None)):
+        report_mismatch(
+            Mismatch.STALE_DATA,
+            f"{newer} is newer than the dataset in {directory}, which another program built. "
+            "infctx never rebuilds such a dataset, so changes to the file are not trained.",
+            f"To build from the source, name a new directory in {key}. "
+            "To use the saved dataset as it is, set data.skip_datapath_setup: true.",
+        )
+
+
+def _local_files(options: DataOptions) -> list[Path]:
+    if options.source is not None and is_local(options):
+        with suppress(UserError), without_warnings():  # The dataset does not need its source.
+            return open_source(options).files
+    return []

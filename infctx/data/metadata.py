@@ -1,13 +1,12 @@
-"""What is needed to prompt a model as its data did, found from the data or from a config alone.
+"""Find the tokenizer and the template that some data was written with, so that a model can be prompted the same way."""
 
-It reads the data without its notices, which are given where it is trained.
-"""
-
+import json
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import fields, replace
-from itertools import islice, pairwise
+from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,56 +15,85 @@ import numpy as np
 from infctx.config.data import DataOptions
 from infctx.config.load import data_options, is_datapack, read_config
 from infctx.console import without_warnings
-from infctx.data.datapack.build import read_datapack
+from infctx.data import format_1
+from infctx.data.checks import may_build
+from infctx.data.datapack.config import read_datapack
+from infctx.data.formats import reply_ends
 from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
-from infctx.data.formats.template_choice import on_this_machine, template_of, tokenizer_settings
-from infctx.data.prepare import PreparedData
 from infctx.data.sources.open import open_source
 from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import open_dataset
-from infctx.data.store.dataset import Sample, Split
+from infctx.data.store.dataset import Split
 from infctx.data.store.manifest import Manifest, read_manifest
-from infctx.data.tokenize import Tokenized, tokenized_documents
+from infctx.data.store.prepared import PreparedData
+from infctx.data.tokenize import tokenized_documents
+from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer, load_tokenizer, portable_name
+from infctx.tokenizer.base import VocabularyHash
 
 log = logging.getLogger(__name__)
 
+
+METADATA_VERSION = 2
+
+# How much of the data is read to find its template.
 _ROWS, _TOKENS = 500, 200_000
 _Row = TypeVar("_Row", Sample, Tokenized)
 
-MetadataFields = dict[str, Any]
-"""The fields of a `weights.metadata.TokenizerMetadata`."""
+# The other settings leave the ids as they are, or belong to one machine, or may be credentials.
+_SETTINGS_THAT_CHANGE_IDS = ("revision", "subfolder", "eos_token", "add_prefix_space")
+_SETTINGS_OF_THE_MACHINE = ("cache_dir", "local_files_only")
 
 
-def survey_saved(options: DataOptions, data: PreparedData) -> MetadataFields:
-    """Where saved data is used as it is, its manifest counts: the config may say anything."""
+@dataclass(frozen=True)
+class TokenizerMetadata:
+    """The tokenizer and the template of some data, or of a model trained on it. Checkpoints and exports store it."""
+
+    tokenizer: str | None = None
+    """A name for `load_tokenizer`. None if the data came as tokens of unknown origin."""
+    tokenizer_settings: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of `load_tokenizer`."""
+    tokenizer_identity: str = ""
+    """Tells whether the name still refers to the same tokenizer. Empty if unknown."""
+    template: dict[str, Any] | None = None
+    """A `Template` as JSON, so that an unreadable one stops only what needs it. None for plain text or if unknown."""
+    vocabulary: VocabularyHash | None = None
+    """Recognizes the tokenizer in another file, or with added tokens. None if its name is enough, or if unknown."""
+
+    def to_json(self) -> dict[str, Any]:
+        vocabulary = self.vocabulary and self.vocabulary._asdict()
+        return {"format_version": METADATA_VERSION, **asdict(self), "vocabulary": vocabulary}
+
+
+def metadata_of_prepared(options: DataOptions, data: PreparedData) -> TokenizerMetadata:
+    """Take the metadata from the dataset's manifest. The options count only for ids that came ready-made."""
     manifest = data.manifest
     if manifest is None or manifest.tokenizer == "binidx":
         return _named_tokenizer(options.tokenizer, tokenizer_settings(options))
     return _from_manifest(manifest, data.train, options)
 
 
-def survey_stream(options: DataOptions, tokenizer_name: str | None) -> MetadataFields:
+def metadata_of_stream(options: DataOptions, tokenizer_name: str | None) -> TokenizerMetadata:
+    """Find the metadata from the first rows of the source."""
     found = _named_tokenizer(tokenizer_name, tokenizer_settings(options))
-    if found and options.source != "text":
+    if found.tokenizer and options.source != "text":
         with suppress(UserError), without_warnings():  # Training reports a bad row when it gets there.
             tokenizer = _load(found, options)
             template = _in_source(options, tokenizer)
-            found |= {"tokenizer_identity": tokenizer.identity, "template": template and template.to_json()}
+            return replace(found, tokenizer_identity=tokenizer.identity, template=stored_template(template))
     return found
 
 
-def survey_config(options: DataOptions) -> MetadataFields:
-    """Nothing is built or copied. Where the data is out of reach, the keys that are set tell its format."""
+def metadata_of_config(options: DataOptions) -> TokenizerMetadata:
+    """Find the metadata without building anything. If the data cannot be read, the keys that are set decide."""
     with without_warnings():
-        sources, folder = [options], options.data_path
+        sources, directory = [options], options.data_path
         if options.datapack_config_path:
-            datapack = read_datapack(read_config(options.datapack_config_path), data_options)
-            sources, folder = [entry.options for entry in datapack.entries], datapack.options.data_path
-        builds = options.source and not (options.skip_datapath_setup or options.datapack_config_path)
-        if folder and not builds:
-            manifest = read_manifest(path := Path(folder).expanduser())
+            datapack = read_datapack(read_config(options.datapack_config_path))
+            sources, directory = [entry.options for entry in datapack.entries], datapack.options.data_path
+        if directory and (options.datapack_config_path or not may_build(options)):
+            manifest = read_manifest(path := Path(directory).expanduser())
             if manifest and manifest.template:
                 return _from_manifest(manifest, open_dataset(path)[0], options)
     name = next((source.tokenizer for source in sources if source.tokenizer), None)
@@ -73,45 +101,49 @@ def survey_config(options: DataOptions) -> MetadataFields:
     template = max(templates, key=lambda template: template.format == CHAT, default=None)
     if template and len(sources) > 1:  # One entry cannot tell what ends the replies of the others.
         template = template.ending_at_labels()
-    return _named_tokenizer(name, tokenizer_settings(sources[0])) | {"template": template and template.to_json()}
+    return replace(_named_tokenizer(name, tokenizer_settings(sources[0])), template=stored_template(template))
 
 
-def survey_config_files(paths: list[str]) -> MetadataFields:
-    """Each is a training config or a datapack file. A config may hold just the template's keys."""
+def metadata_of_config_files(paths: list[str]) -> TokenizerMetadata:
+    """Find the metadata from training configs or datapack files. A config may hold only the template's keys."""
     keys: dict[str, Any] = {}
     for path in paths:
         config = read_config(path)
         keys |= {"datapack_config_path": path} if is_datapack(config) else config.get("data", {})
-    return survey_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"}))
+    return metadata_of_config(data_options(keys | {"data_path": keys.get("data_path") or "no data"}))
 
 
-def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> MetadataFields:
-    if name is None or name == "binidx":
-        return {}
-    return {"tokenizer": portable_name(name), "tokenizer_settings": settings}
+def stored_template(template: Template | None) -> dict[str, Any] | None:
+    """Return a template as it reads back from a JSON file."""
+    return json.loads(json.dumps(template.to_json())) if template else None
 
 
-def _load(found: MetadataFields, options: DataOptions) -> Tokenizer:
-    return load_tokenizer(found["tokenizer"], **on_this_machine(found["tokenizer_settings"], options))
+def _named_tokenizer(name: str | None, settings: dict[str, Any]) -> TokenizerMetadata:
+    return TokenizerMetadata() if name is None or name == "binidx" else TokenizerMetadata(portable_name(name), settings)
 
 
-def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> MetadataFields:
+def _load(found: TokenizerMetadata, options: DataOptions) -> Tokenizer:
+    return load_tokenizer(str(found.tokenizer), **on_this_machine(found.tokenizer_settings, options))
+
+
+def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> TokenizerMetadata:
     found = _named_tokenizer(manifest.tokenizer, manifest.tokenizer_settings or {})
     template = Template.from_json(manifest.template) if manifest.template else None
-    if found and template and template.format == CHAT and template.version == 1:
-        with suppress(UserError), without_warnings():  # Saved data can be trained where its tokenizer cannot be had.
-            # In an order that spreads over the whole split, however early the survey has seen enough.
-            rows = np.random.default_rng(0).choice(len(train), min(_ROWS, len(train)), replace=False)
-            template = _with_reply_end(template, (train[int(row)] for row in rows), _load(found, options))
-    return found | {"tokenizer_identity": manifest.tokenizer_identity, "template": template and template.to_json()}
+    if found.tokenizer and template and template.format == CHAT and template.version == 1:
+        with suppress(UserError), without_warnings():  # Saved data can be trained on without its tokenizer.
+            # A random order covers the whole split, however early the token limit is reached.
+            chosen = np.random.default_rng(0).choice(len(train), min(_ROWS, len(train)), replace=False)
+            rows = _until_enough(train[int(row)] for row in chosen)
+            template = format_1.with_reply_end(template, rows, _load(found, options))
+    return replace(found, tokenizer_identity=manifest.tokenizer_identity, template=stored_template(template))
 
 
 def _in_source(options: DataOptions, tokenizer: Tokenizer) -> Template | None:
     """The template of the first rows. Unless those are all, a later reply may have paragraphs."""
-    account, rows = DatasetStats(), iter(open_source(options, streaming=True))
-    documents = _until_enough(tokenized_documents(islice(rows, _ROWS), tokenizer, options, account))
+    stats, rows = DatasetStats(), iter(open_source(options, streaming=True))
+    documents = _until_enough(tokenized_documents(islice(rows, _ROWS), tokenizer, options, stats))
     is_whole = sum(len(row.tokens) for row in documents) < _TOKENS and next(rows, None) is None
-    template = template_of(options, [account])
+    template = template_of(options, [stats])
     return template.ending_at_labels() if template and not is_whole else template
 
 
@@ -133,26 +165,88 @@ def _in_source_or_keys(options: DataOptions) -> Template | None:
     return None
 
 
-def _with_reply_end(template: Template, rows: Iterable[Sample], tokenizer: Tokenizer) -> Template:
-    """Find out from saved rows whether a blank line ends a reply. Version 1 did not record that in the dataset."""
-    ending = template.turn_ending
-    if not ending:
-        return template
-    is_seen, end = False, "".join(tokenizer.stream([tokenizer.end_token]))
-    for row in _until_enough(rows):
-        cuts = [0, *(np.flatnonzero(row.mask[1:] != row.mask[:-1]) + 1).tolist(), len(row.tokens)]
-        runs = [(row.mask[a], "".join(tokenizer.stream(row.tokens[a:b].tolist()))) for a, b in pairwise(cuts)]
-        for (_, before), (is_trained, answer) in pairwise(runs):
-            if is_trained and before.endswith(template.style.label("assistant")):
-                if ending in answer.removesuffix(end).removesuffix(ending):
-                    return template
-                is_seen = is_seen or answer.endswith(ending)
-    return replace(template, separator_ends_reply=is_seen)
-
-
 def _until_enough(rows: Iterable[_Row]) -> Iterator[_Row]:
     tokens = 0
     for row in rows:
         yield row
         if (tokens := tokens + len(row.tokens)) >= _TOKENS:
             return
+
+
+def template_of(options: DataOptions, accounts: list[DatasetStats]) -> Template | None:
+    """The chat template if there are chats, and otherwise that of the most frequent format with answers."""
+    counts = _answered_rows(accounts)
+    del counts[str(options.custom_text_key)]  # Whatever its name, that column is plain text.
+    if not counts:
+        return None
+    template = Template.of(CHAT if CHAT in counts else counts.most_common(1)[0][0], options)
+    return template and _with_reply_ends(template, accounts)
+
+
+def mixed_template(parts: Iterable[tuple[Manifest | None, float]]) -> Template | None:
+    """Choose a datapack's template from its entries and their weights: a chat's, and then that with the most rows."""
+    known = [(manifest, weight) for manifest, weight in parts if manifest and manifest.tokenizer != "binidx"]
+    entries = [(Template.from_json(each.template), each, weight) for each, weight in known if each.template]
+
+    def rank(chosen: Template) -> tuple[bool, float]:
+        alike = [(manifest, weight) for other, manifest, weight in entries if _writes_alike(other, chosen)]
+        rows = sum(weight * _answered_rows(manifest.accounts.values())[chosen.format] for manifest, weight in alike)
+        return chosen.format == CHAT, rows
+
+    template = max((template for template, _, _ in entries), key=rank, default=None)
+    if template:
+        # Chats with another turn ending say nothing about this one.
+        ending = template.turn_ending
+        counted = [(other, each) for other, each, _ in entries if other.format != CHAT or other.turn_ending == ending]
+        template = _with_reply_ends(template, [stats for _, each in counted for stats in each.accounts.values()])
+        if any(other.version == 1 for other, _ in counted):  # Nothing was counted in those.
+            template = template.ending_at_labels()
+    return template
+
+
+def _writes_alike(one: Template, other: Template) -> bool:
+    if one.format == other.format == CHAT:
+        return one.style == other.style
+    return (one.format, one.keys) == (other.format, other.keys)
+
+
+def _with_reply_ends(template: Template, accounts: list[DatasetStats]) -> Template:
+    if template.format != CHAT:
+        return template
+    counts = sum((stats.reply_ends for stats in accounts), Counter[str]())
+    return replace(
+        template,
+        separator_ends_reply=reply_ends.separator_ends_reply(counts),
+        reply_end_token=reply_ends.reply_end_token(counts),
+        next_roles=reply_ends.next_roles(counts),
+    )
+
+
+def tokenizer_settings(options: DataOptions) -> dict[str, Any]:
+    """The arguments of `load_tokenizer` that differ from its defaults."""
+    settings: dict[str, Any] = {} if options.world_add_endoftext_token else {"world_add_endoftext_token": False}
+    if kept := _among(options, _SETTINGS_THAT_CHANGE_IDS):
+        settings["auto_tokenizer"] = {"kwargs": kept}
+    return settings
+
+
+def on_this_machine(settings: dict[str, Any], options: DataOptions) -> dict[str, Any]:
+    """Recorded `tokenizer_settings`, with those of the options that say where downloaded files are."""
+    local = _among(options, _SETTINGS_OF_THE_MACHINE)
+    return settings | {"auto_tokenizer": settings.get("auto_tokenizer", {}) | {"props": local}}
+
+
+def _among(options: DataOptions, keys: Iterable[str]) -> dict[str, Any]:
+    given = {key: value for part in (options.autoTokenizer or {}).values() for key, value in (part or {}).items()}
+    return {key: given[key] for key in keys if given.get(key) is not None}
+
+
+def _answered_rows(accounts: Iterable[DatasetStats]) -> Counter[str]:
+    counts = sum((stats.rows_by_format for stats in accounts), Counter[str]())
+    return Counter({name: count for name, count in counts.items() if name in KEY_GROUPS})
+
+
+# Old names.
+survey_saved = lambda *arguments: vars(metadata_of_prepared(*arguments))  # noqa: E731
+survey_stream = lambda *arguments: vars(metadata_of_stream(*arguments))  # noqa: E731
+survey_config_files = lambda *arguments: vars(metadata_of_config_files(*arguments))  # noqa: E731

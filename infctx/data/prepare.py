@@ -1,290 +1,287 @@
-"""From the data options to checked train and test splits, building them only when needed."""
+"""The one entry point to prepared data: open the dataset of a source or a datapack, and build it first if needed."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 from infctx.config.data import DataOptions
-from infctx.console import counted, without_warnings
-from infctx.data import checks, version_1
-from infctx.data.build import build
-from infctx.data.foreign import check_not_stale
-from infctx.data.formats.template_choice import text_fields
-from infctx.data.pipeline import tokenizer_for
-from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun, swapped_fingerprint, without_overlap_fingerprint
-from infctx.data.sources.open import Source, effective_options, open_source, validation_files
-from infctx.data.stats import DatasetStats
-from infctx.data.store.arrow_files import holds_dataset, open_dataset
+from infctx.config.load import read_config
+from infctx.console import counted
+from infctx.data import format_1
+from infctx.data.build import SourceBuild
+from infctx.data.checks import check_not_stale, keys_for_building, may_build
+from infctx.data.datapack.config import Datapack, read_datapack
+from infctx.data.datapack.mixing import DatapackBuild, check_tokenizer_names
+from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun
+from infctx.data.store.arrow_files import holds_dataset
 from infctx.data.store.dataset import Split
-from infctx.data.store.directory import locked, refresh_manifest, replacing
-from infctx.data.store.fingerprint import fingerprint, hash_files, is_local
-from infctx.data.store.manifest import KEPT_FOLDER, MANIFEST_FILE, Manifest, file_sizes, read_manifest
+from infctx.data.store.directory import is_remote, local_directory, locked, replacing, update_manifest
+from infctx.data.store.manifest import FORMAT_1_DIRECTORY, MANIFEST_FILE, Manifest, read_manifest
+from infctx.data.store.prepared import PreparedData
+from infctx.data.store.remote import holds_foreign_dataset, through_mirror
 from infctx.errors import UserError
-from infctx.network import Unreachable
-from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class PreparedData:
-    train: Split
-    test: Split
-    """Empty if there is nothing to hold out, or if another program saved the dataset without test rows."""
-    fingerprint: str | None
-    """Changes whenever the rows may have. None for all the rows that another program saved."""
-    tokenizer: str | None
-    """The name of the tokenizer that made the ids. None if another program saved the data set."""
-    is_sorted: bool = False
-    """Whether the training rows are sorted by length, and so must not be shuffled."""
-    folder: Path = field(default_factory=Path)
-    manifest: Manifest | None = None
-
-    @property
-    def accounts(self) -> dict[str, DatasetStats]:
-        return self.manifest.accounts if self.manifest else {}
-
-
-def prepare(
-    options: DataOptions, vocab_size: int | None, folder: Path | None = None, resumed: ResumedRun | None = None
+def prepare_data(
+    data: DataOptions | Datapack,
+    vocab_size: int | None = None,
+    *,
+    resumed: ResumedRun | None = None,
+    scratch: Path | None = None,
+    adjust_entry: Callable[[DataOptions], DataOptions] | None = None,
 ) -> PreparedData:
-    """Opens the data set at `data_path`, after building it if it is absent or stale.
+    """Open the dataset at `data_path`, local or remote, after building it if it is missing or stale.
 
-    `vocab_size` is the model's, if there is a model. `folder` stands for a `data_path` that is not local.
     Several processes may call this at once.
+
+    Args:
+        data: The data options, which may name a datapack file, or a datapack from `read_datapack`.
+        vocab_size: The model's vocabulary size. It chooses the default tokenizer, and token ids are checked against it.
+        resumed: The run that is being resumed, which stops instead of having its data replaced.
+        scratch: Makes the call read-only: `data_path` is neither changed nor locked, and whatever must be built is
+            built in this directory, which must exist for as long as the result is used.
+        adjust_entry: Changes the options of each datapack entry before it is prepared.
     """
-    folder = folder or local_folder(options)
-    may_build = options.source is not None and not options.skip_datapath_setup
-    if not may_build and not folder.parent.is_dir():  # Taking the lock would create it.
-        raise _no_dataset(folder, options)
-
-    def has_changed(saved: Manifest) -> bool:
-        return may_build and version_1.has_changed(options, tokenizer_for(options, vocab_size), saved)
-
-    with reporting_os_errors(folder), locked(folder):
-        place, manifest = folder, read_manifest(folder)
-        if own := version_1.data_of(resumed, folder, has_changed):
-            place, manifest = own
-        elif may_build and (manifest or not holds_dataset(folder)):
-            manifest = _bring_up_to_date(folder, manifest, options, vocab_size, resumed)
-        else:
-            _accept_as_it_is(folder, manifest, options, vocab_size)
-        data = open_prepared(place, manifest, vocab_size, resumed)
-        if may_build and manifest is None and not (resumed and resumed.had(None)):
-            check_not_stale(folder, [options], "data.data_path")
-    return swapped(data) if options.dataloader_swap_train_test_split else data
-
-
-def local_folder(options: DataOptions) -> Path:
-    if not options.data_path:
-        raise UserError("data.data_path is not set. Name the folder that holds the tokenized data, or is to hold it.")
-    return Path(options.data_path).expanduser().resolve()
-
-
-@contextmanager
-def reporting_os_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"The data could not be prepared: {error}\nCheck that the files in data.source_data_dir can be read, and "
-            f"that the parent of data.data_path ({folder.parent}) is a folder that can be written and has room."
-        ) from error
-
-
-def open_prepared(
-    folder: Path, manifest: Manifest | None, vocab_size: int | None, resumed: ResumedRun | None = None
-) -> PreparedData:
-    """Checks the data set in `folder` against the model, and reports what it holds. Needs the lock."""
-    train, test = open_dataset(folder)
-    if manifest:
-        data = PreparedData(train, test, manifest.fingerprint, manifest.tokenizer, manifest.is_sorted, folder, manifest)
-    else:
-        data = PreparedData(train, test, None, None, folder=folder)
-    if not train:
-        raise UserError(
-            f"Nothing in {train.name} can be trained: a row needs an attention_mask of 1 after its first token. "
-            "Check data.data_path."
-        )
-    for split in (train, test):
-        checks.check_token_ids(split, vocab_size, data.tokenizer)
-    for title, account in data.accounts.items():
-        log.log(logging.WARNING if account.dropped else logging.INFO, f"{title}: {account.summary()}.")
-    # A resumed run keeps its test rows, so that its validation losses stay comparable.
-    if (manifest is None or manifest.format_version == 1) and not (resumed and resumed.had_all_of(data.fingerprint)):
-        data = _without_overlap(data)
-        if any("chat" in account.rows_by_format for account in data.accounts.values()):
-            log.warning(
-                f"An earlier infctx built the chats in {folder}, with masks that may not teach a model to end a reply "
-                "of several paragraphs. Set data.source to build them again."
-            )
-    if manifest and not test:
-        log.warning("There is no validation: nothing is left to hold out that differs from the training data.")
-    log.info(f"Kept for training: {_size(train)}. For validation: {_size(data.test)}.")
-    return data
-
-
-def _without_overlap(data: PreparedData) -> PreparedData:
-    """For a dataset that was split without a look at its content."""
-    is_trained = data.test.also_in(data.train)
-    if not is_trained.any():
-        return data
-    log.warning(
-        f"Left out {int(is_trained.sum()):,} of the {len(data.test):,} rows in {data.test.name}: they are also "
-        "training rows. A build from the source, in a new data_path, keeps such copies out of training instead."
-    )
-    return replace(data, test=data.test.without(is_trained), fingerprint=without_overlap_fingerprint(data.fingerprint))
-
-
-def swapped(data: PreparedData) -> PreparedData:
-    """For dataloader_swap_train_test_split. The fingerprint changes, because other rows are trained."""
-    if not data.test:
-        raise UserError("data.dataloader_swap_train_test_split is true, but there are no test rows. Set it to false.")
-    log.warning(
-        f"data.dataloader_swap_train_test_split is true, so the {len(data.test):,} test rows are trained on, "
-        f"and the {len(data.train):,} training rows serve for validation."
-    )
-    mark = swapped_fingerprint(data.fingerprint)
-    return replace(data, train=data.test, test=data.train, fingerprint=mark, is_sorted=False)
-
-
-def holds_data_of(resumed: ResumedRun, folder: Path) -> bool:
-    """Whether the dataset that infctx built for the run is still in `folder`."""
-    manifests = (read_manifest(place) for place in (folder, folder / KEPT_FOLDER))
-    return any(manifest and resumed.had(manifest.fingerprint) for manifest in manifests)
-
-
-def announce_rebuild(folder: Path, saved: Manifest | None, resumed: ResumedRun | None) -> str:
-    """Stop a resumed run before its data is replaced. Returns the reason for the build, to end a sentence with."""
-    if saved is None:
-        return ""
-    if saved.format_version == 1:
-        kept = folder / KEPT_FOLDER
-        return (
-            ", because an earlier infctx built what is there. Runs that were started on that data still find it, "
-            f"in {kept}; delete that folder when they have finished"
-        )
-    if resumed and resumed.had(saved.fingerprint):
-        resumed.report_change(f"{folder} was built from other files or settings", RESUME_ON_SAVED)
-    return ", because the files, the tokenizer or the settings have changed"
+    return _Preparer(vocab_size, resumed, scratch, adjust_entry).prepare(data)
 
 
 def needs_building(options: DataOptions, vocab_size: int | None) -> bool:
-    """Whether `prepare` would tokenize anything, for a local `data_path`."""
-    if options.source is None or options.skip_datapath_setup:
+    """Return whether `prepare_data` would tokenize anything, for one source and a local `data_path`."""
+    if not may_build(options):
         return False
-    if (saved := read_manifest(folder := local_folder(options))) is None:
-        return not holds_dataset(folder)
-    if (source := _open_unless_offline(options, vocab_size, saved)) is None:
-        return False
-    options = effective_options(options, source)
-    wanted, _ = _wanted_fingerprint(source, tokenizer_for(options, vocab_size), options, saved)
-    return wanted != saved.fingerprint
+    if (saved := read_manifest(directory := local_directory(options))) is None:
+        return not holds_dataset(directory)
+    build = SourceBuild.plan(options, vocab_size, saved)
+    return build is not None and build.fingerprint != saved.fingerprint
 
 
-def _open_unless_offline(options: DataOptions, vocab_size: int | None, saved: Manifest | None) -> Source | None:
-    """None if the hub cannot be reached, and `saved` was built from it with these settings."""
+def uses_saved_data(options: DataOptions) -> bool:
+    """Return whether the dataset at `data_path` is used as it is, whatever the source holds."""
+    if not may_build(options):
+        return True
+    if is_remote(options.data_path):
+        return holds_foreign_dataset(str(options.data_path), options.data_path_storage_options, options.cache_dir)
+    directory = Path(str(options.data_path)).expanduser()
+    return holds_dataset(directory) and read_manifest(directory) is None
+
+
+def holds_data_of(resumed: ResumedRun, directory: Path) -> bool:
+    """Return whether the dataset that infctx built for the run is still in `directory`."""
+    manifest = read_manifest(directory)
+    return bool((manifest and resumed.had(manifest.fingerprint)) or format_1.data_of(resumed, directory))
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    """The steps of `prepare_data`, with its arguments as fields."""
+
+    vocab_size: int | None
+    resumed: ResumedRun | None
+    scratch: Path | None
+    adjust_entry: Callable[[DataOptions], DataOptions] | None
+
+    def prepare(self, data: DataOptions | Datapack) -> PreparedData:
+        if isinstance(data, Datapack):
+            check_tokenizer_names(data)
+            return self._at_data_path(data.options, partial(self._datapack, data))
+        if self.scratch is None:
+            _warn_of_ignored_keys(data)
+        if data.datapack_config_path:
+            prepared = self.prepare(read_datapack(read_config(data.datapack_config_path), data.skip_datapath_setup))
+        else:
+            prepared = self._at_data_path(data, partial(self._source, data))
+        return prepared.swapped() if data.dataloader_swap_train_test_split else prepared
+
+    def _at_data_path(self, options: DataOptions, work: Callable[[Path], PreparedData]) -> PreparedData:
+        """Call `work` with the local directory of `data_path`, which for a remote one is its mirror."""
+        storage_options = options.data_path_storage_options
+        if is_remote(options.data_path):
+            read_only = self.scratch is not None
+            return through_mirror(str(options.data_path), storage_options, options.cache_dir, work, read_only)
+        if storage_options:
+            log.warning("data.data_path_storage_options has no effect, since data_path is a local directory.")
+        return work(local_directory(options))
+
+    def _source(self, options: DataOptions, directory: Path) -> PreparedData:
+        builds = may_build(options)
+        if not builds and not directory.parent.is_dir():  # Taking the lock would create it.
+            raise _no_dataset(directory, options)
+        with self._locked(directory):
+            saved = read_manifest(directory)
+            if own := format_1.data_of(self.resumed, directory):
+                if not (builds and format_1.source_has_changed(options, self.vocab_size, own[1])):
+                    return self._open(*own)
+                self._report_change(*own)
+            if not builds or (saved is None and holds_dataset(directory)):
+                _accept_as_it_is(directory, saved, options)
+                return self._open_as_it_is(directory, saved, [options] if builds else [], "data.data_path")
+            if build := SourceBuild.plan(options, self.vocab_size, saved):
+                return self._up_to_date(build, "dataset", options, directory, saved)
+            log.warning(
+                f"The hub cannot be asked whether {options.source} has changed, so the data in {directory} is used."
+            )
+            return self._open(directory, saved)
+
+    def _datapack(self, datapack: Datapack, directory: Path) -> PreparedData:
+        with self._locked(directory):
+            saved = read_manifest(directory)
+            if own := format_1.data_of(self.resumed, directory):
+                if datapack.skip_setup or not format_1.datapack_has_changed(datapack, self.vocab_size, own[1]):
+                    return self._open(*own)
+                self._report_change(*own)
+            if saved is None and holds_dataset(directory):
+                log.warning(
+                    f"The dataset in {directory} was not built by infctx, so it is used as it is and the datapack's "
+                    "entries have no effect. To build them, name a new datapack.data_path."
+                )
+                sources = [] if datapack.skip_setup else [entry.options for entry in datapack.entries]
+                return self._open_as_it_is(directory, saved, sources, "datapack.data_path")
+            if saved and datapack.skip_setup:
+                log.info(f"The datapack in {directory} is used as it is, because data.skip_datapath_setup is true.")
+                return self._open(directory, saved)
+            build = DatapackBuild.plan(datapack, self._entry, saved)
+            return self._up_to_date(build, "datapack", datapack.options, directory, saved)
+
+    def _entry(self, options: DataOptions) -> PreparedData:
+        return replace(self, resumed=None).prepare(self.adjust_entry(options) if self.adjust_entry else options)
+
+    @contextmanager
+    def _locked(self, directory: Path) -> Iterator[None]:
+        """Lock the directory unless the call is read-only, and turn an OSError into a UserError."""
+        try:
+            with nullcontext() if self.scratch else locked(directory):
+                yield
+        except OSError as error:
+            target = self.scratch or f"the parent of data.data_path ({directory.parent})"
+            raise UserError(
+                f"The data could not be prepared: {error}\nCheck that the files in data.source_data_dir can be read, "
+                f"and that {target} is a directory that can be written and has room."
+            ) from error
+
+    def _up_to_date(
+        self,
+        build: SourceBuild | DatapackBuild,
+        noun: str,
+        options: DataOptions,
+        directory: Path,
+        saved: Manifest | None,
+    ) -> PreparedData:
+        """Open the saved dataset if it has the fingerprint that `build` asks for, and build a new one otherwise."""
+        if saved and saved.fingerprint == build.fingerprint:
+            log.info(f"The {noun} in {options.data_path if self.scratch else directory} is up to date.")
+            manifest = build.refreshed(saved)
+            if manifest != saved and self.scratch is None:
+                update_manifest(directory, manifest)
+            return self._open(directory, manifest)
+
+        if self.scratch:
+            log.info(f"{build.announcement('a temporary dataset')}.")
+            temporary = Path(tempfile.mkdtemp(dir=self.scratch))
+            data = self._open(temporary, build.write(temporary), f"a temporary copy of {options.data_path}")
+            if saved:
+                log.warning(
+                    f"{options.data_path!r} was built from other files or settings, or with another tokenizer. It "
+                    "stays as it is, and these rows were built in a temporary directory. Their test split may hold "
+                    f"text that a run on {options.data_path!r} has trained on; --data.skip_datapath_setup=true takes "
+                    "that run's own rows."
+                )
+            return data
+
+        if saved and saved.format_version > 1:
+            self._report_change(directory, saved)
+        with replacing(directory) as new:
+            log.info(f"{build.announcement(str(directory))}{_reason_to_rebuild(directory, saved)}.")
+            manifest = build.write(new)
+            manifest.write(new / MANIFEST_FILE)
+            format_1.carry_over(directory, new)
+        return self._open(directory, manifest)
+
+    def _report_change(self, directory: Path, saved: Manifest) -> None:
+        """Stop a run that was trained on the saved dataset, which the config no longer describes."""
+        if self.resumed and self.resumed.had(saved.fingerprint):
+            self.resumed.report_change(f"{directory} was built from other files or settings", RESUME_ON_SAVED)
+
+    def _open_as_it_is(
+        self, directory: Path, saved: Manifest | None, sources: list[DataOptions], key: str
+    ) -> PreparedData:
+        """Open a dataset that is not rebuilt. Stop if another program saved it and one of `sources` is newer."""
+        data = self._open(directory, saved)
+        if sources and saved is None and not (self.resumed and self.resumed.had(None)):
+            check_not_stale(directory, sources, key)
+        return data
+
+    def _open(self, directory: Path, manifest: Manifest | None, name: str | None = None) -> PreparedData:
+        data = PreparedData.open(directory, manifest, self.vocab_size, name)
+        for title, stats in data.stats.items():
+            log.log(logging.WARNING if stats.dropped else logging.INFO, f"{title}: {stats.summary()}.")
+        for_training, has_test = self.scratch is None, bool(data.test)
+        # A resumed run keeps its test rows, so that its validation losses stay comparable.
+        keeps_test_rows = self.resumed and self.resumed.had_all_of(data.fingerprint)
+        if (manifest is None or manifest.format_version == 1) and not keeps_test_rows:
+            data = data.without_overlap()
+            if for_training and any("chat" in stats.rows_by_format for stats in data.stats.values()):
+                log.warning(
+                    f"An earlier infctx built the chats in {directory}, with masks that may not teach a model to end a "
+                    "reply of several paragraphs. Set data.source to build them again."
+                )
+        if for_training:
+            if manifest and not has_test:
+                log.warning("There is no validation: nothing is left to hold out that differs from the training data.")
+            log.info(f"Kept for training: {_size(data.train)}. For validation: {_size(data.test)}.")
+        return data
+
+
+def _warn_of_ignored_keys(options: DataOptions) -> None:
+    options.warn_of_idle_loading_keys()
+    if options.datapack_config_path:
+        keys = [*keys_for_building(options), *(key for key in ("source", "data_path") if getattr(options, key))]
+        if keys:
+            log.warning(f"These data keys have no effect, since the datapack has its own: {', '.join(sorted(keys))}.")
+
+
+def _reason_to_rebuild(directory: Path, saved: Manifest | None) -> str:
+    """Return the end of the sentence that announces a build."""
     if saved is None:
-        return open_source(options)
-    try:
-        return open_source(options, wait=False)
-    except Unreachable:
-        with without_warnings():
-            if saved.settings_digest == _settings_digest(options, tokenizer_for(options, vocab_size)):
-                return None
-    try:
-        return open_source(options)
-    except Unreachable as error:
-        raise Unreachable(
-            f"{error}\nThe data in data.data_path was built with other settings, or by an earlier infctx. "
-            "To use it as it is, set data.skip_datapath_setup: true."
-        ) from None
-
-
-def _settings_digest(options: DataOptions, tokenizer: Tokenizer) -> str:
-    if is_local(options):
         return ""
-    # Only the hub can tell whether its files are text, and so whether these keys act.
-    rechunking = f"{options.text_rechunk_size} {options.text_rechunk_auto} {options.text_rechunk_force}"
-    marks = [*hash_files(validation_files(options), {})[0], rechunking, str(options.source_data_dir)]
-    return fingerprint(marks, tokenizer, options)
-
-
-def _wanted_fingerprint(
-    source: Source, tokenizer: Tokenizer, options: DataOptions, saved: Manifest | None
-) -> tuple[str, dict[str, str]]:
-    hashes, source_hashes = hash_files(source.files, saved.source_hashes if saved else {})
-    held_out = "" if source.test is None else f"{len(source.test.files)} test files, {source.test.identity}"
-    return fingerprint([*hashes, source.identity, held_out], tokenizer, options), source_hashes
-
-
-def _bring_up_to_date(
-    folder: Path, saved: Manifest | None, options: DataOptions, vocab_size: int | None, resumed: ResumedRun | None
-) -> Manifest:
-    if (source := _open_unless_offline(options, vocab_size, saved)) is None:
-        log.warning(f"The hub cannot be asked whether {options.source} has changed, so the data in {folder} is used.")
-        return cast(Manifest, saved)
-    configured, options = options, effective_options(options, source)
-    tokenizer = tokenizer_for(options, vocab_size)
-    settings = _settings_digest(configured, tokenizer)
-    name = options.tokenizer or tokenizer.name
-    wanted, source_hashes = _wanted_fingerprint(source, tokenizer, options, saved)
-
-    if saved and saved.fingerprint == wanted:
-        log.info(f"The data set in {folder} is up to date.")
-        return refresh_manifest(folder, saved, tokenizer=name, source_hashes=source_hashes, settings_digest=settings)
-
-    reason = announce_rebuild(folder, saved, resumed)
-    with replacing(folder) as new:
-        origin = counted(len(source.files), "file") if is_local(configured) else configured.source
-        log.info(f"Building {folder} from {origin} with the tokenizer {name!r}{reason}.")
-        accounts, has_own_test = build(new, source, tokenizer, options, wanted)
-        manifest = Manifest(
-            fingerprint=wanted,
-            tokenizer=name,
-            tokenizer_vocab_size=tokenizer.vocab_size,
-            tokenizer_identity=tokenizer.identity,
-            accounts=accounts,
-            is_sorted=options.keeps_order,
-            source_hashes=source_hashes,
-            files=file_sizes(new),
-            end_token=tokenizer.end_token,
-            has_own_test=has_own_test,
-            settings_digest=settings,
-            **text_fields(options, accounts.values()),
+    if saved.format_version == 1:
+        return (
+            ", because an earlier infctx built what is there. Runs that were started on that data still find it, "
+            f"in {directory / FORMAT_1_DIRECTORY}; delete that directory when they have finished"
         )
-        manifest.write(new / MANIFEST_FILE)
-    return manifest
+    return ", because the files, the tokenizer or the settings have changed"
 
 
-def _accept_as_it_is(folder: Path, manifest: Manifest | None, options: DataOptions, vocab_size: int | None) -> None:
-    if not holds_dataset(folder):
-        raise _no_dataset(folder, options)
-    keys = checks.keys_for_building(options)
-    idle = f" These keys have no effect on it: {', '.join(keys)}." if keys else ""
+def _accept_as_it_is(directory: Path, manifest: Manifest | None, options: DataOptions) -> None:
+    if not holds_dataset(directory):
+        raise _no_dataset(directory, options)
+    keys = keys_for_building(options)
+    ignored = f" These keys have no effect on it: {', '.join(keys)}." if keys else ""
     if manifest is None:
         remedy = " To build from data.source instead, name a new data_path." if options.source else ""
         log.warning(
-            f"The data set in {folder} was not built by infctx, so nothing says what it was made from. "
-            f"It is used as it is, with no end tokens added.{idle}{remedy}"
+            f"The dataset in {directory} was not built by infctx, so nothing says what it was made from. "
+            f"It is used as it is, with no end tokens added.{ignored}{remedy}"
         )
         return
     level = logging.WARNING if keys else logging.INFO
-    log.log(level, f"The data set in {folder} is used as it is, because {_why_not_built(options)}.{idle}")
+    log.log(level, f"The dataset in {directory} is used as it is, because {_why_not_built(options)}.{ignored}")
 
 
-def _no_dataset(folder: Path, options: DataOptions) -> UserError:
-    if (folder / "state.json").is_file():
+def _no_dataset(directory: Path, options: DataOptions) -> UserError:
+    if (directory / "state.json").is_file():
         return UserError(
-            f"data.data_path ({folder}) holds a single split. Name the folder above it, "
+            f"data.data_path ({directory}) holds a single split. Name the directory above it, "
             "or save it as DatasetDict(train=..., test=...)."
         )
     remedy = "set skip_datapath_setup: false" if options.source else "set data.source and data.source_data_dir"
     return UserError(
-        f"data.data_path ({folder}) holds no data set, and none is built because {_why_not_built(options)}.\n"
+        f"data.data_path ({directory}) holds no dataset, and none is built because {_why_not_built(options)}.\n"
         f"Correct the path, or {remedy} to build it."
     )
 
@@ -295,3 +292,14 @@ def _why_not_built(options: DataOptions) -> str:
 
 def _size(split: Split) -> str:
     return f"{counted(len(split), 'row')}, {split.tokens:,} tokens, {split.targets:,} of them trained"
+
+
+# Old names.
+local_folder, swapped = local_directory, PreparedData.swapped
+
+
+def prepare(options: DataOptions, vocab_size: int | None, folder: Path | None = None) -> PreparedData:
+    if folder is None:
+        return prepare_data(options, vocab_size)
+    data = _Preparer(vocab_size, None, None, None)._source(options, folder)
+    return data.swapped() if options.dataloader_swap_train_test_split else data

@@ -1,21 +1,52 @@
 """A row as the model sees it, decoded from its tokens."""
 
+import logging
 import unicodedata
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from dataclasses import replace
+from itertools import groupby, islice, pairwise
 
 import numpy as np
 
-from infctx.data.tokenize import Tokenized
-from infctx.tokenizer import Tokenizer
+from infctx.config.data import DataOptions
+from infctx.data.prepare import prepare_data, uses_saved_data
+from infctx.data.stats import DatasetStats
+from infctx.data.transform import SourceRows
+from infctx.data.types import Tokenized
+from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
 
 # By whether the text is trained.
 _BRACKETS = {True: ("⟦", "⟧"), False: ("«", "»")}
-_COLOURS = {True: ("\x1b[1;32m", "\x1b[0m"), False: ("\x1b[2m", "\x1b[0m")}
+_COLORS = {True: ("\x1b[1;32m", "\x1b[0m"), False: ("\x1b[2m", "\x1b[0m")}
 _END, _NEW_DOCUMENT = "⟨end⟩", "⟨new document⟩"
 _SHOWN_AS = {"\n": "↵\n", "\t": "⇥"}
 _MARKS = "⟦⟧«»⟨⟩↵⇥"
 _INVISIBLE = ("Cc", "Cf", "Zl", "Zp")
+
+
+def first_rows(
+    options: DataOptions, vocab_size: int | None, count: int, model_tokenizer: str | None = None
+) -> tuple[list[Tokenized], Tokenizer, DatasetStats]:
+    """Return the first training rows, a tokenizer that decodes them, and the statistics so far. Nothing is built."""
+    stats, name = DatasetStats(), None
+    if options.streaming or not uses_saved_data(options):
+        if options.dataloader_swap_train_test_split:
+            log.warning("These rows are from the source. With dataloader_swap_train_test_split, only test rows train.")
+        # The caller reports unread fields from the statistics.
+        source_rows = replace(SourceRows.open(options, vocab_size), row_log=None)
+        rows = list(islice(source_rows.train(stats), count))
+        if source_rows.tokenizer.name != "binidx":
+            return rows, source_rows.tokenizer, stats
+    else:  # Training would use the saved rows, so those are shown.
+        data = prepare_data(options, vocab_size)
+        rows = [Tokenized(row.tokens, row.mask, starts=row.starts) for row in islice(data.train, count)]
+        name = data.tokenizer or options.tokenizer
+    if name is None or name == "binidx":
+        name = model_tokenizer or (default_tokenizer(vocab_size) if vocab_size else "world")
+        log.warning(f"Nothing says which tokenizer made these ids. They are decoded with {name!r}.")
+    return rows, load_tokenizer(name, auto_tokenizer=options.autoTokenizer), stats
 
 
 def legend(color: bool) -> str:
@@ -33,14 +64,14 @@ def render(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str
     # Nothing comes before a document's first token to predict it from.
     trained[[start for start in (0, *row.starts) if start < size]] = False
     if limit <= 0 or size <= limit:
-        return _stretch(row, trained, 0, size, tokenizer, color)
+        return _render_span(row, trained, 0, size, tokenizer, color)
     head, tail = limit - limit // 2, size - limit // 2
     gap = f"⟨{tail - head:,} tokens not shown, {int(trained[head:tail].sum()):,} of them trained⟩"
-    first = _stretch(row, trained, 0, head, tokenizer, color)
-    return "\n".join([first, gap, _stretch(row, trained, tail, size, tokenizer, color)])
+    first = _render_span(row, trained, 0, head, tokenizer, color)
+    return "\n".join([first, gap, _render_span(row, trained, tail, size, tokenizer, color)])
 
 
-def _stretch(row: Tokenized, trained: np.ndarray, start: int, stop: int, tokenizer: Tokenizer, color: bool) -> str:
+def _render_span(row: Tokenized, trained: np.ndarray, start: int, stop: int, tokenizer: Tokenizer, color: bool) -> str:
     shown = []
     for first, last in pairwise(sorted({start, stop, *(place for place in row.starts if start < place < stop)})):
         if first in row.starts:
@@ -81,5 +112,5 @@ def _visible(character: str) -> str:
 
 def _marked(text: str, train: bool, color: bool) -> str:
     """Each line is marked by itself, so that it can be read without those above it."""
-    opening, closing = (_COLOURS if color else _BRACKETS)[train]
+    opening, closing = (_COLORS if color else _BRACKETS)[train]
     return "\n".join(f"{opening}{line}{closing}" if line else "" for line in text.split("\n"))

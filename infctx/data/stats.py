@@ -3,17 +3,9 @@
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from infctx.console import counted
-
-if TYPE_CHECKING:
-    from infctx.data.prepare import PreparedData
-    from infctx.data.store.dataset import Split
-
-_PERCENTILES = {"shortest": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "longest": 100}
 
 
 @dataclass
@@ -75,25 +67,10 @@ class DatasetStats:
         return phrases
 
 
-def describe(data: "PreparedData") -> str:
-    """For the end of `prepare`: the fate of the rows, the tokens, and the lengths."""
-    sections = {label: account.lines() for label, account in data.accounts.items()}
-    sections |= {"For training": _split_lines(data.train), "For validation": _split_lines(data.test)}
-    return "\n".join("\n  ".join([f"{label}:", *lines]) for label, lines in sections.items())
-
-
-def _split_lines(split: "Split") -> list[str]:
-    lines = [counted(len(split), "row")]
-    if split.rows_without_target:
-        lines.append(f"left out {split.rows_without_target:,} saved rows with no trained token")
-    if len(split):
-        masked = split.tokens - split.targets
-        lines.append(f"{split.tokens:,} tokens: {split.targets:,} trained, {masked:,} masked (only read)")
-        lengths = np.percentile(split.lengths, list(_PERCENTILES.values()), method="nearest")
-        shown = (f"{label} {length:,}" for label, length in zip(_PERCENTILES, lengths, strict=True))
-        lines.append(f"tokens in a row: {'; '.join(shown)}")
-    return lines
-
-
 def _counts(counter: Counter[str], link: str = "") -> str:
     return ", ".join(f"{count:,} {link}{label}" for label, count in counter.most_common())
+
+
+def describe(data):  # type: ignore[no-untyped-def]
+    """Old name of `PreparedData.describe`."""
+    return data.describe()

@@ -1,4 +1,4 @@
-"""Rows to token ids with a mask."""
+"""Turn documents into token ids and a loss mask."""
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
@@ -7,17 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.batching import batches
 from infctx.data.formats.detect import documents
 from infctx.data.formats.notices import Notices
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.reply_ends import ReplyEndCounter
 from infctx.data.formats.spans import Document, Ids, Span, Spans
-from infctx.data.long_tokens import encode_long
 from infctx.data.sources.long_text import LongText
 from infctx.data.sources.row import Row
 from infctx.data.stats import DatasetStats
-from infctx.tokenizer import Tokenizer
+from infctx.data.types import Tokenized, batches
+from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
 
 # A tokenizer gives each text to one thread, so a longer one is cut up to keep all of them busy.
 _LONG = 1 << 18
@@ -26,26 +25,29 @@ _AFTER_END = 16  # The most tokens of white space that are looked for after a do
 _Part = tuple[np.ndarray, bool]
 """Tokens, and whether they are trained."""
 
+_PIECE = 1 << 17
+_CONTEXT = 512  # Several times the longest token of the usual vocabularies.
+_TRIES = 32
 
-class Tokenized(NamedTuple):
-    tokens: np.ndarray
-    mask: np.ndarray
-    continues: bool = False
-    """Whether the next piece belongs to the same document: a very long one comes in several."""
-    starts: tuple[int, ...] = ()
-    """In a packed row, where each document after the first begins."""
+
+def configured_tokenizer(options: DataOptions, vocab_size: int | None) -> Tokenizer:
+    """Load `data.tokenizer`, or else the default tokenizer for a model with this vocabulary size."""
+    name = options.tokenizer or default_tokenizer(vocab_size)
+    return load_tokenizer(
+        name, world_add_endoftext_token=options.world_add_endoftext_token, auto_tokenizer=options.autoTokenizer
+    )
 
 
 def tokenized_documents(
     rows: Iterable[Row],
     tokenizer: Tokenizer,
     options: DataOptions,
-    account: DatasetStats,
+    stats: DatasetStats,
     notices: Notices | None = None,
 ) -> Iterator[Tokenized]:
-    """Each row that has something to train, in order. The others are counted in `account`."""
-    reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, account.reply_ends)
-    return tokenize(documents(rows, options, account, notices), tokenizer, options.add_end_token, reply_ends)
+    """Each row that has something to train, in order. The others are counted in `stats`."""
+    reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, stats.reply_ends)
+    return tokenize(documents(rows, options, stats, notices), tokenizer, options.add_end_token, reply_ends)
 
 
 def tokenize(
@@ -189,3 +191,74 @@ def _encode_together(groups: list[list[Span]], tokenizer: Tokenizer) -> Iterator
 
 def _last_spaces(text: str) -> str:
     return text[len(text.rstrip()) :]
+
+
+class _Piece(NamedTuple):
+    text: str
+    context: str = ""
+    context_tokens: np.ndarray = np.empty(0, np.int32)
+
+
+def encode_long(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Encode the concatenated texts piece by piece, with exactly the tokens that encoding them at once would give.
+
+    Each piece is encoded after the last characters of the text before it, its context, whose tokens are then removed.
+    A cut is valid if the context encodes the same with and without the piece, and ends in the same tokens as the
+    preceding text. At an invalid cut, the two pieces are joined. At least one array is yielded.
+    """
+    pieces = _encode_pieces(_pieces(texts, tokenizer), tokenizer)
+    held, tokens = next(pieces)
+    unjoined: list[str] = []
+    for piece, piece_tokens in pieces:
+        # Waiting until the text has doubled keeps the time linear when cut after cut fails.
+        if unjoined and sum(map(len, unjoined)) >= len(held.text):
+            held, tokens = _encode_joined(held, unjoined, tokenizer)
+            unjoined = []
+        if not unjoined and _cut_holds(tokens, piece.context_tokens, piece_tokens):
+            yield tokens[len(held.context_tokens) :]
+            held, tokens = piece, piece_tokens
+        else:
+            unjoined.append(piece.text)
+    if unjoined:
+        held, tokens = _encode_joined(held, unjoined, tokenizer)
+    yield tokens[len(held.context_tokens) :]
+
+
+def _encode_pieces(pieces: Iterable[_Piece], tokenizer: Tokenizer) -> Iterator[tuple[_Piece, np.ndarray]]:
+    for batch in batches(pieces, lambda piece: len(piece.text)):
+        yield from zip(batch, tokenizer.encode_arrays([piece.context + piece.text for piece in batch]), strict=True)
+
+
+def _encode_joined(piece: _Piece, texts: list[str], tokenizer: Tokenizer) -> tuple[_Piece, np.ndarray]:
+    return next(_encode_pieces([piece._replace(text="".join([piece.text, *texts]))], tokenizer))
+
+
+def _cut_holds(before: np.ndarray, context: np.ndarray, after: np.ndarray) -> bool:
+    settled = context[len(context) // 2 :]  # The first tokens may be off, as the context starts anywhere.
+    return len(context) > 0 and np.array_equal(before[-len(settled) :], settled) and _starts_with(after, context)
+
+
+def _starts_with(tokens: np.ndarray, start: np.ndarray) -> bool:
+    return np.array_equal(tokens[: len(start)], start)
+
+
+def _pieces(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:
+    rest, piece = "", _Piece("")
+    for text in texts:
+        rest, start = rest + text, 0
+        while len(rest) - start >= _PIECE + _CONTEXT + 2 * _TRIES:
+            cut, context_tokens = _likely_cut(rest, start + _PIECE, tokenizer)
+            yield piece._replace(text=rest[start:cut])
+            piece, start = _Piece("", rest[cut - _CONTEXT : cut], context_tokens), cut
+        rest = rest[start:]
+    yield piece._replace(text=rest)
+
+
+def _likely_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, np.ndarray]:
+    first = max(near, text.find(" ", near, near + _TRIES))
+    for cut in range(first, first + _TRIES):
+        (context,) = tokenizer.encode_arrays([text[cut - _CONTEXT : cut]])
+        (around,) = tokenizer.encode_arrays([text[cut - _CONTEXT : cut + _CONTEXT // 4]])
+        if _starts_with(around, context):
+            break
+    return cut, context

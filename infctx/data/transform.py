@@ -2,20 +2,64 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
 from infctx.config.data import DataOptions
+from infctx.data.checks import check_columns, warn_of_ignored_keys
+from infctx.data.formats.notices import Notices
+from infctx.data.sources.open import effective_options, open_source
+from infctx.data.sources.row import Row, Source
 from infctx.data.stats import DatasetStats
-from infctx.data.tokenize import Tokenized
+from infctx.data.tokenize import configured_tokenizer, tokenized_documents
+from infctx.data.types import Tokenized
+from infctx.tokenizer import Tokenizer
 
-Row = TypeVar("Row")
+
+@dataclass(frozen=True)
+class SourceRows:
+    """The stages that handle one row at a time, on an open source. Building, previewing and streaming share them."""
+
+    source: Source
+    options: DataOptions
+    """Adjusted to the source by `effective_options`."""
+    tokenizer: Tokenizer
+    row_log: Notices | None = None
+    """Set for a stream, which logs unread fields as they appear and repeats no warning on a later pass."""
+
+    @classmethod
+    def open(cls, options: DataOptions, vocab_size: int | None) -> "SourceRows":
+        """Open the source as a stream, and check the options against its first rows. Nothing is written."""
+        rows = cls.of(open_source(options, streaming=True), options, vocab_size)
+        check_columns(rows.source, rows.options)
+        return replace(rows, row_log=Notices())
+
+    @classmethod
+    def of(cls, source: Source, options: DataOptions, vocab_size: int | None) -> "SourceRows":
+        """Load the tokenizer for an open source, and warn of keys that have no effect on it."""
+        options = effective_options(options, source)
+        tokenizer = configured_tokenizer(options, vocab_size)
+        warn_of_ignored_keys(options, tokenizer)
+        return cls(source, options, tokenizer)
+
+    def train(self, stats: DatasetStats) -> Iterator[Tokenized]:
+        """Yield the training rows in the source's order, reading the source only as far as needed."""
+        return shape(self.documents(stats, is_train=True), self.options, stats)
+
+    def test(self, stats: DatasetStats) -> Iterator[Tokenized]:
+        """Yield the rows of the source's own validation data, if it has any."""
+        return shape(self.documents(stats, is_train=False), self.options, stats)
+
+    def documents(self, stats: DatasetStats, *, is_train: bool) -> Iterator[Tokenized]:
+        """Yield the tokenized documents, before size limits and rechunking. A long one comes in pieces."""
+        rows = selected(self.source, self.options, stats) if is_train else self.source.test or ()
+        return tokenized_documents(rows, self.tokenizer, self.options, stats, self.row_log)
 
 
-def selected(rows: Iterable[Row], options: DataOptions, account: DatasetStats) -> Iterator[Row]:
+def selected(rows: Iterable[Row], options: DataOptions, stats: DatasetStats) -> Iterator[Row]:
     """The rows that dataset_offset and dataset_length choose. A fraction costs a pass that counts `rows`."""
     wanted = (options.dataset_offset, options.dataset_length)
     count = sum(1 for _ in rows) if any(0 < value < 1 for value in wanted) else 0
@@ -23,37 +67,37 @@ def selected(rows: Iterable[Row], options: DataOptions, account: DatasetStats) -
     remaining = iter(rows)
     if options.dataset_offset > 0:
         skipped = sum(1 for _ in islice(remaining, offset))
-        account.selection.append(f"skipped the first {skipped:,} rows (data.dataset_offset is {wanted[0]})")
+        stats.selection.append(f"skipped the first {skipped:,} rows (data.dataset_offset is {wanted[0]})")
     if options.dataset_length > 0:
-        account.selection.append(f"looked at no more than {length:,} rows (data.dataset_length is {wanted[1]})")
+        stats.selection.append(f"looked at no more than {length:,} rows (data.dataset_length is {wanted[1]})")
         remaining = islice(remaining, length)
     yield from remaining
 
 
-def shape(pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats) -> Iterator[Tokenized]:
+def shape(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterator[Tokenized]:
     """Whole rows, from documents that may come in pieces."""
-    return training_rows(shaped_documents(pieces, options, account), options, account)
+    return training_rows(shaped_documents(pieces, options, stats), options, stats)
 
 
-def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats) -> Iterable[Tokenized]:
+def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterable[Tokenized]:
     """Mask the start of each document, and drop those outside the size limits."""
     if options.data_prefix_skip_mask > 0:
         pieces = _prefix_masked(pieces, options.data_prefix_skip_mask)
     if _has_limits(options) and not _limits_chunks(options):
-        pieces = _within_limits(pieces, options, account, "rows")
+        pieces = _within_limits(pieces, options, stats, "rows")
     return pieces
 
 
-def training_rows(pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats) -> Iterator[Tokenized]:
+def training_rows(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterator[Tokenized]:
     """Rechunk the documents or join their pieces, and drop the rows that have nothing to train."""
     size, prefix = options.chunk_size, options.data_prefix_skip_mask
     if size:
-        rows = rechunk(pieces, size, account)
+        rows = rechunk(pieces, size, stats)
         rows = _prefix_masked(rows, prefix) if prefix > 0 else rows
     else:
         rows = _whole_documents(pieces)
     if _has_limits(options) and _limits_chunks(options):
-        rows = _within_limits(rows, options, account, f"chunks at data.text_rechunk_size {size}")
+        rows = _within_limits(rows, options, stats, f"chunks at data.text_rechunk_size {size}")
 
     untrained = f"{'chunks' if size else 'rows'} with no trained token after the first"
     untrained += f" {prefix} (data.data_prefix_skip_mask)" if prefix > 0 else ""
@@ -61,13 +105,13 @@ def training_rows(pieces: Iterable[Tokenized], options: DataOptions, account: Da
     for row in rows:
         # The last token is nearly always trained, and looking at it alone is much quicker.
         if len(row.mask) > 1 and (row.mask[-1] or row.mask[1:].any()):
-            account.kept += 1
+            stats.kept += 1
             yield row
         else:
-            account.dropped[untrained] += 1
+            stats.dropped[untrained] += 1
 
 
-def rechunk(rows: Iterable[Tokenized], size: int, account: DatasetStats) -> Iterator[Tokenized]:
+def rechunk(rows: Iterable[Tokenized], size: int, stats: DatasetStats) -> Iterator[Tokenized]:
     """Lays the rows end to end and cuts them every `size` tokens. The last chunk holds what is left."""
     pieces: list[Tokenized] = []
     room = size
@@ -76,11 +120,11 @@ def rechunk(rows: Iterable[Tokenized], size: int, account: DatasetStats) -> Iter
             pieces.append(Tokenized(tokens[:room], mask[:room]))
             tokens, mask, room = tokens[room:], mask[room:], max(0, room - len(tokens))
             if not room:
-                account.chunks += 1
+                stats.chunks += 1
                 yield _joined(pieces)
                 pieces, room = [], size
     if pieces:
-        account.chunks += 1
+        stats.chunks += 1
         yield _joined(pieces)
 
 
@@ -103,7 +147,7 @@ def _prefix_masked(pieces: Iterable[Tokenized], count: int) -> Iterator[Tokenize
 
 
 def _within_limits(
-    pieces: Iterable[Tokenized], options: DataOptions, account: DatasetStats, unit: str
+    pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats, unit: str
 ) -> Iterator[Tokenized]:
     """Holds a document's pieces back only until its fate is known."""
     least, most = options.min_token_size, options.max_token_size
@@ -119,9 +163,9 @@ def _within_limits(
             held = []
         if not piece.continues:
             if length < least:
-                account.dropped[f"{unit} shorter than data.min_token_size ({least})"] += 1
+                stats.dropped[f"{unit} shorter than data.min_token_size ({least})"] += 1
             elif 0 < most < length:
-                account.dropped[f"{unit} longer than data.max_token_size ({most})"] += 1
+                stats.dropped[f"{unit} longer than data.max_token_size ({most})"] += 1
             held, length = [], 0
 
 

@@ -150,7 +150,7 @@ def test_preview_shows_a_foreign_data_set_since_that_is_what_trains(project, buc
 def test_other_files_are_left_alone(project, bucket, refusal):
     system, name = bucket
     system.pipe(f"{name}/set/thesis.txt", b"precious")
-    assert "'thesis.txt', which is no data set" in refusal(prepare, project)
+    assert "'thesis.txt', which is no dataset" in refusal(prepare, project)
     assert system.find(name) == [f"{name}/set/thesis.txt"]
 
 

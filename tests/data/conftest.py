@@ -4,11 +4,11 @@ import logging
 import pytest
 
 from infctx.config.data import DataOptions
-from infctx.data.prepare import prepare
+from infctx.data.prepare import prepare_data
 
 
 class Project:
-    """A source folder and a data_path. It uses the bytes tokenizer, so that tokens read as text."""
+    """A source directory and a data_path. It uses the bytes tokenizer, so that tokens read as text."""
 
     def __init__(self, root):
         self.root = root
@@ -33,7 +33,11 @@ class Project:
         return {**paths, "source": "json", "tokenizer": "bytes", **keys}
 
     def prepare(self, vocab_size=None, **keys):
-        return prepare(DataOptions(**self.keys(**keys)), vocab_size)
+        return prepare_data(DataOptions(**self.keys(**keys)), vocab_size)
+
+    def files(self):
+        """Everything in the project's directory, with the content of each file."""
+        return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}
 
     def shown(self, **keys):
         """The training rows and then the test rows."""

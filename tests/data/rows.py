@@ -6,8 +6,8 @@ from itertools import groupby
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from infctx.config.data import DataOptions
+from infctx.data.checks import check_columns
 from infctx.data.formats.detect import read_conversation
-from infctx.data.formats.key_checks import check_columns
 from infctx.data.sources.row import Number
 from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenized_documents

@@ -11,15 +11,15 @@ import yaml
 PREPARE = """
 import sys
 from infctx.cli import main
-from infctx.data import folder
+from infctx import files
 
 def pause(_):
     print("Paused", file=sys.stderr, flush=True)
     sys.stdin.read()
 
-folder._SILENT_SECONDS = 0
+files._SILENT_SECONDS = 0
 if {paused}:
-    folder._flush = pause
+    files.fsync = pause
 main(["prepare", "-c", "config.yaml"])
 """
 

@@ -6,20 +6,15 @@ import pytest
 import yaml
 from datasets import Dataset, DatasetDict
 
-from infctx.config.data import DataOptions
-from infctx.data.datapack.build import build_datapack, read_datapack
-from infctx.data.stats import describe
+from infctx.data.datapack.config import read_datapack
+from infctx.data.prepare import prepare_data
 from infctx.errors import UserError
 
 A, B = ([f"{letter}{n}$" for n in range(4)] for letter in "ab")
 
 
-def make_options(keys):
-    return DataOptions(**keys)
-
-
-def build(config, **arguments):
-    return build_datapack(config, None, make_options, **arguments)
+def build(config, skip_setup=False, **arguments):
+    return prepare_data(read_datapack(config, skip_setup), **arguments)
 
 
 @pytest.fixture
@@ -59,7 +54,7 @@ def test_a_weight_scales_the_training_rows(project, config, weight, copies):
     data = build(config)
     rows = project.show(data.train)
     assert (sorted(Counter(rows[:-4]).values()), rows[-4:], len(data.test)) == (copies, B, 2)
-    assert f"gave the datapack {sum(copies)} training rows, from 4" in describe(data)
+    assert f"gave the datapack {sum(copies)} training rows, from 4" in data.describe()
     shutil.rmtree(project.data_path)
     assert project.show(build(config).train) == rows
 
@@ -104,7 +99,7 @@ def test_an_entry_that_another_program_saved_counts_by_its_content(project, conf
         DatasetDict(train=rows).save_to_disk(project.root / "theirs")
         data = build(config)
         assert project.show(data.train) == [*A, row]
-    assert "dropped 1 rows with no trained token" in describe(data)
+    assert "dropped 1 rows with no trained token" in data.describe()
     assert "Nothing says which tokenizer made the datapack's entry 1" in caplog.text
 
 
@@ -120,17 +115,30 @@ def test_entries_need_one_tokenizer(project, config):
         build(config)
 
 
-def test_the_folder_can_stand_in_for_a_remote_one(project, config):
-    config["datapack"] |= {"data_path": "s3://bucket/pack", "data_path_storage_options": {"secret": "hunter2"}}
-    build(config, in_folder=lambda options, work: work(project.root / options.data_path.rpartition("/")[2]))
-    assert "hunter2" not in (project.root / "pack" / "infctx_manifest.json").read_text()
+def test_a_remote_datapack_stores_no_credentials(project, config):
+    url, cache = f"memory://{project.root.name}", project.root / "cache"
+    config["datapack"] |= {
+        "data_path": url,
+        "data_path_storage_options": {"secret": "hunter2"},
+        "cache_dir": str(cache),
+    }
+    assert "hunter2" not in (build(config).directory / "infctx_manifest.json").read_text()
+
+
+def test_a_read_only_call_builds_the_changed_entry_and_the_mix_elsewhere(project, config, tmp_path_factory):
+    build(config)
+    before, scratch = project.files(), tmp_path_factory.mktemp("scratch")
+    config["dataset"][0]["dataset_length"] = 3
+    assert project.show(build(config, scratch=scratch).train) == A[:2] + B
+    assert project.files() == before
+    assert len(list(scratch.iterdir())) == 2
 
 
 def test_obsolete_keys_get_one_warning(config, caplog):
     config["datapack"] |= {"batchsize": 64, "packing_batchsize": 8}
     for entry in config["dataset"]:
         entry["preload_only"] = True
-    assert [entry.options.packing_batchsize for entry in read_datapack(config, make_options).entries] == [8, 8]
+    assert [entry.options.packing_batchsize for entry in read_datapack(config).entries] == [8, 8]
     assert caplog.messages == ["These datapack keys have no effect and can be removed: batchsize, preload_only."]
 
 
@@ -144,7 +152,7 @@ def test_obsolete_keys_get_one_warning(config, caplog):
         (lambda config: config["datapack"].update(datapath="x"), "Did you mean 'data_path'"),
         (lambda config: config["datapack"].pop("data_path"), "datapack.data_path is not set"),
         (lambda config: config["default"].pop("data_path"), r"entry 0 \(a\): data_path is not set"),
-        (lambda config: config["default"].update(data_path=config["datapack"]["data_path"]), "separate folders"),
+        (lambda config: config["default"].update(data_path=config["datapack"]["data_path"]), "separate directories"),
         (lambda config: config["default"].update(streaming=True), "does not work inside a datapack"),
         (lambda config: config["dataset"][1].update(dataset_weight=0), r"entry 1 \(b\): dataset_weight is 0"),
         (lambda config: config["dataset"][1].update(dataset_weight="half"), "dataset_weight is 'half'"),
@@ -160,4 +168,4 @@ def test_mistakes_name_their_place(config, change, message):
 @pytest.mark.parametrize(("number", "entries"), [("07", 9), ("08", 7), ("26", 2)])
 def test_the_originals_datapacks_are_read(assets, number, entries):
     (file,) = (assets / "configs").glob(f"{number}-*.yaml")
-    assert len(read_datapack(yaml.safe_load(file.read_text()), make_options).entries) == entries
+    assert len(read_datapack(yaml.safe_load(file.read_text())).entries) == entries

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from infctx.data.store.dataset import Split, from_rows
-from infctx.data.tokenize import Tokenized
+from infctx.data.types import Tokenized
 from infctx.errors import UserError
 
 
@@ -39,7 +39,7 @@ def test_a_split_in_memory_keeps_document_starts():
 @pytest.mark.parametrize("starts", [[0], [4], [2, 1], [1, 1], [3]])
 def test_malformed_document_starts(starts):
     columns = {"input_ids": [[1] * 4] * 2, "attention_mask": [[0, 0, 0, 1]] * 2, "document_starts": [[1], starts]}
-    with pytest.raises(UserError, match="row 1 of the data set, document_starts must rise"):
+    with pytest.raises(UserError, match="row 1 of the dataset, document_starts must rise"):
         Split(pa.table(columns))
 
 
@@ -52,10 +52,10 @@ def test_a_sample_is_the_callers_own_and_a_split_can_be_pickled():
 @pytest.mark.parametrize(
     ("tokens", "mask", "message"),
     [
-        ([1, 2], [1], "row 3 of the data set, input_ids has 2 entries, attention_mask 1"),
-        ([1, 2], [1, 2], "row 3 of the data set, attention_mask holds 2"),
-        (None, [1], "row 3 of the data set, input_ids is null"),
-        ([1, None], [1, 1], "row 3 of the data set, input_ids holds a null"),
+        ([1, 2], [1], "row 3 of the dataset, input_ids has 2 entries, attention_mask 1"),
+        ([1, 2], [1, 2], "row 3 of the dataset, attention_mask holds 2"),
+        (None, [1], "row 3 of the dataset, input_ids is null"),
+        ([1, None], [1, 1], "row 3 of the dataset, input_ids holds a null"),
         ([1.5, 2], [1, 1], "'input_ids' has the type list<item: double>"),
     ],
 )

@@ -8,12 +8,12 @@ import sys
 
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
+from filelock import FileLock
+from fsspec.implementations.memory import MemoryFileSystem
 
 from infctx.config.data import DataOptions
-from infctx.data.loading import load_data
-from infctx.data.prepare import needs_building
+from infctx.data.prepare import needs_building, prepare_data
 from infctx.data.resumed import ResumedRun
-from infctx.data.store import directory as folder
 from infctx.data.store import fingerprint
 from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.errors import UserError
@@ -42,8 +42,8 @@ def save_like_the_original(project, **splits):
 def start_prepare(project, before=""):
     script = (
         "import logging, os, pathlib; logging.basicConfig(level='INFO')\n"
-        "from infctx.data.prepare import prepare; from infctx.config.data import DataOptions\n"
-        f"{before}\nprint(prepare(DataOptions(**{project.keys()!a}), None).fingerprint)"
+        "from infctx.data.prepare import prepare_data; from infctx.config.data import DataOptions\n"
+        f"{before}\nprint(prepare_data(DataOptions(**{project.keys()!a}), None).fingerprint)"
     )
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -120,7 +120,7 @@ def test_credentials_of_the_source_are_not_in_the_fingerprint(project):
 def test_cache_dir_is_idle_for_local_files_unless_it_holds_a_mirror(project, caplog):
     project.write_texts("a", "b")
     keys = {"cache_dir": str(project.root / "cache")}
-    load_data(DataOptions(**project.keys(**keys, data_path=f"memory://{project.root.name}")), None)
+    prepare_data(DataOptions(**project.keys(**keys, data_path=f"memory://{project.root.name}")), None)
     assert "no effect" not in caplog.text
     project.prepare(**keys, data_path=str(project.root / "mirrors" / "mine"))
     assert "data.cache_dir has no effect" in caplog.text
@@ -168,7 +168,7 @@ def test_without_building_the_saved_data_is_used_as_it_is(project, built, caplog
 @pytest.mark.parametrize("data_path", ["datapath", "missing/datapath"])
 @pytest.mark.parametrize(("key", "value"), [("skip_datapath_setup", True), ("source", None)])
 def test_without_building_there_must_be_data(project, key, value, data_path):
-    with pytest.raises(UserError, match=f"holds no data set, and none is built because data.{key} is"):
+    with pytest.raises(UserError, match=f"holds no dataset, and none is built because data.{key} is"):
         project.prepare(**{key: value}, data_path=str(project.root / data_path))
     assert not (project.root / "missing").exists()
 
@@ -206,7 +206,7 @@ def test_data_in_a_read_only_place_is_used_without_a_lock(project, built, monkey
     def refuse(*args, **kwargs):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(folder.FileLock, "acquire", refuse)
+    monkeypatch.setattr(FileLock, "acquire", refuse)
     assert project.prepare().fingerprint == built.fingerprint
 
 
@@ -315,12 +315,12 @@ def test_the_originals_data_is_refused_once_its_source_is_newer(project):
     save_like_the_original(project, train=[[97, 98]], test=[[99, 100]])
     os.utime(file, (file.stat().st_mtime + 60,) * 2)
     with pytest.raises(
-        UserError, match=r"(?s)rows.jsonl is newer.*new folder.*skip_datapath_setup.*allow_mismatch=stale_data"
+        UserError, match=r"(?s)rows.jsonl is newer.*new directory.*skip_datapath_setup.*allow_mismatch=stale_data"
     ):
         project.prepare()
     assert project.shown(data_path=str(project.root / "new")) == ["other$", "rows$"]
     assert project.shown(skip_datapath_setup=True) == ["ab", "cd"]
-    assert project.show(load_data(DataOptions(**project.keys()), None, ResumedRun(None)).train) == ["ab"]
+    assert project.show(prepare_data(DataOptions(**project.keys()), resumed=ResumedRun(None)).train) == ["ab"]
     with allowing(Mismatch.STALE_DATA):
         assert project.shown() == ["ab", "cd"]
 
@@ -328,7 +328,7 @@ def test_the_originals_data_is_refused_once_its_source_is_newer(project):
 def test_a_resumed_run_stops_before_its_data_is_replaced(project, built):
     project.write_texts("other", "rows")
     with pytest.raises(UserError, match=r"(?s)skip_datapath_setup=true.*allow_mismatch=resume_data"):
-        load_data(DataOptions(**project.keys()), None, ResumedRun(built.fingerprint))
+        prepare_data(DataOptions(**project.keys()), resumed=ResumedRun(built.fingerprint))
     assert project.prepare(skip_datapath_setup=True).fingerprint == built.fingerprint
 
 
@@ -357,3 +357,34 @@ def test_data_from_the_hub_is_used_without_a_connection_unless_the_settings_diff
             with pytest.raises(UserError, match="skip_datapath_setup: true"):
                 project.prepare(**keys | change)
         assert project.prepare(**keys | change, skip_datapath_setup=True).fingerprint == built.fingerprint
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_read_only_call_never_changes_data_path(project, tmp_path_factory, caplog, is_remote):
+    project.write_texts("aa", "bb", "cc")
+    path = f"memory://{project.root.name}" if is_remote else str(project.data_path)
+    keys = {"data_path": path, "cache_dir": str(tmp_path_factory.mktemp("cache")) if is_remote else None}
+    scratch = tmp_path_factory.mktemp("scratch")
+
+    def read(**changes):
+        caplog.clear()
+        before = project.files(), dict(MemoryFileSystem.store)
+        data = prepare_data(DataOptions(**project.keys(**keys, **changes)), scratch=scratch)
+        assert (project.files(), MemoryFileSystem.store) == before
+        assert "Kept for training" not in caplog.text
+        assert str(scratch) not in caplog.text
+        return data
+
+    assert project.show(read().test) == ["cc$"]
+    assert "Building a temporary dataset" in caplog.text
+    assert "stays as it is" not in caplog.text
+    saved = project.prepare(**keys)
+    assert (read().fingerprint, read().directory) == (saved.fingerprint, saved.directory)
+    assert project.show(read(test_split=2).test) == ["bb$", "cc$"]
+    assert f"may hold text that a run on {path!r} has trained on" in caplog.text
+
+    if is_remote:  # The upload was complete, and copying it into place had not begun.
+        store = MemoryFileSystem()
+        for name in store.find(path):
+            store.mv(name, name.replace(project.root.name, f"{project.root.name}/.infctx-upload"))
+        assert read(skip_datapath_setup=True).fingerprint == saved.fingerprint

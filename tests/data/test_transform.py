@@ -6,13 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infctx.config.data import DataOptions
-from infctx.data import batching
+from infctx.data import types
 from infctx.data.holdout.selection import split_rows
-from infctx.data.pipeline import shaped_rows
 from infctx.data.sources.open import open_source
-from infctx.data.stats import DatasetStats, describe
-from infctx.data.tokenize import Tokenized
-from infctx.data.transform import shape
+from infctx.data.stats import DatasetStats
+from infctx.data.transform import SourceRows, shape
+from infctx.data.types import Tokenized
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
 
@@ -73,7 +72,7 @@ def test_no_row_after_dataset_length_is_read(project):
     project.write_texts("aa", "bb", "cc")
     options = DataOptions(**project.keys(dataset_length=2))
     rows = iter(open_source(options))
-    assert len(list(shaped_rows(rows, load_tokenizer("bytes"), options, DatasetStats(), is_train=True))) == 2
+    assert len(list(SourceRows(rows, options, load_tokenizer("bytes")).train(DatasetStats()))) == 2
     assert len(list(rows)) == 1
 
 
@@ -125,7 +124,7 @@ def test_a_sources_own_test_rows_are_shaped_but_neither_skipped_nor_packed(proje
 def test_the_account_survives_saving(project):
     project.write_rows({"text": "skip"}, {"prompt": "qq", "completion": "a"}, {"text": "far too long"}, {"text": "zz"})
     project.prepare(dataset_offset=1, max_token_size=5)
-    assert describe(project.prepare(source=None)).splitlines()[:10] == [
+    assert project.prepare(source=None).describe().splitlines()[:10] == [
         "Source data:",
         "  skipped the first 1 rows (data.dataset_offset is 1)",
         "  read 3 rows (2 as text, 1 as prompt/completion)",
@@ -143,7 +142,7 @@ def test_the_result_does_not_depend_on_how_the_work_is_divided(project, monkeypa
     project.write_rows(*({"prompt": f"q{n}", "completion": "a" * (n % 7 + 1)} for n in range(60)))
     keys = {"text_rechunk_force": True, "text_rechunk_size": 16, "test_split_shuffle": True}
     at_once = project.shown(**keys)
-    monkeypatch.setattr(batching, "_BATCH_SIZE", 20)
+    monkeypatch.setattr(types, "_BATCH_SIZE", 20)
     assert project.shown(**keys, data_path=str(project.root / "other"), processing_max_batch_size=3) == at_once
 
 

@@ -2,18 +2,18 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from infctx.config.data import DataOptions
+from infctx.config.load import data_options
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-MakeOptions = Callable[[dict[str, Any]], DataOptions]
 
 _SECTIONS = ("datapack", "default", "dataset")
 _MIXING_MODES = ("concat", "shuffle")
@@ -34,19 +34,21 @@ class Entry:
 @dataclass(frozen=True)
 class Datapack:
     options: DataOptions
-    """Where the mixed data set is kept."""
+    """Where the mixed dataset is kept."""
     mixing_mode: str
     entries: list[Entry]
+    skip_setup: bool = False
+    """Whether to use a datapack that is already built without looking at its entries."""
 
 
-def read_datapack(config: dict[str, Any], make_options: MakeOptions) -> Datapack:
-    """Checks a parsed datapack file, and reads no data. `make_options` checks the names and types of data keys."""
+def read_datapack(config: dict[str, Any], skip_setup: bool = False) -> Datapack:
+    """Check a parsed datapack file. No data is read."""
     config = _mapping(config, "file")
     _check_keys(config, _SECTIONS, "The datapack file")
     own, default = (_mapping(config.get(name), f"section {name!r}") for name in ("datapack", "default"))
     listed = config.get("dataset")
     if not isinstance(listed, list) or not listed:
-        raise UserError("The datapack needs a section 'dataset' that lists its data sets, each after a dash.")
+        raise UserError("The datapack needs a section 'dataset' that lists its datasets, each after a dash.")
     overrides = [_mapping(keys, f"entry {index}") for index, keys in enumerate(listed)]
     sections = [own, default, *overrides]
     if obsolete := [key for key in _OBSOLETE_KEYS if any(key in section for section in sections)]:
@@ -62,13 +64,13 @@ def read_datapack(config: dict[str, Any], make_options: MakeOptions) -> Datapack
             "or to concat, which saves one entry after another."
         )
     if not own.get("data_path"):
-        raise UserError("datapack.data_path is not set. Name a new folder for the mixed data set.")
+        raise UserError("datapack.data_path is not set. Name a new directory for the mixed dataset.")
     if (group_size := own.pop("packing_batchsize", None)) is not None:
         default = {"packing_batchsize": group_size, **default}
     with naming("section 'datapack'"):
-        options = make_options(own)
-    datapack = Datapack(options, mode, [_entry(i, default, keys, make_options) for i, keys in enumerate(overrides)])
-    _check_folders(datapack)
+        options = data_options(own)
+    datapack = Datapack(options, mode, [_entry(i, default, keys) for i, keys in enumerate(overrides)], skip_setup)
+    _check_directories(datapack)
     return datapack
 
 
@@ -81,7 +83,7 @@ def naming(part: str) -> Iterator[None]:
         raise UserError(f"In the datapack's {part}: {error}") from None
 
 
-def _entry(index: int, default: dict[str, Any], own: dict[str, Any], make_options: MakeOptions) -> Entry:
+def _entry(index: int, default: dict[str, Any], own: dict[str, Any]) -> Entry:
     label = f"entry {index} ({own['name']})" if own.get("name") else f"entry {index}"
     if own.get("data_path") and own.keys() <= {"data_path", *_STORAGE_KEYS, *_ENTRY_KEYS}:
         # It is built already, so the shared settings for building do not concern it.
@@ -90,13 +92,15 @@ def _entry(index: int, default: dict[str, Any], own: dict[str, Any], make_option
     with naming(label):
         if not own.get("data_path"):
             if not default.get("data_path"):
-                raise UserError("data_path is not set. Name a folder under default; each entry gets a subfolder of it.")
+                raise UserError(
+                    "data_path is not set. Name a directory under default; each entry gets a subdirectory of it."
+                )
             keys["data_path"] = f"{str(default['data_path']).rstrip('/')}/{index}/"
         for key in ("streaming", "datapack_config_path"):
             if keys.get(key):
                 raise UserError(f"{key} is {keys[key]!r}, but it does not work inside a datapack. Remove it.")
         weight = _weight(keys.get("dataset_weight"))
-        return Entry(label, weight, make_options({key: keys[key] for key in keys if key not in _ENTRY_KEYS}))
+        return Entry(label, weight, data_options({key: keys[key] for key in keys if key not in _ENTRY_KEYS}))
 
 
 def _weight(value: Any) -> float:
@@ -112,17 +116,17 @@ def _weight(value: Any) -> float:
     return weight
 
 
-def _check_folders(datapack: Datapack) -> None:
-    """A build replaces its whole folder, so that folder may hold no other data set of the datapack."""
+def _check_directories(datapack: Datapack) -> None:
+    """A build replaces its whole directory, so that directory may hold no other dataset of the datapack."""
     places = [("section 'datapack'", datapack.options, True)]
     places += [(entry.label, entry.options, entry.options.source is not None) for entry in datapack.entries]
-    folders = [_comparable(str(options.data_path)) for _, options, _ in places]
+    directories = [_comparable(str(options.data_path)) for _, options, _ in places]
     for index, (label, options, is_built) in enumerate(places):
-        for other, folder in enumerate(folders):
-            if is_built and other != index and folder.is_relative_to(folders[index]):
+        for other, directory in enumerate(directories):
+            if is_built and other != index and directory.is_relative_to(directories[index]):
                 raise UserError(
                     f"The datapack's {label} is built in {options.data_path}, which also holds the data_path of its "
-                    f"{places[other][0]}. Give them separate folders, side by side."
+                    f"{places[other][0]}. Give them separate directories, side by side."
                 )
 
 

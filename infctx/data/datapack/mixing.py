@@ -1,24 +1,33 @@
 """Joining a datapack's prepared entries, so that no entry trains on what another holds out."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+from infctx.config.data import DataOptions
+from infctx.console import counted
 from infctx.data.datapack.config import Datapack, Entry, naming
 from infctx.data.holdout.overlap import HashSet, copied_passages, found_in
 from infctx.data.holdout.splitting import other_validation_remedy
+from infctx.data.metadata import mixed_template, stored_template
 from infctx.data.packing import SHUFFLE_SEED
-from infctx.data.prepare import PreparedData
 from infctx.data.stats import DatasetStats
 from infctx.data.store.arrow_files import write_dataset
+from infctx.data.store.fingerprint import digest
+from infctx.data.store.manifest import FORMAT_VERSION, Manifest, file_sizes
+from infctx.data.store.prepared import PreparedData, foreign_content
 from infctx.data.store.spool import Layout, Spool, spooling
 from infctx.errors import UserError
+from infctx.tokenizer import MODEL_VOCAB_SIZES
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Part:
 
     @property
     def is_rechunked(self) -> bool:
-        return any(account.chunks for account in self.data.accounts.values())
+        return any(stats.chunks for stats in self.data.stats.values())
 
     @property
     def has_own_test(self) -> bool:
@@ -37,13 +46,13 @@ class Part:
 
     def accounts(self) -> dict[str, DatasetStats]:
         """Copies of the entry's accounts, under the titles that they have in the datapack."""
-        accounts = {title: DatasetStats.from_json(account.to_json()) for title, account in self.data.accounts.items()}
+        accounts = {title: DatasetStats.from_json(stats.to_json()) for title, stats in self.data.stats.items()}
         if not accounts:
             train, test = self.data.train, self.data.test
             kept, left_out = len(train) + len(test), train.rows_without_target + test.rows_without_target
-            accounts["Saved data"] = account = DatasetStats(rows_read=kept + left_out, kept=kept)
-            account.dropped += Counter({"rows with no trained token": left_out})
-        return {f"{title} of {self.entry.label}": account for title, account in accounts.items()}
+            accounts["Saved data"] = stats = DatasetStats(rows_read=kept + left_out, kept=kept)
+            stats.dropped += Counter({"rows with no trained token": left_out})
+        return {f"{title} of {self.entry.label}": stats for title, stats in accounts.items()}
 
 
 @dataclass
@@ -56,9 +65,108 @@ class _Spooled:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-def mix(folder: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, DatasetStats]:
-    """Write the mixed dataset into the empty `folder`, and return its accounts."""
-    with spooling(folder / "spool") as spool:
+@dataclass(frozen=True)
+class DatapackBuild:
+    """The mixed dataset that a datapack asks for. Planning it prepares each entry."""
+
+    datapack: Datapack
+    parts: list[Part]
+    fingerprint: str
+    source_hashes: dict[str, str]
+
+    @classmethod
+    def plan(
+        cls, datapack: Datapack, prepare_entry: Callable[[DataOptions], PreparedData], saved: Manifest | None
+    ) -> "DatapackBuild":
+        parts: list[Part] = []
+        source_hashes: dict[str, str] = {}
+        inputs: list[object] = [FORMAT_VERSION, datapack.mixing_mode]
+        for entry in datapack.entries:
+            log.info(f"Preparing the datapack's {entry.label}.")
+            with naming(entry.label):
+                parts.append(Part(entry, data := prepare_entry(entry.options)))
+            known = _with_known_tokenizer(parts)
+            _check_one_tokenizer([(label, each.tokenizer, each.tokenizer_identity) for label, each in known])
+            content: object = data.fingerprint
+            if data.manifest is None:
+                content, settled = foreign_content(data.directory, entry.options, saved.source_hashes if saved else {})
+                source_hashes |= settled
+            inputs.append([content, entry.weight])
+
+        build = cls(datapack, parts, digest(inputs), source_hashes)
+        if not build.is_sorted and any(part.data.is_sorted for part in parts):
+            log.warning(
+                "sort_by_length has no effect in a datapack unless mixing_mode is concat and every entry sorts."
+            )
+        if known and len(known) < len(parts):
+            unknown = ", ".join(part.entry.label for part in parts if part.entry.label not in dict(known))
+            log.warning(
+                f"Nothing says which tokenizer made the datapack's {unknown}. It must be {known[0][1].tokenizer!r}."
+            )
+        return build
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.datapack.mixing_mode == "concat" and all(part.data.is_sorted for part in self.parts)
+
+    def announcement(self, target: str) -> str:
+        return f"Mixing {counted(len(self.parts), 'dataset')} into {target}"
+
+    def refreshed(self, saved: Manifest) -> Manifest:
+        """Update the fields of an up-to-date dataset's manifest that can change without changing its rows."""
+        titles = (title for part in self.parts for title in part.accounts())  # An entry may have been renamed.
+        known = _with_known_tokenizer(self.parts)
+        return replace(
+            saved,
+            accounts=dict(zip(titles, saved.accounts.values(), strict=True)),
+            source_hashes=self.source_hashes,
+            tokenizer_settings=known[0][1].tokenizer_settings if known else None,
+            template=stored_template(mixed_template((part.data.manifest, part.entry.weight) for part in self.parts)),
+        )
+
+    def write(self, directory: Path) -> Manifest:
+        """Write the mixed splits into an empty directory, and return their manifest."""
+        stats = _mix(directory, self.datapack, self.parts, self.fingerprint)
+        first = next((manifest for _, manifest in _with_known_tokenizer(self.parts)), None)
+        manifest = Manifest(
+            fingerprint=self.fingerprint,
+            tokenizer=first.tokenizer if first else "binidx",  # The name for ids that came ready-made.
+            tokenizer_vocab_size=first.tokenizer_vocab_size if first else 0,
+            tokenizer_identity=first.tokenizer_identity if first else "",
+            end_token=first.end_token if first else 0,
+            accounts=stats,
+            is_sorted=self.is_sorted,
+            source_hashes=self.source_hashes,
+            files=file_sizes(directory),
+        )
+        return self.refreshed(manifest)
+
+
+def check_tokenizer_names(datapack: Datapack) -> None:
+    """Stop at once if the entries name different built-in tokenizers, rather than after hours of building."""
+    named = ((entry.label, entry.options.tokenizer) for entry in datapack.entries if entry.options.source)
+    _check_one_tokenizer([(label, name, name) for label, name in named if name in MODEL_VOCAB_SIZES])
+
+
+def _with_known_tokenizer(parts: list[Part]) -> list[tuple[str, Manifest]]:
+    manifests = ((part.entry.label, part.data.manifest) for part in parts)
+    return [(label, manifest) for label, manifest in manifests if manifest and manifest.tokenizer != "binidx"]
+
+
+def _check_one_tokenizer(tokenizers: list[tuple[str, str, str]]) -> None:
+    """Each is an entry's label, and its tokenizer's name and identity. One tokenizer can go by two names."""
+    for label, name, identity in tokenizers:
+        first_label, first_name, first_identity = tokenizers[0]
+        if name != first_name and (identity != first_identity or not identity):
+            raise UserError(
+                f"The datapack's {first_label} has the tokenizer {first_name!r}, but its {label} has {name!r}. "
+                "One model cannot read both: set tokenizer once, under default, and build every entry with it."
+            )
+
+
+def _mix(directory: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, DatasetStats]:
+    """Write the mixed dataset into the empty `directory`, and return its accounts."""
+    with spooling(directory / "spool") as spool:
         entries = [
             _Spooled(part, spool.extend(part.data.train.flat_rows()), spool.extend(part.data.test.flat_rows()))
             for part in tqdm(parts, desc="Mixing", unit=" datasets", disable=None, leave=False)
@@ -71,8 +179,8 @@ def mix(folder: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -
         max_rows = min(part.entry.options.processing_max_batch_size for part in parts)
         orders = {"train": train, "test": np.concatenate([each.test for each in entries])}
         splits = {name: spool.blocks(Layout(order), max_rows) for name, order in orders.items()}
-        write_dataset(folder, splits, fingerprint, with_starts=any(part.data.train.has_starts for part in parts))
-    return {title: account for each in entries for title, account in _accounts(each).items()}
+        write_dataset(directory, splits, fingerprint, with_starts=any(part.data.train.has_starts for part in parts))
+    return {title: stats for each in entries for title, stats in _accounts(each).items()}
 
 
 def weighted(rows: np.ndarray, weight: float) -> np.ndarray:

@@ -39,44 +39,44 @@ _MOST_UNREAD_NAMES = 100
 
 
 def documents(
-    rows: Iterable[Row], options: DataOptions, account: DatasetStats, notices: Notices | None = None
+    rows: Iterable[Row], options: DataOptions, stats: DatasetStats, notices: Notices | None = None
 ) -> Iterator[Document]:
     """Yield each row that has something to train, and count the others.
 
-    A stream passes `notices`, the same on each pass. Unread fields are then logged as they appear, since its account
+    A stream passes `notices`, the same on each pass. Unread fields are then logged as they appear, since its stats
     may never be printed.
     """
     reader, renderer = RowReader(options), ChatRenderer(options)
     is_stream, notices = notices is not None, notices or Notices()
     first, has_custom = None, False
     for row in rows:
-        account.rows_read += 1
+        stats.rows_read += 1
         if not (mapped := reader.cells(row)):
-            account.dropped["rows for which data.row_function returned nothing"] += 1
+            stats.dropped["rows for which data.row_function returned nothing"] += 1
         for cells in mapped:
             first, has_custom = first or cells, has_custom or reader.custom in cells.names
             name, reading = reader.read(cells)
             if flag := row_flag(cells, has_answer=reader.is_answer_judged(name)):
-                account.dropped[f"rows marked as not to be trained ({flag})"] += 1
+                stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
                 continue
             if reader.conversations:
                 notices.of_unlisted_speakers(cells, reader.conversations.mask_key, reader.conversations.unlisted)
             if not cells.read.isdisjoint(CHOSEN) and (rejected := cells.first(REJECTED)):
-                account.preferences += rejected not in reader.named and not isinstance(reading, Dropped)
+                stats.preferences += rejected not in reader.named and not isinstance(reading, Dropped)
                 cells.read.add(rejected)
-            if (unread := reader.new_unread(cells, name)) and len(account.unread) < _MOST_UNREAD_NAMES:
-                account.unread += [label for label in unread if label not in account.unread]
+            if (unread := reader.new_unread(cells, name)) and len(stats.unread) < _MOST_UNREAD_NAMES:
+                stats.unread += [label for label in unread if label not in stats.unread]
                 if is_stream:
-                    notices.of_unread_fields(account.unread)
+                    notices.of_unread_fields(stats.unread)
             if isinstance(reading, Conversation) and not any(turn.train for turn in reading.turns):
                 reading = Dropped("chats with no assistant turn to train")
             if isinstance(reading, Dropped):
-                account.dropped[reading.reason] += 1
+                stats.dropped[reading.reason] += 1
             else:
-                account.rows_by_format[name] += 1
+                stats.rows_by_format[name] += 1
                 yield renderer.spans(reading, options.add_end_token) if isinstance(reading, Conversation) else reading
     # check_columns cannot judge a long source, of which these rows may be a selection.
-    if first and reader.custom and not has_custom and (account.rows_read >= LOOK_AHEAD or account.selection):
+    if first and reader.custom and not has_custom and (stats.rows_read >= LOOK_AHEAD or stats.selection):
         raise no_custom_column(first, options)
 
 

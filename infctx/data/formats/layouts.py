@@ -43,7 +43,7 @@ class Column(NamedTuple):
 
 class Layout(NamedTuple):
     format: str
-    """Its name in the account, which also tells the template."""
+    """Its name in the stats, which also tells the template."""
     columns: tuple[Column, ...]
     read: Callable[..., Reading | None]
     """Takes the row and the name of each column. Returns None if the row does not fit after all."""

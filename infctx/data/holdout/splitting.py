@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from infctx.config.data import DataOptions
+from infctx.data.checks import changed_keys
 from infctx.data.holdout.overlap import HashSet, copied_passages, found_in
 from infctx.data.holdout.selection import Copies, split_documents, split_order, split_rows
 from infctx.data.stats import DatasetStats
 from infctx.data.store.spool import Spool, spooling
-from infctx.data.tokenize import Tokenized
 from infctx.data.transform import shaped_documents, training_rows
+from infctx.data.types import Tokenized
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Documents(NamedTuple):
     """The training or the validation part of a source."""
 
     pieces: Iterable[Tokenized]
-    account: DatasetStats
+    stats: DatasetStats
 
 
 class Sides(NamedTuple):
@@ -44,15 +45,15 @@ def split_whole(spool: Spool, train: Documents, test: Documents | None, options:
     """Fill the spool with a row for each document."""
 
     def rows(part: Documents) -> np.ndarray:
-        documents = shaped_documents(part.pieces, options, part.account)
-        return spool.extend_with(training_rows(documents, options, part.account))
+        documents = shaped_documents(part.pieces, options, part.stats)
+        return spool.extend_with(training_rows(documents, options, part.stats))
 
-    train_rows = _required(rows(train), train.account, options)
+    train_rows = _required(rows(train), train.stats, options)
     if test and len(test_rows := rows(test)):
         is_trained = found_in(spool.hashes(test_rows), [spool.hashes(train_rows)])
-        return _with_own_test(train_rows, _without(test_rows, is_trained, OVERLAP, test.account), test.account, options)
+        return _with_own_test(train_rows, _without(test_rows, is_trained, OVERLAP, test.stats), test.stats, options)
     _warn_of_empty(test)
-    return _split_by_rows(spool, train_rows, train.account, options)
+    return _split_by_rows(spool, train_rows, train.stats, options)
 
 
 def split_rechunked(
@@ -62,30 +63,30 @@ def split_rechunked(
     # A text file may hold many documents, with the end token between them.
     separator = end_token if options.source == "text" else None
     with spooling(scratch / "documents") as documents:
-        numbers = documents.extend_with(shaped_documents(train.pieces, options, train.account), separator)
-        hashes = documents.hashes(_required(numbers, train.account, options))
+        numbers = documents.extend_with(shaped_documents(train.pieces, options, train.stats), separator)
+        hashes = documents.hashes(_required(numbers, train.stats, options))
         if test:
-            others = documents.extend_with(shaped_documents(test.pieces, options, test.account), separator)
+            others = documents.extend_with(shaped_documents(test.pieces, options, test.stats), separator)
             is_trained = found_in(documents.hashes(others), [hashes])
-            test.account.dropped += Counter({"validation documents that are also training data": int(is_trained.sum())})
-            test_rows = _chunks(spool, documents.runs(others[~is_trained]), test.account, options)
+            test.stats.dropped += Counter({"validation documents that are also training data": int(is_trained.sum())})
+            test_rows = _chunks(spool, documents.runs(others[~is_trained]), test.stats, options)
             if len(test_rows) or is_trained.any():
-                train_rows = _chunks(spool, documents.runs(numbers), train.account, options)
-                _required(train_rows, train.account, options)
+                train_rows = _chunks(spool, documents.runs(numbers), train.stats, options)
+                _required(train_rows, train.stats, options)
                 is_trained = found_in(spool.hashes(test_rows), [spool.hashes(train_rows)])
                 is_trained |= copied_passages(map(spool.row, test_rows), [documents.text(numbers)])
-                test_rows = _without(test_rows, is_trained, OVERLAP, test.account)
-                return _with_own_test(train_rows, test_rows, test.account, options)
+                test_rows = _without(test_rows, is_trained, OVERLAP, test.stats)
+                return _with_own_test(train_rows, test_rows, test.stats, options)
         _warn_of_empty(test)
         if (copies := Copies(hashes)).distinct < len(hashes):
-            return _split_by_documents(spool, documents, hashes, copies, train.account, options)
-        rows = _chunks(spool, documents.runs(numbers), train.account, options)
-    return _split_by_rows(spool, _required(rows, train.account, options), train.account, options)
+            return _split_by_documents(spool, documents, hashes, copies, train.stats, options)
+        rows = _chunks(spool, documents.runs(numbers), train.stats, options)
+    return _split_by_rows(spool, _required(rows, train.stats, options), train.stats, options)
 
 
-def _all_validation_is_trained(account: DatasetStats, options: DataOptions) -> UserError:
+def _all_validation_is_trained(stats: DatasetStats, options: DataOptions) -> UserError:
     return UserError(
-        f"All of the validation data is also training data ({account.summary()}), so it would measure nothing.\n"
+        f"All of the validation data is also training data ({stats.summary()}), so it would measure nothing.\n"
         + other_validation_remedy(options)
     )
 
@@ -101,81 +102,80 @@ def other_validation_remedy(options: DataOptions) -> str:
     )
 
 
-def _split_by_rows(spool: Spool, rows: np.ndarray, account: DatasetStats, options: DataOptions) -> Sides:
+def _split_by_rows(spool: Spool, rows: np.ndarray, stats: DatasetStats, options: DataOptions) -> Sides:
     train, test = split_rows(spool.hashes(rows), options)
-    _count_dropped(len(rows) - len(train) - len(test), COPIES, account)
-    return _held_out(rows[train], rows[test], account)
+    _count_dropped(len(rows) - len(train) - len(test), COPIES, stats)
+    return _held_out(rows[train], rows[test], stats)
 
 
 def _split_by_documents(
-    spool: Spool, documents: Spool, hashes: np.ndarray, copies: Copies, account: DatasetStats, options: DataOptions
+    spool: Spool, documents: Spool, hashes: np.ndarray, copies: Copies, stats: DatasetStats, options: DataOptions
 ) -> Sides:
     numbers = np.arange(len(hashes))
     held = split_documents(hashes, documents.lengths(numbers), copies, options.text_rechunk_size, options)
-    account.dropped += Counter({COPIES: int(held.is_held_out.sum()) - len(held.test)})
-    account.dropped += Counter({"copies of the end of a document that is held out for validation": len(held.cut[1:])})
+    stats.dropped += Counter({COPIES: int(held.is_held_out.sum()) - len(held.test)})
+    stats.dropped += Counter({"copies of the end of a document that is held out for validation": len(held.cut[1:])})
 
     # A chunk ends where a document's end was cut off, since what follows there does not continue it.
     trained, parts = np.flatnonzero(~held.is_held_out), []
     for index, part in enumerate(np.split(trained, np.searchsorted(trained, held.cut, side="right"))):
         runs = documents.runs(part, held.cut_tokens if index < len(held.cut) else 0)
-        parts.append(_chunks(spool, runs, account, options))
-    train = _required(np.concatenate(parts), account, options)
+        parts.append(_chunks(spool, runs, stats, options))
+    train = _required(np.concatenate(parts), stats, options)
     ends = (
         Tokenized(whole.tokens[-held.cut_tokens :], whole.mask[-held.cut_tokens :])
         for whole in documents.runs(held.cut[-1:])
     )
-    test = _chunks(spool, chain(ends, documents.runs(held.test)), account, options)
+    test = _chunks(spool, chain(ends, documents.runs(held.test)), stats, options)
 
     is_copy = HashSet(spool.hashes(test)).contains(spool.hashes(train))
     if is_copy.all():  # The text only repeats itself.
         train, test = np.concatenate([train, test]), test[:0]
     else:
-        train = _without(train, is_copy, COPIES, account)
-    return _held_out(train[split_order(len(train), options)], test, account)
+        train = _without(train, is_copy, COPIES, stats)
+    return _held_out(train[split_order(len(train), options)], test, stats)
 
 
-def _chunks(spool: Spool, runs: Iterator[Tokenized], account: DatasetStats, options: DataOptions) -> np.ndarray:
-    return spool.extend_with(training_rows(runs, options, account))
+def _chunks(spool: Spool, runs: Iterator[Tokenized], stats: DatasetStats, options: DataOptions) -> np.ndarray:
+    return spool.extend_with(training_rows(runs, options, stats))
 
 
-def _held_out(train: np.ndarray, test: np.ndarray, account: DatasetStats) -> Sides:
-    account.arrangement.append(f"held out {len(test):,} of them for validation (data.test_split)")
+def _held_out(train: np.ndarray, test: np.ndarray, stats: DatasetStats) -> Sides:
+    stats.arrangement.append(f"held out {len(test):,} of them for validation (data.test_split)")
     return Sides(train, test)
 
 
-def _with_own_test(train: np.ndarray, test: np.ndarray, account: DatasetStats, options: DataOptions) -> Sides:
+def _with_own_test(train: np.ndarray, test: np.ndarray, stats: DatasetStats, options: DataOptions) -> Sides:
     if not len(test):
-        raise _all_validation_is_trained(account, options)
-    for key in ("test_split", "test_split_shuffle"):
-        if getattr(options, key) != getattr(DataOptions, key):
-            log.warning(f"data.{key} has no effect: the source has validation data of its own.")
+        raise _all_validation_is_trained(stats, options)
+    for key in changed_keys(options, ("test_split", "test_split_shuffle")):
+        log.warning(f"data.{key} has no effect: the source has validation data of its own.")
     return Sides(train, test, has_own_test=True)
 
 
-def _without(rows: np.ndarray, is_dropped: np.ndarray, reason: str, account: DatasetStats) -> np.ndarray:
-    _count_dropped(int(is_dropped.sum()), reason, account)
+def _without(rows: np.ndarray, is_dropped: np.ndarray, reason: str, stats: DatasetStats) -> np.ndarray:
+    _count_dropped(int(is_dropped.sum()), reason, stats)
     return rows[~is_dropped]
 
 
-def _count_dropped(count: int, reason: str, account: DatasetStats) -> None:
-    account.dropped += Counter({reason: count})  # Adding to a Counter leaves out a count of zero.
-    account.kept -= count
+def _count_dropped(count: int, reason: str, stats: DatasetStats) -> None:
+    stats.dropped += Counter({reason: count})  # Adding to a Counter leaves out a count of zero.
+    stats.kept -= count
 
 
 def _warn_of_empty(test: Documents | None) -> None:
     if test:
         log.warning(
-            f"Nothing is left of the source's validation data ({test.account.summary()}), "
+            f"Nothing is left of the source's validation data ({test.stats.summary()}), "
             "so data.test_split holds out training rows instead."
         )
 
 
-def _required(rows: np.ndarray, account: DatasetStats, options: DataOptions) -> np.ndarray:
+def _required(rows: np.ndarray, stats: DatasetStats, options: DataOptions) -> np.ndarray:
     if not len(rows):
         key = "source_data_dir" if options.source_data_dir else "source"
         raise UserError(
-            f"Nothing is left to train on from data.{key} ({getattr(options, key)}): {account.summary()}.\n"
+            f"Nothing is left to train on from data.{key} ({getattr(options, key)}): {stats.summary()}.\n"
             "Check its files, and change any setting that is named here."
         )
     return rows

@@ -5,17 +5,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from infctx.data.holdout.overlap import HashSet, found_in, hash_ranges
+from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
-
-if TYPE_CHECKING:
-    from infctx.data.tokenize import Tokenized
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +49,7 @@ class FlatRows(NamedTuple):
     """One for each row."""
 
     @classmethod
-    def of(cls, rows: Sequence["Tokenized"]) -> "FlatRows":
+    def of(cls, rows: Sequence[Tokenized]) -> "FlatRows":
         tokens = np.concatenate([row.tokens for row in rows]).astype(np.int32, copy=False)
         flags = np.concatenate([row.mask for row in rows]).astype(np.int8)
         lengths = np.array([len(row.tokens) for row in rows], np.int64)
@@ -72,18 +70,6 @@ class FlatRows(NamedTuple):
             for bounds, values in columns.values()
         ]
         return pa.record_batch(lists, names=list(columns))
-
-
-@dataclass(frozen=True)
-class Sample:
-    row: int
-    """The row's number in the saved split, from 0."""
-    tokens: np.ndarray
-    """int64, [T]."""
-    mask: np.ndarray
-    """bool, [T]: whether token t is a trained target. Nothing predicts the first token, so mask[0] never counts."""
-    starts: tuple[int, ...] = ()
-    """In a packed row, where each document after the first begins. The state resets there, and the mask is false."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +129,7 @@ class Split:
     `lengths` holds the token count of each sample, `tokens` their sum and `targets` the number of trained tokens.
     """
 
-    def __init__(self, table: pa.Table, name: str = "the data set") -> None:
+    def __init__(self, table: pa.Table, name: str = "the dataset") -> None:
         self.name = name
         self._blocks: list[_Block] = []
         self._first_rows = [0]
@@ -267,13 +253,28 @@ class Split:
         where = self.name if row_in_batch is None else f"row {self._first_rows[-1] + row_in_batch} of {self.name}"
         return UserError(
             f"In {where}, {fault}.\nEach row needs two lists of one length: {TOKENS_COLUMN} with the token ids, and "
-            f"{MASK_COLUMN} with 1 for each trained token and 0 for the others. Save the data set again in that form."
+            f"{MASK_COLUMN} with 1 for each trained token and 0 for the others. Save the dataset again in that form."
         )
 
 
-def from_rows(rows: Iterable["Tokenized"], name: str) -> Split:
+def from_rows(rows: Iterable[Tokenized], name: str) -> Split:
     """A split that is held in memory."""
     held = list(rows)
     if not held:
         return Split(pa.table({}), name)
     return Split(pa.Table.from_batches([FlatRows.of(held).record_batch(any(row.starts for row in held))]), name)
+
+
+def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None) -> None:
+    if outside := split.first_id_outside(vocab_size):
+        row, token = outside
+        where = f"Row {row} of {split.name} holds the token id {token}"
+        if token < 0:
+            raise UserError(
+                f"{where}. Ids cannot be negative: to leave a token untrained, set its attention_mask to 0."
+            )
+        origin = f"the tokenizer {tokenizer!r}" if tokenizer not in (None, "binidx") else "another tokenizer"
+        raise UserError(
+            f"{where}, but the model's vocabulary has only {vocab_size} tokens.\nThe data was made with {origin}. "
+            "Build it with the model's own (data.tokenizer), or load a model that was made for this one."
+        )

@@ -39,6 +39,7 @@ _KEYS_LEFT_OUT = {
     "packing_enable",
     "sort_by_length",
 }
+_PARTIAL_BYTES = 1 << 16
 _CREDENTIALS = ("token", "use_auth_token", "storage_options")
 
 
@@ -52,6 +53,21 @@ def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dic
         if now - status.st_mtime_ns > _SETTLED_AFTER_NS:
             settled[stamp] = hashes[-1]
     return hashes, settled
+
+
+def partial_hash(file: Path) -> str:
+    """Hash the size and both ends of a streamed file, which is too large to read before the run."""
+    size = file.stat().st_size
+    with file.open("rb") as content:
+        start = content.read(_PARTIAL_BYTES)
+        content.seek(max(0, size - _PARTIAL_BYTES))
+        return f"{size} {hashlib.sha256(start + content.read()).hexdigest()}"
+
+
+def stream_fingerprint(rows_fingerprint: str, options: DataOptions) -> str:
+    """Add the keys that decide a stream's order to the fingerprint of its rows."""
+    order = f"{options.streaming_shuffle_rows} {options.dataloader_shuffle_training}"
+    return hashlib.sha256((rows_fingerprint + order).encode()).hexdigest()
 
 
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
@@ -106,8 +122,5 @@ def _keys_that_count(options: DataOptions) -> set[str]:
 
 
 def _hash_file(file: Path) -> str:
-    digest = hashlib.sha256()
     with file.open("rb") as content:
-        while block := content.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""The record that marks a data set as built by infctx, and says from what."""
+"""The record that marks a dataset as built by infctx, and says from what."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from infctx.errors import UserError
 
 MANIFEST_FILE = "infctx_manifest.json"
 FORMAT_VERSION = 2
-KEPT_FOLDER = "version-1"
+FORMAT_1_DIRECTORY = "version-1"
 """Inside a rebuilt dataset: the one of format version 1 that it replaced, which cannot be built again."""
 
 
@@ -22,7 +22,7 @@ class Manifest:
     source_hashes: dict[str, str]
     """Content hashes by path, size and time, which spare reading an unchanged source again."""
     files: dict[str, int]
-    """The size of each file of the data set: all that a rebuild may delete."""
+    """The size of each file of the dataset: all that a rebuild may delete."""
     tokenizer_identity: str = ""
     accounts: dict[str, DatasetStats] = field(default_factory=dict)
     """What became of the rows of each part of the source, by its title."""
@@ -43,33 +43,33 @@ class Manifest:
         file.write_text(json.dumps(content, indent=2, default=DatasetStats.to_json), encoding="utf-8")
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    """The size of everything below `folder` but the manifest and plain subfolders, by relative path."""
-    files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
-    sizes = {file.relative_to(folder).as_posix(): file.lstat().st_size for file in files}
+def file_sizes(directory: Path) -> dict[str, int]:
+    """The size of everything below `directory` but the manifest and plain subdirectories, by relative path."""
+    files = (path for path in sorted(directory.rglob("*")) if path.is_symlink() or not path.is_dir())
+    sizes = {file.relative_to(directory).as_posix(): file.lstat().st_size for file in files}
     sizes.pop(MANIFEST_FILE, None)
     return sizes
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    """The manifest of the data set in `folder`, if it has one, after checking that it still describes the files."""
-    file = folder / MANIFEST_FILE
+def read_manifest(directory: Path) -> Manifest | None:
+    """The manifest of the dataset in `directory`, if it has one, after checking that it still describes the files."""
+    file = directory / MANIFEST_FILE
     if not file.is_file():
         return None
-    remedy = f"Delete the folder to build it again, or only {MANIFEST_FILE} to use the data as it is."
+    remedy = f"Delete the directory to build it again, or only {MANIFEST_FILE} to use the data as it is."
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise UserError(
-                f"The data set in data.data_path ({folder}) has format version {version}, and this infctx reads "
+                f"The dataset in data.data_path ({directory}) has format version {version}, and this infctx reads "
                 f"up to version {FORMAT_VERSION}. Upgrade infctx, or choose another data_path."
             )
         accounts = {title: DatasetStats.from_json(saved) for title, saved in fields.pop("accounts", {}).items()}
         manifest = Manifest(**fields, accounts=accounts)
-        sizes = {folder / name: size for name, size in manifest.files.items()}
+        sizes = {directory / name: size for name, size in manifest.files.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} is damaged ({error}).\n{remedy}") from error
     for path, size in sizes.items():
         if not path.is_file() or path.stat().st_size != size:
-            raise UserError(f"{path} was changed or removed after the data set in data.data_path was built.\n{remedy}")
+            raise UserError(f"{path} was changed or removed after the dataset in data.data_path was built.\n{remedy}")
     return manifest

@@ -1,6 +1,6 @@
-"""A data set on S3, or any other fsspec store. Runs read a local mirror of it, since they map their data.
+"""A dataset on S3, or any other fsspec store. Runs read a local mirror of it, since they map their data.
 
-Such stores cannot rename a folder. So a new data set is first uploaded whole beside the old one, and then copied over
+Such stores cannot rename a directory. So a new dataset is first uploaded whole beside the old one, and then copied over
 it. Whoever finds a complete upload finishes that copy, so an interruption at any point leaves the old or the new.
 """
 
@@ -8,20 +8,19 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from infctx import network
-from infctx.cache import cache_directory
-from infctx.data.prepare import PreparedData
-from infctx.data.store.directory import holding, is_remote
+from infctx.data.store.directory import WAITING
+from infctx.data.store.directory import is_remote as is_remote
 from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
+from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError
-
-__all__ = ["holds_foreign_dataset", "is_remote", "through_mirror"]
+from infctx.files import cache_directory, locked
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ _NOT_A_CHAIN = "\uf03a\uf03a"  # Stands in for the "::" in a name, at which fssp
 
 
 def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None, cache_dir: str | None) -> bool:
-    """Whether another program saved a data set there. Such a one is used as it is."""
+    """Whether another program saved a dataset there. Such a one is used as it is."""
     with _short_errors(url, storage_options):
         files = _files_if_offline(url, storage_options, _mirror(url, cache_dir))
         if files is None:
@@ -40,17 +39,21 @@ def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None, cach
 
 
 def through_mirror(
-    url: str, storage_options: dict[str, Any] | None, cache_dir: str | None, work: Callable[[Path], PreparedData]
+    url: str,
+    storage_options: dict[str, Any] | None,
+    cache_dir: str | None,
+    work: Callable[[Path], PreparedData],
+    read_only: bool = False,
 ) -> PreparedData:
     """Brings the mirror of `url` up to date, lets `work` open or rebuild it, and uploads it if that changed it."""
     mirror = _mirror(url, cache_dir)
     mirror.parent.mkdir(parents=True, exist_ok=True)
-    with holding(mirror.with_suffix(".lock"), url):
+    with locked(mirror.with_suffix(".lock"), WAITING.format(url)):
         with _short_errors(url, storage_options):
             store = _Store(url, storage_options)
             files = _files_if_offline(url, storage_options, mirror)
             if files is None:
-                files = _update(store, url, mirror)
+                files = _update(store, url, mirror, read_only)
         before = _fingerprint(mirror)
         try:
             data = work(mirror.resolve())
@@ -93,11 +96,11 @@ def _files_if_offline(url: str, storage_options: dict[str, Any] | None, mirror: 
     return None
 
 
-def _update(store: "_Store", url: str, mirror: Path) -> dict[str, str]:
-    network.retrying(url, store.finish_upload, is_first_request=True)
+def _update(store: "_Store", url: str, mirror: Path, read_only: bool) -> dict[str, str]:
+    network.retrying(url, store.read_from_upload if read_only else store.finish_upload, is_first_request=True)
     files = network.retrying(url, store.files)
     if files and _INDEX_FILE not in files:
-        raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no data set. Name a new folder.")
+        raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no dataset. Name a new directory.")
     if _mirrored_files(mirror) != files:
         log.info(f"Mirroring {url} in {mirror}.")
         mirror.with_suffix(".json").unlink(missing_ok=True)
@@ -142,7 +145,7 @@ class _Store:
         for name in files:
             target = mirror / name
             if mirror.resolve() not in target.resolve().parents:
-                raise UserError(f"The data set holds a file named {name!r}, which lies outside its folder.")
+                raise UserError(f"The dataset holds a file named {name!r}, which lies outside its directory.")
             target.parent.mkdir(parents=True, exist_ok=True)
             self._retrying(partial(self._system.get_file, f"{self._root}/{name}", str(target)))
 
@@ -160,16 +163,21 @@ class _Store:
                 self._system.cp_file(f"{self._upload}/{name}", f"{self._root}/{name}")
             self._remove(self._upload, reversed(_manifest_last(list(uploaded))))
 
-    def _remove(self, folder: str, names: Any) -> None:
-        for name in names:
-            self._system.rm_file(f"{folder}/{name}")
+    def read_from_upload(self) -> None:
+        """Read a complete upload where it is, since the interrupted copy may have left a mixture of old and new."""
+        if MANIFEST_FILE in self._listing(self._upload):
+            self._root = self._upload
 
-    def _listing(self, folder: str) -> dict[str, str]:
+    def _remove(self, directory: str, names: Iterable[str]) -> None:
+        for name in names:
+            self._system.rm_file(f"{directory}/{name}")
+
+    def _listing(self, directory: str) -> dict[str, str]:
         self._system.invalidate_cache()
-        found = self._system.find(folder, detail=True)
+        found = self._system.find(directory, detail=True)
         return {
             path.removeprefix(
-                f"{folder}/"
+                f"{directory}/"
             ): f"{info['size']} {info.get('ETag') or info.get('mtime') or info.get('created')}"
             for path, info in found.items()
             if info["type"] == "file" and not path.endswith("/")

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from infctx.data.batching import batches
 from infctx.data.holdout.overlap import hash_ranges, sorted_distinct
 from infctx.data.store.dataset import STARTS_DOCUMENT, TRAINED, FlatRows
-from infctx.data.tokenize import Tokenized
+from infctx.data.types import Tokenized, batches
 
 _BLOCK_TOKENS = 1 << 20
 _BLOCK_ROWS = 10_000
@@ -32,8 +31,8 @@ class Layout(NamedTuple):
 
 
 class Spool:
-    def __init__(self, folder: Path) -> None:
-        self._files = (folder / "tokens", folder / "flags", folder / "offsets")
+    def __init__(self, directory: Path) -> None:
+        self._files = (directory / "tokens", directory / "flags", directory / "offsets")
         self._tokens, self._flags = np.zeros(0, np.int32), np.zeros(0, np.int8)
         self._offsets = np.zeros(1, np.int64)
         self._offsets.tofile(self._files[2])
@@ -129,7 +128,7 @@ class Spool:
         del self._tokens, self._flags, self._offsets
 
     def _gather(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Neighbours are copied as one piece, so rows that keep their order cost next to nothing."""
+        """Neighbors are copied as one piece, so rows that keep their order cost next to nothing."""
         starts, ends = self._runs(rows)
         runs = list(map(slice, starts.tolist(), ends.tolist()))
         return np.concatenate([self._tokens[run] for run in runs]), np.concatenate([self._flags[run] for run in runs])
@@ -155,15 +154,15 @@ def _merged(positions: list[np.ndarray]) -> np.ndarray:
 
 
 @contextmanager
-def spooling(folder: Path) -> Iterator[Spool]:
-    """An empty spool in the new directory `folder`, of which nothing remains afterwards."""
-    folder.mkdir()
-    spool = Spool(folder)
+def spooling(directory: Path) -> Iterator[Spool]:
+    """An empty spool in the new directory `directory`, of which nothing remains afterwards."""
+    directory.mkdir()
+    spool = Spool(directory)
     try:
         yield spool
     finally:
         spool.close()
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)
 
 
 def _mapped(file: Path, dtype: type) -> np.ndarray:

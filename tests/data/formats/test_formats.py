@@ -9,7 +9,7 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from infctx.config.data_format import ConversationOptions, MultiColumnOptions
-from infctx.data.formats.key_checks import check_columns
+from infctx.data.checks import check_columns
 from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError

@@ -8,10 +8,9 @@ import yaml
 from infctx.config.data import DataOptions
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.template import Template
-from infctx.data.formats.template_choice import template_of
 from infctx.data.formats.turns import Conversation, Part, ToolCall, Turn
-from infctx.data.loading import load_data
-from infctx.data.metadata import survey_config, survey_saved, survey_stream
+from infctx.data.metadata import metadata_of_config, metadata_of_prepared, metadata_of_stream, template_of
+from infctx.data.prepare import prepare_data
 from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenize
 from tests.data.rows import built_in, encoded, options, show, shown, tokenizer_called
@@ -134,7 +133,7 @@ def test_what_ended_the_replies_is_recorded(rows, keys, token, stops):
 def test_a_stream_that_was_not_all_seen_ends_its_replies_at_the_label(project):
     for count, token in ((3, 261), (501, None)):
         project.write_rows(*[ENGLISH] * count)
-        template = survey_stream(DataOptions(**project.keys()), "world")["template"]
+        template = metadata_of_stream(DataOptions(**project.keys()), "world").template
         assert (template["reply_end_token"], template["separator_ends_reply"]) == (token, token is not None)
 
 
@@ -154,6 +153,6 @@ def test_a_datapack_records_its_chats_and_what_ends_the_replies_of_all_entries(p
     }
     (file := project.root / "pack.yml").write_text(yaml.safe_dump(pack))
     settings = DataOptions(datapack_config_path=str(file))
-    assert survey_config(settings)["template"]["format"] == "chat"
-    template = survey_saved(settings, load_data(settings, None))["template"]
+    assert metadata_of_config(settings).template["format"] == "chat"
+    template = metadata_of_prepared(settings, prepare_data(settings, None)).template
     assert (template["format"], template["reply_end_token"]) == ("chat", token)

@@ -25,8 +25,7 @@ def test_a_function_maps_drops_and_splits_rows(project, define):
     )
     assert sorted(project.shown(**KEYS)) == ["3$", "_5.0$", "x$"]
     assert (
-        "1 rows for which data.row_function returned nothing"
-        in project.prepare(**KEYS).accounts["Source data"].summary()
+        "1 rows for which data.row_function returned nothing" in project.prepare(**KEYS).stats["Source data"].summary()
     )
     stream = StreamedData(DataOptions(**project.keys(streaming=True, **KEYS)), None)
     assert project.show(islice(stream.samples(None, 0), 3)) == ["_5.0$", "3$", "x$"]

@@ -10,9 +10,8 @@ import yaml
 from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
-from infctx.data.loading import load_data
-from infctx.data.metadata import survey_config, survey_saved, survey_stream
-from infctx.data.prepare import prepare
+from infctx.data.metadata import metadata_of_config, metadata_of_prepared, metadata_of_stream
+from infctx.data.prepare import prepare_data
 from infctx.errors import UserError
 from infctx.generate.chat import within_bounds
 from tests.data.rows import built_in, encoded, options, random_text, tokenizer_called
@@ -134,9 +133,9 @@ def test_keys_that_tell_of_no_question_give_no_template():
 def surveyed(project, **keys):
     """Saved data, a stream and the config alone must agree."""
     settings = DataOptions(**project.keys(**keys))
-    found = survey_saved(settings, prepare(settings, None))
-    assert survey_stream(settings, "bytes") == found
-    assert survey_config(settings)["template"] == found["template"]
+    found = metadata_of_prepared(settings, prepare_data(settings, None))
+    assert metadata_of_stream(settings, "bytes") == found
+    assert metadata_of_config(settings).template == found.template
     return found
 
 
@@ -146,25 +145,25 @@ def surveyed(project, **keys):
 def test_whether_a_blank_line_ends_a_reply(project, first, second, ends):
     turns = [("user", "Hi"), ("assistant", first), *[("user", "And?"), ("assistant", second)] * bool(second)]
     project.write_rows(*[messages(*turns), {"text": "Plain text\n\nhas no say."}] * 3)
-    assert surveyed(project)["template"]["separator_ends_reply"] == ends
+    assert surveyed(project).template["separator_ends_reply"] == ends
 
 
 def test_chats_decide_the_template_and_otherwise_the_most_frequent_format_with_answers(project):
     pairs = [{"prompt": prompt, "completion": "b"} for prompt in "abc"]
     project.write_rows({"instruction": "a", "output": "b"}, *pairs, *[{"text": text} for text in "abcd"])
-    assert surveyed(project)["template"]["format"] == "prompt/completion"
+    assert surveyed(project).template["format"] == "prompt/completion"
     project.write_rows(*pairs, messages(("user", "a"), ("assistant", "b")))
-    assert surveyed(project)["template"]["format"] == "chat"
+    assert surveyed(project).template["format"] == "chat"
     project.write_rows(*[{"chat": "plain"}] * 2)
-    assert surveyed(project, custom_text_key="chat")["template"] is None
+    assert surveyed(project, custom_text_key="chat").template is None
 
 
 def test_a_config_does_not_speak_for_data_that_it_did_not_build(project):
     project.write_rows(*[messages(("user", "a"), ("assistant", "b"))] * 2)
     built = surveyed(project, chat_suffix="</s>")
     settings = DataOptions(**project.keys(skip_datapath_setup=True, tokenizer="world", **CHATML))
-    assert survey_saved(settings, prepare(settings, None)) == survey_config(settings) == built
-    assert (built["tokenizer"], built["template"]["keys"]["chat_suffix"]) == ("bytes", "</s>")
+    assert metadata_of_prepared(settings, prepare_data(settings, None)) == metadata_of_config(settings) == built
+    assert (built.tokenizer, built.template["keys"]["chat_suffix"]) == ("bytes", "</s>")
 
 
 @pytest.mark.parametrize(("weight", "suffix"), [(0.5, "<|im_end|>"), (2, "</s>")])
@@ -177,14 +176,14 @@ def test_a_datapack_records_the_template_of_most_of_its_rows(project, weight, su
     }
     (file := project.root / "pack.yml").write_text(yaml.safe_dump(pack))
     settings = DataOptions(datapack_config_path=str(file))
-    found = survey_saved(settings, load_data(settings, None))
-    assert found["template"]["keys"]["chat_suffix"] == suffix
-    assert survey_config(settings) == found
+    found = metadata_of_prepared(settings, prepare_data(settings, None))
+    assert found.template["keys"]["chat_suffix"] == suffix
+    assert metadata_of_config(settings) == found
 
 
 def test_a_config_without_its_data_goes_by_its_keys(project, caplog):
     absent = project.keys(source_data_dir="absent")
-    assert survey_config(DataOptions(**absent | SENDER))["template"]["format"] == "sender"
+    assert metadata_of_config(DataOptions(**absent | SENDER)).template["format"] == "sender"
     assert "its keys alone" in caplog.text
     pack = {
         "datapack": {"mixing_mode": "shuffle", "data_path": str(project.root / "pack")},
@@ -192,8 +191,8 @@ def test_a_config_without_its_data_goes_by_its_keys(project, caplog):
         "dataset": [{"source": "text"}, CHATML],
     }
     (file := project.root / "pack.yml").write_text(yaml.safe_dump(pack))
-    found = survey_config(DataOptions(datapack_config_path=str(file)))
-    assert (found["tokenizer"], found["template"]["keys"]["chat_suffix"]) == ("bytes", "<|im_end|>")
+    found = metadata_of_config(DataOptions(datapack_config_path=str(file)))
+    assert (found.tokenizer, found.template["keys"]["chat_suffix"]) == ("bytes", "<|im_end|>")
 
 
 def test_a_tokenizer_is_recorded_by_its_full_path_and_without_this_machines_settings(project, monkeypatch):
@@ -203,6 +202,6 @@ def test_a_tokenizer_is_recorded_by_its_full_path_and_without_this_machines_sett
     project.write_texts("the a", "a b")
     kwargs = {"add_prefix_space": True, "cache_dir": "/somewhere"}
     settings = DataOptions(**project.keys(tokenizer="own", autoTokenizer={"kwargs": kwargs}))
-    found = survey_saved(settings, prepare(settings, None))
-    assert found["tokenizer"] == str(Path("own").resolve())
-    assert found["tokenizer_settings"] == {"auto_tokenizer": {"kwargs": {"add_prefix_space": True}}}
+    found = metadata_of_prepared(settings, prepare_data(settings, None))
+    assert found.tokenizer == str(Path("own").resolve())
+    assert found.tokenizer_settings == {"auto_tokenizer": {"kwargs": {"add_prefix_space": True}}}

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from infctx.config.data import DataOptions
-from infctx.data.stats import DatasetStats, describe
+from infctx.data.stats import DatasetStats
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
 from tests.data.rows import shown
@@ -206,7 +206,7 @@ def test_ignoring_a_column_leaves_the_turns_whole():
 def test_prepared_and_streamed_data_name_unread_fields_and_stop(project, caplog):
     project.write_rows(*({"text": text, "author": "me"} for text in "abc"))
     project.prepare()
-    assert describe(project.prepare()).count("left unread: author") == 1
+    assert project.prepare().describe().count("left unread: author") == 1
     caplog.clear()
     stream = StreamedData(DataOptions(**project.keys(streaming=True)), None)
     assert len(list(islice(stream.samples(None, 0), 3))) == 3
@@ -235,7 +235,7 @@ def test_token_rows_obey_flags_and_name_their_metadata(project):
     spare = {"token_type_ids": [0] * 4, "special_tokens_mask": [1, 0, 0, 0], "question": "a b", "answer": "c d"}
     project.write_rows(IDS | spare, {"input_ids": list(b"bad"), "train": False})
     assert project.shown() == ["abcd"]
-    assert f"left unread: {', '.join(spare)}" in describe(project.prepare())
+    assert f"left unread: {', '.join(spare)}" in project.prepare().describe()
 
 
 def test_ignore_fields_chooses_between_masked_ids_and_their_text(project):

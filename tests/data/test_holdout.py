@@ -11,9 +11,10 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from infctx.config.data import DataOptions
-from infctx.data.datapack.build import build_datapack
+from infctx.data.datapack.config import read_datapack
 from infctx.data.holdout.overlap import WINDOW, copied_passages
 from infctx.data.holdout.splitting import COPIES
+from infctx.data.prepare import prepare_data
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
 
@@ -46,7 +47,7 @@ def write(project, name, texts):
 
 
 def dropped(data):
-    return sum((account.dropped for account in data.accounts.values()), Counter())
+    return sum((account.dropped for account in data.stats.values()), Counter())
 
 
 def write_epochs(project, epochs):
@@ -159,7 +160,7 @@ def test_passages_are_found_wherever_a_plain_search_finds_them():
 def mixed(project, *entries):
     default = {"data_path": str(project.root / "parts"), "tokenizer": "bytes", "source": "json"}
     config = {"datapack": {"data_path": str(project.data_path), "mixing_mode": "concat"}, "default": default}
-    return build_datapack(config | {"dataset": list(entries)}, None, lambda keys: DataOptions(**keys))
+    return prepare_data(read_datapack(config | {"dataset": list(entries)}))
 
 
 @pytest.mark.parametrize("second", SHAPES)

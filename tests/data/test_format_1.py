@@ -9,14 +9,16 @@ import pytest
 import yaml
 
 from infctx.config.data import DataOptions
-from infctx.data import version_1
-from infctx.data.loading import load_data
+from infctx.data import format_1
+from infctx.data.format_1 import RowWatch
+from infctx.data.prepare import prepare_data
 from infctx.data.resumed import ResumedRun
 from infctx.data.sources.row import Row, Source
+from infctx.data.store.fingerprint import partial_hash, stream_fingerprint
 from infctx.data.streaming import StreamedData
-from infctx.data.version_1_rows import RowWatch
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, allowing
+from infctx.tokenizer import load_tokenizer
 from tests.write_stored_formats import STORED, samples_of
 
 RUNS = json.loads((STORED / "sources-1" / "expected.json").read_text())
@@ -30,7 +32,7 @@ def _example(tmp_path, monkeypatch):
 
 def load(name, resumed=None, **keys):
     options = DataOptions(**RUNS[name]["config"] | keys)
-    return (StreamedData if options.streaming else load_data)(options, 256, resumed)
+    return (StreamedData if options.streaming else prepare_data)(options, 256, resumed=resumed)
 
 
 def resume(name, **keys):
@@ -115,7 +117,8 @@ def test_a_stream_keeps_the_spaces_of_its_csv_file():
     Path("a.csv").write_text("prompt, completion\na, b\n")
     options = DataOptions(source="csv", source_data_dir="a.csv", tokenizer="bytes", streaming=True)
     new = StreamedData(options, 256)
-    old = StreamedData(options, 256, ResumedRun(new._fingerprint(version_1.fingerprint, [Path("a.csv")], "")))
+    rows = format_1.fingerprint([partial_hash(Path("a.csv")), ""], load_tokenizer(new.tokenizer), options)
+    old = StreamedData(options, 256, ResumedRun(stream_fingerprint(rows, options)))
     assert [bytes(next(each.samples(None, 0)).tokens.tolist()) for each in (old, new)] == [b"a b\0", b"ab\0"]
 
 
@@ -127,7 +130,7 @@ def test_a_stream_whose_samples_have_changed_stops():
 
 
 def test_a_changed_sample_further_on_stops_the_stream_when_it_is_read(monkeypatch):
-    monkeypatch.setattr("infctx.data.version_1_rows._FIRST_ROWS", 0)
+    monkeypatch.setattr("infctx.data.format_1._FIRST_ROWS", 0)
     stream = resume("two-answers")
     with pytest.raises(UserError, match="--allow_mismatch=resume_data"):
         samples_of(stream)

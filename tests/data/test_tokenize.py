@@ -4,7 +4,6 @@ from itertools import pairwise, repeat
 import numpy as np
 import pytest
 
-from infctx.data import long_tokens
 from infctx.data import tokenize as tokens
 from infctx.data.sources.long_text import LongText
 from infctx.data.stats import DatasetStats
@@ -13,7 +12,7 @@ from tests.data.rows import Row, built_in, encoded, options, random_text, tokeni
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(long_tokens, "_PIECE", 700)
+    monkeypatch.setattr(tokens, "_PIECE", 700)
     monkeypatch.setattr(tokens, "_LONG", 2000)
 
 

@@ -1,0 +1,321 @@
+"""Resume a run whose data was prepared or streamed in format 1.
+
+The same files and settings give other samples now, so such data cannot be built again. A run's dataset is found by
+its fingerprint, which is recomputed here to tell whether the files or the settings have changed.
+"""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from infctx.config.data import DataOptions
+from infctx.console import without_warnings
+from infctx.data.checks import may_build
+from infctx.data.datapack.config import Datapack, naming
+from infctx.data.formats.cells import Cells, parsed
+from infctx.data.formats.chat import SYSTEM_COLUMNS
+from infctx.data.formats.flags import FLAGS, MASK_LISTS, row_flag
+from infctx.data.formats.layouts import CHOSEN, REJECTED
+from infctx.data.formats.multi_column import REASONING_COLUMNS
+from infctx.data.formats.template import Template
+from infctx.data.resumed import ResumedRun, swapped_fingerprint
+from infctx.data.sources.files import EXTENSIONS, is_of_kind
+from infctx.data.sources.long_text import LongText
+from infctx.data.sources.open import open_source
+from infctx.data.sources.row import Row, Source, column_key
+from infctx.data.sources.search import walk
+from infctx.data.store.arrow_files import holds_dataset
+from infctx.data.store.directory import is_remote, local_directory
+from infctx.data.store.fingerprint import (
+    digest,
+    digest_build,
+    hash_files,
+    is_local,
+    partial_hash,
+    settings_that_count,
+    stream_fingerprint,
+)
+from infctx.data.store.manifest import FORMAT_1_DIRECTORY, Manifest, read_manifest
+from infctx.data.store.prepared import foreign_content
+from infctx.data.tokenize import configured_tokenizer
+from infctx.data.transform import SourceRows
+from infctx.data.types import Sample
+from infctx.errors import UserError
+from infctx.files import link_or_copy
+from infctx.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+# The keys that counted in version 1.
+_KEYS = frozenset(
+    """add_end_token autoTokenizer chat_assistant_prefix chat_clean_prompts chat_key chat_role_map chat_separator
+    chat_suffix chat_system_prefix chat_tool_prefix chat_user_prefix conversation_end_of_conversation
+    conversation_format conversation_input_key_map conversation_input_key_mask conversation_input_key_prefix_map
+    conversation_key conversation_sender_key conversation_sender_mask conversation_sender_suffix
+    conversation_sender_value_map custom_text_key data_prefix_skip_mask dataset_length dataset_offset
+    disable_prompt_completion_mask max_token_size min_token_size multi_column_keys multi_column_prefix
+    multi_column_separator multi_column_suffix multi_column_train_mask packing_batchsize packing_chunksize
+    packing_enable packing_in_sequence packing_min_ctx_len packing_reset_state reverse_train_dataset_before_save
+    sort_asc source source_dataset_params source_dataset_split source_validation_split test_split
+    test_split_shuffle""".split()  # noqa: SIM905
+)
+_DEFAULTS = {"chat_tool_prefix": "User: "}
+"""Those that have changed since."""
+_TEST_PART = re.compile(r".*\|test, (\d+) files: (.*)")
+
+_FIRST_ROWS = 1000
+_END = "<|endoftext|>"
+_SURPLUS_AFTER_END = re.compile(rf"{re.escape(_END)}(\s|{re.escape(_END)})+\Z")
+_TAIL = 256
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_TURN_FIELDS = ({"role", "content"}, {"from", "value"})
+_PROMPTERS, _ANSWERERS = ("system", "user", "human"), ("assistant", "gpt")
+# What version 1 left unread beside a prompt and its answer.
+_BESIDE_ANSWERS = frozenset(
+    {*SYSTEM_COLUMNS, *REASONING_COLUMNS, *CHOSEN, *REJECTED, "history", "context", "response", "tools", "functions"}
+)
+
+
+def _saved_in(directory: Path) -> tuple[Path, Manifest] | None:
+    """The dataset of version 1 that a data_path holds, whether or not it has been rebuilt."""
+    for place in (directory, directory / FORMAT_1_DIRECTORY):
+        if (manifest := read_manifest(place)) and manifest.format_version == 1:
+            return place, manifest
+    return None
+
+
+def data_of(resumed: ResumedRun | None, directory: Path) -> tuple[Path, Manifest] | None:
+    """Return the dataset of format 1 that the run was trained on, if `directory` still holds it."""
+    found = _saved_in(directory) if resumed else None
+    return found if resumed and found and resumed.had(found[1].fingerprint) else None
+
+
+def carry_over(directory: Path, new: Path) -> None:
+    """Copy the dataset of format 1 in `directory` into the new build, for the runs that were started on it."""
+    manifest = read_manifest(directory)
+    kept = directory if manifest and manifest.format_version == 1 else directory / FORMAT_1_DIRECTORY
+    if kept.is_dir():
+        shutil.copytree(kept, new / FORMAT_1_DIRECTORY, symlinks=True, copy_function=link_or_copy)
+
+
+def with_reply_end(template: Template, rows: Iterable[Sample], tokenizer: Tokenizer) -> Template:
+    """Find out from saved rows whether a blank line ends a reply. Version 1 did not record that in the dataset."""
+    ending = template.turn_ending
+    if not ending:
+        return template
+    is_seen, end = False, "".join(tokenizer.stream([tokenizer.end_token]))
+    for row in rows:
+        cuts = [0, *(np.flatnonzero(row.mask[1:] != row.mask[:-1]) + 1).tolist(), len(row.tokens)]
+        runs = [(row.mask[a], "".join(tokenizer.stream(row.tokens[a:b].tolist()))) for a, b in pairwise(cuts)]
+        for (_, before), (is_trained, answer) in pairwise(runs):
+            if is_trained and before.endswith(template.style.label("assistant")):
+                if ending in answer.removesuffix(end).removesuffix(ending):
+                    return template
+                is_seen = is_seen or answer.endswith(ending)
+    return replace(template, separator_ends_reply=is_seen)
+
+
+def resumed_stream(rows: SourceRows, resumed: ResumedRun) -> Source | None:
+    """Return a source that gives the samples of format 1, if the run had those and they can still be made."""
+    source, options = rows.source, rows.options
+    files, identity = _files_and_identity(source)
+    settings = fingerprint([*map(partial_hash, files), identity], rows.tokenizer, options)
+    if resumed.fingerprint != stream_fingerprint(settings, options):
+        return None
+    if options.source in ("csv", "tsv"):  # Format 1 kept the space after a separator.
+        parameters = {"skipinitialspace": False, **(options.source_dataset_params or {})}
+        with without_warnings():
+            source = open_source(replace(options, source_dataset_params=parameters), streaming=True)
+    watch = RowWatch(source, options, resumed)
+    return replace(source, read=watch.rows) if watch.first_rows_are_unchanged() else None
+
+
+def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
+    """A later key counts only if it is set."""
+    settings = {
+        key: _DEFAULTS[key] if key in _DEFAULTS and value == getattr(DataOptions, key) else value
+        for key, value in settings_that_count(options).items()
+        if key in _KEYS or (value != getattr(DataOptions, key) and key != "ignore_fields")
+    }
+    return digest_build(1, source_marks, tokenizer, options, settings)
+
+
+def _possible_fingerprints(options: DataOptions, tokenizer: Tokenizer, known: dict[str, str]) -> list[str] | None:
+    """What version 1 may have recorded for these options. None if the source is on the hub, or cannot be opened."""
+    if not is_local(options):
+        return None
+    try:
+        with without_warnings():
+            source = open_source(options)
+    except UserError:
+        return None
+    if source.is_text:  # Version 1 read such a dataset by line, under an identity that is no longer known.
+        return None
+    return [
+        fingerprint([*hash_files(files, known)[0], identity, _test_mark(identity)], tokenizer, options)
+        for files, identity in _readings(source, options)
+    ]
+
+
+def source_has_changed(options: DataOptions, vocab_size: int | None, saved: Manifest) -> bool:
+    tokenizer = configured_tokenizer(options, vocab_size)
+    if (possible := _possible_fingerprints(options, tokenizer, saved.source_hashes)) is not None:
+        return saved.fingerprint not in possible
+    moved_to_the_hub = saved.source_hashes and not (is_local(options) or options.validation_data_dir)
+    if tokenizer.identity != saved.tokenizer_identity or moved_to_the_hub:
+        return True
+    _warn_of_no_comparison(options)
+    return False
+
+
+def datapack_has_changed(datapack: Datapack, vocab_size: int | None, saved: Manifest) -> bool:
+    inputs: list[object] = [datapack.mixing_mode]
+    for entry in datapack.entries:
+        with naming(entry.label), without_warnings():
+            content = _entry_content(entry.options, vocab_size, saved)
+        if content is None:
+            _warn_of_no_comparison(entry.options)
+            return False
+        inputs.append([content, entry.weight])
+    return digest(inputs) != saved.fingerprint
+
+
+def _entry_content(options: DataOptions, vocab_size: int | None, mixed: Manifest) -> object:
+    """What stood for an entry in the datapack's fingerprint, or None if that cannot be told."""
+    directory = None if is_remote(options.data_path) else local_directory(options)
+    if directory and holds_dataset(directory) and read_manifest(directory) is None:
+        return foreign_content(directory, options, mixed.source_hashes)[0]
+    saved = found[1] if directory and (found := _saved_in(directory)) else None
+    possible = None
+    if may_build(options):
+        known = saved.source_hashes if saved else {}
+        possible = _possible_fingerprints(options, configured_tokenizer(options, vocab_size), known)
+    if saved and (possible is None or saved.fingerprint in possible):
+        possible = [saved.fingerprint]
+    if possible is None:
+        return None
+    return swapped_fingerprint(possible[0]) if options.dataloader_swap_train_test_split else possible[0]
+
+
+def _warn_of_no_comparison(options: DataOptions) -> None:
+    log.warning(
+        f"The run goes on with the data that it was started on. data.source ({options.source}) and the keys that "
+        "shape it cannot be compared with that data, so changes to them have no effect."
+    )
+
+
+def _files_and_identity(source: Source) -> tuple[list[Path], str]:
+    """As they were in version 1, unless the source now gives other training rows."""
+    files, identity = source.version_1_files, source.version_1_identity
+    return source.files if files is None else files, source.identity if identity is None else identity
+
+
+def _readings(source: Source, options: DataOptions) -> Iterator[tuple[list[Path], str]]:
+    """The files and the identity that the source had. Version 1 trained on a file whatever its name."""
+    yield _files_and_identity(source)
+    kind = "binidx" if options.tokenizer == "binidx" else str(options.source)
+    root = Path(str(options.source_data_dir if options.source in EXTENSIONS else options.source)).expanduser()
+    if kind not in EXTENSIONS or not root.is_dir():
+        return
+    test = source.test.files if source.test and options.validation_data_dir else []
+    identity, held_out = source.identity if test else "", {file.resolve() for file in test}
+    present = [file for file in walk(root) if file.resolve() not in held_out]
+    read = set(source.files)
+    for files in ([file for file in present if file in read], [file for file in present if is_of_kind(file, kind)]):
+        if kind == "binidx":  # The index came first.
+            files.sort(key=lambda file: (file.with_suffix(""), file.suffix != ".idx"))
+        yield files + test, identity
+
+
+def _test_mark(identity: str) -> str:
+    match = _TEST_PART.fullmatch(identity)
+    return f"{match[1]} test files, {match[2]}" if match else ""
+
+
+class RowWatch:
+    """Reports the first row whose sample has changed. The stream is too long to look at it all before the run."""
+
+    def __init__(self, source: Source, options: DataOptions, resumed: ResumedRun) -> None:
+        self._source, self._options, self._resumed = source, options, resumed
+        self._has_reported = False
+
+    def first_rows_are_unchanged(self) -> bool:
+        return not any(self._has_reported for _ in islice(self.rows(), _FIRST_ROWS))
+
+    def rows(self) -> Iterator[Row]:
+        for row in self._source:
+            if not _is_unchanged(row, self._options):
+                self._report(row)
+            long = {name: cell for name, cell in row.cells.items() if isinstance(cell, LongText)}
+            watched = {name: LongText(partial(self._pieces, row, cell)) for name, cell in long.items()}
+            yield replace(row, cells=row.cells | watched) if watched else row
+
+    def _pieces(self, row: Row, text: LongText) -> Iterator[str]:
+        tail = ""
+        for piece in text.pieces():
+            tail = (tail + piece[-_TAIL:])[-_TAIL:]
+            yield piece
+        if _SURPLUS_AFTER_END.search(tail):
+            self._report(row)
+
+    def _report(self, row: Row) -> None:
+        if not self._has_reported:
+            self._resumed.report_change(
+                f"the earlier infctx that started this run gave other tokens or masks for rows such as {row.place}",
+                "To train on the corrected samples from the first one, start a new run with the checkpoint as "
+                "model.load_model.",
+            )
+            self._has_reported = True
+
+
+def _is_unchanged(row: Row, options: DataOptions) -> bool:
+    ignored = frozenset(column_key(str(name)) for name in options.ignore_fields or ())
+    cells = {column_key(name): cell for name, cell in row.cells.items() if not _is_blank(cell)}
+    if row_flag(Cells(row, ignored), has_answer=False):
+        return False
+    if "input_ids" in cells:
+        return True
+    ends = (cell[-_TAIL:] for cell in cells.values() if isinstance(cell, str))
+    if any(map(_SURPLUS_AFTER_END.search, ends)):
+        return False
+    named = {column_key(name) for name in options.multi_column_keys or ()}
+    chats = {*_CHAT_COLUMNS, *(column_key(name) for name in (options.chat_key, options.conversation_key) if name)}
+    answered = {"prompt", "completion", "instruction", "input", "output", *CHOSEN, *chats, *named}
+    if column_key(options.custom_text_key or "") in cells or answered.isdisjoint(cells):
+        return True
+    if not (_BESIDE_ANSWERS - named).isdisjoint(cells) or str(cells.get("label")).lower() == "false":
+        return False
+    if any(isinstance(parsed(cells[name]), list) for name in (MASK_LISTS - ignored).intersection(cells)):
+        return False
+    if options.multi_column_keys and column_key(options.multi_column_keys[-1]) not in cells:
+        return False
+    return all(_is_unchanged_chat(cells[name], options) for name in chats & cells.keys())
+
+
+def _is_unchanged_chat(turns: object, options: DataOptions) -> bool:
+    """One answer, at the end, and nothing but text. A layout that the config describes only must have no flags."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return False
+    filled = [{column_key(name): cell for name, cell in turn.items() if not _is_blank(cell)} for turn in turns]
+    if options.conversation_format:
+        return all(FLAGS.isdisjoint(turn) for turn in filled)
+    for turn in filled:
+        if turn.keys() not in _TURN_FIELDS or not all(isinstance(cell, str) for cell in turn.values()):
+            return False
+        speaker, text = turn.get("role") or turn["from"], turn.get("content") or turn["value"]
+        is_last = turn is filled[-1]
+        if _END in text or speaker not in (_ANSWERERS if is_last else _PROMPTERS) or (is_last and text[0] == " "):
+            return False
+    return True
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str | list | dict) and not cell)
