@@ -1,17 +1,17 @@
-"""`infctx plot`"""
+"""The `infctx plot` command."""
 
 from infctx.cli.parser import ShortErrors, number
-from infctx.console import counted, encodable
+from infctx.console import counted, encodable, printable
 from infctx.errors import UserError
 
 
 def plot(arguments: list[str]) -> None:
     parser = ShortErrors(
         prog="infctx plot",
-        description="Draw the loss, validation loss, rate, gradient norm and speed of runs, finished or not.",
+        description="Plot the loss, validation loss, learning rate, gradient norm and speed of runs, finished or not.",
     )
     parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run_name, a folder with logs in or below it, or a metrics.csv"
+        "runs", nargs="+", metavar="RUN", help="a run_name, a directory with logs in or below it, or a metrics.csv"
     )
     parser.add_argument(
         "-o", "--output", default="infctx-plot.png", help="a .png, .svg, .pdf or .jpg; by default infctx-plot.png"
@@ -23,30 +23,27 @@ def plot(arguments: list[str]) -> None:
         "--smooth",
         type=number(int, 0),
         metavar="STEPS",
-        help="how many to average: 1 is none; by default 1/30 of a run",
+        help="steps in the moving average: 1 turns it off; by default 1/30 of a run",
     )
     parser.add_argument(
         "--from_step", type=number(int, 0), default=1, metavar="STEP", help="leave out the earlier, steeper steps"
     )
     parser.add_argument("--label", action="append", help="a run's name in the legend; give it once for each run")
-    parser.add_argument("--join", action="store_true", help="take all the logs as one run, in the order given")
+    parser.add_argument("--join", action="store_true", help="plot all the logs as one run, in the order given")
     args = parser.parse_intermixed_args(arguments)
 
-    from infctx.figures import check_picture_path, on_one_line, save_figure
-    from infctx.plot.drawing import View, draw
-    from infctx.plot.finding import find_stretches
-    from infctx.plot.joining import forced_into_one, runs_of
+    from infctx.figures import check_picture_path, save_figure
+    from infctx.plot.draw import View, draw
     from infctx.plot.logs import TOKENS
-    from infctx.plot.summary import describe, names_of
+    from infctx.plot.runs import describe, find_runs, names_of
 
     output = check_picture_path(args.output)
-    stretches = [stretch for run in args.runs for stretch in find_stretches(run)]
-    runs = [forced_into_one(stretches)] if args.join else runs_of(stretches)
+    runs = find_runs(args.runs, args.join)
     names = names_of(runs)
     if args.label and len(args.label) != len(runs):
         given, found = counted(len(args.label), "time"), counted(len(runs), "run")
         raise UserError(f"--label is given {given} for {found}: {str(names)[1:-1]}.")
-    if args.from_step > (end := max(run.latest.last_step for run in runs)):
+    if args.from_step > (end := max(run.logs[-1].last_step for run in runs)):
         raise UserError(f"--from_step is {args.from_step:,}, but the logs end at step {end:,}. Lower it.")
     for run, name in zip(runs, names, strict=True):
         if args.x == "tokens" and not len(run.curves[TOKENS]):
@@ -56,4 +53,4 @@ def plot(arguments: list[str]) -> None:
     save_figure(draw(runs, labels, View(args.x == "tokens", args.smooth, args.from_step)), output)
     lines = [line for run, label in zip(runs, labels, strict=True) for line in describe(run, label)]
     for line in (*lines, f"Wrote {output}."):
-        print(encodable(on_one_line(line)))
+        print(encodable(printable(line)))

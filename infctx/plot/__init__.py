@@ -1,1 +1,1 @@
-"""From the logs of runs to one picture: finding -> logs and settings -> stretch -> joining -> drawing. No torch."""
+"""`infctx plot`: read the logs, group them into runs, and draw them. Nothing here imports torch."""

@@ -1,42 +1,44 @@
-"""The curves in a metrics.csv, a TensorBoard event file or a wandb file, which may still be growing."""
+"""Read one log: the curves in a metrics.csv or in TensorBoard's event files, and the run id beside them."""
 
 import csv
+import json
 import logging
 import re
 import struct
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow
 import pyarrow.csv
 
 from infctx.errors import UserError
-from infctx.plot.wandb_file import WANDB_SUFFIX, read_history
 
 log = logging.getLogger(__name__)
 
 LOSS = "train/loss"
 VALIDATION_LOSS = "validation/loss"
-RATE = "trainer/learning_rate"
+LEARNING_RATE = "trainer/learning_rate"
 GRADIENT_NORM = "train/grad_norm"
 KILOTOKENS_PER_SECOND = "perf/cluster/kTokens_per_sec_step"
 TOKENS = "train/tok"
-KILOTOKENS_SINCE_START = "perf/cluster/kTokens_total"
-METRICS = (LOSS, VALIDATION_LOSS, RATE, GRADIENT_NORM, KILOTOKENS_PER_SECOND, TOKENS, KILOTOKENS_SINCE_START)
+METRICS = (LOSS, VALIDATION_LOSS, LEARNING_RATE, GRADIENT_NORM, KILOTOKENS_PER_SECOND, TOKENS)
 
 CSV_FILE, EVENT_FILE_PREFIX = "metrics.csv", "events.out.tfevents."
+_RUN_ID_FILE = "run-id.json"
 _BLOCK_BYTES = 1 << 24
-# A logger's `prefix` comes before the name, with a hyphen.
-_NAME = re.compile(f"(?:.*-)?({'|'.join(METRICS)})")
+_NAME = re.compile(f"(?:.*-)?({'|'.join(METRICS)})")  # A logger may put its `prefix` and a hyphen first.
 
 
 @dataclass(frozen=True)
 class Curve:
+    """The logged values of one metric. Steps rise, and count from 1 as the progress bar does; the logs count from 0."""
+
     steps: np.ndarray
-    """Rising, and counted from 1 as the progress bar does. The logs count from 0."""
     values: np.ndarray
 
     def __len__(self) -> int:
@@ -45,37 +47,84 @@ class Curve:
     def __getitem__(self, chosen: slice | np.ndarray) -> "Curve":
         return Curve(self.steps[chosen], self.values[chosen])
 
-    def at(self, step: int) -> float:
-        """NaN if the step was not logged."""
-        index = np.searchsorted(self.steps, step)
-        return float(self.values[index]) if index < len(self) and self.steps[index] == step else np.nan
+
+class RunRecord(NamedTuple):
+    """What the `RunId` callback wrote beside a log."""
+
+    id: str
+    starts: list[str]
+    """The time of each call of `fit` that led to this log's weights. The last one wrote this log."""
+    resumed_at: int
+    checkpoint_dir: str | None
 
 
-Curves = dict[str, Curve]
-"""One for each of METRICS, perhaps empty."""
+@dataclass(frozen=True)
+class Log:
+    """What one call of `fit` logged. `path` is a CSV file, an event file, or a directory of event files."""
 
+    path: Path
 
-def is_log(file: Path) -> bool:
-    return file.suffix.lower() in (".csv", WANDB_SUFFIX) or file.name.startswith(EVENT_FILE_PREFIX)
+    @property
+    def directory(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
 
+    @property
+    def is_csv(self) -> bool:
+        return self.path.suffix.lower() == ".csv"
 
-def read_curves(file: Path) -> Curves:
-    steps, values = {name: array("d") for name in METRICS}, {name: array("d") for name in METRICS}
-    read = _read_events if file.name.startswith(EVENT_FILE_PREFIX) else _read_csv
-    read = _read_wandb if file.suffix == WANDB_SUFFIX else read
-    try:
-        read(file, steps, values)
-    except OSError as error:
-        raise UserError(f"Cannot read {str(file)!r}: {error.strerror}.") from error
-    return {name: _curve(np.array(steps[name]), np.array(values[name])) for name in METRICS}
+    @property
+    def name(self) -> str:
+        return self.path.parent.name if self.path.name == CSV_FILE else self.path.name
+
+    @cached_property
+    def record(self) -> RunRecord | None:
+        """The run id, or None for a log without one. A CSV file under another name is a copy, and has none."""
+        if self.is_csv and self.path.name != CSV_FILE:
+            return None
+        try:
+            saved = json.loads((self.directory / _RUN_ID_FILE).read_bytes())
+            return RunRecord(*(saved[name] for name in RunRecord._fields))
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        """A curve for each of METRICS, which may be empty. The files may still be growing."""
+        steps, values = {name: array("d") for name in METRICS}, {name: array("d") for name in METRICS}
+        read = _read_csv if self.is_csv else _read_events
+        try:
+            for file in sorted(self.path.glob(f"{EVENT_FILE_PREFIX}*")) if self.path.is_dir() else [self.path]:
+                read(file, steps, values)
+        except OSError as error:
+            raise UserError(f"Cannot read {str(self.path)!r}: {error.strerror}.") from error
+        return {name: _curve(np.array(steps[name]), np.array(values[name])) for name in METRICS}
+
+    @property
+    def first_step(self) -> int:
+        """The first step that was trained or, without a run id, the first that was logged."""
+        return self.record.resumed_at + 1 if self.record else int(self.curves[LOSS].steps[0])
+
+    @property
+    def last_step(self) -> int:
+        return int(self.curves[LOSS].steps[-1])
+
+    @property
+    def interval(self) -> int:
+        """`log_every_n_steps`, as far as the log shows it."""
+        steps = self.curves[LOSS].steps
+        return int(steps[1] - steps[0] if len(steps) > 1 else steps[0])
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.first_step > (1 if self.record else self.interval)
 
 
 def _curve(logged_steps: np.ndarray, values: np.ndarray) -> Curve:
-    """Where the steps go back, the later rows win."""
+    """Return the curve of these rows. Where the steps go back, later rows replace earlier ones."""
     steps = logged_steps.astype(np.int64) + 1
-    stands = np.ones(len(steps), bool)
-    stands[:-1] = steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:]
-    return Curve(steps, values)[stands]
+    kept = np.ones(len(steps), bool)
+    kept[:-1] = steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:]
+    return Curve(steps, values)[kept]
 
 
 def _read_csv(file: Path, steps: dict[str, array], values: dict[str, array]) -> None:
@@ -101,7 +150,7 @@ def _read_csv(file: Path, steps: dict[str, array], values: dict[str, array]) -> 
                 # By default `nan` would count as not logged.
                 pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
             )
-            # A last line without its end is still being written, and may stop in the middle of a number.
+            # A last line without a line break is still being written, and may stop in the middle of a number.
             while lines := (content.read(_BLOCK_BYTES) + content.readline()).rpartition(b"\n")[0]:
                 table = pyarrow.csv.read_csv(pyarrow.BufferReader(lines + b"\n"), *options)
                 for name, column in columns.items():
@@ -110,15 +159,9 @@ def _read_csv(file: Path, steps: dict[str, array], values: dict[str, array]) -> 
                     values[name].frombytes(logged[column].to_numpy().tobytes())
         except (ValueError, csv.Error) as error:
             cause = ascii(str(error))[1:-1][:200]
-            raise UserError(f"{str(file)!r} is damaged, or is no {CSV_FILE} of a run: {cause}.") from error
+            raise UserError(f"{str(file)!r} is damaged, or is not a run's {CSV_FILE}: {cause}.") from error
     if broken_rows:
         log.warning(f"{len(broken_rows):,} damaged row(s) of {str(file)!r} are left out.")
-
-
-def _read_wandb(file: Path, steps: dict[str, array], values: dict[str, array]) -> None:
-    for name, step, value in read_history(file, _NAME):
-        steps[name].append(step)
-        values[name].append(value)
 
 
 def _read_events(file: Path, steps: dict[str, array], values: dict[str, array]) -> None:
@@ -140,7 +183,7 @@ def _read_events(file: Path, steps: dict[str, array], values: dict[str, array]) 
 
 
 def _records(file: Path) -> Iterator[bytes]:
-    """Each is its length, a checksum, its bytes and a checksum. TensorBoard's reader checks those in slow Python."""
+    """Yield an event file's records. This skips their checksums, which TensorBoard verifies in slow Python."""
     left = file.stat().st_size
     with file.open("rb") as content:
         while len(head := content.read(12)) == 12:

@@ -1,4 +1,6 @@
 import csv
+import itertools
+import json
 import logging
 import math
 import os
@@ -17,13 +19,12 @@ from infctx.cli import main
 from infctx.errors import UserError
 from infctx.figures import check_picture_path, new_figure, save_figure
 from infctx.plot import logs
-from infctx.plot.drawing import View, draw, smoothed, thinned
-from infctx.plot.finding import find_stretches
-from infctx.plot.joining import forced_into_one, runs_of
-from infctx.plot.logs import GRADIENT_NORM, LOSS, METRICS, VALIDATION_LOSS, Curve, read_curves
-from infctx.plot.summary import describe, names_of
+from infctx.plot.draw import View, draw, smoothed, thinned
+from infctx.plot.logs import GRADIENT_NORM, LOSS, METRICS, VALIDATION_LOSS, Curve, Log
+from infctx.plot.runs import describe, find_runs, names_of
 
 TOKENS_PER_STEP = 1000
+CLOCK = itertools.count()
 
 
 @pytest.fixture(autouse=True)
@@ -39,47 +40,47 @@ def wandb():
     wandb.teardown()
 
 
-def start(first, last, run="a", drift=0.0, every=1, saves=None, rate=1e-3, tokens=TOKENS_PER_STEP, **config):
-    """The log folder of one `fit`, laid out as Lightning does. `drift` sets its losses apart from other starts'."""
+def start(first, last, run="a", after=None, drift=0.0, every=1, saves=None, has_id=True):
+    """Write the logs of one `fit`, resumed from a checkpoint of the start `after`. `drift` shifts its losses."""
     home = Path("runs", run, "lightning_logs") if run else Path("lightning_logs")
-    folder = home / f"version_{len(list(home.glob('version_*')))}"
-    folder.mkdir(parents=True)
-    with (folder / "metrics.csv").open("w", newline="") as file:
+    directory = home / f"version_{len(list(home.glob('version_*')))}"
+    directory.mkdir(parents=True)
+    with (directory / "metrics.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, ["step", *METRICS])
         writer.writeheader()
         for step in range(first, last + 1):
-            values = [3 + 1 / step + drift, "", rate, 0.5, 2 + np.random.rand(), step * tokens]
+            values = [3 + 1 / step + drift, "", 1e-3, 0.5, 2 + np.random.rand(), step * TOKENS_PER_STEP]
             if step % every == 0:
-                own = (step - first + 1) * tokens / 1000
-                writer.writerow(dict(zip(["step", *METRICS], [step - 1, *values, own], strict=True)))
+                writer.writerow(dict(zip(["step", *METRICS], [step - 1, *values], strict=True)))
             if step % 5 == 0:
                 writer.writerow({"step": step - 1, VALIDATION_LOSS: 4 - step / 100 + drift})
-    saver = saves and {"class_path": "ModelCheckpoint", "init_args": {"dirpath": saves}}
-    trainer = {"callbacks": saver, "log_every_n_steps": every}
-    config = {"run_name": run, "seed_everything": 1, "trainer": trainer, "model": {"lr_init": rate}} | config
-    (folder / "resolved-config.yaml").write_text(yaml.safe_dump(config))
-    return folder
+    if has_id:
+        now = f"{next(CLOCK):09}"
+        record = json.loads((after / "run-id.json").read_text()) if after else {"id": now, "starts": []}
+        record |= {"resumed_at": first - 1, "checkpoint_dir": saves and os.path.realpath(saves)}
+        (directory / "run-id.json").write_text(json.dumps(record | {"starts": [*record["starts"], now]}))
+    return directory
 
 
-def runs(*names):
-    return runs_of([stretch for name in names for stretch in find_stretches(str(name))])
+def runs(*names, join=False):
+    return find_runs([str(name) for name in names], join)
 
 
-def lineage(*names):
-    return [[stretch.version for stretch in run.stretches] for run in runs(*names)]
+def lineage(*names, join=False):
+    return [[int(log.name.removeprefix("version_")) for log in run.logs] for run in runs(*names, join=join)]
+
+
+def read_curves(file):
+    return Log(file).curves
 
 
 def svg_texts(path):
     return [element.text for element in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
 
 
-AUTO = {"auto_resume_ckpt_dir": "auto"}
-
-
 class TestJoining:
     def test_steps_that_were_run_again_count_once_and_the_later_wins(self):
-        start(1, 17, **AUTO)
-        start(11, 12, drift=0.001, **AUTO)
+        start(11, 12, after=start(1, 17), drift=0.001)
         (run,) = runs("a")
         assert run.curves[LOSS].steps.tolist() == list(range(1, 13))
         assert run.curves[LOSS].values.tolist() == [3 + 1 / step + 0.001 * (step > 10) for step in range(1, 13)]
@@ -87,55 +88,48 @@ class TestJoining:
         assert "version_1 continues version_0 from step 11, in place of its steps up to 17" in describe(run, "a")[1]
 
     def test_a_fresh_start_is_another_run(self):
-        for first, last in ((1, 10), (11, 20), (1, 10), (11, 15)):
-            start(first, last, **AUTO)
+        for last in (20, 15):
+            start(11, last, after=start(1, 10))
         assert lineage("a") == [[0, 1], [2, 3]]
         assert names_of(runs("a")) == ["a/version_1", "a/version_3"]
 
-    @pytest.mark.parametrize("source", ["first", "./first/", "{cwd}/first", "/moved/since/first", "first/last.ckpt"])
-    def test_of_runs_with_the_same_counts_the_checkpoint_folder_decides(self, source):
-        start(1, 10, run=None, saves="first")
-        start(1, 10, run=None, saves="second", rate=1e-4)
-        start(11, 20, run=None, saves="third", ckpt_path=source.format(cwd=Path.cwd()))
-        assert lineage(".") == [[1], [0, 2]]
+    def test_going_back_to_a_checkpoint_gives_up_the_logs_after_it_unless_they_are_named(self):
+        base = start(1, 20)
+        low, high = start(11, 30, after=base), start(11, 15, after=base)
+        assert lineage("a") == [[0, 2]]
+        assert "version_1 is left out" in describe(runs("a")[0], "a")[2]
+        assert lineage(low, high) == lineage(low, "a") == [[0, 1], [0, 2]]
+        assert not any(run.abandoned for run in runs(low, "a"))
+        start(31, 40, after=low)
+        assert lineage("a") == [[0, 1, 3]]
 
-    def test_checkpoints_beside_the_logs(self):
-        start(1, 14, run=None)
-        start(1, 14, run=None, drift=0.001)
-        for drift in (0.002, 0.003):
-            start(11, 13, run=None, drift=drift, auto_resume_ckpt_dir="lightning_logs/version_0/checkpoints")
-        assert lineage(".") == [[1], [0, 3]]
+    def test_a_log_that_is_gone_leaves_a_gap(self):
+        middle = start(11, 25, after=start(1, 10))
+        start(26, 40, after=middle)
+        (middle / "metrics.csv").unlink()
+        assert describe(*runs("a"), "a")[1].endswith("from step 26. The log before it ends at step 10.")
 
-    def test_branches_from_one_checkpoint_keep_their_own_curves(self):
-        start(1, 20, run=None, saves="base")
-        for name, rate in (("low", 1e-4), ("high", 1e-2)):
-            start(11, 20, run=None, saves=name, rate=rate, ckpt_path="base/step=10.ckpt")
-        assert lineage(".") == [[0], [0, 1], [0, 2]]
+    def test_logs_in_other_directories_are_joined_when_named(self):
+        start(11, 20, run="moved", after=start(1, 10))
+        assert "--join" in describe(*runs("moved"), "moved")[1]
+        assert lineage("moved", "a") == [[0, 0]]
 
-    @pytest.mark.parametrize(
-        "other",
-        [{"seed_everything": 2}, {"tokens": 1001}, {"drift": 0.5}, {"first": 30}, {"drift": 1e-3, "saves": "other"}],
-        ids=str,
-    )
-    def test_what_speaks_against_a_join(self, other):
-        start(1, 15, **AUTO)
-        start(**{"first": 11, "last": 40, **AUTO} | other)
-        assert lineage("a") == [[0], [1]]
-        assert "--join" in describe(runs("a")[1], "a")[1]
-        assert forced_into_one(find_stretches("a")).curves[LOSS].steps[[0, -1]].tolist() == [1, 40]
-
-    def test_a_repeated_loss_shows_the_origin_of_a_copied_checkpoint(self):
-        start(1, 15)
-        start(1, 15, drift=0.001)
-        (start(11, 20, ckpt_path="backup/kept.ckpt") / "resolved-config.yaml").write_text("{broken")
-        assert lineage("a") == [[1], [0, 2]]
+    def test_logs_without_an_id_are_joined_only_on_request(self):
+        for index in range(11):
+            start(10 * index + 1, 10 * index + 15, has_id=False)
+        (Path("runs/a/lightning_logs/version_1") / "run-id.json").write_text("{broken")
+        assert lineage("a") == [[index] for index in range(11)]
+        assert ["--join" in describe(run, "a")[-1] for run in runs("a")[:2]] == [False, True]
+        (run,) = runs("a", join=True)
+        assert run.curves[LOSS].steps.tolist() == list(range(1, 116))
 
     @pytest.mark.parametrize("seed", range(6))
     def test_any_series_of_crashes_gives_each_logged_step_once(self, seed):
         random, every, saved = np.random.default_rng(seed), (1, 4, 10)[seed % 3], 0
+        previous = None
         for _ in range(4):
             reached = saved + int(random.integers(10, 25))
-            start(saved + 1, reached, every=every, **AUTO)
+            previous = start(saved + 1, reached, after=previous, every=every)
             saved = int(random.integers(max(1, saved), reached + 1))
         (run,) = runs("a")
         assert run.curves[LOSS].steps.tolist() == list(range(every, reached + 1, every))
@@ -144,7 +138,8 @@ class TestJoining:
 
 class TestFinding:
     def test_the_ways_to_name_a_run(self):
-        first, second = start(1, 10, **AUTO), start(11, 20, **AUTO)
+        first = start(1, 10)
+        second = start(11, 20, after=first)
         start(1, 0)  # As `validate` leaves.
         Path("runs/a/checkpoints").mkdir()
         Path("runs/a/checkpoints/last.ckpt").touch()
@@ -171,19 +166,22 @@ class TestFinding:
         ("arguments", "message"),
         [
             (["chta"], "Did you mean 'chat'?"),
-            (["online"], "has no metrics.csv, TensorBoard log or wandb log"),
+            (["empty"], "has no metrics.csv or TensorBoard log"),
+            (["online"], "View them at https://wandb.ai"),
             (["waiting"], "no training step yet"),
             (["table.csv"], "no column `step`"),
-            (["runs/chat/lightning_logs/version_0/resolved-config.yaml"], "is no log"),
+            (["runs/chat/lightning_logs/version_0/run-id.json"], "is not a log"),
             (["chat", "--from_step=4"], "the logs end at step 3"),
             (["chat", "--label=x", "--label=y"], "2 times for 1 run: 'chat'"),
-            (["chat", "-o", "table.csv"], "no name for a picture"),
+            (["chat", "-o", "table.csv"], "not a name for a plot"),
         ],
     )
     def test_mistakes(self, refusal, arguments, message):
         start(1, 3, run="chat")
         start(1, 0, run="waiting")
-        Path("runs/online/wandb").mkdir(parents=True)
+        Path("runs/empty").mkdir()
+        Path("runs/online/wandb/run-1").mkdir(parents=True)
+        Path("runs/online/wandb/run-1/run-1.wandb").touch()
         Path("table.csv").write_text("a,b\n1,2\n")
         assert message in refusal(main, ["plot", *arguments])
         assert sorted(os.listdir()) == ["runs", "table.csv"]
@@ -203,54 +201,25 @@ class TestReading:
         assert read_curves(file)[LOSS].steps.tolist() == [1, 3]
         assert "1 damaged row(s)" in caplog.text
 
-    @pytest.mark.parametrize(("name", "extra"), [("events.out.tfevents.1", "tensorboard"), ("run-1.wandb", "wandb")])
-    def test_other_loggers_files_need_their_extra(self, refusal, name, extra):
-        Path(name).touch()
-        absent = dict.fromkeys(("tensorboard.compat.proto.event_pb2", "wandb.proto.wandb_internal_pb2"))
-        with mock.patch.dict(sys.modules, absent):
-            assert f"pip install {extra}" in refusal(main, ["plot", "."])
+    def test_event_files_need_tensorboard(self, refusal):
+        Path("events.out.tfevents.1").touch()
+        with mock.patch.dict(sys.modules, {"tensorboard.compat.proto.event_pb2": None}):
+            assert "pip install tensorboard" in refusal(main, ["plot", "."])
+
+    def test_a_run_with_only_wandb_logs_gets_a_warning_beside_other_runs(self, caplog):
+        start(1, 3)
+        for run in ("a", "old"):
+            Path("runs", run, "wandb/run-1").mkdir(parents=True)
+            Path("runs", run, "wandb/run-1/run-1.wandb").touch()
+        assert (lineage("a"), caplog.text) == ([[0]], "")
+        assert lineage("runs") == [[0]]
+        assert "only wandb logs" in caplog.text
 
     def test_a_damaged_log_leaves_the_other_runs_to_be_drawn(self, caplog):
         start(1, 3)
         (start(1, 3) / "metrics.csv").write_text("a,b\n")
         assert lineage("a") == [[0]]
         assert "A log is left out" in caplog.text
-
-    @pytest.mark.slow
-    def test_a_wandb_file_of_many_blocks_whole_cut_and_damaged(self, wandb, caplog):
-        losses = [math.nan, math.inf, *np.random.default_rng(0).random(598)]
-        with wandb.init(dir=".", name="named", config={"trainer": {"log_every_n_steps": 7}}) as logger:
-            for step, loss in enumerate(losses):
-                logger.log({LOSS: loss, "trainer/global_step": step, "note": "x" * (70_000 if step == 5 else step)})
-        (run,) = runs(".")
-        assert runs("wandb/latest-run") == [run]
-        assert (names_of([run]), run.latest.log_interval) == (["named"], 7)
-        np.testing.assert_array_equal(run.curves[LOSS].values, losses)
-
-        content, file, counts = run.latest.file.read_bytes(), Path("copy.wandb"), []
-        for size in (0, 3, 7, 2**15, 2**17, 2**17 + 3, 200_000):
-            file.write_bytes(content[:size])
-            counts.append(len(read := read_curves(file)[LOSS].values))
-            np.testing.assert_array_equal(read, losses[: len(read)])
-        assert counts == sorted(counts)
-        assert 100 < counts[-1] < 600
-        assert "damaged" not in caplog.text
-        file.write_bytes(content[:200_000] + b"\xff" * 9 + content[200_009:])
-        assert len(read_curves(file)[LOSS]) == counts[-1]
-        assert "only its first part" in caplog.text
-
-    @pytest.mark.slow
-    def test_one_wandb_run_is_joined_across_steps_that_its_log_lost(self, wandb):
-        for second, (name, steps) in enumerate([("a", range(10)), ("b", range(30)), ("a", range(25, 40))]):
-            with wandb.init(dir=".", id=name, name=f"run {name}", config={"trainer": {}}) as logger:
-                for step in steps:
-                    logger.log({LOSS: 1.0, "trainer/global_step": step})
-                folder = Path(logger.dir).parent
-            folder.rename(f"wandb/{'offline-' * (second == 0)}run-20260101_00000{second}-{name}")
-        other, resumed = runs(".")
-        assert names_of([other, resumed]) == ["run b", "run a"]
-        assert resumed.curves[LOSS].steps.tolist() == [*range(1, 11), *range(26, 41)]
-        assert describe(resumed, "a")[1].endswith("from step 26. The log before it ends at step 10.")
 
 
 class TestDrawing:
@@ -270,8 +239,7 @@ class TestDrawing:
         np.testing.assert_allclose(smooth[[0, 1, -1]], [values[0], values[:3].mean(), values[-4:].mean()])
 
     def test_the_panels_show_the_logged_values_by_tokens(self):
-        start(1, 10, **AUTO)
-        start(11, 20, **AUTO)
+        start(11, 20, after=start(1, 10))
         (run,) = runs("a")
         run.curves[GRADIENT_NORM].values[11] = math.inf
         loss, validation, rate, norm, speed = draw([run], ["a"], View(by_tokens=True, window=5, from_step=6)).axes
@@ -299,26 +267,26 @@ class TestDrawing:
 
 
 class TestFigures:
-    def test_any_text_is_drawn_as_typed_with_one_notice_at_most(self, caplog):
+    def test_any_text_is_drawn_as_typed_with_one_warning_at_most(self, caplog):
         figure, axes = new_figure(figsize=(2, 2))
-        axes.plot([1, 500], label="_$\\wrong$ \U000f0000")
-        axes.plot([1, 2])
+        lines = axes.plot([1, 500], label="_$\\wrong$ \U000f0000")
         axes.set_yscale("log")
-        legend = axes.legend()
+        legend = axes.legend(handles=lines)
         with warnings.catch_warnings(action="error"), caplog.at_level(logging.WARNING):
-            save_figure(figure, "picture.PNG")
+            save_figure(figure, "plot.PNG")
         assert [text.get_text() for text in legend.get_texts()] == ["_$\\wrong$ \U000f0000"]
-        assert [record.getMessage()[:21] for record in caplog.records] == ["No installed font has"]
-        assert Path("picture.PNG").read_bytes().startswith(b"\x89PNG")
+        assert [record.getMessage()[:21] for record in caplog.records] == ["The plot's fonts lack"]
+        assert all(label.get_parse_math() for label in axes.get_yticklabels())
+        assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
 
-    def test_a_failed_write_leaves_the_old_picture(self):
-        Path("picture.svg").write_text("old")
+    def test_a_failed_write_leaves_the_old_plot(self):
+        Path("plot.svg").write_text("old")
         full = OSError(28, "No space left on device")
         with mock.patch.object(Path, "replace", side_effect=full), pytest.raises(UserError, match="No space left"):
-            save_figure(new_figure()[0], "picture.svg")
-        assert {path.name: path.read_text() for path in Path().iterdir()} == {"picture.svg": "old"}
+            save_figure(new_figure()[0], "plot.svg")
+        assert {path.name: path.read_text() for path in Path().iterdir()} == {"plot.svg": "old"}
 
-    @pytest.mark.parametrize(("path", "message"), [(".", "is a folder"), ("file/a/b.png", "is not a folder")])
+    @pytest.mark.parametrize(("path", "message"), [(".", "is a directory"), ("file/a/b.png", "is not a directory")])
     def test_a_path_is_checked_beforehand(self, path, message):
         Path("file").touch()
         with pytest.raises(UserError, match=message):
@@ -351,15 +319,41 @@ def test_a_real_run_that_crashed_and_was_stopped_has_the_curves_of_an_unbroken_o
         fit(("Signal", {"number": int(signal.SIGTERM), "step": 6}))
     fit()
     (run,) = runs("real")
-    assert [stretch.first_step for stretch in run.stretches] == [1, 3, 6]
+    assert [log.first_step for log in run.logs] == [1, 3, 6]
     assert run.curves[LOSS].steps.tolist() == list(range(1, 9))
     assert run.curves[LOSS].values.tolist() == unbroken
     validation = run.curves[VALIDATION_LOSS]
     assert len(validation) >= 3
     for step, loss in zip(validation.steps, validation.values, strict=True):
         assert f"Validation loss after step {step}: {loss:.4f}" in printed
-    with run.latest.file.open("ab") as file:
+    assert all(log.is_csv for log in run.logs)
+    with run.logs[-1].path.open("ab") as file:
         file.write(b"3,0.12345678901234")
     main(["plot", "real", str(project.run_folder)])
     assert "real: steps 1 to 8" in capsys.readouterr().out
     assert Path("infctx-plot.png").read_bytes().startswith(b"\x89PNG")
+    if loggers == ["TensorBoardLogger"]:
+        assert sorted(os.listdir("runs/real/lightning_logs")) == ["version_0", "version_1", "version_2"]
+        for log in run.logs:
+            log.path.unlink()
+        assert runs("real")[0].curves[LOSS].values.tolist() == unbroken
+
+
+def test_only_a_resumed_run_keeps_its_id(project):
+    project.save_to(None, every_n_train_steps=1).config["trainer"] |= {"target_batch_size": 2, "logger": None}
+    Path("config.yml").write_text(yaml.safe_dump(project.config))
+
+    def fit(name, steps, *flags):
+        main(["fit", "-c", "config.yml", f"--run_name={name}", f"--trainer.max_steps={steps}", *flags])
+        return runs(name)[-1].logs[-1].record
+
+    first = fit("a", 1)
+    resumed = fit("a", 2, "--auto-resume-ckpt-dir=auto")
+    branch = fit("b", 3, "--ckpt_path=runs/a/checkpoints/last.ckpt", "--trainer.max_epochs=2")
+    overwritten = fit("a", 1, "--overwrite-checkpoints")
+    assert resumed.id == first.id
+    assert len({first.id, branch.id, overwritten.id}) == 3
+    assert [record.resumed_at for record in (first, resumed, branch, overwritten)] == [0, 1, 2, 0]
+    assert lineage("a") == [[0, 1], [2]]
+    with Path("runs/a/lightning_logs/version_1/metrics.csv").open() as file:
+        assert all(math.isfinite(float(text)) for row in csv.DictReader(file) for text in row.values() if text)

@@ -23,7 +23,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from infctx.errors import UserError, first_line
-from infctx.weights.write import staged_file
+from infctx.files import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +159,7 @@ def _save_whole_rows(writer: _ExperimentWriter) -> None:
             os.truncate(path, size)
             raise
     else:
-        with staged_file(path) as staged, staged.open("w", newline="", encoding="utf-8") as file:
+        with atomic_file(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
             table = csv.DictWriter(file, columns)
             table.writeheader()
             if path.exists():

@@ -1,4 +1,4 @@
-"""The picture: five panels, with a color for each run."""
+"""Draw the plot: five panels, with a color for each run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from infctx.figures import add_legend, new_figure
-from infctx.plot.joining import Run
-from infctx.plot.logs import GRADIENT_NORM, KILOTOKENS_PER_SECOND, LOSS, RATE, TOKENS, VALIDATION_LOSS, Curve
+from infctx.figures import new_figure
+from infctx.plot.logs import GRADIENT_NORM, KILOTOKENS_PER_SECOND, LEARNING_RATE, LOSS, TOKENS, VALIDATION_LOSS, Curve
+from infctx.plot.runs import LoggedRun
 
 _POINTS = 1200  # More than a panel has pixels.
 _MARKED_POINTS = 40
 _WINDOWS_PER_RUN = 30
-_LEAST_WINDOW = 5
+_MIN_WINDOW = 5
 _LOGARITHMIC_FROM_RATIO = 50
 _LINE_STYLES = ("-", "--", "-.")
 _LABEL_LENGTH = 60
@@ -34,11 +34,11 @@ class Panel:
     factor: float = 1
 
 
-# The median, where one spike would otherwise lift a whole window.
+# Norm and speed are smoothed by the median, so that one spike does not lift a whole window.
 PANELS = (
     Panel(LOSS, "Training loss", np.mean),
     Panel(VALIDATION_LOSS, "Validation loss"),
-    Panel(RATE, "Learning rate", starts_at_zero=True),
+    Panel(LEARNING_RATE, "Learning rate", starts_at_zero=True),
     Panel(GRADIENT_NORM, "Gradient norm, before clipping", np.median),
     Panel(KILOTOKENS_PER_SECOND, "Tokens per second", np.median, starts_at_zero=True, factor=1000),
 )
@@ -48,11 +48,11 @@ PANELS = (
 class View:
     by_tokens: bool = False
     window: int | None = None
-    """How many steps are averaged. None is a share of each run."""
+    """How many steps are averaged. None picks a fraction of each run."""
     from_step: int = 1
 
 
-def draw(runs: Sequence[Run], labels: Sequence[str], view: View) -> Figure:
+def draw(runs: Sequence[LoggedRun], labels: Sequence[str], view: View) -> Figure:
     columns = max(1, min(6, 130 // (8 + max(len(_shortened(label)) for label in labels))))
     figure, grid = new_figure(nrows=2, ncols=3, sharex=True, figsize=(13, 7.5 + 0.22 * len(runs) / columns))
     grid[0, 1].remove()
@@ -74,53 +74,54 @@ def draw(runs: Sequence[Run], labels: Sequence[str], view: View) -> Figure:
     for name, style in (("resumed", _RESUMED), ("NaN or infinite", _NOT_FINITE)):
         if name in drawn:
             keys.append(Line2D([], [], label=name, color="0.3", **style))
-    add_legend(figure, keys, loc="outside upper left", ncols=columns, frameon=False)
+    figure.legend(handles=keys, loc="outside upper left", ncols=columns, frameon=False)
     return figure
 
 
-def _draw_run(axes: Axes, panel: Panel, run: Run, view: View, style: dict[str, Any]) -> np.ndarray:
-    """Returns the values that the axis has to show."""
+def _draw_run(axes: Axes, panel: Panel, run: LoggedRun, view: View, style: dict[str, Any]) -> np.ndarray:
+    """Draw one run in one panel, and return the values that the axis has to show."""
 
     def positions(steps: np.ndarray) -> np.ndarray:
         tokens = run.curves[TOKENS]
         if not view.by_tokens:
             return steps
-        if run.stretches[0].is_resumed:
+        if run.logs[0].is_resumed:
             return np.interp(steps, tokens.steps, tokens.values)
         return np.interp(steps, np.r_[0, tokens.steps], np.r_[0, tokens.values])
 
     curve = run.curves[panel.metric]
     curve = Curve(curve.steps, curve.values * panel.factor)[curve.steps >= view.from_step]
-    finite, faults = curve[np.isfinite(curve.values)], curve.steps[~np.isfinite(curve.values)]
-    raw, window = thinned(finite), window_for(run, view)
+    finite, nonfinite = curve[np.isfinite(curve.values)], curve.steps[~np.isfinite(curve.values)]
+    raw, window = thinned(finite), _window(run, view)
     if panel.average and window > 1 and len(finite) > 2:
         axes.plot(positions(raw.steps), raw.values, color=style["color"], alpha=0.22, linewidth=0.8)
         smooth = smoothed(finite, window, panel.average)
         axes.plot(positions(smooth.steps), smooth.values, zorder=3, **style)
     else:
-        axes.plot(positions(raw.steps), raw.values, marker="o" * (len(raw) <= _MARKED_POINTS), markersize=3.5, **style)
-    if len(faults):
-        # One for each pixel at most, but a lone one is never lost.
-        faults = faults[np.unique(faults * _POINTS // (curve.steps[-1] + 1), return_index=True)[1]]
+        marker = "o" if len(raw) <= _MARKED_POINTS else ""
+        axes.plot(positions(raw.steps), raw.values, marker=marker, markersize=3.5, **style)
+    if len(nonfinite):
+        # Draw at most one cross for each pixel.
+        nonfinite = nonfinite[np.unique(nonfinite * _POINTS // (curve.steps[-1] + 1), return_index=True)[1]]
         along_top = {"transform": axes.get_xaxis_transform(), "color": style["color"], "gid": "NaN or infinite"}
-        axes.plot(positions(faults), np.full(len(faults), 0.98), **along_top, **_NOT_FINITE)
-    for stretch in run.stretches[1:]:
-        if stretch.first_step > view.from_step:
-            place = positions(np.array([stretch.first_step - 1]))[0]
+        axes.plot(positions(nonfinite), np.full(len(nonfinite), 0.98), **along_top, **_NOT_FINITE)
+    for log in run.logs[1:]:
+        if log.first_step > view.from_step:
+            place = positions(np.array([log.first_step - 1]))[0]
             axes.axvline(place, color=style["color"], gid="resumed", **_RESUMED)
     return raw.values
 
 
-def window_for(run: Run, view: View) -> int:
-    """In logged steps."""
+def _window(run: LoggedRun, view: View) -> int:
+    """Return how many logged values to average."""
     if view.window is None:
         shown = int((run.curves[LOSS].steps >= view.from_step).sum())
-        return max(shown // _WINDOWS_PER_RUN, min(_LEAST_WINDOW, shown // _LEAST_WINDOW)) | 1
-    return max(1, view.window // run.latest.log_interval)
+        return max(shown // _WINDOWS_PER_RUN, min(_MIN_WINDOW, shown // _MIN_WINDOW)) | 1
+    return max(1, view.window // run.logs[-1].interval)
 
 
 def thinned(curve: Curve) -> Curve:
-    """The ends, and the lowest and highest point of each short stretch, so that no spike is lost."""
+    """Downsample a curve to its ends and the lowest and highest point of each bucket, so that no spike is lost."""
     if len(curve) <= 2 * _POINTS:
         return curve
     edges = np.linspace(0, len(curve), _POINTS + 1).astype(int)
@@ -130,14 +131,14 @@ def thinned(curve: Curve) -> Curve:
 
 
 def smoothed(curve: Curve, window: int, average: Callable[[np.ndarray], Any]) -> Curve:
-    """Centred, so that it does not lag. The window opens gradually, since a run's first steps change fastest."""
-    centres = np.unique(np.linspace(0, len(curve) - 1, _POINTS).round().astype(int))
+    """Return a centered moving average. Its window widens gradually, since a run's first steps change fastest."""
+    centers = np.unique(np.linspace(0, len(curve) - 1, _POINTS).round().astype(int))
     window = max(window, len(curve) // _POINTS + 1)  # Every step counts in some point.
-    before, after = np.minimum(window // 2, centres), np.minimum((window - 1) // 2, centres)
+    before, after = np.minimum(window // 2, centers), np.minimum((window - 1) // 2, centers)
     values = [
-        average(curve.values[start:end]) for start, end in zip(centres - before, centres + after + 1, strict=True)
+        average(curve.values[start:end]) for start, end in zip(centers - before, centers + after + 1, strict=True)
     ]
-    return Curve(curve.steps[centres], np.array(values))
+    return Curve(curve.steps[centers], np.array(values))
 
 
 def _scale_values(axes: Axes, panel: Panel, values: np.ndarray) -> None:
@@ -157,7 +158,7 @@ def _scale_values(axes: Axes, panel: Panel, values: np.ndarray) -> None:
 
 
 def _scale_positions(axes: Axes) -> None:
-    """All panels share this axis."""
+    """Set the limits and ticks of the x axis, which all panels share."""
     start, end = axes.get_xlim()
     if end - start < 2:
         axes.set_xlim(round((start + end) / 2) - 1, round((start + end) / 2) + 1)
@@ -168,7 +169,7 @@ def _scale_positions(axes: Axes) -> None:
 
 
 def _plain(value: float) -> str:
-    """As a config would have it: 6e-4, 0.5 or 12,000."""
+    """Format a number as 6e-4, 0.5 or 12,000."""
     if value == 0 or 0.01 <= abs(value) < 1e7:
         return f"{value:,.7g}"
     mantissa, exponent = f"{value:.2e}".split("e")
