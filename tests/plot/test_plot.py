@@ -314,7 +314,7 @@ def test_a_real_run_that_crashed_and_was_stopped_has_the_curves_of_an_unbroken_o
             wandb.finish()  # As the end of the process would.
 
     with pytest.raises(ZeroDivisionError):
-        fit(("Fail", {"step": 4}))
+        fit(("FailInUpdate", {"step": 4}))  # Nothing can be saved, so step 3 is run again.
     with pytest.raises(SystemExit):
         fit(("Signal", {"number": int(signal.SIGTERM), "step": 6}))
     fit()
