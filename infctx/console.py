@@ -12,6 +12,7 @@ from typing import NoReturn, TextIO, cast
 
 # All control characters but the line break and the tab, and the bytes of a file name that is not UTF-8.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
 def counted(number: int, noun: str) -> str:
@@ -148,6 +149,35 @@ def _has_controlling_terminal() -> bool:
     except OSError:
         return False
     return True
+
+
+class _LogHandler(logging.Handler):
+    """Writes above the progress bar. Only the first rank of each machine writes, unless the message is an error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        local_rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), "0")
+        if local_rank == "0" or record.levelno >= logging.ERROR:
+            prefix = "Note: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+_log_handler = _LogHandler()
+
+
+@contextmanager
+def showing_logs(level: str = "info") -> Iterator[None]:
+    """Show infctx's log messages from this level up on standard error. Blocks may be nested."""
+    logger = logging.getLogger("infctx")
+    handlers, earlier_level = list(logger.handlers), logger.level
+    logger.addHandler(_log_handler)
+    logger.setLevel(level.upper())
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(earlier_level)
 
 
 @contextmanager

@@ -27,9 +27,10 @@ class Mismatch(StrEnum):
 _allowed: set[Mismatch] = set()
 
 
-def parse_mismatches(text: str | None) -> frozenset[Mismatch]:
-    """Read the value of `allow_mismatch`: names with commas or spaces between them."""
-    names = (text or "").strip("[]").replace(",", " ").lower().split()
+def parse_mismatches(value: list[str] | str | None) -> frozenset[Mismatch]:
+    """Read the value of `allow_mismatch`: a list of names, or names with commas or spaces between them."""
+    text = ",".join(value) if isinstance(value, list) else value or ""
+    names = text.strip("[]").replace(",", " ").lower().split()
     for name in names:
         if name not in list(Mismatch):
             raise UserError(

@@ -4,8 +4,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from infctx.cli import notices
-from infctx.console import error_text, guarded_streams
+from infctx.console import error_text, guarded_streams, showing_logs
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import allowing
 
@@ -33,10 +32,10 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def run(command: Callable[[list[str]], None], arguments: list[str]) -> None:
-    """Run a command with its notices on standard error, and end the process if the user made a mistake."""
+    """Run a command with its log messages on standard error, and end the process if the user made a mistake."""
     with guarded_streams():
         try:
-            with notices.shown(), allowing():
+            with showing_logs(), allowing():
                 command(arguments)
         except UserError as error:
             sys.stderr.write(error_text(error))

@@ -12,8 +12,9 @@ from infctx.cli.notices import expand_and_set_level
 from infctx.cli.parser import ShortErrors
 from infctx.config.data import DataOptions
 from infctx.config.help_texts import TOP_LEVEL_HELP
-from infctx.config.load import data_options, dump_config, is_datapack, read_config, restore_text
-from infctx.config.yaml_text import set_up_jsonargparse
+from infctx.config.keys import restore_text
+from infctx.config.load import data_options, is_datapack, read_config
+from infctx.config.yaml_text import dump_config, set_up_jsonargparse
 from infctx.console import counted, encodable, exiting_on_broken_pipe, printable, wants_color
 from infctx.errors import UserError
 from infctx.weights.targets import is_on_hub
@@ -72,6 +73,8 @@ def prepare(arguments: list[str]) -> None:
     parser = DataParser("prepare", "Tokenize a config's data, if that is not done yet, and give an account of it.")
     parsed = parser.read(arguments)
     options = None if parser.datapack else DataOptions(**parsed.data.as_dict())
+    if options:
+        options.require_data_path()
     if options and options.streaming:
         raise UserError("data.streaming is true, so there is nothing to prepare. `infctx preview` shows the rows.")
 

@@ -9,7 +9,7 @@ from infctx.cli.export import export
 from infctx.cli.generate import generate
 from infctx.cli.init import init
 from infctx.cli.parser import ShortErrors, number
-from infctx.config.load import expand_configs
+from infctx.config.expand import expand_configs
 from infctx.console import ignoring_output_errors
 from infctx.errors import UserError
 

@@ -5,7 +5,7 @@ import yaml
 
 from infctx.cli.parser import ShortErrors
 from infctx.config.data import DataOptions
-from infctx.config.load import restore_text
+from infctx.config.keys import restore_text
 from infctx.config.model import ModelOptions
 from infctx.config.yaml_text import set_up_jsonargparse
 

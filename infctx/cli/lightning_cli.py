@@ -21,7 +21,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from infctx.cli.parser import ShortErrors, shorten
 from infctx.config.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
-from infctx.config.load import restore_text
+from infctx.config.keys import restore_text
 from infctx.config.top_level import RUN_KEYS, RunOptions
 from infctx.config.yaml_text import set_up_jsonargparse
 from infctx.errors import UserError

@@ -32,7 +32,8 @@ def expand_and_set_level(arguments: list[str], read: Callable[[str], dict[str, A
 
     The messages about the configs wait until the level that those set is known.
     """
-    from infctx.config.load import expand_configs, read_config
+    from infctx.config.expand import expand_configs
+    from infctx.config.load import read_config
     from infctx.config.top_level import RunOptions
 
     waiting = BufferingHandler(sys.maxsize)

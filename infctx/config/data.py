@@ -6,6 +6,7 @@ from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOp
 from infctx.config.data_shaping import PackingOptions, ShapingOptions, SplitOptions
 from infctx.config.data_source import SourceOptions
 from infctx.config.data_storage import LoadingOptions, StorageOptions
+from infctx.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,14 @@ class DataOptions(
         for group in DataOptions.__bases__:
             if check := getattr(group, "__post_init__", None):
                 check(self)
+
+    def require_data_path(self) -> None:
+        """Refuse options that name no place for the tokenized data. A preview needs none."""
+        if not (self.data_path or self.datapack_config_path or self.streaming):
+            raise UserError(
+                "data.data_path is not set. Name a directory for the tokenized data, "
+                "such as `data_path: datapath/mine`."
+            )
 
     @property
     def chunk_size(self) -> int | None:

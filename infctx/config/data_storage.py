@@ -29,10 +29,6 @@ class StorageOptions:
     """A datapack file, which mixes several sources and names its own data_path. It takes the place of source."""
 
     def __post_init__(self) -> None:
-        if not (self.data_path or self.datapack_config_path or getattr(self, "streaming", False)):
-            raise UserError(
-                "data.data_path is not set. Name a folder for the tokenized data, such as `data_path: datapath/mine`."
-            )
         if "@" in str(self.data_path).partition("://")[2].partition("/")[0]:
             raise UserError(
                 "data.data_path holds a login. Move it to data.data_path_storage_options, which is kept secret."

@@ -1,44 +1,133 @@
-"""Read a config and the command line's overrides, and check their keys, without importing torch."""
+"""Load a config once, from files, a dictionary or a command line, into typed objects. This needs no torch."""
 
-import json
-import re
-from collections.abc import Callable, Iterator
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import yaml
-
+from infctx.config.data import DataOptions
 from infctx.config.inherit import as_list, read_layered
-from infctx.config.keys import SECTIONS, check_key, check_top_level, checked_keys, data_options, restore_text
-from infctx.config.top_level import RUN_KEYS
-from infctx.config.trainer_classes import drop_obsolete_logger_arguments, fit_to_flags
-from infctx.config.yaml_text import Extent, dump_config, read_flag, read_yaml
+from infctx.config.model import ModelOptions
+from infctx.config.overrides import SECTIONS, Settings, check_key, check_top_level, split_flags
+from infctx.config.run import TEXT_KEYS, RunOptions
+from infctx.config.schema import WrongType, accepts_null, keys_of, typed
+from infctx.config.trainer import TrainerOptions
+from infctx.config.yaml_text import Extent, copy_containers, read_yaml
 from infctx.errors import UserError
 
-__all__ = ["as_list", "data_options", "dump_config", "expand_configs", "is_datapack", "read_config", "restore_text"]
+log = logging.getLogger(__name__)
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]
+_DICTIONARY = "<dictionary>"
 
 
-def is_datapack(config: dict[str, Any]) -> bool:
+@dataclass(frozen=True, kw_only=True)
+class Config(RunOptions):
+    """A whole config, laid out like its YAML file: the top-level keys and the three sections."""
+
+    trainer: TrainerOptions = field(default_factory=TrainerOptions)
+    model: ModelOptions = field(default_factory=ModelOptions)
+    data: DataOptions = field(default_factory=DataOptions)
+    datapack: dict[str, Any] | None = field(default=None, repr=False)
+    """The content of a datapack file that was given in place of a config."""
+    stated: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The dotted names of the keys that a file, a flag or an override has set."""
+    overridden: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """Those of them that a flag or an override has set."""
+
+    def as_dict(self, skip_defaults: bool = False) -> dict[str, Any]:
+        """Return the keys in the form that `load_config` reads."""
+
+        def values(options: object, kind: type) -> dict[str, Any]:
+            keys = keys_of(kind).values()
+            chosen = (key.name for key in keys if not skip_defaults or getattr(options, key.name) != key.default)
+            return {name: copy_containers(getattr(options, name)) for name in chosen}
+
+        sections = {name: values(getattr(self, name), kind) for name, kind in SECTIONS.items()}
+        return values(self, RunOptions) | {name: keys for name, keys in sections.items() if keys}
+
+
+def load_config(
+    source: ConfigSource | Config = (), overrides: Mapping[str, Any] | None = None, *, data_only: bool = False
+) -> Config:
+    """Load and check a config.
+
+    Args:
+        source: The path of a YAML file, a dictionary with the same content, another Config, or a list of
+            command-line arguments such as `["-c", "run.yml", "--model.ctx_len=4096"]`.
+        overrides: Values that win over the source, by dotted name, as in `{"model.ctx_len": 4096}`.
+        data_only: Accept a datapack file too, and skip unknown top-level keys, as commands that do not train do.
+    """
+    flags: list[tuple[str, str | None]] = []
+    if isinstance(source, Config):
+        files = [source.as_dict(skip_defaults=True), *filter(None, [source.datapack])]
+    elif isinstance(source, str | os.PathLike | Mapping):
+        files = [read_config(source)]
+    else:
+        files = []
+        for name, value in split_flags(source):
+            if name in ("-c", "--config") and value is not None:
+                files.append(read_config(value))
+            elif name in ("-c", "--config"):
+                raise UserError(f"{name} needs the path of a config.")
+            else:
+                flags.append((name, value))
+
+    settings, datapack = Settings(), None
+    for content in files:
+        if data_only:
+            datapack = content if is_datapack(content) else datapack
+            content = {key: value for key, value in content.items() if key in SECTIONS or key in keys_of(RunOptions)}
+        settings.update(content)
+    for name, value in flags:
+        settings.apply_flag(name, value)
+    for name, value in (overrides or {}).items():
+        settings.override(name, copy_containers(value))
+
+    _drop_obsolete_logger_arguments(settings.sections["trainer"])
+    return Config(
+        **_typed_keys("", settings.sections[""]),
+        **{name: kind(**_typed_keys(name, settings.sections[name])) for name, kind in SECTIONS.items()},
+        datapack=datapack,
+        stated=frozenset(f"{name}.{key}".lstrip(".") for name, keys in settings.sections.items() for key in keys),
+        overridden=frozenset(settings.overridden),
+    )
+
+
+def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Return the content of a config or datapack file, merged with what it inherits. Only key names are checked."""
+    given = copy_containers(dict(source)) if isinstance(source, Mapping) else None
+    path = _DICTIONARY if isinstance(source, Mapping) else os.fspath(source)
+    config = read_layered(path, partial(_read_layer, given=given, total=Extent()))
+    return {key: value for key, value in config.items() if value or key not in SECTIONS}
+
+
+def is_datapack(config: Mapping[str, Any]) -> bool:
     return "datapack" in config or "dataset" in config
 
 
-def read_config(path: str) -> dict[str, Any]:
-    """The config in a YAML file and those that it inherits, with its keys checked and obsolete ones taken out."""
-    config = read_layered(path, partial(_read_layer, total=Extent()))
-    for section in SECTIONS:
-        if keys := config.pop(section, None):
-            config[section] = checked_keys(section, keys)
-    drop_obsolete_logger_arguments(config.get("trainer", {}))
-    return config
+def data_options(keys: Mapping[str, Any]) -> DataOptions:
+    """Return the options for `data:` keys that come from elsewhere than a config, such as a datapack entry."""
+    settings = Settings()
+    settings.update({"data": copy_containers(dict(keys))})
+    try:
+        options = DataOptions(**_typed_keys("data", settings.sections["data"]))
+    except WrongType as error:
+        value = "" if error.is_secret else f" is {keys.get(error.key)!r}, which"
+        raise UserError(
+            f"{error.key}{value} has the wrong type. `infctx prepare --help` gives the right one."
+        ) from None
+    options.require_data_path()
+    return options
 
 
-def _read_layer(path: str, total: Extent) -> dict[str, Any]:
-    """Names are checked here, where the file is known. Values are checked later: another file may yet replace them."""
-    content = read_yaml(path, ("inherit", *RUN_KEYS), total)
+def _read_layer(path: str, given: dict[str, Any] | None, total: Extent) -> dict[str, Any]:
+    """Read one file. Names are checked here, where the file is known; another file may yet replace the values."""
+    content = given if path == _DICTIONARY else read_yaml(path, ("inherit", *TEXT_KEYS), total)
     if not isinstance(content, dict):
         raise UserError(f"{path!r} is not a config: it should hold the sections trainer, model and data.")
-    if isinstance(kinds := content.get("allow_mismatch"), list):
-        content["allow_mismatch"] = ",".join(map(str, kinds)) or None
     layer: dict[str, Any] = {}
     for name, value in content.items():
         section, _, key = str(name).partition(".")
@@ -52,66 +141,25 @@ def _read_layer(path: str, total: Extent) -> dict[str, Any]:
                 f"In {path}, `{section}:` is {keys!r}. It should be followed by indented `key: value` lines."
             )
         for key in keys:
-            check_key(section, str(key).rstrip("+"), "")
+            check_key(section, str(key))
         layer[section] = layer.get(section, {}) | keys
     return layer
 
 
-def expand_configs(arguments: list[str], read: Callable[[str], dict[str, Any]] = read_config) -> list[str]:
-    """The command line for jsonargparse: each config file's checked content, and then the flags, so that those win."""
-    configs, flags = [], []
-    for name, value in _options(arguments):
-        section, _, key = name.removeprefix("--").partition(".")
-        if name in ("-c", "--config") and value is not None:
-            configs.append(read(value))
-        elif name.endswith((".yml", ".yaml")) and value is None:
-            raise UserError(f"Put -c before the config: -c {name}")
-        elif name == "--inherit":
-            raise UserError("inherit is a key of a config file. On the command line, give -c once for each file.")
-        else:
-            check_top_level(section)
-            check_key(section, key.split(".")[0].rstrip("+"), read_flag(name, value))
-            flags.append(name if value is None else f"{name}={value}")
-    if not configs and not flags:
-        raise UserError("No config was given. Name one with -c CONFIG; config-example.yaml is one to start from.")
-    flags = fit_to_flags(configs, _fold_optimizer_flags(configs, flags))
-    # With every scalar quoted and tagged, the second reading cannot give a value another type.
-    return ["--config=" + yaml.safe_dump(config, default_style='"', sort_keys=False) for config in configs] + flags
+def _typed_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    keys, result = keys_of(SECTIONS.get(section, RunOptions)), {}
+    for key, value in ((keys[name], value) for name, value in values.items()):
+        name = f"{section}.{key.name}".lstrip(".")
+        if value is not None or accepts_null(key.type):
+            result[key.name] = typed(name, value, key.type)
+        elif section in ("model", "data") and key.default != "":  # Elsewhere, null stands for the default.
+            raise UserError(f"{name} is empty or null. Give it a value, or remove it to get the default.")
+    return result
 
 
-def _fold_optimizer_flags(configs: list[dict[str, Any]], flags: list[str]) -> list[str]:
-    """Make one flag of `--model.optimizer.*`: to jsonargparse that key is a plain mapping, and no class."""
-    given = (config["model"]["optimizer"] for config in configs if "optimizer" in config.get("model", {}))
-    optimizer, others = [None, *given][-1], []
-    for flag in flags:
-        name, _, text = flag.partition("=")
-        if not f"{name}.".startswith("--model.optimizer."):
-            others.append(flag)
-            continue
-        key, value = name.removeprefix("--model.optimizer").lstrip("."), read_flag(name, text)
-        current = optimizer if isinstance(optimizer, dict) else {}
-        if not key and not isinstance(value, str):
-            optimizer = value
-        elif key in ("", "class_path"):
-            optimizer = current if current.get("class_path") == value else {"class_path": value}
-        else:
-            arguments = (current.get("init_args") or {}) | {key.removeprefix("init_args."): value}
-            optimizer = current | {"init_args": value if key == "init_args" else arguments}
-    if len(others) < len(flags):
-        for config in configs:
-            config.get("model", {}).pop("optimizer", None)
-        others.append(f"--model.optimizer={json.dumps(optimizer)}")
-    return others
-
-
-def _options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
-    """(name, value) pairs from `--name=value` and `--name value`; anything else comes with the value None."""
-    remaining = list(arguments)
-    while remaining:
-        name, equals, value = remaining.pop(0).partition("=")
-        if equals:
-            yield name, value
-        elif name.startswith("-") and remaining and not re.match(r"--|-[a-z]", remaining[0]):
-            yield name, remaining.pop(0)
-        else:
-            yield name, None
+def _drop_obsolete_logger_arguments(trainer: dict[str, Any]) -> None:
+    for logger in as_list(trainer.get("logger")):
+        arguments = logger.get("init_args") if isinstance(logger, dict) else None
+        if isinstance(arguments, dict) and "magic" in arguments:
+            del arguments["magic"]
+            log.warning("trainer.logger.init_args.magic has no effect: wandb has dropped it.")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -68,6 +68,7 @@ for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789"))
 _Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
 _Dumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_data(member.value))
+_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_data(str(path)))
 
 
 def read_yaml(path: str, text_keys: Collection[str] = (), total: Extent | None = None) -> Any:
@@ -141,7 +142,7 @@ def _load(content: bytes, text_keys: Collection[str]) -> Any:
     root = loader.get_single_node()
     if isinstance(root, yaml.MappingNode):
         root.value = [(key, _as_text(node) if str(key.value) in text_keys else node) for key, node in root.value]
-    return None if root is None else _unshared(loader.construct_document(root))
+    return None if root is None else copy_containers(loader.construct_document(root))
 
 
 def _as_text(node: yaml.Node) -> yaml.Node:
@@ -150,11 +151,11 @@ def _as_text(node: yaml.Node) -> yaml.Node:
     return node
 
 
-def _unshared(value: Any) -> Any:
-    """An alias gives the very object of its anchor, so a change to one would reach the other."""
+def copy_containers(value: Any) -> Any:
+    """Copy nested dictionaries and lists, so that no change reaches a YAML alias or the caller's own objects."""
     if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+        return {key: copy_containers(item) for key, item in value.items()}
+    return [copy_containers(item) for item in value] if isinstance(value, list) else value
 
 
 def dump_config(config: dict[str, Any]) -> str:

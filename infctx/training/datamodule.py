@@ -60,6 +60,7 @@ class RWKVDataModule(LightningDataModule):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = DataOptions(**options)
+        self.options.require_data_path()
         self._tokenizer: DataTokenizer | None = None
         self._stream: Iterator[Sample] | None = None
         self.resumed: ResumedRun | None = None

@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
 
-from infctx.config.load import as_list
+from infctx.config.inherit import as_list
 from infctx.errors import UserError
 from infctx.training.callbacks.guards import StateGradientGuard
 from infctx.training.callbacks.metrics import check_monitors

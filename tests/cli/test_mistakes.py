@@ -10,7 +10,7 @@ import torch
 
 from infctx.cli import main
 from infctx.cli.early_check import check_values
-from infctx.config.load import expand_configs
+from infctx.config.expand import expand_configs
 from tests.models import random_sample
 
 
