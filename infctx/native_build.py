@@ -1,8 +1,8 @@
-"""Caches what is compiled on first use, and builds shared libraries with ninja.
+"""Cache what is compiled on first use, and build shared libraries with ninja.
 
-There are no locks, so nothing that a killed build leaves behind can block the next. Each build works in a folder of
-its own and publishes by one rename, under a new name that ends in the file's checksum. A published file is never
-rewritten, which matters to other machines that have it mapped from a shared home folder.
+There are no locks, so nothing that a killed build leaves behind can block the next. Each build works in its own
+directory and publishes by one rename, under a new name that ends in the file's checksum. A published file is never
+rewritten, which matters to other machines that have it mapped from a shared home directory.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from infctx.cache import cache_directory
+from infctx.files import cache_directory
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def once(build: Callable[..., object]) -> Any:
 
 
 def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
-    """The command in the environment variable, which may have arguments, or else the first usual name on PATH."""
+    """Return the command in the environment variable, with any arguments, or else the first usual name on PATH."""
     chosen = os.environ.get(variable, "").strip()
     if not chosen:
         for name in usual_names:
@@ -108,7 +108,7 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
 
 
 def read_sources(folder: Path, sources: Sequence[str]) -> dict[str, bytes]:
-    """The sources and every header under `folder` that they may include, by their paths from there.
+    """Read the sources and every header under `folder` that they may include, by their relative paths.
 
     Each include is rewritten to that path. A build sees only these texts, so they are all that its cache key needs.
     """
@@ -130,17 +130,17 @@ def read_sources(folder: Path, sources: Sequence[str]) -> dict[str, bytes]:
 
 
 def load_library(recipe: Recipe) -> ctypes.CDLL:
-    """The recipe's library: built ahead, from the cache, or newly built."""
+    """Load the recipe's library: prebuilt, from the cache, or newly built."""
     return load_target(_library(recipe), lambda path: ctypes.CDLL(str(path)))
 
 
 def cache_library(recipe: Recipe) -> Path:
-    """The library's file in the cache, built if need be. It is not loaded, so it may be for another processor."""
+    """Build the library into the cache if need be. It is not loaded, so it may be for another processor."""
     return cache_target(_library(recipe))
 
 
 def load_target(target: Target, load: Callable[[Path], T]) -> T:
-    """What `load` makes of the file: built ahead, from the cache, or newly built."""
+    """Call `load` on the file: prebuilt, from the cache, or newly built."""
     try:
         cache, prebuilt = cache_directory() / _KERNELS, os.path.expanduser(os.environ.get("INFCTX_PREBUILT_DIR", ""))
         found = (prebuilt and _find_intact(Path(prebuilt, _KERNELS).absolute(), target)) or _find_intact(cache, target)
@@ -150,10 +150,10 @@ def load_target(target: Target, load: Callable[[Path], T]) -> T:
 
 
 def cache_target(target: Target) -> Path:
-    """The file in the cache, built if need be."""
+    """Return the file in the cache, building it if need be."""
     cache = cache_directory() / _KERNELS
     try:
-        return _find_intact(cache, target) or _build_and_publish(target, _new_work_folder(cache))
+        return _find_intact(cache, target) or _build_and_publish(target, _new_work_directory(cache))
     except OSError as error:
         raise BuildError(f"{target.name} could not be built in {cache} ({error.strerror})") from error
 
@@ -174,7 +174,7 @@ def _checksum(content: bytes) -> str:
 
 
 def _find_intact(cache: Path, target: Target) -> Path | None:
-    """Removes damaged copies on the way: loading a truncated library would kill the process."""
+    """Find the target's file, and remove damaged copies: loading a truncated library would kill the process."""
     with contextlib.suppress(OSError):
         for path in sorted(cache.glob(f"{target.stem}-*{target.suffix}")):
             with contextlib.suppress(OSError):
@@ -186,7 +186,7 @@ def _find_intact(cache: Path, target: Target) -> Path | None:
 
 def _build_and_load(target: Target, cache: Path, load: Callable[[Path], T]) -> T:
     try:
-        work = _new_work_folder(cache)
+        work = _new_work_directory(cache)
     except OSError as error:
         with tempfile.TemporaryDirectory(prefix="infctx-", ignore_cleanup_errors=True) as folder:
             built = target.make(Path(folder), Path(folder).with_name(f"{target.stem}.log"))
@@ -199,11 +199,11 @@ def _build_and_load(target: Target, cache: Path, load: Callable[[Path], T]) -> T
 def _warn_unwritable(cache: Path, cause: str | None) -> None:
     logger.warning(
         f"Cannot write to the cache {cache} ({cause}), so every run builds its kernels anew. "
-        "Set INFCTX_CACHE_DIR to a writable folder."
+        "Set INFCTX_CACHE_DIR to a writable directory."
     )
 
 
-def _new_work_folder(cache: Path) -> Path:
+def _new_work_directory(cache: Path) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_work(cache)
     return Path(tempfile.mkdtemp(prefix=_WORK_PREFIX, dir=cache))
@@ -235,39 +235,33 @@ def _compile(recipe: Recipe, contents: dict[str, bytes], work: Path, failure_log
         (work / name).write_bytes(text)
     (work / "build.ninja").write_text(_ninja_file(recipe), encoding="utf-8")
     log = work / "build.log"
-    # The kernel benchmark needs nothing from pip but torch, and the few steps run as well without ninja.
-    commands = [[ninja, "-v"]] if (ninja := _find_ninja()) else [command for *_, command in _steps(recipe)]
     with log.open("wb") as output:
-        run = functools.partial(subprocess.run, cwd=work, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        failed = any(run(command).returncode for command in commands)
-    if failed:
+        result = subprocess.run([_find_ninja(), "-v"], cwd=work, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    if result.returncode:
         raise BuildError(f"{recipe.compiler[0]} failed to build {recipe.name} (see {log.replace(failure_log)})")
     return work / _LIBRARY
 
 
-def _steps(recipe: Recipe) -> list[tuple[str, list[str], list[str]]]:
-    """Each step's output, inputs and command, in an order that works."""
+def _ninja_file(recipe: Recipe) -> str:
     objects = [f"{source}.o" for source in recipe.sources]
     steps = [
         (output, [source], [*recipe.compiler, *recipe.compile_flags, "-I.", "-c", source, "-o", output])
         for source, output in zip(recipe.sources, objects, strict=True)
     ]
-    return [*steps, (_LIBRARY, objects, [*recipe.compiler, *recipe.link_flags, "-shared", *objects, "-o", _LIBRARY])]
-
-
-def _ninja_file(recipe: Recipe) -> str:
+    steps.append((_LIBRARY, objects, [*recipe.compiler, *recipe.link_flags, "-shared", *objects, "-o", _LIBRARY]))
     lines = ["rule run", "  command = $step"]
-    for output, inputs, command in _steps(recipe):
+    for output, inputs, command in steps:
         lines += [f"build {output}: run {' '.join(inputs)}", f"  step = {shlex.join(command).replace('$', '$$')}"]
     return "\n".join(lines) + "\n"
 
 
-def _find_ninja() -> str | None:
-    """The pip package's program comes first: it is not on PATH unless its environment is activated."""
-    folders = os.get_exec_path()
+def _find_ninja() -> str:
+    """Prefer the pip package's program, which is not on PATH unless its environment is activated."""
+    directories = os.get_exec_path()
     with contextlib.suppress(ImportError):
         import ninja
 
-        folders.insert(0, ninja.BIN_DIR)
-    path = shutil.which("ninja", path=os.pathsep.join(filter(None, folders)))
-    return path and os.path.abspath(path)
+        directories.insert(0, ninja.BIN_DIR)
+    if (path := shutil.which("ninja", path=os.pathsep.join(filter(None, directories)))) is None:
+        raise BuildError("ninja was not found (run `pip install ninja`)")
+    return os.path.abspath(path)

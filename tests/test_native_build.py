@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from infctx.native_build import BuildError, Recipe, cache_directory, find_compiler, load_library
+from infctx.files import cache_directory
+from infctx.native_build import BuildError, Recipe, find_compiler, load_library
 
 # Counts its compilations, and waits in each one while the file "hold" exists.
 COMPILER = """#!/bin/sh
@@ -138,6 +139,13 @@ def test_ninja_is_found_without_path(project, monkeypatch):
     project.compiler.write_text(f'#!/bin/sh\nexport PATH="{os.environ["PATH"]}"\nexec c++ "$@"\n')
     monkeypatch.setenv("PATH", "")
     assert project.answer() == 42
+
+
+def test_missing_ninja_is_named(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ninja", None)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(BuildError, match="pip install ninja"):
+        project.answer()
 
 
 def test_compiler_variable(project, monkeypatch):

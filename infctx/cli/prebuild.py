@@ -38,7 +38,7 @@ def prebuild(arguments: list[str]) -> None:
 
 
 def _read_architectures(arguments: list[str]) -> list[str]:
-    """One argument may hold several, as a Docker build argument does."""
+    """Parse architecture names. One argument may hold several, as a Docker build argument does."""
     names = []
     for text in re.findall(r"[^\s,;]+", " ".join(arguments)):
         if not (match := re.fullmatch(r"sm_(\d{2,3})|(\d{1,2}\.\d)", text)):
@@ -82,7 +82,7 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
 
 
 def _cuda_programs(capability: tuple[int, int]) -> list[Program]:
-    """Those that do not depend on a model's sizes."""
+    """List the programs that do not depend on a model's sizes."""
     import torch
 
     from infctx.ops.cuda import wkv7_chunked, wkv_recurrent

@@ -1,4 +1,4 @@
-"""From weights to a model, in two steps, so that a sharded run never holds the whole of it."""
+"""Build a model from weights: first on the meta device, then part by part, so that a sharded run never holds it all."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,65 +7,66 @@ import torch
 from torch import Tensor, nn
 
 from infctx.errors import UserError
-from infctx.model.adapters import AdaptedLinear
+from infctx.model.quantized import QuantizedLinear
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import read_spec
 
 
 def from_weights(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: Any) -> RWKV:
-    """A model that holds a copy of `weights`. The `settings` are those of `RWKV`."""
+    """Build a model that holds a copy of `weights`. The `settings` are passed to `RWKV`."""
     model = empty_model(weights, dtype, **settings)
     fill(model, weights)
     return model
 
 
 def empty_model(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: Any) -> RWKV:
-    """A model on the meta device. Every one of `weights` must have its place in it, and every place its tensor."""
+    """Build a model on the meta device, and check that `weights` match its state dict in names and shapes."""
     with torch.device("meta"):
         model = RWKV(read_spec(weights), **settings).to(dtype)
-    places = model.state_dict()
+    expected = model.state_dict()
     for keys, fault in (
-        (weights.keys() - places.keys(), "have no place in"),
-        (places.keys() - weights.keys(), "are missing for"),
+        (weights.keys() - expected.keys(), "have no place in"),
+        (expected.keys() - weights.keys(), "are missing for"),
     ):
         if keys:
             listed = ", ".join(sorted(keys)[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
             raise UserError(f"These tensors {fault} an RWKV-{model.spec.arch[1:]} model: {listed}.")
-    for key, place in places.items():
-        _check(key, weights[key], place)
+    for key, empty in expected.items():
+        _check(key, weights[key], empty)
     return model
 
 
 def fill(
     module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "", device: torch.device | str = "cpu"
 ) -> None:
-    """Give a model, or its part of the name `prefix`, copies of its weights, in the dtypes that it has."""
+    """Materialize a model, or its submodule named `prefix`, with copies of `weights` in its own dtypes."""
     copies = {
         key: weights[f"{prefix}.{key}" if prefix else key]
         .detach()
-        .reshape(place.shape)
-        .to(device, place.dtype, copy=True, memory_format=torch.contiguous_format)
-        for key, place in module.state_dict().items()
+        .reshape(empty.shape)
+        .to(device, empty.dtype, copy=True, memory_format=torch.contiguous_format)
+        for key, empty in module.state_dict().items()
     }
     module.load_state_dict(copies, assign=True)
     fill_quantized(module, weights, prefix, device)
 
 
 def fill_quantized(module: nn.Module, weights: Mapping[str, Tensor], prefix: str, device: torch.device | str) -> None:
+    """Quantize and load the matrices of the quantized layers, which are not in the state dict."""
     for name, layer in module.named_modules(prefix=prefix):
-        if isinstance(layer, AdaptedLinear) and layer.quantization:
-            layer.take_matrix(weights[f"{name}.weight"].detach().to(device))
+        if isinstance(layer, QuantizedLinear):
+            layer.load_matrix(weights[f"{name}.weight"].detach().to(device))
 
 
-def _check(key: str, tensor: Tensor, place: Tensor) -> None:
+def _check(key: str, tensor: Tensor, empty: Tensor) -> None:
     # Converters drop or add axes of length 1, which changes nothing.
-    if [size for size in tensor.shape if size != 1] != [size for size in place.shape if size != 1]:
+    if [size for size in tensor.shape if size != 1] != [size for size in empty.shape if size != 1]:
         raise UserError(
-            f"The tensor {key!r} has the shape {tuple(tensor.shape)}, but the others imply {tuple(place.shape)}."
+            f"The tensor {key!r} has the shape {tuple(tensor.shape)}, but the others imply {tuple(empty.shape)}."
         )
     if not tensor.is_floating_point():
         raise UserError(f"The tensor {key!r} holds {tensor.dtype} values. Use the model before it was quantized.")
     # The extremes show a NaN or an infinity without a copy of the tensor.
     extremes = (tensor if tensor.element_size() > 1 else tensor.float()).detach().aminmax()
-    if not torch.stack(extremes).to(place.dtype).isfinite().all():
+    if not torch.stack(extremes).to(empty.dtype).isfinite().all():
         raise UserError(f"The tensor {key!r} holds NaN or infinite values. The run that made it had diverged.")

@@ -22,14 +22,14 @@ class Context(NamedTuple):
     """[B, T]: true where a sample starts."""
     backend: Backend
     stops_at_state: bool = False
-    """Whether this block's output is of no use, so that it may leave out its channel mix."""
+    """Whether only this block's state is needed, so that it may skip its channel mix."""
 
 
 class Residual(NamedTuple):
     """The residual stream, `x + delta`. The addition is left to the next norm, whose kernel reads both anyway."""
 
     x: Tensor
-    """fp32 at the least."""
+    """In fp32 or wider."""
     delta: Tensor | None = None
     """The last mix's output, in the compute dtype."""
 
@@ -38,25 +38,27 @@ class Residual(NamedTuple):
 
 
 class LayerNorm(nn.LayerNorm):
-    """A `form` of (x, weight, bias) takes the plain norm's place. It runs inside this module's call, which is where
-    sharded strategies make the weights whole."""
+    """A layer norm whose computation can be replaced by a fused `norm_fn(x, weight, bias)`.
 
-    def forward(self, x: Tensor, form: Callable[[Tensor, Tensor, Tensor], Any] = layer_norm) -> Any:
-        return form(x, self.weight, self.bias)
+    The function runs inside this module's call, which is where sharded strategies gather the weights.
+    """
+
+    def forward(self, x: Tensor, norm_fn: Callable[[Tensor, Tensor, Tensor], Any] = layer_norm) -> Any:
+        return norm_fn(x, self.weight, self.bias)
 
 
 class Mix(nn.Module):
-    """One of a block's two halves. Its parameters are empty until they are loaded or initialized."""
+    """A block's time mix or channel mix. Its parameters are empty until they are loaded or initialized."""
 
     LR_MULTIPLIERS: ClassVar[dict[str, float]] = {}
-    """The parameters that learn faster than the rest, by name."""
+    """Learning rate multipliers, by parameter name."""
 
     shift: NormAndShift
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.spec = spec
-        # The initial weights are graded from the first layer to the last by these two.
+        # Initial weights depend on the layer's position: depth rises from 0 to 1, and shallowness falls from 1.
         self.depth = layer / max(1, spec.n_layer - 1)
         self.shallowness = 1 - layer / spec.n_layer
 
@@ -65,25 +67,25 @@ class Mix(nn.Module):
         raise NotImplementedError
 
     def shift_mixes(self) -> Sequence[Tensor]:
-        """The parameters of `shift`, after the norm's."""
+        """Return the token-shift lerp weights, in the order of the inputs that `mix` expects."""
         raise NotImplementedError
 
     def norm_and_shift(self, norm: LayerNorm, residual: Residual, last: Tensor, context: Context) -> Sequence[Tensor]:
-        """The residual stream added up, the next `last`, and the token-shifted inputs of this mix."""
+        """Return the summed residual stream, the next call's `last` token, and this mix's token-shifted inputs."""
 
-        def form(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
+        def norm_fn(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
             parameters = (weight, bias, *self.shift_mixes())
             return context.backend.run(self.shift, (x, residual.delta, last), parameters, context.resets)
 
-        return norm(residual.x, form)
+        return norm(residual.x, norm_fn)
 
     def channel_ramp(self, exponent: float) -> Tensor:
-        """A curve over the channels from 0 to just under 1."""
+        """Return a curve over the channels from 0 to just under 1."""
         return (torch.arange(self.spec.n_embd, dtype=torch.float64) / self.spec.n_embd) ** exponent
 
 
 class TimeMixBase(Mix):
-    """The half that remembers."""
+    """The time mix: the recurrent half of a block, which takes the place of attention."""
 
     OPERATOR: ClassVar[Operator]
 
@@ -109,31 +111,32 @@ class TimeMixBase(Mix):
     def mix(
         self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The output projection's input, the final state, and layer 0's value, which only RWKV-7 uses."""
+        """Return the output projection's input, the final state, and layer 0's value, which only RWKV-7 uses."""
         raise NotImplementedError
 
     @torch.compiler.disable
     def recur(
         self, operator: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor], state: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
+        """Run the WKV operator, and return its output and final state. Resets go back to any trained state."""
         trained = {} if self.time_state is None else {"reset_state": self.time_state.to(state.dtype)}
         return operator(*inputs, state, context.resets, backend=context.backend, **trained)
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
-        """`zeros` makes a tensor of the given shape for each sample of the batch."""
+        """Return the WKV state of no tokens. `zeros` makes a tensor of the given shape for each batch row."""
         return zeros(self.spec.n_head, self.spec.head_size, self.spec.head_size)
 
     def decay_curve(self, count: int, low: float, high: float) -> Tensor:
-        """Decay logits from the slowest to the fastest. Deeper layers have more slow ones."""
+        """Return initial decay logits from the slowest to the fastest. Deeper layers have more slow ones."""
         return low + (high - low) * torch.linspace(0, 1, count, dtype=torch.float64) ** (0.7 + 1.3 * self.depth)
 
     def zigzag(self) -> Tensor:
-        """0, 1, -1, 0, 1, -1, ... over the channels."""
+        """Return 0, 1, -1, 0, 1, -1, ... over the channels."""
         return (torch.arange(1, self.spec.dim_att + 1) % 3 - 1).double()
 
 
 class ChannelMixBase(Mix):
-    """The half that works token by token."""
+    """The channel mix: the feed-forward half of a block."""
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__(spec, layer)
@@ -157,7 +160,7 @@ class HeadNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(spec.dim_att))
 
     def forward(self, backend: Backend, y: Tensor, *gating: Tensor) -> Tensor:
-        """From [B, T, heads, N] to [B, T, heads x N]."""
+        """Normalize and gate `y`, from [B, T, heads, N] to [B, T, heads x N]."""
         return backend.run(self.formula, (y.flatten(-2), *gating), (self.weight, self.bias))[0]
 
 
@@ -169,12 +172,12 @@ class Embedding(nn.Embedding):
 class Head(nn.Linear):
     """The output layer.
 
-    A `readout` of (hidden, weight) takes the place of the matmul. It runs inside this module's call, which is where
-    sharded strategies make the weight whole.
+    A fused `loss_fn(hidden, weight)` can replace the matmul. It runs inside this module's call, which is where sharded
+    strategies gather the weight.
     """
 
-    def forward(self, hidden: Tensor, readout: Callable[[Tensor, Tensor], Any] = matmul.linear) -> Any:
-        return readout(hidden, self.weight)
+    def forward(self, hidden: Tensor, loss_fn: Callable[[Tensor, Tensor], Any] = matmul.linear) -> Any:
+        return loss_fn(hidden, self.weight)
 
 
 class Linear(nn.Linear):
@@ -183,7 +186,7 @@ class Linear(nn.Linear):
 
 
 def wkv6_receptance(r: Tensor) -> Tensor:
-    """WKV6's output has the dtype of `r`, and would outgrow fp16 on a long sample."""
+    """Upcast an fp16 `r`: WKV6's output has its dtype, and would overflow fp16 on a long sample."""
     return r.to(Kind.UNBOUNDED.dtype(r.dtype))
 
 
@@ -212,6 +215,6 @@ def init_matrices(mix: Mix, **gains: float) -> None:
 
 
 def init_orthogonal(matrix: Tensor, scale: float) -> None:
-    """Orthogonal, and scaled up for a tall matrix so that its rows keep the length `scale`."""
+    """Initialize a matrix as orthogonal. A tall one is scaled up so that its rows keep the length `scale`."""
     rows, columns = matrix.shape
     nn.init.orthogonal_(matrix, gain=scale * max(1, rows / columns) ** 0.5)

@@ -6,7 +6,7 @@ from torch import nn
 
 from infctx.model.rwkv import RWKV
 
-# Linear layers, and the low-rank pairs of RWKV-6 and 7, such as time_decay_w1 and g2.
+# Linear layers, and the low-rank projections of RWKV-6 and 7, such as time_decay_w1 and g2.
 _MATRIX_NAME = re.compile(r".*(\.weight|[._][wavg][12])")
 
 

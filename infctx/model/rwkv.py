@@ -36,7 +36,7 @@ _MIXES: dict[str, tuple[type[TimeMixBase], type[ChannelMixBase]]] = {
     "v6": (v6.TimeMix, v6.ChannelMix),
     "v7": (v7.TimeMix, v7.ChannelMix),
 }
-# Comparing the shapes of both computations would cost the host more than launching a block's kernels does.
+# The determinism check would take more host time than launching a block's kernels does.
 _checkpoint = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 
@@ -72,7 +72,7 @@ class Block(nn.Module):
 class RWKV(nn.Module):
     """An RWKV language model. Get one from `infctx.load_model`, `from_weights` or `new_model`.
 
-    With `grad_cp`, each block but the last is computed again in the backward pass instead of keeping its activations.
+    `grad_cp` turns on gradient checkpointing: each block but the last is recomputed in the backward pass.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class RWKV(nn.Module):
         self.spec = spec
         self.wkv_backend, self.fused_kernels = wkv_backend, fused_kernels
         self.excluded_kernels: frozenset[str] = frozenset()
-        """The names of those that another rank cannot use."""
+        """The kernels that this rank must not use, because another rank cannot."""
         self.grad_cp = grad_cp
         self.emb = Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.n_embd), freeze=False)
         self.dropout = nn.Dropout(dropout)
@@ -97,24 +97,24 @@ class RWKV(nn.Module):
         self.head = Head(spec.n_embd, spec.vocab_size, bias=False)
         held = (value for module in self.modules() for value in vars(module).values() if isinstance(value, Formula))
         self.formulas = (*dict.fromkeys(held), SoftmaxLoss(spec.vocab_size))
-        """All that runs between the matmuls, besides WKV."""
+        """The operations between the matmuls, apart from WKV, for which there may be fused kernels."""
 
     def forward(
         self,
         tokens: Tensor,
         state: State | None = None,
         resets: Tensor | None = None,
-        finish: Callable[[Tensor], Any] | None = None,
+        head_fn: Callable[[Tensor], Any] | None = None,
         state_only: bool = False,
     ) -> tuple[Any, State]:
-        """The logits [B, T, vocabulary] for `tokens` [B, T], and the state after them.
+        """Return the logits [B, T, vocabulary] for `tokens` [B, T], and the state after them.
 
-        Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered. `finish` takes the
-        head's place: sharded strategies need all the work on a segment to lie within this one call. With
-        `state_only`, None stands for the logits, and what only they need is not computed.
+        Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered. `head_fn` is called
+        instead of the head, since sharded strategies need all the work on a segment within this one call. With
+        `state_only`, the logits are None, and the work that only they need is skipped.
         """
         hidden, state = self.features(tokens, state, resets, state_only)
-        return None if state_only else (finish or self.head)(hidden), state
+        return None if state_only else (head_fn or self.head)(hidden), state
 
     def features(
         self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None, state_only: bool = False
@@ -144,17 +144,8 @@ class RWKV(nn.Module):
             layer_states.append(layer_state)
         return self.ln_out(residual.total()).to(self.ln_out.weight.dtype), tuple(layer_states)
 
-    def initial_state(self, batch_size: int) -> State:
-        """The state before a sample's first token. It is fp32 at the least, whatever the weights are."""
-        state = self.empty_state(batch_size, self.emb.weight)
-        trained = (block.att.time_state for block in cast(list[Block], self.blocks))
-        return tuple(
-            layer if start is None else layer._replace(wkv=layer.wkv + start)
-            for layer, start in zip(state, trained, strict=True)
-        )
-
     def empty_state(self, batch_size: int, like: Tensor) -> State:
-        """A state that remembers nothing, on the device of `like`."""
+        """Return the state of no tokens, in fp32 or wider, on the device of `like`. It ignores any trained state."""
         spec = self.spec
 
         def zeros(*shape: int) -> Tensor:
@@ -166,23 +157,23 @@ class RWKV(nn.Module):
         )
 
     def backend_on(self, device: torch.device, dtype: torch.dtype) -> Backend:
-        """The kernels for matmuls in `dtype` on `device`. The first call builds and checks them."""
+        """Choose the kernels for the compute `dtype` on `device`. The first call builds and checks them."""
         spec, formulas = self.spec, self.formulas if self.fused_kernels else ()
         task = (_MIXES[spec.arch][0].OPERATOR, device, spec.head_size, dtype)
         return choose_backend(Request(*task, self.wkv_backend, formulas, spec.has_initial_state, self.excluded_kernels))
 
     def units(self) -> list[tuple[str, nn.Module]]:
-        """The parts, by name, that are loaded and sharded one at a time."""
+        """List the submodules, by name, that are loaded and sharded one at a time."""
         blocks = [(f"blocks.{layer}", block) for layer, block in enumerate(self.blocks)]
         return [("emb", self.emb), *blocks, ("ln_out", self.ln_out), ("head", self.head)]
 
     def first_trained_layer(self) -> int:
-        """No gradient needs to reach the blocks before it."""
+        """Return the index of the first block that the backward pass must reach."""
         trained = [any(parameter.requires_grad for parameter in unit.parameters()) for _, unit in self.units()]
         return max(0, min([*trained, True].index(True) - 1, self.spec.n_layer))
 
     def lr_multipliers(self) -> dict[str, float]:
-        """The parameters that RWKV-LM trains faster than the rest, by their full names."""
+        """Return RWKV-LM's learning rate multipliers, by parameter name, for the parameters that have one."""
         return {
             f"{prefix}.{name}": multiplier
             for prefix, module in self.named_modules()
@@ -193,7 +184,7 @@ class RWKV(nn.Module):
 
 @torch.no_grad()
 def new_model(spec: ModelSpec, emb_scale: float = 1e-4) -> RWKV:
-    """An untrained model with RWKV-LM's initial weights, drawn from torch's global generator."""
+    """Build an untrained model with RWKV-LM's initial weights, sampled from torch's global generator."""
     model = RWKV(spec)
     model.emb.weight.uniform_(-emb_scale, emb_scale)
     for layer, block in enumerate(model.blocks):

@@ -15,7 +15,11 @@ _OTHER_MODEL = "Use an RWKV-4, 5, 6 or 7 model."
 _THEIR_MERGE = "Merge it into its base model with the program that trained it, and use the model that this gives."
 # A pattern in a tensor's name, what it shows the file to be, and the remedy. The first row that matches wins.
 _UNSUPPORTED = (
-    (r"^base_model\.", "the tensor file of a peft adapter", "Name the folder that has it and its adapter_config.json."),
+    (
+        r"^base_model\.",
+        "the tensor file of a peft adapter",
+        "Name the directory that has it and its adapter_config.json.",
+    ),
     (r"\.init_lora_[AB]$", "the start of one of RWKV-PEFT's PiSSA adapters", _THEIR_MERGE),
     (r"\.lora_[AB]$", "a LoRA or PiSSA file of RWKV-PEFT or RWKV-LM-LoRA, which records no alpha", _THEIR_MERGE),
     (r"\.(disha|gbmm|bone)$", "a MiSS (DiSHA, Bone) file of RWKV-PEFT", _THEIR_MERGE),
@@ -45,7 +49,7 @@ class ModelSpec:
     head_size: int
     """1 in RWKV-4, whose channels are independent."""
     ranks: Mapping[str, int] = field(default_factory=dict)
-    """Inner widths of the low-rank pairs, by the pair's name."""
+    """The inner widths of the low-rank projections, such as w1 @ w2, by name."""
     has_time_first: bool = False
     """Whether the bonus is stored as a logarithm, `time_first`, and not as it is, `time_faaaa`."""
     first_layer_has_value_mix: bool = False
@@ -77,7 +81,7 @@ class ModelSpec:
 def new_spec(
     arch: str, n_layer: int, n_embd: int, vocab_size: int, head_size: int = 64, dim_ffn: int | None = None
 ) -> ModelSpec:
-    """The spec of a new model, with the inner widths that RWKV-LM recommends."""
+    """Return the spec of a new model, with the inner widths that RWKV-LM recommends."""
     arch = {"v5": "v5.2"}.get(arch, arch)
     if arch not in ARCHITECTURES:
         raise UserError(f"Unknown architecture {arch!r}; choose from {', '.join(ARCHITECTURES)}.")
@@ -104,7 +108,7 @@ def new_spec(
 
 
 def read_spec(weights: Mapping[str, Tensor]) -> ModelSpec:
-    """The spec that these weights imply. Whether all of them fit it is checked when they are loaded."""
+    """Infer the spec from a few of the weights. `empty_model` checks that all of them fit it."""
 
     def size(key: str, axis: int) -> int:
         if key not in weights:

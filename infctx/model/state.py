@@ -1,4 +1,4 @@
-"""What a model remembers between calls."""
+"""The recurrent state that a model carries from one call to the next."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

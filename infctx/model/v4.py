@@ -16,7 +16,7 @@ from infctx.ops.wkv import wkv4
 
 
 class ShiftedProjections(TimeMixBase):
-    """r, k and v from learned mixes of each token with the one before."""
+    """Projects r, k and v from learned lerps between each token and the one before."""
 
     LR_MULTIPLIERS: ClassVar = {"time_decay": 2.0, "time_first": 3.0}
 

@@ -69,6 +69,6 @@ class TimeMix(ShiftedProjections):
 
 
 def initial_bonus(mix: TimeMixBase, count: int) -> Tensor:
-    """For `count` heads, or channels."""
+    """Return the initial bonus `u` for `count` heads, or channels."""
     falling = mix.depth * torch.linspace(1, 0, count, dtype=torch.float64)
     return falling + 0.1 * mix.zigzag() if count == mix.spec.dim_att else falling

@@ -65,11 +65,11 @@ class TimeMix(TimeMixBase):
         return self.ln_x(backend, y, self.gate(xg)), state, None
 
     def initialize(self) -> None:
-        for blend in (self.time_maa_x, self.time_maa_w, self.time_maa_k):
-            blend.copy_(1 - self.channel_ramp(self.shallowness))
+        for lerp in (self.time_maa_x, self.time_maa_w, self.time_maa_k):
+            lerp.copy_(1 - self.channel_ramp(self.shallowness))
         self.time_maa_v.copy_(1 - self.channel_ramp(self.shallowness) - 0.3 * self.depth)
-        for blend in (self.time_maa_r, self.time_maa_g):
-            blend.copy_(1 - self.channel_ramp(0.5 * self.shallowness))
+        for lerp in (self.time_maa_r, self.time_maa_g):
+            lerp.copy_(1 - self.channel_ramp(0.5 * self.shallowness))
         for down, up in ((self.time_maa_w1, self.time_maa_w2), (self.time_decay_w1, self.time_decay_w2)):
             down.zero_()
             torch.nn.init.uniform_(up, -0.01, 0.01)

@@ -61,7 +61,7 @@ class TimeMix(TimeMixBase):
     def mix(
         self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Every later layer mixes layer 0's value into its own."""
+        """Run the time mix. Every layer after the first mixes layer 0's value into its own."""
         xr, xw, xk, xv, xa, xg = shifted
         inputs = [self.receptance(xr), self.key(xk), self.value(xv)]
         inputs += [matmul(matmul(xw, self.w1).tanh(), self.w2), matmul(matmul(xa, self.a1), self.a2)]

@@ -1,6 +1,5 @@
-"""From the fine-tuning options to a model in which the right tensors exist and are trained."""
+"""Apply the fine-tuning options to a model: add adapters and a trainable state, quantize, and freeze parameters."""
 
-import math
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,16 +12,24 @@ from torch import Tensor
 
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError, did_you_mean
-from infctx.model.adapters import adapt, add_initial_state, block_linears
+from infctx.model.adapters import (
+    add_adapter,
+    add_initial_state,
+    block_linears,
+    initial_adapter_weights,
+    is_state_tensor,
+)
 from infctx.model.matrices import matrices
+from infctx.model.quantized import QuantizedLinear
 from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
-from infctx.weights.adapters import DOWN, STATE, UP, Adapter, check_fit, read_adapter
+from infctx.weights.adapters import Adapter, check_fit, method_in, read_adapter
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.load import check_state_base, read_state
-from infctx.weights.peft_config import LoraVariant
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
+
+_NO_ADAPTER = {"lora_r": 0, "lora_alpha": 0.0}  # Every stored record has these keys.
 
 
 class Tuning:
@@ -30,15 +37,17 @@ class Tuning:
 
     def __init__(self, model: RWKV, options: ModelOptions, base: Fingerprint) -> None:
         self.model, self.options = model, options
-        self.leaves_out_base = options.uses_lora or options.tunes_state
-        self.rank, self.alpha = options.lora_r, options.lora_alpha or 2.0 * options.lora_r
+        self.method = method_in(vars(options))
+        self.leaves_out_base = bool(self.method or options.load_adapter or options.tunes_state)
+        """Whether checkpoints hold only what is tuned, and so need the base model."""
         self.given: dict[str, Tensor] = {}
+        """The tensors from `load_adapter` and `load_state`."""
         self._base_names = set(model.state_dict())
         self._total = sum(parameter.numel() for parameter in model.parameters())
         if options.quantization:
             require_bitsandbytes()
         if self.leaves_out_base:
-            _require_lasting_base(str(options.load_model))
+            _require_model_file(str(options.load_model))
             self._add_adapters(_trainable_adapter(options.load_adapter) if options.load_adapter else None, base)
         self._kept = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._freeze()
@@ -47,8 +56,8 @@ class Tuning:
         self.frozen = (
             self._total + sum(size for name, size, _ in sizes if name not in self._base_names) - self.trainable
         )
-        self.shapes = {name: tuple(place.shape) for name, place in model.state_dict().items() if self.saves(name)}
-        """What this run's checkpoints hold."""
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if self.saves(name)}
+        """The tensors that this run's checkpoints hold."""
         if self.trainable == 0:
             raise UserError("model.freeze_layers and model.freeze_patterns leave nothing to train. Freeze less.")
 
@@ -56,19 +65,16 @@ class Tuning:
         return not self.leaves_out_base or name in self._kept
 
     def record(self) -> dict[str, Any] | None:
-        """None if checkpoints hold the whole model."""
+        """Return the settings that checkpoints record, or None if they hold the whole model."""
         if not self.leaves_out_base:
             return None
-        return {"lora_r": self.rank, "lora_alpha": self.alpha, "quantization": self.options.quantization}
+        adapter = self.method.options() if self.method else {}
+        return _NO_ADAPTER | adapter | {"quantization": self.options.quantization}
 
     def starting_weights(self, seed: int) -> Weights:
-        """Those that the model's file lacks, or that an adapter or a state file replaces. The same on every rank."""
-        generator, weights = torch.Generator().manual_seed(seed), {}
-        for name, shape in self.shapes.items():
-            if name.endswith(DOWN):
-                weights[name] = (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
-            elif name not in self._base_names:
-                weights[name] = torch.zeros(shape)
+        """Return the weights that the model's file lacks or that a given file replaces. They are equal on all ranks."""
+        weights = {name: torch.zeros(shape) for name, shape in self.shapes.items() if name not in self._base_names}
+        weights |= initial_adapter_weights(self.model, torch.Generator().manual_seed(seed))
         return Weights({name: LazyTensor.of(tensor) for name, tensor in (weights | self.given).items()})
 
     def frozen_dtypes(self, weights: Weights, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
@@ -91,35 +97,33 @@ class Tuning:
 
     def _add_adapters(self, adapter: Adapter | None, base: Fingerprint) -> None:
         model, options = self.model, self.options
-        linears, names = [name for name, _ in block_linears(model)], [name for name, _ in model.named_parameters()]
+        linears, names = dict(block_linears(model)), [name for name, _ in model.named_parameters()]
         targets = _matching(linears, options.lora_target_modules, "lora_target_modules", "linear layer of the blocks")
         whole = _matching(names, options.lora_modules_to_save, "lora_modules_to_save")
         if adapter:
             self._check_adapter(adapter, targets)
-            self.rank, self.alpha, self.given = adapter.rank, adapter.alpha, dict(adapter.tensors)
+            self.method, self.given = adapter.method, dict(adapter.tensors)
             targets, whole = set(adapter.targets), whole | set(adapter.whole_tensors)
-        elif options.uses_lora and not targets:
+        elif self.method and not targets:
             targets = {name for name in linears if f"{name}.weight" not in whole}
         if both := sorted(name for name in targets if f"{name}.weight" in whole):
             raise UserError(f"{both[0]} is in model.lora_target_modules and in model.lora_modules_to_save. Pick one.")
 
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in whole)
-        for name in linears:
-            if name in targets or (options.quantization and f"{name}.weight" not in whole):
-                layer = adapt(model, name, options.quantization)
-                if name in targets:
-                    with torch.device("meta"):
-                        layer.add_lora(self.rank, self.alpha / self.rank, options.lora_dropout)
+        for name, layer in linears.items():
+            if options.quantization and f"{name}.weight" not in whole:
+                model.set_submodule(name, QuantizedLinear(layer, options.quantization))
+            if self.method and name in targets:
+                with torch.device("meta"):
+                    add_adapter(model, name, self.method, options.lora_dropout)
         if options.tunes_state:
             self._tune_state()
         if adapter:
-            places = {
-                name: parameter.shape
-                for name, parameter in model.named_parameters()
-                if name.endswith((DOWN, UP)) or name in adapter.tensors
-            }
-            check_fit(adapter.tensors, places, what := f"The adapter {options.load_adapter!r}")
+            shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+            _, others = adapter.method.split(shapes)
+            expected = {name: shapes[name] for name in shapes if name not in others or name in adapter.tensors}
+            check_fit(adapter.tensors, expected, what := f"The adapter {options.load_adapter!r}")
             adapter.check_base(base, what, "model.load_model")
 
     def _tune_state(self) -> None:
@@ -139,11 +143,9 @@ class Tuning:
 
     def _check_adapter(self, adapter: Adapter, targets: set[str]) -> None:
         options = self.options
-        for key, own, theirs in (
-            ("lora_r", options.lora_r, adapter.rank),
-            ("lora_alpha", options.lora_alpha, adapter.alpha),
-            ("lora_target_modules", sorted(targets), sorted(adapter.targets)),
-        ):
+        settings = {key: (getattr(options, key), theirs) for key, theirs in adapter.method.options().items()}
+        settings["lora_target_modules"] = sorted(targets), sorted(adapter.targets)
+        for key, (own, theirs) in settings.items():
             if own and own != theirs:
                 theirs_is = "has other layers" if isinstance(theirs, list) else f"has {theirs}"
                 raise UserError(
@@ -163,36 +165,32 @@ class Tuning:
                 parameter.requires_grad_(False)
 
     def __str__(self) -> str:
-        methods = [f"LoRA of rank {self.rank} and alpha {self.alpha:g}"] * (self.rank > 0)
-        methods += ["the initial state"] * any(name.endswith(STATE) for name in self._kept if self.leaves_out_base)
+        methods = [str(self.method)] if self.method else []
+        if self.leaves_out_base and any(map(is_state_tensor, self._kept)):
+            methods.append("the initial state")
         stored = f" (the blocks' matrices in {self.options.quantization})" if self.options.quantization else ""
         counts = f"{self.trainable:,} trainable, {self.frozen:,} frozen{stored}"
         return f"{counts}: {' and '.join(methods)}" if methods else counts
 
 
 def _trainable_adapter(path: str) -> Adapter:
-    """Read an adapter as plain LoRA, which is all that can be trained further."""
+    """Read an adapter, and refuse one that can only be merged."""
     adapter = read_adapter(path)
-    variant, outside = adapter.variant, [name for name in adapter.targets if not name.startswith("blocks.")]
-    obstacles = {
-        "was trained on a Hugging Face or fla model": adapter.is_for_a_port,
-        f"is {variant.init}": variant.init,
-        "is DoRA": variant.is_dora,
-        "has a rank_pattern": variant.rank_pattern,
-        "has an alpha_pattern": variant.alpha_pattern,
-        f"has LoRA on {' and '.join(outside)}": outside,
-    }
-    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+    reason = (
+        "was trained on a Hugging Face or fla model" if adapter.is_for_a_port else adapter.method.why_not_trainable()
+    )
+    if not reason and (outside := [name for name in adapter.targets if not name.startswith("blocks.")]):
+        reason = f"has {adapter.method.NAME} on {' and '.join(outside)}"
+    if reason:
         raise UserError(
-            f"The adapter {path!r} {obstacle}, so infctx can merge it, but not train it further. Run\n"
+            f"The adapter {path!r} {reason}, so infctx can merge it, but not train it further. Run\n"
             f"  infctx export {shlex.quote(path)} merged.pth --base MODEL\n"
             "and give merged.pth as model.load_model, with model.lora_r in the place of model.load_adapter."
         )
-    alpha = adapter.alpha * math.sqrt(adapter.rank) if variant.is_rank_stabilized else adapter.alpha
-    return replace(adapter, alpha=alpha, variant=LoraVariant())
+    return replace(adapter, method=adapter.method.for_training())
 
 
-def _require_lasting_base(path: str) -> None:
+def _require_model_file(path: str) -> None:
     if CHECKPOINT_KEY in read_file(file := find_file(path), tensors=False):
         raise UserError(
             "The checkpoints of LoRA and state tuning need model.load_model to stay as it is, and this one is a "
@@ -202,7 +200,7 @@ def _require_lasting_base(path: str) -> None:
 
 
 def _matching(names: Iterable[str], patterns: list[str], key: str, kind: str = "part of the model") -> set[str]:
-    """A pattern stands for whole pieces of a dotted name, so `key` is in `att.key.weight`, and `blocks.1` not in 10."""
+    """Return the matching names. Patterns match whole parts between dots: `blocks.1` does not match `blocks.10`."""
     names, found = list(names), set()
     for pattern in patterns:
         matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}

@@ -1,4 +1,4 @@
-"""Data for a model: built with the model's tokenizer, and refused if another one made it."""
+"""Build a dataset with the model's tokenizer, and refuse one that another tokenizer made."""
 
 import logging
 from dataclasses import replace
@@ -33,7 +33,7 @@ _REBUILD = "build the data again from its source, in a new data_path, with {}"
 
 
 class DataTokenizer:
-    """Call `suit` before the data is built, so that no time is lost, and `check` on the data that is opened."""
+    """Matches data to a model. Call `suit` before building, to fail early, and `check` on the opened data."""
 
     def __init__(self, model: ModelMetadata, how: str = _KEY) -> None:
         """`how` says where the command's user names a tokenizer, with {} for the name."""
@@ -45,7 +45,7 @@ class DataTokenizer:
         if options.datapack_config_path:
             self.check_datapack(read_config(options.datapack_config_path), options.skip_datapath_setup)
         elif options.source and (options.streaming or not options.skip_datapath_setup):
-            options = self._filled_in(options)
+            options = self._with_model_tokenizer(options)
             self._check_source(options, _IN_DATAPACK if in_datapack else self._how)
         return options
 
@@ -75,12 +75,12 @@ class DataTokenizer:
             report_mismatch(Mismatch.TOKENIZER, fact, f"Use the model's own: {how.format('world')}")
 
     def name_for(self, data: PreparedData, options: DataOptions | None) -> str | None:
-        """The tokenizer that made data which has passed `check`, if that is known."""
+        """Name the tokenizer that made data which has passed `check`, if that is known."""
         claim = options.tokenizer if options and not self._key_is_wrong else None
         return next((name for name in (data.tokenizer, claim) if name not in (None, "binidx")), None)
 
     def metadata(self, found: TokenizerMetadata, options: DataOptions) -> TokenizerMetadata:
-        """The record for a model that is trained on the data, from what was `found` in it."""
+        """Return the record for a model that is trained on the data, from what was `found` in it."""
         found = replace(found, template=found.template or self.model.recorded.template)
         if found.tokenizer is None or self._key_is_wrong:  # Ready-made ids leave the model's tokenizer as it is.
             return replace(metadata_for(self.model, None) or TokenizerMetadata(), template=found.template)
@@ -91,8 +91,8 @@ class DataTokenizer:
             return replace(found, tokenizer_identity=tokenizer.identity, vocabulary=tokenizer.vocabulary_hash())
         return found
 
-    def _filled_in(self, options: DataOptions) -> DataOptions:
-        """Options that come to the model's tokenizer anyway stay as they are."""
+    def _with_model_tokenizer(self, options: DataOptions) -> DataOptions:
+        """Set the model's tokenizer in options that name none, unless it is their default anyway."""
         own = self.model.tokenizer_name
         if options.tokenizer or (own and own == tokenizer_of_size(self.model.vocab_size)):
             return options
@@ -117,7 +117,7 @@ class DataTokenizer:
 
 
 def _named_in(options: DataOptions, name: str) -> Candidate | None:
-    """None if it cannot be loaded, which building reports. Saved data does not need it."""
+    """Load the named tokenizer, or return None: building reports a failure, and saved data does not need it."""
     load = partial(load_if_at_hand, name, on_this_machine(tokenizer_settings(options), options))
     if name == "neox":  # Its size is known without a download.
         return Candidate(name, MODEL_VOCAB_SIZES[name].start, "", load)
@@ -125,6 +125,6 @@ def _named_in(options: DataOptions, name: str) -> Candidate | None:
 
 
 def _looks_like_neox(train: Split) -> bool:
-    """Ids that come close to neox's last and never pass it give that tokenizer away."""
+    """Tell whether the ids come close to neox's last one and never pass it."""
     size = MODEL_VOCAB_SIZES["neox"].start
     return bool(train.first_id_outside(size - 300)) and not train.first_id_outside(size)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from infctx.cache import cache_directory
-from infctx.weights.integrity import file_stamp
+from infctx.files import cache_directory, locked
 from infctx.weights.lazy import LazyTensor, Weights
+from infctx.weights.tensor_files import file_stamp
 
 _ENTRIES_AT_ONCE = 1 << 20
 _MAX_THREADS = 8
@@ -32,9 +32,7 @@ class Fingerprint:
 
 
 def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
-    """If the weights depend on `files` alone, the result is cached until one of those changes its size or time."""
-    from filelock import FileLock
-
+    """Hash the weights. If they depend on `files` alone, the result is cached until one of those changes."""
     stamps = [file_stamp(file) for file in files]
     if not stamps or None in stamps:
         return Fingerprint(_full_hash(weights), _sampled_hash(weights))
@@ -43,7 +41,7 @@ def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
     with contextlib.ExitStack() as lock:
         with contextlib.suppress(OSError, NotImplementedError):  # The cache may be read-only, or have no locks.
             entry.parent.mkdir(parents=True, exist_ok=True)
-            lock.enter_context(FileLock(entry.with_suffix(".lock")))  # One rank computes, and the others wait for it.
+            lock.enter_context(locked(entry.with_suffix(".lock")))  # One rank computes, and the others wait for it.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             return Fingerprint(*json.loads(entry.read_bytes())[key])
         result = Fingerprint(_full_hash(weights), _sampled_hash(weights))

@@ -1,14 +1,12 @@
-"""flash-linear-attention's names, shapes and configs for RWKV-6 and 7."""
+"""Convert RWKV-6 and 7 between the official tensors and those of flash-linear-attention (fla)."""
 
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.weights.lazy import LazyTensor, Scaled
 
@@ -49,62 +47,28 @@ _IN_A_BLOCK = {
     },
 }
 # The rows of each stacked tensor. RWKV-7's is found only in the files of early releases.
-_V6_BLENDS = "attn.x_bias"
-_STACKS = {_V6_BLENDS: [f"att.time_maa_{c}" for c in "rwkvg"], "attn.x_x": [f"att.x_{c}" for c in "rwkvag"]}
+_V6_LERPS = "attn.x_bias"
+_STACKS = {_V6_LERPS: [f"att.time_maa_{c}" for c in "rwkvg"], "attn.x_x": [f"att.x_{c}" for c in "rwkvag"]}
 _UNUSED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 _LOW_RANK = re.compile(r"att\.(time_decay_w|[wavg])[12]")
-
-
-def check_fla(spec: ModelSpec) -> None:
-    if spec.arch == "v7" and spec.n_layer == 1:
-        problem = "a single layer"
-    elif spec.dim_att != (spec.n_embd if spec.arch == "v7" else int(spec.n_embd * (spec.dim_att / spec.n_embd))):
-        problem = f"the attention width {spec.dim_att} at the width {spec.n_embd}"
-    else:
-        return
-    raise UserError(f"fla cannot build an RWKV-{spec.arch[1:]} with {problem}. Use --format pth or safetensors.")
-
-
-def fla_config(spec: ModelSpec) -> dict[str, Any]:
-    config = {
-        "architectures": [f"RWKV{spec.arch[1:]}ForCausalLM"],
-        "model_type": f"rwkv{spec.arch[1:]}",
-        "vocab_size": spec.vocab_size,
-        "hidden_size": spec.n_embd,
-        "hidden_ratio": spec.dim_ffn / spec.n_embd,
-        "intermediate_size": spec.dim_ffn,
-        "num_hidden_layers": spec.n_layer,
-        "num_heads": spec.n_head,
-        "hidden_act": "sqrelu",
-        "norm_eps": 1e-5,
-        "norm_first": True,
-        "norm_bias": True,
-        "fuse_norm": False,
-    }
-    if spec.arch == "v6":
-        ranks = {"proj_low_rank_dim": spec.ranks["time_maa"], "gate_low_rank_dim": spec.ranks["time_decay"]}
-        return config | ranks | dict.fromkeys(("expand_k", "expand_v"), spec.dim_att / spec.n_embd)
-    pairs = {"decay": "w", "a": "a", "v": "v", "gate": "g"}
-    ranks = {f"{theirs}_low_rank_dim": spec.ranks[ours] for theirs, ours in pairs.items()}
-    return config | ranks | {"head_dim": spec.head_size}
 
 
 def to_fla(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
     tensors = {theirs: weights[ours] for ours, theirs in _OUTSIDE_BLOCKS.items()}
     scales = _scales(spec.arch, spec.head_size)
     for layer in range(spec.n_layer):
-        block, place = f"blocks.{layer}.", f"model.layers.{layer}."
+        block, prefix = f"blocks.{layer}.", f"model.layers.{layer}."
         for ours, theirs in _IN_A_BLOCK[spec.arch].items():
             if block + ours in weights and block + ours not in _UNUSED:
                 tensor = _in_fla_shape(ours, weights[block + ours])
-                tensors[place + theirs] = tensor / scales[ours] if ours in scales else tensor
+                tensors[prefix + theirs] = tensor / scales[ours] if ours in scales else tensor
         if spec.arch == "v6":
-            tensors[place + _V6_BLENDS] = torch.stack([weights[block + row].flatten() for row in _STACKS[_V6_BLENDS]])
+            tensors[prefix + _V6_LERPS] = torch.stack([weights[block + row].flatten() for row in _STACKS[_V6_LERPS]])
     return tensors
 
 
 def from_fla(tensors: Mapping[str, Tensor], arch: str) -> dict[str, Tensor | LazyTensor]:
-    """A tensor that is not known keeps its name, and is reported with the others that have no place."""
+    """Convert to the official tensors. An unknown tensor keeps its name, so that building the model reports it."""
     outside, inside = ({theirs: ours for ours, theirs in t.items()} for t in (_OUTSIDE_BLOCKS, _IN_A_BLOCK[arch]))
     scales = _scales(arch, tensors[f"model.layers.0.attn.{'r_k' if arch == 'v7' else 'bonus'}"].shape[-1])
     weights: dict[str, Tensor | LazyTensor] = {}
@@ -123,7 +87,7 @@ def from_fla(tensors: Mapping[str, Tensor], arch: str) -> dict[str, Tensor | Laz
 
 
 def _scales(arch: str, head_size: int) -> dict[str, float]:
-    """The official tensors as multiples of fla's.
+    """Return the official tensors as multiples of fla's.
 
     RWKV's norm over a head has the epsilon 64e-5. fla's has 1e-5 in RWKV-6, and 1e-5 times the head size in RWKV-7.
     Scaling the receptance, and so the norm's input, by the root of that ratio gives the same function. RWKV-7's bonus
@@ -136,7 +100,7 @@ def _scales(arch: str, head_size: int) -> dict[str, float]:
 
 
 def _in_fla_shape(name: str, tensor: Tensor) -> Tensor:
-    """RWKV-6's five blends are in the order w, k, v, r, g, and fla's in the order r, w, k, v, g."""
+    """Reshape a tensor. RWKV-6 orders its five token-shift lerps w, k, v, r, g, and fla orders them r, w, k, v, g."""
     if name == "att.time_maa_w1":
         return tensor.T.unflatten(0, (5, -1))[[3, 0, 1, 2, 4]].flatten(0, 1)
     if name == "att.time_maa_w2":

@@ -1,4 +1,4 @@
-"""Tensors that stay in their files, perhaps in pieces, until someone wants them or a part of them."""
+"""Tensors that stay in their files, perhaps in pieces, until they or a part of them are read."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Flattened and joined, the pieces give the tensor's entries, and perhaps some padding after them."""
+    """A tensor stored as pieces which, flattened and joined, give its entries and perhaps some padding."""
 
     shape: Sequence[int]
     pieces: Sequence[Tensor]
@@ -24,7 +24,7 @@ class LazyTensor:
         return self.pieces[0].dtype
 
     def cut(self, start: int, shape: Sequence[int]) -> "LazyTensor":
-        """The tensor of this shape whose entries begin at entry `start`."""
+        """Return the tensor of this shape that begins at the flat index `start`."""
         pieces, missing = [], math.prod(shape)
         for piece in self.pieces:
             if start < piece.numel() and missing > 0:
@@ -36,14 +36,14 @@ class LazyTensor:
         return LazyTensor(shape, pieces or [self.pieces[0].new_empty(0)])
 
     def read(self) -> Tensor:
-        """The tensor, which may be a view of the file."""
+        """Materialize the tensor. The result may be a view of the file."""
         pieces = self.cut(0, self.shape).pieces
         return (pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))).view(tuple(self.shape))
 
 
 @dataclass(frozen=True)
 class Scaled(LazyTensor):
-    """A tensor times a number, worked out when it is read. Only a power of two leaves its dtype exact."""
+    """A tensor times a number, computed when it is read. It keeps a 16-bit dtype only for a power of two."""
 
     factor: float
 
@@ -58,7 +58,7 @@ class Scaled(LazyTensor):
 
 
 class Weights(Mapping[str, Tensor]):
-    """A model's tensors by name. Going through them holds one at a time."""
+    """A model's tensors by name. Each is materialized when it is looked up."""
 
     def __init__(self, stored: Mapping[str, LazyTensor]) -> None:
         self.stored = dict(stored)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from infctx.console import without_warnings
 from infctx.errors import UserError
+from infctx.files import atomic_file, writing
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
 from infctx.tokenizer.base import VocabularyHash
@@ -22,7 +23,6 @@ from infctx.weights.pretrained import shard_names
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, read_weights
 from infctx.weights.sharded import is_checkpoint_folder
 from infctx.weights.targets import INDEX, WEIGHT_FILES
-from infctx.weights.write import staged_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class TokenizerMetadata:
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """What a model's files tell of how it reads text."""
+    """What a model's files record about its tokenizer and template."""
 
     vocab_size: int
     recorded: TokenizerMetadata = field(default_factory=TokenizerMetadata)
@@ -65,14 +65,14 @@ class ModelMetadata:
     """The file whose record has the template."""
     file: Path | None = None
     bundled: str | None = None
-    """The model's folder, if it has no record but holds a tokenizer that its size does not point to."""
+    """The model's directory, if it has no record but holds a tokenizer that its size does not point to."""
 
     @classmethod
     def read(cls, vocab_size: int, *paths: str | Path | None) -> "ModelMetadata":
-        """`paths` are a checkpoint, a state or an adapter, and last the model. The first to record a thing counts."""
+        """Read `paths`: any checkpoint, state or adapter, and last the model. The first one with a value wins."""
         files = {str(path): _weights_at(path) for path in paths if path}
         records = {origin: record for origin, file in files.items() if (record := read_metadata(file))}
-        named = (_found_again(record, files[origin]) for origin, record in records.items() if record.tokenizer)
+        named = (_relocated(record, files[origin]) for origin, record in records.items() if record.tokenizer)
         recorded = next(named, TokenizerMetadata())
         origin = next((origin for origin, record in records.items() if record.template), "")
         if origin:
@@ -82,18 +82,18 @@ class ModelMetadata:
 
     @property
     def tokenizer_name(self) -> str | None:
-        """The recorded one, else the one in the model's folder, else the one that the vocabulary's size points to."""
+        """The recorded tokenizer, else the one in the model's directory, else the usual one for its size."""
         return self.recorded.tokenizer or self.bundled or tokenizer_of_size(self.vocab_size)
 
     def settings_for(self, name: str) -> Settings:
-        """Training's settings hold for its tokenizer at a new path too, but a hub's not for a built-in tokenizer."""
+        """Return the recorded settings that apply to `name`. Hub settings do not apply to a built-in tokenizer."""
         kinds = {one if one in MODEL_VOCAB_SIZES else None for one in (name, self.recorded.tokenizer)}
         settings = self.recorded.tokenizer_settings
         return {key: value for key, value in settings.items() if len(kinds) == 1 or key != "auto_tokenizer"}
 
 
 class Candidate(NamedTuple):
-    """A tokenizer to compare with a model's. It may be out of reach, as when data was prepared on another machine."""
+    """A tokenizer to compare with a model's. It may be unavailable, as when data was prepared on another machine."""
 
     name: str
     size: int
@@ -135,7 +135,7 @@ def tokenizer_for(model: ModelMetadata, name: str | None = None, settings: Setti
 
 
 def metadata_for(model: ModelMetadata, name: str | None) -> TokenizerMetadata | None:
-    """The record for a copy of the model, whose tokenizer is now at `name` if that is given."""
+    """Return the record for a copy of the model, whose tokenizer is now at `name` if that is given."""
     if name:
         tokenizer = tokenizer_for(model, name)
         return replace(describe(tokenizer, model.settings_for(name)), template=model.recorded.template)
@@ -149,7 +149,7 @@ def describe(tokenizer: Tokenizer, settings: Settings) -> TokenizerMetadata:
 
 
 def find_mismatch(model: ModelMetadata, given: Candidate) -> str | None:
-    """Why the model cannot read the tokenizer's ids, if that is known. Added tokens and padding are no mismatch."""
+    """Say why the model cannot read the tokenizer's ids, if that is known. Added tokens and padding are fine."""
     recorded = model.recorded
     if given.name == "binidx" or (given.identity and given.identity == recorded.tokenizer_identity):
         return None
@@ -173,7 +173,7 @@ def find_mismatch(model: ModelMetadata, given: Candidate) -> str | None:
 
 
 def remedy(model: ModelMetadata, given: Candidate, how: str) -> str:
-    """`how` says where a tokenizer is named, with {} for the name."""
+    """Advise on a mismatch. `how` says where a tokenizer is named, with {} for the name."""
     own = model.tokenizer_name
     if own is None or own == portable_name(given.name) or (Path(own).is_absolute() and not Path(own).exists()):
         advice = f"Name the one that the model was trained with: {how.format('NAME_OR_PATH')}"
@@ -186,7 +186,7 @@ def remedy(model: ModelMetadata, given: Candidate, how: str) -> str:
 
 
 def check_growth(model: ModelMetadata, tokenizer: Tokenizer) -> None:
-    """Stop unless the tokenizer keeps the ids that the model has learned, as one that it is resized for must."""
+    """Report a mismatch if the tokenizer that a model is resized for changes the ids that it has learned."""
     own = replace(model.recorded, tokenizer=model.tokenizer_name)
     if _keeps_ids(own, Candidate.of(tokenizer)) is False and not is_untrained(model.file):
         report_mismatch(
@@ -197,7 +197,7 @@ def check_growth(model: ModelMetadata, tokenizer: Tokenizer) -> None:
 
 
 def load_if_at_hand(name: str, settings: Settings, identity: str = "") -> Tokenizer | None:
-    """None if the tokenizer cannot be loaded, or no longer has this identity."""
+    """Load a tokenizer. Return None if that fails, or if it no longer has this identity."""
     with suppress(UserError), without_warnings():
         tokenizer = load_tokenizer(name, **settings)
         return tokenizer if identity in ("", tokenizer.identity) else None
@@ -205,14 +205,14 @@ def load_if_at_hand(name: str, settings: Settings, identity: str = "") -> Tokeni
 
 
 def is_untrained(file: Path | None) -> bool:
-    """Whether the model is as `infctx init` writes it, with an output matrix of zeros."""
+    """Tell whether the model is as `infctx init` writes it, with an output matrix of zeros."""
     with suppress(UserError, KeyError):
         return file is not None and not read_weights(file)["blocks.0.att.output.weight"].any()
     return False
 
 
 def read_metadata(path: str | Path) -> TokenizerMetadata | None:
-    """What is recorded in a checkpoint, beside a model file or in a model's folder."""
+    """Read the record in a checkpoint, beside a model file or in a model's directory."""
     local = Path(path).expanduser()
     model = local if (local / NAME_IN_FOLDER).is_file() else find_file(path)
     if is_checkpoint_folder(model) or _is_torch_file(model):
@@ -224,25 +224,25 @@ def read_metadata(path: str | Path) -> TokenizerMetadata | None:
         return None
     try:
         saved = json.loads(file.read_bytes())
-        usage = _from_json(saved, file)
-        belongs = set(_stamps(model)) <= set(saved["belongs_to"])
+        metadata = _from_json(saved, file)
+        belongs = set(_partial_hashes(model)) <= set(saved["belongs_to"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(file, repr(error)) from error
     if not belongs:
         log.warning(f"{str(file)!r} was written for another model of that name, so it is not used. Delete it.")
-    return usage if belongs else None
+    return metadata if belongs else None
 
 
-def write_metadata(usage: TokenizerMetadata | None, model_path: str | Path) -> None:
-    """Call it once the model's file or folder is in place. None removes the record of an earlier model."""
+def write_metadata(metadata: TokenizerMetadata | None, model_path: str | Path) -> None:
+    """Write the record for a model that is already in place. None removes the record of an earlier model."""
     model = Path(model_path).expanduser()
     file = metadata_path(model)
-    if usage is None:
+    if metadata is None:
         with writing(file):
             file.unlink(missing_ok=True)
         return
-    with staged_file(file) as staged:
-        content = usage.to_json() | {"belongs_to": _stamps(model)}
+    with writing(file), atomic_file(file) as staged:
+        content = metadata.to_json() | {"belongs_to": _partial_hashes(model)}
         staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
@@ -251,7 +251,7 @@ def metadata_path(model: Path) -> Path:
 
 
 def _keeps_ids(recorded: TokenizerMetadata, given: Candidate) -> bool | None:
-    """Whether each id of the recorded tokenizer means the same in the given one. None if nothing tells."""
+    """Tell whether each id of the recorded tokenizer means the same in the given one. None if nothing tells."""
     if recorded.tokenizer is None:
         return None
     if {recorded.tokenizer, given.name} <= MODEL_VOCAB_SIZES.keys():
@@ -261,7 +261,7 @@ def _keeps_ids(recorded: TokenizerMetadata, given: Candidate) -> bool | None:
         return False
     if known and (tokenizer := given.load()):
         return tokenizer.extends(known)
-    # Either is out of reach. Two different files are all that is known, unless the given one has more tokens.
+    # One of them is unavailable. Two different files are all that is known, unless the given one has more tokens.
     has_more = known is not None and given.size > known.size
     return False if given.identity and recorded.tokenizer_identity and not has_more else None
 
@@ -274,7 +274,7 @@ def _vocabulary(recorded: TokenizerMetadata) -> VocabularyHash | None:
 
 
 def _may_be_padding(tokenizer_size: int, vocab_size: int) -> bool:
-    """A size that points to a built-in tokenizer leaves less room for another."""
+    """Tell whether the model's extra rows may be padding. The limit is tighter for a built-in tokenizer's size."""
     if vocab_size == MODEL_VOCAB_SIZES["neox"].start:  # Nobody pads to that.
         return tokenizer_size == vocab_size
     return vocab_size <= tokenizer_size * (1.01 if tokenizer_of_size(vocab_size) else 1.25) + 256
@@ -285,8 +285,8 @@ def _weights_at(path: str | Path) -> Path:
     return adapter if adapter.is_file() else find_file(path)
 
 
-def _found_again(record: TokenizerMetadata, file: Path) -> TokenizerMetadata:
-    """A tokenizer that has gone from its path may have been copied along with the model, or exported with it."""
+def _relocated(record: TokenizerMetadata, file: Path) -> TokenizerMetadata:
+    """If the recorded tokenizer's path is gone, look for the same tokenizer beside or in the model."""
     old = Path(str(record.tokenizer))
     if not old.is_absolute() or old.exists():
         return record
@@ -317,14 +317,14 @@ def _from_json(saved: dict[str, Any], file: Path) -> TokenizerMetadata:
     if vocabulary and [type(vocabulary[name]) for name in VocabularyHash._fields] != [int, str, int]:
         raise _damaged(file, f"vocabulary is {vocabulary!r}")
     saved = saved | {"vocabulary": VocabularyHash(**vocabulary) if vocabulary else None}
-    usage = TokenizerMetadata(**{key.name: saved[key.name] for key in fields(TokenizerMetadata)})
+    metadata = TokenizerMetadata(**{key.name: saved[key.name] for key in fields(TokenizerMetadata)})
     kinds = {"tokenizer": str | None, "tokenizer_settings": dict, "tokenizer_identity": str, "template": dict | None}
     for name, kind in kinds.items():
         if not isinstance(saved[name], kind):
             raise _damaged(file, f"{name} is {saved[name]!r}")
-    if unknown := usage.tokenizer_settings.keys() - {"world_add_endoftext_token", "auto_tokenizer"}:
+    if unknown := metadata.tokenizer_settings.keys() - {"world_add_endoftext_token", "auto_tokenizer"}:
         raise _damaged(file, f"it has the setting {min(unknown)!r}")
-    return usage
+    return metadata
 
 
 def _damaged(file: Path, cause: str) -> UserError:
@@ -335,21 +335,21 @@ def _is_torch_file(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(4) == b"PK\3\4"
-    except OSError:  # A folder; or a file that cannot be read, which loading the model reports.
+    except OSError:  # A directory; or a file that cannot be read, which loading the model reports.
         return False
 
 
-def _stamps(model: Path) -> list[str]:
-    """Other files in a model's folder, such as another export, do not count."""
+def _partial_hashes(model: Path) -> list[str]:
+    """Return a partial hash of each of the model's weights files. Other files in its directory do not count."""
     files = (model / name for name in WEIGHT_FILES) if model.is_dir() else [model]
     file = next(filter(Path.is_file, files), None)
     if file and file.name.endswith(INDEX):
-        return sorted(_stamp(file.with_name(name)) for name in shard_names(file))
-    return [_stamp(file)] if file else []
+        return sorted(_partial_hash(file.with_name(name)) for name in shard_names(file))
+    return [_partial_hash(file)] if file else []
 
 
-def _stamp(path: Path) -> str:
-    """A hash of evenly spaced blocks, which is quick for a file of any size and survives copying."""
+def _partial_hash(path: Path) -> str:
+    """Hash evenly spaced blocks, which is quick for a file of any size and survives copying."""
     size, digest = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         for block in range(_BLOCKS):

@@ -1,6 +1,7 @@
-"""Read a folder as `save_pretrained` writes it: a config.json, and weights in one file or several."""
+"""Read a Hugging Face or fla model directory: a config.json, and weights in one file or several."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,21 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.ops.fused.gating import HEAD_NORM_EPSILON
 from infctx.weights.fla_layout import from_fla
-from infctx.weights.hf_layout import from_hf
 from infctx.weights.targets import CONFIG, INDEX, WEIGHT_FILES
 from infctx.weights.tensor_files import read_tensor_file
 
+# The official parts of a tensor's name, and those of transformers. Its RWKV-7 only adds a prefix.
+HF_PARTS = {
+    "emb": "embeddings",
+    "ln0": "pre_ln",
+    "att": "attention",
+    "ffn": "feed_forward",
+    "time_mix_k": "time_mix_key",
+    "time_mix_v": "time_mix_value",
+    "time_mix_r": "time_mix_receptance",
+}
+_OFFICIAL_PARTS = {theirs: ours for ours, theirs in HF_PARTS.items()}
+_PREFIXES = ("rwkv", "rwkv7", "model")
 # What infctx computes. With another value, the same tensors would mean another model.
 _FIXED_SETTINGS = {
     "layer_norm_epsilon": 1e-5,
@@ -28,14 +40,14 @@ _FIXED_SETTINGS = {
 }
 
 
-def weights_file(folder: Path) -> Path | None:
-    """The file that `transformers` would start from, if this is such a folder."""
-    files = (folder / name for name in WEIGHT_FILES if (folder / CONFIG).is_file())
+def weights_file(directory: Path) -> Path | None:
+    """Return the weights file or index that `transformers` would open, or None if this is no model directory."""
+    files = (directory / name for name in WEIGHT_FILES if (directory / CONFIG).is_file())
     return next((file for file in files if file.is_file()), None)
 
 
-def folder_of(file: Path) -> Path | None:
-    """The model's folder, if `file` holds the weights that its config describes."""
+def directory_of(file: Path) -> Path | None:
+    """Return the model's directory, if `file` holds the weights that its config describes."""
     try:
         kind = _read_json(file.with_name(CONFIG)).get("model_type") if file == weights_file(file.parent) else None
     except UserError:
@@ -44,7 +56,7 @@ def folder_of(file: Path) -> Path | None:
 
 
 def needs_config(tensors: dict[str, Any]) -> bool:
-    """Whether these are named as in such a folder."""
+    """Tell whether the tensors have Hugging Face or fla names, and so need their config.json."""
     return any(str(name).startswith(("rwkv.", "rwkv7.")) or ".attn_norm." in str(name) for name in tensors)
 
 
@@ -55,31 +67,32 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(names.values()))
 
 
-def read_pretrained(folder: Path, verify: bool = True) -> dict[str, Any]:
-    """The tensors, under their official names and in their official shapes."""
-    return official_tensors(folder_tensors(folder, verify), folder)
+def read_pretrained(directory: Path, verify: bool = True) -> dict[str, Any]:
+    """Read the tensors, under their official names and in their official shapes."""
+    return official_tensors(folder_tensors(directory, verify), directory)
 
 
-def folder_tensors(folder: Path, verify: bool = True) -> dict[str, Tensor]:
-    """The tensors, under the names that they have in the folder."""
-    file = weights_file(folder)
+def folder_tensors(directory: Path, verify: bool = True) -> dict[str, Tensor]:
+    """Read the tensors, under the names that they have in the directory."""
+    file = weights_file(directory)
     assert file
     tensors: dict[str, Tensor] = {}
     for name in shard_names(file) if file.name.endswith(INDEX) else [file.name]:
-        if not (folder / name).is_file():
-            raise UserError(f"The model is incomplete: {str(folder / name)!r} is missing. Copy the whole folder.")
-        tensors |= read_tensor_file(folder / name, verify)
+        if not (directory / name).is_file():
+            raise UserError(f"The model is incomplete: {str(directory / name)!r} is missing. Copy the whole directory.")
+        tensors |= read_tensor_file(directory / name, verify)
     return tensors
 
 
-def official_tensors(tensors: dict[str, Tensor], folder: Path) -> dict[str, Any]:
-    config = _read_json(folder / CONFIG)
+def official_tensors(tensors: dict[str, Tensor], directory: Path) -> dict[str, Any]:
+    """Convert tensors from the names and shapes in this model directory to the official ones."""
+    config = _read_json(directory / CONFIG)
     try:
         return _official(tensors, config)
     except UserError as error:
-        raise UserError(f"Cannot load {str(folder)!r}. {error}") from error
+        raise UserError(f"Cannot load {str(directory)!r}. {error}") from error
     except (AttributeError, IndexError, KeyError, RuntimeError, ValueError, ZeroDivisionError) as error:
-        raise UserError(f"Cannot load {str(folder)!r}: a tensor is missing or misshapen ({error!r}).") from error
+        raise UserError(f"Cannot load {str(directory)!r}: a tensor is missing or misshapen ({error!r}).") from error
 
 
 def _official(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Any]:
@@ -95,12 +108,28 @@ def _official(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, A
                 f"Its {CONFIG} sets {key} to {json.dumps(config[key])[:80]}, and infctx computes only the model with "
                 f"{json.dumps(value)}. Name a model with RWKV's own settings."
             )
-    weights = from_fla(tensors, f"v{kind[-1]}") if is_fla else from_hf(tensors, config)
+    weights = from_fla(tensors, f"v{kind[-1]}") if is_fla else _from_hf(tensors, config)
     layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
     if config.get("num_hidden_layers", layers) != layers:
         raise UserError(
             f"Its {CONFIG} sets num_hidden_layers to {config['num_hidden_layers']!r}, but its weights have {layers}. "
-            "Download or copy the whole folder again."
+            "Download or copy the whole directory again."
+        )
+    return weights
+
+
+def _from_hf(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    def renamed(name: str) -> str:
+        parts = name.split(".")
+        return ".".join(_OFFICIAL_PARTS.get(part, part) for part in parts[parts[0] in _PREFIXES :])
+
+    weights = {renamed(name): tensor for name, tensor in tensors.items()}
+    bonus = weights.get("blocks.0.att.r_k")
+    # Some ports fix that epsilon and others scale it with the head size. At 64 they agree.
+    if bonus is not None and bonus.shape[-1] != 64 and "group_norm_epsilon" not in config:
+        raise UserError(
+            f"Its head size is {bonus.shape[-1]}, and its config.json does not say which epsilon the heads' norm has. "
+            f'If that is RWKV\'s own, add "group_norm_epsilon": {HEAD_NORM_EPSILON}.'
         )
     return weights
 

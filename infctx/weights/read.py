@@ -1,5 +1,6 @@
 """Read a model file or a checkpoint without running any code from it."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,12 @@ from torch import Tensor
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import read_spec
-from infctx.weights.adapters import merged
+from infctx.weights.adapters import merged, method_in
 from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.hub import download
 from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.pretrained import folder_of, needs_config, read_pretrained, weights_file
-from infctx.weights.sharded import content_folder, is_checkpoint_folder, read_folder
+from infctx.weights.pretrained import directory_of, needs_config, read_pretrained, weights_file
+from infctx.weights.sharded import content_folder, is_checkpoint_folder, read_sharded
 from infctx.weights.targets import is_on_hub
 from infctx.weights.tensor_files import read_tensor_file
 
@@ -28,9 +29,9 @@ _SIZES = ("arch", "n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn", "head
 
 
 def find_file(path: str | Path) -> Path:
-    """The model or checkpoint that `path` names: itself, or the `last.ckpt` in it. Either may be a folder.
+    """Return the model or checkpoint that `path` names: itself, or the `last.ckpt` in it. Either may be a directory.
 
-    What is on the hub is downloaded.
+    An hf:// address is downloaded.
     """
     if re.match(r"[\w:]{2,}:/", str(path)) and not is_on_hub(path):
         raise UserError(
@@ -38,8 +39,8 @@ def find_file(path: str | Path) -> Path:
             "for one on the hub, write hf://owner/repository/file.pth."
         )
     path = download(str(path)) if is_on_hub(path) else Path(path).expanduser()
-    if folder := folder_of(path):
-        return folder
+    if directory := directory_of(path):
+        return directory
     for candidate in (path, path / "last.ckpt"):
         if candidate.is_file() or is_checkpoint_folder(candidate):
             return candidate
@@ -52,25 +53,31 @@ def find_file(path: str | Path) -> Path:
         )
     if path.is_dir():
         raise UserError(
-            f"{str(path)!r} is a folder without a last.ckpt, or a config.json and weights. Name a .pth or .ckpt file."
+            f"{str(path)!r} is a directory without a last.ckpt, or a config.json and weights. "
+            "Name a .pth or .ckpt file."
         )
-    neighbours = [str(entry) for entry in path.parent.glob("*") if entry.suffix in (".pth", ".ckpt", ".safetensors")]
+    if path.is_symlink():
+        raise UserError(
+            f"{str(path)!r} is a link to {str(path.readlink())!r}, which does not exist. Name another file."
+        )
+    suffixes = (".pth", ".ckpt", ".safetensors")
+    neighbors = [str(entry) for entry in path.parent.glob("*") if entry.suffix in suffixes and os.path.exists(entry)]
     start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
-    raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbours) or start}")
+    raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbors) or start}")
 
 
 def read_file(path: Path, tensors: bool = True, verify: bool = True) -> dict[str, Any]:
-    """The dictionary in a model or a checkpoint, whose tensors stay on the disk until they are used.
+    """Read the dictionary in a model or a checkpoint, whose tensors stay on the disk until they are used.
 
     Damage raises DamagedFileError. Without `verify`, only the tensors' shapes may be used, as their values are not
-    checked. Without `tensors` they may be absent too, which spares opening every rank's file of a folder.
+    checked. Without `tensors` they may be absent too, which spares opening every rank's file of a directory.
     """
     if path.is_dir() and not is_checkpoint_folder(path) and weights_file(path):
         return read_pretrained(path, tensors and verify)
-    content = read_folder(path, tensors, verify) if path.is_dir() else read_tensor_file(path, tensors and verify)
+    content = read_sharded(path, tensors, verify) if path.is_dir() else read_tensor_file(path, tensors and verify)
     if needs_config(content):
         raise UserError(
-            f"{str(path)!r} is a part of a Hugging Face or fla model. Name its folder, with the config.json."
+            f"{str(path)!r} is a part of a Hugging Face or fla model. Name its directory, with the config.json."
         )
     record = content.get(CHECKPOINT_KEY)
     if isinstance(record, dict) and record["format_version"] > CHECKPOINT_VERSION:
@@ -82,7 +89,7 @@ def read_file(path: Path, tensors: bool = True, verify: bool = True) -> dict[str
 
 
 def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
-    """The content of a checkpoint that this trainer saved."""
+    """Read a checkpoint, and refuse any file that infctx did not save as one."""
     content = read_file(find_file(path), tensors)
     if CHECKPOINT_KEY not in content:
         raise UserError(
@@ -92,7 +99,7 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
 
 
 def read_weights(path: Path, base: str | Path | None = None, verify: bool = True) -> Weights:
-    """The weights in a model or a checkpoint, under their official names.
+    """Read the weights in a model or a checkpoint, under their official names.
 
     A checkpoint of LoRA or state tuning is merged into the model that it was trained on: `base`, if that has moved.
     """
@@ -100,11 +107,11 @@ def read_weights(path: Path, base: str | Path | None = None, verify: bool = True
     weights, record = weights_in(content, path), content.get(CHECKPOINT_KEY)
     if not (record and (tuning := record.get("tuning"))):
         return weights
-    return merged(_base_of(record, path, base), weights, tuning["lora_alpha"] / max(1, tuning["lora_r"]))
+    return merged(_base_of(record, path, base), weights, method_in(tuning))
 
 
 def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerprint:
-    """The fingerprint of a model in any format. A machine computes it once, until the model's files change."""
+    """Return the fingerprint of a model in any format. It is cached until the model's files change."""
     path = find_file(model)
     if is_checkpoint_folder(path):
         files = sorted(content_folder(path).glob("*.pt"))
@@ -115,7 +122,7 @@ def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerp
 
 
 def tuned_from(path: Path) -> str | None:
-    """The fingerprint of the base model, if `path` is a checkpoint of LoRA or state tuning."""
+    """Return the fingerprint of the base model, if `path` is a checkpoint of LoRA or state tuning."""
     if path.is_dir() and not is_checkpoint_folder(path):
         return None
     record = read_file(path, tensors=False).get(CHECKPOINT_KEY)
@@ -142,6 +149,7 @@ def _base_of(record: dict[str, Any], path: Path, base: str | Path | None) -> Wei
 
 
 def weights_in(content: dict[str, Any], path: object) -> Weights:
+    """Return the weights in a file's content, without the prefixes of any wrappers. `path` is for errors."""
     if isinstance(content.get("state_dict"), dict):
         content = content["state_dict"]
     weights = {}

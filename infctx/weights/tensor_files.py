@@ -1,21 +1,44 @@
-"""One file of tensors, PyTorch's or safetensors. Its content tells which: the hub's cache keeps no suffix."""
+"""Read one file of tensors, PyTorch's or safetensors, and detect damage in it.
 
+The content tells the format, since the hub's cache keeps no suffix. A PyTorch file is a zip archive with a CRC for each
+member, which `torch.load` never checks.
+"""
+
+import errno
 import pickle
+import time
 import warnings
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
 
 from infctx.errors import UserError, first_line
-from infctx.weights.integrity import damaged, is_zip, verify_archive
 
 _ZIP, _PICKLE = b"PK", b"\x80"
+_CHUNK_BYTES = 1 << 20
 
 
-class _Inert:
-    """Stands for each class that is pickled beside the tensors."""
+class DamagedFileError(UserError):
+    """A model or checkpoint is truncated, incomplete or corrupt, as opposed to unreadable or of a later format."""
+
+
+class FileStamp(NamedTuple):
+    """Changes whenever a file is written or replaced, even if the file's modification time is then set back."""
+
+    path: str
+    size: int
+    modified: int
+    changed: int
+
+
+_verified: set[FileStamp] = set()
+
+
+class _Placeholder:
+    """Replaces each class that is pickled beside the tensors, so that none of the file's code runs."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -45,15 +68,63 @@ def read_tensor_file(path: Path, verify: bool = True, skip_objects: bool = False
         if is_archive:
             verify_archive(path)
         problem = None if is_safetensors else _other_problem(path, start, is_archive, error)
-        raise (UserError(f"Cannot read {str(path)!r}: {problem}") if problem else damaged(path)) from error
+        raise (UserError(f"Cannot read {str(path)!r}: {problem}") if problem else _damaged(path)) from error
     if not isinstance(content, dict):
         raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
     return content
 
 
+def file_stamp(path: Path) -> FileStamp | None:
+    """Return None if the file is so new that another write could get the same timestamp."""
+    status = path.stat()
+    tick = 2 * 10**9 if status.st_ctime_ns % 10**9 == 0 else 2 * 10**7  # Some file systems count whole seconds.
+    if 0 <= time.time_ns() - status.st_ctime_ns < tick:
+        return None
+    return FileStamp(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def is_zip(path: Path) -> bool:
+    try:
+        return zipfile.is_zipfile(path)
+    except zipfile.BadZipFile:  # Raised for some kinds of damage to an archive's end.
+        return True
+
+
+def verify_archive(path: Path, tensors: bool = True) -> None:
+    """Raise DamagedFileError unless every member matches its CRC. Without `tensors`, their members are skipped.
+
+    A process checks an unchanged file once. The result is not kept on disk, since a failing disk changes no timestamp.
+    """
+    try:
+        if (stamp := file_stamp(path)) in _verified:
+            return
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            if not any(member.CRC for member in members):  # Saved after `set_crc32_options(False)`.
+                return
+            for member in members:
+                if tensors or member.filename.split("/")[1:2] != ["data"]:
+                    with archive.open(member) as content:  # The read that reaches the end compares the CRC.
+                        while content.read(_CHUNK_BYTES):
+                            pass
+    except Exception as error:  # What zipfile raises depends on where the damage is.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek to a bad offset.
+            raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+        raise _damaged(path) from error
+    if stamp and tensors:
+        _verified.add(stamp)
+
+
+def _damaged(path: Path) -> DamagedFileError:
+    return DamagedFileError(
+        f"Cannot read {str(path)!r}: it is truncated or damaged ({path.stat().st_size:,} bytes). "
+        "Download or copy it again, or use an earlier checkpoint."
+    )
+
+
 def _load_torch(path: Path, is_archive: bool, skip_objects: bool) -> object:
     classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if skip_objects else []
-    with warnings.catch_warnings(), torch.serialization.safe_globals([(_Inert, name) for name in classes]):
+    with warnings.catch_warnings(), torch.serialization.safe_globals([(_Placeholder, name) for name in classes]):
         warnings.filterwarnings("ignore", "Detected pickle protocol")
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
 

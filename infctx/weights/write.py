@@ -1,10 +1,9 @@
-"""Write model files and checkpoints: whole, or not at all."""
+"""Round weights to their file's dtype, and write model files and checkpoints."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +11,41 @@ import torch
 from torch import Tensor
 from torch.utils.serialization import config as serialization
 
-from infctx.errors import UserError
+from infctx.files import atomic_file, atomic_files, remove_leftovers, writing
 from infctx.model.rwkv import RWKV
-from infctx.weights.export_record import EXPORT_KEY, ExportRecord, Kind
-from infctx.weights.staging import flush, publish, remove_leftovers, temporary_file
-from infctx.weights.staging import staging_path as staging_path
-from infctx.weights.targets import CONFIG, WEIGHT_FILES, exported_files
+from infctx.weights.targets import EXPORT_KEY, ExportRecord, Kind
 
+_ENTRIES_AT_ONCE = 1 << 18
 _SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Reports a full disk, or any other failure to write, as a failure to write `path`."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        # torch reports a failed write as a RuntimeError, raised while it handles the OSError.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        raise UserError(
-            f"Cannot write {str(path)!r}: {cause.strerror or cause}. Free some space or choose another path."
-        ) from error
+def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a contiguous copy in `dtype`. Values that it can hold stay as they are, and equal inputs round alike.
+
+    A short run moves most weights by less than half a bf16 step, so rounding to the nearest value would undo it.
+    Rounding to 16 bits is therefore stochastic: it picks one of the two neighbors so that the mean is kept.
+    """
+    tensor = tensor.detach()
+    result = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if dtype.itemsize > 2 or tensor.dtype == dtype:
+        return result
+    parts = zip(tensor.reshape(-1).split(_ENTRIES_AT_ONCE), result.view(-1).split(_ENTRIES_AT_ONCE), strict=True)
+    for part, nearest in parts:
+        exact = part.float().contiguous()
+        error = exact - nearest
+        if not error.any():
+            continue
+        # The bits of a float count its steps away from zero.
+        other = (nearest.view(torch.int16) + (exact.abs() - nearest.abs()).sign().to(torch.int16)).view(dtype)
+        chance = error / (other.float() - nearest)
+        # Seeded by the values: with a fixed seed, the same weights would lose their updates in every export.
+        uniform = torch.rand(len(exact), generator=torch.Generator().manual_seed(zlib.crc32(exact.numpy().data)))
+        nearest.copy_(other.where(uniform < chance, nearest))
+    return result
 
 
 def save_durably(content: dict[str, Any], path: str | Path, zip_comment: bytes = b"") -> None:
+    """Call `torch.save` with CRCs turned on, and sync the file to disk."""
     with open(path, "wb") as file, serialization.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
         torch.save(content, file)
         if zip_comment:  # An archive ends with its comment's length, which torch leaves at 0, and then the comment.
@@ -47,75 +55,44 @@ def save_durably(content: dict[str, Any], path: str | Path, zip_comment: bytes =
         os.fsync(file.fileno())
 
 
-@contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`. A failure leaves what was there before."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary_file(path) as staged:
-            yield staged
-            publish(staged, path)
-
-
 def save_pth(tensors: Mapping[str, Tensor], path: Path, record: ExportRecord) -> None:
     """Write the flat dictionary of tensors that the `rwkv` package and its relatives load."""
     # A view of a checkpoint's flat buffer would bring all of that buffer into the file.
     content = {name: t.clone() if t.untyped_storage().nbytes() > t.nbytes else t for name, t in tensors.items()}
     remove_leftovers(path)
-    with staged_file(path) as staged:
+    with writing(path), atomic_file(path) as staged:
         save_durably(content, staged, record.zip_comment())
 
 
 def save_model(model: RWKV, path: Path, dtype: torch.dtype) -> None:
-    """Write a new model."""
+    """Write a model as `infctx init` does."""
     save_pth(
         {key: tensor.to("cpu", dtype) for key, tensor in model.state_dict().items()}, path, ExportRecord(Kind.INIT)
     )
 
 
 def save_safetensors(tensors: Mapping[str, Tensor], path: Path, record: ExportRecord) -> None:
-    with staged_file(path) as staged:
+    with writing(path), atomic_file(path) as staged:
         _write_safetensors(tensors, staged, {EXPORT_KEY: record.to_json()})
 
 
-def save_pretrained(
-    tensors: Mapping[str, Tensor], texts: Mapping[str, str], folder: Path, record: ExportRecord
-) -> None:
-    """Write the weights, and the `texts` by file name, in the place of an earlier export's. Other files stay."""
-    metadata = {EXPORT_KEY: replace(record, files=[WEIGHT_FILES[0], *texts]).to_json()}
-    texts = {name: texts[name] for name in sorted(texts, key=lambda name: name == CONFIG)}
-    save_folder(folder, WEIGHT_FILES[0], tensors, metadata, texts, exported_files(folder))
-
-
-def save_folder(
-    folder: Path,
+def save_directory(
+    directory: Path,
     tensor_file: str,
     tensors: Mapping[str, Tensor],
     metadata: Mapping[str, str],
     texts: Mapping[str, str],
-    outdated: list[str],
+    outdated: Iterable[str],
 ) -> None:
     """Write a safetensors file and text files, of which the last is the config, and remove the `outdated` files."""
-    names = [tensor_file, *texts]
-    with writing(folder), ExitStack() as stack:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        place = folder / "export" if folder.is_dir() else folder  # An existing folder may be a mount point.
-        remove_leftovers(place)
-        staged = {name: stack.enter_context(temporary_file(place)) for name in names}
+    with writing(directory), atomic_files(directory, [tensor_file, *texts], outdated) as staged:
         _write_safetensors(tensors, staged[tensor_file], metadata)
         for name, text in texts.items():
             staged[name].write_text(text + "\n", encoding="utf-8")
-            flush(staged[name])
-        folder.mkdir(exist_ok=True)
-        # The config goes first and comes last, so that nothing loads a mixture of two exports.
-        for name in (names[-1], *(name for name in outdated if name != tensor_file)):
-            (folder / name).unlink(missing_ok=True)
-        for name in names:
-            publish(staged[name], folder / name)
 
 
 def _write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
-    """The library's writer puts the metadata in random order, and makes a temporary file that a kill leaves behind."""
+    """Replace the library's writer, which orders the metadata at random and leaves a temporary file when killed."""
     names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # Keeps each tensor aligned.
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
@@ -129,4 +106,15 @@ def _write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapp
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.write(tensors[name].detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-    flush(path)
+
+
+# Until the callers have moved to infctx.files.
+from contextlib import contextmanager  # noqa: E402
+
+from infctx.files import staging_path as staging_path  # noqa: E402
+
+
+@contextmanager
+def staged_file(path: Path) -> Any:
+    with writing(path), atomic_file(path) as staged:
+        yield staged

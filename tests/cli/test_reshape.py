@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models
 
 from infctx import load_model
-from infctx.cli import main, reshape, run
+from infctx.cli import main, run
+from infctx.cli.models import merge as merge_command
 from infctx.weights.write import save_model
 from tests.models import random_model, random_sample, rwkv_package_logits
 
@@ -25,7 +26,7 @@ def make(name, arch="v5.2", dtype=torch.float32, **sizes):
 
 
 def merge(*arguments):
-    run(reshape.merge, ["source.pth", "target.pth", *arguments])
+    run(merge_command, ["source.pth", "target.pth", *arguments])
 
 
 @pytest.mark.parametrize("arch", ["v4", "v5.2", "v6", "v7"])
@@ -91,7 +92,7 @@ def test_the_base_of_a_lora_checkpoint_is_an_input(project, refusal):
         ("old.pth notes.txt --add_tokens=1 --force", "no model"),
         ("old.pth new.ckpt --add_tokens=1", "a checkpoint"),
         ("old.pth other.pth --add_tokens=1", "--force"),
-        ("old.pth . --add_tokens=1", "a folder"),
+        ("old.pth . --add_tokens=1", "a directory"),
         ("old.pth notes.txt/new.pth --add_tokens=1", "Cannot write"),
     ],
 )

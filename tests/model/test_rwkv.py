@@ -203,4 +203,4 @@ def test_initial_weights_of_v7():
 
 def test_a_16_bit_model_hands_its_own_dtype_to_another_head():
     model, head = random_model("v7").bfloat16(), torch.nn.Linear(16, 1).bfloat16()
-    assert model(torch.ones(1, 3, dtype=torch.int64), finish=head)[0].dtype == torch.bfloat16
+    assert model(torch.ones(1, 3, dtype=torch.int64), head_fn=head)[0].dtype == torch.bfloat16

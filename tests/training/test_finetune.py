@@ -32,6 +32,11 @@ def saved(project, folder=None):
     return dict(weights_in(read_checkpoint(folder or project.last_checkpoint), "last"))
 
 
+def trained_state(model):
+    empty = model.empty_state(1, model.emb.weight)
+    return [layer._replace(wkv=block.att.time_state[None]) for layer, block in zip(empty, model.blocks, strict=True)]
+
+
 class Tuned:
     """The base model with the tuned tensors worked in by plain autograd, one sample at a time."""
 
@@ -45,7 +50,7 @@ class Tuned:
             weights[name.replace(".lora_A", "")] = weights[name.replace(".lora_A", "")] + self.scale * product
         state = [
             layer._replace(wkv=layer.wkv + weights.pop(f"blocks.{index}.att.time_state", 0))
-            for index, layer in enumerate(self.base.initial_state(1))
+            for index, layer in enumerate(self.base.empty_state(1, self.base.emb.weight))
         ]
         return functional_call(self.base, weights, (tokens, state))
 
@@ -111,7 +116,7 @@ def test_a_state_file_in_the_rwkv_package(project, arch, capsys, refusal):
     torch.save({name: matrix.mT for name, matrix in torch.load("state.pth").items()}, "transposed.pth")
     assert relative_error(rwkv_package_logits("model.pth", TOKENS, "transposed.pth")[0], expected) > 0.05
     for model in (load_model("model.pth", state="state.pth"), load_model(checkpoint)):
-        for state in (None, model.initial_state(1)):
+        for state in (None, trained_state(model)):
             assert relative_error(model(TOKENS, state)[0][0], expected) < 1e-4
     if arch == "v7":
         assert "Add --format state" in refusal(main, ["export", checkpoint, "out.pth"])

@@ -103,10 +103,18 @@ def test_a_file_of_another_kind(tmp_path, content, message):
         infctx.load_model(tmp_path / "model.pth")
 
 
-def test_a_missing_file_suggests_its_neighbour(tmp_path):
+def test_a_missing_file_suggests_its_neighbor(tmp_path):
     saved(tmp_path, {}, "rwkv-init.pth")
     with pytest.raises(UserError, match=r"does not exist. Did you mean .*rwkv-init.pth"):
         infctx.load_model(tmp_path / "rwkv-int.pth")
+
+
+def test_a_dangling_link_is_named_and_never_suggested(tmp_path):
+    (tmp_path / "model.pth").symlink_to("gone.pth")
+    with pytest.raises(UserError, match=r"is a link to 'gone.pth', which does not exist"):
+        infctx.load_model(tmp_path / "model.pth")
+    with pytest.raises(UserError, match=r"does not exist.$"):
+        infctx.load_model(tmp_path / "modl.pth")
 
 
 def test_code_in_a_file_is_not_run(tmp_path):
@@ -171,7 +179,7 @@ def test_a_deepspeed_folder_is_read_without_running_its_code(tmp_path, monkeypat
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.data())
 @settings(derandomize=True, deadline=None)
-def test_any_stretch_of_a_tensor_in_pieces(sizes, data):
+def test_any_span_of_a_tensor_in_pieces(sizes, data):
     whole = torch.arange(sum(sizes))
     start = data.draw(st.integers(0, len(whole)))
     count = data.draw(st.integers(0, len(whole) - start))

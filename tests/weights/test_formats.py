@@ -121,7 +121,7 @@ def test_the_record_of_tokenizer_and_template_goes_along(capsys, refusal):
         ("v6", {}, "out.gguf --tokenizer bytes", "256 tokens, and the model only 50"),
         ("v6", {}, "out --format fla --tokenizer ./gone.json", "does not exist"),
         ("v6", {}, "out.pth --format gguf", "writes a .gguf file"),
-        ("v6", {}, "out.safetensors --format fla", "writes a folder"),
+        ("v6", {}, "out.safetensors --format fla", "writes a directory"),
         ("v6", {}, "hf://owner/repository/out.pth", "does not write to the hub"),
         ("v6", {}, "notes.txt --format fla", "could replace a file"),
         ("v6", {}, "notes.txt --format safetensors", "no earlier export"),
@@ -245,7 +245,7 @@ def test_files_that_are_no_whole_model():
     for path, message in [
         ("out.safetensors", "truncated or damaged"),
         ("out.gguf", "writes and does not read"),
-        ("alone.safetensors", "Name its folder"),
+        ("alone.safetensors", "Name its directory"),
         ("out", "Cannot read .*config.json"),
         ("https://example.invalid/model.pth", "write hf://"),
     ]:

@@ -14,8 +14,8 @@ import infctx
 from infctx import UserError
 from infctx.cli import main
 from infctx.weights import fingerprint
-from infctx.weights.integrity import DamagedFileError
 from infctx.weights.read import fingerprint_of, read_checkpoint, read_file
+from infctx.weights.tensor_files import DamagedFileError
 from tests.models import random_model
 from tests.project import ROOT
 from tests.weights.exports import export, make

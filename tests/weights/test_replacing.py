@@ -14,7 +14,7 @@ import torch
 
 import infctx
 from infctx import UserError
-from infctx.cli import main, reshape, run
+from infctx.cli import main, models, run
 from tests.models import relative_error, rwkv_package_logits
 from tests.project import ROOT
 from tests.weights.exports import TOKENS, assert_same_logits, contents, export, logits_of, make
@@ -23,7 +23,7 @@ BOTH = ("--model.lora_r=2", "--model.state_tuning=true", "--model.lr_init=0.1", 
 COMMANDS = {
     "export": lambda *flags: main(["export", "model.pth", "out.pth", *flags]),
     "resize": lambda *flags: main(["resize", "model.pth", "out.pth", "--add_tokens=1", *flags]),
-    "merge": lambda *flags: run(reshape.merge, ["model.pth", "model.pth", "out.pth", *flags]),
+    "merge": lambda *flags: run(models.merge, ["model.pth", "model.pth", "out.pth", *flags]),
     "init": lambda *flags: main(["init", "--n_layer=1", "--n_embd=64", "--vocab_size=9", "out.pth", *flags]),
 }
 
@@ -81,7 +81,7 @@ def test_exports_of_format_1_are_earlier_exports(refusal):
 KILLED = """
 import os, signal, sys
 from infctx.cli import main
-from infctx.weights import export
+from infctx.weights.export import checkpoint
 
 for target in sys.argv[3:]:
     if not (child := os.fork()):
@@ -144,6 +144,24 @@ def test_the_state_is_written_beside_the_model(project, capsys, refusal, arch):
     assert "add --force" in refusal(export, f"{checkpoint} new.pth")
     assert not Path("new.pth").exists()
     assert "add --force" in refusal(export, f"{checkpoint} chat.pth --format state")
+
+
+@pytest.mark.parametrize("target", ["chat.pth", "chat --format adapter"])
+def test_a_replaced_export_takes_its_state_along_and_no_other(project, target):
+    project.use_model("v7", vocab_size=256)
+    both, lora = project.fit(*BOTH).last_checkpoint, "lora.ckpt"
+    checkpoint = torch.load(both)
+    checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if "state" not in key}
+    torch.save(checkpoint, lora)
+    export(f"{both} {target}")
+    export(f"{lora} chat.safetensors")
+    export("chat.safetensors chat.pth")
+    assert Path("chat-state.pth").exists()
+    export(f"{lora} {target}")
+    assert not any(Path().glob("chat-state*"))
+    export(f"{both} chat-state.pth --format state")
+    export(f"{lora} {target}")
+    assert Path("chat-state.pth").exists()
 
 
 def test_another_base_stops_unless_it_is_allowed(project, refusal):

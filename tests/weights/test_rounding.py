@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 import infctx
-from infctx.cli import main, reshape, run
+from infctx.cli import main, models, run
 from infctx.data.store.dataset import Sample
+from infctx.model.lora import Lora
 from infctx.weights import inference
 from infctx.weights.adapters import Adapter, read_adapter, write_adapter
 from infctx.weights.read import read_weights
-from infctx.weights.rounding import rounded
-from infctx.weights.write import save_model
+from infctx.weights.write import rounded, save_model
 from tests.weights.exports import contents, export, make
 
 LLAMA = {"n_embd": 64, "head_size": 64, "vocab_size": 256}
@@ -103,7 +103,7 @@ def test_an_adapter_a_state_and_a_merge_keep_small_changes():
     tensors = {"head.weight": nudged(start)["head.weight"]}
     tensors["blocks.0.ffn.key.lora_A.weight"] = torch.full((1, 128), 2**-6)
     tensors["blocks.0.ffn.key.lora_B.weight"] = torch.full((512, 1), 2**-8)
-    write_adapter(Adapter(1, 1.0, tensors), Path("adapter"), torch.bfloat16)
+    write_adapter(Adapter(Lora(1, 1.0), tensors), Path("adapter"), torch.bfloat16)
     head = {"head.weight": tensors["head.weight"]}
     assert kept_share(start, head, read_adapter("adapter").tensors) == pytest.approx(1, abs=0.1)
     export("adapter merged.pth --base model.pth")
@@ -116,7 +116,7 @@ def test_an_adapter_a_state_and_a_merge_keep_small_changes():
     assert kept_share(state, tuned, torch.load("state.pth")) == pytest.approx(1, abs=0.1)
 
     torch.save(tuned := nudged(start), "tuned.pth")
-    run(reshape.merge, ["tuned.pth", "model.pth", "mean.pth", "--write_mode=average"])
+    run(models.merge, ["tuned.pth", "model.pth", "mean.pth", "--write_mode=average"])
     assert kept_share(start, tuned, torch.load("mean.pth")) == pytest.approx(0.5, abs=0.05)
 
 

@@ -20,12 +20,12 @@ _WORLD_BLANK_LINE = 261
 _FORMATS = {"chat": CHAT, "alpaca": MULTI_COLUMN, "completion": PAIR}
 
 
-def with_template(usage: TokenizerMetadata | None, choice: str) -> TokenizerMetadata:
+def with_template(metadata: TokenizerMetadata | None, choice: str) -> TokenizerMetadata:
     """Return the record with another template: a format's, or that of a config file."""
-    usage = usage or TokenizerMetadata()
+    metadata = metadata or TokenizerMetadata()
     if choice in _FORMATS:
-        if usage.template and Template.from_json(usage.template).format == _FORMATS[choice]:
-            return usage
+        if metadata.template and Template.from_json(metadata.template).format == _FORMATS[choice]:
+            return metadata
         template = Template(_FORMATS[choice])
     elif not os.path.isfile(os.path.expanduser(choice)):
         raise UserError(f"--template is {choice!r}, but must be {', '.join(_FORMATS)} or a config file.")
@@ -38,13 +38,13 @@ def with_template(usage: TokenizerMetadata | None, choice: str) -> TokenizerMeta
     log.info(
         f"The export records the {template.format} template {template.prompt_text([Turn.of('user', 'MESSAGE')])!r}."
     )
-    return replace(usage, template=template.to_json())
+    return replace(metadata, template=template.to_json())
 
 
-def chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: bool = False) -> ChatForm | None:
-    """Return the chat's form, and print the stops. With no template, a World model still knows RWKV's standard one."""
-    if usage.template:
-        template = Template.from_json(usage.template)
+def chat_form(metadata: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: bool = False) -> ChatForm | None:
+    """Return the chat template and log the stop texts. A World model without a template gets RWKV's standard one."""
+    if metadata.template:
+        template = Template.from_json(metadata.template)
         token, reason = _reply_end_token(template, tokenizer), "as it ended the replies in training"
         if template.version == 1:
             reason = "though the model's older record does not tell whether every reply ended in it"
@@ -68,12 +68,12 @@ def chat_form(usage: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: 
         log.info(f"In a chat, have the program stop at {stops}, or a reply may run on into the next turn.")
     jinja = jinja_template(template.style, template.adds_end_token, end_text)
     # Other programs cannot tell a quoted end token from one that the template writes.
-    quotes_end = bool(usage.template) and template.version > 1 and tokenizer.end_text not in jinja
+    quotes_end = bool(metadata.template) and template.version > 1 and tokenizer.end_text not in jinja
     return ChatForm(jinja, token, quotes_end)
 
 
 def _reply_end_token(template: Template, tokenizer: Tokenizer) -> int | None:
-    """The recorded token, if it still stands for that text in this tokenizer and is not the end token itself."""
+    """Return the token that ended replies in training, if this tokenizer agrees and it is not the end token."""
     if template.format != CHAT:
         return None
     if template.version == 1:  # Only the text is recorded. The printed stop covers replies that ended in other tokens.

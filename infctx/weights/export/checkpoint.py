@@ -1,11 +1,13 @@
-"""From a checkpoint, a model or an adapter to a model in any format, an adapter or a state file."""
+"""Export a checkpoint, a model or an adapter as a model in any format, an adapter or a state file."""
 
 import logging
 import math
 import os
 import shlex
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +15,41 @@ import torch
 from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.files import remove_leftovers, writing
+from infctx.model.adapters import is_state_tensor
 from infctx.model.building import empty_model
-from infctx.model.spec import read_spec
-from infctx.weights.adapters import (
-    CONFIG_FILE,
-    DOWN,
-    STATE,
-    TENSOR_FILE,
-    Adapter,
-    adapter_folder,
-    adapter_record,
-    check_fit,
-    read_adapter,
-    tensor_file_of,
-    write_adapter,
-)
+from infctx.model.spec import ModelSpec, read_spec
+from infctx.weights import adapters
+from infctx.weights.export import DTYPES, FORMATS, generations
 from infctx.weights.export.chat_template import with_template
-from infctx.weights.export.format_1 import is_format_1_export
-from infctx.weights.export.formats import writer
-from infctx.weights.export.gguf import gguf_shapes
-from infctx.weights.export_record import ExportRecord, Kind, is_exported_gguf, read_export_record
+from infctx.weights.export.model import ModelExport
 from infctx.weights.lazy import Weights
 from infctx.weights.load import base_fingerprint_of, interpret_file, interpreted, with_adapter
 from infctx.weights.metadata import (
     ModelMetadata,
     TokenizerMetadata,
     metadata_for,
+    metadata_path,
     read_metadata,
     write_metadata,
 )
 from infctx.weights.pretrained import weights_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, read_weights, weights_in
-from infctx.weights.rounding import rounded
 from infctx.weights.sharded import is_checkpoint_folder
-from infctx.weights.staging import remove_leftovers
-from infctx.weights.targets import SUFFIXES, Inputs, check_file_target, input_at, is_on_hub, require_local
-from infctx.weights.tensor_files import read_tensor_file
-from infctx.weights.write import save_pth
+from infctx.weights.targets import (
+    ExportRecord,
+    Inputs,
+    Kind,
+    check_file_target,
+    input_at,
+    is_on_hub,
+    read_export_record,
+    require_local,
+)
+from infctx.weights.tensor_files import is_zip, read_tensor_file
+from infctx.weights.write import rounded, save_pth
 
 log = logging.getLogger(__name__)
-
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-_DEFAULT_NAMES = {
-    "pth": "rwkv_model.pth",
-    "safetensors": "rwkv_model.safetensors",
-    "hf": "rwkv_model_hf",
-    "fla": "rwkv_model_fla",
-    "gguf": "rwkv_model.gguf",
-    "adapter": "adapter",
-    "state": "rwkv_state.pth",
-}
 
 
 @dataclass(frozen=True)
@@ -72,26 +59,33 @@ class _Output:
     path: Path
     format: str
     dtype: torch.dtype
+    metadata: TokenizerMetadata | None
+    record: ExportRecord
     inputs: Inputs
     force: bool
 
-    def may_replace(self, weights: Mapping[str, Tensor]) -> bool:
-        """Whether a file without an export record may be replaced by these weights."""
-        has_default_name = self.path.name == _DEFAULT_NAMES[self.format]
-        is_pth = SUFFIXES.get(self.format) == ".pth"
-        return self.force or (is_pth and is_format_1_export(self.path, has_default_name, weights))
+    def check_file(self, weights: Mapping[str, Tensor]) -> None:
+        """Refuse a path whose file these weights may not replace."""
+        format = FORMATS[self.format]
+        has_default_name = self.path.name == format.default_name
+        force = self.force or (format.suffix == ".pth" and _is_format_1_export(self.path, has_default_name, weights))
+        check_file_target(self.path, self.inputs, format.suffix, self.record.kind, force)
 
     def state_beside(self) -> "_Output":
+        """Return the output for a tuned state that goes with this one."""
         path = self.path.resolve() if self.path.name in ("", "..") else self.path
-        stem = path.stem if self.format in SUFFIXES else path.name
-        name = _DEFAULT_NAMES["state"] if path.name == _DEFAULT_NAMES[self.format] else f"{stem}-state.pth"
-        return replace(self, path=path.with_name(name), format="state")
+        format = FORMATS[self.format]
+        stem = path.stem if format.suffix else path.name
+        name = FORMATS["state"].default_name if path.name == format.default_name else f"{stem}-state.pth"
+        record = replace(self.record, kind=Kind.STATE, beside=path.name)
+        return replace(self, path=path.with_name(name), format="state", record=record)
 
 
 def export(
     checkpoint: str | Path,
     output: str | Path | None = None,
     dtype: str = "bf16",
+    *,
     format: str | None = None,
     base: str | Path | None = None,
     tokenizer: str | None = None,
@@ -104,17 +98,23 @@ def export(
     merged in. `base` is the model that was fine-tuned, if it has moved. `tokenizer` and `template` replace the
     recorded ones. With `force`, the output replaces a model that is no earlier export.
     """
-    format = _format(format, output)
-    if ((folder := adapter_folder(checkpoint)) / CONFIG_FILE).is_file() and format not in ("adapter", "state"):
+    format = _choose_format(format, output)
+    if dtype not in DTYPES:
+        raise UserError(f"Exporting as {dtype!r} is not supported; choose {' or '.join(DTYPES)}.")
+    is_whole_model, torch_dtype = FORMATS[format].module is not None, getattr(torch, DTYPES[dtype])
+    if is_whole_model and ((directory := adapters.adapter_folder(checkpoint)) / adapters.CONFIG_FILE).is_file():
         if base is None:
-            raise UserError(f"{str(folder)!r} is an adapter. Name the model to merge it into with --base.")
-        inputs: Inputs = dict.fromkeys((source := find_file(base), tensor_file_of(folder)), "the input")
-        out = _Output(_target(output, folder, format), format, _DTYPES[dtype], inputs, force)
-        usage = _usage(tokenizer, folder, source)
-        usage = with_template(usage, template) if template else usage
-        weights = with_adapter(source, adapter := read_adapter(folder), f"The adapter {str(folder)!r}")
-        _export_model(weights, source, out, usage, ExportRecord(base_fingerprint=adapter.base_fingerprint))
-        return out.path
+            raise UserError(f"{str(directory)!r} is an adapter. Name the model to merge it into with --base.")
+        source, target = find_file(base), _target(output, directory, format)
+        metadata = _metadata(tokenizer, directory, source)
+        metadata = with_template(metadata, template) if template else metadata
+        adapter = adapters.read_adapter(directory)
+        record = ExportRecord(base_fingerprint=adapter.base_fingerprint)
+        inputs: Inputs = {source: "the input", adapters.tensor_file_of(directory): "the input"}
+        weights = with_adapter(source, adapter, f"The adapter {str(directory)!r}")
+        _export_model(weights, source, _Output(target, format, torch_dtype, metadata, record, inputs, force))
+        return target
+
     source = find_file(checkpoint)
     content = read_file(source)
     run, saved = content.get(CHECKPOINT_KEY) or {}, weights_in(content, source)
@@ -123,55 +123,56 @@ def export(
             f"The run of {str(source)!r} had diverged: its last validation loss was {run['validation_loss']}. "
             "Export an earlier checkpoint, or add --force."
         )
-    place = Path() if is_on_hub(checkpoint) else source if is_checkpoint_folder(source) else _parent(source)
-    target = _target(output, place, format)
-    out = _Output(target, format, _DTYPES[dtype], _inputs(source, run, base, target), force)
-    # An adapter or a state can be exported without its base, which alone tells the vocabulary's size.
-    is_part = format in ("adapter", "state") and not tokenizer
-    usage = read_metadata(source) if is_part else _usage(tokenizer, source, base=base)
-    usage = with_template(usage, template) if template else usage
-    needs_lora = bool(run.get("tuning")) and not all(name.endswith(STATE) for name in saved)
+    home = Path() if is_on_hub(checkpoint) else source if is_checkpoint_folder(source) else _parent(source)
+    target = _target(output, home, format)
+    # An adapter or a state can be exported without its base model, which alone tells the vocabulary's size.
+    metadata = _metadata(tokenizer, source, base=base) if is_whole_model or tokenizer else read_metadata(source)
+    metadata = with_template(metadata, template) if template else metadata
+    needs_lora = bool(run.get("tuning")) and not _is_state(saved)
     needs_lora |= (read_export_record(source) or ExportRecord()).needs_lora
-    record = ExportRecord(base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)
+    kind = Kind.STATE if format == "state" else Kind.EXPORT
+    record = ExportRecord(kind, base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)
+    out = _Output(target, format, torch_dtype, metadata, record, _inputs(source, run, base, target), force)
     if format == "adapter":
-        _export_adapter(saved, run, out, usage, record)
+        _export_adapter(saved, run, out)
     elif format == "state":
-        _write_state(_checked_state(saved, out), out, usage, record)
+        _write_state(_checked_state(saved, out), out)
         if needs_lora:
             log.info("This state belongs to weights that the run also changed. Without --format, both are exported.")
     else:
         weights = read_weights(source, base)
-        if "blocks.0.att.r_k" in weights and all(name.endswith(STATE) for name in saved):
+        if "blocks.0.att.r_k" in weights and _is_state(saved):
             raise UserError(
                 "This run tuned only the state, which an RWKV-7 model file cannot hold. Add --format state."
             )
-        _export_model(weights, source, out, usage, record)
+        _export_model(weights, source, out)
     if run:
         log.info(f"Exported step {content['global_step']:,} from {source}.")
     return target
 
 
-def written_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """The tensors in an export, under the names that they have there."""
-    if (path / CONFIG_FILE).is_file():
-        tensors = read_adapter(path).tensors
-    elif is_exported_gguf(path):
-        return gguf_shapes(path)
-    else:
-        tensors = read_tensor_file(weights_file(path) or path)
+def written_shapes(path: Path, format: str | None = None) -> dict[str, tuple[int, ...]]:
+    """List the tensors in an export, under the names that they have there."""
+    format = _choose_format(format, path)
+    module = FORMATS[format].module
+    if module and (own_reader := getattr(import_module(f"{__package__}.{module}"), f"{format}_shapes", None)):
+        return own_reader(path)
+    tensors = (
+        adapters.read_adapter(path).tensors if format == "adapter" else read_tensor_file(weights_file(path) or path)
+    )
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _format(format: str | None, output: str | Path | None) -> str:
-    if format not in (None, *_DEFAULT_NAMES):
-        raise UserError(f"There is no format {format!r}; choose from {', '.join(_DEFAULT_NAMES)}.")
-    if format is None and str(output) in _DEFAULT_NAMES:
+def _choose_format(format: str | None, output: str | Path | None) -> str:
+    if format not in (None, *FORMATS):
+        raise UserError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
+    if format is None and str(output) in FORMATS:
         raise UserError(f"{str(output)!r} is a format, and stands where the output's name goes. Add --format {output}.")
     require_local(output or "")
-    suffix = Path(output).suffix if output and not _is_folder(output) else ""
-    implied = next((name for name in SUFFIXES if SUFFIXES[name] == suffix), None)
-    if format and implied and SUFFIXES.get(format) != suffix:
-        wanted = f"a {SUFFIXES[format]} file" if format in SUFFIXES else "a folder"
+    suffix = Path(output).suffix if output and not _is_directory(output) else ""
+    implied = next((name for name in FORMATS if suffix and FORMATS[name].suffix == suffix), None)
+    if format and implied and FORMATS[format].suffix != suffix:
+        wanted = f"a {FORMATS[format].suffix} file" if FORMATS[format].suffix else "a directory"
         raise UserError(f"--format {format} writes {wanted}, and {str(output)!r} is named like something else.")
     return format or implied or "pth"
 
@@ -180,21 +181,23 @@ def _parent(path: Path) -> Path:
     return path.parent if path.name not in ("", "..") else path.resolve().parent
 
 
-def _is_folder(output: str | Path) -> bool:
+def _is_directory(output: str | Path) -> bool:
     return os.path.isdir(os.path.expanduser(output)) or str(output).endswith(("/", os.sep))
 
 
-def _target(output: str | Path | None, folder: Path, format: str) -> Path:
-    target = Path(output).expanduser() if output else folder
-    return target / _DEFAULT_NAMES[format] if not output or (format in SUFFIXES and _is_folder(output)) else target
+def _target(output: str | Path | None, home: Path, name: str) -> Path:
+    format = FORMATS[name]
+    target = Path(output).expanduser() if output else home
+    return target / format.default_name if not output or (format.suffix and _is_directory(output)) else target
 
 
-def _usage(tokenizer: str | None, *files: Path, base: str | Path | None = None) -> TokenizerMetadata | None:
-    """`files` are an adapter, if there is one, and the model."""
+def _metadata(tokenizer: str | None, *files: Path, base: str | Path | None = None) -> TokenizerMetadata | None:
+    """Return the tokenizer and template to record. `files` are an adapter, if there is one, and the model."""
     return metadata_for(ModelMetadata.read(interpret_file(files[-1], read_spec, base).vocab_size, *files), tokenizer)
 
 
 def _inputs(source: Path, run: Mapping[str, Any], base: str | Path | None, target: Path) -> Inputs:
+    """Return the files that the export must not replace."""
     inputs: dict[str | Path, str] = dict.fromkeys(run.get("other_inputs", []), "what the run started from")
     start = find_file(base).resolve() if base else Path(run["base_model"]) if run else None
     if start and start.exists():
@@ -212,78 +215,129 @@ def _is_model(path: Path | None, fingerprint: str) -> bool:
         return False
 
 
-def _export_model(
-    weights: Weights, source: Path, out: _Output, usage: TokenizerMetadata | None, record: ExportRecord
-) -> None:
+def _export_model(weights: Weights, source: Path, out: _Output) -> None:
     """Write a whole model, and any tuned state beside it."""
     model = interpreted(weights, lambda weights: empty_model(weights, out.dtype), source)
-    spec = model.spec
-    write = writer(out.format, spec, out.dtype, usage, out.path, out.inputs, out.may_replace(weights))
-    state = _checked_state(weights, out.state_beside()) if spec.has_initial_state else None
-    tensors = {}
-    for name, place in model.state_dict().items():
-        if name.endswith(STATE) and spec.arch == "v7":  # RWKV-7 programs would ignore it there.
-            continue
-        stays_fp32 = out.format == "gguf" and not (name.endswith(".weight") and place.dim() == 2)
-        tensors[name] = rounded(weights[name].reshape(place.shape), torch.float32 if stays_fp32 else out.dtype)
+    spec, beside = model.spec, out.state_beside()
+    if FORMATS[out.format].suffix:
+        out.check_file(weights)
+    _check_format_holds(out.format, spec)
+    state = _checked_state(weights, beside) if spec.has_initial_state else None
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if spec.arch == "v7":  # RWKV-7 programs would ignore a state in the model's file.
+        shapes = {name: shape for name, shape in shapes.items() if not is_state_tensor(name)}
+    metadata = out.metadata or TokenizerMetadata()
+    write = getattr(import_module(f"{__package__}.{FORMATS[out.format].module}"), f"write_{out.format}")
     remove_leftovers(out.path)
-    write(tensors, record)
-    write_metadata(usage, out.path)
+    write(ModelExport(out.path, out.dtype, spec, weights, shapes, metadata, out.record, out.inputs, out.force))
+    write_metadata(out.metadata, out.path)
     if state:
-        _write_state(state, beside := out.state_beside(), usage, record)
+        _write_state(state, beside)
         command = shlex.join(["infctx", "generate", str(out.path), "--state", str(beside.path)])
         if spec.arch == "v7":
             log.info(f"An RWKV-7 file cannot hold the tuned state, so that is in {beside.path}. Use both:\n  {command}")
         else:
             log.info(f"The model includes the tuned state. For programs that do not read it there: {beside.path}.")
+    elif source.resolve().with_suffix("") != out.path.resolve().with_suffix(""):  # Or it is the input's state too.
+        _remove_stale_state(beside)
+
+
+def _check_format_holds(format: str, spec: ModelSpec) -> None:
+    if not (architectures := FORMATS[format].architectures):
+        return
+    if spec.arch not in architectures:
+        others = [name for name in FORMATS if spec.arch in FORMATS[name].architectures]
+        raise UserError(
+            f"--format {format} holds {generations(architectures)}, and this model is RWKV-{spec.arch[1:]}. "
+            f"Use --format {', '.join([*others, 'pth'])} or safetensors."
+        )
+    if spec.has_initial_state:
+        raise UserError(
+            f"This model has a tuned state, which --format {format} cannot hold, and without which it would answer "
+            "otherwise. Use --format state, and --format pth for weights that the run also changed."
+        )
+
+
+def _export_adapter(saved: Weights, run: Mapping[str, Any], out: _Output) -> None:
+    """Write an adapter, and any tuned state beside its directory."""
+    target, tensor_file, beside = out.path, adapters.tensor_file_of(out.path), out.state_beside()
+    if what := input_at(target, out.inputs) or input_at(tensor_file, out.inputs):
+        raise UserError(f"Writing to {str(target)!r} could replace {what}. Name a new directory.")
+    if (method := adapters.method_in(run.get("tuning") or {})) is None:
+        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
+    if target.is_file() or weights_file(target):
+        raise UserError(f"An adapter is a directory, and {str(target)!r} is something else. Name a new directory.")
+    holds_adapter = tensor_file.exists() or (target / adapters.CONFIG_FILE).exists()
+    if holds_adapter and not (out.force or adapters.adapter_record(tensor_file)):
+        raise UserError(
+            f"{str(target)!r} holds an adapter that is no earlier export. Name a new directory, or add --force."
+        )
+    tensors = {name: saved[name] for name in saved if not is_state_tensor(name)}
+    _check_finite(tensors)
+    state = _checked_state(saved, beside) if len(tensors) < len(saved) else None
+    if bare := [name for name in tensors if not name.endswith((".weight", ".bias"))]:
+        log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
+    adapters.write_adapter(adapters.Adapter(method, tensors, run["base_fingerprint"]), target, out.dtype)
+    write_metadata(out.metadata, target / adapters.TENSOR_FILE)
+    if state:
+        _write_state(state, beside)
+        log.info(f"An adapter cannot hold the tuned state, so that is in {beside.path}. Use both.")
+    else:
+        _remove_stale_state(beside)
 
 
 def _checked_state(weights: Mapping[str, Tensor], out: _Output) -> dict[str, Tensor]:
     """Return the state's tensors, once it is known that they can be written."""
-    names = sorted((name for name in weights if name.endswith(STATE)), key=lambda name: int(name.split(".")[1]))
+    names = sorted(filter(is_state_tensor, weights), key=lambda name: int(name.split(".")[1]))
     if not names:
         raise UserError("--format state needs a checkpoint of a run with model.state_tuning. Leave --format out.")
     state = {name: weights[name] for name in names}
     _check_finite(state)
-    check_file_target(out.path, out.inputs, kind=Kind.STATE, force=out.may_replace(state))
+    out.check_file(state)
     return state
 
 
-def _write_state(
-    state: Mapping[str, Tensor], out: _Output, usage: TokenizerMetadata | None, record: ExportRecord
-) -> None:
-    tensors = {name: rounded(tensor, out.dtype) for name, tensor in state.items()}
-    save_pth(tensors, out.path, replace(record, kind=Kind.STATE))
-    write_metadata(usage, out.path)
+def _write_state(state: Mapping[str, Tensor], out: _Output) -> None:
+    save_pth({name: rounded(tensor, out.dtype) for name, tensor in state.items()}, out.path, out.record)
+    write_metadata(out.metadata, out.path)
 
 
-def _export_adapter(
-    saved: Weights, run: Mapping[str, Any], out: _Output, usage: TokenizerMetadata | None, record: ExportRecord
-) -> None:
-    """Write an adapter, and any tuned state beside its folder."""
-    target, tensor_file = out.path, tensor_file_of(out.path)
-    if what := input_at(target, out.inputs) or input_at(tensor_file, out.inputs):
-        raise UserError(f"Writing to {str(target)!r} could replace {what}. Name a new folder.")
-    if not any(name.endswith(DOWN) for name in saved):
-        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
-    if target.is_file() or weights_file(target):
-        raise UserError(f"An adapter is a folder, and {str(target)!r} is something else. Name a new folder.")
-    if (tensor_file.exists() or (target / CONFIG_FILE).exists()) and not (out.force or adapter_record(tensor_file)):
-        raise UserError(
-            f"{str(target)!r} holds an adapter that is no earlier export. Name a new folder, or add --force."
-        )
-    tensors = {name: saved[name] for name in saved if not name.endswith(STATE)}
-    _check_finite(tensors)
-    state = _checked_state(saved, out.state_beside()) if len(tensors) < len(saved) else None
-    if bare := [name for name in tensors if not name.endswith((".weight", ".bias"))]:
-        log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
-    adapter = Adapter(run["tuning"]["lora_r"], run["tuning"]["lora_alpha"], tensors, run["base_fingerprint"])
-    write_adapter(adapter, target, out.dtype)
-    write_metadata(usage, target / TENSOR_FILE)
-    if state:
-        _write_state(state, beside := out.state_beside(), usage, record)
-        log.info(f"An adapter cannot hold the tuned state, so that is in {beside.path}. Use both.")
+def _remove_stale_state(beside: _Output) -> None:
+    """Remove the state that was written together with the export that has just been replaced. Any other stays."""
+    record = read_export_record(beside.path)
+    if record and record.beside == beside.record.beside and not input_at(beside.path, beside.inputs):
+        with writing(beside.path):
+            beside.path.unlink()
+        write_metadata(None, beside.path)
+        log.info(f"Removed {beside.path}, the tuned state of the export that was replaced.")
 
 
 def _check_finite(tensors: Mapping[str, Tensor]) -> None:
-    check_fit(tensors, {name: tensor.shape for name, tensor in tensors.items()}, "The checkpoint")
+    adapters.check_fit(tensors, {name: tensor.shape for name, tensor in tensors.items()}, "The checkpoint")
+
+
+def _is_state(weights: Mapping[str, Tensor]) -> bool:
+    return all(is_state_tensor(str(name)) for name in weights)
+
+
+def _is_format_1_export(target: Path, has_default_name: bool, weights: Mapping[str, Tensor]) -> bool:
+    """Recognize a .pth export of format 1, which has no export record, of the same kind as `weights`: model or state.
+
+    An export of a checkpoint has its tokenizer metadata beside it. Any other counts only under the default name, or if
+    it holds the very same weights.
+    """
+    if not is_zip(target) or read_export_record(target):
+        return False
+    try:
+        with zipfile.ZipFile(target) as archive:
+            archive.getinfo("archive/.format_version")  # Given a path, torch would have named the directory after it.
+        old = read_tensor_file(target, verify=False)
+        if not all(isinstance(tensor, Tensor) for tensor in old.values()) or _is_state(old) != _is_state(weights):
+            return False
+        if has_default_name or (metadata_path(target).is_file() and read_metadata(target)):
+            return True
+    except (UserError, KeyError, zipfile.BadZipFile):
+        return False
+    return old.keys() == weights.keys() and all(
+        torch.equal(tensor.flatten(), weights[name].to(tensor.dtype).flatten()) for name, tensor in old.items()
+    )

@@ -1,20 +1,24 @@
-"""RWKV-6 and 7 as a GGUF file, for llama.cpp."""
+"""Write RWKV-6 and 7 as a GGUF file, for llama.cpp."""
 
 import importlib.util
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from infctx.errors import UserError
+from infctx.files import atomic_file, writing
 from infctx.model.spec import ModelSpec
-from infctx.tokenizer.convert import ChatForm, GgufVocabulary
-from infctx.weights.export_record import EXPORT_KEY, EXPORT_VERSION
-from infctx.weights.staging import flush
-from infctx.weights.write import staged_file
+from infctx.tokenizer.convert import ChatForm, GgufVocabulary, gguf_vocabulary
+from infctx.weights.export.chat_template import chat_form
+from infctx.weights.export.model import ModelExport
+from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 log = logging.getLogger(__name__)
 
@@ -36,34 +40,25 @@ _RENAMED = {
     "ffn.time_maa_r": "channel_mix_lerp_r",
     "ffn.x_k": "channel_mix_lerp_k",
 }
-_BLENDS = {"v6": [f"att.time_maa_{c}" for c in "wkvrg"], "v7": [f"att.x_{c}" for c in "rwkvag"]}
+_LERPS = {"v6": [f"att.time_maa_{c}" for c in "wkvrg"], "v7": [f"att.x_{c}" for c in "rwkvag"]}
 
 
-def check_gguf(spec: ModelSpec) -> None:
-    if importlib.util.find_spec("gguf") is None:
-        raise UserError("--format gguf needs a package that is missing. Run `pip install gguf`.")
-    if spec.dim_att != spec.n_embd:
-        raise UserError(
-            f"llama.cpp cannot load a model whose attention width ({spec.dim_att}) is not its width ({spec.n_embd}). "
-            "Use another --format."
-        )
-    if spec.head_size in (64, 128):
-        return
-    if spec.arch == "v7":  # Its CPU kernel steps through a head by up to 64 floats, and past the end of a shorter one.
-        raise UserError(
-            f"llama.cpp runs RWKV-7 only with a head size of 64 or 128, and this model's is {spec.head_size}. "
-            "Use another --format."
-        )
-    log.warning(f"llama.cpp's GPU kernels do not take the head size {spec.head_size}. Run this file on the CPU.")
-
-
-def write_gguf(
-    weights: Mapping[str, Tensor], spec: ModelSpec, vocabulary: GgufVocabulary, chat: ChatForm | None, path: Path
-) -> None:
+def write_gguf(export: ModelExport) -> None:
+    spec, path = export.spec, export.path
+    _check(spec)
     import gguf
 
-    is_bf16 = weights["head.weight"].dtype == torch.bfloat16
-    with staged_file(path) as staged:
+    if (tokenizer := export.tokenizer()) is None:
+        raise UserError(
+            f"A GGUF file needs the tokenizer, and a vocabulary of {spec.vocab_size:,} tokens does not tell which "
+            "it is. Name it with --tokenizer."
+        )
+    chat = chat_form(export.metadata, tokenizer, follow_converter=export.metadata.tokenizer is None)
+    vocabulary = gguf_vocabulary(tokenizer, spec.vocab_size, chat)
+    # llama.cpp takes 16 bits only for matrices. The low-rank ones, which its quantizer skips, stay in fp32 too.
+    weights = export.tensors(needs_fp32=lambda name, shape: not (name.endswith(".weight") and len(shape) == 2))
+    is_bf16 = export.dtype == torch.bfloat16
+    with writing(path), atomic_file(path) as staged:
         writer = gguf.GGUFWriter(staged, f"rwkv{spec.arch[1:]}")
         writer.add_uint32(f"{EXPORT_KEY}.format_version", EXPORT_VERSION)
         writer.add_name(path.stem.encode(errors="replace").decode())
@@ -81,7 +76,6 @@ def write_gguf(
             writer.write_tensors_to_file()
         finally:
             writer.close()
-        flush(staged)
 
 
 def gguf_shapes(path: Path) -> dict[str, tuple[int, ...]]:
@@ -90,13 +84,31 @@ def gguf_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     return {tensor.name: tuple(tensor.shape.tolist()[::-1]) for tensor in gguf.GGUFReader(path).tensors}
 
 
-def _add_sizes(writer: Any, spec: ModelSpec) -> None:
+def _check(spec: ModelSpec) -> None:
+    if importlib.util.find_spec("gguf") is None:
+        raise UserError("--format gguf needs a package that is missing. Run `pip install gguf`.")
+    if spec.dim_att != spec.n_embd:
+        raise UserError(
+            f"llama.cpp cannot load a model whose attention width ({spec.dim_att}) is not its width ({spec.n_embd}). "
+            "Use another --format."
+        )
+    if spec.head_size in (64, 128):
+        return
+    if spec.arch == "v7":  # Its CPU kernel steps through a head by up to 64 floats, and past the end of a shorter one.
+        raise UserError(
+            f"llama.cpp runs RWKV-7 only with a head size of 64 or 128, and this model's is {spec.head_size}. "
+            "Use another --format."
+        )
+    log.warning(f"llama.cpp's GPU kernels do not take the head size {spec.head_size}. Run this file on the CPU.")
+
+
+def _add_sizes(writer: "GGUFWriter", spec: ModelSpec) -> None:
     writer.add_context_length(_CONTEXT_LENGTH)
     writer.add_block_count(spec.n_layer)
     writer.add_embedding_length(spec.n_embd)
     writer.add_feed_forward_length(spec.dim_ffn)
     writer.add_wkv_head_size(spec.head_size)
-    writer.add_head_count(0)  # Of attention, which RWKV has none of.
+    writer.add_head_count(0)  # These are attention heads, which RWKV does not have.
     writer.add_layer_norm_eps(1e-5)
     if spec.arch == "v6":
         writer.add_rescale_every_n_layers(0)
@@ -109,7 +121,7 @@ def _add_sizes(writer: Any, spec: ModelSpec) -> None:
         writer.add_gate_lora_rank(spec.ranks["g"])
 
 
-def _add_vocabulary(writer: Any, vocabulary: GgufVocabulary, chat: ChatForm | None) -> None:
+def _add_vocabulary(writer: "GGUFWriter", vocabulary: GgufVocabulary, chat: ChatForm | None) -> None:
     import gguf
 
     writer.add_tokenizer_model(vocabulary.model)
@@ -128,19 +140,19 @@ def _add_vocabulary(writer: Any, vocabulary: GgufVocabulary, chat: ChatForm | No
 
 
 def _tensors(weights: Mapping[str, Tensor], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    """llama.cpp takes 16 bits only for matrices. The thin ones, which its quantizer leaves alone, get fp32 too."""
+    """Yield the tensors under llama.cpp's names and in its shapes."""
     weights = dict(weights)
-    if spec.arch == "v7":  # Unused, but required, and in the shapes of the a pair.
+    if spec.arch == "v7":  # Unused, but required, and in the shapes of a0, a1 and a2.
         weights |= {f"blocks.0.att.v{part}": torch.zeros_like(weights[f"blocks.0.att.a{part}"]) for part in range(3)}
     for layer in range(spec.n_layer):
-        blends = [weights.pop(f"blocks.{layer}.{name}") for name in _BLENDS[spec.arch]]
-        yield f"blk.{layer}.time_mix_lerp_fused.weight", torch.stack(blends).float()
+        lerps = [weights.pop(f"blocks.{layer}.{name}") for name in _LERPS[spec.arch]]
+        yield f"blk.{layer}.time_mix_lerp_fused.weight", torch.stack(lerps)
     for name, tensor in weights.items():
         if name.endswith(("1", "2")):  # RWKV's own matrices multiply from the right.
             tensor = tensor.mT
         elif not name.endswith((".weight", "time_faaaa")):
             tensor = tensor.flatten()
-        yield _gguf_name(name), tensor if name.endswith(".weight") and tensor.dim() == 2 else tensor.float()
+        yield _gguf_name(name), tensor
 
 
 def _gguf_name(name: str) -> str:

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
+from infctx.files import staging_path
 from infctx.training.checkpoint import storage
 from infctx.weights.sharded import content_folder
-from infctx.weights.write import staging_path
 
 
 class Killed(BaseException):

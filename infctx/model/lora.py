@@ -1,0 +1,161 @@
+"""LoRA. infctx trains plain LoRA, and merges the variants of the `peft` library that change only the formula."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from infctx.model.adapters import AdaptedLinear, AdapterMethod, unsupported_adapter
+from infctx.model.layers import linear
+
+T = TypeVar("T")
+
+_A, _B = "lora_A.weight", "lora_B.weight"
+_EMBEDDING_A, _EMBEDDING_B, _MAGNITUDE = "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"
+_PISSA, _OLORA = "PiSSA", "OLoRA"
+# Each initialization that changes the base model's matrices, by `init_lora_weights` up to any number.
+_BASE_CHANGING_INITS = {
+    "pissa": _PISSA,
+    "olora": _OLORA,
+    "pissa_niter_": "PiSSA with a randomized SVD",
+    "corda": "CorDA",
+    "astra": "Astra",
+    "loftq": "LoftQ",
+    "lora_ga": "LoRA-GA",
+}
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_UNSUPPORTED_KEYS = {
+    "lora_bias": "LoRA with a bias",
+    "layer_replication": "LoRA with replicated layers",
+    "target_parameters": "LoRA on bare parameters",
+    "trainable_token_indices": "LoRA with trainable tokens",
+    "alora_invocation_tokens": "aLoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "BD-LoRA",
+    "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+    "velora_config": "VeLoRA",
+}
+# Any other key of the form use_x or x_config is taken for a variant that a later peft has added.
+_UNDERSTOOD_KEYS = {
+    "use_dora",
+    "use_rslora",
+    *(f"{name}_config" for name in ("runtime", "eva", "loftq", "corda", "astra", "lora_ga")),
+}
+
+
+@dataclass(frozen=True)
+class Lora(AdapterMethod):
+    """Adds alpha / rank times B @ A to a matrix. The fields after `alpha` describe variants, read from `peft` files."""
+
+    NAME, PEFT_TYPE, RANK_OPTION = "LoRA", "LORA", "lora_r"
+    TENSOR_NAMES = (_A, _B, _EMBEDDING_A, _EMBEDDING_B, _MAGNITUDE)
+
+    alpha: float
+    is_rank_stabilized: bool = False
+    is_dora: bool = False
+    init: str | None = None
+    """PiSSA or OLoRA, which move a part of each matrix into A and B before training."""
+    rank_pattern: Mapping[str, int] = field(default_factory=dict)
+    alpha_pattern: Mapping[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"LoRA of rank {self.rank} and alpha {self.alpha:g}"
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        return cls(options["lora_r"], options["lora_alpha"] or 2.0 * options["lora_r"])
+
+    def options(self) -> dict[str, Any]:
+        return {"lora_r": self.rank, "lora_alpha": self.alpha}
+
+    @classmethod
+    def from_peft_config(cls, config: Mapping[str, Any], what: str) -> Self:
+        init = str(config.get("init_lora_weights", True)).lower().rstrip("0123456789")
+        init_name = None if init in _PLAIN_INITS else _BASE_CHANGING_INITS.get(init, "a variant of LoRA")
+        if init_name and init_name not in (_PISSA, _OLORA):
+            raise unsupported_adapter(what, init_name, config, "init_lora_weights")
+        for key, value in config.items():
+            is_unknown = (key.startswith("use_") or key.endswith("_config")) and key not in _UNDERSTOOD_KEYS
+            if value and (key in _UNSUPPORTED_KEYS or is_unknown):
+                raise unsupported_adapter(what, _UNSUPPORTED_KEYS.get(key, "a variant of LoRA"), config, key)
+        rank, alpha = int(config["r"]), float(config["lora_alpha"])
+        ranks = {pattern: int(value) for pattern, value in dict(config.get("rank_pattern") or {}).items()}
+        alphas = {pattern: float(value) for pattern, value in dict(config.get("alpha_pattern") or {}).items()}
+        for pattern in (*ranks, *alphas):
+            re.compile(pattern)
+        if min([rank, *ranks.values()]) < 1 or not alpha > 0:
+            raise ValueError("it needs a positive r, lora_alpha and rank_pattern")
+        return cls(rank, alpha, bool(config.get("use_rslora")), bool(config.get("use_dora")), init_name, ranks, alphas)
+
+    def peft_config(self) -> dict[str, Any]:
+        return {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": 0.0}
+
+    def attach(self, layer: AdaptedLinear) -> None:
+        outputs, inputs = layer.shape
+        layer.lora_A, layer.lora_B = linear(inputs, self.rank), linear(self.rank, outputs)
+
+    def initialize(self, shape: Sequence[int], generator: torch.Generator) -> dict[str, Tensor]:
+        outputs, inputs = shape
+        uniform = 2 * torch.rand(self.rank, inputs, generator=generator) - 1
+        return {_A: uniform * inputs**-0.5, _B: torch.zeros(outputs, self.rank)}
+
+    def delta(self, layer: AdaptedLinear, x: Tensor) -> Tensor:
+        # Scaling between the two matmuls is cheapest, since the activations are only as wide as the rank there.
+        return layer.lora_B(layer.lora_A(x) * (self.alpha / self.rank))  # type: ignore[operator]
+
+    def shapes(self, layer: str, shape: Sequence[int], names: Collection[str]) -> dict[str, tuple[int, ...]]:
+        rank, _ = self._rank_and_scale(layer)
+        a, b = (_EMBEDDING_A, _EMBEDDING_B) if _EMBEDDING_A in names else (_A, _B)
+        outputs, inputs = shape[::-1] if _EMBEDDING_A in names else shape
+        return {a: (rank, inputs), b: (outputs, rank)} | ({_MAGNITUDE: (outputs,)} if self.is_dora else {})
+
+    def merged_weight(self, layer: str, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        is_embedding = _EMBEDDING_A in tensors  # Its matrix is the transpose of a linear layer's.
+        a, b = (tensors[_EMBEDDING_B].T, tensors[_EMBEDDING_A].T) if is_embedding else (tensors[_A], tensors[_B])
+        _, scale = self._rank_and_scale(layer)
+        matrix = torch.addmm(weight.view(len(b), -1), b.contiguous(), a.contiguous(), alpha=scale)
+        if self.is_dora:  # It sets the norm of each output's weights.
+            norms = matrix.norm(dim=0 if is_embedding else 1, keepdim=True)
+            matrix *= tensors[_MAGNITUDE].view_as(norms) / norms
+        return matrix
+
+    def relative_to(self, layer: str, weight: Tensor, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """PiSSA and OLoRA subtract their initial B @ A from the matrix. Append its negative, as further ranks."""
+        if not self.init or _EMBEDDING_A in tensors:
+            return tensors
+        rank, scale = self._rank_and_scale(layer)
+        if self.init == _PISSA:
+            left, values, right = torch.linalg.svd(weight.float(), full_matrices=False)
+            initial_b = left[:, :rank] * values[:rank] / scale
+        else:
+            left, right = torch.linalg.qr(weight.float())
+            initial_b = left[:, :rank]
+        return {**tensors, _A: torch.cat([tensors[_A], right[:rank]]), _B: torch.cat([tensors[_B], -initial_b], dim=1)}
+
+    def why_not_trainable(self) -> str | None:
+        reasons = {
+            f"is {self.init}": self.init,
+            "is DoRA": self.is_dora,
+            "has a rank_pattern": self.rank_pattern,
+            "has an alpha_pattern": self.alpha_pattern,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
+
+    def for_training(self) -> Self:
+        alpha = self.alpha * math.sqrt(self.rank) if self.is_rank_stabilized else self.alpha
+        return replace(self, alpha=alpha, is_rank_stabilized=False)
+
+    def _rank_and_scale(self, layer: str) -> tuple[int, float]:
+        rank, alpha = _for_layer(self.rank_pattern, layer, self.rank), _for_layer(self.alpha_pattern, layer, self.alpha)
+        return rank, alpha / (math.sqrt(rank) if self.is_rank_stabilized else rank)
+
+
+def _for_layer(values: Mapping[str, T], layer: str, default: T) -> T:
+    """Return the value of the first regular expression that matches the end of the layer's name."""
+    return next((values[pattern] for pattern in values if re.fullmatch(rf"(.*\.)?({pattern})", layer)), default)
