@@ -1,1 +1,1 @@
-"""Tensors in, tensors out: the WKV operators and the fused loss. Importing them builds nothing."""
+"""The WKV operators, the fused kernels and the matmuls. Kernels are built on first use, never on import."""

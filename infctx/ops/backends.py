@@ -1,4 +1,4 @@
-"""Which kernels run a model: a fixed rule gives the order, and on a GPU each must pass its self-check."""
+"""Choose a model's kernels. They are tried in a fixed order, and on a GPU each must pass its self-check."""
 
 import functools
 import logging
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 BACKENDS = ("auto", "cuda", *WKV_KERNELS)
 _UNFUSED = ("torch", "reference")
-_ELSEWHERE = "another rank cannot use it"
+_EXCLUDED_REASON = "another rank cannot use it"
 
 
 class Request(NamedTuple):
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     """The compute dtype."""
     wkv: str = "auto"
     formulas: tuple[Formula, ...] = ()
-    """Those that should be fused."""
+    """The formulas to run as fused kernels."""
     trained_state: bool = False
     excluded: frozenset[str] = frozenset()
     """The names of kernels that another rank cannot use."""
@@ -52,7 +52,7 @@ class Backend:
     fused: Mapping[Formula, Kernel] = field(default_factory=dict)
     """Any other formula runs in its PyTorch form."""
     passed_over: Mapping[str, str] = field(default_factory=dict)
-    """The kernels that the rule would have taken, by name, each with the reason why it cannot be used."""
+    """The preferred kernels that cannot be used, by name, each with the reason."""
 
     def run(
         self, formula: Formula, inputs: Tensors, parameters: Sequence[Tensor] = (), resets: Tensor | None = None
@@ -91,7 +91,7 @@ class Backend:
 
 @functools.cache
 def choose_backend(request: Request) -> Backend:
-    """Kernels are built and checked here, on first use. One that cannot be used falls back alone, with a warning."""
+    """Build and check the kernels for a request. Each one that cannot be used falls back by itself, with a warning."""
     if request.wkv not in BACKENDS:
         raise UserError(
             f"Unknown WKV backend {request.wkv!r}.{did_you_mean(request.wkv, BACKENDS)} "
@@ -101,20 +101,20 @@ def choose_backend(request: Request) -> Backend:
     fused, fused_faults = _choose_fused(request)
     on_gpu = launch.serves(request.device)
     if on_gpu and request.dtype.itemsize == 2:
-        matmul.can_widen(request.device, request.dtype)  # It waits for the GPU, which a step should not.
+        matmul.can_widen(request.device, request.dtype)  # Ask now: the first call waits for the GPU.
     if wkv_faults and not on_gpu:
         _warn_once(f"Using the slower PyTorch form of the kernels, since {_reasons(wkv_faults)[0]}.")
     elif wkv_faults:
-        loss = "" if wkv.name.startswith("cuda") else "THE CUDA KERNELS FOR WKV ARE NOT IN USE. "
+        alarm = "" if wkv.name.startswith("cuda") else "THE CUDA KERNELS FOR WKV ARE NOT IN USE. "
         speed = ", which is SLOW" if wkv.name == "torch" else ""
-        _warn_once("\n  ".join([f"{loss}WKV falls back to {wkv.name!r}{speed}.", *_reasons(wkv_faults)]))
+        _warn_once("\n  ".join([f"{alarm}WKV falls back to {wkv.name!r}{speed}.", *_reasons(wkv_faults)]))
     if fused_faults and on_gpu:
         _warn_once("\n  ".join(["Fused kernels fall back to their slower PyTorch forms.", *_reasons(fused_faults)]))
     return Backend(request.dtype, wkv, fused, wkv_faults | fused_faults)
 
 
 def explain_backend(requested: str, backend: Backend, device: torch.device) -> str:
-    """Why `choose_backend` gave this answer. It has logged what ruled out any faster kernel."""
+    """Describe a backend and why it was chosen. `choose_backend` has already warned of any fallback."""
     reasons = {
         "cpp": "the C++ kernels are the fastest on a CPU",
         "cuda_chunked": "WKV runs on tensor cores, and each kernel passed its self-check on this GPU",
@@ -134,14 +134,14 @@ def _choose_wkv(request: Request) -> tuple[WkvKernel, dict[str, str]]:
     faults: dict[str, str] = {}
     for name in _wkv_order(request.wkv, task):
         is_excluded = name in request.excluded and name != request.wkv
-        if not (fault := _wkv_fault(name, task) or (_ELSEWHERE if is_excluded else None)):
+        if not (fault := _wkv_fault(name, task) or (_EXCLUDED_REASON if is_excluded else None)):
             return WKV_KERNELS[name], faults
         faults[name] = fault
     raise UserError(f"The WKV backend {request.wkv!r} cannot be used: {fault}. Fix that, or choose 'auto'.")
 
 
 def _wkv_order(requested: str, task: WkvTask) -> list[str]:
-    """The fastest first. Nothing is timed, so that runs repeat."""
+    """Return the WKV kernels to try, fastest first. Nothing is timed, so that runs are reproducible."""
     if requested not in ("auto", "cuda"):
         return [requested]
     ours = ["cuda_recurrent"] if WKV_KERNELS["cuda_chunked"].unsupported(task) else ["cuda_chunked", "cuda_recurrent"]
@@ -166,7 +166,7 @@ def _choose_fused(request: Request) -> tuple[dict[Formula, Kernel], dict[str, st
         for formula in request.formulas:
             outcome = _cuda_kernel(formula, dtype, device) if on_gpu else _cpu_kernel(formula, dtype)
             if isinstance(outcome, str) or str(formula) in request.excluded:
-                faults[str(formula)] = outcome if isinstance(outcome, str) else _ELSEWHERE
+                faults[str(formula)] = outcome if isinstance(outcome, str) else _EXCLUDED_REASON
             else:
                 kernels[formula] = outcome
     return kernels, faults
@@ -181,7 +181,7 @@ def _cpu_kernel(formula: Formula, dtype: torch.dtype) -> Kernel | str:
 
 @functools.cache
 def _cuda_kernel(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | str:
-    """The kernel, or why it cannot be used."""
+    """Return the kernel, or why it cannot be used."""
     if reason := cuda_disabled() or cuda.unsupported(formula, dtype):
         return reason
     kernel = cuda.CudaKernel(formula, dtype, launch.card(device).multiprocessors)
@@ -201,6 +201,6 @@ def _warn_once(message: str) -> None:
 
 
 def forget_choices() -> None:
-    """Makes the next request build and check anew."""
+    """Clear the caches, so that the next request builds and checks its kernels again."""
     for cached in (choose_backend, _wkv_fault, _cuda_kernel, _warn_once):
         cached.cache_clear()

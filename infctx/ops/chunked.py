@@ -1,9 +1,9 @@
-"""The WKV recurrences as matrix products over chunks of tokens, in plain PyTorch, for any device.
+"""The WKV recurrences as matmuls over chunks of tokens, in plain PyTorch, for any device.
 
 Inside a chunk, every token attends to the earlier ones through the decay between them; only the state that enters
 each chunk is found in sequence. A reset is a decay of zero, together with a read of zero from the state before it.
 A trained `reset_state` is one more state that the tokens of a chunk read, decayed since the latest reset.
-Past `_split`, sequences are [B, H, chunks, tokens, N].
+After `_split`, sequences are [B, H, chunks, tokens, N].
 """
 
 import contextlib
@@ -63,7 +63,7 @@ def wkv7(
 
 
 def _wkv4_block(resets: Tensor, state: Tensor, v: Tensor, k: Tensor, w: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-    """A prefix scan. The entries start as the state and the tokens, and each round doubles the past that they sum."""
+    """Run WKV4 as a prefix scan over the state and the tokens. Each round doubles the span that an entry sums."""
     log_decay = wkv4_log_decay(w[:, :1])
     mean, log_weight = torch.cat([state[:, :1], v], dim=1), torch.cat([state[:, 1:], k], dim=1)
     complete = F.pad(resets, (0, 0, 0, 0, 1, 0))
@@ -73,8 +73,8 @@ def _wkv4_block(resets: Tensor, state: Tensor, v: Tensor, k: Tensor, w: Tensor, 
         mean = torch.cat([mean[:, :reach], joined], dim=1)
         log_weight = torch.cat([log_weight[:, :reach], torch.logaddexp(earlier, log_weight[:, reach:])], dim=1)
         complete = torch.cat([complete[:, :reach], complete[:, reach:] | complete[:, :-reach]], dim=1)
-    past_share = torch.sigmoid(log_weight[:, :-1].masked_fill(resets, EMPTY_LOG_WEIGHT) - (u + k))
-    return v.lerp(mean[:, :-1], past_share), torch.cat([mean[:, -1:], log_weight[:, -1:]], dim=1)
+    past_fraction = torch.sigmoid(log_weight[:, :-1].masked_fill(resets, EMPTY_LOG_WEIGHT) - (u + k))
+    return v.lerp(mean[:, :-1], past_fraction), torch.cat([mean[:, -1:], log_weight[:, -1:]], dim=1)
 
 
 def _wkv6_block(
@@ -174,7 +174,7 @@ def _decays(log_decay: Tensor, resets: Tensor) -> _Decays:
 
 
 def _decays_since_reset(log_decay: Tensor, resets: Tensor) -> tuple[Tensor, Tensor]:
-    """The decay from the chunk's latest reset to just before and just after each token; zero before its first reset."""
+    """Return the decay from the chunk's latest reset to just before and after each token, or zero before any reset."""
     log_decay, resets = _split(log_decay), _split(resets)
     count = resets.cumsum(-2)
     same_sample = (count == count.mT).tril().to(log_decay.dtype)
@@ -183,13 +183,13 @@ def _decays_since_reset(log_decay: Tensor, resets: Tensor) -> tuple[Tensor, Tens
 
 
 def _attention(queries: list[Tensor], decays: _Decays, keys: Tensor) -> tuple[Tensor, ...]:
-    """For each query, [..., t, s]: how much of what token s wrote is read just after token t."""
+    """Return a score [..., t, s] for each query: how much of what token s wrote is read just after token t."""
     scores = (decays.between * keys.unsqueeze(-3)) @ torch.stack(queries, dim=-1)
     return tuple(score.tril() for score in scores.unbind(-1))
 
 
 def _earlier(x: Tensor) -> Tensor:
-    """Moves each token one place earlier in its chunk: a read before token t is a read after token t - 1."""
+    """Move each token one place earlier in its chunk: a read before token t is a read after token t - 1."""
     return F.pad(x[..., 1:, :], (0, 0, 0, 1))
 
 
@@ -198,7 +198,7 @@ def _later(x: Tensor, first: float = 0.0) -> Tensor:
 
 
 def _split(x: Tensor) -> Tensor:
-    """[B, T, H, N] as chunks. The zeros that fill the last one leave the state as it is."""
+    """Cut [B, T, H, N] into chunks. The last is padded with zeros, which leave the state unchanged."""
     chunk = min(_CHUNK, x.shape[1])
     return F.pad(x.transpose(1, 2), (0, 0, 0, -x.shape[1] % chunk)).contiguous().unflatten(2, (-1, chunk))
 
@@ -228,7 +228,7 @@ def _run_in_blocks(
 
 @contextlib.contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
-    """Neither autocast nor TF32, which would round the state at every chunk."""
+    """Turn off autocast and TF32, which would round the state at every chunk."""
     # Unlike `get_float32_matmul_precision`, this can be read whichever of torch's two interfaces has set it.
     matmul: Any = torch.backends.cuda.matmul if device.type == "cuda" else SimpleNamespace(fp32_precision=None)
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
@@ -242,7 +242,7 @@ def _full_precision(device: torch.device) -> Iterator[None]:
 class _Recomputed(torch.autograd.Function):
     """Runs a block in the state's precision, saves only its inputs, and runs it again in backward.
 
-    `torch.utils.checkpoint` would not do: it leaves the backward products to whatever autocast is active then.
+    `torch.utils.checkpoint` would run the backward matmuls under whatever autocast is active then.
     """
 
     @staticmethod

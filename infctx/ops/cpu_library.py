@@ -1,4 +1,4 @@
-"""How the C++ kernels are built for this CPU."""
+"""Build and load the C++ kernels for this CPU."""
 
 import ctypes
 from pathlib import Path
@@ -9,7 +9,7 @@ from infctx.native_build import BuildError, Recipe, find_compiler, load_library,
 
 CHECKPOINT_INTERVAL = 64
 
-# By PyTorch's name for the CPU. Any other gets the compiler's baseline: SSE2 on x86-64, NEON on 64-bit ARM.
+# Keyed by torch's CPU capability. Any other gets the compiler's baseline: SSE2 on x86-64, NEON on 64-bit ARM.
 _TARGET_FLAGS = {"AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
 _FLAGS = (
     "-std=c++17",
@@ -35,7 +35,7 @@ def recipe(capability: str, *, openmp: bool) -> Recipe:
 
 @once
 def load() -> ctypes.CDLL:
-    """Raises BuildError."""
+    """Return the library, which is built on first use. Raises BuildError."""
     capability = torch.backends.cpu.get_cpu_capability()
     try:
         return load_library(recipe(capability, openmp=True))

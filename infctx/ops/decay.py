@@ -10,7 +10,7 @@ _SATURATED_LOGIT = 7.0
 _WKV4_SATURATED_LOGIT = 30.0  # Higher, because there a large key can make up for a strong decay.
 
 EMPTY_LOG_WEIGHT = -1e30
-"""WKV4's total weight before any token. Finite, so that gradients stay free of NaN."""
+"""WKV4's log-weight before any token. It is finite, so that gradients stay free of NaN."""
 
 
 def wkv4_log_decay(w: Tensor) -> Tensor:

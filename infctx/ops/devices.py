@@ -1,4 +1,4 @@
-"""The choice of device and precision, for training, evaluation and generation alike."""
+"""Choose the device and the precision for training, evaluation and generation."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ _SECONDS_FOR_NVIDIA_SMI = 20
 
 
 def automatic_device_type() -> str:
-    """Return what `auto` means. It is never Apple's GPU, which has no WKV kernel and has not been timed."""
+    """Return the device type for `auto`. It is never Apple's GPU, which has no WKV kernel and has not been timed."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -75,8 +75,8 @@ def unseen_gpu() -> str | None:
 def usable_precision(wanted: str | None, device: torch.device, token_by_token: bool = False) -> str:
     """Return `wanted`, a key of DTYPES, or with a warning the nearest precision that the device runs well.
 
-    None gives 16 bits on a CUDA device, where memory is short, and 32 elsewhere. Work that is done
-    `token_by_token` is bound by reading the weights, so there any CPU may use 16 bits.
+    None gives 16 bits on a CUDA device, where memory is short, and 32 elsewhere. Generating
+    `token_by_token` is limited by memory bandwidth, so there any CPU may use 16 bits.
     """
     if device.type == "cuda" and wanted in (None, "bf16"):
         # Not `is_bf16_supported`, which asks about the current card whichever one is meant.
@@ -88,7 +88,7 @@ def usable_precision(wanted: str | None, device: torch.device, token_by_token: b
     if device.type == "cpu" and token_by_token:
         return wanted or "32"
     if device.type == "cpu" and wanted == "bf16" and not cpu_has_bf16():
-        log.warning("This CPU has no bf16 instructions, and imitating them is many times slower: using fp32.")
+        log.warning("This CPU has no bf16 instructions, and emulating them is many times slower: using fp32.")
         return "32"
     if (device.type, wanted) in (("cpu", "16"), ("mps", "64")):
         log.warning(f"Precision {wanted} is not for the device {device.type!r}: using fp32.")

@@ -1,8 +1,8 @@
-"""The WKV recurrences on fla-core's chunked Triton kernels, for GPUs that our own kernels do not serve.
+"""The WKV recurrences on fla-core's chunked Triton kernels, for GPUs that our own kernels do not support.
 
 We pass it float32 only: given 16-bit inputs, it rounds the state and the state's gradient to 16 bits before each
-product with them. Its state is [key, value], the transpose of ours. It knows no resets, so the lanes are laid end to
-end, and cut into sequences that each have a state of their own.
+matmul. Its state is [key, value], the transpose of ours. It has no resets, so the batch rows are concatenated, and
+cut at each reset into sequences with their own states.
 """
 
 import functools
@@ -28,7 +28,7 @@ _Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 
 def unavailable() -> str | None:
-    """Why fla cannot be used and what to do about it, or None if it can."""
+    """Return why fla cannot be used and what to do about it, or None if it can."""
     try:
         _kernels()
     except Exception as error:  # Importing fla probes Triton and the driver, which fail in many ways.
@@ -79,7 +79,7 @@ def _kernels() -> _Kernels:
     from fla.ops.rwkv6 import chunk_rwkv6
     from fla.ops.rwkv7 import chunk_rwkv7
 
-    # fla's advice to use 16 bits is not one that a user can follow here.
+    # fla advises 16-bit inputs, but a user cannot choose those here.
     warnings.filterwarnings("ignore", "ChunkDeltaRuleFunction does not support float32")
     return _Kernels(chunk_rwkv6, chunk_rwkv7)
 
@@ -103,29 +103,29 @@ def _run(
         blank = fresh.expand(len(cuts.bounds) - 1, *state.shape[1:]).mT.contiguous()
         y, final_of_each = kernel(
             **{name: x.flatten(0, 1).unsqueeze(0) for name, x in inputs.items()},
-            initial_state=blank.index_copy(0, cuts.first_of_lane, state.mT),
+            initial_state=blank.index_copy(0, cuts.first_of_row, state.mT),
             cu_seqlens=cuts.bounds,
             cu_seqlens_cpu=cuts.bounds_on_host,
         )
-        final = final_of_each.index_select(0, cuts.last_of_lane)
+        final = final_of_each.index_select(0, cuts.last_of_row)
     return y.reshape(r.shape).to(r.dtype), final.mT.contiguous()
 
 
 class _Cuts(NamedTuple):
-    """The lanes, laid end to end and cut at each lane's start and at each reset."""
+    """Where the concatenated batch rows are cut: at each row's start and at each reset."""
 
     bounds: Tensor  # where each sequence starts, and where the last one ends
     bounds_on_host: Tensor
-    first_of_lane: Tensor  # [B]: the sequence that takes the lane's initial state
-    last_of_lane: Tensor  # [B]: the sequence that leaves the lane's final state
+    first_of_row: Tensor  # [B]: the sequence that takes the row's initial state
+    last_of_row: Tensor  # [B]: the sequence that leaves the row's final state
 
 
 _cuts_by_resets = WeakIdKeyDictionary()
 
 
 def _cached_cuts(resets: Tensor) -> _Cuts | None:
-    """Every layer passes the same tensor, so only the first waits for the device. fla's caches go by identity too."""
-    # A tensor made in inference mode counts no changes, and cannot be saved for a later backward pass.
+    """Cache the cuts by tensor identity, as fla does. All layers pass one tensor, so only the first waits for it."""
+    # A tensor made in inference mode has no version counter, and cannot be saved for a later backward pass.
     stamp = (None if resets.is_inference() else resets._version, torch.is_inference_mode_enabled())
     cached_stamp, cuts = _cuts_by_resets.get(resets, (None, None))
     if cached_stamp != stamp:
@@ -135,13 +135,13 @@ def _cached_cuts(resets: Tensor) -> _Cuts | None:
 
 
 def _find_cuts(resets: Tensor) -> _Cuts | None:
-    """None if every lane stays whole."""
+    """Return the cuts, or None if no row has a reset after its first token."""
     starts = resets.to("cpu", copy=True)
     if not starts[:, 1:].any():
         return None
     starts[:, 0] = True
     bounds = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])])
-    per_lane = starts.sum(1)
-    ends = per_lane.cumsum(0)
+    per_row = starts.sum(1)
+    ends = per_row.cumsum(0)
     device = resets.device
-    return _Cuts(bounds.to(device), bounds, (ends - per_lane).to(device), (ends - 1).to(device))
+    return _Cuts(bounds.to(device), bounds, (ends - per_row).to(device), (ends - 1).to(device))

@@ -1,4 +1,4 @@
-"""Matmuls with a weight: their dtype, the weight's cast, and its gradient, summed in fp32 by the matmul itself."""
+"""Matmuls with a weight. They run in the compute dtype, and accumulate the weight's gradient in fp32."""
 
 import functools
 from typing import Any
@@ -11,27 +11,28 @@ from infctx.ops import onednn, step_weights
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The dtype that a matmul with `weight` has at present."""
+    """Return the dtype of a matmul with `weight` under the current autocast."""
     device, dtype = weight.device.type, weight.dtype
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and dtype != torch.float64 else dtype
 
 
 def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_tile"))
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, in the compute dtype."""
+    """Return `x @ weight.T`, in the compute dtype."""
     return onednn.linear(x, weight) if onednn.suits(x, weight) else _multiply(x, weight, transposed=True)
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight`, in the compute dtype."""
+    """Return `x @ weight`, in the compute dtype."""
     return _multiply(x, weight, transposed=False)
 
 
 def cast(weight: Tensor) -> Tensor:
-    """The weight in the compute dtype, with its gradient passed back through the cast."""
+    """Cast the weight to the compute dtype. Its gradient flows back through the cast."""
     dtype = compute_dtype(weight)
     if weight.dtype == dtype:
         return weight
@@ -46,7 +47,7 @@ def embed(tokens: Tensor, weight: Tensor) -> Tensor:
 
 
 def add_matmul_(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """Adds `left @ right` to `total`, or starts one of `dtype`, which may be wider than the operands."""
+    """Add `left @ right` to `total`, or return it in `dtype` if `total` is None. That may be fp32 for 16-bit inputs."""
     if dtype == left.dtype:
         return left @ right if total is None else total.addmm_(left, right)
     if not can_widen(left.device, left.dtype):
@@ -58,7 +59,7 @@ def add_matmul_(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.
 
 @functools.cache
 def can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch adds a 16-bit matmul to an fp32 matrix on this device. It does on NVIDIA cards, not on a CPU."""
+    """Test whether a 16-bit matmul can accumulate into an fp32 matrix here. It can on NVIDIA GPUs, not on a CPU."""
     left, total = torch.full((16, 16), 1 + 2**-7, dtype=dtype, device=device), torch.ones(16, 16, device=device)
     try:
         with torch.autocast(device.type, enabled=False):
@@ -77,21 +78,21 @@ def _multiply(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         operand = cast(weight)
         return F.linear(x, operand) if transposed else x @ operand
     operand = step_weights.rounded(weight, dtype)
-    # Gradient checkpointing stops recomputing once all is saved. So save first, and a block's last matmul is skipped.
+    # Save before computing: gradient checkpointing stops at a block's last save, and so skips its last matmul.
     y = _Matmul.apply(x, weight, operand, transposed)
     torch.matmul(x.detach(), operand.t() if transposed else operand, out=y.detach())
     return y
 
 
 def _needs_own_backward(weight: Tensor) -> bool:
-    """To add to the gradient in place or, for a matrix that fsdp gathered in 16 bits, to give it in fp32."""
+    """Tell whether backward must add to `.grad` in place, or give an fp32 gradient for FSDP's 16-bit weight."""
     if not (torch.is_grad_enabled() and weight.requires_grad):
         return False
     return step_weights.accumulates(weight) or (weight.is_leaf and weight.grad_dtype not in (None, weight.dtype))
 
 
 class _Matmul(torch.autograd.Function):
-    """The graph's node for a matmul with `operand`, the rounded weight. The caller fills the output."""
+    """The autograd node of a matmul with `operand`, the cast weight. The caller fills the output."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, operand: Tensor, transposed: bool) -> Tensor:
@@ -123,7 +124,7 @@ class _Cast(torch.autograd.Function):
 
 
 class _Embed(torch.autograd.Function):
-    """Its backward pass touches only the rows of the tokens, where torch's makes and adds a whole matrix."""
+    """An embedding whose backward updates only the tokens' rows. torch's allocates and adds a whole matrix."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
@@ -137,7 +138,7 @@ class _Embed(torch.autograd.Function):
         tokens, rows = ctx.saved_tensors[0].flatten(), gradient.flatten(0, -2)
         so_far = step_weights.gradient_so_far(ctx.weight)
         total = torch.zeros_like(ctx.weight) if so_far is None else so_far
-        # Each is the one that adds in a fixed order on its device.
+        # Use the operation that is deterministic on this device.
         if total.is_cuda:
             total.index_put_((tokens,), rows, accumulate=True)
         else:

@@ -1,8 +1,9 @@
-"""The native WKV kernels for the CPU, as PyTorch operators. The caller has checked shapes and dtypes.
+"""The C++ WKV kernels for the CPU, as PyTorch operators. The caller has checked shapes and dtypes.
 
 One pair of operators serves every generation: WKV4 passes no `r`, WKV6 passes `u`, and WKV7 passes `a` and `b`.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,29 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from infctx.ops import abi, cpu_library
+from infctx.ops import cpu_library
+
+_OK, _OUT_OF_MEMORY = 0, 2
+_ELEMENTS = (torch.float32, torch.float64, torch.bfloat16)
+_NUMBERS = ("version", "batch", "length", "heads", "head_size", "element", "constant_decay", "threads")
+_ARRAYS = ("resets", "y", "final_state", "checkpoints", "feedback")
+
+
+class _Tensors(ctypes.Structure):
+    """Mirrors the struct of tensors in csrc/wkv.h."""
+
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("r", "k", "v", "w", "u", "a", "b", "state", "reset_state"))
+
+
+class _Call(ctypes.Structure):
+    """Mirrors the struct of arguments in csrc/wkv.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _NUMBERS),
+        ("inputs", _Tensors),
+        ("gradients", _Tensors),
+        *((name, ctypes.c_void_p) for name in _ARRAYS),
+    )
 
 
 def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -46,7 +69,7 @@ def wkv7(
 
 def _run(inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tensor, Tensor]:
     record = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    # Generation goes round the dispatcher, which costs more than one token's arithmetic.
+    # Generation bypasses the dispatcher, which costs more than one token's arithmetic.
     plain = not torch.compiler.is_compiling() and all(x is None or type(x) in (Tensor, Parameter) for x in inputs)
     run: Callable[..., tuple[Tensor, ...]] = _forward if plain and not record else forward
     y, final_state, _, _ = run(*inputs, resets, record)
@@ -66,11 +89,11 @@ def _forward(
     resets: Tensor | None,
     record: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the final state, and the checkpoints and feedback for backward, which are empty unless `record`."""
+    """Return the output, the final state and, if `record`, the checkpoints and feedback that backward needs."""
     inputs = (r, k, v, w, u, a, b, state, reset_state)
     dtypes = _kernel_dtypes(inputs)
     y, *others = results = _empty_results(k, a, state, dtypes[0], record)
-    abi.call(cpu_library.load(), list(map(_dense, inputs, dtypes)), (), resets, results)
+    _call_library(list(map(_dense, inputs, dtypes)), (), resets, results)
     return y.to(v.dtype if r is None else r.dtype), *others  # type: ignore[return-value]
 
 
@@ -86,16 +109,54 @@ def backward(
     checkpoints: Tensor,
     feedback: Tensor,
 ) -> list[Tensor]:
-    """The gradient of each input that is not None, in the dtype that the kernel reads it in."""
+    """Return the gradient of each input that is not None, in the dtype that the kernel reads it in."""
     dtypes = _kernel_dtypes(inputs)
     gradients = _empty_gradients(inputs, dtypes)
     results = (_dense(d_y, dtypes[0]), _dense(d_final_state, dtypes[-1]), checkpoints, feedback)
-    abi.call(cpu_library.load(), list(map(_dense, inputs, dtypes)), gradients, resets, results)
+    _call_library(list(map(_dense, inputs, dtypes)), gradients, resets, results)
     return [gradient for gradient in gradients if gradient is not None]
 
 
+def _call_library(
+    inputs: Sequence[Tensor | None],
+    gradients: Sequence[Tensor | None],
+    resets: Tensor | None,
+    results: Sequence[Tensor | None],
+) -> None:
+    """Run the forward kernel, or the backward kernel if there are `gradients`.
+
+    `inputs` and `gradients` are in the order of `_Tensors`, and `results` runs from `y` to `feedback`.
+    All must be contiguous.
+    """
+    r, k, _, w, u, *_ = inputs
+    assert k is not None
+    assert w is not None
+    resets = None if resets is None else resets.contiguous()
+    arguments = _Call(
+        4 if r is None else 7 if u is None else 6,
+        *(*k.shape, 1)[:4],
+        _ELEMENTS.index(k.dtype),
+        w.ndim <= 2,
+        torch.get_num_threads(),
+        _Tensors(*map(_address, inputs)),
+        _Tensors(*map(_address, gradients)),
+        _address(resets),
+        *map(_address, results),
+    )
+    function = "wkv_backward" if gradients else "wkv_forward"
+    status = getattr(cpu_library.load(), function)(ctypes.byref(arguments))
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"{function} ran out of memory on sequences of {list(k.shape)}")
+    if status != _OK:
+        raise RuntimeError(f"{function} refused its arguments (status {status})")
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.numel() == 0 else tensor.data_ptr()
+
+
 def _kernel_dtypes(inputs: Sequence[Any]) -> tuple[torch.dtype, ...]:
-    """Sequences stay in bf16 if all of them are in it. The decay and the state never do."""
+    """Return the dtype that the kernel reads each input in. Only sequences stay in bf16, and only if all are."""
     r, k, v, _, _, a, b, state, _ = inputs
     is_bf16 = all(x is None or x.dtype == torch.bfloat16 for x in (r, k, v, a, b))
     element = torch.bfloat16 if is_bf16 else state.dtype
@@ -139,7 +200,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     _, _, checkpoints, feedback = output
     ctx.save_for_backward(*tensors, checkpoints, feedback)
     ctx.mark_non_differentiable(checkpoints, feedback)
-    ctx.set_materialize_grads(False)  # Or autograd would fill zeros the size of the checkpoints.
+    ctx.set_materialize_grads(False)  # Otherwise autograd would allocate zeros as large as the checkpoints.
 
 
 def _differentiate(ctx: Any, d_y: Tensor | None, d_final_state: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# oneDNN makes code for each new shape, which a small matmul does not repay.
-_LEAST_ROWS = 256
-# From here on, the weight's gradient repays the transposed copy that oneDNN needs.
-_LEAST_WIDTH_FOR_TRANSPOSING = 512
+# oneDNN compiles code for each new shape, which is not worth it for a small matmul.
+_MIN_ROWS = 256
+# From this width on, oneDNN computes the weight's gradient faster even though it needs a transposed copy.
+_MIN_WIDTH_FOR_TRANSPOSING = 512
 _CACHED_SHAPES = 48
 
 
@@ -24,8 +24,17 @@ def prefers_onednn() -> bool:
         return False
     try:
         with Path("/proc/cpuinfo").open() as file:
-            return "AuthenticAMD" in file.read(200)
+            return "AuthenticAMD" in file.read(200) and _operator_works()
     except OSError:
+        return False
+
+
+def _operator_works() -> bool:
+    """Try torch's private oneDNN operator once, since a later torch may remove or change it."""
+    x = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        return _onednn_linear(x, x).tolist() == [[5, 14], [14, 50]]
+    except (AttributeError, RuntimeError, TypeError):
         return False
 
 
@@ -35,7 +44,7 @@ def suits(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and {type(x), type(weight)} <= {Tensor, nn.Parameter}
         and not torch.compiler.is_compiling()
-        and x.numel() >= _LEAST_ROWS * x.shape[-1]
+        and x.numel() >= _MIN_ROWS * x.shape[-1]
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and prefers_onednn()
@@ -44,7 +53,7 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 
 @functools.cache
 def _limit_caches() -> None:
-    """Both keep code for 1,024 shapes by default: 800 MB once segments vary in length. They read these on first use."""
+    """Limit oneDNN's two caches before their first use. At the default of 1,024 shapes, they can take 800 MB."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, str(_CACHED_SHAPES))
 
@@ -55,7 +64,7 @@ def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, for tensors that `suits` accepts."""
+    """Return `x @ weight.T`, for tensors that `suits` accepts."""
     return _OneDnnLinear.apply(x, weight)
 
 
@@ -73,6 +82,6 @@ class _OneDnnLinear(torch.autograd.Function):
         if x is None:
             return d_x, None
         gradient, x = gradient.flatten(0, -2), x.flatten(0, -2).contiguous()
-        if len(weight) <= 4 * weight.shape[1] and min(weight.shape) >= _LEAST_WIDTH_FOR_TRANSPOSING:
+        if len(weight) <= 4 * weight.shape[1] and min(weight.shape) >= _MIN_WIDTH_FOR_TRANSPOSING:
             return d_x, _onednn_linear(gradient.T, x.T)
         return d_x, gradient.T @ x

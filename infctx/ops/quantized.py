@@ -33,7 +33,7 @@ class Quantized(NamedTuple):
 def require_bitsandbytes() -> None:
     if find_spec("bitsandbytes") is None:
         raise UserError(
-            "model.quantization needs bitsandbytes, which is not installed. In infctx's folder, run: "
+            "model.quantization needs bitsandbytes, which is not installed. In infctx's directory, run: "
             'pip install ".[quantization]"'
         )
 
@@ -75,12 +75,12 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def quantized_linear(x: Tensor, weight: Quantized) -> Tensor:
-    """`x` is in the compute dtype."""
+    """Return `x @ weight.T`. `x` must be in the compute dtype."""
     return _QuantizedLinear.apply(x, weight)
 
 
 class _QuantizedLinear(torch.autograd.Function):
-    """The matrix is unpacked again for the backward pass, since keeping it would undo the saving."""
+    """Dequantizes the matrix again in backward, since keeping it would undo the memory saving."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Quantized) -> Tensor:

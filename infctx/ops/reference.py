@@ -71,12 +71,12 @@ def wkv7(
 
 
 def _columns(sequence: Tensor) -> tuple[Tensor, ...]:
-    """[B, T, H, N] as T column vectors of [B, H, N, 1]."""
+    """Split [B, T, H, N] into T column vectors of [B, H, N, 1]."""
     return sequence.double().unsqueeze(-1).unbind(1)
 
 
 def _resetter(resets: Tensor | None, reset_state: Tensor | None, r: Tensor) -> Callable[[Tensor, int], Tensor]:
-    """Returns the function that resets a state before token t, in the rows that ask for it."""
+    """Return a function that resets a state before token t, in the rows that ask for it."""
     if resets is None and reset_state is None:
         return lambda state, _: state
     where = r.new_zeros(r.shape[:2], dtype=torch.bool) if resets is None else resets

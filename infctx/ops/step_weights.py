@@ -1,8 +1,8 @@
-"""What may be done with the weights while they stay the same, which is through all passes of one optimizer step.
+"""Cache weight casts and accumulate gradients in place, during the passes of one optimizer step.
 
 Within `one_step`, a matrix is cast to the compute dtype once, and a backward pass adds to `.grad` itself instead of
-handing autograd a tensor to add. Autograd still visits the parameter, so ddp reduces the sum as usual. Sharded
-strategies own their weights and gradients, and so stay outside. So does a parameter with a hook on its gradient.
+handing autograd a tensor to add. Autograd still visits the parameter, so DDP reduces the sum as usual. Sharded
+strategies manage their own weights and gradients, and do not use this. A gradient with a hook is left to autograd.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ _is_paused = False
 
 @contextmanager
 def one_step(parameters: Iterable[Tensor], keeps_copies: bool) -> Iterator[None]:
-    """The 16-bit copies take 2 more bytes for each weight. With or without them, the result is the same."""
+    """Mark one optimizer step. `keeps_copies` caches the 16-bit casts, at 2 bytes a weight and for the same result."""
     held = list(parameters)  # An id is unique only while its tensor lives.
     _accumulating.update(id(parameter) for parameter in held if parameter.requires_grad and not _has_hooks(parameter))
     _copies.update(dict.fromkeys(map(id, held)) if keeps_copies else {})
@@ -38,7 +38,7 @@ def _has_hooks(parameter: Tensor) -> bool:
 
 @contextmanager
 def paused(pauses: bool = True) -> Iterator[None]:
-    """Leaves all gradients to autograd, for other people's code within a step. `paused(False)` undoes that."""
+    """Leave all gradients to autograd, as callbacks within a step expect. `paused(False)` undoes that."""
     global _is_paused
     before, _is_paused = _is_paused, pauses
     try:
@@ -48,12 +48,12 @@ def paused(pauses: bool = True) -> Iterator[None]:
 
 
 def accumulates(weight: Tensor) -> bool:
-    """Whether this pass may add to the weight's `.grad` itself."""
+    """Tell whether this pass may add to the weight's `.grad` itself."""
     return id(weight) in _accumulating and not _is_paused
 
 
 def gradient_so_far(weight: Tensor) -> Tensor | None:
-    """The `.grad` to add to, or None if this pass must hand its gradient to autograd."""
+    """Return the `.grad` to add to, or None if this pass must hand its gradient to autograd."""
     return weight.grad if accumulates(weight) else None
 
 
@@ -62,7 +62,7 @@ def keeps_copy(weight: Tensor) -> bool:
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weight's values in `dtype`, outside the autograd graph."""
+    """Return the weight cast to `dtype`, outside the autograd graph."""
     copy = _copies.get(id(weight))
     if copy is None or copy.dtype != dtype:
         copy = weight.detach().to(dtype)
@@ -72,7 +72,7 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def add_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Adds in one launch what may be added here, and returns what is left for autograd."""
+    """Accumulate in one launch the gradients that may be added in place, and return the rest for autograd."""
     left, sums, terms = list(gradients), [], []
     for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
         if gradient is not None and (so_far := gradient_so_far(parameter)) is not None:

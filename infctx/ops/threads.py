@@ -23,7 +23,7 @@ def prefer_passive_waiting() -> None:
 
 @functools.cache
 def stop_spinning() -> None:
-    """Before work on a CPU: get the effect of the passive policy although torch was imported before it was set.
+    """Get the effect of the passive policy if torch was imported before it was set. Call this before work on a CPU.
 
     GNU OpenMP, which torch uses on Linux, has no call for that. But it spins only 100 times once it has more threads
     than there are CPUs (see GOMP_SPINCOUNT in its manual), so this gives it a team that sleeps for good.

@@ -1,4 +1,4 @@
-"""The WKV operators: the contract and its checks.
+"""The WKV operators, which check their inputs and call the chosen backend.
 
 B is the batch, T the length, H the number of heads and N the head size. Sequences are [B, T, H, N], in any layout and
 any mix of bf16, fp16 and fp32, or all in float64. The state is [B, H, value, key], in float32 (float64 for float64
@@ -26,7 +26,7 @@ def wkv4(
     *,
     backend: str | Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """RWKV-4. `k` and `v` are [B, T, C], `w` and `u` are [C], and the output has the dtype of `v`.
+    """Run RWKV-4's WKV. `k` and `v` are [B, T, C], `w` and `u` are [C], and the output has the dtype of `v`.
 
     y is the mean of the values so far, each weighted by exp(k) and decayed by exp(-exp(w)) at every token, and of the
     token's own at the weight exp(u + k). The state [B, 2, C] is that mean and the logarithm of its total weight, which
@@ -48,7 +48,7 @@ def wkv6(
     reset_state: Tensor | None = None,
     backend: str | Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """RWKV-6, or RWKV-5.2 when `w` is a constant [H, N]. `u` is [H, N].
+    """Run RWKV-6's WKV, or RWKV-5.2's when `w` is a constant [H, N]. `u` is [H, N].
 
     y = (S + v (u * k)^T) r, then S <- S * exp(-exp(w)) + v k^T
     """
@@ -71,7 +71,7 @@ def wkv7(
     reset_state: Tensor | None = None,
     backend: str | Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """RWKV-7.
+    """Run RWKV-7's WKV.
 
     S <- S * exp(-exp(-0.5) * sigmoid(w)) + (S a) b^T + v k^T, then y = S r
     """
@@ -97,7 +97,7 @@ def _check_inputs(
     resets: Tensor | None,
     reset_state: Tensor | None = None,
 ) -> None:
-    """The `leading` sequence sets the sizes, the device and the precision for the others."""
+    """Check all shapes, dtypes and devices against those of the `leading` sequence."""
     name, first = leading
     if first.ndim != len(axes) or first.numel() == 0:
         raise ValueError(f"{name} must be [{', '.join(axes)}] and not empty, but is {list(first.shape)}")

@@ -24,7 +24,7 @@ class WkvTask(NamedTuple):
     device: torch.device
     head_size: int
     dtype: torch.dtype
-    """Of the sequences."""
+    """The dtype of the sequences."""
     trained_state: bool = False
 
 
@@ -32,17 +32,17 @@ class WkvTask(NamedTuple):
 class WkvKernel:
     name: str
     implementation: object
-    """Has a function for each operator that it supports."""
+    """A module with a function for each operator that it supports."""
     unsupported: Callable[[WkvTask], str | None] = lambda task: None
-    """Why it does not take the task, or None if it does."""
+    """Returns why the kernel does not support a task, or None if it does."""
     tolerances: Mapping[torch.dtype, float] | None = None
-    """For the self-check: relative L2 errors, by the dtype of a result. None if it needs no self-check."""
+    """The relative L2 errors that the self-check allows, by a result's dtype. None skips the self-check."""
 
     def function(self, operator: Operator) -> selfcheck.Wkv:
         return getattr(self.implementation, operator)
 
     def fault(self, task: WkvTask) -> str | None:
-        """Why it cannot be used, or None if it can. Asking builds it and runs its self-check."""
+        """Build the kernel and run its self-check. Return why it cannot be used, or None if it can."""
         if (reason := self.unsupported(task)) or self.tolerances is None:
             return reason
         if self.name == "fla":

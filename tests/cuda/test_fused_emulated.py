@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import new_spec
-from infctx.ops.fused import trial
+from infctx.ops import selfcheck
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.loss import SoftmaxLoss
 from infctx.ops.fused.shift import NormAndShift
@@ -65,9 +65,9 @@ def test_any_shape(name, samples, length, heads):
 def test_several_blocks_across_and_tall_tiles_in_either_order(name):
     kernel = kernel_of(name, heads=9, multiprocessors=1)
     assert_matches_float64(kernel, length=71)
-    expected, _ = trial.run_trial(kernel, CPU, length=71)
+    expected, _ = selfcheck.run_fused_case(kernel, CPU, length=71)
     with shim_setting("shim_reversed", 1):
-        actual, _ = trial.run_trial(kernel, CPU, length=71)
+        actual, _ = selfcheck.run_fused_case(kernel, CPU, length=71)
     assert all(actual[key].equal(expected[key]) for key in expected)
 
 
@@ -102,8 +102,8 @@ def calls():
     kernels = [*(kernel_of(name, heads=5) for name in names), CudaKernel(SoftmaxLoss(4104), torch.bfloat16, 132)]
     with recorded_calls() as calls:
         for kernel in kernels:
-            trial.run_trial(kernel, CPU, length=9 if kernel.signature.parameters else 1)
-        trial.run_trial(wide_shift(), CPU, samples=1, length=2)
+            selfcheck.run_fused_case(kernel, CPU, length=9 if kernel.signature.parameters else 1)
+        selfcheck.run_fused_case(wide_shift(), CPU, samples=1, length=2)
     return calls
 
 

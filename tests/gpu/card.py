@@ -24,12 +24,12 @@ def sized(real, toy):
 
 
 # The widths at which kernels are tested alone, and in a model. Each width has kernels of its own to compile.
-WIDE, NARROW = sized(2048, 128), sized(256, 128)
+WIDE_MODEL, NARROW_MODEL = sized(2048, 128), sized(256, 128)
 
 
-def empty_model(arch, width=WIDE):
+def empty_model(arch, width=WIDE_MODEL):
     with torch.device("meta"):
-        return RWKV(new_spec(arch, 2, width, 256 if width == NARROW else 65536))
+        return RWKV(new_spec(arch, 2, width, 256 if width == NARROW_MODEL else 65536))
 
 
 def cases(combinations, *rehearsed):

@@ -10,7 +10,18 @@ from infctx.model.spec import ARCHITECTURES
 from infctx.native_build import cache_target
 from infctx.ops.cuda import compiler, launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.cuda import CudaKernel
-from tests.gpu.card import CARDS, DEVICE, DTYPES, EMULATED, HAS_BF16, NARROW, WIDE, empty_model, on_the_card, sized
+from tests.gpu.card import (
+    CARDS,
+    DEVICE,
+    DTYPES,
+    EMULATED,
+    HAS_BF16,
+    NARROW_MODEL,
+    WIDE_MODEL,
+    empty_model,
+    on_the_card,
+    sized,
+)
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +30,7 @@ def compiled():
     programs = [program for trained in (False, True) for program in wkv7_chunked.programs(trained) if HAS_BF16]
     for dtype in DTYPES:
         programs += [program for name in ("wkv4", "wkv6", "wkv7") for program in wkv_recurrent.programs(name, dtype)]
-        for arch, width in product(ARCHITECTURES, (WIDE, NARROW)):
+        for arch, width in product(ARCHITECTURES, (WIDE_MODEL, NARROW_MODEL)):
             formulas = empty_model(arch, width).formulas
             programs += [CudaKernel(formula, dtype, multiprocessors=1).program for formula in formulas]
     architecture = compiler.architecture_for((9, 0) if EMULATED else launch.card(DEVICE).capability)

@@ -8,13 +8,12 @@ import torch
 
 from infctx.model.adapters import add_initial_state
 from infctx.model.spec import ARCHITECTURES
-from infctx.ops import reference
-from infctx.ops.comparison import OPERATORS, make_trial, worst_difference
+from infctx.ops import reference, selfcheck
 from infctx.ops.cuda import launch
-from infctx.ops.fused import trial
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.loss import SoftmaxLoss
 from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.selfcheck import OPERATORS, make_wkv_case, worst_difference
 from infctx.ops.wkv_kernels import WKV_KERNELS
 from tests.gpu.card import DEFAULT_DTYPE, DEVICE, DTYPES, HAS_BF16, cases, empty_model, on_a_side_stream, sized
 
@@ -52,7 +51,7 @@ def check_wkv(name, generation, case):
     cases([(*wkv, rows) for wkv in WKVS for rows in SHAPES], ("cuda_chunked", "v7", torch.bfloat16, "many")),
 )
 def test_wkv(name, generation, dtype, rows):
-    case = make_trial(generation, SHAPES[rows], dtype, reset_rate=0.02 if rows == "many" else 0, device=DEVICE)
+    case = make_wkv_case(generation, SHAPES[rows], dtype, reset_rate=0.02 if rows == "many" else 0, device=DEVICE)
     if rows == "long":  # Slow decays, or a fault in linking the spans would fade before it is seen.
         case = replace(case, inputs=case.inputs | {"w": case.inputs["w"] / 2 - 5})
     check_wkv(name, generation, case)
@@ -62,7 +61,7 @@ def test_wkv(name, generation, dtype, rows):
     ("name", "generation", "dtype"), cases(wkv for wkv in WKVS if wkv[1] != "v4" and wkv[2] == DEFAULT_DTYPE)
 )
 def test_wkv_with_resets_to_a_trained_state(name, generation, dtype):
-    case = make_trial(generation, SHAPES["long"], dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
+    case = make_wkv_case(generation, SHAPES["long"], dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
     check_wkv(name, generation, case)
 
 
@@ -73,12 +72,12 @@ def test_wkv_with_resets_to_a_trained_state(name, generation, dtype):
 def test_fused(formula, dtype):
     kernel = CudaKernel(formula, dtype, launch.card(DEVICE).multiprocessors)
     length = sized(131 if isinstance(formula, SoftmaxLoss) else 1027, 9)
-    actual, expected = trial.run_trial(kernel, DEVICE, samples=sized(4, 2), length=length)
+    actual, expected = selfcheck.run_fused_case(kernel, DEVICE, samples=sized(4, 2), length=length)
     for name, exact in expected.items():
         error = (actual[name] - exact).norm() / exact.norm()
-        assert error <= trial.TOLERANCES[actual[name].dtype], f"the {name} is off by {error:.1e}"
+        assert error <= selfcheck.FUSED_TOLERANCES[actual[name].dtype], f"the {name} is off by {error:.1e}"
     with on_a_side_stream():
-        again, _ = trial.run_trial(kernel, DEVICE, samples=sized(4, 2), length=length)
+        again, _ = selfcheck.run_fused_case(kernel, DEVICE, samples=sized(4, 2), length=length)
     assert_same_bits(actual, again)
 
 

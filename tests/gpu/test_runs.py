@@ -10,7 +10,18 @@ from itertools import product
 import pytest
 import torch
 
-from tests.gpu.card import CARDS, DEFAULT_DTYPE, DEVICE, DTYPES, EMULATED, HAS_BF16, NARROW, cases, never_waiting, sized
+from tests.gpu.card import (
+    CARDS,
+    DEFAULT_DTYPE,
+    DEVICE,
+    DTYPES,
+    EMULATED,
+    HAS_BF16,
+    NARROW_MODEL,
+    cases,
+    never_waiting,
+    sized,
+)
 
 for package in ("datasets", "jsonargparse", "lightning"):
     pytest.importorskip(package)
@@ -30,7 +41,7 @@ from tests.project import ROOT, joined
 
 pytestmark = pytest.mark.gpu
 
-WIDTH, VOCABULARY, CTX_LEN = NARROW, 256, sized(96, 16)
+WIDTH, VOCABULARY, CTX_LEN = NARROW_MODEL, 256, sized(96, 16)
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "16", torch.float32: "32"}
 # Of the change in all trained weights together. On a card, fp32 matmuls are TF32 by default.
 TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02, torch.float32: 0.02}

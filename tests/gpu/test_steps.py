@@ -17,7 +17,7 @@ from tests.gpu.card import (
     DEVICE,
     DTYPES,
     EMULATED,
-    NARROW,
+    NARROW_MODEL,
     cases,
     never_waiting,
     on_a_side_stream,
@@ -27,7 +27,7 @@ from tests.models import random_model, random_sample, relative_error, take_gradi
 
 pytestmark = pytest.mark.gpu
 
-WIDTH, VOCABULARY, CTX_LEN = NARROW, 256, sized(96, 16)
+WIDTH, VOCABULARY, CTX_LEN = NARROW_MODEL, 256, sized(96, 16)
 SAMPLES = [random_sample(CTX_LEN * quarters // 4, masked=3, vocab_size=VOCABULARY) for quarters in (11, 3, 5)]
 FP16_LOSS_SCALE = 256.0
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from infctx.ops.comparison import Trial, make_trial
+from infctx.ops.selfcheck import WkvCase, make_wkv_case
 from infctx.ops.wkv import wkv4, wkv6, wkv7
 
 GENERATIONS = ["v4", "v5", "v6", "v7"]
@@ -14,7 +14,7 @@ FAST_BACKENDS = ["cpp", "torch"]
 TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13}
 
 
-class Case(Trial):
+class Case(WkvCase):
     @property
     def operator(self):
         return wkv7 if "a" in self.inputs else wkv6 if "r" in self.inputs else wkv4
@@ -32,7 +32,7 @@ class Case(Trial):
 
 
 def make_case(generation, shape=(2, 71, 2, 16), dtype=torch.float32, reset_rate=0.05, seed=0, *, trained_state=False):
-    return Case(**vars(make_trial(generation, shape, dtype, reset_rate, seed, trained_state=trained_state)))
+    return Case(**vars(make_wkv_case(generation, shape, dtype, reset_rate, seed, trained_state=trained_state)))
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infctx.native_build import load_library
-from infctx.ops import abi, cpu_library, native
+from infctx.ops import cpu_library, native
 from tests.ops.cases import GENERATIONS, TOLERANCES, assert_close, assert_identical, make_case
 
 every_generation = pytest.mark.parametrize("generation", GENERATIONS)
@@ -137,7 +137,9 @@ def test_opcheck(generation):
 
 def test_nothing_is_recorded_unless_a_gradient_is_needed(monkeypatch):
     recorded = []
-    monkeypatch.setattr(abi, "call", lambda *arguments: recorded.append(sum(x.numel() for x in arguments[-1][2:])))
+    monkeypatch.setattr(
+        native, "_call_library", lambda *arguments: recorded.append(sum(x.numel() for x in arguments[-1][2:]))
+    )
     case = make_case("v7")
     case.operator(**case.inputs, backend="cpp")
     case.inputs["r"].requires_grad_()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -60,3 +61,19 @@ for rows in range(900, 256, -1):
 """
     peaks = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()
     assert int(peaks[-1]) - int(peaks[100]) < 20e6
+
+
+@pytest.mark.parametrize(
+    "broken", [{"side_effect": AttributeError}, {"side_effect": RuntimeError}, {"return_value": torch.ones(2, 2)}]
+)
+def test_a_torch_that_changed_its_private_operator_gets_plain_matmuls(monkeypatch, broken):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This torch has no oneDNN")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(onednn, "prefers_onednn", onednn.prefers_onednn.__wrapped__)
+    x, weight = torch.randn(256, 4), torch.randn(3, 4)
+    with mock.patch.object(onednn.Path, "open", mock.mock_open(read_data="AuthenticAMD")):
+        assert onednn.suits(x, weight)
+        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", mock.Mock(**broken))
+        assert not onednn.suits(x, weight)
+        assert torch.equal(matmul.linear(x, weight), x @ weight.T)

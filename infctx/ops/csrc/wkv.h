@@ -1,4 +1,4 @@
-// The C interface of the WKV kernels for the CPU. abi.py mirrors it, field for field.
+// The C interface of the WKV kernels for the CPU. native.py mirrors it, field for field.
 #pragma once
 
 #include <cstdint>

@@ -26,7 +26,7 @@ struct Wkv4Step {
     };
     // What backward needs of a token.
     struct Trace {
-        T surprise;  // the value less the mean before it
+        T surprise;  // the value minus the mean before it
         Shares read, write;
     };
     struct Gradient {
@@ -43,7 +43,7 @@ struct Wkv4Step {
     WKV4_INLINE Mean restore(T value, T log_weight) { return {value, log_weight, Math::splat(1)}; }
     WKV4_INLINE T log_weight(const Mean& mean) { return mean.scale + Math::log(mean.weight); }
 
-    // Lets `mean` decay and adds `value` at the weight exp(key).
+    // Decays `mean` and adds `value` at the weight exp(key).
     WKV4_INLINE Shares absorb(Mean& mean, T decay, T key, T value) {
         const T decayed = mean.scale - decay, scale = decayed > key ? decayed : key;
         const T shift = (mean.scale - scale) - decay;

@@ -1,1 +1,1 @@
-"""The CUDA kernels: how they are compiled and launched, and their wrappers."""
+"""Compile and launch the CUDA kernels."""

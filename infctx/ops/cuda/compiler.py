@@ -1,4 +1,4 @@
-"""Compiles CUDA source with NVRTC, which comes with torch and needs no toolkit or host compiler."""
+"""Compile CUDA source with NVRTC, which comes with torch and needs no toolkit or host compiler."""
 
 import functools
 from dataclasses import dataclass
@@ -18,41 +18,41 @@ class Program:
     """One translation unit. It is compiled on first use, and cached on disk."""
 
     source: str
-    """Under csrc, such as "cuda/wkv4.cu"."""
+    """A path under csrc, such as "cuda/wkv4.cu"."""
     defines: tuple[tuple[str, str | int], ...] = ()
 
     def flags(self) -> list[str]:
         return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in self.defines]
 
     def files(self) -> dict[str, bytes]:
-        """NVRTC gets them all from memory, so it does not matter where the package is installed."""
+        """Return the source and its headers. NVRTC reads them from memory, so the install path does not matter."""
         return read_sources(SOURCES, [self.source])
 
 
 def version() -> str:
-    """NVRTC's. Raises BuildError, as all here do."""
+    """Return NVRTC's version. Like the other functions here, this raises BuildError if NVRTC is missing."""
     _, major, minor = _nvrtc().nvrtcVersion()
     return f"{major}.{minor}"
 
 
 def known_architectures() -> list[int]:
-    """Those that this NVRTC compiles for, such as 90 for sm_90."""
+    """Return the architectures that this NVRTC compiles for, such as 90 for sm_90."""
     return sorted(_nvrtc().nvrtcGetSupportedArchs()[1])
 
 
 def architecture_for(capability: tuple[int, int]) -> str:
-    """The card's own, or for a card that is newer than the compiler a virtual one, whose PTX the driver translates."""
+    """Return the GPU's architecture or, if NVRTC is too old for it, a virtual one whose PTX the driver translates."""
     number, known = 10 * capability[0] + capability[1], known_architectures()
     if number < known[0]:
         raise BuildError(f"NVRTC {version()} no longer compiles for sm_{number} (take a torch for an older CUDA)")
     if number in known:
         return f"sm_{number}"
-    # Only the first of a generation: a later one, such as 10.1, may be a side line that other cards do not follow.
+    # Take only the first of a generation: other GPUs may not be compatible with a later one, such as 10.1.
     return f"compute_{max((other for other in known if other < number and other % 10 == 0), default=known[0])}"
 
 
 def target(program: Program, architecture: str) -> Target:
-    """The program's cubin in the cache, or its PTX for a virtual architecture."""
+    """Return the build target for the program's cubin, or for its PTX on a virtual architecture."""
     name, suffix = f"{Path(program.source).stem}_{architecture}", ".ptx" if _is_virtual(architecture) else ".cubin"
 
     def make(work: Path, failure_log: Path) -> Path:
@@ -67,11 +67,11 @@ def target(program: Program, architecture: str) -> Target:
 
 
 def translate(program: Program, architecture: str, *extra_options: str) -> tuple[bytes, str]:
-    """The image, which is empty if the compiler failed, and the compiler's log."""
+    """Compile a program, and return its image (empty on failure) and the compiler's log."""
     nvrtc = _nvrtc()
     options = [*_OPTIONS, f"--gpu-architecture={architecture}", *program.flags(), *extra_options]
     if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
-        options.append("--no-cache")  # Its own would start the driver, and store a second copy.
+        options.append("--no-cache")  # NVRTC's own cache would start the driver, and store a second copy.
     files, source = program.files(), f'#include "{program.source}"\n'.encode()
     _, unit = nvrtc.nvrtcCreateProgram(source, b"program", len(files), [*files.values()], [*map(str.encode, files)])
 

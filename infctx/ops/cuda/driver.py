@@ -1,11 +1,11 @@
-"""Loads compiled kernels onto a card and launches them, through NVIDIA's bindings to the driver."""
+"""Load compiled kernels onto a GPU and launch them, through NVIDIA's bindings to the driver."""
 
 import ctypes
 import functools
 from dataclasses import dataclass
 from types import ModuleType
 
-_TELLS_PARAMETER_SIZES = 12040  # The driver of CUDA 12.4.
+_VERSION_WITH_PARAMETER_INFO = 12040  # The driver of CUDA 12.4.
 
 
 class DriverError(RuntimeError):
@@ -24,7 +24,7 @@ class Module:
     """A compiled program on one card.
 
     It lives in the card's primary context, which is torch's too. A thread has no context until torch has used the card
-    from it, and may have another card's. So each call makes this one current, and then puts back what was there.
+    from it, and may have another card's. So each call makes this one current, and then restores the previous one.
     """
 
     def __init__(self, image: bytes, ordinal: int) -> None:
@@ -38,7 +38,7 @@ class Module:
             _call("cuCtxPopCurrent")
 
     def launch(self, name: str, blocks: int, threads: int, shared_bytes: int, packed: bytes, stream: int) -> None:
-        """Queues the kernel. `packed` is its one argument, which the driver copies before it returns."""
+        """Queue the kernel. `packed` is its one argument, which the driver copies before it returns."""
         _call("cuCtxPushCurrent", self._context)
         try:
             kernel = self._kernels.get(name) or self._kernels.setdefault(name, self._find(name))
@@ -59,12 +59,12 @@ class Module:
 
     def _find(self, name: str) -> _Kernel:
         (function,) = _call("cuModuleGetFunction", self._module, name.encode())
-        can_tell = _version() >= _TELLS_PARAMETER_SIZES
-        return _Kernel(function, _call("cuFuncGetParamInfo", function, 0)[1] if can_tell else None)
+        has_info = _version() >= _VERSION_WITH_PARAMETER_INFO
+        return _Kernel(function, _call("cuFuncGetParamInfo", function, 0)[1] if has_info else None)
 
 
 def _version() -> int:
-    """The newest CUDA that the driver serves, such as 13000 for 13.0."""
+    """Return the newest CUDA version that the driver supports, such as 13000 for 13.0."""
     return _call("cuDriverGetVersion")[0]
 
 
@@ -76,7 +76,7 @@ def _primary_context(ordinal: int) -> int:
 
 
 def _call(name: str, *arguments: object) -> list[int]:
-    """The results that follow the status. A handle among them is an object of the bindings that converts to an int."""
+    """Call the driver, raise on an error status, and return the other results. Handles among them convert to int."""
     status, *results = getattr(_bindings(), name)(*arguments)
     if status:
         text = _bindings().cuGetErrorString(status)[1] or b"unknown to the driver"

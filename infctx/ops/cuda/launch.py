@@ -1,4 +1,4 @@
-"""The one way to run a CUDA kernel. Call it as `launch.run(...)`, so that tests and the cost model can replace it.
+"""Launch CUDA kernels. Always call it as `launch.run(...)`, so that tests and the cost model can replace it.
 
 A kernel is `KERNEL(threads) name(const SomeStruct arguments)`. The struct's fields are pointers, int64_t and double.
 """
@@ -20,8 +20,11 @@ from infctx.ops.cuda.compiler import Program
 
 Argument = Tensor | int | float | None
 
+ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+"""The type in csrc/cuda/elements.h for each dtype."""
+
 _ALIGNMENT = 16
-_MOST_BLOCKS = 2**31 - 1
+_MAX_BLOCKS = 2**31 - 1
 
 outside_compiled_graphs = torch._disable_dynamo
 """Decorates a wrapper that torch.compile may meet: it cannot trace a launch. This is `torch.compiler.disable`, but
@@ -29,12 +32,12 @@ without the seconds that importing the compiler would add to every command."""
 
 
 class Work(NamedTuple):
-    """What the cost model cannot see of a launch. It counts each tensor argument's bytes once."""
+    """What the cost model needs to know of a launch, beyond reading or writing each tensor argument once."""
 
     extra_bytes: int = 0
-    """Read or written more than once; negative for parts that are left untouched."""
+    """Bytes that are read or written more than once, less those that are not touched."""
     matrix_instructions: int = 0
-    """Warp-level mma.m16n8k16, in the whole launch."""
+    """The number of warp-level mma.m16n8k16 instructions in the whole launch."""
 
 
 class Card(NamedTuple):
@@ -52,17 +55,21 @@ def card(device: torch.device) -> Card:
 
 
 def load(program: Program, device: torch.device) -> driver.Module:
-    """The program on that card. Raises BuildError. It is tried once in a process."""
+    """Compile the program and load it onto the GPU, once in a process. Raises BuildError."""
     return _load(program, _ordinal(device))
 
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor as a kernel reads it: in `dtype`, contiguous and aligned."""
+    """Return the tensor as a kernel reads it: in `dtype`, contiguous and aligned."""
     tensor = (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
     # A view into a flat buffer, such as a sharded parameter, can start anywhere, and a GPU loads 16 bytes at once.
     has_address = type(tensor) in (Tensor, Parameter)
     start = tensor.data_ptr() if has_address else tensor.storage_offset() * dtype.itemsize
     return tensor.clone() if start % _ALIGNMENT else tensor
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def run(
@@ -75,16 +82,16 @@ def run(
     shared_bytes: int = 0,
     work: Work = Work(),  # noqa: B008
 ) -> None:
-    """Queues the kernel on the current stream of its tensors' device. `arguments` are its struct's fields, in order."""
-    if not 0 <= blocks <= _MOST_BLOCKS:
-        raise ValueError(f"{kernel} cannot run in {blocks:,} blocks: a grid holds up to {_MOST_BLOCKS:,}")
+    """Queue the kernel on the current stream of its tensors' device. `arguments` are its struct's fields, in order."""
+    if not 0 <= blocks <= _MAX_BLOCKS:
+        raise ValueError(f"{kernel} cannot run in {blocks:,} blocks: a grid holds up to {_MAX_BLOCKS:,}")
     device, packed = _pack(kernel, arguments)
     if blocks:
         load(program, device).launch(kernel, blocks, threads, shared_bytes, packed, _stream(device))
 
 
 def _pack(kernel: str, arguments: Sequence[Argument]) -> tuple[torch.device, bytes]:
-    """Most of a launch's time on the host is spent here, so the cheap tests come first."""
+    """Pack the arguments into a struct. This is most of a launch's host time, so the cheap checks come first."""
     first, ordinal, words = None, 0, []
     for argument in arguments:
         if argument is None:
@@ -106,7 +113,7 @@ def _pack(kernel: str, arguments: Sequence[Argument]) -> tuple[torch.device, byt
 
 
 def _stream(device: torch.device) -> int:
-    # As Triton and torch.compile's kernels ask for it: the public way builds a Stream object each time.
+    # Triton and torch.compile use this private call too: the public one builds a Stream object each time.
     return torch._C._cuda_getCurrentRawStream(_ordinal(device))
 
 

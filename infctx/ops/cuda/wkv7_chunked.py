@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
+from infctx.ops.cuda.launch import ceil_div
 
 HEAD_SIZE = 64
 CHUNK_LENGTH = 16
@@ -24,8 +25,8 @@ _RECOMPUTED_BYTES = 12 * CHUNK_LENGTH * HEAD_SIZE  # one chunk of w, k, v, a and
 # The backward kernel's shared memory lets two blocks share a multiprocessor. Summaries add about half to the work,
 # so two spans would gain little.
 _BLOCKS_PER_MULTIPROCESSOR = 2
-_FEWEST_SPANS = 3
-_FEWEST_RECORDS_PER_SPAN = 2
+_MIN_SPANS = 3
+_MIN_RECORDS_PER_SPAN = 2
 
 # Matrix instructions for one chunk of one head. With a `reset_state`, a chunk that has a reset takes about a third
 # more. That is left out, because only the device knows where the resets are.
@@ -39,16 +40,16 @@ _PROGRAMS = [
 
 
 def programs(with_reset_state: bool = False) -> tuple[launch.Program, ...]:
-    """Returns the programs that a call launches."""
+    """Return the programs that a call launches."""
     return (_PROGRAMS[with_reset_state],)
 
 
 def span_count(shape: Sequence[int], multiprocessors: int) -> int:
-    """Returns how many spans to cut each row into, at most, so that a few heads still fill the card."""
+    """Return how many spans to cut each row into, at most, so that a few heads still fill the card."""
     batch, length, heads, *_ = shape
     to_fill = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors // (batch * heads)
-    spans = min(to_fill, _ceil_div(length, _RECORD_INTERVAL) // _FEWEST_RECORDS_PER_SPAN)
-    return spans if spans >= _FEWEST_SPANS else 1
+    spans = min(to_fill, ceil_div(length, _RECORD_INTERVAL) // _MIN_RECORDS_PER_SPAN)
+    return spans if spans >= _MIN_SPANS else 1
 
 
 @launch.outside_compiled_graphs
@@ -63,7 +64,7 @@ def wkv7(
     resets: Tensor | None,
     reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Runs `infctx.ops.wkv.wkv7` for bf16 `r`, `k`, `v`, `a` and `b` with heads of HEAD_SIZE."""
+    """Run `infctx.ops.wkv.wkv7` for bf16 `r`, `k`, `v`, `a` and `b` with heads of HEAD_SIZE."""
     r, k, v, a, b = (launch.dense(x, torch.bfloat16) for x in (r, k, v, a, b))
     w, state = (launch.dense(x, torch.float32) for x in (w, state))
     resets = None if resets is None else launch.dense(resets, torch.bool)
@@ -103,7 +104,7 @@ class _Plan:
     program: launch.Program
 
     def matrices(self, like: Tensor) -> Tensor:
-        """Allocates one matrix for each block."""
+        """Allocate one matrix for each block."""
         return like.new_empty((self.batch, self.spans, self.heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32)
 
     def run(self, kernel: str, inputs: _Inputs, *others: Tensor | None) -> None:
@@ -119,7 +120,7 @@ class _Plan:
         )
 
     def link(self, first: Tensor | None, offsets: Tensor, transitions: Tensor, *, backward: bool) -> Tensor:
-        """Returns the state that each span starts from, or in the backward pass the gradient."""
+        """Return the state that each span starts from, or in the backward pass the gradient."""
         starts, all_heads = self.matrices(offsets), self.batch * self.heads
         # Each of a head's blocks reads the whole transition, and the last span's summary is not read.
         extra_matrices = all_heads * ((_LINK_BLOCKS_PER_HEAD - 1) * (self.spans - 1) - 2)
@@ -134,7 +135,7 @@ class _Plan:
         return starts
 
     def _work(self, kernel: str, inputs: _Inputs) -> launch.Work:
-        chunks, all_heads = _ceil_div(self.length, CHUNK_LENGTH), self.batch * self.heads
+        chunks, all_heads = ceil_div(self.length, CHUNK_LENGTH), self.batch * self.heads
         recomputed = all_heads * (chunks // 2) if kernel == "backward" else 0
         resets_again = 0 if inputs.resets is None else self.batch * self.length * (self.heads - 1)
         return launch.Work(
@@ -144,19 +145,19 @@ class _Plan:
 
 
 def _plan(r: Tensor, reset_state: Tensor | None) -> _Plan:
-    """Makes spans of whole record intervals, none of them empty."""
+    """Cut each row into non-empty spans that begin where a state is saved."""
     batch, length, heads, _ = r.shape
-    records = _ceil_div(length, _RECORD_INTERVAL)
-    records_per_span = _ceil_div(records, span_count(r.shape, launch.card(r.device).multiprocessors))
+    records = ceil_div(length, _RECORD_INTERVAL)
+    records_per_span = ceil_div(records, span_count(r.shape, launch.card(r.device).multiprocessors))
     chunks_per_span = records_per_span * _RECORD_INTERVAL // CHUNK_LENGTH
-    spans = _ceil_div(records, records_per_span)
+    spans = ceil_div(records, records_per_span)
     return _Plan(batch, length, heads, spans, chunks_per_span, _PROGRAMS[reset_state is not None])
 
 
 def _forward(
     plan: _Plan, inputs: _Inputs, state: Tensor, records: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns the output, the final state and the spans' transitions, if there are spans."""
+    """Return the output, the final state and the spans' transitions, if there are spans."""
     starts, transitions = state, None
     if plan.spans > 1:
         offsets, transitions = plan.matrices(state), plan.matrices(state)
@@ -187,7 +188,7 @@ class _Wkv7(torch.autograd.Function):
         reset_state: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         plan = ctx.plan = _plan(r, reset_state)
-        records = state.new_empty((plan.batch, plan.heads, _ceil_div(plan.length, _RECORD_INTERVAL), HEAD_SIZE**2))
+        records = state.new_empty((plan.batch, plan.heads, ceil_div(plan.length, _RECORD_INTERVAL), HEAD_SIZE**2))
         inputs = _Inputs(r, w, k, v, a, b, None, resets, reset_state)
         y, final_state, transitions = _forward(plan, inputs, state, records)
         ctx.save_for_backward(r, w, k, v, a, b, resets, reset_state, records, transitions)  # type: ignore[arg-type]
@@ -208,10 +209,6 @@ class _Wkv7(torch.autograd.Function):
             d_ends = plan.link(d_ends, offsets, transitions, backward=True)
         gradients = [x.new_empty(x.shape) for x in (r, w, k, v, a, b)]
         d_state = w.new_empty((plan.batch, plan.heads, HEAD_SIZE, HEAD_SIZE))
-        shares = None if reset_state is None else plan.matrices(w)
-        plan.run("backward", inputs, records, d_ends, *gradients, d_state, shares)
-        return *gradients, d_state, None, None if shares is None else shares.sum((0, 1))
-
-
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+        partial_sums = None if reset_state is None else plan.matrices(w)
+        plan.run("backward", inputs, records, d_ends, *gradients, d_state, partial_sums)
+        return *gradients, d_state, None, None if partial_sums is None else partial_sums.sum((0, 1))

@@ -1,4 +1,4 @@
-"""WKV on a GPU, token by token in fp32: which kernels run, in what order and on which workspaces.
+"""Launch the CUDA kernels that compute WKV token by token in fp32, and allocate their workspaces.
 
 The caller has checked shapes and dtypes. The arguments of each launch follow a struct in csrc/cuda.
 """
@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
-from infctx.ops.cuda.launch import Argument, Program, Work
+from infctx.ops.cuda.launch import ELEMENTS, Argument, Program, Work, ceil_div
 
 CHECKPOINT_INTERVAL = 16
 HEAD_SIZE = 64
 
-_ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 _SWEEP_THREADS = 2 * HEAD_SIZE
 _WKV4_THREADS = 128
 _SUM_CHANNELS, _SUM_THREADS = 32, 256
@@ -25,8 +24,8 @@ _SUM = Program("cuda/sum_shares.cu", (("CHANNELS", _SUM_CHANNELS), ("THREADS", _
 
 # docs/kernels.md gives the reasoning behind these three.
 _BLOCKS_PER_MULTIPROCESSOR = 4
-_FEWEST_SPANS = 6
-_FEWEST_CHUNKS_PER_SPAN = 4
+_MIN_SPANS = 6
+_MIN_CHUNKS_PER_SPAN = 4
 
 
 def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -61,24 +60,24 @@ def wkv7(
 
 
 def programs(operator: str, dtype: torch.dtype) -> tuple[Program, ...]:
-    """Those that "wkv4", "wkv6" or "wkv7" may launch for sequences of `dtype`."""
+    """Return the programs that "wkv4", "wkv6" or "wkv7" may launch for sequences of `dtype`."""
     return _program(int(operator.removeprefix("wkv")), dtype), _SUM
 
 
 def span_count(shape: Sequence[int], multiprocessors: int) -> int:
-    """Into how many spans to cut each sequence, so that a few heads still fill the card."""
+    """Return how many spans to cut each sequence into, so that a few heads still fill the card."""
     batch, length, heads, *_ = shape
     to_fill = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors // (batch * heads)
-    spans = min(to_fill, _ceil_div(length, CHECKPOINT_INTERVAL) // _FEWEST_CHUNKS_PER_SPAN)
-    return spans if spans >= _FEWEST_SPANS else 1
+    spans = min(to_fill, ceil_div(length, CHECKPOINT_INTERVAL) // _MIN_CHUNKS_PER_SPAN)
+    return spans if spans >= _MIN_SPANS else 1
 
 
 def sum_shares(shares: Tensor, shape: Sequence[int]) -> Tensor:
-    """The sum of dense fp32 `shares` [..., *shape] over their leading axes, in a fixed order."""
+    """Add up contiguous fp32 partial sums [..., *shape] over their leading axes, in a fixed order."""
     total = shares.new_empty(shape)
     channels = total.numel()
     arguments = (shares, total, shares.numel() // channels, channels)
-    launch.run(_SUM, "sum_shares", _ceil_div(channels, _SUM_CHANNELS), _SUM_THREADS, arguments)
+    launch.run(_SUM, "sum_shares", ceil_div(channels, _SUM_CHANNELS), _SUM_THREADS, arguments)
     return total
 
 
@@ -97,10 +96,10 @@ class _Operands(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """What a sweep leaves for the gradients."""
+    """What a sweep saves for computing the gradients."""
 
     checkpoints: Tensor | None = None
-    """[B, chunks, one state]: what enters each chunk."""
+    """[B, chunks, one state]: the state that enters each chunk."""
     feedback: Tensor | None = None
     """[B, T, H, N]: S a, in WKV7."""
 
@@ -118,12 +117,12 @@ class _Pass:
         )
         self.program = _program(4 if operands.r is None else 7 if operands.u is None else 6, self.element)
         self.batch, length, self.heads = k.shape[:3]
-        self.chunks = _ceil_div(length, CHECKPOINT_INTERVAL)
+        self.chunks = ceil_div(length, CHECKPOINT_INTERVAL)
         self.sizes = (self.batch, length, self.heads, self.chunks, operands.w.ndim <= 2)
         self.problem = (*self.sizes, None if resets is None else resets.contiguous())
 
     def floats(self, *shape: int) -> Tensor:
-        # From torch's allocator, which will not hand it out again before this stream is done with it.
+        # torch's allocator does not reuse this memory before this stream is done with it.
         return self.inputs.state.new_empty(shape)
 
     def sequence(self) -> Tensor:
@@ -135,7 +134,7 @@ class _Pass:
 
 
 class _ChannelPass(_Pass):
-    """WKV4."""
+    """The launches of WKV4, whose state is two numbers for each channel."""
 
     def forward(self, record: _Record) -> tuple[Tensor, Tensor]:
         y = self.sequence()
@@ -159,13 +158,13 @@ class _ChannelPass(_Pass):
             ("link", channels, (*self.sizes, None, summaries, first, last), 4 * summaries.numel()),
             ("sweep", channels * self.chunks, (*shared, *to_sweep), 0),
         ):
-            blocks = _ceil_div(threads, _WKV4_THREADS)
+            blocks = ceil_div(threads, _WKV4_THREADS)
             launch.run(self.program, f"{kernel}_{direction}", blocks, _WKV4_THREADS, arguments, work=Work(extra_bytes))
         return last
 
 
 class _MatrixPass(_Pass):
-    """WKV6 and WKV7."""
+    """The launches of WKV6 and WKV7, whose state is a matrix for each head."""
 
     def forward(self, record: _Record) -> tuple[Tensor, Tensor]:
         x, y = self.inputs, self.sequence()
@@ -207,7 +206,7 @@ class _MatrixPass(_Pass):
         record: _Record,
         reset_sums: Tensor | None,
     ) -> Tensor:
-        """Carries `first` through time, and returns what it becomes. `roles` are `write` to `reset_matrix`."""
+        """Carry `first` through time and return the result. `roles` are `write` to `reset_matrix` of sweep.h."""
         matrices, last = self.batch * self.heads, self.floats(*first.shape)
         summaries = self.floats(matrices, spans - 1, 2, HEAD_SIZE, HEAD_SIZE) if spans > 1 else None
         walk, q_bytes = (*self.problem, spans, self.inputs.w, *roles, summaries), 0
@@ -259,11 +258,7 @@ def _new_pass(operands: _Operands, resets: Tensor | None) -> _ChannelPass | _Mat
 
 @functools.cache
 def _program(version: int, element: torch.dtype) -> Program:
-    shared = (("CHECKPOINT_INTERVAL", CHECKPOINT_INTERVAL), ("HEAD_SIZE", HEAD_SIZE), ("ELEMENT", _ELEMENTS[element]))
+    shared = (("CHECKPOINT_INTERVAL", CHECKPOINT_INTERVAL), ("HEAD_SIZE", HEAD_SIZE), ("ELEMENT", ELEMENTS[element]))
     if version == 4:
         return Program("cuda/wkv4.cu", (*shared, ("THREADS", _WKV4_THREADS)))
     return Program("cuda/wkv_matrix.cu", (*shared, ("VERSION", version)))
-
-
-def _ceil_div(x: int, y: int) -> int:
-    return (x + y - 1) // y

@@ -1,1 +1,1 @@
-"""All that a block computes between its matmuls, as formulas that each run in one pass over memory."""
+"""Fused kernels for the operations between a block's matmuls. Each formula runs in one pass over memory."""

@@ -1,4 +1,4 @@
-"""The fused kernels on a CPU: csrc/cpu/fused.cpp."""
+"""Run the fused kernels on a CPU, through csrc/cpu/fused.cpp."""
 
 import struct
 
@@ -19,7 +19,7 @@ _CACHE_PERIOD = 4096
 
 class CpuKernel(Kernel):
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
-        """Raises BuildError."""
+        """Load the C++ library, which raises BuildError if it cannot be built."""
         super().__init__(formula, dtype)
         self._function = getattr(cpu_library.load(), f"run_{type(formula).__name__}")
         group, is_double = self.signature.head_size or formula.width, dtype == torch.float64

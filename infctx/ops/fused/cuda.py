@@ -1,44 +1,43 @@
-"""The fused kernels on an NVIDIA GPU: which variant of csrc/cuda/fused.cu a formula gets, and how it fills the card."""
+"""Run the fused kernels on an NVIDIA GPU: choose a formula's variant of csrc/cuda/fused.cu, and size its grid."""
 
 import torch
 
 from infctx.ops.cuda import launch
+from infctx.ops.cuda.launch import ELEMENTS, ceil_div
 from infctx.ops.fused.formula import Formula
 from infctx.ops.fused.kernel import Call, Kernel
 from infctx.ops.fused.loss import SoftmaxLoss
 
-ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
-
 _LANES = 8
 """The channels of a thread: 16 bytes of a 16-bit array."""
 _WARP = 32
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _HEAD_THREADS, _LOSS_THREADS = 64, 512
-_LARGEST_VOCABULARY = 2**24
+_MAX_VOCABULARY = 2**24
 _HEAD_SIZES = (8, 16, 32, 64, 128)
 
 _THREADS_PER_MULTIPROCESSOR = 512
 """Enough loads in flight to keep the memory busy. Taller tiles mean fewer partial sums, so we ask for no more."""
-_LOWEST_TILE, _TALLEST_TILE = 8, 64
+_MIN_TILE_ROWS, _MAX_TILE_ROWS = 8, 64
 
-_MOST_BLOCKS = 4
+_MAX_BLOCKS = 4
 _SHARED_SUM_BYTES = 62 * 1024
-"""On one multiprocessor. A T4 has 64 KB."""
+"""The shared memory for partial sums on one multiprocessor. A T4 has 64 KB."""
 
 
 def unsupported(formula: Formula, dtype: torch.dtype) -> str | None:
-    """Why the formula has no CUDA kernel, or None if it has one."""
+    """Return why the formula has no CUDA kernel, or None if it has one."""
     signature = formula.signature()
     if dtype not in ELEMENTS:
         return f"it does not take {dtype}"
     if isinstance(formula, SoftmaxLoss):
-        return f"it takes up to {_LARGEST_VOCABULARY:,} tokens" if formula.width > _LARGEST_VOCABULARY else None
+        return f"it takes up to {_MAX_VOCABULARY:,} tokens" if formula.width > _MAX_VOCABULARY else None
     if formula.width % _LANES:
         return f"it takes widths that are multiples of {_LANES}"
     if signature.head_size not in (None, *_HEAD_SIZES):
         return f"it takes the head sizes {', '.join(map(str, _HEAD_SIZES))}"
-    if signature.sums_rows and formula.width > _LANES * _MOST_THREADS:
-        return f"it takes widths of up to {_LANES * _MOST_THREADS:,}"
+    if signature.sums_rows and formula.width > _LANES * _MAX_THREADS:
+        return f"it takes widths of up to {_LANES * _MAX_THREADS:,}"
     return None
 
 
@@ -50,13 +49,13 @@ class CudaKernel(Kernel):
         self._row_threads = formula.width // lanes
         self._card_threads = _THREADS_PER_MULTIPROCESSOR * multiprocessors
         if signature.sums_rows:
-            most = _LOSS_THREADS if isinstance(formula, SoftmaxLoss) else _MOST_THREADS
-            self._threads = min(most, _round_up(self._row_threads, _WARP))
+            most = _LOSS_THREADS if isinstance(formula, SoftmaxLoss) else _MAX_THREADS
+            self._threads = min(most, ceil_div(self._row_threads, _WARP) * _WARP)
             self._blocks_per_tile, group_threads = 1, 0
         else:
-            self._threads, self._blocks_per_tile = _HEAD_THREADS, -(-self._row_threads // _HEAD_THREADS)
+            self._threads, self._blocks_per_tile = _HEAD_THREADS, ceil_div(self._row_threads, _HEAD_THREADS)
             group_threads = (signature.head_size or lanes) // lanes
-        resident_blocks = max(1, min(_MOST_BLOCKS, _THREADS_PER_MULTIPROCESSOR // self._threads))
+        resident_blocks = max(1, min(_MAX_BLOCKS, _THREADS_PER_MULTIPROCESSOR // self._threads))
         sum_bytes = 4 * lanes * self._threads
         shared_sums = min(signature.parameters, _SHARED_SUM_BYTES // resident_blocks // sum_bytes) * signature.shifts
         self._shared_bytes = shared_sums * sum_bytes
@@ -78,8 +77,8 @@ class CudaKernel(Kernel):
 
     def tile_rows(self, rows: int, backward: bool) -> int:
         if not (self.signature.shifts or (backward and self.signature.parameters)):
-            return _LOWEST_TILE  # A tile has no cost of its own.
-        return max(_LOWEST_TILE, min(_TALLEST_TILE, rows * self._row_threads // self._card_threads))
+            return _MIN_TILE_ROWS  # These have no overhead per tile.
+        return max(_MIN_TILE_ROWS, min(_MAX_TILE_ROWS, rows * self._row_threads // self._card_threads))
 
     def launch(self, call: Call, backward: bool) -> None:
         launch.run(
@@ -101,7 +100,3 @@ class CudaKernel(Kernel):
         shared = (*call.inputs[:2], *(call.outputs[2:] if backward else ()))
         row_bytes = call.width * sum(x.element_size() for x in shared if x is not None)
         return call.samples * (call.tiles_per_sample - 1) * row_bytes
-
-
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step

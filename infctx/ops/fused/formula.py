@@ -1,4 +1,4 @@
-"""What a fused formula tells the code that runs it. Its arithmetic is in csrc/fused, under the same class name."""
+"""The base class of the fused formulas. A formula's native code is in csrc/fused, under the same class name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -17,26 +17,26 @@ class Kind(Enum):
     NARROW = auto()
     """[B, T, C] in the compute dtype."""
     WIDE = auto()
-    """[B, T, C] in fp32 at the least."""
+    """[B, T, C] in fp32, or in float64 if that is the compute dtype."""
     UNBOUNDED = auto()
     """Like NARROW, but fp32 in place of fp16: WKV6's output is not normalized, and outgrows fp16 on a long sample."""
     STATE = auto()
-    """[B, C] in fp32 at the least."""
+    """[B, C] in fp32, or in float64 if that is the compute dtype."""
 
     def dtype(self, compute: torch.dtype) -> torch.dtype:
-        is_narrow = self is Kind.NARROW or (self is Kind.UNBOUNDED and compute != torch.float16)
-        return compute if is_narrow else torch.promote_types(compute, torch.float32)
+        is_compute = self is Kind.NARROW or (self is Kind.UNBOUNDED and compute != torch.float16)
+        return compute if is_compute else torch.promote_types(compute, torch.float32)
 
 
 class Signature(NamedTuple):
     inputs: tuple[Kind, ...]
     outputs: tuple[Kind, ...]
     parameters: int = 0
-    """How many it takes. Each has one entry for each channel."""
+    """The number of parameters. Each has one entry for each channel."""
     head_size: int | None = None
-    """The channels that its sums run over, if it works head by head."""
+    """The number of channels that the formula reduces over, if it works head by head."""
     sums_rows: bool = False
-    """Whether its sums run over all channels."""
+    """Whether the formula reduces over all channels."""
     shifts: bool = False
     """Whether a token depends on the one before. It then takes resets, and keeps each row's mean and variance."""
     options: tuple[int, int] = (0, 0)
@@ -51,15 +51,15 @@ class Formula:
         raise NotImplementedError
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
-        """The PyTorch form: the fallback, and what the kernels are checked against. The caller rounds its results."""
+        """Compute the formula in PyTorch, as the fallback and the kernels' reference. The caller casts the results."""
         raise NotImplementedError
 
     def passed_on(self, inputs: Tensors) -> dict[int, int]:
-        """The outputs that are inputs, unchanged, by their indices. Backward adds up the two gradients in its pass."""
+        """Map each output that is an unchanged input to that input's index. Backward adds their two gradients."""
         return {}
 
     def kept(self, inputs: Tensors, outputs: Sequence[Tensor]) -> Tensors:
-        """What the backward kernel reads in the place of each input."""
+        """Return what to save for the backward kernel in place of each input."""
         return inputs
 
     def __str__(self) -> str:

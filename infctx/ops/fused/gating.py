@@ -1,4 +1,4 @@
-"""The gates, the head norm and the activation."""
+"""Fused formulas for the gates, the head norm and the activation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 from infctx.ops.fused.formula import Formula, Kind, Signature, Tensors
 
 HEAD_NORM_EPSILON = 64e-5
-_LEAST_KEY_LENGTH = 1e-12
+_MIN_KEY_LENGTH = 1e-12
 
 
 def _all_given(inputs: Tensors) -> Sequence[Tensor]:
@@ -25,7 +25,7 @@ class SquaredRelu(Formula):
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         positive = _all_given(inputs)[0].relu()
-        return (positive * positive,)  # Not `square`, which autocast would widen to fp32 on a GPU.
+        return (positive * positive,)  # Not `square`, which autocast would run in fp32 on a GPU.
 
     def kept(self, inputs: Tensors, outputs: Sequence[Tensor]) -> Tensors:
         return outputs
@@ -33,25 +33,25 @@ class SquaredRelu(Formula):
 
 @dataclass(frozen=True)
 class AddBias(Formula):
-    """A decay's logit. The sum is fp32, since rounding it to bf16 would move slow decays by a percent."""
+    """Adds the bias to a decay's logit, in fp32: rounding the sum to bf16 would move slow decays by a percent."""
 
     def signature(self) -> Signature:
         return Signature((Kind.NARROW,), (Kind.WIDE,), parameters=1)
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
-        return (_wide_sum(_all_given(inputs)[0], parameters[0]),)
+        return (_fp32_sum(_all_given(inputs)[0], parameters[0]),)
 
     def kept(self, inputs: Tensors, outputs: Sequence[Tensor]) -> Tensors:
         return (None,)
 
 
-def _wide_sum(x: Tensor, bias: Tensor) -> Tensor:
+def _fp32_sum(x: Tensor, bias: Tensor) -> Tensor:
     return bias.to(Kind.WIDE.dtype(bias.dtype)) + x
 
 
 @dataclass(frozen=True)
 class SigmoidGate(Formula):
-    """From (x, gate) to x * sigmoid(gate)."""
+    """Maps (x, gate) to x * sigmoid(gate)."""
 
     def signature(self) -> Signature:
         return Signature((Kind.NARROW,) * 2, (Kind.NARROW,))
@@ -63,7 +63,7 @@ class SigmoidGate(Formula):
 
 @dataclass(frozen=True)
 class VaryingMixes(Formula):
-    """From (x, difference, *offsets) and a base mix for each offset to x + difference * (base + offset)."""
+    """Maps (x, difference, *offsets), with a base parameter for each offset, to x + difference * (base + offset)."""
 
     mixes: int
 
@@ -108,11 +108,11 @@ class GatedHeadNorm(Formula):
 
 @dataclass(frozen=True)
 class KeysAndGates(Formula):
-    """All that RWKV-7 does between its projections and WKV.
+    """Computes everything between RWKV-7's projections and its WKV.
 
-    From (r, k, v, decay logit, rate logit) and the parameters (w0, a0, k_k, k_a, r_k) to (w, k, v, a, b, bonus, r),
-    where the bonus is what a token reads of its own value. With `mixes_value`, the inputs go on with (value logit,
-    layer 0's value), the parameters with v0, and the outputs with layer 0's value.
+    It maps (r, k, v, decay logit, rate logit) and the parameters (w0, a0, k_k, k_a, r_k) to (w, k, v, a, b, bonus, r).
+    The rate is the in-context learning rate, and the bonus is what a token reads of its own value. `mixes_value` adds
+    the inputs (value logit, layer 0's value), the parameter v0, and layer 0's value as an output.
     """
 
     head_size: int
@@ -125,7 +125,7 @@ class KeysAndGates(Formula):
             parameters=5 + self.mixes_value,
             head_size=self.head_size,
             options=(self.mixes_value, 0),
-            constants=(_LEAST_KEY_LENGTH, 0.0),
+            constants=(_MIN_KEY_LENGTH, 0.0),
         )
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
@@ -136,11 +136,11 @@ class KeysAndGates(Formula):
             value_logit, first_value = value_inputs
             v = torch.addcmul(v, first_value - v, (parameters[5] + value_logit).sigmoid())
         rate = (a0 + rate_logit).sigmoid()
-        unit = F.normalize((k * k_k).unflatten(-1, heads), dim=-1, eps=_LEAST_KEY_LENGTH).flatten(-2)
+        unit = F.normalize((k * k_k).unflatten(-1, heads), dim=-1, eps=_MIN_KEY_LENGTH).flatten(-2)
         k = torch.addcmul(k, k, (rate - 1) * k_a)
-        share = ((r * k).unflatten(-1, heads) * r_k.view(heads)).sum(dim=-1, keepdim=True)
-        bonus = (share * v.unflatten(-1, heads)).flatten(-2)
-        return _wide_sum(decay_logit, w0), k, v, -unit, unit * rate, bonus, r, *value_inputs[1:]
+        score = ((r * k).unflatten(-1, heads) * r_k.view(heads)).sum(dim=-1, keepdim=True)
+        bonus = (score * v.unflatten(-1, heads)).flatten(-2)
+        return _fp32_sum(decay_logit, w0), k, v, -unit, unit * rate, bonus, r, *value_inputs[1:]
 
     def passed_on(self, inputs: Tensors) -> dict[int, int]:
         return {6: 0, 7: 6} if self.mixes_value else {6: 0}

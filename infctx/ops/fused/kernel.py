@@ -1,4 +1,4 @@
-"""Runs a formula's native code under autograd. A subclass adds how to launch it on one kind of device."""
+"""Run a formula's native code under autograd. A subclass adds how to launch it on one kind of device."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from infctx.ops.cuda.launch import dense
 from infctx.ops.fused.formula import Formula, Kind, Tensors
 from infctx.ops.fused.loss import LossRows
 
-_MOST_ARRAYS, _PER_ROW_ARRAYS = 8, 3
+_MAX_ARRAYS, _PER_ROW_ARRAYS = 8, 3
 
 
 class Call(NamedTuple):
-    """`FusedCall` of csrc/fused/call.h."""
+    """The arguments of one launch. It mirrors `FusedCall` in csrc/fused/call.h."""
 
     samples: int
     length: int
@@ -36,13 +36,13 @@ class Call(NamedTuple):
     def fields(self) -> list[Tensor | int | float | None]:
         fields: list[Tensor | int | float | None] = [*self[:4], self.tiles_per_sample]
         for arrays in (self.inputs, self.parameters, self.outputs, self.d_inputs):
-            fields += (*arrays, *[None] * (_MOST_ARRAYS - len(arrays)))
+            fields += (*arrays, *[None] * (_MAX_ARRAYS - len(arrays)))
         padding = [None] * (_PER_ROW_ARRAYS - len(self.per_row))
         return [*fields, self.partial_sums, *self.per_row, *padding, *map(float, self.constants)]
 
 
 class Kernel:
-    """One formula in one compute dtype."""
+    """The native code of one formula in one compute dtype."""
 
     row_padding = 0
     """How many unused entries to leave after each row of logits."""
@@ -58,7 +58,7 @@ class Kernel:
         )
 
     def takes(self, tensor: Tensor) -> bool:
-        """Whether the kernel can read this tensor's memory."""
+        """Tell whether the kernel can read this tensor's memory."""
         return True
 
     def tile_rows(self, rows: int, backward: bool) -> int:
@@ -73,7 +73,7 @@ class Kernel:
         return _Fused.apply(self, None if resets is None else resets.contiguous(), *inputs, *parameters)
 
     def softmax_loss_(self, logits: Tensor, rows: LossRows, gives_gradient: bool) -> None:
-        """`SoftmaxLoss` on logits whose rows are dense, or `row_padding` apart. A row is a tile."""
+        """Run `SoftmaxLoss` in place, one row to a tile. Each row may be followed by `row_padding` entries."""
         outputs, constants = (logits,) if gives_gradient else (), (rows.threshold, rows.l2wrap)
         count, width = len(logits), logits.stride(0) if self.row_padding else logits.shape[1]
         self.launch(Call(1, count, width, 1, (logits,), (), outputs, per_row=rows[:3], constants=constants), False)
@@ -87,18 +87,18 @@ class Kernel:
         per_row: Tensors,
         d_inputs: Tensors = (),
     ) -> Call:
-        """A backward call is one with `d_inputs`."""
+        """Return the arguments of a forward launch, or of a backward launch if there are `d_inputs`."""
         signature, (samples, length, width) = self.signature, shape
         tile_rows = self.tile_rows(samples * length, backward=bool(d_inputs))
         if not signature.shifts:
             samples, length = 1, samples * length
-        if any(parameter.dtype != self.wide for parameter in parameters):  # Two launches for all of them.
+        if any(parameter.dtype != self.wide for parameter in parameters):  # Cast them all in two launches.
             parameters = torch.stack([parameter.reshape(-1) for parameter in parameters]).to(self.wide).unbind()
         arrays = (inputs, [dense(parameter, self.wide) for parameter in parameters], outputs, d_inputs)
         return Call(samples, length, width, tile_rows, *arrays, None, per_row, signature.constants)
 
     def _check(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> None:
-        """The native code would read past the end of a tensor that is too small."""
+        """Check the shapes, since the native code would read past the end of a tensor that is too small."""
         assert inputs[0] is not None
         shape = (*inputs[0].shape[:2], self.formula.width)
         if not (

@@ -1,4 +1,4 @@
-"""The start of each half of a block: the residual add, LayerNorm, the token shift and its mixes."""
+"""The fused formula that starts each half of a block: the residual add, LayerNorm and the token-shift lerps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ LAYER_NORM_EPSILON = 1e-5
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """In the dtype of `x`, the residual stream, which may be wider than the weights."""
+    """Normalize in the dtype of `x`, the residual stream, which may be fp32 while the weights have 16 bits."""
     return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias.to(x.dtype), LAYER_NORM_EPSILON)
 
 
 @dataclass(frozen=True)
 class NormAndShift(Formula):
-    """From (x, delta or None, last) and the parameters (weight, bias, *mixes) to (x + delta, next last, *mixed).
+    """Maps (x, delta or None, last) and the parameters (weight, bias, *mixes) to (x + delta, next last, *mixed).
 
     With n = LayerNorm(x + delta), each mixed output is n + (previous - n) * mix. `last` is the n before the first
     token, and zeros precede a token at which `resets` is true.
@@ -27,7 +27,7 @@ class NormAndShift(Formula):
 
     mixes: int
     weighs_own_token: bool = False
-    """Up to RWKV-5, a mix is the share of the token itself and not of the previous one."""
+    """Up to RWKV-5, a mix is the weight of the token itself and not of the previous one."""
     gives_difference: bool = False
     """Whether n and previous - n follow as two more outputs, for RWKV-6's mixes that vary by token."""
 

@@ -12,7 +12,7 @@
 #include "../fused/loss.h"
 #include "../fused/shift.h"
 
-// What a GPU's kernel is compiled for. ops/fused/cpu.py fills it.
+// The settings that are compile-time constants on a GPU. ops/fused/cpu.py fills them in.
 struct Variant {
     int64_t group, parameters, options[2];
     int64_t narrow_inputs, narrow_outputs;  // bit i is set if array i holds bf16
@@ -119,7 +119,7 @@ struct Tile {
         return total;
     }
 
-    // The first of equals.
+    // Ties go to the first index.
     template <class Function>
     INLINE Largest largest(const Function& term) const {
         constexpr Real kLowest = -std::numeric_limits<Real>::infinity();

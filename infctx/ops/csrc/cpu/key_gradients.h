@@ -11,7 +11,7 @@
 
 struct BackwardRecord {
     void *checkpoints, *feedback;  // from the backward sweep
-    void *u_sums, *w_sums;         // [B, chunks, H, N]: each chunk's share of a gradient that is summed over time
+    void *u_sums, *w_sums;         // [B, chunks, H, N]: each chunk's partial sum of a gradient
 };
 
 template <class P>
@@ -40,7 +40,7 @@ class KeyGradients {
     };
 
    public:
-    // The chunks of all heads are shared out as `parts` tasks.
+    // The chunks of all heads are split into `parts` tasks.
     KeyGradients(const P& problem, const BackwardRecord& record, int64_t parts)
         : p_(problem), record_(record), parts_(parts), keys_(p_.vectors * kChunk), values_(p_.vectors * kChunk) {}
 
@@ -115,7 +115,7 @@ class KeyGradients {
         int64_t token = 0, checkpoint_row = 0;
         for (int64_t c = 0; c < p_.vectors; ++c) {
             for (int64_t value = 0; value < p_.head_size; value += kTileRows) {
-                // A little after each tile, so that the transfers hide behind the arithmetic.
+                // Prefetches a little after each tile, so that the arithmetic hides the latency.
                 for (int i = 0; i < tokens_per_tile; ++i) prefetch_token(next, token++);
                 replay_state(c, value);
                 for (int i = 0; i < rows_per_tile && checkpoint_row < p_.head_size; ++i) {

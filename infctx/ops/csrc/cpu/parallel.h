@@ -14,7 +14,7 @@
 #endif
 
 // A decaying state passes through the denormal range, where arithmetic is many times slower.
-// The threads are PyTorch's, so each one gets its flags back.
+// The threads are PyTorch's, so their flags are restored afterwards.
 class FlushDenormals {
    public:
     FlushDenormals() : saved_(read()) { write(saved_ | kFlushBits); }

@@ -55,7 +55,7 @@ struct Problem : WkvCall {
         store(array, row, vector, x);
     }
 
-    // One head's rows lie too far apart for the hardware to foresee. Null arrays are skipped.
+    // One head's rows lie too far apart for the hardware to prefetch. Null arrays are skipped.
     template <class... Arrays>
     INLINE void prefetch(int64_t row, Arrays... arrays) const {
         prefetch_bytes(row, head_size * sizeof(Real), arrays...);

@@ -43,7 +43,7 @@ class Sweep {
     };
 
    public:
-    // Each head is shared out as `parts` tasks.
+    // Each head is split into `parts` tasks.
     Sweep(const P& problem, const SweepRoles& roles, int64_t parts)
         : p_(problem),
           roles_(roles),

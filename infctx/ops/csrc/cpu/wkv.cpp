@@ -10,7 +10,7 @@ namespace {
 
 // Below this many updates of a state element, waking other threads costs more than it saves.
 constexpr int64_t kLeastParallelWork = 1 << 15;
-// More than one, so that a thread which is held up does not hold up the rest.
+// More than one, so that a thread which is delayed does not delay the rest.
 constexpr int64_t kTasksPerThread = 8;
 
 int thread_count(const WkvCall& call) {

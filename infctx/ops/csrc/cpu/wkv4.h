@@ -31,7 +31,7 @@ class Wkv4 {
    public:
     static int64_t tasks(const WkvCall& call) { return call.batch * ceil_div(call.heads, kChannels); }
 
-    // Backward writes each sample's share of the gradients of w and u to `w_sums` and `u_sums`, both [B, H].
+    // Backward writes each sample's part of the gradients of w and u to `w_sums` and `u_sums`, both [B, H].
     Wkv4(const WkvCall& call, void* w_sums, void* u_sums) : p_(call), w_sums_(w_sums), u_sums_(u_sums) {}
 
     void run(int64_t task) {
@@ -134,7 +134,7 @@ class Wkv4 {
     // Where this task's channels begin in a row of all channels.
     int64_t offset(int64_t row) const { return row * p_.heads + first_channel_; }
 
-    // A row of a bf16 sequence passes through fp32 in `staging`. Any other is used where it lies.
+    // A row of a bf16 sequence passes through fp32 in `staging`. Any other is read in place.
     INLINE const Real* read_row(const void* sequence, int64_t row, Staging& staging) const {
         if (!p_.is_bf16()) return static_cast<const Real*>(sequence) + offset(row);
         for (int i = 0; i * Floats::kLanes < channels_; ++i) {

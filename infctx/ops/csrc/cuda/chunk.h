@@ -6,7 +6,7 @@
 constexpr int kChunk = CHECKPOINT_INTERVAL;
 constexpr int kHead = HEAD_SIZE, kHeadQuads = kHead / 4, kMatrix = kHead * kHead;
 
-// What every kernel's arguments begin with. Sequences are [B, T, H, N]. WKV4 has a head for each channel, and N = 1.
+// The first fields of a kernel's arguments. Sequences are [B, T, H, N]. WKV4 has a head for each channel, and N = 1.
 struct Problem {
     int64_t batch, length, heads;
     int64_t chunks;          // in one sequence
@@ -65,7 +65,7 @@ DEVICE uint32_t reset_bits(const uint8_t* resets, int64_t first_token, int count
     return bits;
 }
 
-// The block's threads share the work. Past the end of the sequence they put zeros, which leave a state as it is.
+// The block's threads share the work. Past the end of the sequence they load zeros, which leave a state as it is.
 template <int Threads, class Source>
 DEVICE void fill(Staged& to, const Chunk& chunk, const Source& source) {
     UNROLL for (int first = 0; first < kChunk * kHeadQuads; first += Threads) {

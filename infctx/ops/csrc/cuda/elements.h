@@ -34,7 +34,7 @@ DEVICE void store(void* array, int64_t index, float x) {
     narrow(x, static_cast<E*>(array)[index]);
 }
 
-// Four neighbours, which move in one instruction.
+// Four neighbors, which move in one instruction.
 template <class E>
 struct alignas(4 * sizeof(E)) Four {
     E at[4];

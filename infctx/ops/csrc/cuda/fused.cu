@@ -101,7 +101,7 @@ struct Tile {
     // Read from the L1 cache for each row: as constants they would be held in registers, which backward has too few of.
     DEVICE Vec parameter(int i, int v) const { return load_vector<float, LANES, false>(call.parameters[i], channel(v)); }
     DEVICE void add_d_parameter(int i, int, const Vec& x) { set_d_parameter(i, d_parameter(i) + x); }
-    // Always true. Where registers are scarce the compiler cannot tell, and so takes the outputs one at a time.
+    // Always true. Where registers are scarce we hide that, so that the compiler handles one output at a time.
     DEVICE bool has_d_out(int i) const { return SHARED_SUMS == 0 || call.outputs[i]; }
     DEVICE void clear_partial_sums() {
         EACH_UP_TO(i, parameters) set_d_parameter(i, {});
@@ -142,7 +142,7 @@ struct Tile {
         return reduce(total, [](float x, float y) { return x + y; });
     }
 
-    // The first of equals. A float holds the index exactly, up to the widest row that cuda.py allows.
+    // Ties go to the first index. A float holds the index exactly, up to the widest row that cuda.py allows.
     template <class Function>
     DEVICE Largest largest(const Function& term) {
         const float lowest = bits_float(0xff800000);

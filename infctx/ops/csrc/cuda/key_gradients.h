@@ -16,7 +16,7 @@ struct Replay : Problem {
     const float *d_checkpoints, *d_feedback;  // from the backward sweep
     void *dr, *dk, *da, *db;
     float* dw;      // like w; for a constant decay, like `u_sums`
-    float* u_sums;  // [B, chunks, H, N]: each chunk's share of a gradient that is summed over time
+    float* u_sums;  // [B, chunks, H, N]: each chunk's partial sum of a gradient
 };
 
 template <int Version>
@@ -25,12 +25,12 @@ struct ReplayStage {
     // Shared memory limits how many blocks run at once, so version 6 gets next to none of these.
     using Version7Only = Quad[Version == 7 ? kChunk : 1][kHeadQuads];
     Version7Only a, b, feedback, d_feedback;
-    // The sums of the way forward, each column a thread's own: in registers they would be too many.
+    // The sums of the forward replay, one column to a thread. They would not fit in registers.
     // The second is the gradient of a in version 7, and v . dy, for the u term, in version 6.
     float dr[kChunk][kHead], second[kChunk][kHead];
 };
 
-// The sums of the way back: one key's gradients at each token.
+// The sums of the backward replay: one key's gradients at each token.
 struct KeyGradients {
     float decay[kChunk], k[kChunk], b[kChunk];
 };
@@ -74,7 +74,7 @@ DEVICE void replay(ReplayStage<Version>& staged, int quad, uint32_t resets, cons
         }
         staged.dr[t][thread_index()] = dr, staged.second[t][thread_index()] = second;
     }
-    // Or the compiler would keep all that it read above for the way back, and run out of registers.
+    // Otherwise the compiler would keep all that it read above for the backward replay, and run out of registers.
     forget_shared_reads();
     UNROLL for (int t = kChunk - 1; t >= 0; --t) {
         const float forget = own_key(staged.forget, t), r = own_key(staged.r, t);
@@ -126,7 +126,7 @@ DEVICE void replay_chunk(const Replay& p) {
     KeyGradients d{};
     Quad state = load_column(p.checkpoints, chunk.index, 0), gradient = load_column(p.d_checkpoints, chunk.index, 0);
     ROLLED for (int quad = 0; quad < kHeadQuads; ++quad) {
-        // Asked for a round ahead, so that the wait hides behind the arithmetic.
+        // Loaded one round ahead, so that the arithmetic hides the latency.
         const int next = quad + 1 < kHeadQuads ? quad + 1 : quad;
         const Quad next_state = load_column(p.checkpoints, chunk.index, next);
         const Quad next_gradient = load_column(p.d_checkpoints, chunk.index, next);

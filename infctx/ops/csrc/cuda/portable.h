@@ -1,4 +1,4 @@
-// All that the kernels ask of CUDA. Under a C++ compiler, the tests' host shim provides the same, and runs them on a CPU.
+// Every CUDA feature that the kernels use. Under a C++ compiler, the tests' host shim provides the same on a CPU.
 #pragma once
 
 #ifdef __CUDACC_RTC__  // NVRTC has no system headers.
@@ -36,7 +36,7 @@ DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(0xffffffff
 DEVICE uint32_t float_bits(float x) { return __float_as_uint(x); }
 DEVICE float bits_float(uint32_t bits) { return __uint_as_float(bits); }
 
-// As many bytes as the launch asked for.
+// Dynamic shared memory, of the size that the launch asked for.
 DEVICE void* dynamic_shared() {
     extern __shared__ __align__(16) unsigned char dynamic_shared_bytes[];
     return dynamic_shared_bytes;

@@ -1,4 +1,4 @@
-// Adds up the shares that blocks have of a gradient, in a fixed order so that a run repeats exactly.
+// Adds up the blocks' partial sums of a gradient, in a fixed order so that runs are reproducible.
 #include "portable.h"
 
 constexpr int kChannels = CHANNELS, kThreads = THREADS;

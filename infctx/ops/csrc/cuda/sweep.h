@@ -14,7 +14,7 @@ constexpr int kRowLanes = kHeadQuads / 2;  // the threads that share four value 
 constexpr int kSweepThreads = kRowLanes * kHeadQuads;
 static_assert(kRowLanes == 8, "the sums over a row are written for eight lanes");
 
-// What it takes to carry a matrix through a span.
+// The arguments for carrying a matrix through a span.
 struct Walk : Problem {
     int64_t spans;
     const float* w;
@@ -33,7 +33,7 @@ struct Sweep : Walk {
     const float* first_matrix;      // state          d final state
     float* last_matrix;             // final state    d state
     float *checkpoints, *feedback;  // recorded unless null
-    float* reset_sums;  // backward, unless null: [B, spans, H, value, key], each span's share of the reset state's gradient
+    float* reset_sums;  // backward, unless null: [B, spans, H, value, key], partial sums of the reset state's gradient
 };
 
 struct Links {
@@ -173,7 +173,7 @@ DEVICE void walk_span(const Walk& p, const void* read, int64_t matrix, int64_t s
     }
 }
 
-// One block for each span but the last. Q is where the span takes zero; P is where it takes the identity, without input.
+// One block for each span but the last. Q is its result from a zero matrix; P is that from the identity, without input.
 template <class E, int Version, bool Backward>
 DEVICE void summarize_span(const Walk& p) {
     SHARED SweepStage staged;
@@ -204,7 +204,7 @@ DEVICE void link_rows(const Links& p) {
     for (int64_t span = 0; span < p.spans - 1; ++span) {
         float* written = p.summaries + (matrix * (p.spans - 1) + span) * 2 * kMatrix;
         columns[key] = column;
-        // All the loads come first, so that they wait together.
+        // All the loads come first, so that their latencies overlap.
         float transition[kHead];
         UNROLL for (int j = 0; j < kHead; ++j) transition[j] = written[kMatrix + j * kHead + key];
         UNROLL for (int i = 0; i < 4; ++i) column.at[i] = written[corner + i * kHead];

@@ -36,7 +36,7 @@ struct alignas(16) Packet {
 };
 
 // With `Constant`, the kernel never writes this memory. The compiler may then issue the load ahead of any store, so
-// that all of a row's loads wait together, and merge it with a repeat.
+// that a row's loads overlap, and merge it with a repeat.
 template <bool Constant>
 DEVICE Packet load_packet(const void* address) {
 #ifdef __CUDACC__

@@ -1,6 +1,6 @@
 // WKV4. Channels are independent but too few to fill a GPU, so chunks of time run side by side too. In each direction,
-// one kernel sums up each chunk by itself, one passes the state or its gradient along the chunks, and one does the
-// work. Sequences are of ELEMENT.
+// one kernel sums up each chunk by itself, one passes the state or its gradient along the chunks, and one computes
+// the results. Sequences are of ELEMENT.
 #include "../wkv4_step.h"
 #include "chunk.h"
 
@@ -18,7 +18,7 @@ using Step = Wkv4Step<FloatMath>;
 using E = ELEMENT;
 constexpr int kWkv4Threads = THREADS;
 
-// For the kernels that have a thread for each channel of each chunk. What a kernel does not touch is null.
+// Arguments of the kernels that have a thread for each channel of each chunk. Unused arrays are null.
 struct Chunks : Problem {
     Quad* summaries;  // [B, chunks, H]
     const void *k, *v;
@@ -29,7 +29,7 @@ struct Chunks : Problem {
     float *w_sums, *u_sums;  // [B, chunks, H]
 };
 
-// For those that have a thread for each channel of each row.
+// Arguments of the kernels that have a thread for each channel of each row.
 struct Links : Problem {
     Quad* summaries;
     const float* first;  // [B, 2, H]: the state, or the final state's gradient
@@ -83,7 +83,7 @@ struct Wkv4Chunk {
     }
 };
 
-// Replaces a channel's summaries, in order, by what `link` makes of them. They are loaded in batches, to wait together.
+// Replaces a channel's summaries, in order, by what `link` makes of them. Batching the loads overlaps their latency.
 template <bool Backward, class Link>
 DEVICE void link_chunks(const Problem& p, const Channel& c, Quad* summaries, const Link& link) {
     constexpr int kBatch = 8;
@@ -132,7 +132,7 @@ KERNEL(kWkv4Threads) sweep_forward(const Chunks p) {
     own.advance(p, mean, [&](int t, const Step::Trace&, float y) { store<E>(p.y, own.chunk.row(t), y); });
 }
 
-// The gradient that leaves a chunk is affine in the one that enters it. The summary holds what leaves for none, and
+// The gradient that leaves a chunk is affine in the one that enters it. The summary holds the constant term, and
 // what a unit gradient of the mean turns into; one of the log-weight shrinks by the same factor as the mean's.
 template <bool Summarize>
 DEVICE void retreat_chunk(const Chunks& p) {

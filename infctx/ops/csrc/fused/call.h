@@ -7,9 +7,9 @@
 //   vectors, size             how many Vecs of the group this thread holds, and the group's number of channels
 //   sample, first, end, row   the tile's rows are [first, end), counted over all samples; move_to(row) picks one
 //   option(i)                 the formula's switches, which are compile-time constants on a GPU
-//   in, d_out, parameter      load a Vec, of `row` unless another is given; 16-bit arrays are widened
+//   in, d_out, parameter      load a Vec, of `row` unless another is given; 16-bit arrays are converted to Real
 //   set_out, set_d_in         store one, rounded once; nothing happens if the array is null
-//   prefetch_in, _d_out       announce a load of another row
+//   prefetch_in, _d_out       prefetch another row
 //   add_d_parameter           adds to the tile's partial sum of a parameter's gradient
 //   values(i)                 temporary storage for one row of the group
 //   sum(f), largest(f)        reduce f(v) over the group, without the channels that pad it
@@ -28,7 +28,7 @@ struct FusedCall {
     double constants[2];
 };
 
-// What a formula asks of its Tile, unless it says otherwise.
+// The default requirements of a formula on its Tile.
 struct Formula {
     static constexpr bool kWalksRows = false;  // it goes through the tile's rows itself, and is called once
     static constexpr bool kLongRows = false;   // a row is too long for a GPU's registers, and is overwritten in place

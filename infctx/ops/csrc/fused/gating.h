@@ -18,7 +18,7 @@ struct SquaredRelu : Formula {
         }
     }
 
-    // It gets forward's output, which the next matmul keeps anyway.
+    // Backward gets forward's output, which the next matmul keeps anyway.
     template <class T>
     static DEVICE void backward(T& t) {
         EACH_VECTOR(v) t.set_d_in(0, v, 2 * T::sqrt(t.in(0, v)) * t.d_out(0, v));
@@ -95,7 +95,7 @@ struct GatedHeadNorm : Formula {
     enum { kWeight, kBias };
     enum { kUngated, kSilu, kWithBonus };  // option 0
 
-    // Fills `unit` with y at mean 0 and variance 1, and returns the factor that this took.
+    // Fills `unit` with y at mean 0 and variance 1, and returns 1 / standard deviation.
     template <class T, class Values>
     static DEVICE auto normalize(T& t, Values& unit) {
         EACH_VECTOR(v) unit[v] = t.in(kY, v);
@@ -145,7 +145,7 @@ struct GatedHeadNorm : Formula {
     }
 };
 
-// All that RWKV-7 does between its projections and WKV. Option 0 is whether layer 0's value is mixed in.
+// Everything that RWKV-7 does between its projections and WKV. Option 0 is whether layer 0's value is mixed in.
 struct KeysAndGates : Formula {
     enum { kR, kK, kV, kDecayLogit, kRateLogit, kValueLogit, kFirstValue };
     enum { kDecayBias, kRateBias, kEraseScale, kRateShare, kBonusWeight, kValueBias };

@@ -18,7 +18,7 @@ struct SoftmaxLoss : Formula {
         const Real target_logit = target >= 0 && target < t.size ? t.element(0, target) : T::log(-1);
         Real weight = t.template per_row<Real>(kWeights)[t.row];
 
-        // This passes over a NaN, which then shows in the total.
+        // This ignores a NaN, which then shows in the total.
         const auto largest = t.largest([&](int v) { return t.in(0, v); });
         const auto power = [&](int v) { return T::exp(t.in(0, v) - largest.value); };
         const Real total = t.sum([&](int v) { return t.keep(v, power(v)); });

@@ -10,7 +10,7 @@ struct NormAndShift : Formula {
 
     enum { kX, kDelta, kLast };  // Backward gets their sum as kX, and no kDelta.
     enum { kWeight, kBias, kMixes };
-    // With kGivesDifference, the mixed outputs are followed by the normalized token and the previous one less that.
+    // With kGivesDifference, the mixed outputs are followed by the normalized token and the previous one minus it.
     enum { kSum, kNextLast, kMixed };
     enum { kWeighsOwnToken, kGivesDifference };  // options
     enum { kResets, kStatistics };               // per row: a flag; the mean and 1 / standard deviation
@@ -21,7 +21,7 @@ struct NormAndShift : Formula {
         return resets && resets[row];
     }
 
-    // The share of the previous token in mix i.
+    // The weight of the previous token in mix i.
     template <class T>
     static DEVICE auto share(T& t, int i, int v) {
         const auto mix = t.parameter(kMixes + i, v);
@@ -81,7 +81,7 @@ struct NormAndShift : Formula {
         const auto unit_at = [&](int64_t row, int v) {
             return (t.in(kX, v, row) - statistics[2 * row]) * statistics[2 * row + 1];
         };
-        // Between rows, d_difference is what the later row owes the earlier one.
+        // Between rows, d_difference carries the later row's gradient to the earlier one.
         auto d_difference = t.values(0), d_normed = t.values(1), unit = t.values(2), earlier = t.values(3);
         auto difference = t.values(4);
         EACH_VECTOR(v) {

@@ -18,7 +18,7 @@ struct BackwardArguments {
     float* d_w;
     uint16_t *d_k, *d_v, *d_a, *d_b;
     float* d_state;
-    float* d_reset_states;  // [B, spans, H, 64, 64]: each block's share, with RESET_STATE
+    float* d_reset_states;  // [B, spans, H, 64, 64]: each block's partial sum, with RESET_STATE
 };
 
 struct States {
@@ -33,7 +33,7 @@ struct Outbox {
     FloatSheet d_w;
 };
 
-// The unions make it small enough for two blocks on an A100's multiprocessor. Barriers part the uses of each.
+// The unions make it small enough for two blocks on an A100's multiprocessor. Barriers separate the uses of each.
 struct BackwardShared {
     Inbox inbox;
     Operands operands;
@@ -60,7 +60,7 @@ DEVICE void store(StoredSplit (&to)[kTiles], const SplitStrip& x) {
     UNROLL for (int j = 0; j < kTiles; ++j) store(to[j], x.at[j]);
 }
 
-// What `retreat` drops at a reset belongs to the reset state. Each thread adds to its own part of the block's share.
+// What `retreat` drops at a reset belongs to the reset state. Each thread adds to its own part of the block's sum.
 DEVICE void add_reset_gradient(float* share, const Chunk& chunk, const BackwardShared& shared) {
     const int warp = warp_index();
     const Split z = left(shared.values.z[warp]);
@@ -153,7 +153,7 @@ DEVICE void put_key_gradients(Outbox& outbox, KeyGradients d, const Chunk& chunk
     store_floats_transposed(outbox.d_w.own_tile(), FloatSheet::kStride, d_log_decay * chunk.slope);
 }
 
-// The second chunk of a pair has no record. This takes the first one's through it, and shares the resulting state.
+// The second chunk of a pair has no saved state. This recomputes it from the first one's, into shared memory.
 DEVICE void recompute(Strip state, Span& span, int index, BackwardShared& shared) {
     Operands& x = shared.operands;
     const Chunk chunk = open_chunk<kReadsKV>(span, index, shared.inbox, x, shared.scratch);
@@ -214,7 +214,7 @@ DEVICE void differentiate(Strip& d_state, Strip& record, Span& span, int index, 
     span.write(arguments.d_b, index, outbox.d_b);
 }
 
-// Chunks go in pairs, which share a record. A span starts at an even chunk.
+// Chunks go in pairs, which share a saved state. A span starts at an even chunk.
 KERNEL(kThreads) wkv7_chunked_backward(const BackwardArguments arguments) {
     BackwardShared& shared = *static_cast<BackwardShared*>(dynamic_shared());
     Span span(arguments.inputs);

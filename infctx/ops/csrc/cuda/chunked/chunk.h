@@ -1,4 +1,4 @@
-// All of a chunk that does not depend on the state. Rows are tokens here, ' is a transpose and * is elementwise.
+// The part of a chunk that does not depend on the state. Rows are tokens here, ' is a transpose and * is elementwise.
 //
 //   g    the running sum of the log-decay, which restarts at each reset
 //   A = a * exp(g - log-decay)     R = r * exp(g)     B = b * exp(-g)     K = k * exp(-g)

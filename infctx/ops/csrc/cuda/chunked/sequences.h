@@ -31,7 +31,7 @@ struct alignas(16) FloatSheet {
     DEVICE float* own_tile() { return at + kTile * warp_index(); }
 };
 
-// Where the next chunk arrives while the block works on this one.
+// The buffer that the next chunk is loaded into while the block works on this one.
 struct Inbox {
     Sheet r, k, v, a, b, d_y;
     FloatSheet w;
@@ -66,7 +66,7 @@ struct Span {
         return chunk + 1 < chunks() ? kChunk : int((inputs.length - 1) & (kChunk - 1)) + 1;
     }
 
-    // Calls move(piece of the sheet, its place in the sequence, whether that token exists) for this thread's share.
+    // Calls move(piece of the sheet, its place in the sequence, whether that token exists) for this thread's part.
     template <class S, class E, class Move>
     DEVICE void for_own_pieces(S& sheet, E* sequence, int chunk, Move move) const {
         constexpr int kElements = sizeof(Piece) / sizeof(E), kPieces = kHead / kElements;

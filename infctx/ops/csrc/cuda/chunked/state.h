@@ -89,7 +89,7 @@ DEVICE Split feedback(const SplitStrip& state, const float* reset_state, const C
     return split(u);
 }
 
-// Tensor cores round their sums toward zero. So that this cannot wear a state down, its change is summed apart.
+// Tensor cores round their sums toward zero. To keep that from shrinking a state, its change is summed separately.
 template <bool kValues = true>
 DEVICE void advance(Strip& state, const float* reset_state, const Split& u, const Chunk& chunk, const Operands& x,
                     const Scratch& scratch) {
