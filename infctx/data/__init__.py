@@ -1,1 +1,1 @@
-"""From source files to training samples: sources, formats, tokens, shaping and the saved dataset."""
+"""Turn source files into training samples. Start at `prepare.prepare_data`, or at `streaming.StreamedData`."""

@@ -10,15 +10,15 @@ from tqdm import tqdm
 from infctx.config.data import DataOptions
 from infctx.console import counted, without_warnings
 from infctx.data.checks import check_columns
-from infctx.data.holdout.splitting import Documents, split_rechunked, split_whole
+from infctx.data.holdout import Documents, split_rechunked, split_whole
 from infctx.data.metadata import stored_template, template_of, tokenizer_settings
 from infctx.data.packing import pack
 from infctx.data.sources.open import Source, open_source, validation_files
 from infctx.data.stats import DatasetStats
-from infctx.data.store.arrow_files import write_dataset
+from infctx.data.store.dataset import write_dataset
 from infctx.data.store.fingerprint import fingerprint, hash_files, is_local
 from infctx.data.store.manifest import Manifest, file_sizes
-from infctx.data.store.spool import Layout, Spool, spooling
+from infctx.data.store.spool import RowOrder, Spool, spooling
 from infctx.data.tokenize import configured_tokenizer
 from infctx.data.transform import SourceRows
 from infctx.data.types import Tokenized, batches
@@ -75,8 +75,10 @@ class SourceBuild:
             else:
                 sides = split_whole(spool, train, test, options)
             arranged = _arranged(spool, sides.train, tokenizer, options, train.stats)
-            layouts = {"train": arranged, "test": Layout(sides.test)}
-            splits = {name: spool.blocks(layout, options.processing_max_batch_size) for name, layout in layouts.items()}
+            orderings = {"train": arranged, "test": RowOrder(sides.test)}
+            splits = {
+                name: spool.blocks(ordering, options.processing_max_batch_size) for name, ordering in orderings.items()
+            }
             write_dataset(directory, splits, self.fingerprint, with_starts=arranged.mark_starts)
         stats = {"Source data": train.stats} | ({"Source's validation data": test.stats} if test else {})
         return Manifest(
@@ -97,7 +99,7 @@ class SourceBuild:
 
 
 def _open_unless_offline(options: DataOptions, vocab_size: int | None, saved: Manifest | None) -> Source | None:
-    """None if the hub cannot be reached, and `saved` was built from it with these settings."""
+    """Open the source. Return None if the hub is unreachable and `saved` was built from it with these settings."""
     if saved is None:
         return open_source(options)
     try:
@@ -116,6 +118,7 @@ def _open_unless_offline(options: DataOptions, vocab_size: int | None, saved: Ma
 
 
 def _settings_digest(options: DataOptions, tokenizer: Tokenizer) -> str:
+    """Fingerprint everything about a source on the hub that is known without asking the hub."""
     if is_local(options):
         return ""
     # Only the hub can tell whether its files are text, and so whether these keys act.
@@ -140,16 +143,17 @@ def _documents(rows: SourceRows, is_train: bool) -> Documents:
 
 def _arranged(
     spool: Spool, rows: np.ndarray, tokenizer: Tokenizer, options: DataOptions, stats: DatasetStats
-) -> Layout:
+) -> RowOrder:
+    """Sort, pack or reverse the training rows, as the options ask."""
     if options.keeps_order:
         lengths = spool.lengths(rows)
         rows = rows[np.argsort(lengths if options.sort_asc else -lengths, kind="stable")]
         stats.arrangement.append(f"sorted the training rows, {'shortest' if options.sort_asc else 'longest'} first")
     if options.packs:
-        layout = pack(spool, rows, tokenizer.end_token, options)
-        stats.arrangement.append(f"packed {len(rows):,} training rows into {layout.rows:,}")
+        ordering = pack(spool, rows, tokenizer.end_token, options)
+        stats.arrangement.append(f"packed {len(rows):,} training rows into {ordering.rows:,}")
     else:
-        layout = Layout(rows[::-1] if options.reverse_train_dataset_before_save else rows)
+        ordering = RowOrder(rows[::-1] if options.reverse_train_dataset_before_save else rows)
     if options.reverse_train_dataset_before_save:
         stats.arrangement.append("reversed the training rows")
-    return layout
+    return ordering

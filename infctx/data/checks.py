@@ -13,14 +13,13 @@ from infctx.config.data import DataOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 from infctx.config.data_shaping import PackingOptions
 from infctx.console import without_warnings
-from infctx.data.formats.advice import columns_advice, no_layout
 from infctx.data.formats.cells import Cells, plain
 from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader, no_custom_column
-from infctx.data.formats.layouts import CHAT, MULTI_COLUMN, PAIR
-from infctx.data.formats.spans import ESCAPE
+from infctx.data.formats.types import CHAT, ESCAPE, MULTI_COLUMN, PAIR
+from infctx.data.formats.unread import columns_advice, no_layout
 from infctx.data.sources.open import open_source
 from infctx.data.sources.row import Row
-from infctx.data.store.arrow_files import data_files
+from infctx.data.store.dataset import data_files
 from infctx.data.store.fingerprint import is_local
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import Mismatch, report_mismatch
@@ -44,13 +43,13 @@ def changed_keys(options: DataOptions, keys: Iterable[str]) -> list[str]:
 
 
 def keys_for_building(options: DataOptions) -> list[str]:
-    """The keys that are set and that act only when the data is built."""
+    """Return the keys that are set and that apply only when the data is built."""
     keys = {field.name for field in fields(options) if not field.name.startswith(_KEYS_THAT_NEED_NO_BUILD)}
     return changed_keys(options, sorted(keys - {"source"}))
 
 
 def warn_of_ignored_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
-    """For a build: keys that are set, but that this source or tokenizer gives nothing to do."""
+    """Warn of keys that are set but have no effect with this source or tokenizer."""
     ignored = {}
     if options.text_rechunk_size <= 0:
         ignored["text_rechunk_force"] = f"text_rechunk_size is {options.text_rechunk_size}"
@@ -79,7 +78,7 @@ def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
 
     It reads rows only until every key that is set has been seen to act, and never more than 10,000.
     """
-    _tell_of_escapes(options)
+    _warn_of_escapes(options)
     _warn_of_surprising_keys(options)
     probe = _SourceProbe(options)
     for row in islice(rows, LOOK_AHEAD):
@@ -93,7 +92,7 @@ def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
 
 
 class _SourceProbe:
-    """What the first rows of a source hold."""
+    """Collects the columns and formats of a source's first rows."""
 
     def __init__(self, options: DataOptions) -> None:
         self._options, self._reader = options, RowReader(options)
@@ -146,7 +145,7 @@ class _SourceProbe:
             yield from self._missing_columns(cells, no_row)
 
     def _missing_columns(self, cells: Cells, no_row: str) -> Iterator[str | UserError]:
-        """A missing answer is an error, and so is a name that another column nearly has."""
+        """Report the multi-column keys that no row has. A missing answer or a likely misspelling is an error."""
         layout, is_named = self._reader.multi_column, bool(self._options.multi_column_keys)
         others = cells.names.keys() - layout.names
         for column in layout.columns:
@@ -167,7 +166,7 @@ def _changed_in(options: DataOptions, group: type[ChatOptions | ConversationOpti
     return changed_keys(options, (key.name for key in fields(group)))
 
 
-def _tell_of_escapes(options: DataOptions) -> None:
+def _warn_of_escapes(options: DataOptions) -> None:
     keys = []
     for group in (MultiColumnOptions, ConversationOptions, ChatOptions):
         for key in _changed_in(options, group):

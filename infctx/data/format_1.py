@@ -21,9 +21,9 @@ from infctx.data.checks import may_build
 from infctx.data.datapack.config import Datapack, naming
 from infctx.data.formats.cells import Cells, parsed
 from infctx.data.formats.chat import SYSTEM_COLUMNS
+from infctx.data.formats.columns import REASONING_COLUMNS
 from infctx.data.formats.flags import FLAGS, MASK_LISTS, row_flag
 from infctx.data.formats.layouts import CHOSEN, REJECTED
-from infctx.data.formats.multi_column import REASONING_COLUMNS
 from infctx.data.formats.template import Template
 from infctx.data.resumed import ResumedRun, swapped_fingerprint
 from infctx.data.sources.files import EXTENSIONS, is_of_kind
@@ -31,7 +31,7 @@ from infctx.data.sources.long_text import LongText
 from infctx.data.sources.open import open_source
 from infctx.data.sources.row import Row, Source, column_key
 from infctx.data.sources.search import walk
-from infctx.data.store.arrow_files import holds_dataset
+from infctx.data.store.dataset import holds_dataset
 from infctx.data.store.directory import is_remote, local_directory
 from infctx.data.store.fingerprint import (
     digest,
@@ -54,7 +54,7 @@ from infctx.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-# The keys that counted in version 1.
+# The keys that counted in format 1.
 _KEYS = frozenset(
     """add_end_token autoTokenizer chat_assistant_prefix chat_clean_prompts chat_key chat_role_map chat_separator
     chat_suffix chat_system_prefix chat_tool_prefix chat_user_prefix conversation_end_of_conversation
@@ -68,7 +68,7 @@ _KEYS = frozenset(
     test_split_shuffle""".split()  # noqa: SIM905
 )
 _DEFAULTS = {"chat_tool_prefix": "User: "}
-"""Those that have changed since."""
+"""The defaults that have changed since."""
 _TEST_PART = re.compile(r".*\|test, (\d+) files: (.*)")
 
 _FIRST_ROWS = 1000
@@ -78,14 +78,14 @@ _TAIL = 256
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _TURN_FIELDS = ({"role", "content"}, {"from", "value"})
 _PROMPTERS, _ANSWERERS = ("system", "user", "human"), ("assistant", "gpt")
-# What version 1 left unread beside a prompt and its answer.
+# What format 1 left unread beside a prompt and its answer.
 _BESIDE_ANSWERS = frozenset(
     {*SYSTEM_COLUMNS, *REASONING_COLUMNS, *CHOSEN, *REJECTED, "history", "context", "response", "tools", "functions"}
 )
 
 
 def _saved_in(directory: Path) -> tuple[Path, Manifest] | None:
-    """The dataset of version 1 that a data_path holds, whether or not it has been rebuilt."""
+    """Find the dataset of format 1 in a data_path, whether or not that has been rebuilt since."""
     for place in (directory, directory / FORMAT_1_DIRECTORY):
         if (manifest := read_manifest(place)) and manifest.format_version == 1:
             return place, manifest
@@ -107,7 +107,7 @@ def carry_over(directory: Path, new: Path) -> None:
 
 
 def with_reply_end(template: Template, rows: Iterable[Sample], tokenizer: Tokenizer) -> Template:
-    """Find out from saved rows whether a blank line ends a reply. Version 1 did not record that in the dataset."""
+    """Find out from saved rows whether a blank line ends a reply. Format 1 did not record that in the dataset."""
     ending = template.turn_ending
     if not ending:
         return template
@@ -139,7 +139,7 @@ def resumed_stream(rows: SourceRows, resumed: ResumedRun) -> Source | None:
 
 
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
-    """A later key counts only if it is set."""
+    """Compute the fingerprint as format 1 did. A key that was added later counts only if it is set."""
     settings = {
         key: _DEFAULTS[key] if key in _DEFAULTS and value == getattr(DataOptions, key) else value
         for key, value in settings_that_count(options).items()
@@ -149,7 +149,7 @@ def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOpti
 
 
 def _possible_fingerprints(options: DataOptions, tokenizer: Tokenizer, known: dict[str, str]) -> list[str] | None:
-    """What version 1 may have recorded for these options. None if the source is on the hub, or cannot be opened."""
+    """Return what format 1 may have recorded. None if the source is on the hub or cannot be opened."""
     if not is_local(options):
         return None
     try:
@@ -157,7 +157,7 @@ def _possible_fingerprints(options: DataOptions, tokenizer: Tokenizer, known: di
             source = open_source(options)
     except UserError:
         return None
-    if source.is_text:  # Version 1 read such a dataset by line, under an identity that is no longer known.
+    if source.is_text:  # Format 1 read such a dataset by line, under an identity that is no longer known.
         return None
     return [
         fingerprint([*hash_files(files, known)[0], identity, _test_mark(identity)], tokenizer, options)
@@ -189,7 +189,7 @@ def datapack_has_changed(datapack: Datapack, vocab_size: int | None, saved: Mani
 
 
 def _entry_content(options: DataOptions, vocab_size: int | None, mixed: Manifest) -> object:
-    """What stood for an entry in the datapack's fingerprint, or None if that cannot be told."""
+    """Return what represented an entry in the datapack's fingerprint, or None if that is unknown."""
     directory = None if is_remote(options.data_path) else local_directory(options)
     if directory and holds_dataset(directory) and read_manifest(directory) is None:
         return foreign_content(directory, options, mixed.source_hashes)[0]
@@ -213,13 +213,13 @@ def _warn_of_no_comparison(options: DataOptions) -> None:
 
 
 def _files_and_identity(source: Source) -> tuple[list[Path], str]:
-    """As they were in version 1, unless the source now gives other training rows."""
+    """Return the source's files and identity as in format 1, unless it now gives other training rows."""
     files, identity = source.version_1_files, source.version_1_identity
     return source.files if files is None else files, source.identity if identity is None else identity
 
 
 def _readings(source: Source, options: DataOptions) -> Iterator[tuple[list[Path], str]]:
-    """The files and the identity that the source had. Version 1 trained on a file whatever its name."""
+    """Yield the files and identity that the source may have had. Format 1 trained on a file whatever its name."""
     yield _files_and_identity(source)
     kind = "binidx" if options.tokenizer == "binidx" else str(options.source)
     root = Path(str(options.source_data_dir if options.source in EXTENSIONS else options.source)).expanduser()
@@ -241,7 +241,7 @@ def _test_mark(identity: str) -> str:
 
 
 class RowWatch:
-    """Reports the first row whose sample has changed. The stream is too long to look at it all before the run."""
+    """Reports the first row whose sample differs from format 1, since a stream is too long to check beforehand."""
 
     def __init__(self, source: Source, options: DataOptions, resumed: ResumedRun) -> None:
         self._source, self._options, self._resumed = source, options, resumed
@@ -277,6 +277,7 @@ class RowWatch:
 
 
 def _is_unchanged(row: Row, options: DataOptions) -> bool:
+    """Return whether format 1 made the same sample of this row. In doubt, a row counts as changed."""
     ignored = frozenset(column_key(str(name)) for name in options.ignore_fields or ())
     cells = {column_key(name): cell for name, cell in row.cells.items() if not _is_blank(cell)}
     if row_flag(Cells(row, ignored), has_answer=False):
@@ -301,7 +302,7 @@ def _is_unchanged(row: Row, options: DataOptions) -> bool:
 
 
 def _is_unchanged_chat(turns: object, options: DataOptions) -> bool:
-    """One answer, at the end, and nothing but text. A layout that the config describes only must have no flags."""
+    """Accept plain text with one answer, at the end; or, with conversation_format, any turns without flags."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return False
     filled = [{column_key(name): cell for name, cell in turn.items() if not _is_blank(cell)} for turn in turns]

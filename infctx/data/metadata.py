@@ -19,11 +19,11 @@ from infctx.data import format_1
 from infctx.data.checks import may_build
 from infctx.data.datapack.config import read_datapack
 from infctx.data.formats import reply_ends
-from infctx.data.formats.template import CHAT, KEY_GROUPS, Template
+from infctx.data.formats.template import KEY_GROUPS, Template
+from infctx.data.formats.types import CHAT
 from infctx.data.sources.open import open_source
 from infctx.data.stats import DatasetStats
-from infctx.data.store.arrow_files import open_dataset
-from infctx.data.store.dataset import Split
+from infctx.data.store.dataset import Split, open_dataset
 from infctx.data.store.manifest import Manifest, read_manifest
 from infctx.data.store.prepared import PreparedData
 from infctx.data.tokenize import tokenized_documents
@@ -139,7 +139,7 @@ def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> To
 
 
 def _in_source(options: DataOptions, tokenizer: Tokenizer) -> Template | None:
-    """The template of the first rows. Unless those are all, a later reply may have paragraphs."""
+    """Find the template from the first rows. If there are more rows, assume that a reply may have paragraphs."""
     stats, rows = DatasetStats(), iter(open_source(options, streaming=True))
     documents = _until_enough(tokenized_documents(islice(rows, _ROWS), tokenizer, options, stats))
     is_whole = sum(len(row.tokens) for row in documents) < _TOKENS and next(rows, None) is None
@@ -173,14 +173,14 @@ def _until_enough(rows: Iterable[_Row]) -> Iterator[_Row]:
             return
 
 
-def template_of(options: DataOptions, accounts: list[DatasetStats]) -> Template | None:
-    """The chat template if there are chats, and otherwise that of the most frequent format with answers."""
-    counts = _answered_rows(accounts)
+def template_of(options: DataOptions, all_stats: list[DatasetStats]) -> Template | None:
+    """Choose the chat template if there are chats, and otherwise that of the most frequent format with answers."""
+    counts = _answered_rows(all_stats)
     del counts[str(options.custom_text_key)]  # Whatever its name, that column is plain text.
     if not counts:
         return None
     template = Template.of(CHAT if CHAT in counts else counts.most_common(1)[0][0], options)
-    return template and _with_reply_ends(template, accounts)
+    return template and _with_reply_ends(template, all_stats)
 
 
 def mixed_template(parts: Iterable[tuple[Manifest | None, float]]) -> Template | None:
@@ -210,10 +210,10 @@ def _writes_alike(one: Template, other: Template) -> bool:
     return (one.format, one.keys) == (other.format, other.keys)
 
 
-def _with_reply_ends(template: Template, accounts: list[DatasetStats]) -> Template:
+def _with_reply_ends(template: Template, all_stats: list[DatasetStats]) -> Template:
     if template.format != CHAT:
         return template
-    counts = sum((stats.reply_ends for stats in accounts), Counter[str]())
+    counts = sum((stats.reply_ends for stats in all_stats), Counter[str]())
     return replace(
         template,
         separator_ends_reply=reply_ends.separator_ends_reply(counts),
@@ -223,7 +223,7 @@ def _with_reply_ends(template: Template, accounts: list[DatasetStats]) -> Templa
 
 
 def tokenizer_settings(options: DataOptions) -> dict[str, Any]:
-    """The arguments of `load_tokenizer` that differ from its defaults."""
+    """Return the arguments of `load_tokenizer` that differ from its defaults."""
     settings: dict[str, Any] = {} if options.world_add_endoftext_token else {"world_add_endoftext_token": False}
     if kept := _among(options, _SETTINGS_THAT_CHANGE_IDS):
         settings["auto_tokenizer"] = {"kwargs": kept}
@@ -231,7 +231,7 @@ def tokenizer_settings(options: DataOptions) -> dict[str, Any]:
 
 
 def on_this_machine(settings: dict[str, Any], options: DataOptions) -> dict[str, Any]:
-    """Recorded `tokenizer_settings`, with those of the options that say where downloaded files are."""
+    """Add to recorded `tokenizer_settings` the options that say where downloaded files are."""
     local = _among(options, _SETTINGS_OF_THE_MACHINE)
     return settings | {"auto_tokenizer": settings.get("auto_tokenizer", {}) | {"props": local}}
 
@@ -241,8 +241,8 @@ def _among(options: DataOptions, keys: Iterable[str]) -> dict[str, Any]:
     return {key: given[key] for key in keys if given.get(key) is not None}
 
 
-def _answered_rows(accounts: Iterable[DatasetStats]) -> Counter[str]:
-    counts = sum((stats.rows_by_format for stats in accounts), Counter[str]())
+def _answered_rows(all_stats: Iterable[DatasetStats]) -> Counter[str]:
+    counts = sum((stats.rows_by_format for stats in all_stats), Counter[str]())
     return Counter({name: count for name, count in counts.items() if name in KEY_GROUPS})
 
 

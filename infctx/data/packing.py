@@ -1,16 +1,16 @@
-"""Which documents share a training row. This works on their lengths; only their last tokens are looked at."""
+"""Choose which documents share a training row, from their lengths and last tokens."""
 
 import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.data.store.dataset import TRAINED, FlatRows
-from infctx.data.store.spool import Layout, Spool
+from infctx.data.store.spool import RowOrder, Spool
 
 # RWKV-infctx-trainer's seed, for packing and for mixing a datapack.
 SHUFFLE_SEED = 101
 
 
-def pack(spool: Spool, documents: np.ndarray, end_token: int, options: DataOptions) -> Layout:
+def pack(spool: Spool, documents: np.ndarray, end_token: int, options: DataOptions) -> RowOrder:
     if not options.packing_in_sequence:
         documents = np.random.default_rng(SHUFFLE_SEED).permutation(documents)
     # Where the state runs on, only an end token tells the model that a new document begins.
@@ -27,11 +27,11 @@ def pack(spool: Spool, documents: np.ndarray, end_token: int, options: DataOptio
     if len(gaps):
         separator = FlatRows(np.array([end_token], np.int32), np.array([TRAINED], np.int8), np.array([1]))
         order, pack_of = np.insert(order, gaps, spool.extend([separator])[0]), np.insert(pack_of, gaps, pack_of[gaps])
-    return Layout(order, np.searchsorted(pack_of, np.arange(pack_of[-1] + 2)), options.packing_reset_state)
+    return RowOrder(order, np.searchsorted(pack_of, np.arange(pack_of[-1] + 2)), options.packing_reset_state)
 
 
 def assign_packs(lengths: np.ndarray, needs_end: np.ndarray, options: DataOptions) -> np.ndarray:
-    """Each document's pack: the first with room for it, and for the end token that it may need.
+    """Assign each document to the first pack with room for it and for the end token that it may need.
 
     `packing_batchsize` consecutive packs share a capacity: the longest document that opened one of them, rounded up to
     `packing_chunksize`, and at least `packing_min_ctx_len`.
@@ -58,7 +58,7 @@ def assign_packs(lengths: np.ndarray, needs_end: np.ndarray, options: DataOption
 
 
 class _Rooms:
-    """The free room in each pack, in a tree of maxima, so that finding the first fit takes logarithmic time."""
+    """The free room in each pack, in a max segment tree, so that finding the first fit takes logarithmic time."""
 
     def __init__(self) -> None:
         self._leaves = 1

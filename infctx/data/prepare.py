@@ -17,8 +17,7 @@ from infctx.data.checks import check_not_stale, keys_for_building, may_build
 from infctx.data.datapack.config import Datapack, read_datapack
 from infctx.data.datapack.mixing import DatapackBuild, check_tokenizer_names
 from infctx.data.resumed import RESUME_ON_SAVED, ResumedRun
-from infctx.data.store.arrow_files import holds_dataset
-from infctx.data.store.dataset import Split
+from infctx.data.store.dataset import Split, holds_dataset
 from infctx.data.store.directory import is_remote, local_directory, locked, replacing, update_manifest
 from infctx.data.store.manifest import FORMAT_1_DIRECTORY, MANIFEST_FILE, Manifest, read_manifest
 from infctx.data.store.prepared import PreparedData

@@ -1,4 +1,4 @@
-"""A row as the model sees it, decoded from its tokens."""
+"""Show the first training rows as the model sees them, decoded from their tokens."""
 
 import logging
 import unicodedata
@@ -58,7 +58,7 @@ def legend(color: bool) -> str:
 
 
 def render(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str:
-    """Shows at most `limit` tokens, from the row's two ends; all of them if `limit` is not positive."""
+    """Show at most `limit` tokens, from the two ends of the row, or all of them if `limit` is not positive."""
     size = len(row.tokens)
     trained = np.array(row.mask, bool)
     # Nothing comes before a document's first token to predict it from.
@@ -83,7 +83,7 @@ def _render_span(row: Tokenized, trained: np.ndarray, start: int, stop: int, tok
 
 
 def _decoded(tokens: list[int], trained: list[bool], tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
-    """Visible text, and whether it is trained. A character of several tokens is trained only if all of them are."""
+    """Yield visible text and whether it is trained. A character is trained only if all of its tokens are."""
     flags: list[bool] = []
 
     def noting(run: Iterator[tuple[int, bool]]) -> Iterator[int]:
@@ -111,6 +111,6 @@ def _visible(character: str) -> str:
 
 
 def _marked(text: str, train: bool, color: bool) -> str:
-    """Each line is marked by itself, so that it can be read without those above it."""
+    """Mark each line separately, so that it can be read without those above it."""
     opening, closing = (_COLORS if color else _BRACKETS)[train]
     return "\n".join(f"{opening}{line}{closing}" if line else "" for line in text.split("\n"))

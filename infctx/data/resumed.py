@@ -1,4 +1,4 @@
-"""What the data needs to know of a run that goes on from a checkpoint."""
+"""Compare a dataset with the one that a resumed run was trained on."""
 
 from dataclasses import dataclass
 
@@ -11,16 +11,16 @@ RESUME_ON_SAVED = "Undo the change, or add --data.skip_datapath_setup=true to go
 @dataclass(frozen=True)
 class ResumedRun:
     fingerprint: str | None
-    """Of the data that the run had. None if another program saved that data."""
+    """The fingerprint of the run's data. None if another program saved that data."""
     trains: bool = True
-    """False if the checkpoint is only measured, for which any data will do."""
+    """False if the checkpoint is only validated, which works on any data."""
 
     def had(self, saved: str | None) -> bool:
-        """Whether the run had the dataset that was saved with this fingerprint."""
+        """Return whether the run used the dataset that was saved with this fingerprint."""
         return self.had_all_of(saved) or self.had_all_of(without_overlap_fingerprint(saved))
 
     def had_all_of(self, saved: str | None) -> bool:
-        """Whether it had that dataset with every one of its test rows."""
+        """Return whether the run used that dataset with every one of its test rows."""
         return self.fingerprint in (saved, swapped_fingerprint(saved))
 
     def report_change(self, cause: str, remedy: str) -> None:
@@ -34,5 +34,5 @@ def swapped_fingerprint(saved: str | None) -> str | None:
 
 
 def without_overlap_fingerprint(saved: str | None) -> str:
-    """For a saved dataset that is opened without the test rows that are also training rows."""
+    """Return the fingerprint of a saved dataset without the test rows that are also training rows."""
     return digest([saved, "without overlap"])

@@ -1,4 +1,4 @@
-"""What became of the rows during a build."""
+"""Count the rows that a build read, dropped and kept."""
 
 from collections import Counter
 from copy import copy
@@ -14,17 +14,17 @@ class DatasetStats:
     rows_by_format: Counter[str] = field(default_factory=Counter)
     chunks: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
-    """By reason: a phrase that reads well after a number, and names the setting responsible."""
+    """Counts by reason. A reason is a phrase that follows a number and names the setting responsible."""
     kept: int = 0
-    """Rows, or chunks after rechunking."""
+    """The number of rows kept, or of chunks after rechunking."""
     selection: list[str] = field(default_factory=list)
-    """Phrases on the source's rows that were not asked for, and are not among those read."""
+    """Phrases that describe the rows that dataset_offset and dataset_length left unread."""
     arrangement: list[str] = field(default_factory=list)
-    """Phrases on what was then done with the rows kept."""
+    """Phrases that describe how the kept rows were split, sorted and packed."""
     unread: list[str] = field(default_factory=list)
     """The fields that some row filled and that its layout does not read."""
     preferences: int = 0
-    """Rows of which the chosen answer is trained, and the rejected one is not."""
+    """The number of rows whose chosen answer is trained and whose rejected answer is not."""
     reply_ends: Counter[str] = field(default_factory=Counter)
     """What ended the replies in chats: see `formats.reply_ends`."""
 

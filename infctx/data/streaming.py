@@ -1,4 +1,4 @@
-"""Samples straight from the source, for a corpus too large to prepare."""
+"""Train straight from the source, for a corpus that is too large to prepare."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,8 @@ import numpy as np
 from infctx.config.data import DataOptions
 from infctx.data import format_1
 from infctx.data.checks import changed_keys
-from infctx.data.holdout.overlap import Passages, hash_tokens
-from infctx.data.holdout.splitting import COPIES, other_validation_remedy
+from infctx.data.holdout import COPIES, other_validation_remedy
+from infctx.data.overlap import Passages, hash_tokens
 from infctx.data.resumed import ResumedRun
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import check_token_ids, from_rows
@@ -33,7 +33,7 @@ _IGNORED_KEYS = ("data_path", "test_split", "test_split_shuffle", "skip_datapath
 
 
 class StreamedData:
-    """Sample n depends on the seed, the source and n alone. Every rank reads them all, and trains on its share."""
+    """An endless stream in which sample n depends only on the seed, the source and n. Every rank reads all of it."""
 
     is_sorted = False
 
@@ -56,7 +56,7 @@ class StreamedData:
         """The statistics of the current pass over the source."""
 
     def samples(self, seed: int | None, skip: int) -> Iterator[Sample]:
-        """Endless, from sample number `skip` on, and in the source's order without a `seed`."""
+        """Yield samples without end from number `skip` on, in the source's order if there is no `seed`."""
         if skip:
             log.info(f"Reading past the {skip:,} samples that are already trained.")
         return islice(self._passes(seed), skip, None)
@@ -112,7 +112,7 @@ class _Validation:
         self._text = Passages(np.concatenate([row.tokens for row in rows])) if rows and options.chunk_size else None
 
     def other_rows(self, documents: Iterable[Tokenized], stats: DatasetStats) -> Iterator[Tokenized]:
-        """The training rows of these documents, without copies of the validation data."""
+        """Yield the training rows of these documents, without copies of the validation data."""
         if self._options.chunk_size:
             documents = self._other_documents(documents, stats)
         for row in training_rows(documents, self._options, stats):
@@ -143,7 +143,7 @@ class _Validation:
 
 
 def _with_document_hashes(pieces: Iterable[Tokenized]) -> Iterator[tuple[Tokenized, int | None]]:
-    """There is no hash for the pieces of a long document, or for a few tokens that any text may hold."""
+    """Pair each piece with its hash, or None for part of a long document or for a very short one."""
     is_first = True
     for piece in pieces:
         is_whole = is_first and not piece.continues and len(piece.tokens) >= _FEWEST_TOKENS

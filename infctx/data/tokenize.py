@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.formats.detect import documents
-from infctx.data.formats.notices import Notices
+from infctx.data.formats.detect import RowLog, documents
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.reply_ends import ReplyEndCounter
-from infctx.data.formats.spans import Document, Ids, Span, Spans
+from infctx.data.formats.types import Document, Ids, Span, Spans
 from infctx.data.sources.long_text import LongText
 from infctx.data.sources.row import Row
 from infctx.data.stats import DatasetStats
@@ -43,11 +42,11 @@ def tokenized_documents(
     tokenizer: Tokenizer,
     options: DataOptions,
     stats: DatasetStats,
-    notices: Notices | None = None,
+    row_log: RowLog | None = None,
 ) -> Iterator[Tokenized]:
-    """Each row that has something to train, in order. The others are counted in `stats`."""
+    """Tokenize each row that has something to train, in order, and count the others in `stats`."""
     reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, stats.reply_ends)
-    return tokenize(documents(rows, options, stats, notices), tokenizer, options.add_end_token, reply_ends)
+    return tokenize(documents(rows, options, stats, row_log), tokenizer, options.add_end_token, reply_ends)
 
 
 def tokenize(
@@ -90,7 +89,7 @@ def _joined(parts: list[_Part]) -> Tokenized:
 
 
 def _ended(parts: list[_Part], tokenizer: Tokenizer, train_end: bool) -> Tokenized:
-    """A document that brings its own end token ends there, if only white space and more end tokens follow."""
+    """Append the end token, unless the document has its own with only whitespace and end tokens after it."""
     end = tokenizer.end_token
     row = _joined([*parts, (np.array([end], np.int32), train_end)])
     stop = len(row.tokens)
@@ -104,7 +103,7 @@ def _ended(parts: list[_Part], tokenizer: Tokenizer, train_end: bool) -> Tokeniz
 
 
 def _encode(documents: list[list[Span]], tokenizer: Tokenizer) -> list[list[_Part]]:
-    """The tokens of each document, in parts that are trained or masked."""
+    """Return the tokens of each document, in parts that are trained or masked."""
     encoded, end = _encode_spans(documents, tokenizer), tokenizer.end_text
     for number, spans in enumerate(documents):
         if any(span.quoted and end in span.text for span in spans) and tokenizer.reads_end_text:
@@ -113,7 +112,7 @@ def _encode(documents: list[list[Span]], tokenizer: Tokenizer) -> list[list[_Par
 
 
 def _encode_quoting(spans: list[Span], tokenizer: Tokenizer) -> list[_Part]:
-    """The end token's text stays text in quoted spans. In others, such as a chat's suffix, it is the token."""
+    """Encode the end token's text as text in quoted spans, and as the token in others, such as a suffix."""
     runs: list[list[Span]] = [[]]
     ends: list[_Part] = []
     for span in spans:
@@ -150,7 +149,7 @@ def _encode_spans(documents: list[list[Span]], tokenizer: Tokenizer) -> list[lis
 
 
 def _groups(spans: list[Span]) -> list[list[Span]]:
-    """The spans that are encoded as one text. Neighbors that need no border between them become one."""
+    """Group the spans that are encoded as one text, merging neighbors that need no border between them."""
     groups: list[list[Span]] = []
     for span in spans:
         if not span.text:

@@ -1,4 +1,4 @@
-"""Documents to training rows: offset and length, the prefix mask, size limits and rechunking."""
+"""Turn a source's documents into training rows: offset and length, the prefix mask, size limits and rechunking."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.data.checks import check_columns, warn_of_ignored_keys
-from infctx.data.formats.notices import Notices
+from infctx.data.formats.detect import RowLog
 from infctx.data.sources.open import effective_options, open_source
 from infctx.data.sources.row import Row, Source
 from infctx.data.stats import DatasetStats
@@ -27,7 +27,7 @@ class SourceRows:
     options: DataOptions
     """Adjusted to the source by `effective_options`."""
     tokenizer: Tokenizer
-    row_log: Notices | None = None
+    row_log: RowLog | None = None
     """Set for a stream, which logs unread fields as they appear and repeats no warning on a later pass."""
 
     @classmethod
@@ -35,7 +35,7 @@ class SourceRows:
         """Open the source as a stream, and check the options against its first rows. Nothing is written."""
         rows = cls.of(open_source(options, streaming=True), options, vocab_size)
         check_columns(rows.source, rows.options)
-        return replace(rows, row_log=Notices())
+        return replace(rows, row_log=RowLog())
 
     @classmethod
     def of(cls, source: Source, options: DataOptions, vocab_size: int | None) -> "SourceRows":
@@ -60,7 +60,7 @@ class SourceRows:
 
 
 def selected(rows: Iterable[Row], options: DataOptions, stats: DatasetStats) -> Iterator[Row]:
-    """The rows that dataset_offset and dataset_length choose. A fraction costs a pass that counts `rows`."""
+    """Yield the rows that dataset_offset and dataset_length choose. A fraction costs a pass that counts them."""
     wanted = (options.dataset_offset, options.dataset_length)
     count = sum(1 for _ in rows) if any(0 < value < 1 for value in wanted) else 0
     offset, length = (math.floor(Fraction(str(value)) * count) if 0 < value < 1 else int(value) for value in wanted)
@@ -75,7 +75,7 @@ def selected(rows: Iterable[Row], options: DataOptions, stats: DatasetStats) -> 
 
 
 def shape(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterator[Tokenized]:
-    """Whole rows, from documents that may come in pieces."""
+    """Apply the prefix mask, the size limits and rechunking to documents that may come in pieces."""
     return training_rows(shaped_documents(pieces, options, stats), options, stats)
 
 
@@ -112,7 +112,7 @@ def training_rows(pieces: Iterable[Tokenized], options: DataOptions, stats: Data
 
 
 def rechunk(rows: Iterable[Tokenized], size: int, stats: DatasetStats) -> Iterator[Tokenized]:
-    """Lays the rows end to end and cuts them every `size` tokens. The last chunk holds what is left."""
+    """Concatenate the rows and cut them every `size` tokens. The last chunk holds what is left."""
     pieces: list[Tokenized] = []
     room = size
     for tokens, mask, *_ in rows:
@@ -149,7 +149,7 @@ def _prefix_masked(pieces: Iterable[Tokenized], count: int) -> Iterator[Tokenize
 def _within_limits(
     pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats, unit: str
 ) -> Iterator[Tokenized]:
-    """Holds a document's pieces back only until its fate is known."""
+    """Drop documents outside the size limits, buffering their pieces only until that is decided."""
     least, most = options.min_token_size, options.max_token_size
     held: list[Tokenized] = []
     length = 0

@@ -35,7 +35,7 @@ class Sample:
 
 
 def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Lists of about a million characters or tokens, as `size_of` counts them."""
+    """Group items into lists of about a million characters or tokens, as `size_of` counts them."""
     batch, size = [], 0
     for item in items:
         batch.append(item)

@@ -7,7 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from infctx.config.data import DataOptions
 from infctx.data.checks import check_columns
-from infctx.data.formats.detect import read_conversation
+from infctx.data.formats.cells import Cells
+from infctx.data.formats.layouts import Layouts
+from infctx.data.formats.types import Conversation
 from infctx.data.sources.row import Number
 from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenized_documents
@@ -40,7 +42,9 @@ def as_typed(value):
 
 
 def read(cells):
-    return read_conversation(Row(as_typed(cells)), options())
+    """The row as a chat, whether or not it has an answer. None if it has another layout."""
+    found = Layouts(options()).read(Cells(Row(as_typed(cells))))
+    return found[1] if found and isinstance(found[1], Conversation) else None
 
 
 def encoded(cells, tokenizer=None, account=None, **keys):

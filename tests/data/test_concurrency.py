@@ -8,6 +8,8 @@ import sys
 import pytest
 import yaml
 
+from infctx.cli import main
+
 PREPARE = """
 import sys
 from infctx.cli import main
@@ -77,12 +79,12 @@ def test_the_others_wait_for_the_builder_and_one_takes_over_if_it_dies(project, 
 
 
 @pytest.mark.parametrize("keep_lock_file", [False, True])
-def test_data_that_is_up_to_date_opens_in_a_read_only_folder(project, start, keep_lock_file):
+def test_data_that_is_up_to_date_opens_in_a_read_only_directory(project, start, keep_lock_file):
     # Root writes anywhere, unless it gives that right up.
     prefix = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
     if prefix and (not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode):
         pytest.skip("root cannot be kept from writing here")
-    rest_of_output(start())
+    main(["prepare", "-c", str(project.root / "config.yaml")])
     for lock_file in list(project.root.glob(".*-lock")) * (not keep_lock_file):
         lock_file.unlink()
     os.utime(project.source / "rows.jsonl", (0, 0))  # So that the manifest is due to be refreshed.

@@ -12,8 +12,8 @@ from datasets import Dataset, DatasetDict
 
 from infctx.config.data import DataOptions
 from infctx.data.datapack.config import read_datapack
-from infctx.data.holdout.overlap import WINDOW, copied_passages
-from infctx.data.holdout.splitting import COPIES
+from infctx.data.holdout import COPIES
+from infctx.data.overlap import WINDOW, copied_passages
 from infctx.data.prepare import prepare_data
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from infctx.config.data import DataOptions
 from infctx.data import types
-from infctx.data.holdout.selection import split_rows
+from infctx.data.holdout import split_rows
 from infctx.data.sources.open import open_source
 from infctx.data.stats import DatasetStats
 from infctx.data.transform import SourceRows, shape

@@ -1,4 +1,4 @@
-"""Reading and checking the three sections of a datapack file."""
+"""Read and check the three sections of a datapack file."""
 
 import logging
 import math
@@ -76,7 +76,7 @@ def read_datapack(config: dict[str, Any], skip_setup: bool = False) -> Datapack:
 
 @contextmanager
 def naming(part: str) -> Iterator[None]:
-    """Adds to an error the part of the datapack that it is about."""
+    """Prefix a UserError with the part of the datapack that it concerns."""
     try:
         yield
     except UserError as error:
@@ -117,7 +117,7 @@ def _weight(value: Any) -> float:
 
 
 def _check_directories(datapack: Datapack) -> None:
-    """A build replaces its whole directory, so that directory may hold no other dataset of the datapack."""
+    """Stop if one dataset lies inside another's directory, which a build would replace."""
     places = [("section 'datapack'", datapack.options, True)]
     places += [(entry.label, entry.options, entry.options.source is not None) for entry in datapack.entries]
     directories = [_comparable(str(options.data_path)) for _, options, _ in places]
@@ -135,7 +135,7 @@ def _comparable(data_path: str) -> PurePosixPath:
 
 
 def _mapping(value: object, part: str) -> dict[str, Any]:
-    """A copy. The value is not quoted, because it may hold storage secrets."""
+    """Return a copy of a section. The error does not quote the value, which may hold storage credentials."""
     if value is not None and not isinstance(value, dict):
         raise UserError(f"The datapack's {part} must be lines of `key: value`, but it is a {type(value).__name__}.")
     return dict(value or {})

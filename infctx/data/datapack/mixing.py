@@ -1,4 +1,4 @@
-"""Joining a datapack's prepared entries, so that no entry trains on what another holds out."""
+"""Mix a datapack's prepared entries into one dataset, in which no entry trains on what another holds out."""
 
 import logging
 import math
@@ -14,16 +14,16 @@ from tqdm import tqdm
 from infctx.config.data import DataOptions
 from infctx.console import counted
 from infctx.data.datapack.config import Datapack, Entry, naming
-from infctx.data.holdout.overlap import HashSet, copied_passages, found_in
-from infctx.data.holdout.splitting import other_validation_remedy
+from infctx.data.holdout import other_validation_remedy
 from infctx.data.metadata import mixed_template, stored_template
+from infctx.data.overlap import HashSet, copied_passages, found_in
 from infctx.data.packing import SHUFFLE_SEED
 from infctx.data.stats import DatasetStats
-from infctx.data.store.arrow_files import write_dataset
+from infctx.data.store.dataset import write_dataset
 from infctx.data.store.fingerprint import digest
 from infctx.data.store.manifest import FORMAT_VERSION, Manifest, file_sizes
 from infctx.data.store.prepared import PreparedData, foreign_content
-from infctx.data.store.spool import Layout, Spool, spooling
+from infctx.data.store.spool import RowOrder, Spool, spooling
 from infctx.errors import UserError
 from infctx.tokenizer import MODEL_VOCAB_SIZES
 
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Part:
+    """An entry with its prepared data."""
+
     entry: Entry
     data: PreparedData
 
@@ -44,15 +46,15 @@ class Part:
         manifest = self.data.manifest
         return manifest is None or manifest.has_own_test or self.entry.options.dataloader_swap_train_test_split
 
-    def accounts(self) -> dict[str, DatasetStats]:
-        """Copies of the entry's accounts, under the titles that they have in the datapack."""
-        accounts = {title: DatasetStats.from_json(stats.to_json()) for title, stats in self.data.stats.items()}
-        if not accounts:
+    def stats(self) -> dict[str, DatasetStats]:
+        """Return copies of the entry's statistics, under the titles that they have in the datapack."""
+        by_title = {title: DatasetStats.from_json(stats.to_json()) for title, stats in self.data.stats.items()}
+        if not by_title:
             train, test = self.data.train, self.data.test
             kept, left_out = len(train) + len(test), train.rows_without_target + test.rows_without_target
-            accounts["Saved data"] = stats = DatasetStats(rows_read=kept + left_out, kept=kept)
+            by_title["Saved data"] = stats = DatasetStats(rows_read=kept + left_out, kept=kept)
             stats.dropped += Counter({"rows with no trained token": left_out})
-        return {f"{title} of {self.entry.label}": stats for title, stats in accounts.items()}
+        return {f"{title} of {self.entry.label}": stats for title, stats in by_title.items()}
 
 
 @dataclass
@@ -114,7 +116,7 @@ class DatapackBuild:
 
     def refreshed(self, saved: Manifest) -> Manifest:
         """Update the fields of an up-to-date dataset's manifest that can change without changing its rows."""
-        titles = (title for part in self.parts for title in part.accounts())  # An entry may have been renamed.
+        titles = (title for part in self.parts for title in part.stats())  # An entry may have been renamed.
         known = _with_known_tokenizer(self.parts)
         return replace(
             saved,
@@ -154,7 +156,7 @@ def _with_known_tokenizer(parts: list[Part]) -> list[tuple[str, Manifest]]:
 
 
 def _check_one_tokenizer(tokenizers: list[tuple[str, str, str]]) -> None:
-    """Each is an entry's label, and its tokenizer's name and identity. One tokenizer can go by two names."""
+    """Stop unless all (entry label, tokenizer name, identity) triples agree in the name or in the identity."""
     for label, name, identity in tokenizers:
         first_label, first_name, first_identity = tokenizers[0]
         if name != first_name and (identity != first_identity or not identity):
@@ -165,7 +167,7 @@ def _check_one_tokenizer(tokenizers: list[tuple[str, str, str]]) -> None:
 
 
 def _mix(directory: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, DatasetStats]:
-    """Write the mixed dataset into the empty `directory`, and return its accounts."""
+    """Write the mixed dataset into the empty `directory`, and return its statistics."""
     with spooling(directory / "spool") as spool:
         entries = [
             _Spooled(part, spool.extend(part.data.train.flat_rows()), spool.extend(part.data.test.flat_rows()))
@@ -178,13 +180,13 @@ def _mix(directory: Path, datapack: Datapack, parts: list[Part], fingerprint: st
             train = np.random.default_rng(SHUFFLE_SEED).permutation(train)
         max_rows = min(part.entry.options.processing_max_batch_size for part in parts)
         orders = {"train": train, "test": np.concatenate([each.test for each in entries])}
-        splits = {name: spool.blocks(Layout(order), max_rows) for name, order in orders.items()}
+        splits = {name: spool.blocks(RowOrder(order), max_rows) for name, order in orders.items()}
         write_dataset(directory, splits, fingerprint, with_starts=any(part.data.train.has_starts for part in parts))
-    return {title: stats for each in entries for title, stats in _accounts(each).items()}
+    return {title: stats for each in entries for title, stats in _entry_stats(each).items()}
 
 
 def weighted(rows: np.ndarray, weight: float) -> np.ndarray:
-    """Whole copies of `rows`, and then a fixed sample of them for the fraction."""
+    """Repeat `rows` by the whole part of `weight`, and add a fixed sample of them for its fraction."""
     copies, extra = divmod(_weighted_count(len(rows), weight), max(1, len(rows)))
     sample = np.sort(np.random.default_rng(SHUFFLE_SEED).permutation(len(rows))[:extra])
     return np.concatenate([np.tile(rows, copies), rows[sample]])
@@ -194,16 +196,16 @@ def _weighted_count(rows: int, weight: float) -> int:
     return max(min(1, rows), math.floor(Fraction(str(weight)) * rows + Fraction(1, 2)))
 
 
-def _accounts(spooled: _Spooled) -> dict[str, DatasetStats]:
-    accounts, weight, rows = spooled.part.accounts(), spooled.part.entry.weight, len(spooled.train)
-    first, taken = next(iter(accounts.values())), _weighted_count(rows, weight)
+def _entry_stats(spooled: _Spooled) -> dict[str, DatasetStats]:
+    by_title, weight, rows = spooled.part.stats(), spooled.part.entry.weight, len(spooled.train)
+    first, taken = next(iter(by_title.values())), _weighted_count(rows, weight)
     first.dropped += spooled.dropped
     first.arrangement.append(f"gave the datapack {taken:,} training rows, from {rows:,} at dataset_weight {weight:g}")
-    return accounts
+    return by_title
 
 
 def _separate(spool: Spool, entries: list[_Spooled]) -> None:
-    """Copies of what test_split chose leave the training rows. Any other overlap leaves the test rows."""
+    """Remove overlap between entries: from training if test_split chose the row, and otherwise from the test rows."""
     tests = [_documents(spool, each.test, each.part) for each in entries]
     test_hashes = [spool.hashes_between(bounds) for bounds in tests]
     chosen = [hashes for each, hashes in zip(entries, test_hashes, strict=True) if not each.part.has_own_test]
@@ -238,7 +240,7 @@ def _separate(spool: Spool, entries: list[_Spooled]) -> None:
 
 
 def _mark_copied_passages(spool: Spool, entries: list[_Spooled], is_trained: list[np.ndarray]) -> None:
-    """Where one side is rechunked, a part of a long document can be in both."""
+    """Mark the test rows that occur within another entry's training text, where either entry is rechunked."""
     for trained in entries:
         others = [
             (each.test, marks)
@@ -253,7 +255,7 @@ def _mark_copied_passages(spool: Spool, entries: list[_Spooled], is_trained: lis
 
 
 def _documents(spool: Spool, rows: np.ndarray, part: Part) -> np.ndarray:
-    """The bounds of the documents in an entry's rows. Only end tokens show them in chunks, and in some packs."""
+    """Return the bounds of the documents in an entry's rows. In chunks and some packs, end tokens mark them."""
     manifest, options = part.data.manifest, part.entry.options
     is_joined = part.is_rechunked or (options.packs and not options.packing_reset_state)
     separator = manifest.end_token if manifest and is_joined else None
@@ -261,7 +263,7 @@ def _documents(spool: Spool, rows: np.ndarray, part: Part) -> np.ndarray:
 
 
 def _covered(spool: Spool, rows: np.ndarray, bounds: np.ndarray, is_marked: np.ndarray) -> np.ndarray:
-    """How many tokens of each row belong to the marked documents."""
+    """Count the tokens of each row that belong to the marked documents."""
     if not is_marked.any():
         return np.zeros(len(rows), np.int64)
     before = np.concatenate([[0], np.cumsum(np.diff(bounds) * is_marked)])
@@ -269,7 +271,7 @@ def _covered(spool: Spool, rows: np.ndarray, bounds: np.ndarray, is_marked: np.n
 
 
 def _without_documents(spool: Spool, rows: np.ndarray, bounds: np.ndarray, is_copy: np.ndarray) -> np.ndarray:
-    """A pack or a chunk that also holds other documents is spooled again, shorter."""
+    """Remove the copied documents. A pack or a chunk that also holds others is spooled again without them."""
     covered, lengths, offsets = _covered(spool, rows, bounds, is_copy), spool.lengths(rows), spool.bounds(rows)
     partly = np.flatnonzero((covered > 0) & (covered < lengths))
 

@@ -1,1 +1,1 @@
-"""From a row of any layout to spans of text, each trained or masked, and the templates that prompt the same way."""
+"""Recognize the layout of each row, and write the row as spans of text that are trained or masked."""

@@ -1,4 +1,4 @@
-"""Reading the cells of a row, or the fields of a turn, by a name in any letter case."""
+"""Read the cells of a row, or the fields of a turn, by name in any letter case."""
 
 import json
 import re
@@ -11,6 +11,8 @@ from infctx.errors import UserError
 
 Value = TypeVar("Value")
 
+ANSWER_NAMES = ("answer", "response", "output", "completion", "target", "solution", "summary", "chosen")
+
 _TURN_METADATA = frozenset(("role", "from", "speaker", "author", "sender", "type", "name", "id", "tool_call_id"))
 _NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _JSON_START = re.compile(r"\s*[\[{]")
@@ -19,7 +21,7 @@ _NEVER_HIDDEN_IN_TURNS = frozenset(("role", "from", "content", "value", "text", 
 
 
 def plain(name: object) -> str:
-    """The form in which names are compared. YAML makes a number or a bool of some of them."""
+    """Normalize a name for comparison. YAML turns some names into numbers or booleans."""
     return str(name).strip().casefold()
 
 
@@ -28,8 +30,13 @@ def name_words(name: str) -> list[str]:
     return [word.lower() for word in _NAME_WORD.findall(name)]
 
 
+def names_an_answer(name: str) -> bool:
+    """Judge by the last word, so that model_response is an answer and response_id is not."""
+    return any(word in (*ANSWER_NAMES, "reply") for word in name_words(name)[-1:])
+
+
 def by_plain_name(key: str, mapping: Mapping[str, Value] | None) -> dict[str, Value]:
-    """The option `key`, for looking up plain names."""
+    """Return the mapping of the option `key` with normalized names."""
     result: dict[str, Value] = {}
     for name, value in (mapping or {}).items():
         if result.setdefault(plain(name), value) != value:
@@ -104,7 +111,7 @@ class Cells:
         return {leaf for leaf in leaves(read, opened) if isinstance(leaf, str)}
 
     def first(self, names: Iterable[str]) -> str | None:
-        """The first of these that is filled."""
+        """Return the first of these names whose cell is filled."""
         for name in names:
             if name in self.names and not is_empty(self.get(name)):
                 return name
@@ -169,7 +176,7 @@ def is_empty(cell: object) -> bool:
 
 
 def is_filled(cell: object) -> bool:
-    """Whether a cell holds anything at any depth. A table writes an empty list as the text []."""
+    """Return whether a cell holds anything at any depth. A CSV file holds an empty list as the text []."""
     if isinstance(cell, list | dict):
         return any(map(is_filled, cell.values() if isinstance(cell, dict) else cell))
     return not is_empty(cell) and not (isinstance(cell, str) and cell in ("[]", "{}"))

@@ -1,4 +1,4 @@
-"""Lists of messages in any of the usual spellings, read as typed turns."""
+"""Read lists of messages, in any of the usual spellings, as typed turns."""
 
 import json
 from collections.abc import Sequence
@@ -6,10 +6,17 @@ from difflib import get_close_matches
 
 from infctx.config.data_format import ChatOptions
 from infctx.data.formats.cells import Cells, by_plain_name, is_empty, is_filled, parsed, plain
-from infctx.data.formats.content import Content, is_part_type, text_of
+from infctx.data.formats.content import (
+    TOOL_COLUMNS,
+    Content,
+    calls_in_text,
+    is_part_type,
+    read_calls,
+    read_tools,
+    text_of,
+)
 from infctx.data.formats.flags import FLAGS, MASK_LISTS, as_flag, is_trained, mask_meaning, masked, with_row_masks
-from infctx.data.formats.tools import TOOL_COLUMNS, calls_in_text, read_calls, read_tools
-from infctx.data.formats.turns import Conversation, Json, Part, Role, Turn
+from infctx.data.formats.types import Conversation, Json, Part, Role, Turn
 from infctx.errors import UserError, did_you_mean
 
 USUAL_COLUMNS = ("messages", "conversations", "conversation")
@@ -42,7 +49,7 @@ _EXCHANGES = (
 
 
 def holds_turns(cell: object) -> bool:
-    """Whether a cell is one message or a list of them, as objects or as JSON text."""
+    """Return whether a cell is one message or a list of them, as objects or as JSON text."""
     cell = parsed(cell)
     first = cell[0] if isinstance(cell, list) and cell else cell
     if not isinstance(first, dict):
@@ -52,7 +59,7 @@ def holds_turns(cell: object) -> bool:
 
 
 def is_pairs(cell: object) -> bool:
-    """Whether a cell is a history in Alpaca's form: [[question, answer], ...]."""
+    """Return whether a cell is a history in Alpaca's form: [[question, answer], ...]."""
     return isinstance(cell, list) and all(
         isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair) for pair in cell
     )
@@ -172,7 +179,7 @@ def _add_other_fields(content: Content, message: Cells, role: Role) -> None:
 
 
 def _as_turns(content: Content, message: Cells, role: Role) -> list[Turn]:
-    """Anthropic and Gemini put a tool's results inside a user's message. Each becomes a turn of its own."""
+    """Convert a message to turns. Tool results inside a user's message, as Anthropic has them, get their own."""
     results = [Turn("tool", (Part(text),)) for text in content.results]
     parts = tuple(content.parts) or (Part(""),)
     if role != "assistant":
@@ -207,7 +214,7 @@ def _without_speaker(message: Cells) -> list[Turn]:
 
 
 def _hides_its_text(message: Cells) -> bool:
-    """Whether a message without content may have its text under an unknown name, rather than be empty."""
+    """Return whether a message without content may have its text under an unknown name."""
     others = message.names.keys() - {*_SPEAKER_FIELDS, *FLAGS, "name", "id", "tool_call_id"}
     return bool(others) and _BODY_FIELDS.isdisjoint(map(plain, message.values))
 
@@ -257,7 +264,7 @@ def _with_system(turns: list[Turn], cells: Cells) -> list[Turn]:
 
 
 def _with_calls_merged(turns: Sequence[Turn]) -> list[Turn]:
-    """Some layouts give each call, or the reasoning, a message of its own. Together they are one answer."""
+    """Merge the messages of one answer. Some layouts give each call, or the reasoning, its own message."""
     merged: list[Turn] = []
     for turn in turns:
         if merged and turn.role == merged[-1].role == "assistant":

@@ -1,36 +1,24 @@
-"""From rows to documents: the columns that the config names come first, and then the table of layouts."""
+"""Turn rows into documents. The columns that the config names come first, and then the table of layouts."""
 
+import logging
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.formats.advice import no_layout
-from infctx.data.formats.cells import Cells, is_empty, plain
-from infctx.data.formats.conversations import Conversations
+from infctx.data.formats.cells import Cells, is_empty, names_an_answer, plain
+from infctx.data.formats.columns import Conversations, MultiColumn
 from infctx.data.formats.flags import row_flag
-from infctx.data.formats.layouts import (
-    CHAT,
-    CHOSEN,
-    EMPTY,
-    MULTI_COLUMN,
-    REJECTED,
-    REPLIES,
-    TEXT,
-    Layouts,
-    Reading,
-    whole,
-)
-from infctx.data.formats.multi_column import MultiColumn
-from infctx.data.formats.notices import Notices, names_an_answer
+from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, whole
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.row_function import RowFunction
-from infctx.data.formats.spans import Document, Dropped, Ids, Spans
-from infctx.data.formats.turns import Conversation
-from infctx.data.formats.unread import RowKind, UnreadFields
+from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, Conversation, Document, Dropped, Ids, Spans
+from infctx.data.formats.unread import RowKind, UnreadFields, no_layout
 from infctx.data.sources.row import Row
 from infctx.data.stats import DatasetStats
 from infctx.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
 
 LOOK_AHEAD = 10_000
 TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")
@@ -38,16 +26,35 @@ _TOKENS = "tokens"
 _MOST_UNREAD_NAMES = 100
 
 
+class RowLog:
+    """Logs each message about rows once, however often the rows are read."""
+
+    def __init__(self) -> None:
+        self._speakers: set[str] = set()
+        self._fields: set[str] = set()
+
+    def unread_fields(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self._fields]:
+            self._fields.update(new)
+            log.info(f"Left unread: {', '.join(new)}.")
+
+    def unlisted_speakers(self, cells: Cells, key: str, speakers: set[str]) -> None:
+        if new := speakers - self._speakers:
+            self._speakers |= new
+            message = f"data.{key} does not list {sorted(new)}, so that text is trained. List it with false to mask it."
+            log.warning(str(cells.error(message)))
+
+
 def documents(
-    rows: Iterable[Row], options: DataOptions, stats: DatasetStats, notices: Notices | None = None
+    rows: Iterable[Row], options: DataOptions, stats: DatasetStats, row_log: RowLog | None = None
 ) -> Iterator[Document]:
     """Yield each row that has something to train, and count the others.
 
-    A stream passes `notices`, the same on each pass. Unread fields are then logged as they appear, since its stats
-    may never be printed.
+    A stream passes `row_log`, the same on each pass. Unread fields are then logged as they appear, since its
+    statistics may never be printed.
     """
     reader, renderer = RowReader(options), ChatRenderer(options)
-    is_stream, notices = notices is not None, notices or Notices()
+    is_stream, row_log = row_log is not None, row_log or RowLog()
     first, has_custom = None, False
     for row in rows:
         stats.rows_read += 1
@@ -60,14 +67,14 @@ def documents(
                 stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
                 continue
             if reader.conversations:
-                notices.of_unlisted_speakers(cells, reader.conversations.mask_key, reader.conversations.unlisted)
+                row_log.unlisted_speakers(cells, reader.conversations.mask_key, reader.conversations.unlisted)
             if not cells.read.isdisjoint(CHOSEN) and (rejected := cells.first(REJECTED)):
                 stats.preferences += rejected not in reader.named and not isinstance(reading, Dropped)
                 cells.read.add(rejected)
             if (unread := reader.new_unread(cells, name)) and len(stats.unread) < _MOST_UNREAD_NAMES:
                 stats.unread += [label for label in unread if label not in stats.unread]
                 if is_stream:
-                    notices.of_unread_fields(stats.unread)
+                    row_log.unread_fields(stats.unread)
             if isinstance(reading, Conversation) and not any(turn.train for turn in reading.turns):
                 reading = Dropped("chats with no assistant turn to train")
             if isinstance(reading, Dropped):
@@ -135,7 +142,7 @@ class RowReader:
         raise no_layout(cells, self._options)
 
     def is_answer_judged(self, name: str) -> bool:
-        """Whether a boolean `label` on a row of this format is about its answer. Elsewhere it is a class."""
+        """Return whether a boolean `label` rates the answer in this format. In other formats it is a class."""
         if name == MULTI_COLUMN:
             return names_an_answer(self.multi_column.answer)
         return name not in (TEXT, _TOKENS, "") and not (self.custom and name == self.custom_name)
@@ -153,12 +160,6 @@ class RowReader:
             cells.read.update(self.multi_column.names, self._layouts.columns(cells))
         kind = RowKind(name not in (TEXT, _TOKENS, ""), name == CHAT, name == _TOKENS, is_named, is_described)
         return self._unread.check(cells, kind)
-
-
-def read_conversation(row: Row, options: DataOptions) -> Conversation | None:
-    """Read a row as a chat, whether or not it has an answer. Return None if it has another layout."""
-    found = Layouts(options).read(Cells(row))
-    return found[1] if found and isinstance(found[1], Conversation) else None
 
 
 def _ids(cells: Cells) -> Ids:

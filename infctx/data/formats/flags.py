@@ -3,7 +3,7 @@
 import json
 
 from infctx.data.formats.cells import Cells, parsed, plain
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.types import Turn
 
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 _TRUE_TRAINS = (
@@ -74,7 +74,7 @@ def row_flag(cells: Cells, *, has_answer: bool) -> str | None:
 
 
 def _judges_the_answer(cells: Cells, label: object) -> bool:
-    """A label that is text, and that the answer repeats, is a class."""
+    """Return False for a text label that the answer repeats, which is a class and not a rating."""
     return isinstance(label, bool) or plain(label) not in map(plain, cells.texts_read())
 
 

@@ -1,4 +1,9 @@
-"""The table of row layouts that need no settings. Each reads a row as typed turns or as spans."""
+"""The table of the row layouts that are recognized without settings. Each reads a row as turns or as spans.
+
+To add a layout, add a `Layout` to `Layouts.table`. This one reads two columns as a question and its answer:
+
+    Layout(CHAT, (Column(("ask",)), Column(("reply",))), self._exchange)
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -15,15 +20,13 @@ from infctx.data.formats.chat import (
     system_text,
     text_turn,
 )
+from infctx.data.formats.columns import MultiColumn, input_text, reasoning_text
 from infctx.data.formats.content import text_of
 from infctx.data.formats.flags import FLAGS, as_flag, ignoring, is_trained, masked
-from infctx.data.formats.multi_column import MultiColumn, input_text, reasoning_text
-from infctx.data.formats.spans import Dropped, Span, Spans
-from infctx.data.formats.turns import Conversation
+from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, SEGMENTS, TEXT, Conversation, Dropped, Span, Spans
 from infctx.data.sources.long_text import LongText
 from infctx.data.sources.row import Number
 
-CHAT, PAIR, MULTI_COLUMN, TEXT, SEGMENTS = "chat", "prompt/completion", "multi-column", "text", "segments"
 EMPTY = Dropped("rows whose text is empty")
 
 CHOSEN = ("chosen", "chosen_response", "preferred_output")
@@ -43,29 +46,33 @@ class Column(NamedTuple):
 
 class Layout(NamedTuple):
     format: str
-    """Its name in the stats, which also tells the template."""
+    """The name under which its rows are counted. It also decides the template that is recorded."""
     columns: tuple[Column, ...]
     read: Callable[..., Reading | None]
     """Takes the row and the name of each column. Returns None if the row does not fit after all."""
+    enabled: bool = True
 
 
 class Layouts:
     def __init__(self, options: DataOptions) -> None:
         self._options, self._chat, self._alpaca = options, ChatReader(options), MultiColumn(options)
-        self._table = self._layouts()
+        self._enabled = [layout for layout in self.table() if layout.enabled]
         self._candidates = lru_cache(maxsize=256)(self._with_columns)
 
-    def _layouts(self) -> list[Layout]:
-        """A row takes the first layout that it fits."""
-        options = self._options
+    def table(self) -> list[Layout]:
+        """Return every layout. A row takes the first one that it fits."""
+        chat_key, as_chat = self._options.chat_key, self._options.alpaca_as_chat
+        alpaca = self._options.multi_column_keys is None
         chosen, reply = Column(CHOSEN, _is_text), Column((*CHOSEN, *REPLIES), _is_reply)
         asked = Column(("instruction", *QUESTIONS, "prompt", "input"), _is_text)
         prompt, instruction = Column(("prompt",), _is_anything), Column(("instruction",))
-        chats = [
+        return [
+            # The column that data.chat_key names
+            Layout(CHAT, (Column((plain(chat_key),)),), self._messages, bool(chat_key)),
             # TRL's preference rows with the prompt inside each answer
-            Layout(CHAT, (Column(CHOSEN, holds_turns),), self._preferred_chat),
+            Layout(CHAT, (Column(CHOSEN, holds_turns),), self._preferred_chat, not chat_key),
             # OpenAI, ShareGPT, Anthropic, Bedrock and XTuner; with `chosen`, LLaMA-Factory's preference rows
-            Layout(CHAT, (Column(USUAL_COLUMNS, _may_be_turns),), self._messages),
+            Layout(CHAT, (Column(USUAL_COLUMNS, _may_be_turns),), self._messages, not chat_key),
             # Gemini
             Layout(CHAT, (Column(("contents",), holds_turns),), self._messages),
             # OpenAI's preference rows
@@ -73,18 +80,14 @@ class Layouts:
             # TRL's conversational prompt with a completion or a chosen answer
             Layout(CHAT, (Column(("prompt", "input"), holds_turns), reply), self._turns_and_reply),
             Layout(CHAT, (asked, Column(reply.names, _is_message_object)), self._exchange),
-        ]
-        if options.chat_key:
-            chats[:2] = [Layout(CHAT, (Column((plain(options.chat_key),)),), self._messages)]
-        if options.alpaca_as_chat:
-            chats += [
-                Layout(CHAT, (Column(("instruction", *QUESTIONS, "input")), reply), self._instruction_as_chat),
-                Layout(CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_as_chat),
-            ]
-        others = [
+            # data.alpaca_as_chat
+            Layout(CHAT, (Column(("instruction", *QUESTIONS, "input")), reply), self._instruction_as_chat, as_chat),
+            Layout(
+                CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_as_chat, as_chat
+            ),
             # Alpaca, also as LLaMA-Factory's preference rows
-            Layout(MULTI_COLUMN, (instruction, chosen), self._instruction),
-            Layout(MULTI_COLUMN, (Column(("instruction", "input")), Column(("output",))), self._instruction),
+            Layout(MULTI_COLUMN, (instruction, chosen), self._instruction, alpaca),
+            Layout(MULTI_COLUMN, (Column(("instruction", "input")), Column(("output",))), self._instruction, alpaca),
             # TRL's plain forms
             Layout(PAIR, (prompt, chosen), self._pair),
             Layout(PAIR, (prompt, Column(("completion",), _is_anything)), self._pair),
@@ -92,15 +95,13 @@ class Layouts:
             Layout(CHAT, (asked, chosen), self._exchange),
             Layout(TEXT, (chosen, Column(REJECTED, _is_anything)), _preferred_text),
             # Dolly
-            Layout(MULTI_COLUMN, (instruction, Column(REPLIES)), self._instruction_without_text),
+            Layout(MULTI_COLUMN, (instruction, Column(REPLIES)), self._instruction_without_text, alpaca),
             Layout(TEXT, (Column(("text",)),), whole),
             # ChatGLM and ms-swift
             Layout(CHAT, (asked, reply, Column(("history",), _is_anything)), self._exchange),
             # Axolotl's template-free rows
             Layout(SEGMENTS, (Column(("segments",)),), _segments),
         ]
-        is_alpaca_on = options.multi_column_keys is None
-        return [layout for layout in (*chats, *others) if is_alpaca_on or layout.format != MULTI_COLUMN]
 
     def read(self, cells: Cells) -> tuple[str, Reading] | None:
         for layout in self._candidates(tuple(cells.names)):
@@ -119,7 +120,7 @@ class Layouts:
         return None
 
     def has_empty_layout(self, cells: Cells) -> bool:
-        """Whether the row has the columns of some layout, and one of them is empty."""
+        """Return whether the row has the columns of some layout, and one of them is empty."""
         columns = (column for layout in self._candidates(tuple(cells.names)) for column in layout.columns)
         return any(fits is not _is_anything and not cells.first(names) for names, fits in columns)
 
@@ -131,7 +132,7 @@ class Layouts:
     def _with_columns(self, names: tuple[str, ...]) -> list[Layout]:
         """Return the layouts that a row with these columns could have, each narrowed to those columns."""
         found = []
-        for layout in self._table:
+        for layout in self._enabled:
             columns = [Column(tuple(filter(names.__contains__, each.names)), each.fits) for each in layout.columns]
             if all(column.names for column in columns):
                 found.append(layout._replace(columns=tuple(columns)))
@@ -249,7 +250,7 @@ def whole(cells: Cells, column: str) -> Spans | LongText | Dropped:
 
 
 def _preferred_text(cells: Cells, chosen: str, rejected: str) -> Reading | None:
-    """Each answer starts with the prompt. If they start differently, another column may hold it."""
+    """Read a chosen text that includes its prompt. Return None if another column may hold the prompt."""
     start_alike = cells.text(chosen)[:1] == cells.text(rejected)[:1]
     others = (cells.get(name) for name in cells.names if name not in (chosen, rejected))
     if not start_alike and any(_is_text(cell) and " " in cell for cell in others):
@@ -289,7 +290,7 @@ def _is_message_object(cell: object) -> bool:
 
 
 def _may_be_turns(cell: object) -> bool:
-    """A column may merely share the name, as a count of messages does."""
+    """Rule out a column that only shares the name, such as a count of messages."""
     return cell.lstrip().startswith("[") if isinstance(cell, str) else not is_empty(cell)
 
 

@@ -1,17 +1,20 @@
-"""A conversation in the chat template, as spans that are trained or masked."""
+"""Write a conversation in the chat template: as spans for training, and as Jinja for other programs."""
 
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from infctx.config.data_format import ChatOptions
-from infctx.data.formats.spans import Reply, Span, Spans, unescape
-from infctx.data.formats.turns import Conversation, Json, Part, Role, Turn
+from infctx.data.formats.types import Conversation, Json, Part, Reply, Role, Span, Spans, Turn, unescape
 from infctx.data.sources.row import Number
 from infctx.tokenizer.base import END_OF_TEXT
 
 _BLANK_LINES = re.compile(r"\n{2,}")
 _WORD_AND_SPACE = re.compile(r"[\w:,] ")
+
+# What `str.strip` removes beyond ASCII, such as the ideographic space that indents Chinese text.
+_OTHER_SPACES = [chr(code) for code in range(0x80, 0x3001) if chr(code).isspace()]
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class ChatStyle:
         )
 
     def label(self, role: Role) -> str:
-        """The start of a role's prefix that names the speaker. A last space belongs to the word after it."""
+        """Return the part of a role's prefix that names the speaker. A trailing space belongs to the next word."""
         prefix, user = self.prefixes[role], self.prefixes["user"]
         return (user if role == "tool" and user and prefix.startswith(user) else prefix).removesuffix(" ")
 
@@ -56,7 +59,7 @@ class ChatStyle:
 
     @property
     def turn_ending(self) -> str:
-        """What follows an answer in the middle of a chat."""
+        """The text that follows an answer in the middle of a chat."""
         return self.suffix + self.separator
 
     @property
@@ -107,7 +110,7 @@ class ChatRenderer:
         return _BLANK_LINES.sub("\n", text.replace("\r\n", "\n")).strip() if self._style.cleans_prompts else text
 
     def _answer(self, turn: Turn) -> list[Part]:
-        """The label's space, the reasoning, the text and the calls, with no empty part."""
+        """Return the label's space, the reasoning, the text and the calls, with no empty part."""
         style, parts = self._style, [part for part in turn.parts if part.text]
         opening, closing = style.around_call
         calls = [json_text({"name": name, "arguments": value}, style.json_separators) for name, value in turn.calls]
@@ -142,7 +145,7 @@ class ChatRenderer:
 
 
 def _answer_spans(parts: list[Part], train: bool, has_own_end: bool) -> list[Span]:
-    """Some files close each answer with the end token. The last answer of a chat tells whether this one does."""
+    """Write an answer as spans. With `has_own_end`, a closing end token in its text is read as the token."""
     spans = [Span(part.text, train and part.train, joined=True, quoted=True) for part in parts]
     if has_own_end and spans and (start := _own_end(spans[-1].text)) is not None:
         last = spans.pop()
@@ -151,7 +154,7 @@ def _answer_spans(parts: list[Part], train: bool, has_own_end: bool) -> list[Spa
 
 
 def _own_end(text: str) -> int | None:
-    """Where the end tokens that close a text start. After a word and a space, one is a word of the sentence."""
+    """Find the end tokens that close a text. One that follows a word and a space is part of the sentence."""
     start = len(text)
     while (before := text[:start].rstrip()).endswith(END_OF_TEXT):
         start = len(before) - len(END_OF_TEXT)
@@ -169,3 +172,29 @@ def json_text(value: Json, separators: tuple[str, str]) -> str:
     if isinstance(value, Number):
         return value
     return json.dumps(value, ensure_ascii=False)
+
+
+def jinja_template(style: ChatStyle, add_end_token: bool = True, end_text: str = "") -> str:
+    """Return the template for `transformers` and llama.cpp: the style's texts as variables, followed by chat.jinja.
+
+    `end_text` is the text of a declared end token.
+    """
+    values = {
+        **{f"{role}_prefix": prefix for role, prefix in style.prefixes.items() if role != "assistant"},
+        "answer_label": style.label("assistant"),
+        "answer_space": style.after_label("assistant"),
+        "suffix": style.suffix,
+        "separator": style.separator,
+        "last_separator": "" if add_end_token else style.separator,
+        "cleans_prompts": style.cleans_prompts,
+        "other_spaces": _OTHER_SPACES,
+        "around_tools": style.around_tools,
+        "around_call": style.around_call,
+        "before_first_call": style.before_first_call,
+        "unwraps_tools": style.unwraps_tools,
+        "tool_list": style.tool_list,
+        "separators": style.json_separators,
+        "end_text": end_text,
+    }
+    lines = [f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} -%}}\n" for name, value in values.items()]
+    return "".join(lines) + Path(__file__).with_name("chat.jinja").read_text("utf-8")

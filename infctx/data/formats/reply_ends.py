@@ -1,12 +1,11 @@
-"""What ended the replies in a dataset, counted while it is tokenized. The recorded template takes its stops from it."""
+"""Count what ends the replies in a dataset while it is tokenized. The recorded template takes its stops from this."""
 
 from collections import Counter
 
 import numpy as np
 
 from infctx.data.formats.rendering import ChatStyle
-from infctx.data.formats.spans import Spans
-from infctx.data.formats.turns import Role
+from infctx.data.formats.types import Role, Spans
 from infctx.tokenizer import Tokenizer
 
 # The keys of `DatasetStats.reply_ends`, which manifests store.
@@ -45,7 +44,7 @@ class ReplyEndCounter:
             counts[f"{_TOKEN}{token}" if is_whole else _OTHER_TOKENS] += 1
 
     def _stop_token(self) -> tuple[str, int | None]:
-        """The suffix or the whole turn ending, if one of them is a single token."""
+        """Return the suffix or the whole turn ending, if one of them is a single token."""
         if self._stop is None:
             texts = filter(None, (self._style.suffix, self._style.turn_ending))
             encoded = ((text, self._tokenizer.encode(text)) for text in texts)
@@ -58,12 +57,12 @@ def separator_ends_reply(counts: Counter[str]) -> bool:
 
 
 def reply_end_token(counts: Counter[str]) -> int | None:
-    """The token that ended every reply that the end token did not, and occurred within none."""
+    """Return the token that ended every reply in mid-chat and occurred within none, if there is one."""
     tokens = [int(key.removeprefix(_TOKEN)) for key in counts if key.startswith(_TOKEN)]
     return tokens[0] if len(tokens) == 1 and not counts[_OTHER_TOKENS] else None
 
 
 def next_roles(counts: Counter[str]) -> list[Role]:
-    """The roles that spoke after a reply."""
+    """Return the roles that spoke after a reply."""
     roles: list[Role] = ["user", "tool", "system", "assistant"]
     return [role for role in roles if counts[_BEFORE + role]]

@@ -1,4 +1,4 @@
-"""A format of the training data, used to prompt a model: the same spans and tokens, up to where an answer starts."""
+"""`Template`: writes a prompt with the same spans and tokens as the training data, up to where an answer starts."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -7,21 +7,17 @@ from typing import Any, NamedTuple
 
 from infctx.config.data import DataOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
-from infctx.data.formats.cells import Cells, by_plain_name, plain
+from infctx.data.formats.cells import ANSWER_NAMES, Cells, by_plain_name, plain
 from infctx.data.formats.chat import SPEAKERS_BY_ROLE
-from infctx.data.formats.conversations import USUAL_COLUMNS, Conversations
-from infctx.data.formats.multi_column import MultiColumn
-from infctx.data.formats.notices import ANSWER_NAMES
+from infctx.data.formats.columns import CONVERSATION_COLUMNS, Conversations, MultiColumn
 from infctx.data.formats.rendering import ChatRenderer, ChatStyle
-from infctx.data.formats.spans import Span, Spans
-from infctx.data.formats.turns import Conversation, Json, Role, Turn
+from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, Conversation, Json, Role, Span, Spans, Turn
 from infctx.data.sources.row import Row
 from infctx.data.tokenize import tokenize
 from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer
 
-CHAT, PAIR, MULTI_COLUMN = "chat", "prompt/completion", "multi-column"
-KEY_GROUPS: dict[str, Any] = {
+KEY_GROUPS: dict[str, type[ChatOptions | ConversationOptions | MultiColumnOptions] | None] = {
     "iopairs": ConversationOptions,
     "sender": ConversationOptions,
     MULTI_COLUMN: MultiColumnOptions,
@@ -63,7 +59,7 @@ class ReplyBounds(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
-    """By default, RWKV's standard chat."""
+    """A format of the training data with its keys. The default is RWKV's standard chat."""
 
     format: str = CHAT
     keys: dict[str, Any] = field(default_factory=dict)
@@ -75,11 +71,11 @@ class Template:
     next_roles: list[Role] = field(default_factory=list)
     """The roles whose labels were trained after a reply."""
     version: int = _VERSION
-    """In version 1, labels were masked, and nothing was recorded about tokens."""
+    """The version of the stored form. Version 1 masked the labels and recorded nothing about tokens."""
 
     @classmethod
     def of(cls, format_name: str, options: DataOptions) -> "Template | None":
-        """None if the keys do not tell who asks and who answers."""
+        """Return the template that the options give a format, or None if they do not say who asks and who answers."""
         names = [key.name for key in fields(group)] if (group := KEY_GROUPS[format_name]) else []
         keys = {name: getattr(options, name) for name in (*names, "add_end_token") if name not in _READING_KEYS}
         template = cls(format_name, keys)
@@ -101,7 +97,7 @@ class Template:
         return template
 
     def ending_at_labels(self) -> "Template":
-        """For data that was not all seen, in which a reply may have paragraphs."""
+        """Return a copy that stops only at labels, for data with unseen replies that may have paragraphs."""
         return replace(self, separator_ends_reply=False, reply_end_token=None)
 
     def to_json(self) -> dict[str, Any]:
@@ -109,18 +105,18 @@ class Template:
 
     @property
     def has_turns(self) -> bool:
-        """Otherwise each training row held one question and its answer."""
+        """Whether a training row could hold more than one question and its answer."""
         return self.format not in (PAIR, MULTI_COLUMN)
 
     def prompt_tokens(self, turns: Sequence[Turn], tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> list[int]:
-        """The tokens that training made of these turns, and of the next one up to its answer."""
+        """Tokenize these turns as training did, up to the start of the next answer."""
         return next(tokenize([Spans(self._prompt(turns, tools))], tokenizer, add_end_token=False)).tokens.tolist()
 
     def prompt_text(self, turns: Sequence[Turn], tools: Sequence[Json] = ()) -> str:
         return "".join(span.text for span in self._prompt(turns, tools))
 
     def bounds(self, next_roles: Iterable[Role] = ("user", "system", "tool", "assistant")) -> ReplyBounds:
-        """In a chat, the labels of `next_roles` are among the stops."""
+        """Return the text around a reply. In a chat, the labels of `next_roles` are among the stops."""
         exchange = [Turn.of("user", "?"), Turn.of("assistant", _ANSWER)]
         spans = self._spans(exchange)
         opening = next(span.text for span in spans if _START in span.text).partition(_START)[0]
@@ -143,7 +139,7 @@ class Template:
         return ReplyBounds(opening, tuple(dict.fromkeys(filter(None, stops))), closing)
 
     def trained_stops(self) -> list[str]:
-        """The fewest texts at which another program must stop, the surest first."""
+        """Return the fewest stop strings that another program needs, the most reliable first."""
         stops = self.bounds(["user", *self.next_roles]).stops
         return [stop for stop in stops if not any(stop != other and stop.startswith(other) for other in stops)]
 
@@ -174,7 +170,7 @@ class Template:
 
     @cached_property
     def _places(self) -> dict[str, str]:
-        """By role, the speaker, field or column that holds its text."""
+        """The speaker, field or column that holds the text of each role."""
         if self.format == MULTI_COLUMN:
             return _column_places(MultiColumn(self._options))
         if KEY_GROUPS[self.format] is ConversationOptions:
@@ -183,7 +179,7 @@ class Template:
 
     def _spans(self, turns: list[Turn], tools: Sequence[Json] = (), later_columns: str = "") -> list[Span]:
         """Render turns with the code that training uses. `later_columns` fills the columns after an answer."""
-        options, places, column = self._options, self._places, USUAL_COLUMNS[0]
+        options, places, column = self._options, self._places, CONVERSATION_COLUMNS[0]
         if self.format == CHAT:
             return ChatRenderer(self.style).spans(Conversation(tuple(turns), tuple(tools)), options.add_end_token).spans
         texts = [(str(turn.role), turn.text) for turn in turns]
@@ -218,7 +214,7 @@ def _after_answer(spans: list[Span]) -> str:
 
 
 def _is_marker(text: str) -> bool:
-    """Such as </s>, or a label at the start of a line."""
+    """Return whether a text is distinctive enough to stop at, like </s> or a label at the start of a line."""
     return len("".join(text.split())) >= (2 if text.startswith("\n") else 3)
 
 
@@ -231,7 +227,7 @@ def _named(role: str, names: Iterable[str]) -> str | None:
 
 
 def _column_places(layout: MultiColumn) -> dict[str, str]:
-    """The reply starts at the answer, or at trained columns just before it, such as one with the reasoning."""
+    """Map roles to columns. The reply starts at the answer, or at trained columns just before it."""
     names = [column.name for column in layout.columns]
     before = layout.columns[: names.index(layout.answer)] if names else []
     system = _named("system", (column.name for column in before))
@@ -253,7 +249,7 @@ def _column_places(layout: MultiColumn) -> dict[str, str]:
 
 
 def _speaker_places(options: DataOptions) -> dict[str, str]:
-    """By the usual names; failing those, the one speaker who is masked asks and the one who is trained answers."""
+    """Map roles to speakers by their names. Failing that, the masked speaker asks and the trained one answers."""
     mask = Conversations(options).mask
     if options.conversation_format == "iopairs":
         listed = [*(options.conversation_input_key_prefix_map or {}), *(options.conversation_sender_suffix or {})]

@@ -1,4 +1,4 @@
-"""Fields that a row's layout did not read: metadata passes, and whatever bears on training stops the build."""
+"""Judge the fields that no layout reads. Metadata passes, and anything else is an error that suggests config lines."""
 
 import json
 import re
@@ -6,13 +6,14 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from infctx.data.formats.advice import columns_advice
-from infctx.data.formats.cells import Cells, is_filled, leaves, name_words, parsed, plain
+from infctx.config.data import DataOptions
+from infctx.data.formats.cells import ANSWER_NAMES, Cells, is_filled, leaves, name_words, names_an_answer, parsed, plain
 from infctx.data.formats.chat import REASONING_FIELDS, SPEAKERS_BY_ROLE, SYSTEM_COLUMNS, holds_turns
+from infctx.data.formats.columns import is_reasoning_setting
 from infctx.data.formats.flags import WEIGHTS, as_flag, ignoring
-from infctx.data.formats.multi_column import is_reasoning_setting
-from infctx.data.formats.notices import NOT_WANTED
-from infctx.errors import UserError
+from infctx.data.formats.layouts import QUESTIONS
+from infctx.data.sources.row import Number
+from infctx.errors import UserError, did_you_mean
 
 
 class Kind(Enum):
@@ -50,7 +51,6 @@ _BAD = _words("incorrect bad wrong undesirable rejected")
 # A name that starts with one of these describes a thing rather than holds it.
 _ABOUT = _words("has is num n id type lang language source score docker container")
 _SPEAKERS = frozenset(speaker for speakers in SPEAKERS_BY_ROLE.values() for speaker in speakers)
-_NOT_WANTED = NOT_WANTED | {"original"}
 # Beside a word for training or masking, these choose a part of the row.
 _PARTS = _words("turns only start indices")
 
@@ -60,17 +60,24 @@ _DATA_URL = ("data:image/", "data:audio/", "data:video/")
 _NOT_PLAIN = ("[", "{", "data:")
 _LONGEST_LABEL = 40
 
+NOT_WANTED = frozenset(("rejected", "non", "negative", "bad", "wrong", "incorrect"))
+"""Words that mark an answer that is there to be left out."""
+_METADATA = re.compile(r"(.*[_ ])?(id|uuid|idx|index|url|source|date|timestamp|category|language|lang|license|split)")
+_PROMPT_COLUMNS = ("text", "system", "instruction", "context", "passage", "input", "question", "prompt")
+_NEEDED_LISTS = ("choices", "options", "context", "contexts", "passages", "documents", "answers", "tools")
+_FUNCTION = "convert the rows in Python with data.row_function (see docs/data-formats.md)"
+
 
 class RowKind(NamedTuple):
     has_answer: bool
-    """False for plain text."""
+    """Whether the row has a prompt and an answer, and is not plain text."""
     is_chat: bool
     is_tokenized: bool
-    """Any text beside the ids is what they were made from, so only a mask can stop the build."""
+    """Whether the row came as ids. Text beside them is their source, so only an unread mask is an error."""
     columns_named: bool
     """Whether the config chose which columns to read, so that the others never stop the build."""
     turns_named: bool
-    """The same for the fields of its turns."""
+    """Whether the config chose which fields of the turns to read."""
 
 
 class UnreadFields:
@@ -130,7 +137,7 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
         return Kind.MEDIA if isinstance(value, str) and value.startswith(_DATA_URL) else None
     if Kind.FLAG in suspected and _marks_untrained(name, words, value, has_answer):
         return Kind.FLAG
-    if not _NOT_WANTED.isdisjoint(words):
+    if not NOT_WANTED.isdisjoint(words) or "original" in words:
         return None
     if has_answer and isinstance(value, dict) and _holds_a_flag(value, is_chat):
         return Kind.FLAG
@@ -142,7 +149,7 @@ def _kind(spelling: str, cell: object, has_answer: bool, is_chat: bool) -> Kind 
     if not suspected or words[0] in _ABOUT:
         return None
     has_text = any(not _is_scalar(text) for text in leaves(value))
-    # A web page's text stands without the link to its picture.
+    # A web page's text stands without the link to its image.
     is_link = not has_answer and len(words) > 1 and all(str(text).startswith("http") for text in leaves(value))
     if Kind.MEDIA in suspected and has_text and not is_link:
         return Kind.MEDIA
@@ -170,7 +177,7 @@ def _masks_tokens(name: str, value: object, held: Kind | None) -> bool:
 
 
 def _is_turn(item: dict[str, object]) -> bool:
-    """An author and a text are not enough, since citations and comments have those too."""
+    """Recognize a chat turn. An author and a text are not enough, since citations and comments have those too."""
     speakers = (item[field] for field in ("role", "from", "speaker", "author", "sender") if field in item)
     is_usual = ("role" in item and "content" in item) or ("from" in item and "value" in item)
     return is_usual or (any(plain(speaker) in _SPEAKERS for speaker in speakers) and holds_turns(item))
@@ -208,7 +215,7 @@ def _marks_untrained(name: str, words: tuple[str, ...], value: object, has_answe
 
 
 def _is_scalar(value: object) -> bool:
-    """Whether it is a number or a boolean, which a CSV file holds as text."""
+    """Return whether it is a number or a boolean, which a CSV file holds as text."""
     return not isinstance(value, str) or bool(_NUMBER.fullmatch(value)) or as_flag(value) is not None
 
 
@@ -221,7 +228,7 @@ def _is_id(value: object) -> bool:
 
 
 def _repeats(value: object, cells: Cells) -> bool:
-    """Whether all of a field's text is in what was read, apart from spacing and letter case."""
+    """Return whether all of a field's text is in what was read, apart from spacing and letter case."""
     texts = cells.texts_read()
     if isinstance(value, str) and (value in texts or (len(value) > _LONGEST_LABEL and any(value in t for t in texts))):
         return True
@@ -237,7 +244,7 @@ def _normalized(text: str) -> str:
 
 
 def _occurs(text: str, whole: str) -> bool:
-    """A short answer such as B or 12 counts only as a word of its own."""
+    """Search for `text` in `whole`. A short answer such as B or 12 counts only as a separate word."""
     if len(text) > _LONGEST_LABEL:
         return text in whole
     start = whole.find(text)
@@ -261,3 +268,90 @@ def _error(cells: Cells, problems: dict[str, Kind], has_answer: bool) -> UserErr
     else:
         other = "To use it, or to drop such rows, convert the rows with data.row_function."
     return cells.error(f"{found}\n{other} To train without it, add this under data:\n  {ignore}")
+
+
+def no_layout(cells: Cells, options: DataOptions) -> UserError:
+    columns, texts = list(cells.values), _text_columns(cells)
+    chats = [name for name in columns if holds_turns(cells.values[name])]
+    named = ("custom_text_key", "conversation_key", "chat_key", "multi_column_keys", "ignore_fields", "row_function")
+    wanted = "".join(f" data.{key} is {value!r}." for key in named if (value := getattr(options, key)))
+    if options.custom_text_key:
+        wanted += did_you_mean(options.custom_text_key, columns)
+    if len(columns) == 1 and any(separator in columns[0] for separator in ";\t|"):
+        delimiter = json.dumps(max(";\t|", key=columns[0].count))
+        remedy = f"For a CSV file with another separator, set data.source_dataset_params: {{delimiter: {delimiter}}}."
+    elif chats and not options.custom_text_key:
+        key = "conversation_key" if options.conversation_format else "chat_key"
+        remedy = f"To train on the chat in {chats[0]!r}, add this under data:\n  {key}: {_quoted(chats[0])}"
+    elif not options.custom_text_key and (lists := _needed_lists(cells)):
+        remedy = f"No key can lay out a list or an object such as {lists[0]!r}, so {_FUNCTION}."
+    elif not options.custom_text_key and (advice := columns_advice(cells)):
+        if cells.first(("prompt", *QUESTIONS)) and cells.first(("output", "response", "answer")):
+            advice += (
+                "\nFor a chat model, set data.alpaca_as_chat: true instead, which writes User and Assistant turns."
+            )
+        remedy = f"{advice}\nOr name a single column to train on in data.custom_text_key, or {_FUNCTION}."
+    elif len(texts) == 1 and plain(texts[0]) in ("prompt", *QUESTIONS) and not options.custom_text_key:
+        remedy = (
+            f"No column holds an answer to {texts[0]!r}. Add one, leave this row or file out, or {_FUNCTION}.\n"
+            f"To train on the questions alone, in every row, set data.custom_text_key: {_quoted(texts[0])}."
+        )
+    elif texts:
+        longest = max(texts, key=lambda name: len(cells.values[name]))
+        remedy = (
+            f"To train on {longest!r}, add this under data:\n  custom_text_key: {_quoted(longest)}\nOr {_FUNCTION}."
+        )
+    else:
+        remedy = f"No column holds plain text, so {_FUNCTION}."
+    return cells.error(
+        f"the row has the columns {columns}, but needs text, or prompt and completion, or instruction and output, "
+        f"or a chat in messages or conversations.{wanted}\n{remedy}"
+    )
+
+
+def columns_advice(cells: Cells, answer: str | None = None) -> str | None:
+    """Return the keys that train one text column after all others, or None if the row has no two such columns."""
+    texts = _text_columns(cells)
+    answers = [name for name in texts if plain(name) in ANSWER_NAMES] or [*filter(names_an_answer, texts)]
+    answer = answer or next(iter(answers or texts[-1:]), None)
+    if answer not in texts or _needed_lists(cells):
+        return None
+    others = [name for name in texts if name != answer and name not in answers]
+    # A column after the answer is more often a note on it than its question.
+    inputs = [
+        name for name in others if texts.index(name) < texts.index(answer) or plain(name) in _PROMPT_COLUMNS
+    ] or others
+    inputs = inputs or [
+        name for name, cell in cells.values.items() if plain(name) == "source" and isinstance(cell, str)
+    ]
+    if not inputs:
+        return None
+    keys = [*inputs, answer]
+    prefixes = [f"{str(key).strip().capitalize()}:\n" for key in keys]
+    return (
+        f"To train the model to write {answer!r}, add this under data:\n"
+        f"  multi_column_keys: {_quoted(keys)}\n"
+        f"  multi_column_prefix: {_quoted(prefixes)}\n"
+        f"  multi_column_train_mask: {_quoted([key == answer for key in keys])}\n"
+        '  multi_column_separator: "\\n\\n"'
+    )
+
+
+def _needed_lists(cells: Cells) -> list[str]:
+    """Return the columns that a row would make no sense without, and that multi_column_keys cannot name."""
+    needed = (name for name in cells.names if name in (*_NEEDED_LISTS, *ANSWER_NAMES))
+    return [name for name in needed if isinstance(cell := cells.get(name), list | dict) and is_filled(cell)]
+
+
+def _text_columns(cells: Cells) -> list[str]:
+    return [
+        name
+        for name, cell in cells.values.items()
+        if isinstance(cell, str) and is_filled(cell) and plain(name) in cells.names
+        if plain(name) in ANSWER_NAMES or not (isinstance(cell, Number) or _METADATA.fullmatch(plain(name)))
+        if NOT_WANTED.isdisjoint(name_words(name))
+    ]
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

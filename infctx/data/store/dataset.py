@@ -1,21 +1,28 @@
-"""A read-only view over one saved split."""
+"""Read and write the splits of a dataset, in the layout of a Hugging Face DatasetDict.
 
+The Arrow files are written and mapped directly, so that rows stream to disk and a run need not import `datasets`.
+"""
+
+import json
 import logging
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tqdm import tqdm
 
-from infctx.data.holdout.overlap import HashSet, found_in, hash_ranges
+from infctx.data.overlap import HashSet, found_in, hash_ranges
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
+
 
 TOKENS_COLUMN = "input_ids"
 MASK_COLUMN = "attention_mask"
@@ -24,6 +31,11 @@ STARTS_COLUMN = "document_starts"
 # The bits of a token's flags. A start travels with its token, so moving rows needs no arithmetic on positions.
 TRAINED, STARTS_DOCUMENT = 1, 2
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
+
+INDEX_FILE = "dataset_dict.json"
+_STATE_FILE = "state.json"
+_ARROW_FILE = "data-00000-of-00001.arrow"
+_SCHEMA = pa.schema({TOKENS_COLUMN: pa.list_(pa.int32()), MASK_COLUMN: pa.list_(pa.int8())})
 
 
 # pyarrow's own conversions import pandas, which takes as long as tokenizing ten megabytes.
@@ -100,13 +112,13 @@ class _Block:
         return FlatRows(self.tokens[kept_tokens].astype(np.int32), flags[kept_tokens], lengths[kept])
 
     def documents(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each row, or each document of a packed row, starts and ends. Empty ones are left out."""
+        """Return the starts and ends of the rows, or of the documents in packed rows. Empty ones are left out."""
         bounds = self.offsets if self.starts is None else np.sort(np.concatenate([self.offsets, self.starts]))
         filled = np.flatnonzero(np.diff(bounds))
         return bounds[filled], bounds[filled + 1]
 
     def sketches(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """A hash of each range's length and a few of its tokens, which is far quicker than one of them all."""
+        """Hash each range's length and four of its tokens, which is far quicker than hashing all of them."""
         sketches = (ends - starts).astype(np.uint64)
         for eighths in (1, 3, 5, 7):
             sketches += self.tokens[starts + (ends - starts) * eighths // 8].astype(np.uint64)
@@ -172,7 +184,7 @@ class Split:
         return (block.flat_rows(rows) for block, rows in self._rows_by_block())
 
     def also_in(self, other: "Split") -> np.ndarray:
-        """Whether each row's tokens are those of a row of `other`, or of a document that is packed in one."""
+        """Return whether each row equals a row of `other`, or a document that is packed in one."""
         ranges = [(block, block.offsets[rows], block.offsets[rows + 1]) for block, rows in self._rows_by_block()]
         if not ranges:
             return np.zeros(0, bool)
@@ -200,7 +212,7 @@ class Split:
             yield block, np.asarray(rows, np.int64) - first
 
     def first_id_outside(self, vocab_size: int | None) -> tuple[int, int] | None:
-        """The row and the value of the first token id that is negative or not below `vocab_size`."""
+        """Return the row and the value of the first token id that is negative or not below `vocab_size`."""
         limit = np.inf if vocab_size is None else vocab_size
         for first_row, block in zip(self._first_rows, self._blocks, strict=False):
             if len(block.tokens) and (int(block.tokens.min()) < 0 or int(block.tokens.max()) >= limit):
@@ -231,7 +243,7 @@ class Split:
         return replace(block, starts=starts)
 
     def _flat_column(self, batch: pa.RecordBatch, name: str, number_kinds: str) -> tuple[np.ndarray, np.ndarray]:
-        """A column's values end to end, and the length of each row."""
+        """Return a column's concatenated values, and the length of each row."""
         if name not in batch.schema.names:
             raise self._malformed(f"the column {name!r} is missing (it has {', '.join(batch.schema.names)})")
         column = batch.column(name)
@@ -258,7 +270,7 @@ class Split:
 
 
 def from_rows(rows: Iterable[Tokenized], name: str) -> Split:
-    """A split that is held in memory."""
+    """Make a split that is held in memory."""
     held = list(rows)
     if not held:
         return Split(pa.table({}), name)
@@ -278,3 +290,78 @@ def check_token_ids(split: Split, vocab_size: int | None, tokenizer: str | None)
             f"{where}, but the model's vocabulary has only {vocab_size} tokens.\nThe data was made with {origin}. "
             "Build it with the model's own (data.tokenizer), or load a model that was made for this one."
         )
+
+
+def holds_dataset(directory: Path) -> bool:
+    return (directory / INDEX_FILE).is_file()
+
+
+def open_dataset(directory: Path, name: str | None = None) -> tuple[Split, Split]:
+    """Map the train split and the test split, which may be empty. Messages use `name` in place of the directory."""
+    try:
+        names = json.loads((directory / INDEX_FILE).read_bytes())["splits"]
+        if "train" not in names:
+            raise UserError(
+                f"The dataset in data.data_path ({directory}) has the splits {names}. Name one of them 'train'."
+            )
+        train = _open_split(directory / "train", f"the train split of {name or directory}")
+        if "test" not in names:
+            return train, Split(pa.table({}))
+        return train, _open_split(directory / "test", f"the test split of {name or directory}")
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+        raise UserError(
+            f"The dataset in data.data_path ({directory}) is damaged: {error}\nCopy or build it again."
+        ) from error
+
+
+def data_files(directory: Path) -> list[Path]:
+    """Return the files that hold the rows of the train and test splits."""
+    splits = (directory / name for name in ("train", "test"))
+    return [file for split in splits if (split / _STATE_FILE).is_file() for file in _split_files(split)]
+
+
+def _open_split(directory: Path, name: str) -> Split:
+    tables = [pa.ipc.open_stream(pa.memory_map(str(file))).read_all() for file in _split_files(directory)]
+    return Split(pa.concat_tables(tables or [pa.table({})]), name)
+
+
+def write_dataset(
+    directory: Path, splits: Mapping[str, Iterable[FlatRows]], fingerprint: str, with_starts: bool
+) -> None:
+    for name, blocks in splits.items():
+        _write_split(directory / name, blocks, fingerprint, with_starts)
+    _write_json(directory / INDEX_FILE, {"splits": list(splits)})
+
+
+def _split_files(directory: Path) -> list[Path]:
+    return [directory / file["filename"] for file in json.loads((directory / _STATE_FILE).read_bytes())["_data_files"]]
+
+
+def _write_split(directory: Path, blocks: Iterable[FlatRows], fingerprint: str, with_starts: bool) -> None:
+    directory.mkdir(parents=True)
+    schema = _SCHEMA.append(pa.field(STARTS_COLUMN, pa.list_(pa.int32()))) if with_starts else _SCHEMA
+    with (
+        (directory / _ARROW_FILE).open("wb") as file,
+        pa.ipc.new_stream(file, schema) as writer,
+        tqdm(
+            desc=f"Saving the {directory.name} split", unit=" tokens", unit_scale=True, disable=None, leave=False
+        ) as bar,
+    ):
+        for block in blocks:
+            writer.write_batch(block.record_batch(with_starts))
+            bar.update(len(block.tokens))
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": _ARROW_FILE}],
+        "_fingerprint": f"{fingerprint[:16]}-{directory.name}",
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    _write_json(directory / _STATE_FILE, state)
+    _write_json(directory / "dataset_info.json", {})
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2), encoding="utf-8")

@@ -31,7 +31,7 @@ def local_directory(options: DataOptions) -> Path:
 
 @contextmanager
 def locked(directory: Path) -> Iterator[None]:
-    """Keeps other processes out, and clears away what a killed one left."""
+    """Keep other processes out of the directory, and clean up after one that was killed."""
     with ExitStack() as stack:
         try:
             stack.enter_context(files.locked(files.hidden_sibling(directory, "lock"), WAITING.format(directory)))

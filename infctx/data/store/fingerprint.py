@@ -1,4 +1,4 @@
-"""A digest of everything that decides what a build produces."""
+"""Hash everything that decides which rows a build produces."""
 
 import hashlib
 import json
@@ -44,7 +44,7 @@ _CREDENTIALS = ("token", "use_auth_token", "storage_options")
 
 
 def hash_files(files: list[Path], known: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """Each file's content hash, and what to pass as `known` next time so that unchanged files are not read again."""
+    """Hash each file. Also return what to pass as `known` next time, so that unchanged files are not read again."""
     hashes, settled = [], {}
     for file in files:
         now, status = time.time_ns(), file.stat()
@@ -71,7 +71,7 @@ def stream_fingerprint(rows_fingerprint: str, options: DataOptions) -> str:
 
 
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
-    """`source_marks` stand for the source: its files' hashes, and whatever else decides its rows."""
+    """Fingerprint a build. `source_marks` are the hashes of the files, and whatever else decides their rows."""
     # A key at its default is left out, so that a release that adds one does not change the data of every run.
     settings = {key: value for key, value in settings_that_count(options).items() if value != getattr(DataOptions, key)}
     return digest_build(_PIPELINE_VERSION, source_marks, tokenizer, options, settings)
@@ -89,12 +89,12 @@ def settings_that_count(options: DataOptions) -> dict[str, object]:
 
 
 def digest(inputs: object) -> str:
-    """The order within a mapping counts, as it does in the maps that lay out a conversation."""
+    """Hash a JSON value. The order of a mapping counts, as it does in the maps that lay out a conversation."""
     return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
 
 
 def is_local(options: DataOptions) -> bool:
-    """Whether the source is on this machine, and not on the hub."""
+    """Return whether the source is on this machine, and not on the hub."""
     return options.source in EXTENSIONS or options.tokenizer == "binidx" or _is_path(str(options.source))
 
 

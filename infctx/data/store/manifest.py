@@ -1,4 +1,4 @@
-"""The record that marks a dataset as built by infctx, and says from what."""
+"""The manifest, which marks a dataset as built by infctx and records what it was built from."""
 
 import json
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from infctx.errors import UserError
 MANIFEST_FILE = "infctx_manifest.json"
 FORMAT_VERSION = 2
 FORMAT_1_DIRECTORY = "version-1"
-"""Inside a rebuilt dataset: the one of format version 1 that it replaced, which cannot be built again."""
+"""The subdirectory in which a rebuilt dataset keeps the one of format 1 that it replaced: see `format_1`."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Manifest:
     """The size of each file of the dataset: all that a rebuild may delete."""
     tokenizer_identity: str = ""
     accounts: dict[str, DatasetStats] = field(default_factory=dict)
-    """What became of the rows of each part of the source, by its title."""
+    """The statistics of each part of the source, by title."""
     is_sorted: bool = False
     tokenizer_settings: dict[str, Any] | None = None
     """Further arguments of `load_tokenizer`. None for a datapack of ready-made ids."""
@@ -35,7 +35,7 @@ class Manifest:
     has_own_test: bool = True
     """Whether the test rows are the user's choice. False if test_split chose them."""
     settings_digest: str = ""
-    """Of all that the fingerprint holds, except what only the hub can tell."""
+    """A hash of everything in the fingerprint that is known without asking the hub."""
     format_version: int = FORMAT_VERSION
 
     def write(self, file: Path) -> None:
@@ -44,7 +44,7 @@ class Manifest:
 
 
 def file_sizes(directory: Path) -> dict[str, int]:
-    """The size of everything below `directory` but the manifest and plain subdirectories, by relative path."""
+    """Return the size of each file and link below `directory`, by relative path, apart from the manifest."""
     files = (path for path in sorted(directory.rglob("*")) if path.is_symlink() or not path.is_dir())
     sizes = {file.relative_to(directory).as_posix(): file.lstat().st_size for file in files}
     sizes.pop(MANIFEST_FILE, None)
@@ -52,7 +52,7 @@ def file_sizes(directory: Path) -> dict[str, int]:
 
 
 def read_manifest(directory: Path) -> Manifest | None:
-    """The manifest of the dataset in `directory`, if it has one, after checking that it still describes the files."""
+    """Read the manifest in `directory`, if there is one, and check that it still describes the files."""
     file = directory / MANIFEST_FILE
     if not file.is_file():
         return None

@@ -10,8 +10,7 @@ from infctx.config.data import DataOptions
 from infctx.console import counted
 from infctx.data.resumed import swapped_fingerprint, without_overlap_fingerprint
 from infctx.data.stats import DatasetStats
-from infctx.data.store.arrow_files import data_files, open_dataset
-from infctx.data.store.dataset import Split, check_token_ids
+from infctx.data.store.dataset import Split, check_token_ids, data_files, open_dataset
 from infctx.data.store.fingerprint import hash_files
 from infctx.data.store.manifest import Manifest
 from infctx.errors import UserError

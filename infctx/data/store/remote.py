@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from infctx import network
+from infctx.data.store.dataset import INDEX_FILE
 from infctx.data.store.directory import WAITING
 from infctx.data.store.directory import is_remote as is_remote
 from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
@@ -25,17 +26,16 @@ from infctx.files import cache_directory, locked
 log = logging.getLogger(__name__)
 
 _UPLOAD = ".infctx-upload"
-_INDEX_FILE = "dataset_dict.json"
 _NOT_A_CHAIN = "\uf03a\uf03a"  # Stands in for the "::" in a name, at which fsspec would split the URL.
 
 
 def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None, cache_dir: str | None) -> bool:
-    """Whether another program saved a dataset there. Such a one is used as it is."""
+    """Return whether another program saved a dataset at `url`."""
     with _short_errors(url, storage_options):
         files = _files_if_offline(url, storage_options, _mirror(url, cache_dir))
         if files is None:
             files = network.retrying(url, _Store(url, storage_options).files, is_first_request=True)
-    return _INDEX_FILE in files and MANIFEST_FILE not in files
+    return INDEX_FILE in files and MANIFEST_FILE not in files
 
 
 def through_mirror(
@@ -45,7 +45,7 @@ def through_mirror(
     work: Callable[[Path], PreparedData],
     read_only: bool = False,
 ) -> PreparedData:
-    """Brings the mirror of `url` up to date, lets `work` open or rebuild it, and uploads it if that changed it."""
+    """Update the mirror of `url`, let `work` open or rebuild it, and upload it if it was rebuilt."""
     mirror = _mirror(url, cache_dir)
     mirror.parent.mkdir(parents=True, exist_ok=True)
     with locked(mirror.with_suffix(".lock"), WAITING.format(url)):
@@ -57,7 +57,7 @@ def through_mirror(
         before = _fingerprint(mirror)
         try:
             data = work(mirror.resolve())
-        except UserError as error:  # What is wrong with the mirror has to be mended in the store.
+        except UserError as error:  # What is wrong with the mirror has to be fixed in the store.
             raise UserError(str(error).replace(str(mirror.resolve()), url)) from None
         with _short_errors(url, storage_options):
             if _fingerprint(mirror) != before:
@@ -74,7 +74,7 @@ def _mirror(url: str, cache_dir: str | None) -> Path:
 
 
 def _mirrored_files(mirror: Path) -> dict[str, str] | None:
-    """The store's files when the mirror was last in step with them. None if the mirror is not such a copy."""
+    """Return the store's files as of the last sync, or None if the mirror is no complete copy of them."""
     try:
         files, fingerprint = json.loads(mirror.with_suffix(".json").read_bytes())
     except (OSError, ValueError):
@@ -83,7 +83,7 @@ def _mirrored_files(mirror: Path) -> dict[str, str] | None:
 
 
 def _files_if_offline(url: str, storage_options: dict[str, Any] | None, mirror: Path) -> dict[str, str] | None:
-    """The mirrored files, if they have to do because the store does not answer one quick request."""
+    """Return the mirrored files if the store does not answer one quick request, and None otherwise."""
     if not (files := _mirrored_files(mirror)):
         return None
     try:
@@ -99,7 +99,7 @@ def _files_if_offline(url: str, storage_options: dict[str, Any] | None, mirror: 
 def _update(store: "_Store", url: str, mirror: Path, read_only: bool) -> dict[str, str]:
     network.retrying(url, store.read_from_upload if read_only else store.finish_upload, is_first_request=True)
     files = network.retrying(url, store.files)
-    if files and _INDEX_FILE not in files:
+    if files and INDEX_FILE not in files:
         raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no dataset. Name a new directory.")
     if _mirrored_files(mirror) != files:
         log.info(f"Mirroring {url} in {mirror}.")
@@ -126,7 +126,7 @@ class _Store:
 
     @classmethod
     def impatient(cls, url: str, storage_options: dict[str, Any] | None) -> "_Store":
-        """A store that gives up after one short attempt, where its client can be told to."""
+        """Return a store that gives up after one short attempt, if its client allows that."""
         if not url.startswith(("s3://", "s3a://")):
             return cls(url, storage_options)
         settings = storage_options or {}
@@ -137,7 +137,7 @@ class _Store:
         return store
 
     def files(self) -> dict[str, str]:
-        """Each file's name, and what changes when it does."""
+        """Map each file's name to a mark that changes with its content."""
         return {name: mark for name, mark in self._listing(self._root).items() if not name.startswith(_UPLOAD)}
 
     def download(self, files: dict[str, str], mirror: Path) -> None:
@@ -176,12 +176,14 @@ class _Store:
         self._system.invalidate_cache()
         found = self._system.find(directory, detail=True)
         return {
-            path.removeprefix(
-                f"{directory}/"
-            ): f"{info['size']} {info.get('ETag') or info.get('mtime') or info.get('created')}"
+            path.removeprefix(f"{directory}/"): _change_mark(info)
             for path, info in found.items()
             if info["type"] == "file" and not path.endswith("/")
         }
+
+
+def _change_mark(info: dict[str, object]) -> str:
+    return f"{info['size']} {info.get('ETag') or info.get('mtime') or info.get('created')}"
 
 
 def _manifest_last(names: list[str]) -> list[str]:

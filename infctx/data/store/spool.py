@@ -1,4 +1,4 @@
-"""Rows parked on disk, to be read back in any order. Memory holds one number for each row, and no tokens."""
+"""Temporary rows on disk, which can be read back in any order. Memory holds one number per row, and no tokens."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from infctx.data.holdout.overlap import hash_ranges, sorted_distinct
+from infctx.data.overlap import hash_ranges, sorted_distinct
 from infctx.data.store.dataset import STARTS_DOCUMENT, TRAINED, FlatRows
 from infctx.data.types import Tokenized, batches
 
@@ -16,7 +16,7 @@ _BLOCK_TOKENS = 1 << 20
 _BLOCK_ROWS = 10_000
 
 
-class Layout(NamedTuple):
+class RowOrder(NamedTuple):
     """The rows of a split, by their numbers in a spool."""
 
     order: np.ndarray
@@ -63,28 +63,28 @@ class Spool:
         return self._tokens[self._offsets[number] : self._offsets[number + 1]]
 
     def text(self, rows: np.ndarray) -> np.ndarray:
-        """The tokens of consecutive rows, end to end."""
+        """Return the tokens of consecutive rows, end to end."""
         return self._tokens[self._offsets[rows[0]] : self._offsets[rows[-1] + 1]]
 
     def runs(self, rows: np.ndarray, without_last: int = 0) -> Iterator[Tokenized]:
-        """Rows that are not packed, with neighbors as one piece. `without_last` tokens are left off the very end."""
+        """Yield unpacked rows, with consecutive ones as one piece and `without_last` tokens cut off the very end."""
         for start, end in zip(*self._runs(rows), strict=True):
             stop = end - without_last if end == self._offsets[rows[-1] + 1] else end
             yield Tokenized(self._tokens[start:stop], self._flags[start:stop].view(bool))
 
     def hashes(self, rows: np.ndarray) -> np.ndarray:
-        """Of consecutive rows."""
+        """Hash each of some consecutive rows."""
         return self.hashes_between(self.bounds(rows))
 
     def hashes_between(self, bounds: np.ndarray) -> np.ndarray:
         return hash_ranges(self._tokens, bounds[:-1], bounds[1:])
 
     def bounds(self, rows: np.ndarray) -> np.ndarray:
-        """The position at which each of consecutive rows starts, and the last one's end."""
+        """Return the start of each of some consecutive rows, and the end of the last."""
         return self._offsets[rows[0] : rows[-1] + 2] if len(rows) else self._offsets[:1]
 
     def document_bounds(self, rows: np.ndarray, separator: int | None, across_rows: bool) -> np.ndarray:
-        """Like `bounds`, but also where a document is flagged to start, and after each `separator`."""
+        """Return `bounds`, plus each flagged document start and the position after each `separator`."""
         bounds, inner = self.bounds(rows), []
         for first in range(bounds[0], bounds[-1], _BLOCK_TOKENS):
             part = slice(first, min(first + _BLOCK_TOKENS, bounds[-1]))
@@ -96,7 +96,7 @@ class Spool:
         return bounds
 
     def row_at(self, positions: np.ndarray) -> FlatRows:
-        """A row made of the tokens at these positions."""
+        """Return a row made of the tokens at these positions."""
         flags = self._flags[positions]
         flags[0] &= TRAINED
         return FlatRows(self._tokens[positions], flags, np.array([len(positions)]))
@@ -107,34 +107,34 @@ class Spool:
     def last_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._tokens[self._offsets[1:][rows] - 1]
 
-    def blocks(self, layout: Layout, max_rows: int) -> Iterator[FlatRows]:
-        """The rows of `layout`, about a million tokens at a time."""
+    def blocks(self, ordering: RowOrder, max_rows: int) -> Iterator[FlatRows]:
+        """Yield the rows of `ordering`, about a million tokens at a time."""
         done = 0
-        while done < layout.rows:
-            end = min(done + min(max_rows, _BLOCK_ROWS), layout.rows)
-            bounds = np.arange(done, end + 1) if layout.bounds is None else layout.bounds[done : end + 1]
+        while done < ordering.rows:
+            end = min(done + min(max_rows, _BLOCK_ROWS), ordering.rows)
+            bounds = np.arange(done, end + 1) if ordering.bounds is None else ordering.bounds[done : end + 1]
             bounds = bounds[: max(2, int(np.searchsorted(bounds, bounds[0] + _BLOCK_ROWS, side="right")))]
-            parts, bounds = layout.order[bounds[0] : bounds[-1]], bounds - bounds[0]
+            parts, bounds = ordering.order[bounds[0] : bounds[-1]], bounds - bounds[0]
             edges = np.concatenate([[0], np.cumsum(self.lengths(parts))])
             bounds = bounds[: int(np.searchsorted(edges[bounds], _BLOCK_TOKENS)) + 1]
             tokens, flags = self._gather(parts[: bounds[-1]])
-            if layout.mark_starts:
+            if ordering.mark_starts:
                 flags[np.delete(edges[: bounds[-1]], bounds[:-1])] = STARTS_DOCUMENT
             yield FlatRows(tokens, flags, np.diff(edges[bounds]))
             done += len(bounds) - 1
 
     def close(self) -> None:
-        """Some file systems cannot delete a file that is still mapped."""
+        """Unmap the files, since some file systems cannot delete a mapped one."""
         del self._tokens, self._flags, self._offsets
 
     def _gather(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Neighbors are copied as one piece, so rows that keep their order cost next to nothing."""
+        """Concatenate rows. Consecutive ones are copied as one piece, so keeping the order is cheap."""
         starts, ends = self._runs(rows)
         runs = list(map(slice, starts.tolist(), ends.tolist()))
         return np.concatenate([self._tokens[run] for run in runs]), np.concatenate([self._flags[run] for run in runs])
 
     def _runs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each run of consecutive rows starts and ends."""
+        """Return the start and end of each run of consecutive rows."""
         if not len(rows):
             return rows, rows
         breaks = np.diff(rows) != 1
@@ -155,7 +155,7 @@ def _merged(positions: list[np.ndarray]) -> np.ndarray:
 
 @contextmanager
 def spooling(directory: Path) -> Iterator[Spool]:
-    """An empty spool in the new directory `directory`, of which nothing remains afterwards."""
+    """Create an empty spool in a new directory, and delete it afterward."""
     directory.mkdir()
     spool = Spool(directory)
     try:

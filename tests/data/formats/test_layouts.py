@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from infctx.data.formats.layouts import Column, Layout, Layouts
+from infctx.data.formats.types import CHAT
 from infctx.data.sources.row import AS_TYPED
 from infctx.data.stats import DatasetStats
 from infctx.errors import UserError
@@ -327,3 +329,19 @@ def test_a_null_that_json_holds_is_trained():
 def test_content_is_never_left_out_silently(turn, message):
     with pytest.raises(UserError, match=message):
         shown({"messages": [user("Go"), turn]})
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"), [("json", '{"ask": "Hi", "reply": "Ho", "id": 1}\n'), ("csv", "ask;reply;id\nHi;Ho;1\n")]
+)
+def test_a_new_layout_needs_one_line_in_the_table(project, monkeypatch, kind, content):
+    table = Layouts.table
+
+    def longer(self):
+        return [Layout(CHAT, (Column(("ask",)), Column(("reply",))), self._exchange), *table(self)]
+
+    monkeypatch.setattr(Layouts, "table", longer)
+    project.write(f"rows.{kind}", content)
+    data = project.prepare(source=kind)
+    assert project.show(data.train) == ["_" * len("User: Hi\n\nAssistant:") + " Ho$"]
+    assert data.manifest.template["format"] == "chat"

@@ -8,7 +8,7 @@ import yaml
 from infctx.config.data import DataOptions
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.template import Template
-from infctx.data.formats.turns import Conversation, Part, ToolCall, Turn
+from infctx.data.formats.types import Conversation, Part, ToolCall, Turn
 from infctx.data.metadata import metadata_of_config, metadata_of_prepared, metadata_of_stream, template_of
 from infctx.data.prepare import prepare_data
 from infctx.data.stats import DatasetStats

@@ -9,7 +9,7 @@ import yaml
 
 from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.types import Turn
 from infctx.data.metadata import metadata_of_config, metadata_of_prepared, metadata_of_stream
 from infctx.data.prepare import prepare_data
 from infctx.errors import UserError

@@ -1,6 +1,6 @@
-"""Finding tokens that occur on both sides of a split, through 64-bit hashes.
+"""Find tokens that occur on both sides of a split, through 64-bit hashes.
 
-Only the validation side is held in memory. The training side passes by in blocks.
+Only the validation side is held in memory. The training side is read in blocks.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,11 +15,11 @@ _MULTIPLIERS = np.array(
 )
 WINDOW = 2 ** len(_MULTIPLIERS)
 # Not all of a passage's windows, since those at the edge of a copied excerpt reach beyond it.
-_COPIED_SHARE = 0.9
+_COPIED_FRACTION = 0.9
 
 
 class HashSet:
-    """A set of hashes that answers for many at once."""
+    """A set of hashes with vectorized lookup."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._sorted = sorted_distinct(hashes)
@@ -38,7 +38,7 @@ class HashSet:
         return found
 
     def places(self, members: np.ndarray) -> np.ndarray:
-        """A number below `len(self)` for each member."""
+        """Return an index below `len(self)` for each member."""
         return np.searchsorted(self._sorted, members)
 
     def __len__(self) -> int:
@@ -49,18 +49,18 @@ class HashSet:
 
 
 def sorted_distinct(values: np.ndarray) -> np.ndarray:
-    """What `np.unique` gives. Since NumPy 2.3 that uses a hash table, which is many times slower for these arrays."""
+    """Do what `np.unique` does. Since NumPy 2.3 that uses a hash table, which is far slower for these arrays."""
     ordered = np.sort(values)
     return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def hash_tokens(tokens: np.ndarray) -> int:
-    """The mask is left out: a model has seen the text, whichever part of it was trained."""
+    """Hash a row's tokens without its mask, since a model has seen the text whichever part was trained."""
     return xxh3_64_intdigest(np.ascontiguousarray(tokens, np.int32).data)
 
 
 def hash_ranges(tokens: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """`hash_tokens` of each tokens[start:end]."""
+    """Compute `hash_tokens` of each tokens[start:end]."""
     view, hashes = np.ascontiguousarray(tokens, np.int32).data, np.empty(len(starts), np.uint64)
     for first in range(0, len(starts), _BLOCK):
         part = slice(first, first + _BLOCK)
@@ -70,7 +70,7 @@ def hash_ranges(tokens: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
 
 
 def found_in(hashes: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
-    """Whether each of `hashes` is in any of the arrays `others`."""
+    """Return whether each of `hashes` is in any of the arrays `others`."""
     wanted = HashSet(hashes)
     seen = np.zeros(len(wanted), bool)
     for block in others if len(hashes) else ():
@@ -79,7 +79,7 @@ def found_in(hashes: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def copied_passages(passages: Iterable[np.ndarray], texts: Iterable[np.ndarray]) -> np.ndarray:
-    """Whether each passage occurs anywhere in the texts, which are arrays of tokens. A very short one never counts."""
+    """Return whether each passage occurs in any of the token arrays `texts`. A very short one never counts."""
     windows = [_adjacent_windows(passage) for passage in passages]
     if not windows:
         return np.zeros(0, bool)
@@ -98,11 +98,11 @@ class Passages:
 
 
 def _is_copied(windows_found: np.ndarray) -> bool:
-    return len(windows_found) > 0 and bool(windows_found.mean() >= _COPIED_SHARE)
+    return len(windows_found) > 0 and bool(windows_found.mean() >= _COPIED_FRACTION)
 
 
 def _all_windows(tokens: np.ndarray) -> Iterator[np.ndarray]:
-    """The hash of the window at every position. Each round joins two windows into one of twice the size."""
+    """Hash the window at every position. Each round joins two windows into one of twice the size."""
     for first in range(0, len(tokens) - WINDOW + 1, _BLOCK):
         hashes = tokens[first : first + _BLOCK + WINDOW - 1].astype(np.uint64) * _MULTIPLIERS[-1]
         for level, multiplier in enumerate(_MULTIPLIERS):
@@ -111,7 +111,7 @@ def _all_windows(tokens: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _adjacent_windows(tokens: np.ndarray) -> np.ndarray:
-    """What `_all_windows` gives at positions 0, WINDOW, 2 * WINDOW and so on."""
+    """Return the hashes of `_all_windows` at positions 0, WINDOW, 2 * WINDOW and so on."""
     hashes = tokens[: len(tokens) - len(tokens) % WINDOW].astype(np.uint64) * _MULTIPLIERS[-1]
     for multiplier in _MULTIPLIERS:
         hashes = hashes[::2] * multiplier + hashes[1::2]

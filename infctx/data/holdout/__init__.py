@@ -1,1 +1,0 @@
-"""Split documents into training and validation rows that have no content in common."""
