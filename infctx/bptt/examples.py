@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from infctx.config.model import ModelOptions
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Measuring a model: its loss on any data, and a passkey test."""
+"""Evaluation: a model's loss on any data (`loss.evaluate_loss`), and the passkey test (`passkey.evaluate_passkey`)."""

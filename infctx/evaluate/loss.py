@@ -1,20 +1,53 @@
-"""Loss, perplexity and bits per byte."""
+"""A model's loss, perplexity and bits per byte on any data, overall and by position in the document."""
 
 import logging
 import math
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from infctx.evaluate.passages import Passage
-from infctx.evaluate.positions import PositionBin, PositionTally
-from infctx.evaluate.reader import Reader
-from infctx.evaluate.token_bytes import UNKNOWN
+from infctx.bptt.examples import Example, make_example
+from infctx.console import counted
+from infctx.data.types import Sample, Tokenized
+from infctx.errors import UserError
+from infctx.evaluate.options import Data, EvaluationConfig, Window
+from infctx.evaluate.rows import Rows, open_rows
+from infctx.evaluate.scorer import Scorer, Setup
+from infctx.tokenizer import Tokenizer, load_tokenizer
+from infctx.weights.load import ModelFiles
+from infctx.weights.metadata import ModelMetadata
 
 log = logging.getLogger(__name__)
+
+ENOUGH_DOCUMENTS, ENOUGH_TOKENS = 10, 100
+UNKNOWN = -1
+"""The size in bytes of a token whose text is not known."""
+
+_BINS = 64
+
+
+@dataclass(frozen=True)
+class PositionBin:
+    """The loss over a range of positions. A token's position is the number of tokens before it in its document."""
+
+    first: int
+    last: int
+    tokens: int
+    documents: int
+    loss: float
+    standard_error: float | None
+    """Estimated from the variance between documents, whose tokens are correlated. None with too few documents."""
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether the bin has too little data to be reliable."""
+        return self.documents < ENOUGH_DOCUMENTS or self.tokens < ENOUGH_TOKENS
 
 
 @dataclass(frozen=True)
@@ -27,30 +60,100 @@ class LossResult:
     bytes: int | None
     documents: int
     by_position: list[PositionBin]
+    split: str = "all"
+    tokenizer: str | None = None
+    """The tokenizer that `bytes` was counted with."""
+    setup: Setup | None = field(default=None, repr=False, compare=False)
+    """The files, device and precision that were used."""
 
     @property
     def perplexity(self) -> float | None:
         return math.exp(self.loss) if self.loss < math.log(sys.float_info.max) else None
 
 
-def count_predictions(passages: Iterable[Passage]) -> int:
-    """A pass without the model, which also brings up any bad row before the long work."""
+def evaluate_loss(
+    model: str | Path | ModelFiles,
+    data: Data | EvaluationConfig,
+    *,
+    data_keys: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    rows: int | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    device: str = "auto",
+    precision: str | int | None = None,
+    ctx_len: int = 1024,
+    microbatch_size: int | None = None,
+) -> LossResult:
+    """Measure a model's loss. Each document is scored whole, from an empty state or the model's tuned one.
+
+    Args:
+        model: A model file or checkpoint. `ModelFiles` adds a base model, an adapter or a state.
+        data: A file, a directory, a Dataset or a list of rows, all of which is scored. Or a config (a YAML file or a
+            dictionary) or `DataOptions`, whose test split is scored.
+        data_keys: Overrides of `data:` keys, such as {"tokenizer": "world"}.
+        split: test, train or all.
+        rows: Score only the first N rows.
+        window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
+        precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
+        ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
+    """
+    config, windowing = EvaluationConfig.of(data, data_keys or {}), Window.of(window, stride)
+    config.require_data()
+    if split not in (None, "test", "train", "all") or (rows is not None and rows < 1):
+        raise UserError(f"split ({split!r}) must be test, train or all, and rows ({rows}) at least 1.")
+    setup = Setup.of(model, config, device, precision)
+    with TemporaryDirectory(prefix="infctx-evaluate-", ignore_cleanup_errors=True) as scratch:
+        opened = open_rows(config, setup.metadata, Path(scratch), split, rows and min(rows, sys.maxsize))
+        total = count_tokens(examples_of(opened.read(), windowing))
+        tokenizer, sizes = _byte_counts(setup.metadata, opened)
+        scorer = setup.load_scorer(_describe(opened.split, rows, windowing), total, ctx_len, microbatch_size)
+        result = measure_loss(scorer, examples_of(opened.read(), windowing), total, sizes)
+    return replace(result, split=opened.split, tokenizer=tokenizer, setup=setup)
+
+
+def examples_of(rows: Iterable[Sample | Tokenized], window: Window | None = None) -> Iterator[Example]:
+    """Yield an example for each document or window, with the document's number as its id.
+
+    Every token that a row's mask marks, except the first of a document, is a target in exactly one example.
+    """
+    documents = (
+        document
+        for row in rows
+        for document in zip(np.split(row.tokens, row.starts), np.split(row.mask, row.starts), strict=True)
+    )
+    for number, (tokens, mask) in enumerate(documents):
+        size, stride = (window.size, window.stride) if window else (len(tokens), len(tokens))
+        start, first_target = 0, 1
+        while first_target < len(tokens):
+            stop = start + size + 1
+            unscored = mask[start:stop].copy()
+            unscored[: first_target - start] = False
+            if example := make_example(tokens[start:stop], unscored):
+                yield replace(example, id=number, start=start)
+            start, first_target = start + stride, stop
+
+
+def count_tokens(examples: Iterable[Example]) -> int:
+    """Count the input tokens. This pass also reports any bad row before the model is loaded."""
     total = 0
     with tqdm(desc="Checking the data", unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as bar:
-        for passage in passages:
-            total += passage.predictions
-            bar.update(passage.predictions)
+        for example in examples:
+            total += len(example)
+            bar.update(len(example))
     return total
 
 
-def measure_loss(reader: Reader, passages: Iterable[Passage], total: int, sizes: np.ndarray | None) -> LossResult:
-    """`total` is the number of predictions in the passages, and `sizes` the bytes of each token id."""
-    tally, loss, text_loss, tokens, text_bytes, unknown = PositionTally(), 0.0, 0.0, 0, 0, 0
-    for call, losses, _ in reader.read(passages, total):
-        tally.add(call.scored, losses, call.unfinished)
+def measure_loss(scorer: Scorer, examples: Iterable[Example], total: int, sizes: np.ndarray | None) -> LossResult:
+    """Score the examples. `total` is the result of `count_tokens`, and `sizes` that of `token_bytes`."""
+    if not total:
+        raise UserError("Nothing is left to score: the rows have no trained token after their first. Add data.")
+    tally, loss, text_loss, tokens, text_bytes, unknown = _PositionTally(), 0.0, 0.0, 0, 0, 0
+    for targets, documents, positions, losses, _, first_unfinished in scorer.score(examples, total):
+        tally.add(documents, positions, losses, first_unfinished)
         loss, tokens = loss + float(losses.sum()), tokens + len(losses)
         if sizes is not None:
-            size = sizes[call.scored.targets]
+            size = sizes[targets]
             text_loss += float(losses[size > 0].sum())
             text_bytes += int(size[size > 0].sum())
             unknown += int((size == UNKNOWN).sum())
@@ -63,3 +166,77 @@ def measure_loss(reader: Reader, passages: Iterable[Passage], total: int, sizes:
     bits_per_byte = text_loss / math.log(2) / counted if counted else None
     bins = tally.finish()
     return LossResult(loss / tokens, bits_per_byte, tokens, counted, tally.documents, bins)
+
+
+def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
+    """Return the UTF-8 bytes of each token id. The end token and other special tokens have 0."""
+    known = tokenizer.text_sizes()
+    return np.array([known.get(token, UNKNOWN) for token in range(max(vocab_size, tokenizer.vocab_size))])
+
+
+def _byte_counts(model: ModelMetadata, rows: Rows) -> tuple[str | None, np.ndarray | None]:
+    """Return the name of the data's tokenizer, or else of the model's, and its `token_bytes`."""
+    is_known = rows.tokenizer not in (None, "binidx")
+    chosen = rows.tokenizer if is_known else model.tokenizer_name
+    try:
+        if chosen is None:
+            raise UserError("Name it with --tokenizer.")
+        auto_tokenizer = rows.auto_tokenizer or model.settings_for(chosen).get("auto_tokenizer")
+        tokenizer = load_tokenizer(chosen, auto_tokenizer=auto_tokenizer)
+    except UserError as error:
+        log.warning(f"Bits per byte is left out, since it needs the data's tokenizer. {error}")
+        return None, None
+    if not is_known:
+        log.warning(f"Nothing says which tokenizer made the data. Its bytes are counted with the model's, {chosen!r}.")
+    return chosen, token_bytes(tokenizer, model.vocab_size)
+
+
+def _describe(split: str, limit: int | None, window: Window | None) -> str:
+    if limit:
+        rows = f"up to {counted(limit, 'row' if split == 'all' else f'{split} row')}"
+    else:
+        rows = "all rows" if split == "all" else f"the {split} rows"
+    windows = f", in windows of {counted(window.size, 'token')} at a stride of {window.stride:,}" if window else ""
+    return f"Scoring {rows}{windows}"
+
+
+class _PositionTally:
+    """Sums the loss in bins that double in width. A cell, one bin of one document, is kept until that is finished."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((6, _BINS))
+        self._open_cells: np.ndarray = np.zeros(0, np.int64)
+        self._open_losses: np.ndarray = np.zeros(0)
+        self._open_counts: np.ndarray = np.zeros(0)
+        self._furthest = 0
+        self.documents = 0
+
+    def add(self, documents: np.ndarray, positions: np.ndarray, losses: np.ndarray, first_unfinished: float) -> None:
+        """Add tokens, and close the documents whose number is below `first_unfinished`."""
+        self._furthest = int(positions.max(initial=self._furthest))
+        new_cells = documents * _BINS + np.frexp(positions)[1] - 1
+        cells, cell_of = np.unique(np.concatenate([self._open_cells, new_cells]), return_inverse=True)
+        loss = np.bincount(cell_of, np.concatenate([self._open_losses, losses]))
+        count = np.bincount(cell_of, np.concatenate([self._open_counts, np.ones(len(losses))]))
+        is_open = cells // _BINS >= first_unfinished
+        self._open_cells, self._open_losses, self._open_counts = cells[is_open], loss[is_open], count[is_open]
+
+        cells, loss, count = cells[~is_open], loss[~is_open], count[~is_open]
+        self.documents += len(np.unique(cells // _BINS))
+        terms = (np.ones(len(cells)), loss, count, loss * loss, loss * count, count * count)
+        self._sums += [np.bincount(cells % _BINS, term, _BINS) for term in terms]
+
+    def finish(self) -> list[PositionBin]:
+        """Return the bins that hold at least one token."""
+        nothing = np.zeros(0, np.int64)
+        self.add(nothing, nothing, np.zeros(0), math.inf)
+        return [self._bin(int(power)) for power in np.flatnonzero(self._sums[0])]
+
+    def _bin(self, power: int) -> PositionBin:
+        documents, loss, count, loss_loss, loss_count, count_count = self._sums[:, power].tolist()
+        mean, error = loss / count, None
+        if documents >= ENOUGH_DOCUMENTS:
+            # The sum over the documents of (loss - mean x count)^2.
+            spread = max(0.0, loss_loss - 2 * mean * loss_count + mean**2 * count_count)
+            error = math.sqrt(spread * documents / (documents - 1)) / count
+        return PositionBin(2**power, min(2 ** (power + 1) - 1, self._furthest), int(count), int(documents), mean, error)

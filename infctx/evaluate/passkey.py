@@ -1,16 +1,20 @@
-"""The passkey test: a number is hidden in dull text, and the model must give it back at the end."""
+"""The passkey test: a number is hidden in filler text, and the model must repeat it at the end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import product, takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from infctx.bptt.examples import Example, make_example
 from infctx.errors import UserError
-from infctx.evaluate.passages import Passage
-from infctx.evaluate.reader import Reader
+from infctx.evaluate.options import EvaluationConfig
+from infctx.evaluate.scorer import Scorer, Setup
 from infctx.tokenizer import Tokenizer
+from infctx.weights.load import ModelFiles
+from infctx.weights.metadata import tokenizer_for
 
 _OPENING = "A pass key is hidden in the text below. Remember it.\n\n"
 _FILLER = "The river runs to the sea. The hills are quiet. A cloud goes by. Night follows day. "
@@ -30,7 +34,58 @@ class PasskeyCell:
     """The mean over the trials of the probability that the model gives the whole key."""
 
 
-class Trial(NamedTuple):
+@dataclass(frozen=True)
+class PasskeyResult:
+    cells: list[PasskeyCell]
+    """One for each length and depth, sorted by length and then by depth."""
+    seed: int
+    tokenizer: str
+    setup: Setup = field(repr=False, compare=False)
+    """The files, device and precision that were used."""
+
+    @property
+    def share_found(self) -> float:
+        return share_found(self.cells)
+
+
+def evaluate_passkey(
+    model: str | Path | ModelFiles,
+    *,
+    lengths: Sequence[int] = (512, 1024, 2048, 4096, 8192),
+    depths: Sequence[int] = (0, 25, 50, 75, 100),
+    trials: int = 5,
+    seed: int = 0,
+    tokenizer: str | None = None,
+    config: EvaluationConfig | None = None,
+    device: str = "auto",
+    precision: str | int | None = None,
+    ctx_len: int = 1024,
+    microbatch_size: int | None = None,
+) -> PasskeyResult:
+    """Hide `trials` keys at each depth (in percent) of prompts of each length, and count those that the model finds.
+
+    The tokenizer defaults to the config's, and then to the model's own. `evaluate_loss` describes the last arguments.
+    """
+    if not (
+        lengths and depths and trials > 0 and seed >= 0 and min(lengths) > 0 and 0 <= min(depths) <= max(depths) <= 100
+    ):
+        raise UserError("The passkey test needs positive lengths and trials, depths from 0 to 100, and a seed from 0.")
+    config = config or EvaluationConfig()
+    setup = Setup.of(model, config, device, precision)
+    name, settings = tokenizer or config.data.get("tokenizer"), config.data.get("autoTokenizer")
+    loaded = tokenizer_for(
+        setup.metadata, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
+    )
+    test = PasskeyTest(loaded, setup.metadata.vocab_size, lengths, depths, trials, seed)
+    cells = test.run(setup.load_scorer("Looking for the keys", test.tokens, ctx_len, microbatch_size))
+    return PasskeyResult(cells, seed, loaded.name, setup)
+
+
+def share_found(cells: Sequence[PasskeyCell]) -> float:
+    return sum(cell.found for cell in cells) / sum(cell.trials for cell in cells)
+
+
+class _Trial(NamedTuple):
     length: int
     depth: int
     opening: list[int]
@@ -44,7 +99,7 @@ class Trial(NamedTuple):
 
 
 class PasskeyTest:
-    """A trial's key depends on the seed, the length, the depth and the trial's number alone."""
+    """Builds and scores the prompts. A key depends only on the seed, the length, the depth and the trial's number."""
 
     def __init__(
         self,
@@ -76,11 +131,11 @@ class PasskeyTest:
             )
 
     @property
-    def predictions(self) -> int:
+    def tokens(self) -> int:
         return sum(trial.length + len(trial.answer) - 1 for trial in self._trials)
 
-    def passages(self) -> Iterator[Passage]:
-        """Each is a prompt of exactly its length, and then the key, which alone is scored."""
+    def examples(self) -> Iterator[Example]:
+        """Yield each trial's prompt, of exactly its length, followed by the key. Only the key is scored."""
         for number, trial in enumerate(self._trials):
             before = round(trial.filler_length * trial.depth / 100)
             filler = np.resize(np.array(self._filler, np.int32), trial.filler_length)
@@ -88,32 +143,33 @@ class PasskeyTest:
             tokens = np.concatenate([np.asarray(part, np.int32) for part in (*parts, trial.answer)])
             scored = np.zeros(len(tokens), bool)
             scored[trial.length :] = True
-            yield Passage(tokens, scored, number)
+            if example := make_example(tokens, scored):
+                yield replace(example, id=number)
 
-    def run(self, reader: Reader) -> list[PasskeyCell]:
-        """Greedy generation writes the key if, and only if, each of its tokens is the likeliest after those before."""
+    def run(self, scorer: Scorer) -> list[PasskeyCell]:
+        """Count a key as found if each of its tokens is the most likely one, so that greedy decoding writes it."""
         losses, misses = np.zeros((2, len(self._trials)))
         # As in generation, the ids that only pad the vocabulary cannot be chosen.
-        for call, token_losses, guesses in reader.read(self.passages(), self.predictions, self._tokenizer.vocab_size):
-            np.add.at(losses, call.scored.documents, token_losses)
-            np.add.at(misses, call.scored.documents, guesses != call.scored.targets)
+        for scores in scorer.score(self.examples(), self.tokens, self._tokenizer.vocab_size):
+            np.add.at(losses, scores.example_ids, scores.losses)
+            np.add.at(misses, scores.example_ids, scores.predictions != scores.targets)
         found, probabilities = (values.reshape(len(self._cells), -1) for values in (misses == 0, np.exp(-losses)))
         return [
             PasskeyCell(length, depth, len(hits), int(hits.sum()), float(probability.mean()))
             for (length, depth), hits, probability in zip(self._cells, found, probabilities, strict=True)
         ]
 
-    def _trial(self, length: int, depth: int, key: int) -> Trial:
+    def _trial(self, length: int, depth: int, key: int) -> _Trial:
         texts = [_OPENING, _NEEDLE.format(key=key), _QUESTION, f"{_QUESTION}{key}"]
         opening, needle, question, answered = self._tokenizer.encode_batch(texts)
         # Encoded together, since the space before the key may be part of its first token.
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(question, answered, strict=False))))
         if str(key) not in "".join(self._tokenizer.stream(answered[shared:])).replace(" ", ""):
             raise UserError(f"The tokenizer {self._tokenizer.name!r} cannot write the digits of a key such as {key}.")
-        return Trial(length, depth, opening, needle, answered[:shared], answered[shared:])
+        return _Trial(length, depth, opening, needle, answered[:shared], answered[shared:])
 
 
 def _repeatable(text: str, tokenizer: Tokenizer) -> list[int]:
-    """The tokens that `text` has amid copies of itself, where its last space may open the next word."""
+    """Return the tokens of `text` when it is repeated, where its last space may join the next copy's first word."""
     once, twice = tokenizer.encode_batch([text.strip(), (2 * text).strip()])
     return twice[len(once) :]

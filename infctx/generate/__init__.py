@@ -1,4 +1,4 @@
-"""Continue a text, one token at a time."""
+"""Text generation: samples a continuation one token at a time. `infctx.generate.api` starts from a model file."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -15,18 +15,18 @@ from infctx.model.state import State
 from infctx.tokenizer import Tokenizer
 
 Sampler = Callable[[Tensor], int]
-"""From the logits, on the CPU, to the next token."""
+"""Picks the next token from logits on the CPU."""
 
 
 @dataclass
 class TextGenerator:
-    """Draws the tokens that follow a prompt. Of a prompt that extends the one before, it reads only the new part."""
+    """Samples the tokens after a prompt. If a prompt extends the previous one, only the new part is processed."""
 
     model: RWKV
     tokenizer: Tokenizer
     choose: Sampler
     network: Callable[..., Any] | None = None
-    """Called in the model's place, if a strategy has wrapped it."""
+    """The model as a distributed strategy has wrapped it. If set, it is called instead of `model`."""
     chunk: int = 1024
     autocast: torch.dtype | None = None
     """None leaves autocast as the caller has it."""
@@ -36,25 +36,25 @@ class TextGenerator:
         self._state: State | None = None
 
     def tokens_after(self, prompt: list[int]) -> Iterator[int]:
-        """Endless. The model runs only as tokens are asked for."""
-        # An empty prompt starts where a document does: after the end of the one before.
+        """Return an endless iterator of sampled tokens. The model runs only when the next one is requested."""
+        # An empty prompt starts where a document does: after the previous end token.
         prompt = prompt or [self.tokenizer.end_token]
         check_prompt(prompt, self.tokenizer, self.model.spec.vocab_size)
-        return self._draw(prompt)
+        return self._sample(prompt)
 
-    def _draw(self, prompt: list[int]) -> Iterator[int]:
+    def _sample(self, prompt: list[int]) -> Iterator[int]:
         known, state = len(self._prompt), self._state
         if known >= len(prompt) or prompt[:known] != self._prompt:
             known, state = 0, None
-        logits, state = self._read(prompt[known:], state)
+        logits, state = self._forward(prompt[known:], state)
         self._prompt, self._state = prompt, state
         while True:
             token = self.choose(logits)
             yield token
-            logits, state = self._read([token], state)
+            logits, state = self._forward([token], state)
 
     @torch.no_grad()
-    def _read(self, tokens: list[int], state: State | None) -> tuple[Tensor, State | None]:
+    def _forward(self, tokens: list[int], state: State | None) -> tuple[Tensor, State | None]:
         model, device = self.model, self.model.emb.weight.device
         with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
             for chunk in torch.tensor([tokens], device=device).split(self.chunk, dim=1):
@@ -74,15 +74,15 @@ def generate_text(
     seed: int | None = None,
     stop_at_end: bool = True,
 ) -> Iterator[str]:
-    """The continuation of `prompt`, in pieces of whole characters, as they are drawn."""
+    """Yield the continuation of `prompt` as it is sampled, in pieces of whole characters."""
     return continuation(
         TextGenerator(model, tokenizer, sampler(temperature, top_p, seed)), prompt, max_tokens, stop_at_end
     )
 
 
-def continuation(writer: TextGenerator, prompt: str, max_tokens: int, stop_at_end: bool = True) -> Iterator[str]:
-    tokenizer = writer.tokenizer
-    tokens = islice(writer.tokens_after(tokenizer.encode(prompt)), max_tokens)
+def continuation(generator: TextGenerator, prompt: str, max_tokens: int, stop_at_end: bool = True) -> Iterator[str]:
+    tokenizer = generator.tokenizer
+    tokens = islice(generator.tokens_after(tokenizer.encode(prompt)), max_tokens)
     return tokenizer.stream(takewhile(lambda token: not stop_at_end or token != tokenizer.end_token, tokens))
 
 
@@ -95,14 +95,14 @@ def check_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> No
 
 
 def sampler(temperature: float, top_p: float, seed: int | None) -> Sampler:
-    """It has a generator of its own, and leaves torch's as it is."""
+    """Return a top-p sampler with its own random generator, so that torch's global one is not affected."""
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     return lambda logits: sample_token(logits, temperature, top_p, generator)
 
 
 def sample_token(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
-    """Draw from the fewest likeliest tokens whose probability, at this temperature, reaches `top_p`."""
+    """Sample from the smallest set of most likely tokens whose probability, at this temperature, reaches `top_p`."""
     if not logits.max().isfinite():
         damaged = "Its weights are damaged: use an earlier checkpoint."
         remedy = "It may overflow in fp16: try --precision 32." if logits.dtype == torch.float16 else damaged

@@ -4,31 +4,32 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from infctx.data.formats.template import ReplyBounds, Template
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.types import Turn
 from infctx.generate import TextGenerator
 
 
 class Conversation:
-    """Each reply follows the tokens that training would make of the turns so far, which need not be those drawn."""
+    """Before each reply, the history is tokenized as in training, which may differ from the sampled tokens."""
 
-    def __init__(self, writer: TextGenerator, template: Template, system: str | None = None) -> None:
-        self._writer, self._template, self._bounds = writer, template, template.bounds()
+    def __init__(self, generator: TextGenerator, template: Template, system: str | None = None) -> None:
+        self._generator, self._template, self._bounds = generator, template, template.bounds()
         self._instructions = [Turn.of("system", system)] if system and system.strip() else []
-        self._turns: list[Turn] = []
+        self.history: list[Turn] = []
+        """The earlier user and assistant turns."""
         self.was_cut = False
         """Whether the last reply reached `max_tokens` before its end."""
 
     def forget(self) -> None:
-        self._turns = []
+        self.history = []
 
     def reply(self, message: str, max_tokens: int) -> Iterator[str]:
-        """In pieces, as they are drawn. An exchange that is not read to its end is forgotten."""
-        tokenizer, turns = self._writer.tokenizer, [*self._turns, Turn.of("user", message)]
-        drawn = self._writer.tokens_after(self._template.prompt_tokens([*self._instructions, *turns], tokenizer))
+        """Yield the reply in pieces as it is sampled. It enters the history only if it is read to its end."""
+        tokenizer, turns = self._generator.tokenizer, [*self.history, Turn.of("user", message)]
+        sampled = self._generator.tokens_after(self._template.prompt_tokens([*self._instructions, *turns], tokenizer))
         self.was_cut = False
 
         def until_end() -> Iterator[int]:
-            for token in islice(drawn, max_tokens):
+            for token in islice(sampled, max_tokens):
                 if token == tokenizer.end_token:
                     return
                 yield token
@@ -39,11 +40,11 @@ class Conversation:
             pieces.append(piece)
             yield piece
         if self._template.has_turns:
-            self._turns = [*turns, Turn.of("assistant", "".join(pieces))]
+            self.history = [*turns, Turn.of("assistant", "".join(pieces))]
 
 
 def within_bounds(pieces: Iterable[str], bounds: ReplyBounds) -> Iterator[str]:
-    """The reply alone. Text that may yet turn out to be its ending is held back until that is known."""
+    """Yield the reply without the template's text. Text that may be the start of a stop string is held back."""
     endings, held, is_start = [*bounds.stops, bounds.closing], "", True
     for piece in pieces:
         held += piece

@@ -1,8 +1,9 @@
-"""Load a model for evaluation or generation, in any precision."""
+"""Builds a model from weights on one device, in any precision, without a second copy in memory."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,35 +14,38 @@ from infctx.model.building import empty_model, fill
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import DTYPES, is_out_of_memory
-from infctx.ops.host_memory import free_memory, release_gaps, reuse_memory
+from infctx.ops.host_memory import free_memory, release_gaps
 from infctx.ops.threads import stop_spinning
 from infctx.weights.lazy import Weights
-from infctx.weights.rounding import rounded
+from infctx.weights.write import rounded
 
 log = logging.getLogger(__name__)
 
 
 def load_at(
-    precision: str,
+    precision: str | torch.dtype,
     weights: Weights,
     device: torch.device,
     state: dict[str, Tensor] | None = None,
     as_exported: bool = False,
+    **settings: Any,
 ) -> tuple[RWKV, torch.dtype | None]:
     """Return the model, and the autocast dtype to run it with. Tensors are converted one at a time as they are read.
 
-    Matrices are rounded to the nearest value, as in training, or with `as_exported` stochastically.
+    A name such as "bf16" means mixed precision, in which only the matrices are 16-bit. They are rounded to the nearest
+    value, as in training, or with `as_exported` stochastically. A dtype applies to every parameter, without autocast.
+    The `settings` are passed to `RWKV`.
     """
-    dtype = DTYPES[precision]
-    autocast = dtype if dtype.itemsize == 2 else None
-    model = empty_model(weights, torch.float32 if autocast else dtype).requires_grad_(False).eval()
+    dtype = _dtype_of(precision)
+    autocast = dtype if isinstance(precision, str) and dtype.itemsize == 2 else None
+    model = empty_model(weights, torch.float32 if autocast else dtype, **settings).eval()
     if autocast:
         for matrix in matrices(model).values():
             matrix.data = matrix.data.to(autocast)
         if (stored := weights.stored["emb.weight"].dtype).itemsize == 2:
             model.emb.to(stored)
     size = sum(parameter.nbytes for parameter in model.parameters())
-    # The system kills a process that does not fit, and leaves it no time to say why.
+    # Warn first: a process that the system kills for lack of memory cannot report why.
     if device.type == "cpu" and (free := free_memory()) is not None and size > free:
         log.warning(
             f"The weights need {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may kill "
@@ -50,22 +54,21 @@ def load_at(
     with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
         for name, unit in model.units():
             fill(unit, _rounded_for(unit, name, weights) if as_exported and autocast else weights, name, device)
-            release_gaps()  # Those that the temporaries of merging LoRA leave between the weights.
+            release_gaps()  # Merging LoRA leaves freed temporaries between the weights.
         if state:
             set_initial_state(model, state)
     if device.type == "cpu":
-        reuse_memory()
         stop_spinning()
     return model, autocast
 
 
 def _rounded_for(unit: nn.Module, prefix: str, weights: Weights) -> dict[str, Tensor]:
-    places = unit.state_dict(prefix=f"{prefix}.")
-    return {name: rounded(weights[name], place.dtype) for name, place in places.items()}
+    empty = unit.state_dict(prefix=f"{prefix}.")
+    return {name: rounded(weights[name], tensor.dtype) for name, tensor in empty.items()}
 
 
 @contextmanager
-def explaining_lack_of_memory(problem: str, precision: str, device: torch.device) -> Iterator[None]:
+def explaining_lack_of_memory(problem: str, precision: str | torch.dtype, device: torch.device) -> Iterator[None]:
     """Turn a failed allocation into a UserError that starts with `problem` and ends with a remedy."""
     try:
         yield
@@ -75,7 +78,11 @@ def explaining_lack_of_memory(problem: str, precision: str, device: torch.device
         raise UserError(f"{problem} in the free memory of {device}. {_remedy(precision, device)}") from error
 
 
-def _remedy(precision: str, device: torch.device) -> str:
-    if DTYPES[precision].itemsize > 2:
-        return "Try --precision bf16."
+def _dtype_of(precision: str | torch.dtype) -> torch.dtype:
+    return DTYPES[precision] if isinstance(precision, str) else precision
+
+
+def _remedy(precision: str | torch.dtype, device: torch.device) -> str:
+    if _dtype_of(precision).itemsize > 2:
+        return "Try --precision bf16." if isinstance(precision, str) else "Try dtype=torch.bfloat16."
     return "Close other programs, or use a smaller model." if device.type == "cpu" else "Try --device cpu."

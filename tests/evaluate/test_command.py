@@ -11,7 +11,12 @@ import pytest
 import torch
 import yaml
 
+from infctx import UserError, load_model
 from infctx.cli import main
+from infctx.config.data import DataOptions
+from infctx.evaluate.loss import evaluate_loss
+from infctx.evaluate.passkey import evaluate_passkey
+from infctx.weights.load import ModelFiles
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.models import plain_loss, rwkv_package_logits
 from tests.tokenizer.test_tokenizer import save_tokenizer
@@ -122,7 +127,7 @@ def test_a_config_gives_the_loss_of_validate(work, evaluate, precision):
     before, result = files("built"), evaluate("-c", "config.yml")
     assert result["loss"] == pytest.approx(expected, abs=1e-6 if precision == 64 else 2e-3)
     assert (result["split"], result["documents"]) == ("test", 3)
-    assert "The data set in built is up to date" in evaluate.notices
+    assert "The dataset in built is up to date" in evaluate.notices
     assert files("built") == before
 
 
@@ -184,7 +189,41 @@ def test_a_file_is_written_out_as_the_models_training_data_was(work, evaluate):
     standard, trained = evaluate("chat.jsonl"), evaluate("chat.jsonl", "--data.chat_user_prefix=Q> ")
     write_metadata(TokenizerMetadata("bytes", template={"keys": {"chat_user_prefix": "Q> "}}), "model.pth")
     assert evaluate("chat.jsonl")["loss"] == trained["loss"] != standard["loss"]
+    assert evaluate("chat.jsonl", "--data.max_token_size=999")["loss"] == trained["loss"]
     assert evaluate("pairs.jsonl")["tokens"] == pair_losses(work.model(), PAIRS)[1]
+
+
+def test_from_python(work):
+    every_row, test_rows = (pair_losses(work.model(), pairs) for pairs in (PAIRS, PAIRS[9:]))
+    for data in (Path("pairs.jsonl"), PAIRS):
+        result = evaluate_loss("model.pth", data)
+        assert (result.loss, result.tokens, result.split) == (*every_row, "all")
+    for data in ("config.yml", work.config, DataOptions(**work.config["data"])):
+        result = evaluate_loss("model.pth", data, precision=32)
+        assert (result.loss, result.tokens, result.split) == (*test_rows, "test")
+    assert not Path("built").exists()
+    result = evaluate_passkey("model.pth", lengths=[200], depths=[0, 100], trials=1)
+    assert (len(result.cells), result.share_found, result.tokenizer) == (2, 0, "bytes")
+    for mistake in ({"split": "val"}, {"rows": 0}, {"window": 0}, {"ctx_len": 0}, {"data_keys": {"sorce": "json"}}):
+        with pytest.raises(UserError):
+            evaluate_loss("model.pth", PAIRS, **mistake)
+    with pytest.raises(UserError, match="depths from 0 to 100"):
+        evaluate_passkey("model.pth", depths=[101])
+
+
+def test_the_starting_model_of_a_config_gets_its_adapter_and_state(work, evaluate):
+    checkpoint = work.fit("--model.lora_r=2", "--model.state_tuning=true", "--trainer.max_steps=1").last_checkpoint
+    main(["export", str(checkpoint), "adapter", "fp32", "--format=adapter"])
+    main(["export", str(checkpoint), "state.pth", "fp32", "--format=state"])
+    expected = pair_losses(work.model(checkpoint), PAIRS[9:])[0]
+    assert evaluate("-c", "config.yml")["loss"] != expected
+    tuned = {"adapter": "adapter", "state": "state.pth"}
+    assert pair_losses(load_model("model.pth", **tuned), PAIRS[9:])[0].expected == expected
+    assert evaluate_loss(ModelFiles("model.pth", **tuned), PAIRS[9:]).loss == expected
+    work.config["model"] |= {"load_adapter": "adapter", "load_state": "state.pth"}
+    work.arguments()
+    for model in ("model.pth", checkpoint):
+        assert evaluate("-c", "config.yml", model=model)["loss"] == expected
 
 
 def test_ids_of_an_unknown_tokenizer_have_a_loss_but_no_bytes(project, evaluate):
@@ -196,7 +235,7 @@ def test_ids_of_an_unknown_tokenizer_have_a_loss_but_no_bytes(project, evaluate)
 
 
 @pytest.mark.slow
-def test_tables_and_pictures(work, capsys):
+def test_tables_and_plots(work, capsys):
     Path("book.txt").rename("$a_{$.txt")
     main(["evaluate", "model.pth", "$a_{$.txt", "--by_position", "--window=16", "--plot", "plots/loss.svg"])
     printed, notices = capsys.readouterr()
@@ -230,7 +269,7 @@ def test_mistakes(work, evaluate, refusal):
         ("book.txt --stride 4", "--stride needs --window"),
         ("book.txt --window 4 --stride 5", "would skip tokens"),
         ("book.txt --trials 3", "Add --passkey"),
-        ("book.txt --plot book.txt", "no name for a picture"),
+        ("book.txt --plot book.txt", "not a name for a plot"),
         ("book.txt --passkey", "'book.txt' has no effect with --passkey"),
         ("--passkey --depths 0.5", "no whole percentage"),
         ("--passkey --lengths 20", "alone take"),
@@ -242,7 +281,12 @@ def test_mistakes(work, evaluate, refusal):
 def test_help_and_argument_errors_need_no_torch():
     script = """
 import contextlib, sys
+from infctx import UserError, load_model
 from infctx.cli import main
+from infctx.config.data import DataOptions
+from infctx.evaluate.loss import evaluate_loss
+from infctx.evaluate.passkey import evaluate_passkey
+from infctx.weights.load import ModelFiles
 for arguments in (["--help"], ["m.pth", "--data.sorce=text"], ["m.pth", "--data.test_split=many"], ["m.pth", "absent"]):
     with contextlib.suppress(SystemExit):
         main(["evaluate", *arguments])

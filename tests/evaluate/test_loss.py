@@ -9,18 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from infctx.data.store.dataset import Sample
 from infctx.errors import UserError
-from infctx.evaluate.loss import count_predictions, measure_loss
-from infctx.evaluate.passages import Window, passages_of
-from infctx.evaluate.reader import Reader
-from infctx.evaluate.token_bytes import UNKNOWN, token_bytes
+from infctx.evaluate.loss import UNKNOWN, count_tokens, examples_of, measure_loss, token_bytes
+from infctx.evaluate.options import Window
+from infctx.evaluate.scorer import Scorer
 from infctx.tokenizer import load_tokenizer
 from tests.models import random_model, random_sample
 from tests.tokenizer.test_tokenizer import TEXT, from_hub, save_tokenizer
 
 
-def measured(model, rows, ctx_len=8, lanes=3, window=None, sizes=None):
-    total = count_predictions(passages_of(rows, window))
-    return measure_loss(Reader(model, ctx_len, lanes), passages_of(rows, window), total, sizes)
+def measured(model, rows, ctx_len=8, batch_rows=3, window=None, sizes=None):
+    total = count_tokens(examples_of(rows, window))
+    return measure_loss(Scorer(model, ctx_len, batch_rows), examples_of(rows, window), total, sizes)
 
 
 @torch.no_grad()
@@ -54,8 +53,8 @@ def test_the_loss_is_that_of_each_document_alone_token_by_token(arch):
     model.wkv_backend = "reference"
     expected = np.concatenate([token_by_token(model, one.tokens)[one.mask[1:]] for one in documents])
     model.wkv_backend = "auto"
-    for ctx_len, lanes in ((4, 3), (7, 1), (64, 2)):
-        result = measured(model, rows, ctx_len, lanes)
+    for ctx_len, batch_rows in ((4, 3), (7, 1), (64, 2)):
+        result = measured(model, rows, ctx_len, batch_rows)
         assert (result.tokens, result.documents) == (len(expected), 5)
         assert result.loss == pytest.approx(expected.mean(), abs=1e-11)
         assert result.perplexity == pytest.approx(math.exp(expected.mean()))
@@ -67,10 +66,10 @@ def test_windows_score_each_token_once_with_the_context_that_they_promise():
         length, size = generator.integers(2, 40), int(generator.integers(1, 12))
         stride, mask = int(generator.integers(1, size + 1)), generator.random(length) < 0.7
         seen = []
-        for passage in passages_of([Sample(0, np.arange(length), mask)], Window(size, stride)):
-            assert passage.tokens[0] == passage.start
-            for context in 1 + np.flatnonzero(passage.scored[1:]):
-                seen.append(position := passage.tokens[context])
+        for example in examples_of([Sample(0, np.arange(length), mask)], Window(size, stride)):
+            assert example.inputs[0] == example.start
+            for context in 1 + np.flatnonzero(example.trained):
+                seen.append(position := example.targets[context - 1])
                 assert min(position, size - stride + 1) <= context <= size
         assert seen == [position for position in range(1, length) if mask[position]]
 
@@ -91,12 +90,12 @@ def test_the_bins_by_position(model, window):
     lengths = [*np.random.default_rng(1).integers(2, 34, 24), 41]
     rows = [random_sample(length, seed, masked=seed % 3 * (length > 3)) for seed, length in enumerate(lengths)]
     by_bin = defaultdict(lambda: defaultdict(list))
-    for passage in passages_of(rows, window):
-        for index, loss in enumerate(whole(model, passage.tokens), 1):
-            if passage.scored[index]:
-                by_bin[int(math.log2(passage.start + index))][passage.document].append(loss)
+    for example in examples_of(rows, window):
+        for index, loss in enumerate(whole(model, np.append(example.inputs, example.targets[-1])), 1):
+            if example.trained[index - 1]:
+                by_bin[int(math.log2(example.start + index))][example.id].append(loss)
 
-    bins = measured(model, rows, ctx_len=16, window=window).by_position
+    bins = measured(model, rows, ctx_len=4, window=window).by_position
     assert [(one.first, one.last) for one in bins] == [(1, 1), (2, 3), (4, 7), (8, 15), (16, 31), (32, 40)]
     for one, (_, documents) in zip(bins, sorted(by_bin.items()), strict=True):
         losses, count = np.concatenate(list(documents.values())), len(documents)
@@ -128,8 +127,14 @@ def test_no_tensor_grows_with_the_length_and_short_rows_share_a_call(model, monk
     assert largest(400) == largest(65)
     shapes, features = [], model.features
     monkeypatch.setattr(model, "features", lambda *a, **k: shapes.append(a[0].shape) or features(*a, **k))
-    measured(model, [random_sample(5, seed) for seed in range(64)], ctx_len=64, lanes=2)
+    measured(model, [random_sample(5, seed) for seed in range(64)], ctx_len=64, batch_rows=2)
     assert shapes == [(2, 64)] * 2
+
+
+def test_rows_are_read_only_a_little_ahead(model):
+    rows = (random_sample(5, seed) for seed in range(1000))
+    next(Scorer(model, 8, 2).score(examples_of(rows), 4000))
+    assert len(list(rows)) > 900
 
 
 def test_bits_per_byte_leaves_out_tokens_without_text(model, caplog):

@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,9 +8,8 @@ from torch import nn
 
 from infctx.errors import UserError
 from infctx.evaluate.passkey import PasskeyTest
-from infctx.evaluate.plots import passkey_figure
-from infctx.evaluate.reader import Reader
-from infctx.evaluate.tables import passkey_table
+from infctx.evaluate.report import passkey_figure, passkey_table
+from infctx.evaluate.scorer import Scorer
 from infctx.model.layers import Head
 from infctx.model.state import LayerState
 from infctx.ops.backends import Backend
@@ -24,11 +24,12 @@ class Copier(nn.Module):
         super().__init__()
         self.memory, self.digits, self.head = memory, digits, Head(256, 256, bias=False)
         self.head.weight.data = 30 * torch.eye(256)
+        self.emb, self.spec = self.head, SimpleNamespace(has_initial_state=False)
 
     def backend_on(self, device, dtype):
         return Backend(dtype)
 
-    def features(self, tokens, state, resets, state_only):
+    def forward(self, tokens, state, resets, head_fn, state_only):
         kept = torch.zeros(len(tokens), self.memory, dtype=torch.uint8) if state is None else state[0].wkv.clone()
         guesses = torch.zeros_like(tokens)
         for lane, row in enumerate(tokens.tolist()):
@@ -39,12 +40,13 @@ class Copier(nn.Module):
                     earlier = re.search(so_far[0] + rb"(\d)", text)
                     guesses[lane, index] = earlier[1][0] if earlier else 0
             kept[lane] = torch.tensor(list(text))
-        return nn.functional.one_hot(guesses, 256).float(), (LayerState(kept, kept, kept),)
+        hidden = nn.functional.one_hot(guesses, 256).float()
+        return None if state_only else head_fn(hidden), (LayerState(kept, kept, kept),)
 
 
 def run(model):
     test = PasskeyTest(load_tokenizer("bytes"), 256, [600, 200], [0, 50, 100], trials=2, seed=0)
-    return test.run(Reader(model, ctx_len=101, lanes=3))
+    return test.run(Scorer(model, ctx_len=101, microbatch_size=3))
 
 
 def test_a_model_finds_the_keys_within_its_memory_and_no_others():
@@ -53,8 +55,8 @@ def test_a_model_finds_the_keys_within_its_memory_and_no_others():
     assert {(cell.length, cell.depth): cell.found for cell in cells} == found
     assert [cell.key_probability for cell in cells] == pytest.approx([count / 2 for count in found.values()], abs=1e-6)
     assert passkey_table(cells).splitlines()[2].split() == ["600", "0/2", "2/2", "2/2", "67%", "0.667"]
-    picture = passkey_figure(cells, "title").axes[0]
-    assert picture.images[0].get_array().tolist() == [[100, 0], [100, 100], [100, 100]]
+    plot = passkey_figure(cells, "title").axes[0]
+    assert plot.images[0].get_array().tolist() == [[100, 0], [100, 100], [100, 100]]
 
 
 @pytest.mark.parametrize(("memory", "digits", "found"), [(700, 5, 12), (30, 5, 0), (700, 4, 0)])
@@ -66,22 +68,23 @@ def test_all_or_none(memory, digits, found):
 def test_prompts_have_their_length_and_depth_and_hold_their_key(name, tmp_path):
     tokenizer = load_tokenizer(save_tokenizer(tmp_path) if name == "local" else name)
 
-    def passages(lengths, seed=0):
-        return list(PasskeyTest(tokenizer, tokenizer.vocab_size, lengths, [0, 30, 100], 1, seed).passages())
+    def examples(lengths, seed=0):
+        return list(PasskeyTest(tokenizer, tokenizer.vocab_size, lengths, [0, 30, 100], 1, seed).examples())
 
     keys = []
-    for number, passage in enumerate(passages([333, 1001])):
+    for number, example in enumerate(examples([333, 1001])):
         length, depth = (333, 1001)[number // 3], (0, 30, 100)[number % 3]
-        assert np.flatnonzero(passage.scored).tolist() == list(range(length, len(passage.tokens)))
-        prompt, answer = ("".join(tokenizer.stream(part)) for part in np.split(passage.tokens, [length]))
+        tokens = np.append(example.inputs, example.targets[-1])
+        assert (1 + np.flatnonzero(example.trained)).tolist() == list(range(length, len(tokens)))
+        prompt, answer = ("".join(tokenizer.stream(part)) for part in np.split(tokens, [length]))
         keys.append(key := answer.strip())
         assert re.findall(r"\d+", prompt) == [key, key]
-        assert "".join(tokenizer.stream(passage.tokens)).endswith(f"The pass key is {key}")
+        assert "".join(tokenizer.stream(tokens)).endswith(f"The pass key is {key}")
         before, after = map(len, re.search(r"(?s)it\.\n\n(.*)\nThe pass.*?\n(.*)\n\nWhat", prompt).groups())
         assert 100 * before / (before + after) == pytest.approx(depth, abs=2)
     assert len(set(keys)) == 6
-    assert np.array_equal(passages([1001])[2].tokens, passage.tokens)
-    assert not np.array_equal(passages([1001], seed=1)[2].tokens, passage.tokens)
+    assert np.array_equal(examples([1001])[2].targets, example.targets)
+    assert not np.array_equal(examples([1001], seed=1)[2].targets, example.targets)
 
 
 def test_what_cannot_be_tested_is_refused():

@@ -15,6 +15,7 @@ from infctx.console import printable
 from infctx.data.formats.template import Template
 from infctx.errors import UserError
 from infctx.generate import TextGenerator, sampler
+from infctx.generate.api import TextModel, generate
 from infctx.generate.chat import Conversation
 from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from infctx.weights.read import read_checkpoint
@@ -110,6 +111,20 @@ def test_a_chat_in_the_recorded_template(project, generated, script, monkeypatch
     assert "standard one is used" in generated("model.pth", "--chat", "--prompt=Hi").err
     assert "cut off" in generated("model.pth", "--chat", "--prompt=Hi", "-c", "config.yml", "--max_tokens=3").err
     assert prompts == ["User: Hi\n\nAssistant:", "Q> Hi</s>\nA>"]
+
+
+def test_from_python(project, generated, script):
+    write_metadata(TokenizerMetadata("bytes", template=Template(keys=KEYS).to_json()), "model.pth")
+    printed = generated("model.pth", "--prompt=a", "--seed=1", "--max_tokens=9").out
+    assert f"a{generate('model.pth', 'a', seed=1, max_tokens=9)}\n" == printed
+    model, prompts = TextModel("model.pth"), script(" Three</s>")
+    assert model.generate(messages("Be brief", "One", "Two", "And?", "")["messages"][:-1]) == "Three"
+    assert prompts == ["System: Be brief</s>\nQ> One</s>\nA> Two</s>\nQ> And?</s>\nA>"]
+    for mistake in ([], ["Hi"], [{"role": "bot", "content": "Hi"}], messages("One", "Two")["messages"]):
+        with pytest.raises(UserError, match="role"):
+            model.generate(mistake)
+    with pytest.raises(UserError, match="top_p"):
+        model.generate("a", top_p=2)
 
 
 def test_a_chat_at_a_terminal(project, generated, script, monkeypatch):

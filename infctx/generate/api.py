@@ -1,0 +1,181 @@
+"""Generation from a model file, with the tokenizer and the chat template that training recorded."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from infctx.config.precision import read_precision
+from infctx.data.formats.template import Template
+from infctx.data.formats.types import Turn
+from infctx.data.metadata import TokenizerMetadata, metadata_of_config_files
+from infctx.errors import UserError
+from infctx.generate import TextGenerator, continuation, sampler
+from infctx.generate.chat import Conversation
+from infctx.model.rwkv import RWKV
+from infctx.ops.devices import choose_device, usable_precision
+from infctx.ops.host_memory import reuse_memory
+from infctx.weights.inference import explaining_lack_of_memory
+from infctx.weights.load import ModelFiles
+from infctx.weights.metadata import ModelMetadata, tokenizer_for
+
+log = logging.getLogger(__name__)
+
+TEXT_TOKENS, REPLY_TOKENS = 200, 1000
+
+Messages = Sequence[Mapping[str, str]]
+"""A chat, as in [{"role": "user", "content": "Hello"}]."""
+
+
+class TextModel:
+    """A model with its tokenizer and template. Its weights are loaded once, when they are first needed.
+
+    The tokenizer is the one named, else that of the training `configs`, else the one recorded with the model.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | ModelFiles,
+        *,
+        tokenizer: str | None = None,
+        configs: Sequence[str | Path] = (),
+        device: str = "auto",
+        precision: str | int | None = None,
+    ) -> None:
+        self._files, self._device = ModelFiles.of(model), choose_device(device)
+        wanted = read_precision(precision) if precision else None
+        self._precision = usable_precision(wanted, self._device, token_by_token=True)
+        files, self._configs = self._files, [str(path) for path in configs]
+        self._metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
+        configured = metadata_of_config_files(self._configs) if configs else TokenizerMetadata()
+        self._configured_template = configured.template
+        if configured.tokenizer and tokenizer in (None, configured.tokenizer):
+            self.tokenizer = tokenizer_for(self._metadata, configured.tokenizer, configured.tokenizer_settings)
+        else:
+            self.tokenizer = tokenizer_for(self._metadata, tokenizer)
+        self._templates: dict[bool, Template] = {}
+
+    def generate(
+        self,
+        prompt: str | Messages,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_p: float = 0.7,
+        seed: int | None = None,
+        stop_at_end: bool = True,
+    ) -> str:
+        """Return the continuation of a text, without the text itself, or the reply to a list of messages.
+
+        `max_tokens` defaults to 200 for a text and 1000 for a reply. A temperature of 0 picks the most likely token.
+        """
+        if max_tokens is None:
+            max_tokens = TEXT_TOKENS if isinstance(prompt, str) else REPLY_TOKENS
+        if not (max_tokens >= 0 and temperature >= 0 and 0 <= top_p <= 1):
+            raise UserError(
+                f"max_tokens ({max_tokens}) and temperature ({temperature}) must be at least 0, "
+                f"and top_p ({top_p}) between 0 and 1."
+            )
+        if isinstance(prompt, str):
+            with self.explaining_lack_of_memory():
+                return "".join(continuation(self.generator(temperature, top_p, seed), prompt, max_tokens, stop_at_end))
+
+        system, history, message = _split_messages(prompt)
+        template = self.template(has_system=bool(system))
+        if history and not template.has_turns:
+            raise UserError(f"The model's {template.format} template has no earlier turns. Pass only the last message.")
+        conversation = Conversation(self.generator(temperature, top_p, seed), template, system)
+        conversation.history = history
+        with self.explaining_lack_of_memory():
+            reply = "".join(conversation.reply(message, max_tokens))
+        if conversation.was_cut:
+            log.warning(f"The reply was cut off at max_tokens, which is {max_tokens:,}.")
+        return reply
+
+    def generator(self, temperature: float, top_p: float, seed: int | None) -> TextGenerator:
+        """Return a generator for `continuation` or `Conversation`, which yield the text as it is sampled."""
+        model, autocast = self._loaded
+        return TextGenerator(model, self.tokenizer, sampler(temperature, top_p, seed), autocast=autocast)
+
+    def template(self, has_system: bool = False) -> Template:
+        """Return the chat template: the configs', else the recorded one, else RWKV's standard one."""
+        if has_system not in self._templates:  # So that it is announced only once.
+            self._templates[has_system] = self._choose_template(has_system)
+        return self._templates[has_system]
+
+    def explaining_lack_of_memory(self) -> AbstractContextManager[None]:
+        problem = "Beside the weights, the activations do not fit"
+        return explaining_lack_of_memory(problem, self._precision, self._device)
+
+    @cached_property
+    def _loaded(self) -> tuple[RWKV, torch.dtype | None]:
+        model, autocast = self._files.load(self._precision, self._device, as_exported=True)
+        if self._device.type == "cpu":
+            reuse_memory()
+        return model.requires_grad_(False), autocast
+
+    def _choose_template(self, has_system: bool) -> Template:
+        origin, saved, configs = (
+            self._metadata.template_origin,
+            self._metadata.recorded.template,
+            ", ".join(self._configs),
+        )
+        if self._configured_template:
+            origin, saved = configs, self._configured_template
+        elif configs:
+            log.warning(f"Neither the keys nor the data of {configs} define a template.")
+        if saved is None:
+            log.warning(
+                "No template is recorded for this model, so RWKV's standard one is used (User: ... Assistant: ...). "
+                "If it was trained with another, name that config with -c."
+            )
+            return Template()
+        template = Template.from_json(saved)
+        if has_system and not template.takes_system:
+            raise UserError(
+                f"The {template.format} template of {origin} has no place for --system. Put it in the message."
+            )
+        instructions = [Turn.of("system", "SYSTEM")] if has_system else []
+        example = template.prompt_text([*instructions, Turn.of("user", "MESSAGE")])
+        ending = f" As in its data, {template.turn_ending!r} ends a reply." if template.separator_ends_reply else ""
+        log.info(f"Using the {template.format} template of {origin}: {example!r}.{ending}")
+        return template
+
+
+def generate(
+    model: str | Path | ModelFiles,
+    prompt: str | Messages,
+    *,
+    max_tokens: int | None = None,
+    temperature: float = 1.0,
+    top_p: float = 0.7,
+    seed: int | None = None,
+    tokenizer: str | None = None,
+    device: str = "auto",
+    precision: str | int | None = None,
+) -> str:
+    """Load a model, and continue a text or answer a list of messages. For many prompts, keep a `TextModel`."""
+    loaded = TextModel(model, tokenizer=tokenizer, device=device, precision=precision)
+    return loaded.generate(prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+
+
+def _split_messages(messages: Messages) -> tuple[str | None, list[Turn], str]:
+    """Return the system text, the earlier turns, and the user's last message."""
+    system, turns = None, []
+    for index, message in enumerate(messages):
+        role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
+        if isinstance(content, str) and role == "system" and index == 0:
+            system = content
+        elif isinstance(content, str) and role in ("user", "assistant"):
+            turns.append(Turn.of("user" if role == "user" else "assistant", content))
+        else:
+            raise UserError(
+                f"Message {index + 1} is {message!r:.80}. Each needs a text as its 'content', and 'user' or "
+                "'assistant' as its 'role'. The first may also have the role 'system'."
+            )
+    if not turns or turns[-1].role != "user" or not turns[-1].text.strip():
+        raise UserError("There is no message to answer. End the list with one whose role is 'user'.")
+    return system, turns[:-1], turns[-1].text
