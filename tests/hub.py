@@ -121,7 +121,7 @@ def serving(directory, monkeypatch):
         "USE_PARQUET_EXPORT": False,
     }.items():
         monkeypatch.setattr(datasets.config, name, value)
-    monkeypatch.setattr("infctx.data.sources.hub_listing.cache_directory", lambda: directory / "infctx-cache")
+    monkeypatch.setattr("infctx.data.sources.repository.cache_directory", lambda: directory / "infctx-cache")
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=hub.pause))
     monkeypatch.setattr(network, "_pause", hub.pause)
     monkeypatch.setattr(network, "monotonic", lambda: hub.waited)

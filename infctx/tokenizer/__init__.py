@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from infctx.errors import UserError
-from infctx.hub_files import HubRepository
+from infctx.network import HubRepository
 from infctx.tokenizer.base import ByteTokenizer, NoTokenizer, Tokenizer
-from infctx.tokenizer.files import download, read_settings
-from infctx.tokenizer.huggingface import HuggingFaceTokenizer
-from infctx.tokenizer.world import WorldTokenizer
-from infctx.tokenizer.world_file import is_world_file, read_world_file
+from infctx.tokenizer.huggingface import HuggingFaceTokenizer, download, read_settings
+from infctx.tokenizer.world import WorldTokenizer, is_world_file, read_world_file
 
 __all__ = [
     "MODEL_VOCAB_SIZES",

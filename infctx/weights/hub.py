@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from infctx.errors import UserError
-from infctx.hub_files import HubRepository
+from infctx.network import HubRepository
 from infctx.weights.pretrained import shard_names
 from infctx.weights.targets import CONFIG, INDEX, WEIGHT_FILES
 

@@ -15,9 +15,8 @@ from typing import Any
 from infctx import network
 from infctx.config.data import DataOptions
 from infctx.data.sources.arrow import table_rows
-from infctx.data.sources.hub_access import Repository, is_local
-from infctx.data.sources.hub_listing import Listing, digest, list_dataset
-from infctx.data.sources.parameters import check_parameters, read_files, reader_for
+from infctx.data.sources.readers import check_parameters, read_files, reader_for
+from infctx.data.sources.repository import Listing, Repository, digest, is_local, list_dataset
 from infctx.data.sources.row import Row, Source
 from infctx.errors import UserError
 

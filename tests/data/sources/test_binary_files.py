@@ -11,7 +11,7 @@ import pytest
 
 from infctx.data.sources import binidx as binidx_reader
 from infctx.data.sources import row as readers
-from infctx.data.sources.parquet_batches import parquet_batches
+from infctx.data.sources.arrow import parquet_batches
 from infctx.errors import UserError
 
 ITEMS = [[1, 2, 100], [], [7, 0]]

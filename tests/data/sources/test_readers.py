@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from infctx.data.sources import decoding
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
-from infctx.data.sources.text import read_lines
+from infctx.data.sources.readers import read_lines
 from infctx.errors import UserError
 
 ROWS = [{"prompt": "问", "completion": "好,\n的"}, {"prompt": "Q", "completion": 'a "b"'}]

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 import pytest
 
-from infctx.data.sources.split_names import splits_by_name
+from infctx.data.sources.splits import splits_by_name
 from infctx.errors import UserError
 from tests.data.sources.test_binary_files import ids, write_binidx
 

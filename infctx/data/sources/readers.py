@@ -1,15 +1,17 @@
-"""From a kind of file and `source_dataset_params` to the reader for it."""
+"""Choose the reader for a kind of file and its `source_dataset_params`, and read plain text."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from infctx.data.sources import row as readers
 from infctx.data.sources.arrow import read_parquet
 from infctx.data.sources.csv import CsvSettings, read_csv
+from infctx.data.sources.decoding import blocks, lines
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
-from infctx.data.sources.row import Row
-from infctx.data.sources.text import read_lines, read_paragraphs, read_whole
+from infctx.data.sources.long_text import LongText
+from infctx.data.sources.row import Row, line_error, too_long
 from infctx.errors import UserError, did_you_mean
 
 Reader = Callable[[File], Iterator[Row]]
@@ -23,8 +25,10 @@ PARAMETERS = {
     "parquet": ("data_files",),
     "binidx": ("data_files",),
 }
-_TEXT_READERS = {"document": read_whole, "line": read_lines, "paragraph": read_paragraphs}
 _QUOTING = {"minimal": True, "0": True, "none": False, "3": False}  # The numbers are those that pandas takes.
+
+
+_LONG_FROM = 1 << 20
 
 
 def check_parameters(kind: str, parameters: dict[str, Any]) -> None:
@@ -50,9 +54,10 @@ def reader_for(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> 
     if kind in ("csv", "tsv"):
         return partial(read_csv, settings=_csv_settings(kind, parameters, known))
     unit = str(parameters.get("sample_by", "document"))
-    if unit not in _TEXT_READERS:
-        raise bad_parameter("sample_by", unit, " or ".join(_TEXT_READERS))
-    return _TEXT_READERS[unit]
+    by_unit = {"document": read_whole, "line": read_lines, "paragraph": read_paragraphs}
+    if unit not in by_unit:
+        raise bad_parameter("sample_by", unit, " or ".join(by_unit))
+    return by_unit[unit]
 
 
 def read_files(files: Iterable[File], kind: str, read: Reader) -> Iterator[Row]:
@@ -92,3 +97,41 @@ def _csv_settings(kind: str, parameters: dict[str, Any], known: frozenset[str]) 
         skip_spaces=skip_spaces,
         prefer_tabs=kind == "tsv",
     )
+
+
+def read_whole(file: File) -> Iterator[Row]:
+    yield Row({"text": _whole(file)}, str(file), 1)
+
+
+def read_lines(file: File) -> Iterator[Row]:
+    name = str(file)
+    for number, line in enumerate(lines(file), start=1):
+        yield Row({"text": line.removesuffix("\n")}, name, number)
+
+
+def read_paragraphs(file: File) -> Iterator[Row]:
+    paragraph: list[str] = []
+    first = size = 0
+    for number, line in enumerate(lines(file), start=1):
+        if not line.isspace():
+            if not paragraph:
+                first, size = number, 0
+            paragraph.append(line)
+            size += len(line)
+            if size > readers.MAX_ROW_SIZE:
+                raise line_error(file, first, f"{too_long()} Divide it with blank lines, or leave out sample_by.")
+        elif paragraph:
+            yield Row({"text": "".join(paragraph).removesuffix("\n")}, str(file), first)
+            paragraph = []
+    if paragraph:
+        yield Row({"text": "".join(paragraph).removesuffix("\n")}, str(file), first)
+
+
+def _whole(file: File) -> str | LongText:
+    # The size on disk says nothing about a compressed file, so the text itself is measured.
+    text = ""
+    for block in blocks(file):
+        text += block
+        if len(text) > _LONG_FROM:
+            return LongText(partial(blocks, file))
+    return text
