@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PROBE_SECONDS = 5
-"""How long a server has to answer when a copy on disk can do instead."""
+"""The timeout for a request when a cached copy can be used instead."""
 START_PATIENCE_SECONDS = 120
 """How long a first request is retried. No work is at stake yet, and the machine may have no connection at all."""
 PATIENCE_SECONDS = 600
@@ -54,12 +54,12 @@ class Unreachable(UserError):
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether waiting may help. Libraries wrap each other's errors, so the causes count too."""
+    """Return whether a retry may help. Libraries wrap each other's errors, so the causes count too."""
     return _transient_cause(error) is not None
 
 
 class Outage:
-    """The waiting between attempts at one request. `what` names the thing that is requested."""
+    """Exponential backoff between the attempts at one request. Messages call the requested thing `what`."""
 
     def __init__(self, what: str, is_first_request: bool = False) -> None:
         self._what = what
@@ -83,6 +83,7 @@ class Outage:
 
 
 def retrying(what: str, request: Callable[[], T], is_first_request: bool = False) -> T:
+    """Return the result of `request`, retrying transient errors as `Outage` does."""
     outage = Outage(what, is_first_request)
     while True:
         try:
@@ -98,7 +99,7 @@ def stop_waiting() -> None:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """The effect of `stop_waiting` ends with this block."""
+    """Limit the effect of `stop_waiting` to this block."""
     try:
         yield
     finally:
@@ -169,7 +170,7 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def _transient_cause(error: BaseException) -> str | None:
-    """A few words on the outage behind `error`, if there is one."""
+    """Describe the transient cause of `error` in a few words, or return None if it is permanent."""
     chain = [(each, {kind.__name__ for kind in type(each).__mro__}) for each in _with_causes(error)]
     if isinstance(error, UserError) or any(names & _PERMANENT_TYPES for _, names in chain):
         return None
@@ -183,9 +184,10 @@ def _transient_cause(error: BaseException) -> str | None:
 
 
 class HubRepository:
-    """All files come from one commit. Downloads wait out an outage; cached files do not wait for the hub.
+    """Downloads files of one model repository with `hf_hub_download`, all from the same commit.
 
-    Ask for a required file first: whether that is cached decides if the hub is waited for.
+    Ask for a required file first. If it is cached, the hub gets PROBE_SECONDS to answer, and otherwise the download is
+    retried through an outage. `snapshot_download` has no such timeout.
     """
 
     def __init__(
@@ -201,17 +203,17 @@ class HubRepository:
         self._has_file = False
 
     def get(self, file_name: str) -> Path:
-        """Raises the hub client's EntryNotFoundError if there is no such file, and its other errors as they are."""
+        """Return the cached path of a file. Raise the hub client's EntryNotFoundError if there is no such file."""
         return self._fetch(PurePosixPath(self._subfolder, file_name))
 
     def find(self, file_name: str) -> Path | None:
-        """Like `get`, for a file that the repository need not have."""
+        """Return the cached path of an optional file, or None if the repository lacks it."""
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
             return self._fetch(PurePosixPath(self._subfolder, file_name))
         except LocalEntryNotFoundError:
-            if self._is_online is not False:  # The client words a refusal as a miss in its cache.
+            if self._is_online is not False:  # The client reports a refusal as a cache miss.
                 raise
             log.warning(f"Whether {self._name} has a {file_name} is unknown without the hub. Going on without it.")
         except EntryNotFoundError:
@@ -236,12 +238,12 @@ class HubRepository:
         if not is_local:
             self._is_online = True
         self._has_file = True
-        # The cache's folder is named after the commit.
+        # The snapshot directory is named after the commit.
         self._revision = file.parents[len(path.parts) - 1].name
         return file
 
     def _answers(self, path: PurePosixPath) -> bool:
-        """One quick request. The client's own would retry for half a minute, for each file."""
+        """Return whether the hub answers one quick request. `hf_hub_download` would retry for half a minute."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
         from huggingface_hub.errors import EntryNotFoundError
 

@@ -32,18 +32,18 @@ def tokenizer_of_size(vocab_size: int) -> str | None:
 
 
 def default_tokenizer(vocab_size: int | None) -> str:
-    """The name of the tokenizer that goes with a model of this vocabulary size."""
+    """Return the name of the tokenizer that goes with a model of this vocabulary size."""
     if name := "neox" if vocab_size is None else tokenizer_of_size(vocab_size):
         return name
     raise UserError(
         f"The model has a vocabulary of {vocab_size} tokens, which fits none of neox, world and bytes.\n"
         "Name the tokenizer that it was trained with (data.tokenizer in a config): a Hugging Face name, "
-        "a folder, a tokenizer.json or an RWKV vocabulary file."
+        "a directory, a tokenizer.json or an RWKV vocabulary file."
     )
 
 
 def portable_name(name: str) -> str:
-    """A name that means the same tokenizer from any working directory. Links stay, since its settings lie beside it."""
+    """Make a tokenizer path absolute. Links are not resolved, because its settings file is beside the link."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if name not in MODEL_VOCAB_SIZES and os.path.exists(path) else name
 
@@ -54,7 +54,8 @@ def load_tokenizer(
     """Load neox, world, bytes, a vocabulary file in RWKV's format, or a Hugging Face tokenizer by path or name."""
     path = Path(name).expanduser()
     is_file = name not in (*MODEL_VOCAB_SIZES, "binidx") and is_world_file(path)
-    settings = read_settings(auto_tokenizer, name, acts=not is_file and name not in ("world", "bytes", "binidx"))
+    is_hugging_face = not is_file and name not in ("world", "bytes", "binidx")
+    settings = read_settings(auto_tokenizer, name, is_hugging_face)
     if name == "bytes":
         return ByteTokenizer()
     if name == "world" or is_file:

@@ -40,32 +40,33 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, with nothing added and nothing cut."""
+        """Return the ids of each text, without special tokens or truncation."""
 
     def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """As `encode_batch`, in arrays of int32 that must not be changed."""
+        """Return the ids of each text as a read-only int32 array."""
         return [int32_array(ids) for ids in self.encode_batch(texts)]
 
     @abstractmethod
     def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The ids of each text, and where each token begins in it, in the unit of `measure`."""
+        """Return the ids of each text and the offset of each token, in the unit of `measure`."""
 
     def measure(self, text: str) -> int:
+        """Return the length of a text in the unit of token offsets: bytes or characters."""
         return len(text.encode())
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Decodes ids as they arrive, in whole characters. Invalid bytes and unknown ids become U+FFFD."""
+        """Decode ids as they arrive, in whole characters. Invalid bytes and unknown ids become U+FFFD."""
         pieces, unknown = self.pieces, REPLACEMENT.encode()
         return codecs.iterdecode((pieces.get(int(token), unknown) for token in tokens), "utf-8", "replace")
 
     @cached_property
     @abstractmethod
     def pieces(self) -> Mapping[int, bytes]:
-        """The vocabulary's entry for each id."""
+        """The bytes of each token in the vocabulary, by id."""
 
     @cached_property
     def end_as_text(self) -> "Tokenizer":
-        """This tokenizer, except that a quoted end token stays text. Other added tokens are still read as tokens."""
+        """This tokenizer, except that `end_text` within a text is encoded as ordinary text."""
         return self
 
     @cached_property
@@ -74,14 +75,14 @@ class Tokenizer(ABC):
         return False
 
     def text_sizes(self) -> Mapping[int, int]:
-        """The bytes of text that each id stands for: 0 for a special token, and no entry if nothing tells."""
+        """Return how many bytes of text each id stands for: 0 for a special token, and no entry if unknown."""
         return {token: len(piece) for token, piece in self.pieces.items()} | {self.end_token: 0}
 
     def vocabulary_hash(self) -> VocabularyHash:
         return VocabularyHash(self.vocab_size, self._digest(self.vocab_size), self.end_token)
 
     def extends(self, other: VocabularyHash) -> bool:
-        """Whether each id of the other vocabulary stands for the same text here. This one may have more."""
+        """Return whether each id of the other vocabulary stands for the same text here. This one may have more."""
         return self._digest(other.size) == other.digest
 
     def _digest(self, size: int) -> str:
@@ -91,7 +92,7 @@ class Tokenizer(ABC):
 
 
 class NoTokenizer(Tokenizer):
-    """Stands in when the source holds tokens already. Nothing says what they mean, so they are shown as numbers."""
+    """The placeholder for a source that is already tokenized. Its vocabulary is unknown, so ids decode to numbers."""
 
     name = identity = "binidx"
     vocab_size = 0

@@ -1,4 +1,4 @@
-"""A tokenizer in the forms that other programs take: Hugging Face's files, and the tables of a GGUF file."""
+"""Convert a tokenizer for export, to Hugging Face's files or to the vocabulary tables of a GGUF file."""
 
 import json
 from collections.abc import Mapping
@@ -27,6 +27,8 @@ class GgufVocabulary:
 
 @dataclass(frozen=True)
 class ChatForm:
+    """The chat template of an exported model, and its stop token."""
+
     jinja: str
     reply_end: int | None
     """A token that ends a reply, as the end token does."""
@@ -34,12 +36,12 @@ class ChatForm:
     """Whether the end token's text in a message should stay text, as it did in training."""
 
     def tokenizer_from(self, tokenizer: Tokenizer) -> Tokenizer:
-        """The tokenizer to export. Only World's can leave its end token as text and keep its other added tokens."""
+        """Return the tokenizer to export. Only World can leave its end token as text and keep other added tokens."""
         return tokenizer.end_as_text if self.quotes_end and tokenizer.is_world else tokenizer
 
 
 def tokenizer_files(tokenizer: Tokenizer, vocab_size: int, chat: ChatForm | None) -> dict[str, str]:
-    """What `AutoTokenizer` and `generate` need in a model's folder, by file name."""
+    """Return the files that `AutoTokenizer` and `generate` need in a model directory, by name."""
     tokenizer = chat.tokenizer_from(tokenizer) if chat else tokenizer
     if isinstance(tokenizer, HuggingFaceTokenizer):
         definition = tokenizer.definition()
@@ -104,7 +106,7 @@ def _pieces(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
 
 
 def _matches_longest(tokenizer: HuggingFaceTokenizer) -> bool:
-    """Whether it is one that an earlier export made of an RWKV vocabulary."""
+    """Return whether this is an RWKV vocabulary that `tokenizer_files` has converted."""
     definition = tokenizer.definition()
     if definition["model"]["type"] != "WordLevel" or tokenizer.end_token or 0 not in tokenizer.pieces:
         return False
@@ -112,26 +114,26 @@ def _matches_longest(tokenizer: HuggingFaceTokenizer) -> bool:
 
 
 def _longest_match_definition(pieces: Mapping[int, bytes]) -> dict[str, Any]:
-    """A tokenizer.json that always takes the longest piece. Piece 0 is its end token.
+    """Build a tokenizer.json that always takes the longest piece. Piece 0 is its end token.
 
-    None of the library's models does that in linear time, so a pattern cuts the text and the model only looks up.
+    None of the library's models does that in linear time, so a regex splits the text and the model only looks up ids.
     """
     end = pieces[0].decode()
     words = {piece.decode("latin-1").translate(BYTE_LETTERS): token for token, piece in pieces.items() if token}
     pattern = "|".join(_branches(sorted(words)))
-    cutter = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    splitter = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
         "added_tokens": [{"id": 0, "content": end, "special": True, **flags}],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [_BYTE_LEVEL, cutter]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [_BYTE_LEVEL, splitter]},
         "model": {"type": "WordLevel", "vocab": {end: 0, **words}, "unk_token": end},
         "decoder": _BYTE_LEVEL,
     }
 
 
 def _branches(words: list[str]) -> list[str]:
-    """Patterns, each with its own first letter, that match the longest of these sorted words."""
+    """Return regex alternatives, one per first letter, that match the longest of these sorted words."""
     branches = []
     for _, group in groupby(words, itemgetter(0)):
         alike = list(group)

@@ -5,9 +5,9 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _BUILT_IN = ("neox", "world", "bytes")
 _DOWNLOAD = {"revision": str, "subfolder": str, "cache_dir": str, "local_files_only": bool}
-_ACTING = {**_DOWNLOAD, "eos_token": str, "add_prefix_space": bool}
+_SUPPORTED = {**_DOWNLOAD, "eos_token": str, "add_prefix_space": bool}
 # None of these changes the ids of a text that is neither padded nor cut.
 _HARMLESS = {
     *("pad_token", "pad_token_id", "padding_side", "truncation_side", "model_max_length"),
@@ -43,13 +43,15 @@ _USUAL_UNKNOWN_TOKENS = ("<unk>", "[UNK]")
 
 @dataclass(frozen=True)
 class HubSettings:
+    """The supported part of `data.autoTokenizer`."""
+
     download: dict[str, Any] = field(default_factory=dict)
     """Arguments for `HubRepository`."""
     eos_token: str | None = None
     add_prefix_space: bool | None = None
 
     def apply(self, definition: dict[str, Any]) -> None:
-        """Changes the content of a tokenizer.json in place."""
+        """Change the content of a tokenizer.json in place."""
         if self.add_prefix_space is None:
             return
         step = definition.get("pre_tokenizer") or {}
@@ -60,37 +62,37 @@ class HubSettings:
             step["add_prefix_space"] = self.add_prefix_space
 
 
-def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str, acts: bool) -> HubSettings:
-    """The settings that act on the tokenizer `name`, if any `acts`. Each of the others gets a warning or an error."""
+def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str, is_hugging_face: bool) -> HubSettings:
+    """Return the settings that apply to the tokenizer `name`. Warn of harmless others, and raise for the rest."""
     given = {key: value for part in (auto_tokenizer or {}).values() for key, value in (part or {}).items()}
     given = {key: value for key, value in given.items() if value is not None}
-    if not acts:
-        idle = set(given)
+    if not is_hugging_face:
+        ignored = set(given)
     else:
-        idle = set(_HARMLESS)
+        ignored = set(_HARMLESS)
         if name == "neox" or (path := Path(name).expanduser()).is_file():
-            idle |= set(_DOWNLOAD)
+            ignored |= set(_DOWNLOAD)
         elif path.is_dir():
-            idle |= set(_DOWNLOAD) - {"subfolder"}
-    if names := [str(key) for key in given if key in idle]:
+            ignored |= set(_DOWNLOAD) - {"subfolder"}
+    if names := [str(key) for key in given if key in ignored]:
         log.warning(f"In data.autoTokenizer, these have no effect with the tokenizer {name!r}: {', '.join(names)}.")
-    acting = {key: value for key, value in given.items() if key not in idle}
-    for key, value in acting.items():
-        if key not in _ACTING:  # The value is not quoted, since it may be an access token.
+    applied = {key: value for key, value in given.items() if key not in ignored}
+    for key, value in applied.items():
+        if key not in _SUPPORTED:  # The value is not quoted, since it may be an access token.
             raise UserError(
-                f"data.autoTokenizer sets {key}, but only {', '.join(_ACTING)} can be set.\n"
-                "Make the change in Python, save the tokenizer with save_pretrained, and name that folder in "
+                f"data.autoTokenizer sets {key}, but only {', '.join(_SUPPORTED)} can be set.\n"
+                "Make the change in Python, save the tokenizer with save_pretrained, and name that directory in "
                 "data.tokenizer. For a private repository, set HF_TOKEN in the environment."
             )
-        if not isinstance(value, _ACTING[key]):
-            wanted = "true or false" if _ACTING[key] is bool else "text, in quotes"
+        if not isinstance(value, _SUPPORTED[key]):
+            wanted = "true or false" if _SUPPORTED[key] is bool else "text, in quotes"
             raise UserError(f"data.autoTokenizer sets {key} to {value!r}, but it must be {wanted}.")
-    download = {key: value for key, value in acting.items() if key in _DOWNLOAD}
-    return HubSettings(download, acting.get("eos_token"), acting.get("add_prefix_space"))
+    download = {key: value for key, value in applied.items() if key in _DOWNLOAD}
+    return HubSettings(download, applied.get("eos_token"), applied.get("add_prefix_space"))
 
 
 def download(name: str, repository: HubRepository, with_settings: bool = True) -> tuple[Path, Path | None]:
-    """Return its tokenizer.json, and its tokenizer_config.json if it has one."""
+    """Download the repository's tokenizer.json, and its tokenizer_config.json if it has one."""
     try:
         return repository.get("tokenizer.json"), repository.find("tokenizer_config.json") if with_settings else None
     except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
@@ -102,13 +104,13 @@ def download(name: str, repository: HubRepository, with_settings: bool = True) -
         ) from error
 
 
-def declared_end_token(settings_file: Path | None) -> str | None:
+def _declared_end_token(settings_file: Path | None) -> str | None:
     if settings_file is None or not settings_file.exists():
         return None
     try:
         token = json.loads(settings_file.read_bytes()).get("eos_token")
     except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"{settings_file} cannot be read: {first_line(error)}. Mend or remove it.") from error
+        raise UserError(f"{settings_file} cannot be read: {first_line(error)}. Fix or remove it.") from error
     return token.get("content") if isinstance(token, dict) else token
 
 
@@ -120,7 +122,7 @@ class HuggingFaceTokenizer(Tokenizer):
             # The post-processor adds start tokens, and moves a token's offsets past its spaces.
             definition = {**json.loads(content), "padding": None, "truncation": None, "post_processor": None}
             settings.apply(definition)
-            self._backend = _backend(definition)
+            self._backend = _load_backend(definition)
         except UserError:
             raise
         except Exception as error:  # The library raises plain Exception.
@@ -134,7 +136,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(self._known_ids, default=0) + 1
         if settings.eos_token is not None and settings.eos_token not in vocabulary:
             raise UserError(f"data.autoTokenizer sets eos_token to {settings.eos_token!r}, but {name!r} lacks it.")
-        declared = settings.eos_token or declared_end_token(settings_file)
+        declared = settings.eos_token or _declared_end_token(settings_file)
         if found := [vocabulary[end] for end in (declared, *_USUAL_END_TOKENS) if end in vocabulary]:
             self.end_token = found[0]
         else:
@@ -148,7 +150,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self.identity += f", {settings.add_prefix_space=}"
 
     def definition(self) -> dict[str, Any]:
-        """The content of its tokenizer.json as training uses it: it adds no start token, and neither pads nor cuts."""
+        """Return its tokenizer.json as training uses it: without a start token, padding or truncation."""
         return json.loads(self._backend.to_str())
 
     @cached_property
@@ -166,7 +168,7 @@ class HuggingFaceTokenizer(Tokenizer):
         for entry in definition["added_tokens"]:
             entry["special"] = entry["id"] == self.end_token
         other = copy.copy(self)
-        other._backend, other.reads_end_text = _backend(definition, special_as_text=True), False
+        other._backend, other.reads_end_text = _load_backend(definition, special_as_text=True), False
         other.identity += ", end as text"
         return other
 
@@ -177,7 +179,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def text_sizes(self) -> Mapping[int, int]:
         backend = self._backend
         unknown = (getattr(getattr(backend, "model", None), "unk_token", None), *_USUAL_UNKNOWN_TOKENS)
-        # Behind another token, since decoders drop the space that opens a text.
+        # Each token is decoded after another, because decoders drop a space at the start of a text.
         before = self.encode("a")
         skipped = len(backend.decode(before, skip_special_tokens=True))
         sizes = {}
@@ -205,33 +207,39 @@ class HuggingFaceTokenizer(Tokenizer):
         return len(text)
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        # A token's text can depend on the one before (a leading space, say), so each is decoded behind some context.
-        context: list[int] = []
-        pending: list[int] = []
-        text, shown = "", 0
+        step = self._decode_stream([])
+        held: list[int] = []  # The tokens that have not given text yet, such as the first bytes of a character.
         for token in map(int, tokens):
-            if token not in self._known_ids:
-                yield text[shown:] + REPLACEMENT
-                pending, text = [], self._decode(context)
-                shown = len(text)
-                continue
-            pending.append(token)
-            text = self._decode(context + pending)
-            whole_characters = text.rstrip(REPLACEMENT)
-            if len(whole_characters) > shown:
-                yield whole_characters[shown:]
-                shown = len(whole_characters)
-                if whole_characters == text:
-                    context, pending, text = pending, [], self._decode(pending)
-                    shown = len(text)
-        if text[shown:]:
-            yield text[shown:]
+            if token in self._known_ids:
+                try:
+                    text = step(token)
+                except Exception:  # The library raises plain Exception if an invalid byte changes earlier text.
+                    text, step = self._decode([*held, token]), self._decode_stream([*held, token])
+            else:
+                text = self._decode(held) + REPLACEMENT
+                if held:  # Some context is needed, or the next token would lose its leading space.
+                    step = self._decode_stream(self.encode("a"))
+            if text:
+                held = []
+                yield text
+            else:
+                held.append(token)
+        if text := self._decode(held):
+            yield text
+
+    def _decode_stream(self, context: list[int]) -> Callable[[int], str | None]:
+        """Return the `step` function of a new DecodeStream, which continues after the tokens in `context`."""
+        from tokenizers.decoders import DecodeStream
+
+        if hasattr(self._backend, "decode_stream"):  # From version 1.0 of the library.
+            return self._backend.decode_stream(ids=context, skip_special_tokens=False).step
+        return partial(DecodeStream(ids=context, skip_special_tokens=False).step, self._backend)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
 
 
-def _backend(definition: dict[str, Any], special_as_text: bool = False) -> Any:
+def _load_backend(definition: dict[str, Any], special_as_text: bool = False) -> Any:
     import tokenizers
 
     loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))

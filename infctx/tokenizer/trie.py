@@ -1,4 +1,4 @@
-"""A greedy longest-match encoder in C++, built on first use. It gives arrays, and does not hold Python's lock."""
+"""A greedy longest-match encoder in C++, built on first use. It returns arrays and releases the GIL."""
 
 import ctypes
 import os
@@ -12,22 +12,22 @@ from infctx.native_build import Recipe, find_compiler, load_library, once
 
 
 class Trie:
-    """Piece i has the id i + 1, and is empty if that id is unused. Raises BuildError.
+    """An encoder in which `pieces[i]` has the id i + 1, and is empty if that id is unused. Raises BuildError.
 
     Each byte of the texts must be a piece by itself.
     """
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
         content, offsets = b"".join(pieces), _offsets(pieces)
-        room, size = 0, len(content)  # Nearly always enough, since pieces share their starts.
-        while size > room:
-            room, slots = size, np.empty(size, np.uint64)
-            size = load().trie_build(content, offsets.ctypes.data, len(pieces), slots.ctypes.data, room)
+        capacity, size = 0, len(content)  # Nearly always enough, since pieces share their starts.
+        while size > capacity:
+            capacity, slots = size, np.empty(size, np.uint64)
+            size = load().trie_build(content, offsets.ctypes.data, len(pieces), slots.ctypes.data, capacity)
         self._slots = slots[:size].copy()
         self._threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     def encode(self, texts: Sequence[bytes]) -> list[np.ndarray]:
-        """The ids of each text, in read-only arrays of int32."""
+        """Return the ids of each text as a read-only int32 array."""
         content, offsets = b"".join(texts), _offsets(texts)
         tokens, bounds = np.empty(len(content), np.int32), np.empty_like(offsets)
         load().trie_encode(
@@ -39,14 +39,14 @@ class Trie:
             bounds.ctypes.data,
             self._threads,
         )
-        tokens = tokens[: bounds[-1]].copy()  # A view would keep the unused room alive.
+        tokens = tokens[: bounds[-1]].copy()  # A view would keep the unused capacity alive.
         tokens.flags.writeable = False
         return [tokens[start:end] for start, end in pairwise(bounds.tolist())]
 
 
 @once
 def load() -> ctypes.CDLL:
-    """Raises BuildError."""
+    """Build and load the C++ library, or raise BuildError."""
     library = load_library(
         Recipe(
             name="tokenizer_trie",

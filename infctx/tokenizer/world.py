@@ -27,15 +27,13 @@ log = logging.getLogger(__name__)
 _STOCK_SIZE = 65530
 
 
-MOST_IDS = 1 << 23
-"""What a slot of the trie has room for."""
-
+_MAX_IDS = 1 << 23  # A slot of the trie has 23 bits for the id.
 _LINE = re.compile(r"""\s*(\d{1,9})\s+(b?(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"))\s+(\d{1,9})\s*""")
 _FORM = "Each line holds an id, the token in quotes, and its length in bytes, as in: 65530 '<|tool|>' 8"
 
 
 class WorldTokenizer(Tokenizer):
-    """With RWKV's stock vocabulary, or with `pieces` from a file in its format."""
+    """The World tokenizer, with RWKV's stock vocabulary or with `pieces` from a file in its format."""
 
     def __init__(self, name: str, reads_end_text: bool, pieces: Mapping[int, bytes] | None = None) -> None:
         self.name, self.reads_end_text, self._own_pieces = name, reads_end_text, pieces
@@ -77,7 +75,7 @@ class WorldTokenizer(Tokenizer):
 
     @cached_property
     def _encode(self) -> Callable[[Sequence[str]], list[np.ndarray]]:
-        """All three encoders give the same ids."""
+        """The fastest available encoder: the C++ trie, pyrwkv-tokenizer or plain Python. All give the same ids."""
         try:
             trie = Trie([self.pieces.get(token, b"") for token in range(1, self.vocab_size)])
         except BuildError as error:
@@ -103,7 +101,7 @@ def holds_stock_vocabulary(pieces: Mapping[int, bytes]) -> bool:
 
 
 def _longest_matches(text: bytes, ids: Mapping[bytes, int]) -> list[int]:
-    """`ids` also has the beginnings of all pieces, with 0 for those that are no piece themselves."""
+    """Encode in plain Python. `ids` also has every prefix of a piece, with 0 if it is not a piece itself."""
     tokens, start = [], 0
     while start < len(text):
         stop = start + 1
@@ -135,7 +133,7 @@ def _warn_of_slower_encoder(reason: str) -> None:
 
 
 def is_world_file(file: Path) -> bool:
-    """Whether the file starts with an id, as no tokenizer.json does."""
+    """Return whether the file starts with an id, as no tokenizer.json does."""
     try:
         with file.open("rb") as stream:
             start = stream.read(256)
@@ -145,7 +143,7 @@ def is_world_file(file: Path) -> bool:
 
 
 def read_world_file(file: Path) -> dict[int, bytes]:
-    """The bytes of each id. Only string literals are read, so nothing in the file runs."""
+    """Return the bytes of each id. Only string literals are read, so nothing in the file runs."""
     try:
         content = file.read_bytes()
         text = content.decode(json.detect_encoding(content))
@@ -168,7 +166,7 @@ def read_world_file(file: Path) -> dict[int, bytes]:
 
 
 def _entry(line: str) -> tuple[int, bytes]:
-    """Raises ValueError, with the rest of a sentence about the line."""
+    """Parse a line into its id and bytes, or raise ValueError with a clause that explains the fault."""
     if not (parts := _LINE.fullmatch(line)):
         raise ValueError(f"that is no entry.\n{_FORM}")
     token, literal, length = int(parts[1]), parts[2], int(parts[3])
@@ -182,15 +180,15 @@ def _entry(line: str) -> tuple[int, bytes]:
         raise ValueError("the token is empty. Remove the line.")
     if len(piece) != length:
         raise ValueError(f"the token has {len(piece)} bytes in UTF-8. End the line with {len(piece)}, not {length}.")
-    if token >= MOST_IDS:
-        raise ValueError(f"ids must be below {MOST_IDS}.")
+    if token >= _MAX_IDS:
+        raise ValueError(f"ids must be below {_MAX_IDS}.")
     if token == 0 and piece.decode(errors="ignore").encode() != piece:
         raise ValueError("id 0 is the end token, and its name must be text. Start the other ids at 1.")
     return token, piece
 
 
 def _check_coverage(pieces: dict[int, bytes], file: Path) -> None:
-    """Each token must be reachable, and each text must have tokens."""
+    """Check that no token appears twice, and that any text can be encoded."""
     ids = {piece: token for token, piece in pieces.items() if token}
     if len(ids) < len(pieces.keys() - {0}):
         token = next(token for token, piece in pieces.items() if token and ids[piece] != token)

@@ -62,7 +62,7 @@ def test_a_file_that_another_program_cached_is_used_without_the_hub(hub):
     assert (download("hf://owner/models/m.pth").read_bytes(), hub.waited) == (b"weights", 0)
 
 
-def test_a_folder_comes_with_its_shards_and_its_record(hub):
+def test_a_directory_comes_with_its_shards_and_its_metadata(hub):
     model = make("v6")
     write_metadata(TokenizerMetadata(template={"format": "chat"}), "model.pth")
     export("model.pth hub/main fp32 --format fla")

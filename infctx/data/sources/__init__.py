@@ -1,1 +1,1 @@
-"""Finding, unpacking and decoding the files of a source, and one reader for each kind."""
+"""Find, decompress and decode the files of a source, and read them as rows. `open.open_source` is the entry point."""

@@ -11,14 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from infctx.data.sources import row as readers
 from infctx.data.sources.files import File
 from infctx.data.sources.pretokenized import TOKEN_COLUMNS
-from infctx.data.sources.row import AS_TYPED, MAX_NESTING, Number, Row, column_key, repeated, too_deep, too_long
+from infctx.data.sources.row import (
+    AS_TYPED,
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    Number,
+    Row,
+    column_key,
+    repeated,
+    too_deep,
+    too_long,
+)
 from infctx.errors import UserError
 
-BATCH_ROWS = 256
-
+_BATCH_ROWS = 256
 _BATCH_BYTES = 1 << 22
 _WORST_BATCH_BYTES = 1 << 25
 _LONG_STRING_BYTES = 1 << 18
@@ -40,6 +48,7 @@ def read_arrow(file: File) -> Iterator[Row]:
 
 
 def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[Row]:
+    """Yield the rows of Arrow batches. Error messages call the table `name`."""
     number = 1
     for batch in batches:
         names = batch.schema.names
@@ -48,8 +57,8 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Itera
         if any(_depth(column.type) >= MAX_NESTING for column in batch.schema):
             raise Row({}, name, number, "row").error(too_deep())
         is_tokenized = "input_ids" in map(column_key, names)
-        for start in range(0, len(batch), BATCH_ROWS):
-            part = batch.slice(start, BATCH_ROWS)
+        for start in range(0, len(batch), _BATCH_ROWS):
+            part = batch.slice(start, _BATCH_ROWS)
             try:
                 columns = [
                     _cells(column, as_arrays=is_tokenized and column_key(title) in TOKEN_COLUMNS)
@@ -57,12 +66,12 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Itera
                 ]
             except (ValueError, OverflowError, RecursionError) as error:
                 raise UserError(
-                    f"{name}, rows {number} to {number + len(part) - 1}: a cell cannot be read ({error}). Mend it."
+                    f"{name}, rows {number} to {number + len(part) - 1}: a cell cannot be read ({error}). Fix it."
                 ) from error
-            may_be_too_long = part.nbytes > readers.MAX_ROW_SIZE
+            may_be_too_long = part.nbytes > MAX_ROW_SIZE
             for cells in zip(*columns, strict=True):
                 row = Row(dict(zip(names, cells, strict=True)), name, number, "row")
-                if may_be_too_long and _characters(cells) > readers.MAX_ROW_SIZE:
+                if may_be_too_long and _characters(cells) > MAX_ROW_SIZE:
                     raise row.error(f"{too_long()} Divide it.")
                 yield row
                 number += 1
@@ -84,6 +93,7 @@ def _token_array(values: pa.Array | None) -> np.ndarray | list[Any] | None:
 
 
 def _as_typed(value: Any, kind: pa.DataType) -> Any:
+    """Convert a value to the cell that a JSON file would give, with numbers and dates as their text."""
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
         return json.loads(value, **AS_TYPED)
     if value is None or isinstance(value, str | bool):
@@ -113,7 +123,7 @@ def _as_typed(value: Any, kind: pa.DataType) -> Any:
 
 
 def _field(value: Any, kind: pa.DataType) -> Any:
-    """Arrow widens 7 to 7.0 if another row has 7.5 in the same field."""
+    """Convert a struct field. 7.0 becomes 7, because Arrow widens integers if another row has a float there."""
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return Number(int(value)) if is_whole else _as_typed(value, kind)
 
@@ -133,11 +143,15 @@ def _characters(cell: Any) -> int:
 
 
 def parquet_batches(stream: IO[bytes], name: str) -> Iterator[pa.RecordBatch]:
+    """Yield batches of bounded size in memory.
+
+    Parquet's metadata counts each repeated string once, so a tiny file can decode to gigabytes.
+    """
     parquet = pq.ParquetFile(stream, **_BUFFERING)
     first_row = 1
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
-        rows = min(BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+        rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
         largest_row = sum(
             _largest_cell(stream, parquet.metadata, index, group.column(column), Row({}, name, first_row, "row"))
             for column in range(group.num_columns)
@@ -150,7 +164,7 @@ def parquet_batches(stream: IO[bytes], name: str) -> Iterator[pa.RecordBatch]:
 def _largest_cell(
     stream: IO[bytes], metadata: pq.FileMetaData, group: int, column: pq.ColumnChunkMetaData, first_row: Row
 ) -> int:
-    """About how many bytes repeated strings can add to one row of this column."""
+    """Estimate how many bytes repeated strings can add to one row of this column."""
     size, rows = column.total_uncompressed_size, metadata.row_group(group).num_rows
     if column.physical_type != "BYTE_ARRAY" or size * column.num_values <= _WORST_BATCH_BYTES:
         return 0
@@ -158,22 +172,22 @@ def _largest_cell(
         return size
     if not column.has_dictionary_page:
         return 0
-    # Read as a dictionary, the strings stay single.
+    # Reading the column as a dictionary keeps one copy of each string.
     parquet = pq.ParquetFile(stream, metadata=metadata, read_dictionary=[column.path_in_schema], **_BUFFERING)
     largest = done = 0
-    for batch in parquet.iter_batches(BATCH_ROWS, [group], [column.path_in_schema], use_threads=False):
+    for batch in parquet.iter_batches(_BATCH_ROWS, [group], [column.path_in_schema], use_threads=False):
         sizes, longest_string = _cell_sizes(batch.column(0))
-        if len(long := np.flatnonzero(sizes > readers.MAX_ROW_SIZE * _BYTES_PER_CHARACTER)):
+        if len(long := np.flatnonzero(sizes > MAX_ROW_SIZE * _BYTES_PER_CHARACTER)):
             raise Row({}, first_row.file, first_row.line + done + long[0], "row").error(f"{too_long()} Divide it.")
         largest, done = max(largest, longest_string, int(sizes.max())), done + len(batch)
-        # The first string brings the whole dictionary. Only a list of long strings is worth reading on for.
+        # The first batch has the whole dictionary. Further batches matter only for lists of long strings.
         if longest_string and (longest_string < _LONG_STRING_BYTES or column.num_values == rows):
             return max(largest, longest_string * column.num_values // rows)
     return largest
 
 
 def _cell_sizes(array: pa.Array) -> tuple[np.ndarray, int]:
-    """The bytes of dictionary strings in each cell, and the length of the longest string in the dictionaries."""
+    """Return the bytes of dictionary strings in each cell, and the length of the longest string in the dictionaries."""
     if isinstance(array, pa.ExtensionArray):
         return _cell_sizes(array.storage)
     if isinstance(array, pa.DictionaryArray):

@@ -1,4 +1,4 @@
-"""Megatron's binidx pairs: NAME.bin holds the token ids, and NAME.idx says where each item lies."""
+"""Read Megatron's binidx pairs: NAME.bin holds the token ids, and NAME.idx the size and offset of each item."""
 
 import struct
 from collections.abc import Iterator
@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infctx.data.sources import row as readers
-from infctx.data.sources.row import Row, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, too_long
 from infctx.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of an id, items, documents.
@@ -16,8 +15,8 @@ _ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _ITEMS_AT_ONCE = 1 << 16
 
 
-def pair(path: Path) -> list[Path]:
-    """The index and the data file, from the path of either or from the path without an extension."""
+def binidx_files(path: Path) -> list[Path]:
+    """Return the index and the data file, given the path of either or from the path without an extension."""
     is_stem = path.suffix not in (".idx", ".bin") or Path(f"{path}.idx").is_file()
     stem = path if is_stem else path.with_suffix("")
     files = [Path(f"{stem}.idx"), Path(f"{stem}.bin")]
@@ -59,14 +58,14 @@ def _read_header(index: Path) -> tuple[np.dtype, int]:
 
 
 def _check_items(index: Path, data: Path, id_type: np.dtype, count: int) -> None:
-    """The items must cover the data file exactly, or tokens would be lost or read twice."""
+    """Check that the items cover the data file exactly, so that no token is lost or read twice."""
     end = 0
     for first, sizes, offsets in _items(index, count):
         lengths = sizes.astype(np.int64) * id_type.itemsize
         ends = end + np.cumsum(lengths)
         if len(wrong := np.flatnonzero((sizes < 0) | (offsets != ends - lengths))):
             raise _damaged(index, f"item {first + wrong[0] + 1} does not lie right after the one before it")
-        if len(long := np.flatnonzero(sizes > readers.MAX_ROW_SIZE)):
+        if len(long := np.flatnonzero(sizes > MAX_ROW_SIZE)):
             row = Row({}, data, first + int(long[0]) + 1, "item")
             raise row.error(f"{too_long('tokens')} Make the pair again from shorter documents.")
         end = int(ends[-1])
@@ -75,7 +74,7 @@ def _check_items(index: Path, data: Path, id_type: np.dtype, count: int) -> None
 
 
 def _items(index: Path, count: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """The number of the first item, the sizes and the byte offsets, a part at a time."""
+    """Yield the index in parts: the number of the first item, the sizes and the byte offsets."""
     for first in range(0, count, _ITEMS_AT_ONCE):
         part = min(_ITEMS_AT_ONCE, count - first)
         sizes = np.fromfile(index, "<i4", part, offset=_HEADER.size + 4 * first)

@@ -1,19 +1,20 @@
-"""CSV and TSV to rows, finding the separator and the line that names the columns."""
+"""Read CSV and TSV as rows with `csv.reader`, after finding the delimiter and the header.
+
+The delimiter is the candidate that gives the header the most known column names, or else the most columns.
+`csv.Sniffer` would take the comma of a header such as `id;notes, misc;text`.
+"""
 
 import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
 
-from infctx.data.sources import row as readers
-from infctx.data.sources.decoding import lines
 from infctx.data.sources.files import File, extension
-from infctx.data.sources.row import Row, column_key, line_error, repeated, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, column_key, line_error, repeated, too_long
 
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\udfff"  # Decoded text never holds half of a character.
+_NO_SEPARATOR = "\udfff"  # A lone surrogate, which decoded text never holds.
 _SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n?', re.IGNORECASE)
 _MAX_TITLE_LINES = 5
 _MAX_HEADER_SIZE = 100_000
@@ -26,22 +27,16 @@ class CsvSettings:
     """Column names that a row format uses, by which the header is recognized."""
     delimiter: str | None = None
     quoted: bool | None = None
-    """Whether quotes enclose cells or are plain text. With None they enclose, unless that is in doubt."""
+    """Whether quotes enclose cells or are plain text. None is like True, but raises if a TSV row is ambiguous."""
     column_names: tuple[str, ...] | None = None
-    """For a file that has no header."""
+    """The column names of a file that has no header."""
     skip_spaces: bool | None = None
-    """Whether spaces after a separator are layout. With None they are if the header and an early row have them."""
+    """Whether to drop spaces after a delimiter. With None they are dropped if the header and an early row have them."""
     prefer_tabs: bool = False
 
 
-class _Layout(NamedTuple):
-    delimiter: str
-    skipped: int
-    """The number of lines above the header."""
-
-
 def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
-    rest = lines(file)
+    rest = file.lines()
     head = _head(rest)
     delimiter, skipped = _layout(file, head, settings)
     if settings.skip_spaces is None and not settings.column_names:
@@ -65,7 +60,7 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
                 f'quotes. For another separator, set {_SETTING}: {{delimiter: ";"}}.',
             )
         if height > 1 and delimiter == "\t" and settings.quoted is None:
-            _refuse_swallowed_rows(file, line, height, cells)
+            _refuse_ambiguous_quotes(file, line, height, cells)
         if width > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]:
             copies += 1
             continue
@@ -85,7 +80,7 @@ def read_csv(file: File, settings: CsvSettings) -> Iterator[Row]:
 
 
 def _head(rest: Iterator[str]) -> list[str]:
-    """Enough lines to hold a `sep=` line, the titles and the header."""
+    """Take enough lines to hold a `sep=` line, the titles and the header."""
     head, filled = [], 0
     for line in rest:
         head.append(line)
@@ -95,7 +90,8 @@ def _head(rest: Iterator[str]) -> list[str]:
     return head
 
 
-def _layout(file: File, head: list[str], settings: CsvSettings) -> _Layout:
+def _layout(file: File, head: list[str], settings: CsvSettings) -> tuple[str, int]:
+    """Return the delimiter and the number of lines above the header."""
     filled = [number for number, line in enumerate(head) if not _is_blank(line)]
     stated, start = settings.delimiter, 0
     if filled and (announced := _SEP_LINE.fullmatch(head[filled[0]])):
@@ -103,10 +99,10 @@ def _layout(file: File, head: list[str], settings: CsvSettings) -> _Layout:
     usual = "\t" if settings.prefer_tabs or extension(str(file)) == ".tsv" else ","
     candidates = stated or usual + _SEPARATORS
     if not filled:
-        return _Layout(candidates[0], start)
+        return candidates[0], start
     if names := settings.column_names:
         fitting = (each for each in candidates if len(_split(head[filled[0]], each)) == len(names))
-        return _Layout(stated or (_NO_SEPARATOR if len(names) == 1 else next(fitting, usual)), start)
+        return stated or (_NO_SEPARATOR if len(names) == 1 else next(fitting, usual)), start
 
     def known(line: str, delimiter: str) -> int:
         return sum(column_key(cell) in settings.known for cell in _split(line, delimiter))
@@ -131,7 +127,7 @@ def _layout(file: File, head: list[str], settings: CsvSettings) -> _Layout:
     delimiter = best(head[header])
     # With a single column there is nothing to separate, and programs differ in which characters they quote.
     is_single = not stated and len(_split(head[header], delimiter)) == 1 and head[header].count('"') % 2 == 0
-    return _Layout(_NO_SEPARATOR if is_single else delimiter, header)
+    return _NO_SEPARATOR if is_single else delimiter, header
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -153,18 +149,18 @@ def _is_blank(line: str) -> bool:
 def _records(
     file: File, text: Iterator[str], first: int, delimiter: str, settings: CsvSettings
 ) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the number of lines and the cells of each record that is not blank."""
+    """Yield the first line number, the number of lines and the cells of each record that is not blank."""
     csv.field_size_limit(2**31 - 1)  # The default, 128 KiB, is less than one long document.
     line, size = first, 0
 
     def measured() -> Iterator[str]:
         nonlocal size
-        to_announce = delimiter == _NO_SEPARATOR
+        should_warn = delimiter == _NO_SEPARATOR
         for piece in text:
-            if to_announce and not size and piece[0] != '"' and ("," in piece or "\t" in piece):
+            if should_warn and not size and piece[0] != '"' and ("," in piece or "\t" in piece):
                 file.warn(f"{file}, line {line}: the file has one column, so commas and tabs are read as its text.")
-                to_announce = False
-            if (size := size + len(piece)) > readers.MAX_ROW_SIZE:
+                should_warn = False
+            if (size := size + len(piece)) > MAX_ROW_SIZE:
                 raise line_error(file, line, f"{too_long()} Look for a quote that is not closed, or divide the row.")
             yield piece
 
@@ -191,8 +187,8 @@ def _records(
         ) from error
 
 
-def _refuse_swallowed_rows(file: File, line: int, height: int, cells: list[str]) -> None:
-    """Many tab-separated files use no quoting. In those, two stray quotes would join all the rows between them."""
+def _refuse_ambiguous_quotes(file: File, line: int, height: int, cells: list[str]) -> None:
+    """Raise if this record may be several rows. Many TSV files use no quoting, and two stray quotes would join rows."""
     if len(cells) > 1 and sum(cell.count("\t") for cell in cells) == (height - 1) * (len(cells) - 1):
         raise line_error(
             file,

@@ -1,7 +1,10 @@
-"""A file's bytes, unpacked. Compression is told by content, so a wrong name does no harm."""
+"""Open a data file as bytes or as text, whether it is plain, compressed or in a zip archive."""
 
 import bz2
+import codecs
 import gzip
+import io
+import json
 import lzma
 import re
 import shutil
@@ -17,6 +20,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from infctx.data.sources.row import MAX_ROW_SIZE, line_error, too_long
 from infctx.data.sources.warning_once import WarningOnce
 from infctx.errors import UserError
 
@@ -29,24 +33,45 @@ EXTENSIONS = {
     "binidx": (".idx", ".bin"),
 }
 SYSTEM_PREFIXES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+BLOCK_SIZE = 1 << 16
+"""The most characters in one of `File.blocks`."""
 
-_PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip")
-_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+# By magic number, because downloads often have the wrong extension.
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pa.CompressedInputStream, compression="zstd"),
 }
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_OTHER_FORMATS = {
+    rb"PAR1\x15": "a Parquet file. Set `source: parquet`.",
+    rb"MMIDIDX\x00": "a binidx index. Set `source: binidx`.",
+    rb"\xd0\xcf\x11\xe0": "a spreadsheet or an office document. Save it as CSV or as plain text.",
+    rb"%PDF-\d|\{\\rtf1": "a PDF or rich-text document. Save it as plain text.",
+    rb"(?s:.{257})ustar(\x00|  \x00)|7z\xbc\xaf|Rar!\x1a|PK\x03\x04": "an archive. Unpack it first.",
+    rb"version https://git-lfs\S+\s+oid ": "only a Git LFS pointer to the data. Fetch the data with `git lfs pull`.",
+}
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_ENCODING_REMEDY = (
+    "Save the file as plain text in UTF-8, or name its encoding, as in data.source_dataset_params: {encoding: cp1252}. "
+    "Others are gb18030 and utf-16-le."
+)
+
+# Bytes that do not decode become NUL, which text never holds. One search then finds both faults, and their line.
+codecs.register_error("infctx.nul", lambda error: ("\0", error.end))
 
 
 @dataclass(frozen=True)
 class File:
+    """A local or remote file, or one member of a zip archive."""
+
     name: str
     open_stored: Callable[[], IO[bytes]]
-    """Opens the bytes as they are stored, with seeking."""
+    """Opens the stored bytes, which may be compressed, as a seekable stream."""
     member: str | None = None
-    """The file within, if this is a zip archive."""
+    """The name within the archive, if `name` is a zip archive."""
     encoding: str | None = None
     warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
@@ -59,15 +84,16 @@ class File:
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
-        with self._explaining(), ExitStack() as stack:
+        """Open the decompressed bytes. With `seekable`, compressed content is copied to a temporary file first."""
+        with self._user_errors(), ExitStack() as stack:
             stream = stored = stack.enter_context(self.open_stored())
             if self.member:
                 stream = stack.enter_context(self._open_member(stack.enter_context(zipfile.ZipFile(stream))))
             start = stream.read(16)
             stream.seek(0)
-            for signature, unpack in _UNPACKERS.items():
-                if re.match(signature, start):
-                    stream = stack.enter_context(unpack(stream))
+            for magic, decompress in _DECOMPRESSORS.items():
+                if re.match(magic, start):
+                    stream = stack.enter_context(decompress(stream))
             if seekable and stream is not stored:
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(stream, copy)
@@ -75,11 +101,43 @@ class File:
                 stream = copy
             yield stream
 
+    def blocks(self) -> Iterator[str]:
+        """Yield the text in blocks that may end anywhere, without a byte-order mark and with LF line breaks."""
+        with self.open() as stream:
+            text, line = self._as_text(stream), 1
+            # json.detect_encoding gets the byte order wrong if a file without a mark starts with a character such as
+            # U+4E00. Each line feed then reads as U+0A00, which is no character.
+            faults = ("\0", "\u0a00") if text.encoding in ("utf-16-le", "utf-16-be") else ("\0",)
+            try:
+                block = text.read(BLOCK_SIZE).lstrip("\ufeff")
+                while block:
+                    if found := [block.index(fault) for fault in faults if fault in block]:
+                        raise self._not_text(text.encoding, line, block[: min(found)])
+                    yield block
+                    line += block.count("\n")
+                    block = text.read(BLOCK_SIZE)
+            except UnicodeError as error:  # The stated encoding needs a byte-order mark.
+                raise line_error(self, line, f"{error}. {_ENCODING_REMEDY}") from error
+
+    def lines(self) -> Iterator[str]:
+        """Yield each line with its line feed. Unlike str.splitlines, this splits at no other character."""
+        rest, line = "", 1
+        for block in self.blocks():
+            parts = block.split("\n")
+            parts[0] = rest + parts[0]
+            if len(parts[0]) > MAX_ROW_SIZE:
+                raise line_error(self, line, f"{too_long()} Divide it into several lines.")
+            rest = parts.pop()
+            yield from [part + "\n" for part in parts]
+            line += len(parts)
+        if rest:
+            yield rest
+
     def members(self, kind: str) -> list["File"]:
-        """The files of this kind within a zip archive. Any other file is its own only member."""
+        """Return the files of this kind in a zip archive, or just this file if it is not one."""
         if self.member:
             return [self]
-        with self._explaining(), self.open_stored() as stream:
+        with self._user_errors(), self.open_stored() as stream:
             if stream.read(4) not in (b"PK\x03\x04", b"PK\x05\x06"):
                 return [self]
             names = sorted(entry.filename for entry in zipfile.ZipFile(stream).infolist() if not entry.is_dir())
@@ -99,6 +157,23 @@ class File:
             self.warn(f"Not read from {self}: {others}.")
         return [replace(self, member=name) for name in chosen]
 
+    def _as_text(self, stream: Any) -> io.TextIOWrapper:
+        buffered = io.BufferedReader(stream)
+        start = buffered.peek()
+        for magic, what in _OTHER_FORMATS.items():
+            if re.match(magic, start):
+                raise UserError(f"{self} is {what}")
+        detected = json.detect_encoding(start)
+        encoding = detected if detected in _ENCODINGS_WITH_BOM else self.encoding or detected
+        return io.TextIOWrapper(buffered, encoding, errors="infctx.nul")
+
+    def _not_text(self, encoding: str, line: int, before: str) -> UserError:
+        """`before` is the text from the start of a block, which is on `line`, to the fault."""
+        context = before.rpartition("\n")[2][-30:]
+        where = f"after {context!r}" if context else "at the start of the line"
+        problem = f"the bytes {where} are not {encoding.removesuffix('-sig').upper()} text."
+        return line_error(self, line + before.count("\n"), f"{problem} {_ENCODING_REMEDY}")
+
     def _open_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         try:
             return archive.open(str(self.member))
@@ -106,10 +181,10 @@ class File:
             raise UserError(f"{self} cannot be unpacked ({error}). Unpack the archive first.") from error
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _user_errors(self) -> Iterator[None]:
         try:
             yield
-        except _DAMAGE as error:
+        except _READ_ERRORS as error:
             raise UserError(
                 f"{self} cannot be read: {error}\nIf it is damaged or incomplete, copy or download it again."
             ) from error
@@ -120,9 +195,9 @@ def _open_binary(path: Path) -> IO[bytes]:
 
 
 def extension(name: str | PurePath) -> str:
-    """The extension that tells the kind, beneath that of any compression."""
+    """Return the lowercase extension without that of any compression: .jsonl for a.JSONL.gz."""
     path = PurePath(str(name).lower())
-    return path.with_suffix("").suffix if path.suffix in _PACKED else path.suffix
+    return path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix
 
 
 def is_of_kind(name: str | PurePath, kind: str) -> bool:
@@ -134,5 +209,6 @@ def kind_of(name: str | PurePath) -> str | None:
 
 
 def listed(names: Sequence[object], limit: int = 5) -> str:
+    """Join the first few names for a message."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(map(str, names[:limit])) + more

@@ -1,4 +1,4 @@
-"""A Hugging Face data set, on the hub or in a local repository, as a source.
+"""Open a Hugging Face dataset, on the hub or in a local repository, as a source.
 
 The `datasets` library only says which files make up each split. They are then read like any other file, because its
 own readers retype cells (007 becomes 7, NA becomes nothing) and keep a second copy of the data.
@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 
 _OWN_KEYS = {"split": "source_dataset_split", "streaming": "streaming", "path": "source"}
 # Arguments of load_dataset that have no bearing on the rows.
-_IDLE_ARGUMENTS = ("num_proc", "keep_in_memory", "verification_mode", "save_infos", "trust_remote_code")
+_IGNORED_ARGUMENTS = ("num_proc", "keep_in_memory", "verification_mode", "save_infos", "trust_remote_code")
 
 
 def hub_splits(
     options: DataOptions, parameters: dict[str, Any], known: frozenset[str], streaming: bool, wait: bool
 ) -> dict[str, Source]:
     repository = Repository(os.path.expanduser(str(options.source)), _arguments(options, parameters), streaming)
-    with repository.explaining():
+    with repository.user_errors():
         listing = list_dataset(repository, wait)
     if listing.is_plain:
         check_parameters(listing.kind, listing.settings)
@@ -47,9 +47,9 @@ def _arguments(options: DataOptions, parameters: dict[str, Any]) -> dict[str, An
     for key, own in _OWN_KEYS.items():
         if key in parameters:
             raise UserError(f"data.source_dataset_params has {key!r}. Remove it, and set data.{own} instead.")
-    if idle := [key for key in parameters if key in _IDLE_ARGUMENTS]:
-        log.warning(f"These entries of data.source_dataset_params have no effect: {', '.join(idle)}.")
-    arguments = {key: value for key, value in parameters.items() if key not in idle}
+    if ignored := [key for key in parameters if key in _IGNORED_ARGUMENTS]:
+        log.warning(f"These entries of data.source_dataset_params have no effect: {', '.join(ignored)}.")
+    arguments = {key: value for key, value in parameters.items() if key not in ignored}
     for key, own in (("data_dir", "source_data_dir"), ("cache_dir", "cache_dir")):
         if value := getattr(options, own):
             if arguments.setdefault(key, value) != value:
@@ -65,11 +65,11 @@ def _split(repository: Repository, listing: Listing, split: str, known: frozense
         read = partial(read_files, files, kind, reader_for(kind, settings, known))
     else:
         read = partial(_resuming, partial(_library_rows, repository, listing.commit, split), repository.title)
-    # Local files are hashed by whoever needs to. Of any other URL, only the address is known.
+    # The fingerprint hashes local files itself. For a URL outside the hub, only the address is known.
     contents = [("" if is_local(url) else listing.content_ids.get(url, url), member) for url, member in entries]
     return Source(
         files=list(dict.fromkeys(Path(url) for url, _ in entries if is_local(url))),
-        read=partial(_explained, read, repository),
+        read=partial(_with_user_errors, read, repository),
         identity=digest(kind, settings, contents),
         is_text=kind == "text",
         version_1_identity=listing.version_1_identities.get(split),
@@ -77,7 +77,7 @@ def _split(repository: Repository, listing: Listing, split: str, known: frozense
 
 
 def _library_rows(repository: Repository, commit: str, split: str) -> Iterator[Row]:
-    """For the formats and settings that only the library knows."""
+    """Read a split with the `datasets` library, for the formats and settings that only it knows."""
     with repository.builder(commit) as (builder, _):
         if repository.streaming:
             data = builder.as_streaming_dataset(split)
@@ -88,7 +88,7 @@ def _library_rows(repository: Repository, commit: str, split: str) -> Iterator[R
 
 
 def _resuming(read: Callable[[], Iterator[Row]], what: str) -> Iterator[Row]:
-    """After an outage, start again and skip the rows that were already read."""
+    """Yield the rows of `read`. After an outage, start it again and skip the rows that were already yielded."""
     done, outage = 0, None
     while True:
         try:
@@ -101,6 +101,6 @@ def _resuming(read: Callable[[], Iterator[Row]], what: str) -> Iterator[Row]:
             outage.wait(error)
 
 
-def _explained(read: Callable[[], Iterator[Row]], repository: Repository) -> Iterator[Row]:
-    with repository.explaining():
+def _with_user_errors(read: Callable[[], Iterator[Row]], repository: Repository) -> Iterator[Row]:
+    with repository.user_errors():
         yield from read()

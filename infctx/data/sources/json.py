@@ -1,24 +1,38 @@
-"""JSON and JSON Lines to rows, parsed one at a time so that a large array need not fit in memory."""
+"""Read JSON and JSON Lines as rows.
+
+`json.JSONDecoder.raw_decode` parses one row at a time, so a large array need not fit in memory and every row has a line
+number. Only the brackets and commas between rows are handled here. ijson would give neither the line nor numbers as
+they were typed, and it rejects the NaN that pandas writes.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from infctx.data.sources import decoding
-from infctx.data.sources import row as readers
 from infctx.data.sources.files import File
-from infctx.data.sources.row import AS_TYPED, MAX_NESTING, Row, column_key, line_error, repeated, too_deep, too_long
+from infctx.data.sources.row import (
+    AS_TYPED,
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    Number,
+    Row,
+    column_key,
+    line_error,
+    repeated,
+    too_deep,
+    too_long,
+)
 from infctx.errors import UserError, did_you_mean
 
-# Joining files leaves their byte-order marks between the rows.
-_SPACE = " \t\n\ufeff"
-_NOT_SPACE = re.compile(f"[^{_SPACE}]")
+_NOT_SPACE = re.compile("[^ \t\n\ufeff]")  # Concatenating files leaves their byte-order marks between the rows.
+_END = "\0"  # Ends the buffer. It is invalid anywhere in JSON, so a row that is cut off fails right there.
+_LONGEST_TOKEN = len(r"\ud83d\ude00")  # A word, number or escape that is cut off fails at its start.
 _FIELD_REMEDY = "name its key, as in data.source_dataset_params: {{field: {}}}."
 
 
 def read_json(file: File, known: frozenset[str] = frozenset(), field: str | None = None) -> Iterator[Row]:
-    """Reads objects that follow one another or stand in an array, or in the array under the key `field`."""
+    """Yield the objects of a JSON Lines file, of an array, or of the array under the key `field`."""
     scanner = _Scanner(file)
     is_first = True
     while scanner.peek():
@@ -64,6 +78,7 @@ def _field_rows(scanner: "_Scanner", field: str) -> Iterator[Row]:
 
 
 def _refuse_wrapper(row: Row, known: frozenset[str]) -> None:
+    """Raise if the only row of a file looks like {"data": [rows]}."""
     if known.isdisjoint(map(column_key, row.cells)):
         for key, cell in row.cells.items():
             first = cell[0] if isinstance(cell, list) and cell else None
@@ -72,22 +87,21 @@ def _refuse_wrapper(row: Row, known: frozenset[str]) -> None:
 
 
 class _Scanner:
+    """A position in a file's text. The buffer holds the current row and the rest of its last block."""
+
     def __init__(self, file: File) -> None:
-        self._name, self._blocks = str(file), decoding.blocks(file)
-        self._text, self._position, self._line = "", 0, 1
+        self._name, self._blocks = str(file), file.blocks()
+        self._text, self._position, self._line = _END, 0, 1
         self._decoder = json.JSONDecoder(object_pairs_hook=self._object, **AS_TYPED)
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end of the file."""
-        if (character := self._text[self._position : self._position + 1]) not in _SPACE:  # Nor is it empty, then.
-            return character
-        while not (found := _NOT_SPACE.search(self._text, self._position)):
-            self._advance(len(self._text))
-            if not self._read_more():
+        """Skip whitespace and return the next character, or an empty string at the end of the file."""
+        while (character := self._text[self._position]) in " \t\n\ufeff\0":
+            if character != _END:
+                self._advance(_NOT_SPACE.search(self._text, self._position).start())  # type: ignore[union-attr]
+            elif not self._read_more():
                 return ""
-        if found.start() > self._position:
-            self._advance(found.start())
-        return found.group()
+        return character
 
     def take(self, character: str) -> bool:
         if found := self.peek() == character:
@@ -110,56 +124,41 @@ class _Scanner:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
-                # The parser reports a cut string at its start, and a cut word or escape a few characters early.
-                maybe_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if not (maybe_cut and self._read_more()):
+                if not self._read_more_near(error.pos):
                     raise self._invalid(error) from error
             except RecursionError as error:
                 raise self.error(too_deep()) from error
             else:
-                # A bare number parses even when the block ends in the middle of it.
-                if isinstance(value, str) and end > len(self._text) - 3 and self._read_more():
-                    continue
-                self._check_limits(value, end)
-                self._advance(end)
-                return value
+                if not (isinstance(value, Number) and self._read_more_near(end)):  # Half of a number also parses.
+                    break
+        if end - self._position > MAX_ROW_SIZE:
+            raise self._too_long()
+        if _is_too_deep(value):
+            raise self.error(too_deep())
+        self._advance(end)
+        return value
 
     def error(self, message: str) -> UserError:
         return line_error(self._name, self._line, message)
 
     def unexpected(self, expected: str) -> UserError:
-        found = self._text[self._position : self._position + 40].partition("\n")[0]
+        found = self._text[self._position : self._position + 40].removesuffix(_END).partition("\n")[0]
         return self.error(
             f"expected {expected}, but found {repr(found) if self.peek() else 'the end of the file'}.\n"
             "With source: json, a file holds one array of objects, or one object on each line."
         )
-
-    def _check_limits(self, value: Any, end: int) -> None:
-        if end - self._position > readers.MAX_ROW_SIZE:
-            raise self._too_long()
-        level = [value] if isinstance(value, dict | list) else []
-        for _ in range(MAX_NESTING):
-            level = [
-                inner
-                for outer in level
-                for inner in (outer.values() if type(outer) is dict else outer)
-                if type(inner) is dict or type(inner) is list
-            ]
-            if not level:
-                return
-        raise self.error(too_deep())
 
     def _too_long(self) -> UserError:
         return self.error(f"{too_long()} Divide it. If it holds the list of all rows, {_FIELD_REMEDY.format('data')}")
 
     def _invalid(self, error: json.JSONDecodeError) -> UserError:
         line = self._line + self._text.count("\n", self._position, error.pos)
-        if self._text.startswith("\n", error.pos) and error.msg.startswith("Invalid control"):
-            cause = "a quote is not closed; a line break within a text must be written \\n"
-        else:
-            cause = re.sub(r"( starting)? at$", "", error.msg)
+        cause = {
+            "\n": "a quote is not closed; a line break within a text must be written \\n",
+            _END: "the file ends before the row does",
+        }.get(self._text[error.pos], error.msg.removesuffix(" at"))
         where = "" if line == self._line else f" The fault shows on line {line}."
-        return self.error(f"the row is not valid JSON ({cause}).{where} Mend or remove it.")
+        return self.error(f"the row is not valid JSON ({cause}).{where} Fix or remove it.")
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(members := dict(pairs)) < len(pairs):
@@ -170,16 +169,34 @@ class _Scanner:
         self._line += self._text.count("\n", self._position, position)
         self._position = position
 
+    def _read_more_near(self, position: int) -> bool:
+        return len(self._text) - position <= _LONGEST_TOKEN + 1 and self._read_more()
+
     def _read_more(self) -> bool:
-        unread = len(self._text) - self._position
-        if unread > readers.MAX_ROW_SIZE:
+        """Extend the buffer, and return False at the end of the file."""
+        unread = self._text[self._position : -1]
+        if len(unread) > MAX_ROW_SIZE:
             raise self._too_long()
-        # Doubling what is unread keeps the repeated attempts at one long row linear in all.
-        wanted, more = min(unread, readers.MAX_ROW_SIZE - unread), []
+        # Doubling the buffer keeps the repeated attempts at one long row linear in total.
+        wanted, more = min(len(unread), MAX_ROW_SIZE - len(unread)), []
         for block in self._blocks:
             more.append(block)
             if (wanted := wanted - len(block)) < 0:
                 break
         if more:
-            self._text, self._position = "".join([self._text[self._position :], *more]), 0
+            self._text, self._position = "".join([unread, *more, _END]), 0
         return bool(more)
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) is dict or type(inner) is list
+        ]
+        if not level:
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""From the data options to the rows of the source that they name."""
+"""Open the source that the `data:` options name: local files, a saved dataset, or a Hugging Face dataset."""
 
 import logging
 import re
@@ -18,22 +18,20 @@ from infctx.data.sources.saved import is_saved, saved_splits
 from infctx.data.sources.search import local_source, local_splits, walk
 from infctx.data.sources.splits import TRAIN, choose_splits, with_test
 from infctx.data.sources.warning_once import WarningOnce
-from infctx.data.store.directory import is_remote
 from infctx.errors import UserError, did_you_mean
-
-__all__ = ["Source", "effective_options", "open_source", "validation_files"]
 
 log = logging.getLogger(__name__)
 
 _USUAL_COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", *chat.USUAL_COLUMNS)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_MISSPELT_KINDS = {"jsonl": "json", "ndjson": "json", "txt": "text", "pq": "parquet"}
+_MISSPELLED_KINDS = {"jsonl": "json", "ndjson": "json", "txt": "text", "pq": "parquet"}
 
 
 def open_source(options: DataOptions, streaming: bool = False, wait: bool = True) -> Source:
-    """With `streaming`, a data set on the hub is read over the network instead of being downloaded.
+    """Find the files and splits of the source. Its rows are read only when it is iterated.
 
-    Without `wait`, this raises network.Unreachable if the hub does not serve the data set at the first request.
+    With `streaming`, a dataset on the hub is read over the network instead of being downloaded.
+    Without `wait`, this raises network.Unreachable if the hub does not serve the dataset at the first request.
     """
     parameters = {key: value for key, value in (options.source_dataset_params or {}).items() if value is not None}
     known = _known_columns(options)
@@ -48,12 +46,12 @@ def open_source(options: DataOptions, streaming: bool = False, wait: bool = True
 
 
 def effective_options(options: DataOptions, source: Source) -> DataOptions:
-    """The options by which to shape the rows of `source`: text files give the same samples wherever they lie."""
+    """Return the options to apply to `source`, so that text files give the same samples on the hub as on disk."""
     return replace(options, source="text") if source.is_text else options
 
 
 def validation_files(options: DataOptions) -> list[Path]:
-    """The local files that validation_data_dir names beside a data set on the hub."""
+    """Return the local files that validation_data_dir names beside a dataset on the hub."""
     location = options.validation_data_dir
     return _validation_of_any_kind(location, frozenset()).files if location else []
 
@@ -66,16 +64,18 @@ def _open(
     if name in EXTENSIONS:
         if not options.source_data_dir:
             raise UserError(
-                f"data.source is {name!r}, but data.source_data_dir is not set. Name a file or folder there."
+                f"data.source is {name!r}, but data.source_data_dir is not set. Name a file or directory there."
             )
         return _open_files(name, "source_data_dir", options, parameters, known)
     if is_saved(path):
         if path.resolve() == Path(str(options.data_path)).expanduser().resolve():
-            raise UserError("data.source and data.data_path are the same folder. Set source: null, or a new data_path.")
-        _warn_of_idle_keys(options, "a saved data set", "source_data_dir", "source_dataset_params", "cache_dir")
+            raise UserError(
+                "data.source and data.data_path are the same directory. Set source: null, or a new data_path."
+            )
+        _warn_of_ignored_keys(options, "a saved dataset", "source_data_dir", "source_dataset_params", "cache_dir")
         splits = saved_splits(path)
     elif options.tokenizer == "binidx":
-        _warn_of_idle_keys(options, "binidx files that data.source names", "source_data_dir")
+        _warn_of_ignored_keys(options, "binidx files that data.source names", "source_data_dir")
         return _open_files("binidx", "source", options, parameters, known)
     else:
         if not path.is_dir():
@@ -89,7 +89,7 @@ def _open(
 
 def _open_files(kind: str, key: str, options: DataOptions, parameters: dict[str, Any], known: frozenset[str]) -> Source:
     check_parameters(kind, parameters)
-    _warn_of_idle_keys(options, "local files", "cache_dir")
+    _warn_of_ignored_keys(options, "local files", "cache_dir")
     location = getattr(options, key)
     if "data_files" in parameters and Path(location).expanduser().is_file():
         raise bad_parameter("data_files", parameters["data_files"], f"left out when data.{key} is a single file")
@@ -112,26 +112,26 @@ def _open_files(kind: str, key: str, options: DataOptions, parameters: dict[str,
 
 
 def _validation_of_any_kind(location: str, known: frozenset[str]) -> Source:
-    """A Hugging Face data set has no kind of file to pass on, so here the names decide."""
+    """Open validation data beside a Hugging Face dataset. The extensions of the files tell their kind."""
     root = Path(location).expanduser()
     if is_saved(root):
         splits = saved_splits(root)
         if len(splits) != 1:
             raise UserError(
-                f"data.validation_data_dir ({location}) has the splits {list(splits)}. Name the subfolder of one."
+                f"data.validation_data_dir ({location}) has the splits {list(splits)}. Name the subdirectory of one."
             )
         return next(iter(splits.values()))
     kinds = {kind for file in (walk(root) if root.is_dir() else [root]) if (kind := kind_of(file))}
     if len(kinds) != 1:
         raise UserError(
-            f"data.validation_data_dir is {location!r}. It must be a saved data set, or a local file or folder of one "
-            f"kind that its extension tells: {', '.join(EXTENSIONS)}."
+            f"data.validation_data_dir is {location!r}. It must be a saved dataset, or a local file or directory of "
+            f"one kind that its extension tells: {', '.join(EXTENSIONS)}."
         )
     return local_source(kinds.pop(), "validation_data_dir", location, {}, known)
 
 
 def _check_hub_name(name: str, path: Path) -> None:
-    """Catches what is surely a local mistake, before the network is asked."""
+    """Raise if `name` is clearly a mistyped path or kind, before any request goes to the hub."""
     if Path(f"{path}.idx").is_file() or path.suffix in EXTENSIONS["binidx"]:
         raise UserError(f"data.source is {name!r}, which is binidx data. Set `tokenizer: binidx` as well.")
     if path.is_file():
@@ -139,18 +139,19 @@ def _check_hub_name(name: str, path: Path) -> None:
             f"data.source is {name!r}, which is a file. Name it in data.source_data_dir, and set data.source to its "
             f"kind: {kind_of(path) or ', '.join(EXTENSIONS)}."
         )
-    meant = _MISSPELT_KINDS.get(name.lower(), name.lower())
+    meant = _MISSPELLED_KINDS.get(name.lower(), name.lower())
     suggestion = "" if "/" in name else did_you_mean(meant, EXTENSIONS)
-    # A few old data sets have no owner in their name, and wikitext is no slip for text.
+    # A few old datasets have no owner in their name, and wikitext is not a typo for text.
     is_typo = bool(suggestion) and len(meant) <= max(len(kind) + 1 for kind in EXTENSIONS if kind in suggestion)
     if is_typo or not _HUB_NAME.fullmatch(name) or ("/" not in name and kind_of(name)):
         raise UserError(
-            f"data.source is {name!r}, which is not a kind of file ({', '.join(EXTENSIONS)}), a folder or a "
+            f"data.source is {name!r}, which is not a kind of file ({', '.join(EXTENSIONS)}), a directory or a "
             f"Hugging Face name such as owner/name.{suggestion} Paths are relative to {Path.cwd()}."
         )
 
 
 def _known_columns(options: DataOptions) -> frozenset[str]:
+    """Return the column names that the row formats use. Readers recognize headers and wrapper objects by them."""
     if options.row_function and options.source not in ("csv", "tsv"):  # These need them to find the header.
         return frozenset()
     chosen = [getattr(options, key, None) for key in ("custom_text_key", "conversation_key", "chat_key")]
@@ -163,8 +164,8 @@ def _with_token_arrays(source: Source, known: frozenset[str], ignored: frozenset
     return replace(source, read=partial(with_token_arrays, source, known, WarningOnce(), ignored), test=test)
 
 
-def _warn_of_idle_keys(options: DataOptions, what: str, *keys: str) -> None:
-    has_mirror = is_remote(options.data_path) and not options.streaming  # cache_dir places that too.
+def _warn_of_ignored_keys(options: DataOptions, what: str, *keys: str) -> None:
+    has_mirror = "://" in str(options.data_path) and not options.streaming  # The mirror of S3 data goes in cache_dir.
     for key in keys:
         if getattr(options, key) and not (key == "cache_dir" and has_mirror):
             log.warning(f"data.{key} has no effect on {what}.")

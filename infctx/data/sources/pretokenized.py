@@ -1,4 +1,4 @@
-"""Rows that hold token ids instead of text, checked and brought to one form."""
+"""Validate rows that hold token ids instead of text, and normalize them to `input_ids` and `attention_mask`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infctx.data.sources import row as readers
-from infctx.data.sources.row import Row, column_key, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, column_key, too_long
 from infctx.data.sources.warning_once import WarningOnce
 
 _MASK_COLUMNS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
@@ -18,10 +17,10 @@ _NOT_TRAINED = -100  # In `labels`, by the convention of the transformers librar
 def with_token_arrays(
     rows: Iterable[Row], known: frozenset[str], warn: WarningOnce, ignored: frozenset[str] = frozenset()
 ) -> Iterator[Row]:
-    """A row with text as well keeps its text, since nothing says which tokenizer made its ids."""
+    """Turn token columns into arrays. A row that also has text drops its ids, whose tokenizer is unknown."""
     columns: tuple[str, ...] = ()
     names: dict[str, str] = {}
-    announced = False
+    warned = False
     for row in rows:
         if tuple(row.cells) != columns:
             columns = tuple(row.cells)
@@ -34,9 +33,9 @@ def with_token_arrays(
         has_ids = row.cells[names["input_ids"]] is not None
         if has_ids and list(map(column_key, texts)) == ["text"]:
             _refuse_lost_mask(row, names)
-        if texts and has_ids and not announced:
+        if texts and has_ids and not warned:
             warn(f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text.")
-            announced = True
+            warned = True
         if texts or (not has_ids and not known.isdisjoint(names)):
             yield replace(row, cells=others)
         else:
@@ -45,7 +44,7 @@ def with_token_arrays(
 
 
 def _refuse_lost_mask(row: Row, names: dict[str, str]) -> None:
-    """Plain text is trained whole. Padding, which attention_mask marks, is no part of it."""
+    """Raise if the row masks tokens other than padding, because its plain text would be trained whole."""
     for column in ("labels", *_MASK_COLUMNS[1:]):
         cell = row.cells.get(names.get(column, ""))
         if not isinstance(cell, list | np.ndarray):
@@ -72,7 +71,7 @@ def _token_cells(row: Row, cells: dict[str, Any]) -> dict[str, np.ndarray]:
     if cells["input_ids"] is None:
         return {"input_ids": np.empty(0, np.int32)}
     ids = _integers(row, "input_ids", cells["input_ids"])
-    if len(ids) > readers.MAX_ROW_SIZE:
+    if len(ids) > MAX_ROW_SIZE:
         raise row.error(f"{too_long('tokens')} Divide it.")
     if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < 2**31:
         raise row.error(f"{ids.min() if ids.min() < 0 else ids.max()} is not a token id. Tokenize the data again.")
@@ -92,7 +91,7 @@ def _token_cells(row: Row, cells: dict[str, Any]) -> dict[str, np.ndarray]:
         if (labels[trained] != ids[trained]).any():
             raise row.error(
                 f"each of 'labels' must be the id at the same place in 'input_ids', or {_NOT_TRAINED} for a token "
-                "that is not trained. Mend that column, or list it in data.ignore_fields."
+                "that is not trained. Fix that column, or list it in data.ignore_fields."
             )
         mask = (trained if mask is None else trained & (mask == 1)).astype(np.int8)
     return {"input_ids": ids} if mask is None else {"input_ids": ids, "attention_mask": mask}

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from infctx.data.sources import row as readers
 from infctx.data.sources.arrow import read_parquet
 from infctx.data.sources.csv import CsvSettings, read_csv
-from infctx.data.sources.decoding import blocks, lines
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
 from infctx.data.sources.long_text import LongText
-from infctx.data.sources.row import Row, line_error, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, line_error, too_long
 from infctx.errors import UserError, did_you_mean
 
 Reader = Callable[[File], Iterator[Row]]
@@ -28,7 +27,7 @@ PARAMETERS = {
 _QUOTING = {"minimal": True, "0": True, "none": False, "3": False}  # The numbers are those that pandas takes.
 
 
-_LONG_FROM = 1 << 20
+_MAX_TEXT_IN_MEMORY = 1 << 20
 
 
 def check_parameters(kind: str, parameters: dict[str, Any]) -> None:
@@ -46,6 +45,7 @@ def check_parameters(kind: str, parameters: dict[str, Any]) -> None:
 
 
 def reader_for(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> Reader:
+    """Return the reader for this kind. `known` holds the column names that the row formats use."""
     if kind == "parquet":
         return read_parquet
     if kind == "json":
@@ -54,7 +54,7 @@ def reader_for(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> 
     if kind in ("csv", "tsv"):
         return partial(read_csv, settings=_csv_settings(kind, parameters, known))
     unit = str(parameters.get("sample_by", "document"))
-    by_unit = {"document": read_whole, "line": read_lines, "paragraph": read_paragraphs}
+    by_unit = {"document": _read_document, "line": _read_lines, "paragraph": _read_paragraphs}
     if unit not in by_unit:
         raise bad_parameter("sample_by", unit, " or ".join(by_unit))
     return by_unit[unit]
@@ -99,39 +99,33 @@ def _csv_settings(kind: str, parameters: dict[str, Any], known: frozenset[str]) 
     )
 
 
-def read_whole(file: File) -> Iterator[Row]:
-    yield Row({"text": _whole(file)}, str(file), 1)
+def _read_document(file: File) -> Iterator[Row]:
+    # The size on disk says nothing about a compressed file, so the text itself is measured.
+    text = ""
+    for block in file.blocks():
+        text += block
+        if len(text) > _MAX_TEXT_IN_MEMORY:
+            break
+    yield Row({"text": LongText(file.blocks) if len(text) > _MAX_TEXT_IN_MEMORY else text}, str(file), 1)
 
 
-def read_lines(file: File) -> Iterator[Row]:
+def _read_lines(file: File) -> Iterator[Row]:
     name = str(file)
-    for number, line in enumerate(lines(file), start=1):
+    for number, line in enumerate(file.lines(), start=1):
         yield Row({"text": line.removesuffix("\n")}, name, number)
 
 
-def read_paragraphs(file: File) -> Iterator[Row]:
+def _read_paragraphs(file: File) -> Iterator[Row]:
     paragraph: list[str] = []
     first = size = 0
-    for number, line in enumerate(lines(file), start=1):
+    for number, line in enumerate(chain(file.lines(), ["\n"]), start=1):  # The blank line ends the last paragraph.
         if not line.isspace():
             if not paragraph:
                 first, size = number, 0
             paragraph.append(line)
             size += len(line)
-            if size > readers.MAX_ROW_SIZE:
+            if size > MAX_ROW_SIZE:
                 raise line_error(file, first, f"{too_long()} Divide it with blank lines, or leave out sample_by.")
         elif paragraph:
             yield Row({"text": "".join(paragraph).removesuffix("\n")}, str(file), first)
             paragraph = []
-    if paragraph:
-        yield Row({"text": "".join(paragraph).removesuffix("\n")}, str(file), first)
-
-
-def _whole(file: File) -> str | LongText:
-    # The size on disk says nothing about a compressed file, so the text itself is measured.
-    text = ""
-    for block in blocks(file):
-        text += block
-        if len(text) > _LONG_FROM:
-            return LongText(partial(blocks, file))
-    return text

@@ -20,11 +20,11 @@ from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 
 from infctx import network
-from infctx.cache import cache_directory
 from infctx.data.sources.files import SYSTEM_PREFIXES, File, extension, kind_of, listed
 from infctx.data.sources.readers import PARAMETERS
-from infctx.data.sources.splits import TRAIN, splits_by_name
+from infctx.data.sources.splits import TRAIN, group_by_split
 from infctx.errors import UserError
+from infctx.files import atomic_file, cache_directory
 
 if TYPE_CHECKING:
     from datasets import BuilderConfig, DatasetBuilder
@@ -32,18 +32,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-HUB_FILE = re.compile(r"hf://datasets/(?P<repository>[^@]+)@(?P<commit>[0-9a-f]+)/(?P<name>.+)")
+_HUB_FILE = re.compile(r"hf://datasets/(?P<repository>[^@]+)@(?P<commit>[0-9a-f]+)/(?P<name>.+)")
 # The `datasets` library reads these in a path as a pattern, or as a chain of URLs.
 _SPECIAL = re.compile(r"[*?[]|::")
-_NOT_ABOUT_READING = {"name", "version", "data_dir", "data_files", "description", "chunksize", "batch_size"}
-_NOT_ABOUT_CONTENT = ("token", "storage_options", "cache_dir")
+_NOT_READING_SETTINGS = {"name", "version", "data_dir", "data_files", "description", "chunksize", "batch_size"}
+_NOT_CONTENT_ARGUMENTS = ("token", "storage_options", "cache_dir")
 _NOT_DATA = re.compile(
     r"(dataset_(infos?|dict)|config|state|croissant|(dataset.)?metadata|stats|statistics)\.json"
     r"|(readme|licen[cs]e|notice|changelog|citation|requirements)\b.*|.*\.md",
     re.IGNORECASE,
 )
-_MOST_NAMES_IN_ADVICE = 6
-_MOST_ARCHIVES_TO_OPEN = 4
+_MAX_NAMES_IN_ADVICE = 6
+_MAX_ARCHIVES_TO_OPEN = 4
 
 Entry = tuple[str, str | None]
 """A file's path or URL, and the member if only that part of a zip archive is meant."""
@@ -51,10 +51,12 @@ Entry = tuple[str, str | None]
 
 @dataclass(frozen=True)
 class Repository:
+    """A dataset repository, and the arguments with which the user would load it."""
+
     name: str
     """owner/name, or the path of a directory."""
     arguments: dict[str, Any] = field(repr=False)
-    """For load_dataset. They may hold a token."""
+    """The arguments of load_dataset. They may hold an access token."""
     streaming: bool
 
     @property
@@ -77,49 +79,52 @@ class Repository:
 
     @contextmanager
     def builder(self, commit: str) -> Iterator[tuple["DatasetBuilder", dict[str, str]]]:
-        """The library's builder, and the real path of each local file that it knows by another."""
+        """Yield the library's builder, and a map from any temporary links that it uses to the real paths."""
         import datasets  # Slow to import, and no other source needs it.
 
         arguments = self.arguments | ({"revision": commit} if commit else {})
         if "data_dir" in arguments:
             arguments["data_dir"] = glob.escape(_without_chain(str(arguments["data_dir"])))
-        with self._plain_name() as (name, real_paths):
+        with self._literal_name() as (name, real_paths):
             yield datasets.load_dataset_builder(name, **arguments), real_paths
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def user_errors(self) -> Iterator[None]:
+        """Turn any error of the library into a UserError, without the access token."""
         try:
             yield
         except UserError:
             raise
         except Exception as error:  # The library, its HTTP client and its parsers share no narrower base.
-            cause = error.__cause__ if type(error).__name__ == "DatasetGenerationError" and error.__cause__ else error
+            from datasets.exceptions import DatasetGenerationError
+
+            cause = error.__cause__ if type(error) is DatasetGenerationError and error.__cause__ else error
             text = " ".join(str(cause).split()) or type(cause).__name__
             if isinstance(token := self.arguments.get("token"), str) and token:
                 text = text.replace(token, "***")
             remedy = (
-                "Check the folder, data.source_data_dir and data.source_dataset_params."
+                "Check the directory, data.source_data_dir and data.source_dataset_params."
                 if self.is_local
                 else "Check the name and data.source_dataset_params; a private dataset needs `hf auth login`. "
                 "To use data that is already built, set data.skip_datapath_setup: true."
             )
             raise UserError(
-                f"data.source is {self.name!r}, which cannot be loaded as a Hugging Face data set: {text[:400]}\n"
+                f"data.source is {self.name!r}, which cannot be loaded as a Hugging Face dataset: {text[:400]}\n"
                 + remedy
             ) from error
 
     def _open(self, url: str) -> IO[bytes]:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        parts = HUB_FILE.match(url)
+        parts = _HUB_FILE.match(url)
         assert parts
         names = parts["repository"], parts["name"]
-        # The library would put its downloads in its default folder, whatever cache_dir says.
+        # The library would put its downloads in its default directory, whatever cache_dir says.
         cache = self.arguments.get("cache_dir")
         place: dict[str, Any] = {"repo_type": "dataset", "revision": parts["commit"], "cache_dir": cache}
         if isinstance(cached := try_to_load_from_cache(*names, **place), str):
             return open(cached, "rb")
-        with self.explaining():
+        with self.user_errors():
             if not self.streaming:
                 download = partial(hf_hub_download, *names, **place, token=self.arguments.get("token"))
                 return open(network.retrying(self.title, download), "rb")
@@ -128,10 +133,10 @@ class Repository:
             return stream
 
     @contextmanager
-    def _plain_name(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """The name itself, or for a directory such as data[1], a temporary one with links to its files."""
+    def _literal_name(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield a name that the library cannot take for a pattern. For data[1], a temporary directory of links."""
         root = Path(self.name).resolve()
-        files = list(files_below(root)) if self.is_local else []
+        files = list(_files_below(root)) if self.is_local else []
         if not files or not (_SPECIAL.search(str(root)) or any("::" in str(file) for file in files)):
             yield str(root) if self.is_local else self.name, {}
             return
@@ -148,7 +153,7 @@ def is_local(url: str) -> bool:
     return "://" not in url
 
 
-def files_below(root: Path) -> Iterator[Path]:
+def _files_below(root: Path) -> Iterator[Path]:
     for directory, subdirectories, names in os.walk(root):
         subdirectories[:] = sorted(set(subdirectories) - {".git"})
         yield from (Path(directory, name) for name in sorted(names))
@@ -160,6 +165,8 @@ def _without_chain(path: str) -> str:
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of each split, and how to read them."""
+
     commit: str
     """Empty for a local repository, and for the library's own cache."""
     kind: str
@@ -174,11 +181,11 @@ class Listing:
 
 
 def list_dataset(repository: Repository, wait: bool) -> Listing:
-    """Without `wait`, raises Unreachable as soon as the hub fails to answer."""
+    """Return the current listing. Without `wait`, raise Unreachable as soon as the hub fails to answer."""
     if repository.is_local:
         return _ask_library(repository, "")
     file = _cache_file(repository)
-    cached = _read(file)
+    cached = _read_listing(file)
     if wait and not cached and _is_offline_mode():
         return _from_library_cache(repository)
     if wait and not cached:
@@ -195,8 +202,9 @@ def list_dataset(repository: Repository, wait: bool) -> Listing:
     if cached and cached.commit == commit:
         return cached
     listing = network.retrying(repository.title, partial(_ask_library, repository, commit))
-    if all(HUB_FILE.match(url) for entries in listing.splits.values() for url, _ in entries):
-        _write(file, listing)
+    if all(_HUB_FILE.match(url) for entries in listing.splits.values() for url, _ in entries):
+        with suppress(OSError), atomic_file(file) as temporary:  # Without the cache, the hub is asked again.
+            temporary.write_text(json.dumps(asdict(listing)))
     return listing
 
 
@@ -212,7 +220,7 @@ def _is_offline_mode() -> bool:
 
 
 def _from_library_cache(repository: Repository) -> Listing:
-    """What an earlier call of load_dataset has left on this machine."""
+    """List the dataset that an earlier call of load_dataset has cached on this machine."""
     with repository.builder("") as (builder, _):
         kind, splits = builder.info.builder_name, list(map(str, builder.info.splits or ()))
     if kind == "text":
@@ -220,7 +228,7 @@ def _from_library_cache(repository: Repository) -> Listing:
             f"The datasets library has cached {repository.name} as lines, and not as its text files. "
             "Run `infctx prepare` once with a connection."
         )
-    version_1 = dict.fromkeys(splits, digest(_unusual_settings(builder.config), [], builder.cache_dir))
+    version_1 = dict.fromkeys(splits, digest(_changed_settings(builder.config), [], builder.cache_dir))
     return Listing("", kind, False, {"offline mode": builder.cache_dir}, {split: [] for split in splits}, {}, version_1)
 
 
@@ -243,12 +251,12 @@ def _ask_library(repository: Repository, commit: str) -> Listing:
     files = {str(split): [real_paths.get(url, str(url)) for url in urls] for split, urls in config.data_files.items()}
     urls = [url for each in files.values() for url in each]
     stated = _card_entry(repository, commit, config.name)
-    if "data_dir" in repository.arguments:  # The library then passes over the card's files.
+    if "data_dir" in repository.arguments:  # The library then ignores the card's files.
         stated.pop("data_files", None)
     stated |= repository.arguments
-    unusual = _unusual_settings(config)
-    is_plain = kind in PARAMETERS and set(unusual) <= set(PARAMETERS[kind])
-    is_plain = is_plain and all(is_local(url) or HUB_FILE.match(url) for url in urls)
+    changed = _changed_settings(config)
+    is_plain = kind in PARAMETERS and set(changed) <= set(PARAMETERS[kind])
+    is_plain = is_plain and all(is_local(url) or _HUB_FILE.match(url) for url in urls)
 
     as_listed: dict[str, list[Entry]] = {split: [(url, None) for url in each] for split, each in files.items()}
     splits = as_listed
@@ -263,30 +271,30 @@ def _ask_library(repository: Repository, commit: str) -> Listing:
         # Only what someone asked for: the library's own defaults differ from those for files on disk.
         settings = {key: stated[key] for key in PARAMETERS[kind] if key in stated and key != "data_files"}
     else:
-        settings = {key: repr(value) for key, value in unusual.items()}
+        settings = {key: repr(value) for key, value in changed.items()}
     remote = {split: [url for url in each if not is_local(url)] for split, each in files.items()}
     version_1 = {
-        split: digest(kind, unusual, each) if is_plain else digest(unusual, each, "")
+        split: digest(kind, changed, each) if is_plain else digest(changed, each, "")
         for split, each in remote.items()
         if splits.get(split) == as_listed[split] and kind != "text"
     }
-    content_ids = {url: _content_id(repository, url) for url in urls if HUB_FILE.match(url)}
+    content_ids = {url: _content_id(repository, url) for url in urls if _HUB_FILE.match(url)}
     return Listing(commit, kind, is_plain, settings, splits, content_ids, version_1)
 
 
-def _unusual_settings(config: "BuilderConfig") -> dict[str, Any]:
-    """How the user or the dataset's card departs from the library's usual way of reading."""
+def _changed_settings(config: "BuilderConfig") -> dict[str, Any]:
+    """Return the reading settings that the user or the dataset card changed from the library's defaults."""
     values = {field.name: (getattr(config, field.name), field.default) for field in fields(config)}
     return {
         key: value
         for key, (value, default) in values.items()
-        if key not in _NOT_ABOUT_READING and default is not MISSING and value is not default and value != default
+        if key not in _NOT_READING_SETTINGS and default is not MISSING and value is not default and value != default
         if not (key == "names" and value == getattr(config, "column_names", None))
     }
 
 
 def _card_entry(repository: Repository, commit: str, subset: str) -> dict[str, Any]:
-    """What the dataset's card states about this subset. The builder does not tell that from its defaults."""
+    """Return the dataset card's settings for this subset. The builder mixes them with its defaults."""
     import yaml
     from huggingface_hub import hf_hub_download, metadata_load
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
@@ -298,7 +306,7 @@ def _card_entry(repository: Repository, commit: str, subset: str) -> dict[str, A
             try:
                 token = repository.arguments.get("token")
                 file = Path(hf_hub_download(repository.name, name, repo_type="dataset", revision=commit, token=token))
-            except LocalEntryNotFoundError:  # An outage, in the client's words.
+            except LocalEntryNotFoundError:  # The client reports an outage as a cache miss.
                 raise
             except EntryNotFoundError:
                 continue
@@ -309,16 +317,16 @@ def _card_entry(repository: Repository, commit: str, subset: str) -> dict[str, A
 
 
 def _base(repository: Repository, commit: str, data_dir: str) -> str:
-    """What the path or URL of each file in `data_dir` starts with."""
+    """Return the common prefix of the paths or URLs in `data_dir`."""
     if repository.is_local:
         return f"{Path(repository.name, data_dir).resolve().as_posix()}/"
     return f"hf://{PurePosixPath(f'datasets/{repository.name}@{commit}', data_dir)}/"
 
 
 def _refuse_files_in_no_split(repository: Repository, base: str, files: dict[str, list[str]], kind: str) -> None:
-    """The library sorts files into splits by their names, and passes over the rest without a word."""
+    """Raise if a data file is in no split. The library assigns splits by file name and silently skips the rest."""
     if repository.is_local:
-        present = [file.as_posix() for file in files_below(Path(base))]
+        present = [file.as_posix() for file in _files_below(Path(base))]
     else:
         present = [f"hf://{path}" for path in repository.file_system().find(base)]
     splits = {split: [url.removeprefix(base) for url in urls] for split, urls in files.items()}
@@ -329,7 +337,7 @@ def _refuse_files_in_no_split(repository: Repository, base: str, files: dict[str
         return
     readable = [name for name in left_out if extension(name) in extensions or kind_of(name) == kind]
     splits[TRAIN] = splits.get(TRAIN, []) + readable
-    if sum(map(len, splits.values())) > _MOST_NAMES_IN_ADVICE:
+    if sum(map(len, splits.values())) > _MAX_NAMES_IN_ADVICE:
         example = "{train: [PATTERN, ...], validation: [PATTERN, ...]}"
     else:
         patterns = {split: [glob.escape(name) for name in names] for split, names in splits.items() if names}
@@ -349,19 +357,15 @@ def _is_data(name: str, extensions_in_use: set[str]) -> bool:
 
 
 def _by_name(repository: Repository, base: str, entries: list[Entry], kind: str) -> dict[str, list[Entry]]:
-    """Apply the rule for files on disk, which also knows Train.csv, testset.json and the members of an archive."""
+    """Split the files as local ones are, which also recognizes Train.csv, testset.json and members of archives."""
     archives = [url for url, _ in entries if url.lower().endswith(".zip")]
     peek = Repository(repository.name, repository.arguments, streaming=True)
-    members = {url: peek.file(url).members(kind) for url in archives if len(archives) <= _MOST_ARCHIVES_TO_OPEN}
+    members = {url: peek.file(url).members(kind) for url in archives if len(archives) <= _MAX_ARCHIVES_TO_OPEN}
     parts: list[Entry] = []
     for url, _ in entries:
         parts += [(url, file.member) for file in members[url]] if url in members else [(url, None)]
-    names = splits_by_name([PurePosixPath(url.removeprefix(base), member or "") for url, member in parts], kind)
-    if set(names) == {TRAIN}:
-        return {TRAIN: entries}
-    return {
-        split: [part for part, name in zip(parts, names, strict=True) if name == split] for split in sorted(set(names))
-    }
+    splits = group_by_split(parts, [PurePosixPath(url.removeprefix(base), member or "") for url, member in parts], kind)
+    return {TRAIN: entries} if set(splits) == {TRAIN} else dict(sorted(splits.items()))
 
 
 def _content_id(repository: Repository, url: str) -> str:
@@ -372,20 +376,12 @@ def _content_id(repository: Repository, url: str) -> str:
 def _cache_file(repository: Repository) -> Path:
     from huggingface_hub import constants
 
-    request = {key: value for key, value in repository.arguments.items() if key not in _NOT_ABOUT_CONTENT}
+    request = {key: value for key, value in repository.arguments.items() if key not in _NOT_CONTENT_ARGUMENTS}
     return cache_directory() / "hub-listings" / f"{digest(constants.ENDPOINT, repository.name, request)[:32]}.json"
 
 
-def _read(file: Path) -> Listing | None:
+def _read_listing(file: Path) -> Listing | None:
     try:
         return Listing(**json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
-
-
-def _write(file: Path, listing: Listing) -> None:
-    with suppress(OSError):  # Without the file, the hub is only asked more.
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(asdict(listing)))
-        draft.replace(file)

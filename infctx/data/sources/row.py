@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits on one row. The readers themselves are in `inputs`."""
+"""The rows that every reader yields, the `Source` that groups them, and the limits on one row."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ MAX_NESTING = 100
 
 
 class Number(str):
-    """A number as it was written, which differs from a text of digits only where it is written as JSON again."""
+    """A number, kept as the text that was typed. Unlike other strings, it gets no quotes when rendered as JSON."""
 
     __slots__ = ()
 
@@ -24,13 +24,13 @@ def _constant(word: str) -> Number | None:
 
 
 AS_TYPED: dict[str, Any] = {"parse_int": Number, "parse_float": Number, "parse_constant": _constant}
-"""Arguments for a JSON decoder."""
+"""Arguments that make a JSON decoder return each number as a `Number`."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Not frozen, which would make reading short rows much slower.
 class Row:
     cells: dict[str, Any]
-    """By column, named as typed. Numbers stay the text that they were written as."""
+    """The value of each column, under its name as typed. Numbers are `Number` strings."""
     file: Path | str
     line: int
     unit: str = "line"
@@ -45,18 +45,21 @@ class Row:
 
 @dataclass(frozen=True)
 class Source:
+    """Rows that can be read any number of times, and what a fingerprint needs to tell whether they have changed."""
+
     files: list[Path]
     """The local files whose content decides the rows, those of `test` included."""
     read: Callable[[], Iterator[Row]]
     identity: str = ""
-    """Whatever else decides the rows."""
+    """Everything else that decides the rows, such as the zip members or the file hashes on the hub."""
     test: "Source | None" = None
+    """The validation rows, if the source has its own."""
     is_text: bool = False
-    """Whether the rows are the text files of a Hugging Face dataset, to be shaped like those of `source: text`."""
+    """Whether the rows are the text files of a Hugging Face dataset, to be rechunked like those of `source: text`."""
     version_1_identity: str | None = None
     """What `identity` was in version 1 of the pipeline, if it has changed although the training rows have not."""
     version_1_files: list[Path] | None = None
-    """The same for `files`."""
+    """What `files` was in version 1, under the same condition."""
 
     def __iter__(self) -> Iterator[Row]:
         return self.read()
@@ -75,9 +78,10 @@ def too_deep() -> str:
 
 
 def column_key(name: str) -> str:
-    """The form in which column names are compared."""
+    """Normalize a column name for comparison."""
     return name.strip().casefold()
 
 
 def repeated(names: Iterable[str]) -> str | None:
+    """Return the first name that occurs more than once."""
     return next((name for name, count in Counter(names).items() if count > 1), None)

@@ -1,4 +1,4 @@
-"""A folder written by the `save_to_disk` of a DatasetDict or a Dataset, as a source."""
+"""Open a directory that `save_to_disk` wrote for a Dataset or a DatasetDict."""
 
 import json
 from collections.abc import Iterator
@@ -11,28 +11,28 @@ from infctx.data.sources.row import Row, Source
 from infctx.errors import UserError
 
 
-def is_saved(folder: Path) -> bool:
-    is_single = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return is_single or (folder / "dataset_dict.json").is_file()
+def is_saved(directory: Path) -> bool:
+    is_single = (directory / "state.json").is_file() and (directory / "dataset_info.json").is_file()
+    return is_single or (directory / "dataset_dict.json").is_file()
 
 
-def saved_splits(folder: Path) -> dict[str, Source]:
-    """A single Dataset counts as the split `train`."""
+def saved_splits(directory: Path) -> dict[str, Source]:
+    """Return the splits of a `save_to_disk` directory. A single Dataset counts as the split `train`."""
     try:
-        if not (folder / "dataset_dict.json").is_file():
-            return {"train": _split(folder)}
-        names = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        return {name: _split(folder / name) for name in names}
+        if not (directory / "dataset_dict.json").is_file():
+            return {"train": _saved_split(directory)}
+        names = json.loads((directory / "dataset_dict.json").read_bytes())["splits"]
+        return {name: _saved_split(directory / name) for name in names}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"The data set saved in {folder} is damaged: {error}\nCopy or save it again.") from error
+        raise UserError(f"The dataset saved in {directory} is damaged: {error}\nCopy or save it again.") from error
 
 
-def _split(folder: Path) -> Source:
-    entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
-    files = [folder / entry["filename"] for entry in entries]
-    return Source(files, partial(_rows, files))
+def _saved_split(directory: Path) -> Source:
+    entries = json.loads((directory / "state.json").read_bytes())["_data_files"]
+    files = [directory / entry["filename"] for entry in entries]
+    return Source(files, partial(_saved_rows, files))
 
 
-def _rows(files: list[Path]) -> Iterator[Row]:
+def _saved_rows(files: list[Path]) -> Iterator[Row]:
     for file in files:
         yield from read_arrow(File.at(file))

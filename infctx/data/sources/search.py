@@ -3,30 +3,30 @@
 import logging
 import os
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-from infctx.data.sources import binidx as binidx_reader
+from infctx.data.sources.binidx import binidx_files, read_binidx
 from infctx.data.sources.files import EXTENSIONS, SYSTEM_PREFIXES, File, extension, is_of_kind, kind_of, listed
 from infctx.data.sources.readers import bad_parameter, read_files, reader_for
 from infctx.data.sources.row import Row, Source
-from infctx.data.sources.splits import TRAIN, names_held_out_data, splits_by_name
+from infctx.data.sources.splits import TRAIN, group_by_split, names_held_out_data
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def local_source(kind: str, key: str, location: str, parameters: dict[str, Any], known: frozenset[str]) -> Source:
-    """All the files at `location`, which the option `key` names."""
+    """Return all the files at `location` as one source. Messages call the location `data.KEY`."""
     return _source(kind, _find(kind, key, location, parameters, []), parameters, known)
 
 
 def local_splits(
     kind: str, key: str, location: str, parameters: dict[str, Any], known: frozenset[str], held_out: list[Path]
 ) -> dict[str, Source]:
-    """The files at `location` without those in `held_out`, by the split that their names give."""
+    """Return the files at `location`, except those in `held_out`, grouped by the split in their names."""
     root = Path(location).expanduser()
     reader_for(kind, parameters, known)  # A bad parameter is named before any complaint about the files.
     files = _find(kind, key, location, parameters, held_out)
@@ -35,14 +35,15 @@ def local_splits(
         return whole
     parts = [part for file in files for part in (file.members(kind) if _is_archive(file) else [file])]
     paths = [PurePath(Path(part.name).relative_to(root), part.member or "") for part in parts]
-    names = splits_by_name(paths, kind)
-    if set(names) == {TRAIN}:
+    splits = group_by_split(parts, paths, kind)
+    if set(splits) == {TRAIN}:
         return whole
+    training = set(splits.get(TRAIN, ()))
+    not_trained = [path for path, part in zip(paths, parts, strict=True) if part not in training]
     log.info(
-        f"Test or validation data by name: {listed([p for p, n in zip(paths, names, strict=True) if n != TRAIN])}. "
+        f"Test or validation data by name: {listed(not_trained)}. "
         "To train on such a file, list it with the others in data.source_dataset_params: {data_files: [...]}."
     )
-    splits = {split: [part for part, name in zip(parts, names, strict=True) if name == split] for split in names}
     return {split: _source(kind, files, parameters, known) for split, files in splits.items()}
 
 
@@ -56,14 +57,22 @@ def _find(kind: str, key: str, location: str, parameters: dict[str, Any], held_o
             f"data.source is 'text', but {root.name} is named as {kind_of(root)}. Set `source: {kind_of(root)}`.\n"
             "To train on its characters as they are, set data.source_dataset_params: {sample_by: document}."
         )
-    paths = find_files(kind, key, location, parameters.get("data_files"), held_out)
+    if not root.exists():
+        raise UserError(
+            f"data.{key} is {location!r}, which does not exist. Paths are relative to {Path.cwd()}.\n"
+            "To use data that is already built without its source, set data.skip_datapath_setup: true."
+        )
+    if not (root.is_dir() or root.is_file()):
+        raise UserError(f"data.{key} is {location!r}, which is not a regular file. Save it as one.")
+    excluded = {file.resolve() for file in held_out}
+    paths = _in_directory(kind, key, root, parameters.get("data_files"), excluded) if root.is_dir() else [root]
     return [File.at(path, parameters.get("encoding")) for path in paths]
 
 
 def _source(kind: str, files: list[File], parameters: dict[str, Any], known: frozenset[str]) -> Source:
     paths = list(dict.fromkeys(Path(file.name) for file in files))
     if kind == "binidx":
-        pairs = list(dict.fromkeys(tuple(binidx_reader.pair(path)) for path in paths))
+        pairs = list(dict.fromkeys(tuple(binidx_files(path)) for path in paths))
         return Source([file for pair in pairs for file in pair], partial(_binidx_rows, pairs))
     members = "|".join(file.member for file in files if file.member)
     return Source(paths, partial(read_files, files, kind, reader_for(kind, parameters, known)), members)
@@ -71,7 +80,7 @@ def _source(kind: str, files: list[File], parameters: dict[str, Any], known: fro
 
 def _binidx_rows(pairs: list[tuple[Path, ...]]) -> Iterator[Row]:
     for index, data in pairs:
-        yield from binidx_reader.read_binidx(index, data)
+        yield from read_binidx(index, data)
 
 
 def _is_archive(file: File) -> bool:
@@ -79,35 +88,19 @@ def _is_archive(file: File) -> bool:
 
 
 def _chooses_files(data_files: object) -> bool:
-    """Whether data_files asks for held-out files on purpose, which a pattern such as *.jsonl does not."""
+    """Return whether data_files asks for held-out files on purpose, which a pattern such as *.jsonl does not."""
     patterns = [str(pattern) for pattern in (data_files if isinstance(data_files, list) else [data_files])]
     return data_files is not None and any(map(names_held_out_data, patterns))
 
 
-def find_files(kind: str, key: str, location: str, pattern: object, held_out: Collection[Path] = ()) -> list[Path]:
-    """The files at `location`, which the option `key` names, without those in `held_out`."""
-    root = Path(location).expanduser()
-    if not root.exists():
-        raise UserError(
-            f"data.{key} is {location!r}, which does not exist. Paths are relative to {Path.cwd()}.\n"
-            "To use data that is already built without its source, set data.skip_datapath_setup: true."
-        )
-    if root.is_dir():
-        excluded = {file.resolve() for file in held_out}
-        return _in_folder(kind, key, root, pattern, excluded)
-    if not root.is_file():
-        raise UserError(f"data.{key} is {location!r}, which is no plain file. Save it as one.")
-    return [root]
-
-
-def walk(folder: Path, visited: set[Path] | None = None) -> Iterator[Path]:
-    """The visible files below `folder`, in an order that no locale or file system changes."""
+def walk(directory: Path, visited: set[Path] | None = None) -> Iterator[Path]:
+    """Yield the visible files below `directory`, in the same order on any locale and file system."""
     visited = set() if visited is None else visited
-    if folder.resolve() in visited:
+    if directory.resolve() in visited:
         return
-    visited.add(folder.resolve())
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
+    visited.add(directory.resolve())
+    for name in sorted(os.listdir(directory)):
+        path = directory / name
         if name.startswith(SYSTEM_PREFIXES) or (path / "dataset_dict.json").is_file():
             continue
         if path.is_dir():
@@ -116,14 +109,14 @@ def walk(folder: Path, visited: set[Path] | None = None) -> Iterator[Path]:
             yield path
 
 
-def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[Path]) -> list[Path]:
+def _in_directory(kind: str, key: str, root: Path, pattern: object, excluded: set[Path]) -> list[Path]:
     present = [file for file in walk(root) if not excluded or file.resolve() not in excluded]
-    # The pattern picks the training files. It helps here only with extensions that the kind does not know.
-    if key == "validation_data_dir" and any(is_of_kind(file, kind) or _is_unnamed_zip(file, kind) for file in present):
+    # The pattern is meant for the training files. Validation files use it only if none has an extension of the kind.
+    if key == "validation_data_dir" and any(_has_kind(file, kind) for file in present):
         pattern = None
     if pattern is None:
         wanted = f"files that end in {', '.join(EXTENSIONS[kind])}"
-        chosen = {file for file in present if is_of_kind(file, kind) or _is_unnamed_zip(file, kind)}
+        chosen = {file for file in present if _has_kind(file, kind)}
         _refuse_copies(chosen)
     else:
         wanted = f"files that match {pattern!r}"
@@ -141,18 +134,19 @@ def _in_folder(kind: str, key: str, root: Path, pattern: object, excluded: set[P
     return files
 
 
-def _is_unnamed_zip(file: Path, kind: str) -> bool:
-    """Whether this is an archive such as data.zip that holds files of the kind."""
+def _has_kind(file: Path, kind: str) -> bool:
+    """Return whether the file has an extension of the kind, or is an archive such as data.zip that holds one."""
     if file.suffix.lower() != ".zip" or kind_of(file) or kind == "binidx":
-        return False
+        return is_of_kind(file, kind)
     try:
         with zipfile.ZipFile(file) as archive:
             return any(is_of_kind(name, kind) for name in archive.namelist())
     except (OSError, zipfile.BadZipFile):
-        return True  # Reading it will say what is wrong.
+        return True  # Reading it will report the error.
 
 
 def _refuse_copies(files: set[Path]) -> None:
+    """Raise if a file is there twice: compressed, in a zip archive, or through a link."""
     by_name: dict[Path, Path] = {}
     by_target: dict[Path, Path] = {}
     for file in sorted(files):
@@ -163,7 +157,7 @@ def _refuse_copies(files: set[Path]) -> None:
     for archive in sorted(file for file in files if file.suffix.lower() == ".zip"):
         for member in _members(archive):
             name = Path(member.filename)
-            # Some programs unpack in place, and others into a folder named after the archive.
+            # Some programs unpack in place, and others into a directory named after the archive.
             for place in (archive.parent / name, archive.with_suffix("") / name, archive.parent / name.name):
                 loose = by_name.get(place)
                 if loose is None or loose == archive or not loose.is_file():
@@ -177,7 +171,7 @@ def _members(file: Path) -> list[zipfile.ZipInfo]:
         with zipfile.ZipFile(file) as archive:
             return archive.infolist()
     except (OSError, zipfile.BadZipFile):
-        return []  # Reading it will say what is wrong.
+        return []  # Reading it will report the error.
 
 
 def _trained_twice(file: Path, other: Path) -> UserError:

@@ -2,20 +2,22 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from math import inf
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from infctx.config.data import DataOptions
 from infctx.data.sources.files import kind_of
-from infctx.data.sources.row import Row, Source
+from infctx.data.sources.row import Source
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 
@@ -24,9 +26,9 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "eval", "evaluation", "验证"), VALIDATION),
     **dict.fromkeys(("test", "tests", "testing", "heldout", "holdout", "测试"), TEST),
 }
-_FILLERS = ("data", "dataset", "set", "split", "part", "shard", "of", "")
-_SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_OF_WORD)})(?:{'|'.join(_FILLERS)})")
-# Words end at anything but a letter, and at a capital as in myTestData. Chinese has no such ends.
+_GENERIC_WORDS = ("data", "dataset", "set", "split", "part", "shard", "of", "")
+_SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_OF_WORD)})(?:{'|'.join(_GENERIC_WORDS)})")
+# A word ends at a non-letter, or at a capital as in myTestData. Chinese words have no boundaries.
 _WORD = re.compile("[A-Z]?[a-zß-ÿ]+|[A-Z]+(?![a-z])|训练|验证|测试")
 
 
@@ -41,7 +43,10 @@ class _Name(NamedTuple):
 
 
 def splits_by_name(paths: Sequence[PurePath], kind: str) -> list[str]:
-    """The split of each path. All are training data unless one is named as such and another as held out."""
+    """Return the split of each path, such as train.jsonl, test-00000-of-00002.parquet or dev/a.txt.
+
+    All are training data unless one is named as such and another as held out.
+    """
     by_file = [_parse(path.name.rsplit(".", 1)[0] if kind_of(path) else "") for path in paths]
     by_directory = [
         next((name for name in map(_parse, path.parent.parts) if name.splits), own) if kind_of(path) else own
@@ -51,6 +56,14 @@ def splits_by_name(paths: Sequence[PurePath], kind: str) -> list[str]:
         if set(splits := _splits(names, has_titles=kind == "text")) != {TRAIN}:
             return splits
     return [TRAIN] * len(paths)
+
+
+def group_by_split(parts: Sequence[T], paths: Sequence[PurePath], kind: str) -> dict[str, list[T]]:
+    """Group `parts` by the splits of their `paths`, in order of first appearance."""
+    groups: dict[str, list[T]] = {}
+    for part, split in zip(parts, splits_by_name(paths, kind), strict=True):
+        groups.setdefault(split, []).append(part)
+    return groups
 
 
 def names_held_out_data(name: str) -> bool:
@@ -79,7 +92,7 @@ def _parse(name: str) -> _Name:
     matches = [(word, _SPLIT_WORD.fullmatch(word)) for word in words]
     return _Name(
         tuple(_SPLIT_OF_WORD[match[1]] for _, match in matches if match),
-        tuple(word for word, match in matches if not match and word not in _FILLERS),
+        tuple(word for word, match in matches if not match and word not in _GENERIC_WORDS),
     )
 
 
@@ -93,7 +106,7 @@ class _Choice(NamedTuple):
 
 
 def choose_splits(splits: dict[str, Source], options: DataOptions, dataset: str) -> Source:
-    """`dataset` is what messages call the owner of the splits."""
+    """Return the training split with the validation split as its `test`. Messages use the name `dataset`."""
     train = _choice("source_dataset_split", options.source_dataset_split, splits, dataset)
     test = version_1_test = None
     if options.source_validation_split:
@@ -150,8 +163,4 @@ def _choice(key: str, text: str, splits: dict[str, Source], dataset: str) -> _Ch
 
 def _chosen(splits: dict[str, Source], choice: _Choice) -> Source:
     whole = splits[choice.split]
-    return replace(whole, read=partial(_between, whole, choice.start, choice.stop))
-
-
-def _between(rows: Source, start: int, stop: int | None) -> Iterator[Row]:
-    return islice(rows, start, stop)
+    return replace(whole, read=partial(islice, whole, choice.start, choice.stop))

@@ -1,4 +1,4 @@
-"""Warnings about a source, which is read more than once: to survey it, to count it, and in each pass of a stream."""
+"""Warnings about a source."""
 
 import logging
 
@@ -6,7 +6,7 @@ log = logging.getLogger(__name__)
 
 
 class WarningOnce:
-    """Logs each message the first time that it is called with it."""
+    """Logs each warning once, although a source is read several times: to probe it, to count it, and in each epoch."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from infctx.config.data import DataOptions
@@ -13,6 +15,18 @@ def opened(tmp_path, caplog):
         return open_source(DataOptions(source=str(source), **keys), streaming)
 
     return open_it
+
+
+@pytest.fixture
+def limit_rows(monkeypatch):
+    """Lowers the limit on the size of a row."""
+
+    def limit(size):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("infctx.data.sources.") and hasattr(module, "MAX_ROW_SIZE"):
+                monkeypatch.setattr(module, "MAX_ROW_SIZE", size)
+
+    return limit
 
 
 @pytest.fixture

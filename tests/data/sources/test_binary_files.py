@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infctx.data.sources import binidx as binidx_reader
-from infctx.data.sources import row as readers
+from infctx.data.sources import binidx
 from infctx.data.sources.arrow import parquet_batches
 from infctx.errors import UserError
 
@@ -67,12 +66,12 @@ def test_parquet_cells_become_text(read):
     ]
 
 
-def test_parquet_faults(read, monkeypatch):
+def test_parquet_faults(read, limit_rows):
     with pytest.raises(UserError, match="file is not a Parquet file"):
         read("parquet", "text\na\n")
     with pytest.raises(UserError, match="file cannot be read"):
         read("parquet", parquet(text=["a"])[:-9])
-    monkeypatch.setattr(readers, "MAX_ROW_SIZE", 50)
+    limit_rows(50)
     with pytest.raises(UserError, match="file, row 2: the row is longer than the limit"):
         read("parquet", parquet(text=["a", "b" * 51]))
 
@@ -143,7 +142,7 @@ def test_faulty_tokenized_rows(read, row, message):
 
 @pytest.mark.parametrize(("code", "dtype"), [(1, "u1"), (2, "i1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2")])
 def test_binidx_types(tmp_path, opened, monkeypatch, code, dtype):
-    monkeypatch.setattr(binidx_reader, "_ITEMS_AT_ONCE", 2)
+    monkeypatch.setattr(binidx, "_ITEMS_AT_ONCE", 2)
     source = opened(write_binidx(tmp_path / "corpus.v1", ITEMS, code, dtype), {"tokenizer": "binidx"})
     assert ids(source) == ids(source) == ITEMS
     assert [file.name for file in source.files] == ["corpus.v1.idx", "corpus.v1.bin"]

@@ -42,7 +42,7 @@ def test_a_single_file_may_have_any_name(project):
     assert project.shown(source="text", source_data_dir=str(file), text_rechunk_size=3) == ["abc", "de$"]
 
 
-def test_linked_folders_are_followed_once(project):
+def test_linked_directories_are_followed_once(project):
     project.write("a.txt", "a")
     (project.root / "elsewhere").mkdir()
     (project.root / "elsewhere/b.txt").write_text("b")
@@ -79,13 +79,13 @@ def test_json_is_trained_as_text_only_on_request(project):
     assert row.cells == {"text": '{"text": "a"}\n{"text": "b"}'}
 
 
-def test_a_data_path_inside_the_source_folder_is_not_read_as_source(project):
+def test_a_data_path_inside_the_source_directory_is_not_read_as_source(project):
     project.write_texts("a", "b")
     inside = str(project.source / "built")
     assert project.prepare(data_path=inside).fingerprint == project.prepare(data_path=inside).fingerprint
 
 
-def test_validation_files_inside_the_source_folder_are_not_trained_on(project):
+def test_validation_files_inside_the_source_directory_are_not_trained_on(project):
     train, test = project.write("a.txt", "a"), project.write("held/b.txt", "b")
     source = open_source(DataOptions(**project.keys(source="text", validation_data_dir=str(test.parent))))
     assert [row.cells for row in source] == [{"text": "a"}]

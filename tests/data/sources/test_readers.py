@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infctx.data.sources import decoding
+from infctx.data.sources import files
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
-from infctx.data.sources.readers import read_lines
 from infctx.errors import UserError
 
 ROWS = [{"prompt": "问", "completion": "好,\n的"}, {"prompt": "Q", "completion": 'a "b"'}]
@@ -68,7 +67,7 @@ def test_only_a_line_feed_ends_a_line(project):
     [
         ("a.jsonl", '{"text":"a"}\n\n{"text":"b}\n{"text":"c"}\n', "line 3: .*quote is not closed"),
         ("a.jsonl", '{"text":"a"}\n{"text":"b"\n{"text":"c"}\n', "line 2: .*not valid JSON.*shows on line 3"),
-        ("a.jsonl", '{"text":"a"}\n{"text":"b', "line 2: .*Unterminated string"),
+        ("a.jsonl", '{"text":"a"}\n{"text":"b', "line 2: .*the file ends before the row does"),
         ("a.jsonl", '{"text":"a"}\n"b"\n', "line 2: expected a row.*'\"b\"'"),
         ("a.jsonl", '{"text":"a","text":"b"}', "line 1: the key 'text' appears twice"),
         ("a.jsonl", '{"text":' + "[" * 100_000, "line 1: .*nested too deeply"),
@@ -81,9 +80,9 @@ def test_only_a_line_feed_ends_a_line(project):
         ("a.csv", "prompt,completion\na\n", "line 2: the row has 1 cell"),
         ("a.csv", "text,text\na,b\n", "line 1: the column 'text' appears twice"),
         ("a.csv", 'prompt\tcompletion\n"a\tb\nc"\td\n', "line 2: this may be one row.* or 2 rows"),
-        ("a.txt", "one\ntwo\ncafé".encode("latin-1"), "line 3: the byte 0xe9 is not UTF-8"),
-        ("a.txt", b"one\ntwo\0three\n", "line 2: the byte 0x00"),
-        ("a.txt", "abc".encode("utf-16")[:-1], "line 1: the byte 0x63 is not UTF-16"),
+        ("a.txt", "one\ntwo\ncafé".encode("latin-1"), "line 3: the bytes after 'caf' are not UTF-8"),
+        ("a.txt", b"one\ntwo\0three\n", "line 2: the bytes after 'two' are not UTF-8"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "line 1: the bytes after 'ab' are not UTF-16"),
         ("a.txt", b"PAR1\x15\x04", "is a Parquet file"),
         ("a.json", "version https://git-lfs.github.com/spec/v1\noid sha256:0", "is only a Git LFS pointer"),
         ("a.json", '{"data": [{"text": "a"}]}', "line 1: the file is one object around a list.*field: data"),
@@ -107,10 +106,9 @@ def test_json_is_the_same_wherever_the_blocks_end(tmp_path_factory, rows, block,
     file = tmp_path_factory.getbasetemp() / "blocks.json"
     file.write_text("[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "BLOCK_SIZE", block)
-        patch.setattr(decoding, "_SAMPLE_SIZE", block)
+        patch.setattr(files, "BLOCK_SIZE", block)
         assert [(row.line, row.cells) for row in read_json(File.at(file))] == list(enumerate(rows, start=1))
-        assert "\n".join(row.cells["text"] for row in read_lines(File.at(file))) == file.read_text()
+        assert list(File.at(file).lines()) == file.read_text().splitlines(keepends=True)
 
 
 def test_files_are_utf8_under_any_locale(project):

@@ -7,8 +7,7 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from infctx.data.sources import decoding
-from infctx.data.sources import row as readers
+from infctx.data.sources.files import BLOCK_SIZE
 from infctx.errors import UserError
 
 PAIRS = [{"prompt": "a, b", "completion": "c; d"}, {"prompt": "007", "completion": ""}]
@@ -47,7 +46,7 @@ def test_joined_compressed_files_are_read_to_the_end(read, packing):
     assert read("text", PACKERS[packing](b"a") + PACKERS[packing](b"b")) == [{"text": "ab"}]
 
 
-def test_a_zip_archive_is_read_like_a_folder(project, opened, caplog):
+def test_a_zip_archive_is_read_like_a_directory(project, opened, caplog):
     project.write("all.zip", zipped(**{"b.txt": "b", "in/a.txt": "a", "__MACOSX/._b.txt": "x", "c.png": "x"}))
     project.write("photos.zip", zipped(**{"d.png": "x"}))
     rows = list(opened("text", {"source_data_dir": str(project.source)}))
@@ -87,7 +86,7 @@ def test_tables_as_programs_save_them(read, content):
 
 
 @pytest.mark.parametrize("title", ["My data", "My data,", "Text", "Exported, 3 May, by me\n\nPage 1", "a;b;c"])
-def test_a_title_is_skipped_with_a_notice(read, caplog, title):
+def test_a_title_is_skipped_with_a_warning(read, caplog, title):
     assert read("csv", f'{title}\nprompt,completion\n"a, b",c; d\n007,\n') == PAIRS
     assert f"Skipped as a title above it: '{title.splitlines()[0]}'" in caplog.text
 
@@ -143,8 +142,22 @@ def test_json_with_spare_commas_and_marks(read):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["一个问题\n两个回答\n", "Привет, мир\nПока\n"])
-def test_utf16_without_a_mark_in_other_scripts(read, text, encoding):
-    assert read("text", text.encode(encoding)) == [{"text": text}]
+def test_utf16_without_a_mark_needs_its_encoding_unless_it_starts_with_ascii(read, text, encoding):
+    with pytest.raises(UserError, match=r"line 1: .*name its encoding"):
+        read("text", text.encode(encoding))
+    assert read("text", text.encode(encoding), encoding=encoding) == [{"text": text}]
+    assert read("text", f"# {text}".encode(encoding)) == [{"text": f"# {text}"}]
+
+
+def test_a_byte_order_mark_overrides_the_stated_encoding(read):
+    assert read("text", "café".encode("utf-8-sig"), encoding="cp1252") == [{"text": "café"}]
+    with pytest.raises(UserError, match=r"line 1: .*BOM"):
+        read("text", "café".encode("utf-16-le"), encoding="utf-16")
+
+
+def test_a_bad_byte_in_a_later_block_is_named_with_its_line(read):
+    with pytest.raises(UserError, match="line 100001: the bytes after 'caf' are not UTF-8"):
+        read("text", b"a line\r\n" * 100_000 + b"caf\xe9\r\n")
 
 
 def test_a_long_file_comes_in_pieces_even_if_it_is_small_on_disk(read):
@@ -152,7 +165,7 @@ def test_a_long_file_comes_in_pieces_even_if_it_is_small_on_disk(read):
     for _ in range(2):
         pieces = list(cells["text"].pieces())
         assert "".join(pieces) == "é😀\n" * 400_000
-        assert max(map(len, pieces)) <= decoding.BLOCK_SIZE
+        assert max(map(len, pieces)) <= BLOCK_SIZE
 
 
 @pytest.mark.parametrize(
@@ -164,8 +177,8 @@ def test_a_long_file_comes_in_pieces_even_if_it_is_small_on_disk(read):
         ("text", "\n", "a\n", {"sample_by": "paragraph"}),
     ],
 )
-def test_a_long_row_is_refused_before_its_end_is_read(read, monkeypatch, kind, start, filler, parameters):
-    monkeypatch.setattr(readers, "MAX_ROW_SIZE", 10_000)
+def test_a_long_row_is_refused_before_its_end_is_read(read, limit_rows, kind, start, filler, parameters):
+    limit_rows(10_000)
     with pytest.raises(UserError, match="line 2: the row is longer than the limit of 10,000 characters"):
         read(kind, (start + filler * 2_000_000).encode() + b"\xff", **parameters)
 

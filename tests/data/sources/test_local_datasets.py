@@ -62,7 +62,7 @@ def test_a_path_is_a_name(project, opened, name):
     assert texts(opened(root / name, streaming=True, encoding_errors="strict")) == expected
 
 
-def test_a_subfolder_of_a_repository(project, repository):
+def test_a_subdirectory_of_a_repository(project, repository):
     project.write("en/a.jsonl", '{"text": 1.50}\n{"prompt": "p", "completion": "c"}')
     project.write("fr/a.jsonl", '{"text": "non"}')
     source = repository(keys={"source_data_dir": "en"})
@@ -96,7 +96,7 @@ def test_a_repository_with_only_a_test_split(project, repository):
 
 
 def test_failures_are_short(repository):
-    with pytest.raises(UserError, match="cannot be loaded as a Hugging Face data set") as caught:
+    with pytest.raises(UserError, match="cannot be loaded as a Hugging Face dataset") as caught:
         repository()
     assert len(str(caught.value).splitlines()) == 2
     with pytest.raises(UserError, match=r"set data\.source_dataset_split instead"):
@@ -111,18 +111,18 @@ def test_failures_are_short(repository):
         ({"source_dataset_split": "train[1:]", "source_validation_split": "train[:1]"}, "bc", "a"),
     ],
 )
-def test_splits_of_a_saved_data_set(saved, opened, caplog, keys, train, test):
+def test_splits_of_a_saved_dataset(saved, opened, caplog, keys, train, test):
     source = opened(saved, keys)
     assert (texts(source), texts(source.test)) == (list(train), list(test))
     assert "are not used" in caplog.text
 
 
-def test_a_saved_data_set_validates_on_other_data(saved, opened, project):
+def test_a_saved_dataset_validates_on_other_data(saved, opened, project):
     for location, expected in ((project.write_texts("x"), ["x"]), (saved / "validation", ["v"])):
         assert texts(opened(saved, {"validation_data_dir": str(location)}).test) == expected
 
 
-def test_a_saved_data_set_of_tokens(tmp_path, opened):
+def test_a_saved_dataset_of_tokens(tmp_path, opened):
     columns = {"input_ids": [[5, 6]], "token_type_ids": [[0, 0]], "attention_mask": [[0, 1]]}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "single")
     [row] = opened(tmp_path / "single")
@@ -144,5 +144,5 @@ def test_mistaken_splits(saved, opened, keys, message):
 
 
 def test_a_source_is_not_built_over(saved, opened):
-    with pytest.raises(UserError, match="the same folder"):
+    with pytest.raises(UserError, match="the same directory"):
         opened(saved, {"data_path": str(saved)})
