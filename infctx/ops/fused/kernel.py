@@ -11,7 +11,7 @@ from infctx.ops.cuda.launch import dense
 from infctx.ops.fused.formula import Formula, Kind, Tensors
 from infctx.ops.fused.loss import LossRows
 
-_MAX_ARRAYS, _PER_ROW_ARRAYS = 8, 3
+_MAX_ARRAYS, _PER_ROW_ARRAYS = 8, 4
 
 
 class Call(NamedTuple):
@@ -76,7 +76,8 @@ class Kernel:
         """Run `SoftmaxLoss` in place, one row to a tile. Each row may be followed by `row_padding` entries."""
         outputs, constants = (logits,) if gives_gradient else (), (rows.threshold, rows.l2wrap)
         count, width = len(logits), logits.stride(0) if self.row_padding else logits.shape[1]
-        self.launch(Call(1, count, width, 1, (logits,), (), outputs, per_row=rows[:3], constants=constants), False)
+        per_row = (*rows[:3], rows.l2wrap_weights)
+        self.launch(Call(1, count, width, 1, (logits,), (), outputs, per_row=per_row, constants=constants), False)
 
     def new_call(
         self,

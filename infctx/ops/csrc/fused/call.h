@@ -24,7 +24,7 @@ struct FusedCall {
     void* outputs[kMostArrays];           // backward reads their gradients here
     void* d_inputs[kMostArrays];
     void* partial_sums;  // [tiles, parameters, width] of Real, or null: the caller adds them up, in a fixed order
-    void* per_row[3];    // arrays with one or two numbers for each row
+    void* per_row[4];    // arrays with one or two numbers for each row
     double constants[2];
 };
 
