@@ -11,19 +11,12 @@ from infctx.console import without_warnings
 from infctx.data.datapack.build import read_datapack
 from infctx.data.first_rows import trains_on_what_is_saved
 from infctx.data.formats.template_choice import on_this_machine, tokenizer_settings
+from infctx.data.metadata import TokenizerMetadata
 from infctx.data.prepare import PreparedData
 from infctx.data.store.dataset import Split
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
-from infctx.weights.metadata import (
-    Candidate,
-    ModelMetadata,
-    TokenizerMetadata,
-    find_mismatch,
-    load_if_at_hand,
-    metadata_for,
-    remedy,
-)
+from infctx.weights.metadata import Candidate, ModelMetadata, find_mismatch, load_if_at_hand, metadata_for, remedy
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,12 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from infctx.console import without_warnings
+from infctx.data.metadata import METADATA_VERSION, TokenizerMetadata
 from infctx.errors import UserError
 from infctx.files import atomic_file, writing
 from infctx.mismatch import Mismatch, report_mismatch
@@ -26,7 +27,6 @@ from infctx.weights.targets import INDEX, WEIGHT_FILES
 
 log = logging.getLogger(__name__)
 
-METADATA_VERSION = 2
 FILE_SUFFIX, NAME_IN_FOLDER = ".infctx.json", "infctx.json"
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 16
 
@@ -35,24 +35,6 @@ FLAG = "--tokenizer={}"
 
 Settings = dict[str, Any]
 """Further arguments of `load_tokenizer`."""
-
-
-@dataclass(frozen=True)
-class TokenizerMetadata:
-    tokenizer: str | None = None
-    """A name for `load_tokenizer`. None if the data came as tokens of unknown origin."""
-    tokenizer_settings: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of `load_tokenizer`."""
-    tokenizer_identity: str = ""
-    """Tells whether the name still stands for the same tokenizer. Empty if unknown."""
-    template: dict[str, Any] | None = None
-    """A `Template` in its JSON form. None for plain text, and if unknown."""
-    vocabulary: VocabularyHash | None = None
-    """Recognizes the tokenizer in another file, or with added tokens. None if its name is enough, or if unknown."""
-
-    def to_json(self) -> dict[str, Any]:
-        vocabulary = self.vocabulary and self.vocabulary._asdict()
-        return {"format_version": METADATA_VERSION, **asdict(self), "vocabulary": vocabulary}
 
 
 @dataclass(frozen=True)

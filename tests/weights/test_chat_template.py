@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 
 from infctx.data.formats.template import Template
 from infctx.data.formats.template_choice import template_of
+from infctx.data.metadata import TokenizerMetadata
 from infctx.data.stats import DatasetStats
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.export.chat_template import chat_form
-from infctx.weights.metadata import TokenizerMetadata
 from tests.chats import CHATML, OTHER_TOOLS, prompts, random_chat
 from tests.data.rows import built_in, encoded, options, read, tokenizer_called
 

@@ -18,10 +18,11 @@ from infctx import UserError
 from infctx.cli import main
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
+from infctx.data.metadata import TokenizerMetadata
 from infctx.model.adapters import add_initial_state
 from infctx.model.rwkv import new_model
 from infctx.model.spec import new_spec
-from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
+from infctx.weights.metadata import read_metadata, write_metadata
 from infctx.weights.read import fingerprint_of, read_weights
 from infctx.weights.write import save_model
 from tests.models import random_model

@@ -11,8 +11,9 @@ import torch
 import infctx
 from infctx import UserError
 from infctx.cli import main
+from infctx.data.metadata import TokenizerMetadata
 from infctx.weights.hub import download
-from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
+from infctx.weights.metadata import read_metadata, write_metadata
 from tests.weights.exports import assert_same_logits, export, logits_of, make
 
 

@@ -17,8 +17,9 @@ import infctx
 from infctx import UserError
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
+from infctx.data.metadata import TokenizerMetadata
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.metadata import TokenizerMetadata, write_metadata
+from infctx.weights.metadata import write_metadata
 from tests.chats import OTHER_TOOLS, prompts, random_chat
 from tests.data.rows import encoded, options
 from tests.weights.exports import CHAT, TEXTS, assert_same_logits, export, logits_of, make, make_answering

@@ -4,8 +4,9 @@ import shutil
 import pytest
 import torch
 
+from infctx.data.metadata import TokenizerMetadata
 from infctx.errors import UserError
-from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
+from infctx.weights.metadata import read_metadata, write_metadata
 
 USAGE = TokenizerMetadata(
     "world", {"world_add_endoftext_token": False}, "id", {"format": "chat", "keys": {"chat_suffix": "好"}}

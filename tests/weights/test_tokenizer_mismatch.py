@@ -12,13 +12,13 @@ import pytest
 import yaml
 
 from infctx.cli import main
+from infctx.data.metadata import TokenizerMetadata
 from infctx.data.store.dataset import Sample
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import (
     Candidate,
     ModelMetadata,
-    TokenizerMetadata,
     describe,
     find_mismatch,
     read_metadata,

@@ -11,8 +11,9 @@ import infctx
 from infctx import UserError
 from infctx.data.formats.template import Template
 from infctx.data.formats.turns import Turn
+from infctx.data.metadata import TokenizerMetadata
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.metadata import TokenizerMetadata, write_metadata
+from infctx.weights.metadata import write_metadata
 from tests.weights.exports import CHAT, TEXTS, TOKENS, assert_same_logits, export, logits_of, make, make_answering
 
 pytestmark = pytest.mark.slow

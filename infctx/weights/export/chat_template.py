@@ -7,11 +7,10 @@ from dataclasses import replace
 from infctx.data.formats.jinja_template import jinja_template
 from infctx.data.formats.template import CHAT, MULTI_COLUMN, PAIR, Template
 from infctx.data.formats.turns import Turn
-from infctx.data.metadata import survey_config_files
+from infctx.data.metadata import TokenizerMetadata, metadata_of_config_files
 from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.convert import ChatForm
-from infctx.weights.metadata import TokenizerMetadata
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def with_template(metadata: TokenizerMetadata | None, choice: str) -> TokenizerM
         template = Template(_FORMATS[choice])
     elif not os.path.isfile(os.path.expanduser(choice)):
         raise UserError(f"--template is {choice!r}, but must be {', '.join(_FORMATS)} or a config file.")
-    elif saved := survey_config_files([choice])["template"]:
+    elif saved := metadata_of_config_files([choice]).template:
         template = Template.from_json(saved)
     else:
         raise UserError(

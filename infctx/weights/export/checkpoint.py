@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infctx.data.metadata import TokenizerMetadata
 from infctx.errors import UserError
 from infctx.files import remove_leftovers, writing
 from infctx.model.adapters import is_state_tensor
@@ -25,14 +26,7 @@ from infctx.weights.export.chat_template import with_template
 from infctx.weights.export.model import ModelExport
 from infctx.weights.lazy import Weights
 from infctx.weights.load import base_fingerprint_of, interpret_file, interpreted, with_adapter
-from infctx.weights.metadata import (
-    ModelMetadata,
-    TokenizerMetadata,
-    metadata_for,
-    metadata_path,
-    read_metadata,
-    write_metadata,
-)
+from infctx.weights.metadata import ModelMetadata, metadata_for, metadata_path, read_metadata, write_metadata
 from infctx.weights.pretrained import weights_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, read_weights, weights_in
 from infctx.weights.sharded import is_checkpoint_folder

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from infctx.data.metadata import TokenizerMetadata
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, tokenizer_of_size
-from infctx.weights.metadata import ModelMetadata, TokenizerMetadata, tokenizer_for
+from infctx.weights.metadata import ModelMetadata, tokenizer_for
 from infctx.weights.targets import ExportRecord, Inputs
 from infctx.weights.write import rounded, save_pth, save_safetensors
 
