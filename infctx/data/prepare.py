@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 def prepare_data(
     data: DataOptions | Datapack,
     vocab_size: int | None = None,
-    *,
     resumed: ResumedRun | None = None,
+    *,
     scratch: Path | None = None,
     adjust_entry: Callable[[DataOptions], DataOptions] | None = None,
 ) -> PreparedData:
