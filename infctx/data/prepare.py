@@ -294,11 +294,4 @@ def _size(split: Split) -> str:
 
 
 # Old names.
-local_folder, swapped = local_directory, PreparedData.swapped
-
-
-def prepare(options: DataOptions, vocab_size: int | None, folder: Path | None = None) -> PreparedData:
-    if folder is None:
-        return prepare_data(options, vocab_size)
-    data = _Preparer(vocab_size, None, None, None)._source(options, folder)
-    return data.swapped() if options.dataloader_swap_train_test_split else data
+local_folder, prepare = local_directory, prepare_data
