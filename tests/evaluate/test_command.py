@@ -281,12 +281,7 @@ def test_mistakes(work, evaluate, refusal):
 def test_help_and_argument_errors_need_no_torch():
     script = """
 import contextlib, sys
-from infctx import UserError, load_model
 from infctx.cli import main
-from infctx.config.data import DataOptions
-from infctx.evaluate.loss import evaluate_loss
-from infctx.evaluate.passkey import evaluate_passkey
-from infctx.weights.load import ModelFiles
 for arguments in (["--help"], ["m.pth", "--data.sorce=text"], ["m.pth", "--data.test_split=many"], ["m.pth", "absent"]):
     with contextlib.suppress(SystemExit):
         main(["evaluate", *arguments])
