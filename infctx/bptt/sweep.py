@@ -44,7 +44,7 @@ class Sweep(Runner):
     boundary_bytes: float = math.inf
     """The host memory for a chain's boundary states. The rest go to disk."""
 
-    def __post_init__(self, _seed: int | None, _network: Any) -> None:  # type: ignore[override]
+    def __post_init__(self, _seed: int | None, _network: Any) -> None:
         super().__post_init__()
         self.dropout_seed, self.network = self.dropout_seed if _seed is None else _seed, _network or self.network
         self._first_trained = self.model.first_trained_layer()

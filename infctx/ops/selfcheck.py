@@ -245,7 +245,8 @@ def _run_loss(
     def results(is_exact: bool) -> Results:
         own = logits.to(torch.float64 if is_exact else logits.dtype, copy=True)
         own_weights = weights.to(torch.float64 if is_exact else kernel.wide, copy=True)
-        rows = LossRows(targets, own_weights, torch.empty_like(own_weights), threshold=4.0, l2wrap=0.1)
+        losses, l2wrap_weights = torch.empty_like(own_weights), own_weights.flip(0)
+        rows = LossRows(targets, own_weights, losses, threshold=4.0, l2wrap=0.1, l2wrap_weights=l2wrap_weights)
         (formula.unfused_ if is_exact else kernel.softmax_loss_)(own, rows, True)
         return {"gradient of the logits": own, "weights": rows.weights, "losses": rows.losses}
 

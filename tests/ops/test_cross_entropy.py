@@ -35,6 +35,22 @@ def test_matches_full_logits_with_an_explicit_penalty(chunk_rows, threshold, bac
         assert relative_error(actual, wanted) < 1e-13
 
 
+@pytest.mark.parametrize("is_separate", [False, True])
+@pytest.mark.parametrize("backend", ["torch", "cpp"])
+def test_a_negative_weight_does_not_reverse_the_penalty(is_separate, backend):
+    hidden, weight, targets, token_weights = inputs()
+    signed, l2wrap_weights = token_weights - 0.5, token_weights if is_separate else None
+    logits = hidden @ weight.T
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    penalty = (token_weights if is_separate else signed.abs()) * 0.3 / 2 * logits.max(dim=1).values ** 2
+    expected = torch.autograd.grad(((signed * losses + penalty) * (losses > 4)).sum(), (hidden, weight))
+
+    backend = choose_backend(Request("wkv4", hidden.device, 1, torch.float64, backend, (SoftmaxLoss(37),)))
+    result = head_cross_entropy(hidden, weight, targets, signed, 4.0, 0.3, 5, backend, l2wrap_weights)
+    for actual, wanted in zip(torch.autograd.grad(result.loss, (hidden, weight)), expected, strict=True):
+        assert relative_error(actual, wanted) < 1e-13
+
+
 def test_no_rows_still_give_the_head_a_gradient():
     hidden, weight, targets, token_weights = inputs(rows=0)
     result = head_cross_entropy(hidden, weight, targets, token_weights)
