@@ -13,25 +13,25 @@
 # inherit: []
 
 # Decides the order of the rows, any dropout and LoRA's starting values, so the same number repeats a run.
-# Change it to see how much of a result is chance. true or false draws a seed and prints it. A resumed run
-# keeps its checkpoint's.
+# Change it to see how much of a result is chance. true or false picks a random seed and prints it. A resumed
+# run keeps its checkpoint's.
 seed_everything: 1
 
 # Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config places them itself. Give
 # each experiment its own, such as chat-lr2e-5.
 # run_name: null
 
-# The folder that holds the named runs; null is runs. Without a run_name, it is this run's folder. Pick a disk
-# with room: a checkpoint of full training takes about 12 bytes per parameter.
+# The directory that holds the named runs; null is runs. Without a run_name, it is this run's directory. Pick
+# a disk with room: a checkpoint of full training takes about 12 bytes per parameter.
 # run_dir: null
 
-# A checkpoint to go on from as if the run had never stopped, or to validate; last is the run's last.ckpt. The
-# config stays in charge, so a changed rate applies. To start a new run from a checkpoint's weights, give it
-# as model.load_model instead.
+# A checkpoint to resume from as if the run had never stopped, or to validate; last is the run's last.ckpt.
+# The config stays in charge, so a changed learning rate applies. To start a new run from a checkpoint's
+# weights, give it as model.load_model instead.
 # ckpt_path: null
 
-# The least important messages to show: debug, info, warning (notices alone) or error. Try debug to see which
-# config files are applied. error also hides notices of fallbacks and dropped rows.
+# The least important messages to show: debug, info, warning or error. Try debug to see which config files are
+# applied. error also hides warnings of fallbacks and dropped rows.
 # log_level: info
 
 # Go ahead with inputs that do not belong together, which otherwise stops the command. List the kinds that you
@@ -43,8 +43,8 @@ seed_everything: 1
 trainer:
   # ---- Hardware
 
-  # What computes: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead of a
-  # very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps takes its GPU.
+  # The kind of device: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead of
+  # a very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps takes its GPU.
   accelerator: auto
 
   # How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. More finish a step sooner and,
@@ -60,9 +60,9 @@ trainer:
   # join_timeout: 300
 
   # How devices share the work. With auto or ddp each holds the whole model, which communicates least. If that
-  # does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shares out
-  # more and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use the host's
-  # memory, and so help on one GPU too. See docs/scaling.md.
+  # does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shards more
+  # and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use the host's memory,
+  # and so help on one GPU too. See docs/scaling.md.
   strategy: auto
 
   # The number format of matmuls. Keep bf16; a GPU without it, such as a T4, gets 16, which is fp16 with loss
@@ -83,11 +83,11 @@ trainer:
   max_epochs: 1
 
   # Stop after this many steps, which are updates of the weights; -1 sets no limit. The first limit that is
-  # met ends the run, and the rate's decay is fitted to it. Try 20 to see that a config works.
+  # met ends the run, and the learning rate's decay is fitted to it. Try 20 to see that a config works.
   # max_steps: -1
 
   # Save and stop after this much training, as in "00:12:00:00" (days, hours, minutes, seconds). Use it on a
-  # fixed budget. The rate's decay does not know of it, so set max_steps too.
+  # fixed budget. The learning rate's decay does not know of it, so set max_steps too.
   # max_time: null
 
   # ---- Samples per step
@@ -110,7 +110,7 @@ trainer:
   # runs on different machines must be comparable.
   # strict_batch_size: false
 
-  # Has no effect: samples are always shared out to the devices exactly once.
+  # Has no effect: samples are always sharded over the devices exactly once.
   # use_distributed_sampler: false
 
   # ---- Guarding against bad steps
@@ -124,23 +124,22 @@ trainer:
   # available under DeepSpeed. Rarely changed.
   # gradient_clip_algorithm: null
 
-  # A step whose loss or gradient is NaN or infinite is skipped, and so many in a row end the run. Before you
-  # raise it, try a lower rate: skipped steps teach nothing.
+  # A step whose loss or gradient is NaN or infinite is skipped, and this many in a row end the run. Before
+  # you raise it, try a lower learning rate: skipped steps teach nothing.
   # max_nonfinite_steps: 3
 
   # ---- Validation
 
-  # Validate, which is to measure the loss on the test rows, every so many steps, or after each such share of
-  # an epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training waits meanwhile.
-  # The last planned step is validated too.
+  # Validate, which is to measure the loss on the test rows, every N steps, or after each such fraction of an
+  # epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training waits meanwhile. The
+  # last planned step is validated too.
   # val_check_interval: null
 
-  # Validate only in every so-manyth epoch, which saves time if epochs are very short. With null,
-  # val_check_interval counts steps across epochs, and may be longer than one; a run shorter than it never
-  # validates.
+  # Validate only every N epochs, which saves time if epochs are very short. With null, val_check_interval
+  # counts steps across epochs, and may be longer than one; a run shorter than it never validates.
   # check_val_every_n_epoch: 1
 
-  # Validate on only this many batches of val_batch_size, or this share of them, as in 0.1. Try 20 if
+  # Validate on only this many batches of val_batch_size, or this fraction of them, as in 0.1. Try 20 if
   # validation takes too long; its loss is then a rougher estimate. 0 turns it off, and null is all.
   # limit_val_batches: null
 
@@ -158,16 +157,16 @@ trainer:
 
   # ---- Logs and progress
 
-  # Where metrics go. null writes lightning_logs/version_N/metrics.csv. For live charts, give
+  # Where metrics go. Every run writes lightning_logs/version_N/metrics.csv. For live charts, give
   # TensorBoardLogger, or {class_path: WandbLogger, init_args: {project: rwkv}}, which uploads them to Weights
-  # & Biases; they need the tensorboard or wandb extra. A list gives several, and false none.
+  # & Biases; they need the tensorboard or wandb extra. A list gives several, and false writes no logs.
   # logger: null
 
-  # Log the metrics of every so-manyth step; null is every step. Try 10 or 50 on a very long run, for smaller
-  # logs that may miss a spike.
+  # Log metrics every N steps; null is every step. Try 10 or 50 on a very long run, for smaller logs that may
+  # miss a spike.
   # log_every_n_steps: null
 
-  # Where logs and checkpoints go that nothing else places. null is the run folder, or else the working
+  # Where logs and checkpoints go that nothing else places. null is the run directory, or else the working
   # directory. It is simpler to set run_name.
   # default_root_dir: null
 
@@ -179,16 +178,16 @@ trainer:
 
   # ---- Saving
 
-  # Save every so many steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the last tier goes
-  # on to the end. Use it to study how a model learns early on. Mind the disk: unless a ModelCheckpoint states
-  # a save_top_k, all are kept.
+  # Save every N steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the last tier goes on to
+  # the end. Use it to study how a model learns early on. Mind the disk: unless a ModelCheckpoint states a
+  # save_top_k, all are kept.
   # checkpoint_tiers: null
 
-  # Save after each such share of the run, so that 0.1 gives ten checkpoints however long it is. They are kept
-  # like those of checkpoint_tiers.
+  # Save after each such fraction of the run, so that 0.1 gives ten checkpoints however long it is. They are
+  # kept like those of checkpoint_tiers.
   # checkpoint_ratio: null
 
-  # Lightning's add-ons, as one class_path with its init_args or a list of them. ModelCheckpoint saves the
+  # Lightning callbacks, as one class_path with its init_args or a list of them. ModelCheckpoint saves the
   # run; without one, the latest epoch is kept. The end of the run is always saved, also as last.ckpt. The
   # flag --trainer.callbacks.init_args.KEY reaches the ModelCheckpoint, and adds one if there is none.
   callbacks:
@@ -197,19 +196,19 @@ trainer:
 
       # ---- The init_args of a ModelCheckpoint in callbacks
 
-      # The folder for checkpoints. null is the run folder's checkpoints/, or else one beside the logs. Remove
-      # it if run_name is to place them.
+      # The directory for checkpoints. null is the run directory's checkpoints/, or else one beside the logs.
+      # Remove it if run_name is to place them.
       dirpath: checkpoints
 
-      # Save every so many steps. A crash loses the steps since the last save, and each save pauses training,
-      # so aim at a few saves an hour.
+      # Save every N steps. A crash loses the steps since the last save, and each save pauses training, so aim
+      # at a few saves an hour.
       every_n_train_steps: 100
 
       # Save by the clock instead, as in "0:30:00" for every half hour. Use it when you do not know how long a
       # step takes. Only one of the three intervals may be set.
       # train_time_interval: null
 
-      # Save every so many epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or
+      # Save every N epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or
       # checkpoint_ratio, to save only when they say.
       # every_n_epochs: null
 
@@ -235,7 +234,7 @@ trainer:
 model:
   # ---- The starting model
 
-  # The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla folder, or
+  # The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla directory, or
   # hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one. The generation and every
   # size are read from the weights.
   load_model: model.pth
@@ -279,8 +278,8 @@ model:
   # head], or the new tokens learn nothing. Each costs as much memory as in full training.
   # lora_modules_to_save: []
 
-  # A folder from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA
-  # on and brings its rank, alpha and layers; those keys are then only checks.
+  # A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns
+  # LoRA on and brings its rank, alpha and layers; those keys are then only checks.
   # load_adapter: null
 
   # Freeze the model and train only the state that every sample starts from, which acts like a learned prompt.
@@ -321,8 +320,8 @@ model:
   # bptt_learning: true
 
   # How much host memory each device may fill with the states between a long sample's segments. Those beyond
-  # it go to a file in the cache folder. null is 2 with a GPU, which would wait for that file, and 0.05 on a
-  # CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small.
+  # it go to a file in the cache directory. null is 2 with a GPU, which would wait for that file, and 0.05 on
+  # a CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small.
   # boundary_memory_gb: null
 
   # The kernel that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
@@ -498,43 +497,43 @@ data:
   # ---- Where the data comes from
 
   # What to build from. A kind of file (text, json, csv, tsv, parquet or binidx), with the files in
-  # source_data_dir; the name of a Hugging Face data set, such as openai/gsm8k; or a folder that holds one, as
-  # downloaded or as saved by save_to_disk. With null, nothing is built and data_path must already hold a data
-  # set.
+  # source_data_dir; the name of a Hugging Face dataset, such as openai/gsm8k; or a directory that holds one,
+  # as downloaded or as saved by save_to_disk. With null, nothing is built and data_path must already hold a
+  # dataset.
   source: text
 
-  # The file to read, or a folder to search, subfolders included, for files of the source's kind. They may be
-  # compressed (gz, bz2, xz, zst or zip). Beside a file such as train.jsonl, one such as test.jsonl is held
-  # out. For a Hugging Face data set, this is a subfolder of it to read alone.
+  # The file to read, or a directory to search, subdirectories included, for files of the source's kind. They
+  # may be compressed (gz, bz2, xz, zst or zip). Beside a file such as train.jsonl, one such as test.jsonl is
+  # held out. For a Hugging Face dataset, this is a subdirectory of it to read alone.
   source_data_dir: my-texts
 
   # Details of how to read. {sample_by: line} makes each line of a text file a document, not each file.
   # {delimiter: ";"} fixes a CSV file's separator. {data_files: "**/*.py"} picks files by a pattern, not by
-  # extension. For a Hugging Face data set, these are arguments of load_dataset, such as {name: main} to
-  # choose a subset.
+  # extension. For a Hugging Face dataset, these are arguments of load_dataset, such as {name: main} to choose
+  # a subset.
   # source_dataset_params: null
 
-  # Hugging Face data sets come in named parts, called splits. This is the one to train on. A range of its
-  # rows may follow the name, as in train[:1000].
+  # Hugging Face datasets come in named parts, called splits. This is the one to train on. A range of its rows
+  # may follow the name, as in train[:1000].
   # source_dataset_split: train
 
-  # The split of a Hugging Face data set on which progress is measured, and which is never trained on. By
+  # The split of a Hugging Face dataset on which progress is measured, and which is never trained on. By
   # default it is the split named validation, or else test; without either, test_split holds out some rows.
   # source_validation_split: null
 
-  # A file or folder, of the same kind as the source, with the rows on which progress is measured. They are
+  # A file or directory, of the same kind as the source, with the rows on which progress is measured. They are
   # never trained on, and take the place of the rows that test_split would hold out.
   # validation_data_dir: null
 
-  # The folder in which Hugging Face data sets are kept once downloaded. The default is Hugging Face's own,
+  # The directory in which Hugging Face datasets are kept once downloaded. The default is Hugging Face's own,
   # usually ~/.cache/huggingface. Set it if that disk is small.
   # cache_dir: null
 
   # ---- Where the tokenized data is kept
 
-  # The folder that holds the tokenized data set, here or on S3 (s3://bucket/folder). With a source, it is
-  # built there, and built again whenever the files, the tokenizer or the settings change. Give it a folder of
-  # its own.
+  # The directory that holds the tokenized dataset, here or on S3 (s3://bucket/directory). With a source, it
+  # is built there, and built again whenever the files, the tokenizer or the settings change. Give it a
+  # directory of its own.
   data_path: datapath/example
 
   # How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual
@@ -551,15 +550,15 @@ data:
 
   # ---- How text becomes tokens, the numbers that a model reads
 
-  # neox, world, bytes, or a Hugging Face name, folder or tokenizer.json. It must be the one that the model
+  # neox, world, bytes, or a Hugging Face name, directory or tokenizer.json. It must be the one that the model
   # was trained with. With null it is the one that the model records; failing that, and in a datapack, the
   # size of its vocabulary decides, and without a model it is neox. binidx says that the source is a binidx
   # file, which holds tokens already.
   # tokenizer: null
 
   # Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,
-  # subfolder, cache_dir, local_files_only, eos_token and add_prefix_space act. Settings for padding and the
-  # like get a warning, and any other is refused.
+  # subdirectory, cache_dir, local_files_only, eos_token and add_prefix_space act. Settings for padding and
+  # the like get a warning, and any other is refused.
   # autoTokenizer: null
 
   # End each document with the tokenizer's end token, so that the model learns when to stop. With false,
@@ -672,7 +671,7 @@ data:
 
   # iopairs if each turn holds both sides, as in {input: Hi, output: Hello}; sender if each turn names its
   # speaker, as in {from: human, value: Hi}. Leave it null for OpenAI and ShareGPT chats, which are
-  # recognised.
+  # recognized.
   # conversation_format: null
 
   # The column that holds the list of turns. With null, it is conversation, conversations or messages.

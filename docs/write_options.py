@@ -1,37 +1,25 @@
 """Rewrite the keys in config-example.yaml and docs/options.md from the texts that `--help` shows."""
 
-import ast
 import inspect
 import json
 import re
 import textwrap
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from infctx.cli.config_flags import flag_of
 from infctx.config.data import DataOptions
-from infctx.config.help_texts import CHECKPOINT_HELP, FLAG_HELP, LIGHTNING_HELP, TOP_LEVEL_HELP
 from infctx.config.model import ModelOptions
-from infctx.config.top_level import RunOptions
-from infctx.training.trainer import InfctxTrainer
+from infctx.config.run import FILE_HELP, RunOptions
+from infctx.config.schema import documented_groups
+from infctx.config.trainer import CHECKPOINT_HELP, TrainerOptions
 
 ROOT = Path(__file__).parent.parent
-TRAINER_GROUPS = {
-    "Hardware": "accelerator devices num_nodes join_timeout strategy precision grad_accum_dtype",
-    "The length of the run": "max_epochs max_steps max_time",
-    "Samples per step": "target_batch_size microbatch_size accumulate_grad_batches strict_batch_size "
-    "use_distributed_sampler",
-    "Guarding against bad steps": "gradient_clip_val gradient_clip_algorithm max_nonfinite_steps",
-    "Validation": "val_check_interval check_val_every_n_epoch limit_val_batches val_batch_size val_microbatch_size "
-    "num_sanity_val_steps",
-    "Logs and progress": "logger log_every_n_steps default_root_dir enable_progress_bar enable_model_summary",
-    "Saving": "checkpoint_tiers checkpoint_ratio callbacks",
-}
+FLAG_HELP = {flag: FILE_HELP[flag] for flag in ("--config", "--print_config")}
+FLAG_HELP |= {flag_of(key.name): key.help for key in list(documented_groups(RunOptions))[-1][1]}
 # The keys that the example sets. It shows the others as comments, with their defaults.
 EXAMPLE_VALUES = {
     "seed_everything": "1",
@@ -78,43 +66,31 @@ def defaults_of(*classes: type) -> dict[str, Any]:
     return {name: argument.default for one in classes for name, argument in inspect.signature(one).parameters.items()}
 
 
-def top_level_groups() -> Iterator[Group]:
-    defaults = defaults_of(RunOptions) | {"inherit": [], "seed_everything": 0, "ckpt_path": None}
-    yield Group("The run", [Key(name, defaults[name], text) for name, text in TOP_LEVEL_HELP.items()], depth=0)
+def groups_of(options: type) -> Iterator[Group]:
+    """Keys without a docstring, which are Lightning's, are left out."""
+    for heading, keys in documented_groups(options):
+        if explained := [Key(key.name, key.default, key.help) for key in keys if key.help]:
+            yield Group(heading, explained)
 
 
-def trainer_groups() -> Iterator[Group]:
-    entries = re.findall(r"(?m)^    (\w+): (.*(?:\n        .*)*)", inspect.getdoc(InfctxTrainer.__init__))
-    texts = LIGHTNING_HELP | {name: " ".join(text.split()) for name, text in entries}
-    if odd := texts.keys() ^ " ".join(TRAINER_GROUPS.values()).split():
-        raise ValueError(f"Each of {sorted(odd)} needs both an explanation and a place in TRAINER_GROUPS.")
-    defaults = defaults_of(Trainer, InfctxTrainer)
-    for heading, names in TRAINER_GROUPS.items():
-        yield Group(heading, [Key(name, defaults[name], texts[name]) for name in names.split()])
+def top_level_group() -> Group:
+    heading, keys, _ = next(groups_of(RunOptions))
+    return Group(heading, [Key("inherit", [], FILE_HELP["inherit"]), *keys], depth=0)
+
+
+def checkpoint_group() -> Group:
     defaults = defaults_of(ModelCheckpoint)
     keys = [Key(name, defaults[name], text) for name, text in CHECKPOINT_HELP.items()]
-    yield Group("The init_args of a ModelCheckpoint in callbacks", keys, depth=3)
-
-
-def dataclass_groups(options: type) -> Iterator[Group]:
-    for group in options.__bases__:
-        body = ast.parse(inspect.getsource(group)).body[0].body
-        texts = {
-            first.target.id: " ".join(second.value.value.split())
-            for first, second in pairwise(body)
-            if isinstance(first, ast.AnnAssign)
-        }
-        defaults = {key.name: key.default_factory() if key.default is MISSING else key.default for key in fields(group)}
-        yield Group(group.__doc__.rstrip("."), [Key(name, default, texts[name]) for name, default in defaults.items()])
+    return Group("The init_args of a ModelCheckpoint in callbacks", keys, depth=3)
 
 
 def sections() -> dict[str, list[Group]]:
     """The top level is the section without a name."""
     return {
-        "": [*top_level_groups()],
-        "trainer": [*trainer_groups()],
-        "model": [*dataclass_groups(ModelOptions)],
-        "data": [*dataclass_groups(DataOptions)],
+        "": [top_level_group()],
+        "trainer": [*groups_of(TrainerOptions), checkpoint_group()],
+        "model": [*groups_of(ModelOptions)],
+        "data": [*groups_of(DataOptions)],
     }
 
 

@@ -17,6 +17,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Return the part to quote of another library's error."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__

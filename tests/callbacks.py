@@ -37,7 +37,7 @@ class Signal(AtPass):
     def act(self, trainer, is_first):
         if is_first:
             os.kill(os.getpid(), self.number)
-            while not trainer.team.stop_signal:
+            while not trainer.coordinator.stop_signal:
                 time.sleep(0.01)
         else:
             print("one more pass")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 _PRELOADED = [
-    "infctx.cli.lightning_cli",
+    "infctx.training.launch",
     "infctx.training.distributed.fsdp",
     "deepspeed",
     "deepspeed.runtime.zero.muon.muon_optimizer",

@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from lightning.pytorch import Trainer
 
-from docs.write_options import ROOT, contents, defaults_of, sections
+from docs.write_options import FLAG_HELP, ROOT, contents, defaults_of, sections
 from infctx.cli import main
-from infctx.config.help_texts import CHECKPOINT_HELP, FLAG_HELP
-from infctx.config.keys import SECTIONS
-from infctx.training.trainer import InfctxTrainer
+from infctx.config.overrides import SECTIONS
+from infctx.config.trainer import CHECKPOINT_HELP, LightningOptions
 
 PAGES = [
     ROOT / "README.md",
@@ -44,7 +42,7 @@ def test_the_help_has_the_same_explanations(fit_help):
 def test_every_key_of_ours_is_explained(fit_help):
     explained = {f"--{name}" for name in known_keys()} | FLAG_HELP.keys()
     offered = set(re.findall(r"(?m)^  (?:-\w[^,]*, )?(--[\w.-]+)", fit_help)) - {f"--{name}" for name in SECTIONS}
-    lightnings = {f"--trainer.{name}" for name in defaults_of(Trainer).keys() - defaults_of(InfctxTrainer).keys()}
+    lightnings = {f"--trainer.{name}" for name in defaults_of(LightningOptions)}
     assert {flag for flag in offered - explained - lightnings if not flag.endswith("help")} == set()
     assert explained - offered == {"--inherit"}
 

@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from infctx.cache import cache_directory
+from infctx.files import cache_directory
 from infctx.native_build import BuildError
 from infctx.ops import cpu_library
 from infctx.ops.cuda import compiler

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.config.load import data_options, read_config
+from infctx.config.load import read_config
 from infctx.console import printable, without_warnings
-from infctx.data.datapack.build import read_datapack
-from infctx.data.first_rows import first_rows
-from infctx.data.prepare import PreparedData, holds_data_of, local_folder, needs_building
-from infctx.data.preview import legend, render
+from infctx.data.datapack.config import read_datapack
+from infctx.data.prepare import holds_data_of, needs_building
+from infctx.data.preview import first_rows, legend, render
 from infctx.data.resumed import ResumedRun
 from infctx.data.sources.open import open_source
-from infctx.data.store.arrow_files import holds_dataset
-from infctx.data.store.remote import is_remote
+from infctx.data.store.dataset import holds_dataset
+from infctx.data.store.directory import is_remote, local_directory
+from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError, first_line
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 
@@ -26,23 +26,23 @@ _UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
 
 @without_warnings()  # Loading the data gives them.
 def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | None) -> DataOptions | None:
-    """The first source that is yet to be built, if building them all would take more than seconds."""
+    """Return the first source that is yet to be built, if building them all would take more than seconds."""
     parts, place = [options], options
     if options.datapack_config_path:
-        datapack = read_datapack(read_config(options.datapack_config_path), data_options)
+        datapack = read_datapack(read_config(options.datapack_config_path))
         mix = place = datapack.options
-        is_settled = is_remote(mix.data_path) or (options.skip_datapath_setup and holds_dataset(local_folder(mix)))
+        is_settled = is_remote(mix.data_path) or (options.skip_datapath_setup and holds_dataset(local_directory(mix)))
         parts = [] if is_settled else [entry.options for entry in datapack.entries]
-    if resumed and resumed.trains and not is_remote(place.data_path) and holds_data_of(resumed, local_folder(place)):
+    if resumed and resumed.trains and not is_remote(place.data_path) and holds_data_of(resumed, local_directory(place)):
         return None  # The run opens that data, or stops.
     unbuilt = [part for part in parts if not is_remote(part.data_path) and needs_building(part, vocab_size)]
-    files = [open_source(part, streaming=True).files for part in unbuilt]  # A data set on the hub has none yet.
+    files = [open_source(part, streaming=True).files for part in unbuilt]  # A dataset on the hub has none yet.
     is_quick = all(files) and sum(file.stat().st_size for file in chain(*files)) <= _MOST_BYTES_TO_BUILD
     return None if is_quick else unbuilt[0]
 
 
 def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color: bool) -> str:
-    """Training needs no tokenizer for these, so a missing one is no failure."""
+    """Render a few saved rows. Training needs no tokenizer for them, so a missing one is no failure."""
     if (name := data.tokenizer or options.tokenizer) in (None, "binidx"):
         return f"{_UNKNOWN} `infctx preview` takes a guess."
     try:
@@ -56,12 +56,12 @@ def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color:
 def source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
     if options.tokenizer == "binidx" and not tokenizer_of_size(vocab_size):
         return _UNKNOWN
-    rows, tokenizer, account = first_rows(options, vocab_size, _ROWS)
+    rows, tokenizer, stats = first_rows(options, vocab_size, _ROWS)
     if not rows:
-        raise UserError(f"No row is left to train on: {account.summary()}. Change the setting named.")
+        raise UserError(f"No row is left to train on: {stats.summary()}. Change the setting named.")
     if (largest := max(int(row.tokens.max()) for row in rows)) >= vocab_size:
         raise UserError(f"The rows hold token {largest}, and the model has {vocab_size}. Check data.tokenizer.")
-    omissions = f"\n\nOn the way to these rows: {account.summary()}." if account.has_omissions else ""
+    omissions = f"\n\nOn the way to these rows: {stats.summary()}." if stats.has_omissions else ""
     return _rendered(rows, tokenizer, vocab_size, color) + printable(omissions)
 
 

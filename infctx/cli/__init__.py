@@ -11,19 +11,19 @@ from infctx.mismatch import allowing
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {
     "demo": ("demo", "train a small model from nothing in a few minutes, on any CPU"),
-    "init": ("init", "write a new, untrained model"),
+    "init": ("models", "write a new, untrained model"),
     "preview": ("data", "show a few rows as the model will see them, and what of them is trained"),
     "prepare": ("data", "tokenize a config's data ahead of the run"),
     "check": ("training", "try everything short of training, and estimate the memory and disk that a run needs"),
     "fit": ("training", "train: infctx fit -c CONFIG [--model.ctx_len=4096 ...]"),
     "validate": ("training", "measure the loss on a config's test rows"),
-    "plot": ("plot", "draw the loss, rate, gradient norm and speed of one or more runs"),
+    "plot": ("plot", "plot the loss, learning rate, gradient norm and speed of one or more runs"),
     "evaluate": ("evaluate", "measure a model's loss on any data, by position too, or run a passkey test"),
-    "export": ("export", "turn a checkpoint into a .pth file, or another format"),
-    "resize": ("reshape", "grow a model's vocabulary, to make room for new tokens"),
+    "export": ("models", "turn a checkpoint into a .pth file, or another format"),
+    "resize": ("models", "grow a model's vocabulary, to make room for new tokens"),
     "generate": ("generate", "continue a text, or chat"),
 }
-# These read a config, which may name the user's own code. The others must not import from a downloaded model's folder.
+# These read a config, which may name the user's own code. The others must not import a downloaded model's files.
 _READ_CONFIGS = ("preview", "prepare", "check", "fit", "validate", "evaluate")
 
 
@@ -40,11 +40,8 @@ def run(command: Callable[[list[str]], None], arguments: list[str]) -> None:
         except UserError as error:
             sys.stderr.write(error_text(error))
             sys.exit(2)
-        except (KeyboardInterrupt, SystemExit) as stop:
-            # Lightning turns a Ctrl-C during its set-up into status 1.
-            if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
-                sys.exit(130)
-            raise
+        except KeyboardInterrupt:
+            sys.exit(130)
 
 
 def import_from_working_directory() -> None:

@@ -1,15 +1,14 @@
 """`infctx demo`: the whole workflow on text that every Python installation has."""
 
 import json
-import logging
 import shlex
 from pathlib import Path
 
-from infctx.cli.export import export
 from infctx.cli.generate import generate
-from infctx.cli.init import init
+from infctx.cli.models import export, init
 from infctx.cli.parser import ShortErrors, number
-from infctx.config.expand import expand_configs
+from infctx.cli.training import exiting_when_stopped
+from infctx.config.load import load_config
 from infctx.console import ignoring_output_errors
 from infctx.errors import UserError
 
@@ -21,7 +20,7 @@ seed_everything: 1
 trainer:
   accelerator: cpu
   precision: 32
-  default_root_dir: {folder}  # Each run gets a folder of logs and checkpoints under this one.
+  default_root_dir: {directory}  # Each run gets a directory of logs and checkpoints under this one.
   max_steps: {steps}
   target_batch_size: 4
   microbatch_size: 4
@@ -35,7 +34,7 @@ model:
   warmup_steps: 10
 data:
   source: text
-  source_data_dir: {text}  # Put your own .txt file, or a folder of them, here.
+  source_data_dir: {text}  # Put your own .txt file, or a directory of them, here.
   data_path: {data}
   tokenizer: bytes
   text_rechunk_size: 512  # Twice ctx_len: the gradient is exact all the same.
@@ -48,35 +47,32 @@ _STEPS = 800
 @ignoring_output_errors()
 def demo(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx demo", description="Train a small RWKV-7 on the Python language reference.")
-    parser.add_argument("folder", nargs="?", type=Path, default=Path("infctx-demo"), help="by default infctx-demo")
+    parser.add_argument("directory", nargs="?", type=Path, default=Path("infctx-demo"), help="by default infctx-demo")
     parser.add_argument("--steps", type=number(int, 1), help=f"how long to train; by default {_STEPS} steps")
     args = parser.parse_args(arguments)
-    folder = args.folder.expanduser().resolve()
-    config, untrained, trained = (folder / name for name in ("demo.yml", "demo-untrained.pth", "demo-trained.pth"))
+    directory = args.directory.expanduser().resolve()
+    config, untrained, trained = (directory / name for name in ("demo.yml", "demo-untrained.pth", "demo-trained.pth"))
 
-    print(f"[1/4] A new model, and the text, in {folder}")
-    _write_inputs(folder, config, untrained)
+    print(f"[1/4] A new model, and the text, in {directory}")
+    _write_inputs(directory, config, untrained)
     sizes = ["--n_layer=3", "--n_embd=128", "--vocab_size=bytes"]
     init([*sizes, "--seed=1", "--skip-if-exists", str(untrained)])
 
-    from infctx.cli.lightning_cli import run_lightning
-
-    settings = expand_configs(["-c", str(config)])
-
-    def held_out_loss(*overrides: str) -> float:
-        quiet = ["--verbose=false", "--trainer.logger=false", "--trainer.enable_progress_bar=false"]
-        run = run_lightning(["validate", *settings, *quiet, *overrides])
-        return float(run.trainer.callback_metrics["validation/loss"])
+    from infctx.training.launch import train, validate
 
     print("\n[2/4] Training")
-    run = run_lightning(["fit", *settings, *([f"--trainer.max_steps={args.steps}"] if args.steps else [])])
-    if run.trainer.checkpoint_keeper is None:
+    settings = load_config(config)
+    with exiting_when_stopped():
+        result = train(load_config(settings, {"trainer.max_steps": args.steps} if args.steps else {}))
+    if result.last_checkpoint is None:
         raise UserError(f"{config} turns checkpoints off, so there is nothing to export. Delete it to start afresh.")
 
     print("\n[3/4] Export")
-    export([run.trainer.checkpoint_keeper.last_path, str(trained)])
-    logging.getLogger("infctx").setLevel(logging.WARNING)  # The account of the data has been printed once.
-    before, after = held_out_loss(), held_out_loss(f"--model.load_model={trained}")
+    export([str(result.last_checkpoint), str(trained)])
+    quiet = {"verbose": False, "log_level": "warning", "trainer.logger": False, "trainer.enable_progress_bar": False}
+    with exiting_when_stopped():
+        before = validate(load_config(settings, quiet)).loss
+        after = validate(load_config(settings, quiet | {"model.load_model": trained})).loss
     print(f"Loss on held-out text: {before:.3f} before training, {after:.3f} after (lower is better).")
 
     print("\n[4/4] What the model writes")
@@ -84,21 +80,21 @@ def demo(arguments: list[str]) -> None:
     print(f"\nTo go on, edit {config} and run:\n  infctx fit -c {shlex.quote(str(config))}")
 
 
-def _write_inputs(folder: Path, config: Path, model: Path) -> None:
-    """Files that are there already may have been edited, so they stay."""
+def _write_inputs(directory: Path, config: Path, model: Path) -> None:
+    """Write the text and the config. Files that exist may have been edited, so they are kept."""
     from pydoc_data.topics import topics
 
-    text = folder / "python-reference.txt"
+    text = directory / "python-reference.txt"
     # Some topics repeat others, and a repeat would put held-out text into training.
     paragraphs = dict.fromkeys(part for _, topic in sorted(topics.items()) for part in topic.split("\n\n"))
-    paths = {"folder": folder, "config": config, "model": model, "text": text, "data": folder / "demo-data"}
+    paths = {"directory": directory, "config": config, "model": model, "text": text, "data": directory / "demo-data"}
     quoted = {name: json.dumps(str(path), ensure_ascii=False) for name, path in paths.items()}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         for path, content in ((text, "\n\n".join(paragraphs)), (config, _CONFIG.format(steps=_STEPS, **quoted))):
             if path.exists():
                 print(f"{path} exists, so it was kept.")
             else:
                 path.write_text(content, encoding="utf-8")
     except OSError as error:
-        raise UserError(f"Cannot write to {str(folder)!r}: {error.strerror}. Name another folder.") from error
+        raise UserError(f"Cannot write to {str(directory)!r}: {error.strerror}. Name another directory.") from error

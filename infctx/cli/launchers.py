@@ -2,7 +2,7 @@
 
 from infctx.cli import data, import_from_working_directory
 from infctx.cli.generate import generate
-from infctx.cli.init import init
+from infctx.cli.models import init
 from infctx.cli.parser import ShortErrors
 
 _DRAGON_PROMPT = "\nThe survey team reached the hidden valley at dawn and found, to their amazement, a herd of dragons."

@@ -1,10 +1,13 @@
-"""The commands that run Lightning: fit, validate and check."""
+"""The commands that run Lightning: fit, validate and check. They read the config before importing it."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from infctx.cli.notices import expand_and_set_level
-from infctx.config.top_level import RunOptions
-from infctx.console import exiting_on_broken_pipe, ignoring_output_errors
+from infctx.cli.config_flags import ConfigParser
+from infctx.config.load import Config
+from infctx.console import exiting_on_broken_pipe, ignoring_output_errors, wants_color
+from infctx.errors import UserError
 
 _CHECK_HELP = """\
 usage: infctx check -c CONFIG [--model.ctx_len=4096 ...]
@@ -14,12 +17,24 @@ rows, the plan, and the memory and disk that the run will need. It takes the arg
 status 2 if that would fail. Data of up to 50 MB is built, which `fit` then reuses."""
 
 
+@ignoring_output_errors()
 def fit(arguments: list[str]) -> None:
-    _run_lightning("fit", arguments)
+    config = _read(ConfigParser("fit", "Train a model."), arguments)
+
+    from infctx.training import launch
+
+    with exiting_when_stopped():
+        launch.train(config)
 
 
+@ignoring_output_errors()
 def validate(arguments: list[str]) -> None:
-    _run_lightning("validate", arguments)
+    config = _read(ConfigParser("validate", "Measure the loss on a config's test rows."), arguments)
+
+    from infctx.training import launch
+
+    with exiting_when_stopped():
+        launch.validate(config)
 
 
 @exiting_on_broken_pipe()
@@ -27,29 +42,39 @@ def check(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_CHECK_HELP)
         sys.exit(0)
-    expanded = _checked(arguments)
+    config = _read(ConfigParser("check", ""), arguments)
 
-    from infctx.cli.check import CheckCLI
-    from infctx.cli.lightning_cli import run_lightning
+    from infctx.check.run import check_run
 
-    run_lightning(["fit", *expanded], CheckCLI)
-
-
-@ignoring_output_errors()
-def _run_lightning(subcommand: str, arguments: list[str]) -> None:
-    expanded = _checked(arguments)
-
-    from infctx.cli.lightning_cli import run_lightning
-
-    run_lightning([subcommand, *expanded])
+    problems = check_run(config, wants_color())
+    print(flush=True)
+    if problems:
+        raise UserError("\nError: ".join(problems))
+    print("No problem was found. To train, run the same command with `fit` in place of `check`.")
 
 
-def _checked(arguments: list[str]) -> list[str]:
-    """Before the slow imports, so that a mistake is reported at once."""
-    expanded = expand_and_set_level(arguments)
-    RunOptions.from_arguments(expanded).check_folder()
-    if "lightning" not in sys.modules:
-        from infctx.cli.early_check import check_values
+@contextmanager
+def exiting_when_stopped() -> Iterator[None]:
+    """Exit with the status that the signal would have given, so that a scheduler sees that the run is unfinished."""
+    from infctx.training.distributed.coordinator import RunStopped
 
-        check_values(expanded)
-    return expanded
+    try:
+        yield
+    except RunStopped as stopped:
+        sys.exit(128 + stopped.signal)
+
+
+def _read(parser: ConfigParser, arguments: list[str]) -> Config:
+    config, own = parser.read(arguments)
+    if own.print_config is None:
+        config.data.require_data_path()
+        config.check_directory()
+        return config
+
+    from infctx.training.classes import TrainerClasses
+    from infctx.training.launch import lightning_context
+
+    with lightning_context(config):
+        resolved = TrainerClasses(config).resolved_config()
+    parser.print_config(config if own.print_config == "skip_default" else resolved, own)
+    sys.exit(0)

@@ -21,14 +21,14 @@ class TokenOptions:
     """How text becomes tokens, the numbers that a model reads."""
 
     tokenizer: str | None = None
-    """neox, world, bytes, or a Hugging Face name, folder or tokenizer.json. It must be the one that the model was
+    """neox, world, bytes, or a Hugging Face name, directory or tokenizer.json. It must be the one that the model was
     trained with. With null it is the one that the model records; failing that, and in a datapack, the size of its
     vocabulary decides, and without a model it is neox.
     binidx says that the source is a binidx file, which holds tokens already."""
 
     autoTokenizer: dict[str, Any] | None = None
     """Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}.
-    revision, subfolder, cache_dir, local_files_only, eos_token and add_prefix_space act.
+    revision, subdirectory, cache_dir, local_files_only, eos_token and add_prefix_space act.
     Settings for padding and the like get a warning, and any other is refused."""
 
     add_end_token: bool = True

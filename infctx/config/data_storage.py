@@ -14,8 +14,8 @@ class StorageOptions:
     """Where the tokenized data is kept."""
 
     data_path: str | None = None
-    """The folder that holds the tokenized data set, here or on S3 (s3://bucket/folder). With a source, it is built
-    there, and built again whenever the files, the tokenizer or the settings change. Give it a folder of its own."""
+    """The directory that holds the tokenized dataset, here or on S3 (s3://bucket/directory). With a source, it is built
+    there, and built again whenever the files, the tokenizer or the settings change. Give it a directory of its own."""
 
     data_path_storage_options: dict[str, Any] | None = field(default=None, repr=False)
     """How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual AWS

@@ -1,4 +1,4 @@
-"""`inherit:`: which files lie under a config, in which order, and how one is laid over another."""
+"""`inherit:`: find the files that a config builds on, put them in order, and merge them."""
 
 import logging
 import os
@@ -12,12 +12,12 @@ log = logging.getLogger(__name__)
 MAX_DEPTH = 16
 MAX_FILES = 64
 
-Config = dict[str, Any]
+Content = dict[str, Any]
 
 
-def read_layered(path: str, read: Callable[[str], Config]) -> Config:
-    """The config in `path` over all that it inherits. `read` gives the content of one file."""
-    config: Config = {}
+def read_layered(path: str, read: Callable[[str], Content]) -> Content:
+    """Return the config in `path`, merged with all that it inherits. `read` gives the content of one file."""
+    config: Content = {}
     for name, layer in _Layers(path, read).in_order:
         log.debug(f"Applying the config {name}")
         # A section whose lines are all commented out is null, and is not meant to clear the inherited one.
@@ -29,12 +29,12 @@ def read_layered(path: str, read: Callable[[str], Config]) -> Config:
     return config
 
 
-def merged(under: Config, over: Config) -> Config:
-    """Mappings merge, `key+` appends to a list, and anything else replaces. Neither argument is changed."""
+def merged(under: Content, over: Content) -> Content:
+    """Return `over` laid over `under`: mappings merge, `key+` appends to a list, and anything else replaces."""
     result = dict(under)
     for key, value in over.items():
         if isinstance(key, str) and key.endswith("+"):
-            # With nothing to append to, the + stays for the parser: an earlier -c may hold the list.
+            # With nothing to append to, the + stays: an earlier -c may hold the list.
             target = key[:-1] if key[:-1] in result else key
             result[target] = [*as_list(result.get(target)), *as_list(value)]
         else:
@@ -44,12 +44,12 @@ def merged(under: Config, over: Config) -> Config:
 
 
 def as_list(entries: Any) -> list[Any]:
-    """Lightning takes callbacks, loggers and plugins as a list, as a single one or as null."""
+    """Return callbacks, loggers or plugins as a list. Lightning also takes a single one, or null."""
     return list(entries) if isinstance(entries, list) else [entries] if entries else []
 
 
 def class_name(entry: Any) -> str:
-    """Without its module, since one class has several paths. `entry` is a class path, or a mapping that holds one."""
+    """Return the name in a class path, or in a mapping with one. The module is left out, as a class has several."""
     return str(entry.get("class_path", "") if isinstance(entry, dict) else entry).rpartition(".")[2]
 
 
@@ -72,17 +72,17 @@ def _laid_over(key: str, under: Any, over: Any) -> Any:
 
 
 class _Layers:
-    """A file that several others inherit lies once under all of them, so that it undoes none of their settings."""
+    """A config's files in order. One that several inherit comes once, before all of them, so that it undoes none."""
 
-    def __init__(self, path: str, read: Callable[[str], Config]) -> None:
-        self.in_order: list[tuple[str, Config]] = []
+    def __init__(self, path: str, read: Callable[[str], Content]) -> None:
+        self.in_order: list[tuple[str, Content]] = []
         self._read = read
         self._positions: dict[str, int] = {}
         self._file_count = 0
         self._add([path])
 
     def _add(self, chain: list[str]) -> None:
-        """The last file of `chain`, in which each inherits the next, after all that it inherits."""
+        """Add the last file of `chain`, in which each inherits the next, after all that it inherits."""
         path, start = chain[-1], len(self.in_order)
         layer = self._read_last(chain)
         for parent in _parents(path, layer.pop("inherit", None)):
@@ -97,7 +97,7 @@ class _Layers:
         self._positions[_identity(path)] = len(self.in_order)
         self.in_order.append((path, layer))
 
-    def _read_last(self, chain: list[str]) -> Config:
+    def _read_last(self, chain: list[str]) -> Content:
         self._file_count += 1
         if len(chain) > MAX_DEPTH + 1:
             raise UserError(
@@ -121,8 +121,8 @@ def _parents(path: str, entries: Any) -> list[str]:
         if not isinstance(entry, str) or not entry or "\0" in entry or "://" in entry:
             raise UserError(f"In {path}, `inherit:` has {entry!r}. It takes the path of a local YAML file, or a list.")
     path = os.path.expanduser(path)
-    folder = os.path.dirname(os.path.realpath(path) if os.path.islink(path) else path)
-    return [os.path.join(folder, os.path.expanduser(entry)) for entry in entries]
+    directory = os.path.dirname(os.path.realpath(path) if os.path.islink(path) else path)
+    return [os.path.join(directory, os.path.expanduser(entry)) for entry in entries]
 
 
 def _identity(path: str) -> str:

@@ -86,6 +86,9 @@ def load_config(
     for name, value in (overrides or {}).items():
         settings.override(name, copy_containers(value))
 
+    ignored = sorted(key for key in settings.overridden - {"data.skip_datapath_setup"} if key.startswith("data."))
+    if datapack and ignored:
+        raise UserError(f"--{ignored[0]} cannot override a datapack. Set the key in the file, under default.")
     _drop_obsolete_logger_arguments(settings.sections["trainer"])
     return Config(
         **_typed_keys("", settings.sections[""]),

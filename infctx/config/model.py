@@ -13,7 +13,7 @@ class WeightOptions:
     """The starting model"""
 
     load_model: str | None = None
-    """The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla folder, or
+    """The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla directory, or
     hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one.
     The generation and every size are read from the weights."""
     n_layer: int | None = -1
@@ -44,7 +44,7 @@ class MemoryOptions:
     the same, and memory grows with its length. Leave it on."""
     boundary_memory_gb: float | None = None
     """How much host memory each device may fill with the states between a long sample's segments.
-    Those beyond it go to a file in the cache folder. null is 2 with a GPU, which would wait for that file, and 0.05
+    Those beyond it go to a file in the cache directory. null is 2 with a GPU, which would wait for that file, and 0.05
     on a CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small."""
     wkv_backend: str = "auto"
     """The kernel that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),

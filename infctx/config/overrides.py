@@ -97,7 +97,6 @@ class Settings:
             kinds = (parse_mismatches(typed(name, one, list[str] | str | None)) for one in values)
             name, value = "allow_mismatch", sorted(kind.value for kind in frozenset().union(*kinds))
         self._set(name, value)
-        self._flag_named_callback |= name.rstrip("+") == "trainer.callbacks" and value is not None
         self.overridden.add(".".join(name.rstrip("+").split(".")[:2]))
 
     def apply_flag(self, flag: str, text: str | None) -> None:
@@ -118,6 +117,7 @@ class Settings:
             raise UserError(f"{flag} needs a value, as in {flag}=VALUE.")
         read_flag(flag, text)  # Refuses a value that is past the limits.
         self.override(name, True if text is None else None if text == "null" else text)
+        self._flag_named_callback |= name.rstrip("+") == "trainer.callbacks" and text != "null"
 
     def _set(self, name: str, value: Any) -> None:
         section, _, path = name.rstrip("+").partition(".")

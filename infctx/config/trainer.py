@@ -126,9 +126,9 @@ class LoggingOptions:
     """Logs and progress"""
 
     logger: bool | list[ClassEntry] | ClassEntry | None = None
-    """Where metrics go. null writes lightning_logs/version_N/metrics.csv. For live charts, give TensorBoardLogger, or
-    {class_path: WandbLogger, init_args: {project: rwkv}}, which uploads them to Weights & Biases; they need the
-    tensorboard or wandb extra. A list gives several, and false none."""
+    """Where metrics go. Every run writes lightning_logs/version_N/metrics.csv. For live charts, give TensorBoardLogger,
+    or {class_path: WandbLogger, init_args: {project: rwkv}}, which uploads them to Weights & Biases; they need the
+    tensorboard or wandb extra. A list gives several, and false writes no logs."""
     log_every_n_steps: int | None = None
     """Log metrics every N steps; null is every step. Try 10 or 50 on a very long run, for smaller logs that may miss a
     spike."""

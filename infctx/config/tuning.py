@@ -27,8 +27,8 @@ class TuningOptions:
     """Parts that are trained in full beside the pairs, and saved with them. After `infctx resize`, give [emb, head], or
     the new tokens learn nothing. Each costs as much memory as in full training."""
     load_adapter: str | None = None
-    """A folder from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA on and
-    brings its rank, alpha and layers; those keys are then only checks."""
+    """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA on
+    and brings its rank, alpha and layers; those keys are then only checks."""
     state_tuning: bool = False
     """Freeze the model and train only the state that every sample starts from, which acts like a learned prompt. It is
     the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. For

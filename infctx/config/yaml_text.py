@@ -1,10 +1,9 @@
-"""From YAML to values and back, within limits that keep a mistaken file from taking all time or memory."""
+"""Read and write YAML, within limits that keep a mistaken file from taking all time or memory."""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -72,7 +71,7 @@ _Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_da
 
 
 def read_yaml(path: str, text_keys: Collection[str] = (), total: Extent | None = None) -> Any:
-    """What a file holds. The top-level `text_keys` keep 007 as typed, and `total` sums the files of one config."""
+    """Return a file's content. The top-level `text_keys` keep 007 as typed, and `total` sums a config's files."""
     try:
         with Path(path).expanduser().open("rb") as file:
             content = _CAPTION.sub(b"", raw := file.read(MAX_BYTES + 1))
@@ -96,7 +95,7 @@ def read_yaml(path: str, text_keys: Collection[str] = (), total: Extent | None =
 
 
 def read_flag(name: str, text: str | None) -> Any:
-    """The value of a flag, or its text where that is no YAML."""
+    """Return the value of a flag, or its text where that is no YAML."""
     try:
         measure(text or "")
         return yaml.load(text, _Loader) if text else ""
@@ -107,7 +106,7 @@ def read_flag(name: str, text: str | None) -> Any:
 
 
 def measure(content: str | bytes) -> Extent:
-    """Goes by the parser's events, so it stops at a limit before anything is built or expanded."""
+    """Measure YAML from the parser's events, so that it stops at a limit before anything is built or expanded."""
     total = Extent()
     anchored: dict[str, Extent] = {}
     unclosed: list[tuple[str | None, Extent]] = []
@@ -159,7 +158,7 @@ def copy_containers(value: Any) -> Any:
 
 
 def dump_config(config: dict[str, Any]) -> str:
-    """Everything that shows or saves a config comes through here, so this is where credentials are taken out."""
+    """Return a config as YAML, without credentials. Everything that shows or saves a config calls this."""
     config = _without_secrets(config)
     return yaml.dump(config, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
@@ -168,23 +167,3 @@ def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: None if key in _SECRET_KEYS else _without_secrets(item) for key, item in value.items()}
     return [_without_secrets(item) for item in value] if isinstance(value, list) else value
-
-
-@cache
-def set_up_jsonargparse() -> None:
-    """It reads some YAML itself, such as a file named as the value of a flag, and the same limits hold there."""
-    import jsonargparse
-
-    unlimited = jsonargparse.get_loader("yaml")
-
-    def load(text: str) -> Any:
-        try:
-            measure(text)
-        except TooLarge as error:
-            raise TooLarge(f"The YAML {error}.") from None
-        except yaml.YAMLError:
-            pass  # Its own loader has the last word on syntax.
-        return unlimited(text)
-
-    jsonargparse.set_loader("yaml", load, exceptions=(yaml.YAMLError,))
-    jsonargparse.set_dumper("yaml", dump_config)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infctx.config.top_level import RunOptions
+from infctx.config.run import RunOptions
 from infctx.errors import UserError, did_you_mean
 from infctx.plot.logs import CSV_FILE, EVENT_FILE_PREFIX, GRADIENT_NORM, LOSS, METRICS, VALIDATION_LOSS, Curve, Log
 
@@ -103,7 +103,7 @@ def _find_logs(name: str) -> list[Log]:
     """Return the logs with training steps at a path, or else in the directory of that run_name."""
     places = [Path(os.path.expanduser(name))]
     with suppress(UserError):
-        places.append(RunOptions(run_name=name).folder or places[0])
+        places.append(RunOptions(run_name=name).directory or places[0])
     existing = [Path(os.path.abspath(place)) for place in places if name and os.path.exists(place)]
     if not existing:
         known = [entry.name for place in places for entry in _entries(place.parent) if os.path.isdir(entry)]

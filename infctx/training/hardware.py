@@ -1,5 +1,9 @@
-"""Check the hardware settings against this machine, before Lightning fails on them in its own words."""
+"""The devices, ranks and strategy of a run, and checks of the hardware settings against this machine."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +15,72 @@ from infctx.errors import UserError
 from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, unseen_gpu, usable_precision
 
 COMPUTE_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A rank's place among the data-parallel ranks, which have different samples, and the ranks that share a sample."""
+
+    data_rank: int = 0
+    data_size: int = 1
+    sequence_rank: int = 0
+    sequence_size: int = 1
+    """Always 1 so far: a sample stays on one device."""
+
+    @property
+    def world_size(self) -> int:
+        """The number of all ranks, over which gradients are reduced and weights are sharded."""
+        return self.data_size * self.sequence_size
+
+
+@dataclass(frozen=True)
+class StrategyTraits:
+    """What a strategy declares of itself. The defaults are those of one device and of ddp."""
+
+    name: str = "ddp"
+    is_sharded: bool = False
+    """Whether the weights, the gradients or the optimizer's state are split over the ranks."""
+    zero_stage: int = 0
+    """DeepSpeed's ZeRO stage, or 0 without DeepSpeed."""
+    offloads_optimizer: bool = False
+    wants_cpu_adam: bool = False
+    deepspeed_config: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    """This rank's."""
+    local_devices: tuple[torch.device, ...]
+    """Those of all ranks on this machine."""
+    precision: str
+    """Lightning's name for the precision that the run uses, which may differ from the config's."""
+    topology: Topology = Topology()
+    strategy: StrategyTraits = field(default_factory=StrategyTraits)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return COMPUTE_DTYPES[self.precision]
+
+    @property
+    def may_keep_weight_copies(self) -> bool:
+        """Whether autocast casts whole matrices to 16 bits, so that copies could be kept for a step."""
+        return self.compute_dtype.itemsize == 2 and not self.strategy.is_sharded
+
+
+@contextmanager
+def environment_variables(**values: str) -> Iterator[None]:
+    """Set environment variables within the block."""
+    earlier = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def choose_accelerator(accelerator: str | Accelerator) -> str | Accelerator:
@@ -25,7 +95,7 @@ def choose_accelerator(accelerator: str | Accelerator) -> str | Accelerator:
 
 
 def check_processes(environment: ClusterEnvironment, wanted: int) -> None:
-    """Too few would wait for ever, or leave GPUs idle. Too many would each train alone, into the same files."""
+    """Check the launcher's process count. Too few would hang, and too many would each train alone into one place."""
     if not isinstance(environment, LightningEnvironment) and (started := environment.world_size()) != wanted:
         launcher = type(environment).__name__.removesuffix("Environment").replace("TorchElastic", "torchrun")
         raise UserError(
@@ -35,7 +105,7 @@ def check_processes(environment: ClusterEnvironment, wanted: int) -> None:
 
 
 def choose_precision(requested: int | str | None, accelerator: str | Accelerator) -> Any:
-    """Lightning's name for the precision that the run will use."""
+    """Return Lightning's name for the precision that the run will use."""
     precision, kind = read_precision(requested), device_type(accelerator)
     if kind in ("cpu", "cuda", "mps"):
         precision = usable_precision(precision, torch.device(kind))

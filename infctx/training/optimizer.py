@@ -32,7 +32,7 @@ class Defaults(NamedTuple):
 
 
 def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
-    """The groups depend on the model alone, so that a checkpoint resumes under any options."""
+    """Group the trained parameters. The groups depend on the model alone, so that any options can resume them."""
     multipliers = model.lr_multipliers()
     groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -52,7 +52,7 @@ def make_optimizer(model: RWKV, fused: bool, options: ModelOptions | None = None
 
 
 def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
-    """Checked by a step on a toy parameter, since its own complaints would come after the data is built."""
+    """Import the optimizer's class and try it on toy parameters, so that it cannot fail after the data is built."""
     if options.optimizer is None:
         return torch.optim.AdamW
     path, arguments = options.optimizer.get("class_path"), _arguments(options)
@@ -83,24 +83,26 @@ def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
     return chosen
 
 
-def configure_step(optimizer: torch.optim.Optimizer, options: ModelOptions, rate: float, adam_eps: float) -> None:
+def configure_step(
+    optimizer: torch.optim.Optimizer, options: ModelOptions, learning_rate: float, adam_eps: float
+) -> None:
     adam_settings = {"betas": (options.beta1, options.beta2), "eps": adam_eps}
     for group in optimizer.param_groups:
-        group["lr"] = rate * (group["lr_multiplier"] if options.layerwise_lr else 1.0)
+        group["lr"] = learning_rate * (group["lr_multiplier"] if options.layerwise_lr else 1.0)
         group["weight_decay"] = options.weight_decay if group["decays"] else 0.0
         for key, value in adam_settings.items():
             if key not in _arguments(options) and _same_form(group.get(key), value):
                 group[key] = value
 
 
-def saved_rate(optimizer_states: list[dict[str, Any]]) -> float | None:
+def saved_learning_rate(optimizer_states: list[dict[str, Any]]) -> float | None:
     """Return the learning rate in a checkpoint's optimizer states. DeepSpeed's hold none."""
     groups = [group for state in optimizer_states for group in state.get("param_groups", [])]
     return next((float(group["lr"]) for group in groups if group.get("lr_multiplier") == 1 and "lr" in group), None)
 
 
 def restore_group_state(optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]) -> None:
-    """Some optimizers keep running values in their groups. What the constructor takes stays as this run has it."""
+    """Restore the running values that some optimizers keep in their groups. Constructor arguments stay unchanged."""
     settings = {*_OWN_GROUP_KEYS, *inspect.signature(type(optimizer)).parameters}
     by_kind = {(group["lr_multiplier"], group["decays"]): group for group in saved_groups}
     for group in optimizer.param_groups:

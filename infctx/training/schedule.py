@@ -1,8 +1,9 @@
-"""What changes from step to step: the learning rate, and the length that samples are cut to at first."""
+"""The learning rate and length warm-up schedules, and how a resumed run continues them when its settings change."""
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import TypedDict
 
 from infctx.config.model import ModelOptions
 from infctx.console import counted
@@ -12,6 +13,7 @@ from infctx.mismatch import Mismatch, report_mismatch
 log = logging.getLogger(__name__)
 
 _ENDLESS_RUN_DECAY_EPOCHS = 10
+_Fields = dict[str, float | str]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Schedule:
     first_step: int = 0
     """Where the warm-up and the count of epochs begin. It is above 0 if a resumed run has changed its schedule."""
     warmup_start: float = 0.2
-    """The share of `peak` at `first_step`."""
+    """The fraction of `peak` at `first_step`."""
 
     def rate(self, step: int) -> float:
         """Return the learning rate of the update that follows `step` finished ones."""
@@ -44,14 +46,14 @@ class Schedule:
         return self.final + (self.peak - self.final) * self.remaining(step)
 
     def remaining(self, step: int) -> float:
-        """Return the share of the decay that is still to come, for a step after the warm-up."""
+        """Return the fraction of the decay that is still to come, for a step after the warm-up."""
         if step >= self.decay_end:
             return 0.0
         progress = (step - self.warmup_steps) / (self.decay_end - self.warmup_steps)
         return 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
     def describe(self, step: int = 0) -> str:
-        """Say what the rate does from this step on."""
+        """Describe the learning rate from this step on."""
         is_warming, rate = step < self.warmup_steps, self.rate(step)
         if step == 0:
             warmup = f" after {counted(self.warmup_steps, 'warm-up step')}" if is_warming else ""
@@ -77,21 +79,23 @@ class LengthWarmup:
     steps: int
 
     def limit(self, step: int) -> int | None:
-        """The most tokens of a sample that this step trains on; None for all."""
+        """Return the most tokens of a sample that this step trains on, or None for all."""
         return self.start + (self.full - self.start) * step // self.steps if step < self.steps else None
 
     def __str__(self) -> str:
         return f"samples are cut to {self.start:,} tokens at first, rising to {self.full:,} over {self.steps:,} steps"
 
 
-def steps_in_share(share: float, total_steps: int | None, key: str) -> int:
+def steps_in_fraction(fraction: float, total_steps: int | None, key: str) -> int:
     if total_steps is None:
-        raise UserError(f"{key} is a share of the run, and this run has no end. Set trainer.max_steps or max_epochs.")
-    return math.ceil(round(share * total_steps, 6))
+        raise UserError(
+            f"{key} is a fraction of the run, and this run has no end. Set trainer.max_steps or max_epochs."
+        )
+    return math.ceil(round(fraction * total_steps, 6))
 
 
-def check_rate(options: ModelOptions) -> None:
-    """Refuse a rate that no run can use. This needs no data, so it can come first."""
+def check_learning_rate(options: ModelOptions) -> None:
+    """Refuse a learning rate that no run can use. This needs no data, so it can come first."""
     if options.lr_init < 0:
         fault = "is not set, and training needs it" if options.lr_init == -1 else f"is {options.lr_init:g}, below 0"
         raise UserError(f"model.lr_init {fault}. Try 6e-4 for a small new model, or 1e-5 to fine-tune a large one.")
@@ -108,7 +112,7 @@ def check_rate(options: ModelOptions) -> None:
 def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int | None) -> Schedule:
     warmup_steps = max(0, options.warmup_steps)
     if options.warmup_ratio:
-        warmup_steps = steps_in_share(options.warmup_ratio, total_steps, "model.warmup_ratio")
+        warmup_steps = steps_in_fraction(options.warmup_ratio, total_steps, "model.warmup_ratio")
     if options.lr_init == 0 >= options.lr_final:
         log.warning("model.lr_init is 0, so the model will not change.")
     if total_steps is not None and warmup_steps >= total_steps > 0:
@@ -121,7 +125,9 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
     final = options.lr_init if options.lr_final < 0 or options.lr_type == "constant" else options.lr_final
     if options.lr_type == "exponential":
         if total_steps is not None and total_steps <= steps_per_epoch:
-            log.warning("model.lr_type exponential lowers the rate after each epoch, and this run has only one.")
+            log.warning(
+                "model.lr_type exponential lowers the learning rate after each epoch, and this run has only one."
+            )
         floor = max(0, options.lr_final)
         return Schedule(options.lr_init, floor, warmup_steps, 0, "exponential", options.lr_gamma, steps_per_epoch)
     decay_end = _decay_end(options, steps_per_epoch, total_steps)
@@ -138,12 +144,12 @@ def _decay_end(options: ModelOptions, steps_per_epoch: int, total_steps: int | N
     if options.lr_period < 0:
         return _ENDLESS_RUN_DECAY_EPOCHS * steps_per_epoch if total_steps is None else total_steps
     if options.lr_period_type == "run":
-        return steps_in_share(options.lr_period, total_steps, "model.lr_period")
+        return steps_in_fraction(options.lr_period, total_steps, "model.lr_period")
     return options.lr_period * (steps_per_epoch if options.lr_period_type == "epoch" else 1)
 
 
 def make_length_warmup(options: ModelOptions, longest: int | None, total_steps: int | None) -> LengthWarmup | None:
-    """`longest` is the length of the longest sample, if that is known."""
+    """Return the length warm-up, if there is one. `longest` is the longest sample's length, if that is known."""
     if not options.seq_len_warmup_ratio:
         return None
     full = options.seq_len_warmup_max or longest
@@ -152,5 +158,93 @@ def make_length_warmup(options: ModelOptions, longest: int | None, total_steps: 
     if options.seq_len_warmup_min >= full:
         log.warning(f"model.seq_len_warmup_min is no less than the full length, {full:,}, so nothing is warmed up.")
         return None
-    steps = steps_in_share(options.seq_len_warmup_ratio, total_steps, "model.seq_len_warmup_ratio")
+    steps = steps_in_fraction(options.seq_len_warmup_ratio, total_steps, "model.seq_len_warmup_ratio")
     return LengthWarmup(options.seq_len_warmup_min, full, steps)
+
+
+class SavedSchedules(TypedDict):
+    configured: _Fields
+    followed: _Fields
+    length_ratio: float
+    length_steps: int
+
+
+@dataclass(frozen=True)
+class Schedules:
+    """A run's learning rate and length warm-up."""
+
+    configured: Schedule
+    """What the config gives for a run that starts at step 0."""
+    followed: Schedule
+    """What this run follows."""
+    length: LengthWarmup | None
+    length_ratio: float
+    horizon: int | None
+    """The run's last step, if it has one."""
+
+    @classmethod
+    def of(cls, options: ModelOptions, steps_per_epoch: int, total: int | None, longest: int | None) -> "Schedules":
+        rate, length = make_schedule(options, steps_per_epoch, total), make_length_warmup(options, longest, total)
+        return cls(rate, rate, length, options.seq_len_warmup_ratio, total)
+
+    @classmethod
+    def without_steps(cls) -> "Schedules":
+        """Return the schedules of a run that only validates."""
+        zero = Schedule(0.0, 0.0, 0, 0, "constant")
+        return cls(zero, zero, None, 0.0, 0)
+
+    def saved(self) -> SavedSchedules:
+        return {
+            "configured": asdict(self.configured),
+            "followed": asdict(self.followed),
+            "length_ratio": self.length_ratio,
+            "length_steps": self.length.steps if self.length else 0,
+        }
+
+    def resumed(self, saved: SavedSchedules, step: int) -> "Schedules":
+        """Return the schedules for a run that goes on after `step` from a checkpoint that holds `saved`."""
+        was_configured, followed = _schedule(saved["configured"]), _schedule(saved["followed"])
+        new, rate, length = self.configured, followed.rate(step), self.length
+        if length and saved["length_ratio"] == self.length_ratio and saved["length_steps"]:
+            length = replace(length, steps=saved["length_steps"])
+        # Once the decay is over, lr_final is the rate itself.
+        has_settled = step >= followed.warmup_steps and rate == followed.final != was_configured.peak
+        has_new_final = new.final != was_configured.final and new.final != new.peak
+        if new == was_configured:
+            schedule = followed
+        elif new.peak != was_configured.peak:
+            schedule = new
+        elif has_settled and has_new_final and new.final > rate:
+            schedule = self._continued(new.final, step)
+        elif step < followed.warmup_steps:
+            end = new.warmup_steps if step < new.warmup_steps else followed.warmup_steps
+            schedule = replace(new, warmup_steps=end, first_step=step, warmup_start=rate / new.peak if rate else 0)
+        else:
+            schedule = self._continued(rate, step)
+        return replace(self, followed=schedule, length=length)
+
+    def resumed_at_rate(self, rate: float, step: int) -> "Schedules":
+        """Like `resumed`, for a checkpoint of format 1, which holds the rate but not the settings behind it."""
+        new = self.configured
+        is_unchanged, is_reachable = math.isclose(rate, new.rate(step), rel_tol=1e-9), new.final <= rate <= new.peak
+        return replace(self, followed=self._continued(rate, step)) if is_reachable and not is_unchanged else self
+
+    def _continued(self, rate: float, step: int) -> Schedule:
+        """Return the configured decay, without a warm-up, scaled so that it has `rate` at `step`."""
+        new = replace(self.configured, warmup_steps=min(step, self.configured.warmup_steps), first_step=step)
+        if rate == 0 < new.peak and step < (self.horizon or math.inf) and self.configured.rate(step) > 0:
+            raise UserError(
+                f"The learning rate had decayed to 0 by step {step:,}, so further steps would teach nothing.\n"
+                f"Give them a rate, as with --model.lr_final={new.peak / 10:g}, or change model.lr_init."
+            )
+        if new.shape == "exponential":
+            return replace(new, peak=rate, final=min(rate, new.final))
+        if new.remaining(step) == 0:  # The decay's end has been moved to a step that is past.
+            new = replace(new, decay_end=self.horizon or 2 * step)
+        if new.final == new.peak or new.remaining(step) == 0:
+            return replace(new, peak=rate, final=rate)
+        return replace(new, peak=new.final + (rate - new.final) / new.remaining(step))
+
+
+def _schedule(fields: _Fields) -> Schedule:
+    return Schedule(**fields)  # type: ignore[arg-type]

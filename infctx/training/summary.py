@@ -1,63 +1,80 @@
-"""The plan that a run prints before it starts."""
+"""What a run prints: its plan before it starts, and how it ended or was stopped."""
 
+import shlex
+import signal
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 
 from infctx.bptt.examples import training_windows
 from infctx.config.data import DataOptions
 from infctx.config.model import ModelOptions
 from infctx.console import counted, printable
 from infctx.data.store.dataset import Split
-
-if TYPE_CHECKING:
-    from infctx.training.module import RWKVModule
+from infctx.ops.backends import Backend
+from infctx.training.checkpoint.callback import CheckpointCallback
+from infctx.training.checkpoint.early_stop import why_stopped
+from infctx.training.lightning_compat import InfctxTrainer
+from infctx.training.module import RWKVModule
+from infctx.training.run import Run
 
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
 _MANY_SEGMENTS = 4
 
 
-def describe_run(module: Any) -> str:
-    """`module` is an RWKVModule that has been set up."""
-    trainer, options = module.trainer, module.options
-    datamodule = trainer.datamodule
-    devices = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
-    if trainer.world_size > 1 or module.is_sharded:
-        devices += f", {getattr(trainer.strategy, 'strategy_name', 'ddp')}"
-    tokenizer = f", {datamodule.data.tokenizer} tokenizer" if datamodule.data.tokenizer else ""
-    is_compiled = getattr(module, "is_compiled", False)
-    kernels = [f"WKV backend {module.backend.wkv.name}, compiled" if is_compiled else str(module.backend)]
-    if trainer.compute_dtype.itemsize == 2 and not module.is_sharded:
-        is_once = module.keeps_weight_copies and not is_compiled
+class ShowPlan(Callback):
+    """Prints the plan once the ranks have agreed on their kernels."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = RWKVModule.of(pl_module)
+        module.print(describe_run(module.run, InfctxTrainer.of(trainer), module.backend, module.keeps_weight_copies))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "validate":
+            self.on_train_start(trainer, pl_module)
+
+
+def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend, keeps_weight_copies: bool) -> str:
+    """Return the plan. The trainer only tells where the logs and the checkpoints go."""
+    hardware, options = run.hardware, run.config.model
+    devices = f"{hardware.topology.world_size} x {hardware.device.type}"
+    if hardware.topology.world_size > 1 or hardware.strategy.is_sharded:
+        devices += f", {hardware.strategy.name}"
+    tokenizer = f", {run.data.tokenizer} tokenizer" if run.data.tokenizer else ""
+    kernels = [f"WKV backend {backend.wkv.name}, compiled" if run.compiles else str(backend)]
+    if hardware.may_keep_weight_copies:
+        is_once = keeps_weight_copies and not run.compiles
         kernels.append("weights cast once a step" if is_once else "weights cast in each pass")
-    lines = {
-        "Model": f"{module.model.spec}",
-        "Parameters": module.tuning,
-        "Weights": trainer.ckpt_path or options.load_model,
-        "Hardware": f"{devices}, precision {_PRECISION_NAMES[trainer.precision]}",
+    lines: dict[str, object] = {
+        "Model": run.spec,
+        "Parameters": run.start.tuning,
+        "Weights": run.resumed.path if run.resumed else options.load_model,
+        "Hardware": f"{devices}, precision {_PRECISION_NAMES[hardware.precision]}",
         "Kernels": ", ".join(kernels),
-        "Data": f"{_describe_origin(datamodule.options)}{tokenizer}",
-        "Test rows": _describe_split(datamodule.data.test),
+        "Data": f"{_describe_origin(run.data_options)}{tokenizer}",
+        "Test rows": _describe_split(run.data.test),
     }
-    if trainer.state.fn == "fit":
-        train, keeper = getattr(datamodule.data, "train", None), trainer.checkpoint_keeper
+    if run.trains:
+        train, length, checkpoints = run.train_split, run.schedules.length, CheckpointCallback.of(trainer)
         if train is None:
-            rows = f"streamed, {'shuffled as they come' if datamodule.shuffles else 'in order'}"
+            rows = f"streamed, {'shuffled as they come' if run.shuffles else 'in order'}"
         else:
-            rows = f"{_describe_split(train)}, {'shuffled each epoch' if datamodule.shuffles else 'in saved order'}"
-        length = module.schedules.length
+            rows = f"{_describe_split(train)}, {'shuffled each epoch' if run.shuffles else 'in saved order'}"
         lines |= {
             "Train rows": rows,
-            "Batch": _describe_batch(trainer),
-            "Segments": f"{trainer.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
-            "Traffic": "" if train is None else _describe_traffic(module, train),
+            "Batch": _describe_batch(run),
+            "Segments": f"{run.batch.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
+            "Traffic": "" if train is None else _describe_traffic(run, train),
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
-            "Lengths": length if length and trainer.global_step < length.steps else "",
-            "Steps": _describe_steps(trainer, module.total_steps, trainer.steps_per_epoch(datamodule.rows_per_epoch)),
-            "Tokens": "" if train is None else _describe_tokens(train, trainer, module.total_steps),
-            "Rate": module.schedules.followed.describe(trainer.global_step),
-            "Optimizer": _describe_optimizer(module),
-            "Seed": f"{module.record.seed}{' (from the checkpoint)' if trainer.ckpt_path else ''}",
-            "Checkpoints": keeper.folder if keeper else "none will be saved",
+            "Lengths": length if length and run.first_step < length.steps else "",
+            "Steps": _describe_steps(run),
+            "Tokens": "" if train is None else _describe_tokens(run, train),
+            "Rate": run.schedules.followed.describe(run.first_step),
+            "Optimizer": _describe_optimizer(run),
+            "Seed": f"{run.seed}{' (from the checkpoint)' if run.resumed else ''}",
+            "Checkpoints": checkpoints.directory if checkpoints else "none will be saved",
         }
     lines["Logs"] = ", ".join(logger.log_dir or type(logger).__name__ for logger in trainer.loggers)
     return as_table(lines)
@@ -80,22 +97,22 @@ def _describe_split(split: Split) -> str:
     return f"{len(split):,} with {split.tokens:,} tokens ({split.targets:,} trained), longest {split.lengths.max():,}"
 
 
-def _describe_batch(trainer: Any) -> str:
-    samples, devices = trainer.samples_per_step, trainer.world_size
+def _describe_batch(run: Run) -> str:
+    options, samples, devices = run.config.trainer, run.batch.samples_per_step, run.hardware.topology.data_size
     step, each = f"{counted(samples, 'sample')} a step", counted(devices, "device")
-    if trainer.target_batch_size < 1:
+    if options.target_batch_size < 1:
         return (
-            f"{step} = {trainer.accumulation} accumulate_grad_batches x "
-            f"{trainer.microbatch_size} microbatch_size x {each}"
+            f"{step} = {options.accumulate_grad_batches} accumulate_grad_batches x "
+            f"{options.microbatch_size} microbatch_size x {each}"
         )
-    rounded = f" (target_batch_size is {trainer.target_batch_size:,})" if samples != trainer.target_batch_size else ""
+    rounded = f" (target_batch_size is {options.target_batch_size:,})" if samples != options.target_batch_size else ""
     return f"{step} = {samples // devices:,} per device x {each}{rounded}"
 
 
-def _describe_optimizer(module: "RWKVModule") -> str:
-    trainer, name = module.trainer, module.record.optimizer
-    clipping = f"clipped to {trainer.clip_algorithm} {trainer.clip_value:g}" if trainer.clip_value else "not clipped"
-    return f"{name if module.options.optimizer else f'{name} with adam_eps {module.adam_eps:g}'}, gradient {clipping}"
+def _describe_optimizer(run: Run) -> str:
+    name, (limit, algorithm) = run.start.optimizer_class.__name__, run.clipping
+    clipping = f"clipped to {algorithm} {limit:g}" if limit else "not clipped"
+    return f"{name if run.config.model.optimizer else f'{name} with adam_eps {run.adam_eps:g}'}, gradient {clipping}"
 
 
 def _describe_gradient(options: ModelOptions) -> str:
@@ -108,16 +125,16 @@ def _describe_gradient(options: ModelOptions) -> str:
     return "exact gradient over whole samples"
 
 
-def _describe_traffic(module: "RWKVModule", train: Split) -> str:
+def _describe_traffic(run: Run, train: Split) -> str:
     """Advise a run that exchanges the whole model, or its gradient, many times a step."""
-    trainer, stage = module.trainer, getattr(module.trainer.strategy, "stage", None)
-    has_small_gradient = module.tuning.leaves_out_base
-    if trainer.world_size == 1 or not module.is_sharded or stage == 1 or (stage == 2 and has_small_gradient):
+    strategy, topology, options = run.hardware.strategy, run.hardware.topology, run.config.model
+    stage, has_small_gradient = strategy.zero_stage, run.start.tuning.leaves_out_base
+    if topology.world_size == 1 or not strategy.is_sharded or stage == 1 or (stage == 2 and has_small_gradient):
         return ""
-    tokens = train.tokens * min(1, trainer.samples_per_step / len(train)) / trainer.world_size
-    rows = min(trainer.microbatch_size, trainer.samples_per_step // trainer.world_size)
-    segments = round(tokens / (rows * module.options.ctx_len))
-    if segments < _MANY_SEGMENTS or not module.options.bptt_learning:
+    tokens = train.tokens * min(1, run.batch.samples_per_step / len(train)) / topology.data_size
+    rows = min(run.batch.microbatch_size, run.batch.samples_per_step // topology.data_size)
+    segments = round(tokens / (rows * options.ctx_len))
+    if segments < _MANY_SEGMENTS or not options.bptt_learning:
         return ""
     what = "reduces the whole gradient" if stage == 2 else "gathers all the weights"
     return (
@@ -139,15 +156,71 @@ def _describe_shortcuts(train: Split, options: ModelOptions) -> str:
     )
 
 
-def _describe_steps(trainer: Any, total: int | None, per_epoch: int) -> str:
-    length = "until stopped" if total is None else f"{total:,} in all"
-    resumed = f", resuming after step {trainer.global_step:,}" if trainer.global_step else ""
-    return f"{length}, {per_epoch:,} per epoch{resumed}"
+def _describe_steps(run: Run) -> str:
+    length = "until stopped" if run.total_steps is None else f"{run.total_steps:,} in all"
+    resumed = f", resuming after step {run.first_step:,}" if run.first_step else ""
+    return f"{length}, {run.steps_per_epoch:,} per epoch{resumed}"
 
 
-def _describe_tokens(train: Split, trainer: Any, total_steps: int | None) -> str:
-    """Of the rows as they are saved, before any shortcut."""
-    per_epoch = trainer.steps_per_epoch(len(train))
-    per_step = train.tokens * min(1, per_epoch * trainer.samples_per_step / len(train)) / per_epoch
-    in_all = "" if total_steps is None else f", {per_step * total_steps:,.0f} in all"
+def _describe_tokens(run: Run, train: Split) -> str:
+    """Count the tokens of the rows as they are saved, before any shortcut."""
+    fraction = min(1, run.steps_per_epoch * run.batch.samples_per_step / len(train))
+    per_step = train.tokens * fraction / run.steps_per_epoch
+    in_all = "" if run.total_steps is None else f", {per_step * run.total_steps:,.0f} in all"
     return f"about {per_step:,.0f} a step{in_all}"
+
+
+def describe_end(module: RWKVModule, trainer: InfctxTrainer) -> str:
+    step, total, has_trained = trainer.global_step, module.run.total_steps, module.has_started_training
+    reasons = list(filter(None, map(why_stopped, trainer.early_stopping_callbacks)))
+    is_cut_short = trainer.should_stop and (total is None or step < total)
+    place = f"at step {step:,}" + (f" of {total:,}" if is_cut_short and total else "")
+    if skipped := module.record.skipped_steps:
+        place += f", with {skipped:,} of the steps SKIPPED"
+    if is_cut_short and reasons:
+        start = "Stopped early" if has_trained else "Nothing to train: the run stopped early"
+        reason, remedy = reasons[0]
+        lines = [f"{start} {place}, by EarlyStopping: {reason}.", f"To train on, {remedy}, or remove the callback."]
+    elif not has_trained:
+        limit = "max_time" if is_cut_short else "max_steps or max_epochs"
+        return f"Nothing to train: at step {step:,} the run has already reached its {limit}."
+    elif is_cut_short:
+        times_left = [callback.time_remaining() for callback in trainer.callbacks if isinstance(callback, Timer)]
+        is_out_of_time = any(left is not None and left <= 0 for left in times_left)
+        cause = "its time limit was reached" if is_out_of_time else "a callback asked for it"
+        lines = [f"Finished {place}, early because {cause}."]
+    else:
+        lines = [f"Finished {place}."]
+    return "\n".join([*lines, *_describe_export(module, trainer, prefers_best=is_cut_short and bool(reasons))])
+
+
+def describe_stop(trainer: InfctxTrainer, cause: signal.Signals) -> str:
+    text = f"Stopped by {'Ctrl-C' if cause == signal.SIGINT else cause.name}"
+    if trainer.state.fn != "fit":
+        return f"{text}."
+    if not (checkpoints := CheckpointCallback.of(trainer)) or trainer.global_step == 0:
+        return f"{text} after step {trainer.global_step:,}. Nothing was saved."
+    advice = checkpoints.how_to_resume(trainer)
+    return f"{text}. The run is unfinished, and saved up to step {trainer.global_step:,}. {advice}"
+
+
+def _describe_export(module: RWKVModule, trainer: InfctxTrainer, prefers_best: bool) -> list[str]:
+    if (checkpoints := CheckpointCallback.of(trainer)) is None:
+        return []
+    is_state = module.options.tunes_state and not module.options.uses_lora
+    lines, which, path = [], "last", checkpoints.last_path
+    if best := checkpoints.best:
+        name = Path(best.best_model_path).name
+        lines.append(f"The best checkpoint is {name}, with {best.monitor} {best.best_model_score:.5g}.")
+        if prefers_best:
+            which, path = "best", best.best_model_path
+    kind, flag = ("state", " --format state") if is_state else ("model", "")
+    return [
+        *lines,
+        f"To get a {kind} file from the {which} checkpoint, run:",
+        f"  infctx export {shlex.quote(_shortened(path))}{flag}",
+    ]
+
+
+def _shortened(path: str) -> str:
+    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path

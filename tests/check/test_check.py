@@ -1,6 +1,7 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,12 +11,13 @@ import yaml
 
 from benchmarks import memory
 from infctx.bptt.sweep import Sweep
-from infctx.check import run as check_run
+from infctx.check import resources
 from infctx.cli import main
-from infctx.config.model import ModelOptions
+from infctx.config.load import load_config
 from infctx.training import hardware, memory_advice
+from infctx.training.classes import TrainerClasses
 from infctx.training.distributed.deepspeed_config import bucket_bytes
-from infctx.training.trainer import InfctxTrainer
+from infctx.training.trainer import build_trainer, hardware_of
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.project import STRATEGIES, largest_difference
 from tests.tokenizer.test_tokenizer import save_tokenizer
@@ -185,7 +187,7 @@ def test_the_disk_estimate_is_what_a_run_writes(project, check, saver, override,
 
 def test_too_little_disk_and_memory_are_both_reported(project, check, failure, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
-    monkeypatch.setattr(check_run, "free_on", lambda *_: 10**8)
+    monkeypatch.setattr(resources, "free_on", lambda *_: 10**8)
     message = failure(check)
     assert "--model.ctx_len=8" in message
     assert "The checkpoints need" in message
@@ -231,10 +233,10 @@ def test_ctx_len_is_no_free_remedy_where_it_changes_the_result(project, failure,
 
 
 def advice_on_a_gpu(strategy, precision="bf16", **settings):
+    config = load_config({"trainer": {"strategy": strategy, "accelerator": "cpu", "precision": precision, **settings}})
     with mock.patch.object(hardware, "usable_precision", lambda wanted, device: wanted):
-        trainer = InfctxTrainer(strategy=strategy, accelerator="cpu", precision=precision, **settings)
-    with mock.patch.object(type(trainer.strategy), "root_device", torch.device("cuda")):
-        return memory_advice.memory_advice(mock.Mock(options=ModelOptions()), trainer).partition("Then:")[2]
+        on_cpu = hardware_of(build_trainer(TrainerClasses(config)))
+    return memory_advice.memory_advice(config, replace(on_cpu, device=torch.device("cuda"))).partition("Then:")[2]
 
 
 def test_the_advice_on_a_gpu(project):

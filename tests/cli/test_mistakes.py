@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from infctx.cli import main
-from infctx.cli.early_check import check_values
-from infctx.config.expand import expand_configs
+from infctx.config.load import load_config
 from tests.models import random_sample
 
 
@@ -34,7 +33,7 @@ from tests.models import random_sample
         ("--model.wkv_backend=cp", "Did you mean 'cpp'"),
         ("--data.multi_column_masking=[true]", "multi_column_train_mask"),
         ("--data.data_path=s3://me:secret@bucket/set", "holds a login"),
-        ("--trainer.max_epoch=2", "Did you mean 'trainer.max_epochs'"),
+        ("--trainer.max_epoch=2", "Did you mean 'max_epochs'"),
         ("--trainer.max_epochs=all", "trainer.max_epochs: Expected int or null. Got value: all"),
         ("--trainer.accumulate_grad_batches=2", r"target_batch_size \(4\) and .*accumulate_grad_batches \(2\)"),
         ("--trainer.microbatch_size=0", "microbatch_size is 0"),
@@ -47,7 +46,7 @@ from tests.models import random_sample
         ("--trainer.callbacks.init_args.save_top_k=-3", "save_top_k=-3"),
         ("--trainer.callbacks.init_args.dirpath=model.pth/saved", "Cannot write checkpoints"),
         ("--trainer.logger.init_args.name=x", "needs a logger"),
-        ("--auto-resume-ckpt-dir=auto", "needs a checkpoint folder"),
+        ("--auto-resume-ckpt-dir=auto", "needs a checkpoint directory"),
         ("--ckpt_path=gone.ckpt", "'gone.ckpt' does not exist"),
         ("--trainer.ctx_len=3", "belongs under `model:`"),
         ("--model.target_batch_size=3", "belongs under `trainer:`"),
@@ -55,7 +54,7 @@ from tests.models import random_sample
         ("--trainer.strategy=ddp_spawn", "Use 'ddp'"),
         ("--trainer.val_check_interval=0", "set trainer.limit_val_batches to 0"),
         ("--trainer.default_root_dir=model.pth", "is a file"),
-        ("--auto-resume-ckpt-dir=model.pth", "a file. Name its folder"),
+        ("--auto-resume-ckpt-dir=model.pth", "a file. Name its directory"),
         ("--seed_everything=-4", "seed_everything is -4"),
     ],
 )
@@ -67,7 +66,7 @@ def test_a_bad_setting(project, refusal, override, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("trainer:\n  max_epoch: 1\n", "Did you mean 'trainer.max_epochs'"),
+        ("trainer:\n  max_epoch: 1\n", "Did you mean 'max_epochs'"),
         ("modle:\n  ctx_len: 1\n", "Did you mean 'model.ctx_len'"),
         ("data:\n  tokeniser: neox\n", "Did you mean 'tokenizer'"),
         ("model:\n  ctx_len: 1\n  ctx_len: 2\n", "line 3.*'ctx_len' is given twice"),
@@ -140,6 +139,7 @@ def test_data_is_prepared_before_its_model_exists(project, capsys):
         ("--model.ctx_lem=8", "Did you mean 'ctx_len'"),
         ("--model.ctx_len=0", "ctx_len is 0; it must be at least 1"),
         ("--model.ctx_len=long", "model.ctx_len: Expected int. Got value: long"),
+        ("--trainer.max_epochs=all", "Expected int or null"),
         ("--data.text_rechunk_size=1", "text_rechunk_size is 1"),
     ],
 )
@@ -151,10 +151,10 @@ def test_a_mistake_that_needs_no_torch_is_found_without_it(project, override, me
     assert message in result.stderr
 
 
-def test_the_early_check_lets_real_configs_through(assets):
+def test_real_configs_load(assets):
     files = [*(assets / "configs").rglob("*.y*ml"), assets / "spec/config-example.yaml"]
     configs = [file for file in files if "trainer:" in file.read_text()]
     assert len(configs) > 20
     for config in configs:
         if "multi_column_masking" not in config.read_text():
-            check_values(expand_configs(["-c", str(config), "--model.sample_prompts+=Hi", "--data.tokenizer=world"]))
+            load_config(["-c", str(config), "--model.sample_prompts+=Hi", "--data.tokenizer=world"])

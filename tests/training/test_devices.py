@@ -11,22 +11,22 @@ import torch
 from lightning.fabric.utilities import optimizer as lightning_optimizer
 from lightning.pytorch import Callback
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infctx import load_model
 from infctx.bptt.sweep import Sweep
 from infctx.cli import launchers, main
+from infctx.config.load import load_config
 from infctx.errors import UserError
 from infctx.generate import TextGenerator, sampler
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops import devices
-from infctx.training import hardware
+from infctx.training import hardware, lightning_compat
 from infctx.training.callbacks import metrics
-from infctx.training.distributed import strategies
+from infctx.training.classes import TrainerClasses
 from infctx.training.flops import TokenFlops
-from infctx.training.trainer import InfctxTrainer
+from infctx.training.trainer import build_trainer
 from infctx.weights import inference
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
@@ -88,7 +88,7 @@ def test_auto_takes_neither_apples_gpu_nor_a_card_that_is_only_listed(project, m
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     fabric = f"lightning.fabric.accelerators.{accelerator.name()}.{accelerator.__name__}"
     monkeypatch.setattr(f"{fabric}.is_available", staticmethod(lambda: True))
-    assert InfctxTrainer(accelerator="auto", precision=32).strategy.root_device.type == "cpu"
+    assert trainer_with(accelerator="auto", precision=32).strategy.root_device.type == "cpu"
 
 
 def test_a_card_without_bf16_gets_fp16(monkeypatch, caplog):
@@ -98,6 +98,10 @@ def test_a_card_without_bf16_gets_fp16(monkeypatch, caplog):
     assert [hardware.choose_precision(name, "auto") for name in ("bf16", 32)] == ["16-mixed", "32-true"]
     assert caplog.text.count("no bf16 instructions: using fp16") == 1
     assert hardware.choose_precision(64, "mps") == "32-true"
+
+
+def trainer_with(**keys):
+    return build_trainer(TrainerClasses(load_config({"trainer": keys})))
 
 
 @pytest.fixture
@@ -152,12 +156,15 @@ def test_nothing_is_copied_to_the_host_at_the_end(project, monkeypatch, fails):
     assert moves == []
 
 
-@pytest.mark.parametrize("strategy", ["auto", "ddp_find_unused_parameters_true", DDPStrategy(bucket_cap_mb=7)])
+@pytest.mark.parametrize(
+    "strategy",
+    ["auto", "ddp_find_unused_parameters_true", {"class_path": "DDPStrategy", "init_args": {"bucket_cap_mb": 7}}],
+)
 def test_ddp_is_built_on_the_default_stream(project, monkeypatch, strategy):
-    strategy = InfctxTrainer(strategy=strategy, accelerator="cpu", devices=2, precision=32).strategy
+    strategy = trainer_with(strategy=strategy, accelerator="cpu", devices=2, precision=32).strategy
     monkeypatch.setattr(strategy, "determine_ddp_device_ids", lambda: [0])
     monkeypatch.setattr(torch.cuda, "Stream", lambda: pytest.fail("A side stream was made."))
-    monkeypatch.setattr(strategies, "DistributedDataParallel", lambda model, **settings: settings)
+    monkeypatch.setattr(lightning_compat, "DistributedDataParallel", lambda model, **settings: settings)
     assert strategy._setup_model(torch.nn.Identity()) == {"device_ids": [0], **strategy._ddp_kwargs}
 
 

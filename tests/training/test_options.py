@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from infctx.bptt import sweep
+from infctx.training import module
 from tests.models import plain_loss, random_sample, worst_error
 from tests.project import largest_difference, moved, plain_update
 
@@ -72,11 +73,11 @@ def test_saving_in_tiers_or_by_share(tiny_steps, override, steps):
 def test_validation_every_few_steps_with_batches_of_its_own(project, monkeypatch):
     project.use_rows(project.train, [random_sample(16, seed) for seed in range(5)])
     project.config["trainer"] |= {"target_batch_size": 1, "max_epochs": 2, "check_val_every_n_epoch": None}
-    lanes, evaluate = [], sweep.Sweep.evaluate
+    lanes, total_loss = [], module.total_loss
     monkeypatch.setattr(
-        sweep.Sweep,
-        "evaluate",
-        lambda self, parts: lanes.append([len(x.tokens) for x in parts]) or evaluate(self, parts),
+        module,
+        "total_loss",
+        lambda runner, parts: lanes.append([len(x.tokens) for x in parts]) or total_loss(runner, parts),
     )
     sizes = ["--trainer.val_batch_size=3", "--trainer.val_microbatch_size=2", "--trainer.limit_val_batches=1"]
     project.fit("--trainer.val_check_interval=3", "--model.lr_init=0", *sizes)

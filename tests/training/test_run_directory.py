@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from infctx.cli import main
-from infctx.cli.notices import expand_and_set_level
+from infctx.config.load import load_config
 from infctx.errors import UserError
-from infctx.mismatch import Mismatch, allowing, report_mismatch
+from infctx.mismatch import Mismatch, report_mismatch
 from infctx.weights.read import read_checkpoint
 from tests.models import worst_error
 
@@ -153,8 +153,7 @@ def test_a_deleted_wandb_run_or_a_missing_connection_does_not_block_resuming(pro
 )
 def test_allow_mismatch_adds_up_from_a_list_and_from_flags(project, kinds, flags):
     project.config["allow_mismatch"] = kinds
-    with allowing():
-        expand_and_set_level(project.arguments(*(f"--allow_mismatch={kind}" for kind in flags)))
+    with load_config(project.arguments(*(f"--allow_mismatch={kind}" for kind in flags))).applied():
         for kind in (Mismatch.LR_FINAL, Mismatch.TOKENIZER):
             report_mismatch(kind, "Fact.", "Remedy.")
         with pytest.raises(UserError, match="--allow_mismatch=resume_data"):
@@ -177,11 +176,11 @@ def test_the_log_level(project, capsys, level, shown):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--run_name=/abs", "no folder within run_dir"),
+        ("--run_name=/abs", "no directory within run_dir"),
         ("--run_name=", "run_name is ''"),
-        ("--run_name=" + "x" * 300, "Cannot write to the run folder"),
+        ("--run_name=" + "x" * 300, "Cannot write to the run directory"),
         ("--run_dir=model.pth/runs", "'model.pth' is a file"),
-        ("--run_dir=s3://bucket", "local or mounted folder"),
+        ("--run_dir=s3://bucket", "local or mounted directory"),
         ("--log_level=loud", "log_level is 'loud'.*debug, info"),
         ("--trainer.run_name=a", "top level"),
     ],

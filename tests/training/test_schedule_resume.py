@@ -4,7 +4,7 @@ import pytest
 
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
-from infctx.training.schedule_resume import Schedules
+from infctx.training.schedule import Schedules
 
 
 def schedules(total=8, **settings):

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from infctx.errors import UserError, first_line
+from infctx.training.lightning_compat import averaging_arguments
 
 log = logging.getLogger(__name__)
 
 # The checkpoint's entries have Lightning's names. `state_dict` holds the average, so every reader gets that.
 _RAW_WEIGHTS = "current_model_state"
 _AVERAGING_STATE = "averaging_state"
-# The share of an exponential average that its first weights may keep: before a warning, and in its advice.
+# The fraction of an exponential average that its first weights may keep: before a warning, and in its advice.
 _MOST_STALE, _ADVISED_STALE = 0.25, 0.05
 
 
@@ -30,6 +31,7 @@ class WeightAverage(Callback):
 
     def __init__(self, settings: WeightAveraging) -> None:
         self._settings = settings
+        self._device, self._arguments = averaging_arguments(settings)
         self._parameters: dict[str, nn.Parameter] = {}
         self._saved: tuple[dict[str, Tensor], Tensor] | None = None
         self._raw: dict[str, Tensor] = {}
@@ -41,7 +43,7 @@ class WeightAverage(Callback):
 
     @property
     def is_on_host(self) -> bool:
-        return str(self._settings._device) == "cpu"
+        return str(self._device) == "cpu"
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         if _AVERAGING_STATE in checkpoint:
@@ -55,11 +57,14 @@ class WeightAverage(Callback):
             self._average.n_averaged.copy_(count)
             for name, average in self._averages().items():
                 average.copy_(weights[name])
-        if isinstance(self._settings, EMAWeightAveraging) and isinstance(pl_module.total_steps, int):
-            _warn_if_slow(self._settings, self._average, pl_module.total_steps)
+
+    def warn_if_slow(self, total_steps: int | None) -> None:
+        """Warn if an exponential average would still be close to its first weights when the run ends."""
+        if isinstance(self._settings, EMAWeightAveraging) and total_steps is not None:
+            _warn_if_slow(self._settings, self._average, total_steps)
 
     def update(self, step: int, finished_epoch: int | None) -> None:
-        """Take in the weights after a step. That is part of the step, so no checkpoint can fall between the two."""
+        """Add the new weights to the average. This is part of the step, so no checkpoint can miss it."""
         weights = nn.ParameterList(self._parameters.values())
         if self._settings.should_update(step_idx=step):
             self._average.update_parameters(weights)
@@ -89,6 +94,15 @@ class WeightAverage(Callback):
             self._parameters[name].data = raw
         self._raw = {}
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Give the model its averaged weights within the block, outside a validation."""
+        self.use_average()
+        try:
+            yield
+        finally:
+            self.use_raw_weights()
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.use_average()
 
@@ -99,29 +113,12 @@ class WeightAverage(Callback):
         self.use_average()
 
     def _new_average(self, weights: list[Tensor]) -> AveragedModel:
-        placed = nn.ParameterList(weight.detach().to(device=self._settings._device) for weight in weights)
-        return AveragedModel(placed, device=placed[0].device, **self._settings._kwargs)
+        placed = nn.ParameterList(weight.detach().to(device=self._device) for weight in weights)
+        return AveragedModel(placed, device=placed[0].device, **self._arguments)
 
     def _averages(self) -> dict[str, Tensor]:
         averages = (average.detach() for average in self._average.module.parameters())
         return dict(zip(self._parameters, averages, strict=True))
-
-
-def weight_average(trainer: Trainer) -> WeightAverage | None:
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    return next((callback for callback in callbacks if isinstance(callback, WeightAverage)), None)
-
-
-@contextmanager
-def averaged_weights(trainer: Trainer) -> Iterator[None]:
-    """Give the model its averaged weights, if it has any, outside a validation."""
-    if average := weight_average(trainer):
-        average.use_average()
-    try:
-        yield
-    finally:
-        if average:
-            average.use_raw_weights()
 
 
 def raw_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -137,9 +134,9 @@ def _warn_if_slow(settings: EMAWeightAveraging, average: AveragedModel, total_st
     updates = len(range(settings.update_starting_at_step or 0, total_steps, settings.update_every_n_steps))
     if updates == 0:
         log.warning(f"EMAWeightAveraging has no effect: the run ends after {total_steps:,} steps, before it starts.")
-    elif updates > 1 and (share := decay ** (updates - 1)) > _MOST_STALE:
+    elif updates > 1 and (fraction := decay ** (updates - 1)) > _MOST_STALE:
         advised = _ADVISED_STALE ** (1 / (updates - 1))
         log.warning(
-            f"With the decay {decay:g} and {updates:,} updates, the first weights will still make up {share:.0%} of "
-            f"the average, which is what gets exported. Try a decay of {advised:.6g}."
+            f"With the decay {decay:g} and {updates:,} updates, the first weights will still make up {fraction:.0%} "
+            f"of the average, which is what gets exported. Try a decay of {advised:.6g}."
         )

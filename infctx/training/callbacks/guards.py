@@ -2,14 +2,15 @@
 
 import logging
 import math
-from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.datamodule import StepBatch
+from infctx.training.module import RWKVModule, StepReport
+from infctx.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -21,26 +22,29 @@ _MOST_FAINT_STEPS = 50
 _LEARNED_LOSS = 0.01
 
 
-def note_rows_without_target(record: RunRecord, step: int, rows: int) -> None:
-    if rows and not record.rows_without_target:
+class StepGuard(Callback):
+    """Counts the rows and steps that were skipped, and ends a run after too many steps that are not finite."""
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: StepBatch, batch_idx: int
+    ) -> None:
+        module, report = RWKVModule.of(pl_module), StepReport.in_outputs(outputs)
+        _warn_of_rows_without_target(module.record, report)
+        _count_skipped_step(module.run, module.record, report, batch)
+
+
+def _warn_of_rows_without_target(record: RunRecord, report: StepReport) -> None:
+    """Warn at the first step that has any."""
+    if (rows := report.rows_without_target) and rows == record.rows_without_target:
         log.warning(
-            f"Step {step + 1} skips {rows} of its rows: the length warm-up, the BPTT range or the cutoffs leave "
+            f"Step {report.step + 1} skips {rows} of its rows: the length warm-up, the BPTT range or the cutoffs leave "
             "them no trained token. Such rows are counted as train/skipped_rows."
         )
-    record.rows_without_target += rows
 
 
-def note_update(
-    record: RunRecord,
-    step: int,
-    batch: StepBatch,
-    loss: float,
-    gradient_norm: float,
-    loss_scale: float | None,
-    trainer: Any,
-) -> None:
-    """`loss_scale` is the step's, if a lower one is left to try."""
-    if math.isfinite(gradient_norm):
+def _count_skipped_step(run: Run, record: RunRecord, report: StepReport, batch: StepBatch) -> None:
+    step, loss, loss_scale = report.step, report.total_sums.data.item(), report.loss_scale
+    if math.isfinite(report.gradient_norm):
         record.nonfinite_in_a_row = 0
         return
     record.skipped_steps += 1
@@ -55,8 +59,8 @@ def note_update(
     more = f" and {len(batch.samples) - _LISTED_ROWS:,} more" if len(batch.samples) > _LISTED_ROWS else ""
     fault = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
     log.warning(f"Step {step + 1} is SKIPPED, because its {fault} (training rows {rows}{more}).")
-    if record.nonfinite_in_a_row >= trainer.max_nonfinite_steps:
-        overflow = f"{_FP16_ADVICE}\n" if trainer.precision == "16-mixed" else ""
+    if record.nonfinite_in_a_row >= run.config.trainer.max_nonfinite_steps:
+        overflow = f"{_FP16_ADVICE}\n" if run.hardware.precision == "16-mixed" else ""
         raise UserError(
             f"The run stops at step {step + 1}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
             f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{overflow}{_ADVICE}"
@@ -70,8 +74,7 @@ class StateGradientGuard(Callback):
         self._faint_steps = 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
-        options = pl_module.options
-        assert isinstance(options, ModelOptions)
+        options = RWKVModule.of(pl_module).options
         if not options.tunes_state or options.uses_lora:
             return
         norm, loss = (float(trainer.callback_metrics[f"train/{name}"]) for name in ("grad_norm", "data_loss"))
@@ -94,7 +97,7 @@ def require_some_update(record: RunRecord, steps: int) -> None:
 
 
 def require_finite_validation(record: RunRecord, precision: str, has_trained: bool) -> None:
-    """Call this when a run is over and saved."""
+    """Fail a run whose last validation loss is not finite. Call it when the run is over and saved."""
     if record.validation_loss is None or math.isfinite(record.validation_loss):
         return
     overflow = f"{_FP16_ADVICE}\n" if precision == "16-mixed" else ""

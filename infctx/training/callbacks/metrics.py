@@ -3,21 +3,69 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-from infctx.bptt.plan import Counts, StepPlan
-from infctx.bptt.sweep import LossSums
+from infctx.bptt.objective import LossSums
+from infctx.bptt.plan import Counts
 from infctx.errors import UserError, did_you_mean
 from infctx.ops.host_memory import peak_memory
 from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.flops import TokenFlops, peak_flops
+from infctx.training.lightning_compat import InfctxTrainer
+from infctx.training.module import RWKVModule, StepReport, ValidationReport
 
 
-def check_monitors(callbacks: list[Any]) -> None:
-    """Lightning looks for a monitored name only when it first wants it, which may be hours into the run."""
+class Metrics(Callback):
+    """Logs each step and each validation. It comes before the user's callbacks, so that they can read its metrics."""
+
+    def __init__(self) -> None:
+        self._speed = SpeedMeter()
+        self._validation = ValidationTotals()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = RWKVModule.of(pl_module).run
+        self._speed = SpeedMeter(run.start.token_flops, cluster_peak(trainer.strategy, run.hardware.compute_dtype))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int
+    ) -> None:
+        module, report = RWKVModule.of(pl_module), StepReport.in_outputs(outputs)
+        sums, counts = report.own_sums, report.plan.own
+        if module.options.consolidated_logging:
+            sums, counts = report.total_sums, report.plan.total
+        metrics = (
+            loss_metrics(sums, counts)
+            | position_metrics(module.record, report.step, batch_idx, trainer.global_rank)
+            | self._speed.end_step(report, trainer.global_rank, module.run.hardware.device)
+            | optimizer_metrics(module.run.schedules.followed.rate(report.step), report.gradient_norm)
+        )
+        with trainer.precision_plugin.train_step_context():  # A run in fp64 logs in fp64.
+            module.log_dict(metrics, batch_size=1)
+        InfctxTrainer.of(trainer).epoch_loop.set_logged_step(report.step)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation = ValidationTotals()
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, *_: object, **__: object
+    ) -> None:
+        report = ValidationReport.in_outputs(outputs)
+        self._validation.add(report.total_sums, report.counts)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = self._validation.metrics()
+        if not trainer.sanity_checking:
+            RWKVModule.of(pl_module).record.validation_loss = metrics["validation/loss"]
+        # The totals are the same on all ranks already; `sync_dist` only keeps Lightning from advising it.
+        pl_module.log_dict(metrics, sync_dist=True)
+
+
+def check_monitors(callbacks: list[Callback]) -> None:
+    """Refuse a monitor that is never logged. Lightning would notice only when it needs it, which may take hours."""
     if not all(type(callback).__module__.startswith(("lightning.", "infctx.")) for callback in callbacks):
         return  # A user's own callback may log anything.
     zero, none = torch.zeros(()), Counts(0, 0, 0)
@@ -35,8 +83,8 @@ def check_monitors(callbacks: list[Any]) -> None:
             raise UserError(f"{type(callback).__name__} has the monitor {name!r}, which is never logged.{suggestion}")
 
 
-def optimizer_metrics(rate: float, gradient_norm: float) -> dict[str, float]:
-    return {"trainer/learning_rate": rate, "train/grad_norm": gradient_norm}
+def optimizer_metrics(learning_rate: float, gradient_norm: float) -> dict[str, float]:
+    return {"trainer/learning_rate": learning_rate, "train/grad_norm": gradient_norm}
 
 
 def loss_metrics(sums: LossSums, counts: Counts) -> dict[str, float]:
@@ -66,7 +114,7 @@ def position_metrics(record: RunRecord, step: int, step_in_epoch: int, rank: int
 
 
 def cluster_peak(strategy: Strategy, dtype: torch.dtype) -> float | None:
-    """On all ranks: return the sum of their cards' peak FLOPs per second, or None unless each is known."""
+    """Return the sum of all cards' peak FLOPs per second, or None unless each is known. Call it on all ranks."""
     device = strategy.root_device
     own = peak_flops(_card_name(device), dtype)
     total = float(strategy.reduce(torch.tensor(own or math.nan, device=device), reduce_op="sum"))
@@ -80,38 +128,34 @@ def _card_name(device: torch.device) -> str:
 class SpeedMeter:
     """Tokens per second: of the last step alone, and since this process began to train, pauses included."""
 
-    def __init__(self, token_flops: TokenFlops, peak: float | None) -> None:
+    def __init__(self, token_flops: TokenFlops | None = None, peak: float | None = None) -> None:
         self._token_flops, self._peak = token_flops, peak
-        self._run_start = self._step_start = time.perf_counter()
+        self._run_start = time.perf_counter()
         self._own_tokens = self._all_tokens = 0
 
-    def start_step(self) -> None:
-        self._step_start = time.perf_counter()
-
-    def end_step(self, plan: StepPlan) -> None:
-        self._step_end, self._plan = time.perf_counter(), plan
-        self._own_tokens += plan.own.tokens
-        self._all_tokens += plan.total.tokens
-
-    def metrics(self, rank: int, device: torch.device) -> dict[str, float]:
+    def end_step(self, report: StepReport, rank: int, device: torch.device) -> dict[str, float]:
+        """Count a finished step, and return its metrics."""
+        now, own, total = time.perf_counter(), report.plan.own, report.plan.total
+        seconds = now - report.start_time
+        self._own_tokens += own.tokens
+        self._all_tokens += total.tokens
         metrics = {} if (peak := peak_memory(device)) is None else {"perf/peak_memory_gb": peak / 1e9}
         for name, in_step, in_run in (
-            (f"perf/{{}}.gpu.{rank}", self._plan.own.tokens, self._own_tokens),
-            ("perf/cluster/{}", self._plan.total.tokens, self._all_tokens),
+            (f"perf/{{}}.gpu.{rank}", own.tokens, self._own_tokens),
+            ("perf/cluster/{}", total.tokens, self._all_tokens),
         ):
-            metrics[name.format("kTokens_per_sec_step")] = in_step / 1000 / (self._step_end - self._step_start)
-            metrics[name.format("kTokens_per_sec")] = in_run / 1000 / (self._step_end - self._run_start)
+            metrics[name.format("kTokens_per_sec_step")] = in_step / 1000 / seconds
+            metrics[name.format("kTokens_per_sec")] = in_run / 1000 / (now - self._run_start)
             metrics[name.format("kTokens_total")] = in_run / 1000
-        if self._peak:
-            total = self._plan.total
+        if self._token_flops and self._peak:
             flops = self._token_flops.total(total.tokens, total.state_only, total.trained)
-            metrics["perf/mfu"] = flops / (self._step_end - self._step_start) / self._peak
+            metrics["perf/mfu"] = flops / seconds / self._peak
         return metrics
 
 
 @dataclass
 class ValidationTotals:
-    """Every trained token weighs the same, however the rows fall into batches."""
+    """The sums over one validation. Every trained token weighs the same, however the rows fall into batches."""
 
     weighted_loss: float = 0.0
     data_loss: float = 0.0

@@ -9,13 +9,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from infctx.training.module import RWKVModule
+
 _FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
 _ENDLESS_FORMAT = "{desc} {n_fmt} | {elapsed}{postfix}"
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
 class StepProgressBar(ProgressBar):
-    """Shows the loss, the rate, tokens per second and the time left. Off a terminal it prints a line now and then."""
+    """Shows the loss, the learning rate, the speed and the time left. Without a terminal it prints occasional lines."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,25 +35,27 @@ class StepProgressBar(ProgressBar):
         tqdm.write(sep.join(map(str, args)), file=sys.stdout)
         sys.stdout.flush()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._training is None and self.is_enabled:
-            self._training = _bar("Step", pl_module.total_steps, initial=trainer.global_step, leave=True)
+            self._training = _bar(
+                "Step", RWKVModule.of(pl_module).run.total_steps, initial=trainer.global_step, leave=True
+            )
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._training is not None:
             self._training.set_postfix_str(_step_figures(trainer), refresh=False)
             self._training.update()
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.is_enabled and sys.stdout.isatty():
             batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-            self._validation = _bar("Validation", sum(batches), initial=0, leave=False)
+            self._validation = _bar("Validation", int(sum(batches)), initial=0, leave=False)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         if self._validation is not None:
             self._validation.update()
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._validation is not None:
             self._validation.close()
         if self.is_enabled and trainer.state.fn == "fit":
@@ -75,7 +79,8 @@ class LossLines(Callback):
         self._unprinted: str | None = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
-        total = "" if pl_module.total_steps is None else f"/{pl_module.total_steps}"
+        total_steps = RWKVModule.of(pl_module).run.total_steps
+        total = "" if total_steps is None else f"/{total_steps}"
         self._unprinted = f"Step {trainer.global_step}{total}: {_step_figures(trainer)}"
         if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LOG_LINES:
             self._print_step(trainer)
@@ -113,7 +118,7 @@ def _validation_line(trainer: Trainer) -> str:
 
 
 class _LineBar(tqdm):
-    """For log files and notebook cells, where a carriage return does not redraw."""
+    """A bar for log files and notebook cells, where a carriage return does not redraw."""
 
     @staticmethod
     def status_printer(file: Any) -> Any:

@@ -10,19 +10,22 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from torch import Tensor
 
 from infctx.config.model import SampleOptions
 from infctx.console import encodable, printable
 from infctx.data.formats.template import Template
-from infctx.data.formats.template_choice import on_this_machine
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.types import Turn
+from infctx.data.metadata import on_this_machine
 from infctx.errors import UserError
 from infctx.generate import Sampler, TextGenerator, check_prompt, continuation, sampler
 from infctx.generate.chat import Conversation
-from infctx.training.callbacks.averaging import averaged_weights
-from infctx.training.distributed.signals import RunStopped
+from infctx.training.distributed.coordinator import RunStopped
+from infctx.training.lightning_compat import InfctxTrainer
+from infctx.training.module import RWKVModule
+from infctx.training.run import Run
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
@@ -35,38 +38,38 @@ class Generation(NamedTuple):
     text: str
 
 
-def make_samples(module: Any, validates: bool) -> "Samples | None":
-    """`module` is an RWKVModule that is being set up. None if it is to write no samples."""
-    options = module.options
+def make_samples(run: Run) -> "Samples | None":
+    """Return the callback, or None if the run writes no samples."""
+    options = run.config.model
     if not options.sample_prompts:
         for key in fields(SampleOptions):
             if key.name != "sample_prompts" and getattr(options, key.name) != key.default:
                 log.warning(f"model.{key.name} has no effect without model.sample_prompts.")
         return None
-    if not validates:
+    if not run.validates:
         log.warning(
             "model.sample_prompts has no effect: samples are written after each validation, and this run has none. "
             "It needs test rows, a trainer.limit_val_batches above 0, and an interval that is within the run."
         )
         return None
-    return Samples(module)
+    return Samples(run)
 
 
-class Samples:
+class Samples(Callback):
     """All ranks run the same passes on the same tokens, as sharded weights require. The first one reports."""
 
-    def __init__(self, module: Any) -> None:
-        self._module, self._trainer, self._options = module, module.trainer, module.options
-        usage, vocab_size = self._trainer.datamodule.usage, module.model.spec.vocab_size
-        settings = on_this_machine(usage.tokenizer_settings, self._trainer.datamodule.options)
+    def __init__(self, run: Run) -> None:
+        self._run, self._options = run, run.config.model
+        metadata, vocab_size = run.tokenizer_metadata, run.spec.vocab_size
+        settings = on_this_machine(metadata.tokenizer_settings, run.data_options)
         self._template = None
-        if self._options.sample_chat is not False and usage.template:
-            self._template = Template.from_json(usage.template)
+        if self._options.sample_chat is not False and metadata.template:
+            self._template = Template.from_json(metadata.template)
         elif self._options.sample_chat:
-            log.warning("The data tells of no template, so model.sample_chat uses RWKV's standard one.")
+            log.warning("The data records no template, so model.sample_chat uses RWKV's standard one.")
             self._template = Template()
         try:
-            self._tokenizer = tokenizer_for(ModelMetadata(vocab_size, usage), settings=settings)
+            self._tokenizer = tokenizer_for(ModelMetadata(vocab_size, metadata), settings=settings)
             for prompt in self._options.sample_prompts:
                 check_prompt(self._prompt_tokens(prompt), self._tokenizer, vocab_size)
         except UserError as error:
@@ -79,21 +82,21 @@ class Samples:
             raise UserError("One is empty, which is no message to answer. Remove it, or set model.sample_chat false.")
         return self._template.prompt_tokens([Turn.of("user", prompt)], self._tokenizer)
 
-    def write(self) -> None:
-        trainer = self._trainer
-        folder = os.path.expanduser(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask for log_dir.
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer, module, run = InfctxTrainer.of(trainer), RWKVModule.of(pl_module), self._run
+        directory = os.path.expanduser(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask for log_dir.
         # Compiling for passes of one token would take longer than they do.
-        eager = torch.compiler.set_stance("force_eager") if getattr(self._module, "is_compiled", False) else None
-        with eager or nullcontext(), averaged_weights(trainer), trainer.precision_plugin.val_step_context():
-            samples = [Generation(prompt, self._generate(prompt)) for prompt in self._options.sample_prompts]
+        eager = torch.compiler.set_stance("force_eager") if run.compiles else nullcontext()
+        with eager, run.average.in_use() if run.average else nullcontext(), trainer.precision_plugin.val_step_context():
+            samples = [Generation(prompt, self._generate(module, prompt)) for prompt in self._options.sample_prompts]
         if not trainer.is_global_zero:
             return
-        step = (self._module.resumed_step or 0) if trainer.state.fn == "validate" else trainer.global_step
+        step = trainer.global_step if run.trains else run.first_step
         body = "\n".join(map(self._shown, samples))
         report = f"Samples {f'after step {step:,}' if step else 'of the starting model'}:\n{body}\n"
-        self._module.print(encodable(report))
+        module.print(encodable(report))
         if not trainer.fast_dev_run:
-            _append(report + "\n", folder)
+            _append(report + "\n", directory)
         logged_step = max(0, step - 1)  # The loggers count steps from 0.
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):  # It renders Markdown, except in indented lines.
@@ -103,24 +106,15 @@ class Samples:
                 rows: list[list[Any]] = [[step, *sample] for sample in samples]
                 logger.log_text("samples", columns=["step", *Generation._fields], data=rows, step=logged_step)
 
-    def _generate(self, prompt: str) -> str:
-        module, options = self._module, self._options
-        choose = partial(self._agreed, sampler(options.sample_temperature, options.sample_top_p, module.record.seed))
-        writer = TextGenerator(module.model, self._tokenizer, choose, module.update.network, options.ctx_len)
+    def _generate(self, module: RWKVModule, prompt: str) -> str:
+        options, trainer = self._options, InfctxTrainer.of(module.trainer)
+        choose = partial(
+            _common_token, trainer, sampler(options.sample_temperature, options.sample_top_p, module.record.seed)
+        )
+        generator = TextGenerator(module.model, self._tokenizer, choose, module.stepper.network, options.ctx_len)
         if self._template is None:
-            return "".join(continuation(writer, prompt, options.sample_tokens))
-        return "".join(Conversation(writer, self._template).reply(prompt, options.sample_tokens))
-
-    def _agreed(self, choose: Sampler, logits: Tensor) -> int:
-        """The first rank's token, since rounding may differ between devices. If any is told to stop, all do."""
-        trainer = self._trainer
-        # Logits that have overflowed must not end the run: the next step may yet be skipped.
-        token = choose(logits.float().nan_to_num()) if trainer.is_global_zero else 0
-        votes = torch.tensor([token, trainer.team.stop_signal], device=trainer.strategy.root_device)
-        token, stop = trainer.strategy.reduce(votes, reduce_op="max").tolist()
-        if stop:
-            raise RunStopped(stop)
-        return token
+            return "".join(continuation(generator, prompt, options.sample_tokens))
+        return "".join(Conversation(generator, self._template).reply(prompt, options.sample_tokens))
 
     def _shown(self, sample: Generation) -> str:
         labels = ("Prompt: ", "Reply:  " if self._template else "Model:  ")
@@ -128,11 +122,22 @@ class Samples:
         return "\n".join(f"  {label}{text}" for label, text in zip(labels, texts, strict=True))
 
 
-def _append(text: str, folder: str) -> None:
+def _common_token(trainer: InfctxTrainer, choose: Sampler, logits: Tensor) -> int:
+    """Return the first rank's token, since rounding may differ between devices. If any is told to stop, all do."""
+    # Logits that have overflowed must not end the run: the next step may yet be skipped.
+    token = choose(logits.float().nan_to_num()) if trainer.is_global_zero else 0
+    votes = torch.tensor([token, trainer.coordinator.stop_signal], device=trainer.strategy.root_device)
+    token, stop = trainer.strategy.reduce(votes, reduce_op="max").tolist()
+    if stop:
+        raise RunStopped(stop)
+    return token
+
+
+def _append(text: str, directory: str) -> None:
     try:
-        files = get_filesystem(folder)
-        files.makedirs(folder, exist_ok=True)
-        with files.open(os.path.join(folder, SAMPLES_FILE), "ab") as file:
+        files = get_filesystem(directory)
+        files.makedirs(directory, exist_ok=True)
+        with files.open(os.path.join(directory, SAMPLES_FILE), "ab") as file:
             file.write(text.encode())
     except OSError as error:  # Not worth the run.
-        log.warning(f"The samples could not be saved in {folder!r}: {error.strerror or error}.")
+        log.warning(f"The samples could not be saved in {directory!r}: {error.strerror or error}.")

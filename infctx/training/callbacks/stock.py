@@ -8,6 +8,7 @@ from lightning.pytorch import callbacks as stock
 
 from infctx.errors import UserError
 from infctx.training.callbacks.averaging import WeightAverage
+from infctx.training.lightning_compat import wants_cpu_stats
 
 # These are refused with their subclasses.
 _REFUSED: dict[type[Callback], str] = {
@@ -47,7 +48,8 @@ def _reason_to_refuse(callback: Callback, is_sharded: bool, has_logger: bool, on
     if isinstance(callback, _NEED_A_LOGGER) and not has_logger:
         return "trainer.logger is false. Remove one of the two."
     if isinstance(callback, stock.DeviceStatsMonitor):
-        reads_cpu = on_cpu if callback._cpu_stats is None else callback._cpu_stats
+        wanted = wants_cpu_stats(callback)
+        reads_cpu = on_cpu if wanted is None else wanted
         if reads_cpu and find_spec("psutil") is None:
             return "it needs psutil. Run `pip install psutil`, or remove it."
     if isinstance(callback, stock.WeightAveraging):

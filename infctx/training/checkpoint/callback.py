@@ -3,9 +3,10 @@
 import logging
 import math
 import os
+import shlex
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -14,14 +15,9 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from infctx.errors import UserError
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.directory import RunDirectories
-from infctx.training.checkpoint.migration import rankings_of_format_1
-from infctx.training.checkpoint.resume import align_loops
-from infctx.training.checkpoint.save_steps import SaveSteps
-from infctx.training.checkpoint.series import Series, restore_rankings
-from infctx.training.checkpoint.settings import SaveSettings
-
-if TYPE_CHECKING:
-    from infctx.training.module import RWKVModule
+from infctx.training.checkpoint.series import SaveSettings, SaveSteps, Series, rankings_of_format_1, restore_rankings
+from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
+from infctx.training.module import RWKVModule
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +41,24 @@ class CheckpointCallback(Checkpoint):
         self.saved_step: int | None = None
         """The latest step that this run can resume from, once it trains."""
         self.is_saving = False
+        self.resume_directory: Path | None = None
+        """Where this command looks for a checkpoint by itself."""
+        self._total_steps: int | None = None
         self._epoch = self._first_step = 0
         self._validated_step: int | None = None
         self._unvalidated: dict[str, float] | None = None
         """The step's metrics, until its validation has been acted on. A run that resumes from here validates first."""
         self._timed_saves: dict[Series, float] = {}
         self._written: _Targets = {}
-        self._written_step, self._written_verdict = 0, ""
+        self._written_step, self._written_outcome = 0, ""
+
+    @staticmethod
+    def of(trainer: InfctxTrainer) -> "CheckpointCallback | None":
+        """Return the trainer's checkpoint callback, or None if the run saves nothing."""
+        return next((callback for callback in trainer.callbacks if isinstance(callback, CheckpointCallback)), None)
 
     @property
-    def folder(self) -> str | None:
+    def directory(self) -> str | None:
         """Where the final checkpoint goes. Without a `dirpath`, it is not known until the run is set up."""
         return None if self.main.dirpath is None else str(self.main.dirpath)
 
@@ -75,6 +79,10 @@ class CheckpointCallback(Checkpoint):
         return min(ranked, key=lambda series: (series not in self._added, series.monitor not in watched), default=None)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.place(trainer)
+
+    def place(self, trainer: Trainer) -> None:
+        """Give Lightning's default directory to each series that has none."""
         for series in self.series:
             if series.dirpath is None:
                 series.place(trainer.strategy.broadcast(_beside_logs(trainer)))
@@ -86,28 +94,26 @@ class CheckpointCallback(Checkpoint):
         if trainer.state.fn == "fit" and self.directories.hold(trainer.ckpt_path):
             state = checkpoint["callbacks"].get(self.state_key)
             restore_rankings(self.series, state["series"] if state else rankings_of_format_1(checkpoint))
-            run = cast(Any, trainer)
-            if state and state.get("unvalidated") and run.validates():
-                self._unvalidated, run.fit_loop.epoch_loop.starts_with_validation = state["unvalidated"], True
-                align_loops(checkpoint, run.steps_per_epoch(run.datamodule.rows_per_epoch), before_validation=True)
+            run = RWKVModule.of(pl_module).run
+            if state and state.get("unvalidated") and run.validates:
+                self._unvalidated = state["unvalidated"]
+                InfctxTrainer.of(trainer).epoch_loop.starts_with_validation = True
+                align_loops(checkpoint, run.steps_per_epoch, before_validation=True)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = cast("RWKVModule", pl_module)
-        self._total_steps = module.total_steps
-        self.save_steps.includes(1, self._total_steps)
+        run = RWKVModule.of(pl_module).run
+        self._total_steps = run.total_steps
         for series in self.series:
             if series is not self.main and series.save_last and series.dirpath == self.main.dirpath:
                 series.save_last, self.main.save_last = False, True  # It might put weights alone in last.ckpt.
         if trainer.is_global_zero:
-            for start in filter(None, (module.options.load_model, module.options.load_state)):
+            for start in filter(None, (run.config.model.load_model, run.config.model.load_state)):
                 self.directories.check(trainer.ckpt_path, start)
             self.directories.claim()
-            if module.resumed_step is not None and self.directories.hold(trainer.ckpt_path):
-                needs_last = self.main.save_last or module.resumed_step == self._total_steps or trainer.should_stop
-                self.directories.mend(
-                    self.main.last_path, Path(str(trainer.ckpt_path)), module.resumed_step, needs_last
-                )
-        if module.is_sharded and trainer.num_nodes > 1:
+            if run.resumed and self.directories.hold(trainer.ckpt_path):
+                needs_last = self.main.save_last or run.resumed.step == self._total_steps or trainer.should_stop
+                self.directories.repair(self.main.last_path, run.resumed.path, run.resumed.step, needs_last)
+        if run.hardware.strategy.is_sharded and trainer.num_nodes > 1:
             self.directories.require_shared(trainer.strategy)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -136,7 +142,7 @@ class CheckpointCallback(Checkpoint):
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
         is_decisive = self._stoppers or step == self._total_steps or any(map(_ranks_by_validation, self.series))
         self._unvalidated = None
-        if is_decisive and cast(Any, trainer).fit_loop.epoch_loop.validates_next:
+        if is_decisive and InfctxTrainer.of(trainer).epoch_loop.validates_next:
             self._unvalidated = {name: float(value) for name, value in trainer.callback_metrics.items()}
         for series in self.series:
             steps, interval = series.settings.every_n_train_steps, series.settings.train_time_interval
@@ -153,7 +159,7 @@ class CheckpointCallback(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_step = trainer.global_step
-            checks_later = [stopper._check_on_train_epoch_end for stopper in self._stoppers]
+            checks_later = [checks_at_epoch_end(stopper) for stopper in self._stoppers]
             if not any(checks_later or [_saves_at_epoch_end(self.main.settings, trainer) and trainer.is_last_batch]):
                 self._unvalidated = None
             waiting = [series for series in self.series if series.awaits_validation]
@@ -168,18 +174,24 @@ class CheckpointCallback(Checkpoint):
         self._save(trainer, [self.main], also_last=True)
 
     def save_stopped(self, trainer: Trainer) -> None:
-        """On all ranks. A stopped run must be able to resume, even if its entries ask for weights only."""
+        """Save a stopped run so that it can resume, even if its entries ask for weights only. Call it on all ranks."""
         if self.saved_step is not None:
             self.main.save_last = True
             self._save(trainer, [] if self.main.settings.save_weights_only else [self.main], is_stopped=True)
 
     def paths_after_failure(self, step: int, has_diverged: bool) -> list[Path]:
-        """Nothing is rotated out for a failed run's last step, and last.ckpt is spared if the model may be broken."""
+        """Return where a failed run saves. Nothing is rotated out, and last.ckpt is spared if the model diverged."""
         own = self.main.directory / f"stopped-at-step={step}.ckpt"
         if has_diverged:
             return [own]
         is_named = any(series.settings.save_on_exception for series in self.series)
         return [own, self.main.last_path] if is_named else [self.main.last_path]
+
+    def how_to_resume(self, trainer: Trainer) -> str:
+        is_unchanged = trainer.ckpt_path and not self.directories.has_saved
+        if is_unchanged or (self.resume_directory and self.resume_directory.resolve() == self.main.directory):
+            return "To go on, run the same command again."
+        return f"To go on, run the same command with:\n  --auto-resume-ckpt-dir {shlex.quote(str(self.directory))}"
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.directories.release()
@@ -197,7 +209,7 @@ class CheckpointCallback(Checkpoint):
         ]
 
     def _save(self, trainer: Trainer, due: list[Series], also_last: bool = False, is_stopped: bool = False) -> None:
-        """On all ranks. Only rank 0's `due` counts."""
+        """Save this step for the series that are due. Call it on all ranks; only rank 0's `due` counts."""
         step = trainer.global_step
         if step == self._first_step:
             return
@@ -215,7 +227,7 @@ class CheckpointCallback(Checkpoint):
             if is_stopped:
                 targets[self.main.last_path] = False
             # A whole checkpoint is written again if the same step's validation has changed what it resumes with.
-            is_outdated = bool(named) or self._verdict(trainer) != self._written_verdict
+            is_outdated = bool(named) or self._validation_outcome(trainer) != self._written_outcome
             current = {
                 kind for path, kind in self._written.items() if targets[path] == kind and (kind or not is_outdated)
             }
@@ -234,17 +246,17 @@ class CheckpointCallback(Checkpoint):
             for path, kind in targets.items():
                 if path != first[kind] and (kind in to_write or self._written.get(path) != kind):
                     storage.duplicate(first[kind], path)
-            self._written, self._written_verdict = targets, self._verdict(trainer)
+            self._written, self._written_outcome = targets, self._validation_outcome(trainer)
             self._after_save(trainer, due)
         self.is_saving = False
 
-    def _verdict(self, trainer: Trainer) -> str:
-        """What validation has found that a resumed run must know."""
+    def _validation_outcome(self, trainer: Trainer) -> str:
+        """Summarize the results of validation that a resumed run depends on."""
         is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
         return repr([is_finite, self._unvalidated is None, *(stopper.state_dict() for stopper in self._stoppers)])
 
     def _rank(self, due: list[Series], metrics: dict[str, torch.Tensor]) -> _Targets:
-        """Return the names that this step has earned."""
+        """Return the paths under which the due series keep this step."""
         step = int(metrics["step"])
         named: _Targets = {}
         for series in due:
@@ -294,7 +306,7 @@ class CheckpointCallback(Checkpoint):
 
 
 def _best_for(stoppers: list[EarlyStopping], entries: list[SaveSettings], main: SaveSettings) -> list[SaveSettings]:
-    """Early stopping ends a run well after its best step, so that step is kept unless an entry ranks every check."""
+    """Add an entry that keeps early stopping's best step, unless one already ranks every validation by its metric."""
     if not stoppers:
         return []
     monitor, mode, weights_only = stoppers[0].monitor, stoppers[0].mode, main.save_weights_only
@@ -310,23 +322,23 @@ def _ranks_by_validation(series: Series) -> bool:
 
 
 def _saves_at_epoch_end(settings: SaveSettings, trainer: Trainer) -> bool:
-    """Otherwise a save by epochs follows each validation. A run without validation has only its epochs' ends."""
-    if not cast(Any, trainer).validates():
+    """Return whether a save by epochs comes at the epoch's end. Otherwise it follows each validation."""
+    if not RWKVModule.of(trainer.lightning_module).run.validates:
         return True
     if settings.save_on_train_epoch_end is not None:
         return settings.save_on_train_epoch_end
-    return trainer.check_val_every_n_epoch == 1 and getattr(trainer, "val_check_interval", None) == 1.0
+    return trainer.check_val_every_n_epoch == 1 and InfctxTrainer.of(trainer).validation_interval == 1.0
 
 
 def _beside_logs(trainer: Trainer) -> Path:
-    """Lightning's default for `dirpath`."""
+    """Return Lightning's default for `dirpath`."""
     if not (logger := trainer.logger):
         return Path(trainer.default_root_dir, "checkpoints")
     root = str(logger.save_dir or trainer.default_root_dir)
     if "://" in root:
         raise UserError(
             f"Checkpoints cannot go beside the logs in {root!r}. "
-            "Set trainer.callbacks.init_args.dirpath to a local or mounted folder."
+            "Set trainer.callbacks.init_args.dirpath to a local or mounted directory."
         )
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     return Path(root, str(logger.name), version, "checkpoints")

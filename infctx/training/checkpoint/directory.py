@@ -16,7 +16,7 @@ from infctx.errors import UserError
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.listing import damage_of, list_checkpoints
 from infctx.training.checkpoint.series import Series
-from infctx.weights.integrity import DamagedFileError
+from infctx.weights.tensor_files import DamagedFileError
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class RunDirectories:
         return list(dict.fromkeys(series.dirpath for series in self._series if series.dirpath))
 
     def hold(self, checkpoint: str | Path | None) -> bool:
-        """Whether a run that resumes from this checkpoint is the one that these directories belong to."""
+        """Return whether the checkpoint is in these directories, so that a run that resumes from it owns them."""
         if checkpoint is None:
             return False
         path = Path(checkpoint).expanduser()
@@ -70,11 +70,11 @@ class RunDirectories:
         self._claims.close()
 
     def require_shared(self, strategy: Strategy) -> None:
-        """On all ranks. Each writes its own shard, and shards on different disks make no checkpoint."""
+        """Check that every node sees the directories, since each rank writes its own shard. Call it on all ranks."""
         for directory in self.paths:
             _require_shared(directory, strategy)
 
-    def mend(self, last: Path, resumed: Path, step: int, needs_last: bool) -> None:
+    def repair(self, last: Path, resumed: Path, step: int, needs_last: bool) -> None:
         """On resuming, move the damaged checkpoints aside, and renew a last.ckpt that a kill has left behind."""
         self._whole.add(_stamp(resumed))
         listing, had_last = list_checkpoints(last.parent), os.path.lexists(last)
@@ -90,7 +90,7 @@ class RunDirectories:
             series.forget_missing()
 
     def make_room(self, resumed_from: str | Path | None, step: int) -> None:
-        """A run that goes back to an earlier step must neither replace the later ones nor be taken for them."""
+        """Archive the checkpoints that this run overwrites, or that are later than the step it resumes from."""
         for directory in self.paths:
             if self.overwrites and not self.hold(resumed_from):
                 if checkpoints := list(directory.glob("*.ckpt")):
@@ -132,7 +132,7 @@ class RunDirectories:
 
 
 def _stamp(path: Path) -> _Stamp:
-    """The same for hard links of one checkpoint."""
+    """Identify a checkpoint's files by inode, size and time, so that hard links of one checkpoint are equal."""
     files = [file.stat() for file in (path, *path.glob("*/*.pt")) if file.is_file()]
     return frozenset((file.st_ino, file.st_size, file.st_mtime_ns) for file in files)
 
@@ -162,13 +162,13 @@ def _check_directory(directory: Path, is_resumed: bool, base_model: str, overwri
     if base == directory or any(path.resolve() in (base, *base.parents) for path in directory.glob("*.ckpt")):
         raise UserError(
             f"--overwrite-checkpoints would delete {base_model!r}, which this run starts from. "
-            "Export it to another folder first."
+            "Export it to another directory first."
         )
 
 
 @contextlib.contextmanager
 def claimed(directory: Path) -> Iterator[None]:
-    """The lock goes with the process, however that ends."""
+    """Lock the directory for this run. The system releases the lock however the process ends."""
     lock = FileLock(directory / ".lock", fallback_to_soft=False)
     try:
         lock.acquire(_LOCK_SECONDS)

@@ -1,17 +1,16 @@
 """A run that `EarlyStopping` has ended stays ended, until its config says otherwise."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 
-if TYPE_CHECKING:
-    from infctx.training.module import RWKVModule
+from infctx.training.module import RWKVModule
 
 _CRITERIA = ("min_delta", "stopping_threshold", "divergence_threshold", "check_finite")
 # The model's options that neither change what is learned nor say that the user wants more of it.
-_IDLE_OPTIONS = (
+_IGNORED_OPTIONS = (
     *("load_", "sample_", "substep_", "torch_"),
     *("ctx_len", "grad_cp", "wkv_backend", "fused_kernels", "boundary_memory_gb"),
 )
@@ -25,12 +24,12 @@ class StayStopped(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
-            checkpoint["callbacks"][self.state_key] = self._settings(cast("RWKVModule", pl_module))
+            checkpoint["callbacks"][self.state_key] = self._settings(RWKVModule.of(pl_module))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        before, now = checkpoint["callbacks"].get(self.state_key, {}), self._settings(cast("RWKVModule", pl_module))
+        before, now = checkpoint["callbacks"].get(self.state_key, {}), self._settings(RWKVModule.of(pl_module))
         is_changed = any(before[key] != now[key] for key in before.keys() & now.keys())
         for stopper in self._stoppers:
             if state := checkpoint["callbacks"].get(stopper.state_key):
@@ -41,9 +40,9 @@ class StayStopped(Callback):
                 state |= {"patience": stopper.patience, "stopping_reason": reason.value}
                 trainer.should_stop |= reason is not EarlyStoppingReason.NOT_STOPPED
 
-    def _settings(self, module: "RWKVModule") -> dict[str, str]:
-        settings = {key: value for key, value in asdict(module.options).items() if not key.startswith(_IDLE_OPTIONS)}
-        settings |= {"steps": module.total_steps, "data": module.record.data_fingerprint}
+    def _settings(self, module: RWKVModule) -> dict[str, str]:
+        settings = {key: value for key, value in asdict(module.options).items() if not key.startswith(_IGNORED_OPTIONS)}
+        settings |= {"steps": module.run.total_steps, "data": module.record.data_fingerprint}
         for stopper in self._stoppers:
             settings[stopper.state_key] = [getattr(stopper, name) for name in _CRITERIA]
         return {key: repr(value) for key, value in settings.items()}

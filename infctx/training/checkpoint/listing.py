@@ -1,6 +1,7 @@
-"""Which step each checkpoint in a directory holds, found without loading hundreds of them."""
+"""List a directory's checkpoints by step without loading them, and find the one to resume from."""
 
 import contextlib
+import logging
 import pickletools
 import re
 import struct
@@ -9,9 +10,12 @@ from itertools import islice
 from pathlib import Path
 
 from infctx.errors import UserError
-from infctx.weights.integrity import DamagedFileError
+from infctx.training.checkpoint.series import LAST_NAME
 from infctx.weights.read import read_checkpoint
 from infctx.weights.sharded import content_folder, is_checkpoint_folder
+from infctx.weights.tensor_files import DamagedFileError
+
+log = logging.getLogger(__name__)
 
 STEP_MARKER = "step={}"
 """An empty file beside the shards of a checkpoint directory."""
@@ -57,16 +61,55 @@ def _step_of(path: Path) -> int:
 
 
 def _marked_step(path: Path) -> int:
-    """Format 1 has no marker, but its usual names hold the step."""
+    """Read the step from the marker file. Format 1 has none, but its usual names hold the step."""
     names = [marker.name for marker in content_folder(path).glob(STEP_MARKER.format("*"))]
     return int(re.findall(r"\bstep=(\d+)", " ".join([*names, path.name]))[0])
 
 
 def _leading_step(path: Path) -> int:
-    """The pickle is the zip's first entry, uncompressed, and Lightning's dictionary starts with epoch and step."""
+    """Read the step from the start of the pickle, which is the zip's first entry and is not compressed."""
     with path.open("rb") as file:
         start = file.read(1024)
     name_size, extra_size = struct.unpack_from("<HH", start, 26)
     opcodes = islice(pickletools.genops(start[30 + name_size + extra_size :]), 12)
     values = [value for opcode, value, _ in opcodes if opcode.name.startswith(("BINUNICODE", "BININT"))]
     return int(str(values[values.index("global_step") + 1]))
+
+
+def find_checkpoint(directory: Path, second_last: bool = False) -> tuple[Path | None, list[Path]]:
+    """Return the whole checkpoint with the highest step, or the next highest, and the damaged ones on the way."""
+    if directory.is_file():
+        raise UserError(
+            f"--auto-resume-ckpt-dir is {str(directory)!r}, a file. Name its directory, or use --ckpt_path."
+        )
+    listing = list_checkpoints(directory)
+    steps, damaged = listing.steps, {path: _damage(fault, directory) for path, fault in listing.faults.items()}
+    passed_step = max(steps.values(), default=None) if second_last and not damaged else None
+    # Where a step has two names, the one that is not last.ckpt wins, as nothing will replace it.
+    order = sorted(steps, key=lambda path: (steps[path] == passed_step, -steps[path], path.name == LAST_NAME))
+    weights_only = None
+    for path in order:
+        try:
+            if "optimizer_states" not in read_checkpoint(path, tensors=False) and not path.is_dir():
+                weights_only = weights_only or path
+                continue
+            step = read_checkpoint(path)["global_step"]
+        except UserError as fault:
+            damaged[path] = _damage(fault, directory)
+            continue
+        for damage in damaged.values():
+            log.warning(f"{damage}\nIt is passed over: the newest whole checkpoint is {path.name}, of step {step:,}.")
+        return path, list(damaged)
+    if damaged:
+        raise UserError(
+            f"{next(iter(damaged.values()))}\nNo checkpoint in {str(directory)!r} can be resumed. "
+            "Restore one from a copy or, to start afresh, move them all out of that directory."
+        )
+    return weights_only, []  # Opening it tells the user why it will not do.
+
+
+def _damage(fault: UserError, directory: Path) -> DamagedFileError:
+    """Return the fault if it is damage, and otherwise raise it: skipping a newer format would lose its steps."""
+    if not isinstance(fault, DamagedFileError):
+        raise UserError(f"{fault}\nOr move it out of {str(directory)!r}, to go on from what else is there.") from fault
+    return fault

@@ -1,8 +1,9 @@
-"""What a checkpoint records of a run, and how a run takes it up again."""
+"""What a checkpoint records of a run, and the checks that a run must pass to resume from it."""
 
 import logging
 import random
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.rwkv import RWKV
 from infctx.training.distributed.step import OptimizerState
-from infctx.training.schedule_resume import SavedSchedules
+from infctx.training.finetune import Tuning
+from infctx.training.optimizer import saved_learning_rate
+from infctx.training.schedule import SavedSchedules
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION
+from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, weights_in
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,7 @@ _NEW_RUN = "start a new run: set another run_name or dirpath, and no ckpt_path"
 
 @dataclass
 class RunRecord:
-    """With the step count, the seed gives the order of the rows and every random draw."""
+    """A run's identity and counters. The seed and the step count determine the row order and all randomness."""
 
     seed: int
     samples_per_step: int
@@ -67,12 +70,11 @@ class RunRecord:
 
     @classmethod
     def saved_in(cls, checkpoint: dict[str, Any]) -> "RunRecord":
-        """Fields that an earlier format lacks take their defaults."""
+        """Read a checkpoint's record. Fields that an earlier format lacks take their defaults."""
         saved = checkpoint[CHECKPOINT_KEY]
         return cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
 
-    def resume_from(self, checkpoint: dict[str, Any]) -> None:
-        saved = RunRecord.saved_in(checkpoint)
+    def resume_from(self, saved: "RunRecord") -> None:
         kept = ["seed", "samples", "tokens", "rows_without_target", "skipped_steps", "nonfinite_in_a_row", "cut_tokens"]
         kept.append("validation_loss")
         if not self.tuning:  # Otherwise the checkpoint needs today's model, which may have moved.
@@ -81,6 +83,25 @@ class RunRecord:
             kept.append("start_fingerprint")
         for name in kept:
             setattr(self, name, getattr(saved, name))
+
+
+@dataclass(frozen=True)
+class ResumedCheckpoint:
+    """What a run needs to know of its checkpoint before Lightning loads it. It holds no tensor of the file."""
+
+    path: Path
+    step: int
+    record: RunRecord
+    learning_rate: float | None
+    """The optimizer's, for format 1, which records no schedule."""
+    log_ids: dict[str, Any]
+    """The states of the callbacks that identify the run's logs."""
+
+    @classmethod
+    def of(cls, path: Path, checkpoint: dict[str, Any]) -> "ResumedCheckpoint":
+        ids = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in ("WandbRun", "RunId")}
+        rate = saved_learning_rate(checkpoint.get("optimizer_states", []))
+        return cls(path, checkpoint["global_step"], RunRecord.saved_in(checkpoint), rate, ids)
 
 
 class SampleOrder(NamedTuple):
@@ -93,7 +114,7 @@ class SampleOrder(NamedTuple):
 
 
 def _random_state() -> dict[str, Any]:
-    """Training itself draws from the seed and the step alone. These are for a user's callbacks."""
+    """Return the global generators' states, for users' callbacks. Training depends on the seed and the step alone."""
     kind, keys, *rest = np.random.get_state()
     return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}  # type: ignore[attr-defined]
 
@@ -120,11 +141,17 @@ def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimi
         for key, state in saved["state"].items()
     }
     if any(states.values()) and (changed := states.keys() ^ set(own_names)):
-        log.warning(f"{len(changed)} tensors, such as {min(changed)}, were frozen or thawed since the checkpoint.")
+        log.warning(f"{len(changed)} tensors, such as {min(changed)}, were frozen or unfrozen since the checkpoint.")
     return states
 
 
-def check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, path: object) -> None:
+def check_same_parameters(checkpoint: dict[str, Any], tuning: Tuning, path: object) -> None:
+    """Refuse a checkpoint of another fine-tuning method, or with other tensors than this run saves."""
+    _check_same_tuning(checkpoint[CHECKPOINT_KEY], tuning.record(), path)
+    _check_same_shapes(weights_in(checkpoint, path), tuning.shapes, path)
+
+
+def _check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, path: object) -> None:
     theirs = saved.get("tuning")
     if bool(theirs) != bool(tuning):
         raise UserError(
@@ -140,7 +167,7 @@ def check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, path
 
 
 def check_same_start(saved: RunRecord, base: Fingerprint, start_fingerprint: str, path: object) -> None:
-    """A checkpoint replaces the weights that the config names, so other weights there would be ignored."""
+    """Refuse a config whose starting weights are not the run's: the checkpoint would silently replace them."""
     if not base.matches(saved.base_fingerprint):
         relation = "holds only what was added to" if saved.tuning else "began from"
         report_mismatch(
@@ -157,7 +184,7 @@ def check_same_start(saved: RunRecord, base: Fingerprint, start_fingerprint: str
 
 
 def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_steps: int | None, path: object) -> None:
-    """A stream goes on after the samples that it has given. Saved data has a position that follows from the step."""
+    """Refuse a change that would repeat or skip rows. A stream resumes by sample count, and saved data by step."""
     if (saved.train_rows, saved.data_fingerprint) != (now.train_rows, now.fingerprint):
         fact = f"The data has changed since the checkpoint {str(path)!r} was saved."
         remedy = (
@@ -190,7 +217,7 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
         )
 
 
-def check_same_model(weights: Weights, loaded: dict[str, tuple[int, ...]], path: object) -> None:
+def _check_same_shapes(weights: Weights, loaded: dict[str, tuple[int, ...]], path: object) -> None:
     saved = {key: tuple(stored.shape) for key, stored in weights.stored.items()}
     if differing := sorted(key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key)):
         key = differing[0]
@@ -206,32 +233,3 @@ def require_optimizer_state(checkpoint: dict[str, Any], path: object) -> None:
             f"The checkpoint {str(path)!r} was saved with save_weights_only, so it lacks the optimizer's state. "
             "To train on from its weights, give it as model.load_model instead of ckpt_path."
         )
-
-
-def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int, before_validation: bool = False) -> None:
-    """Derive Lightning's epoch and batch counters from the step count, as the order of the rows is.
-
-    The saved ones depend on the hook that saved them: a run that stopped in mid-epoch counts that epoch as done.
-    """
-    step = checkpoint["global_step"]
-    epoch, position = divmod(step, steps_per_epoch)
-    if before_validation and position == 0:  # That epoch is not over yet.
-        epoch, position = epoch - 1, steps_per_epoch
-
-    def counters(begun: int, finished: int) -> dict[str, int]:
-        return {"ready": begun, "started": begun, "processed": finished, "completed": finished}
-
-    epochs = counters(epoch + (position > 0), epoch)
-    fit_loop = checkpoint["loops"]["fit_loop"]
-    fit_loop["epoch_progress"] = {"total": epochs, "current": epochs}
-    fit_loop["epoch_loop.batch_progress"] = {
-        "total": counters(step, step),
-        "current": counters(position, position),
-        "is_last_batch": position == steps_per_epoch,
-    }
-    no_batches = counters(0, 0)
-    fit_loop["epoch_loop.val_loop.batch_progress"] = {
-        "total": no_batches,
-        "current": no_batches,
-        "is_last_batch": False,
-    }

@@ -1,17 +1,107 @@
-"""The checkpoints that one `ModelCheckpoint` entry keeps: their names, their ranking and which of them must go."""
+"""What each `ModelCheckpoint` entry asks for, and the checkpoints that it keeps: their names and their ranking."""
 
 import itertools
 import math
 import os
+import re
 from collections.abc import Container, Mapping
-from pathlib import Path
-from typing import NotRequired, TypedDict
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path, PurePath
+from typing import Any, NotRequired, TypedDict
 
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
-from infctx.training.checkpoint.settings import SaveSettings
+from infctx.config.run import REMOTE_ADVICE
+from infctx.errors import UserError
+from infctx.training.schedule import steps_in_fraction
 
 LAST_NAME = "last.ckpt"
+_FORMAT_1_STATE_KEY = re.compile(r"ModelCheckpoint\{.*'mode': '(min|max)'")
+
+
+@dataclass(frozen=True)
+class SaveSettings:
+    """The fields are `ModelCheckpoint`'s arguments, with its defaults."""
+
+    dirpath: str | Path | None = None
+    filename: str | None = None
+    monitor: str | None = None
+    mode: str = "min"
+    save_top_k: int = 1
+    save_last: bool | str | None = None
+    save_weights_only: bool = False
+    save_on_exception: bool = False
+    every_n_train_steps: int | None = None
+    train_time_interval: timedelta | None = None
+    every_n_epochs: int | None = None
+    save_on_train_epoch_end: bool | None = None
+    auto_insert_metric_name: bool = True
+    enable_version_counter: bool = True
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        if "://" in str(self.dirpath or "").removeprefix("file://"):
+            raise UserError(
+                f"trainer.callbacks.init_args.dirpath is {self.dirpath!r}, but checkpoints need atomic renames. "
+                + REMOTE_ADVICE
+            )
+        try:
+            self.stock.format_checkpoint_name({})
+        except (ValueError, KeyError, IndexError) as error:
+            raise UserError(
+                f"trainer.callbacks.init_args.filename is {self.filename!r}, which cannot be filled in ({error}). "
+                "Write it like '{epoch}-{step:06d}-{validation/loss:.2f}'."
+            ) from error
+
+    @cached_property
+    def stock(self) -> ModelCheckpoint:
+        """Lightning's callback, which validates the settings and formats file names. It never runs."""
+        arguments = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "dirpath"}
+        return ModelCheckpoint(**arguments)
+
+    @property
+    def keeps_latest(self) -> bool:
+        """Whether checkpoints are ranked by their step, whatever the mode, rather than by a metric."""
+        return self.monitor in (None, "step")
+
+    @property
+    def epoch_interval(self) -> int:
+        """Save every N epochs, or never if 0."""
+        return self.stock.every_n_epochs or 0
+
+
+@dataclass(frozen=True)
+class SaveSteps:
+    """The steps to save at that Lightning's `every_n_train_steps` cannot express."""
+
+    tiers: list[tuple[int, int]]
+    """Pairs of an interval and the step that it applies until. The last tier continues to the end of the run."""
+    ratio: float | None
+
+    def __post_init__(self) -> None:
+        ends = [0, *(until for _, until in self.tiers)]
+        if any(every < 1 for every, _ in self.tiers) or any(first >= second for first, second in pairwise(ends)):
+            raise UserError(
+                f"trainer.checkpoint_tiers is {[list(tier) for tier in self.tiers]}; it must be pairs of "
+                "[every N steps, until this step] with rising ends, such as [[2, 10], [10, 100]]."
+            )
+        if self.ratio is not None and not 0 < self.ratio <= 1:
+            raise UserError(f"trainer.checkpoint_ratio is {self.ratio}; it must be a fraction of the run, such as 0.1.")
+
+    def __bool__(self) -> bool:
+        return bool(self.tiers or self.ratio)
+
+    def includes(self, step: int, total_steps: int | None) -> bool:
+        if self.ratio:
+            steps = self.ratio * steps_in_fraction(1, total_steps, "trainer.checkpoint_ratio")
+            if steps and math.floor(round(step / steps, 9)) > math.floor(round((step - 1) / steps, 9)):
+                return True
+        intervals = [every for every, until in self.tiers if step <= until] or [every for every, _ in self.tiers[-1:]]
+        return bool(intervals) and step % intervals[0] == 0
 
 
 class SeriesState(TypedDict):
@@ -144,3 +234,16 @@ def restore_rankings(all_series: list[Series], states: list[SeriesState]) -> Non
         takers = [series for series in unmatched if series.ranks_like(state)]
         if len(takers) == 1 and sum(map(takers[0].ranks_like, states)) == 1:
             takers[0].restore(state)
+
+
+def rankings_of_format_1(checkpoint: dict[str, Any]) -> list[SeriesState]:
+    """Read the rankings that format 1 kept in the state of Lightning's `ModelCheckpoint` callbacks."""
+    states = []
+    for key, state in checkpoint.get("callbacks", {}).items():
+        if match := _FORMAT_1_STATE_KEY.match(key):
+            scores = state["best_k_models"]
+            if not scores and state["best_model_path"]:  # Without a monitor, only the latest was recorded.
+                scores = {state["best_model_path"]: checkpoint["global_step"]}
+            kept = {PurePath(path).name: float(score) for path, score in scores.items()}
+            states.append(SeriesState(key=key, monitor=state["monitor"], mode=match[1], kept=kept))
+    return states

@@ -1,14 +1,16 @@
-"""Each rank reads its own files and builds its own kernels. Before they train as one, they compare notes."""
+"""Check that all ranks have the same run and the same kernels. Each reads its own files and builds its own."""
 
 import logging
 from dataclasses import asdict
-from typing import Any
 
 import torch
+from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.ops.backends import Backend
+from infctx.training.checkpoint.resume import RunRecord
+from infctx.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +26,10 @@ _OWN_OPTIONS = (
 
 
 def common_backend(model: RWKV, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The kernels that every rank can use. A faster rank would only wait for the others, and round differently."""
+    """Return the kernels that every rank can use. A faster rank would only wait, and round differently."""
     while True:
         backend = model.backend_on(device, dtype)
-        if not torch.distributed.is_initialized():  # One device, or `check`, which has one process.
+        if not torch.distributed.is_initialized():
             return backend
         by_rank: list[dict[str, str]] = [{}] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(by_rank, dict(backend.passed_over))
@@ -40,25 +42,24 @@ def common_backend(model: RWKV, device: torch.device, dtype: torch.dtype) -> Bac
         model.excluded_kernels |= new  # The next in line is then checked on every rank.
 
 
-def require_same_run(module: Any) -> None:
-    """A node with other data, or without the checkpoint, would otherwise train on without a word."""
-    trainer, record = module.trainer, module.record
+def require_same_run(run: Run, record: RunRecord, strategy: Strategy) -> None:
+    """Stop if a node has another config, model, dataset or checkpoint. It would otherwise train on silently."""
     own = {
-        "the step to resume from": module.resumed_step,
+        "the step to resume from": run.resumed.step if run.resumed else None,
         "the starting model's fingerprint": record.base_fingerprint,
         "the number of training rows": record.train_rows,
         "the data's fingerprint": record.data_fingerprint,
         "the samples per step": record.samples_per_step,
-        "the number of steps": getattr(module, "total_steps", None),
-        "trainer.gradient_clip_val": trainer.clip_value,
-        "trainer.precision": trainer.precision,
-        "data.dataloader_shuffle_training": trainer.datamodule.shuffles,
-        **{f"model.{key}": value for key, value in asdict(module.options).items() if key not in _OWN_OPTIONS},
+        "the number of steps": run.total_steps,
+        "trainer.gradient_clip_val": run.clipping.limit,
+        "trainer.precision": run.hardware.precision,
+        "data.dataloader_shuffle_training": run.shuffles,
+        **{f"model.{key}": value for key, value in asdict(run.config.model).items() if key not in _OWN_OPTIONS},
     }
-    for what, first in trainer.strategy.broadcast(own).items():
+    for what, first in strategy.broadcast(own).items():
         if own[what] != first:
             raise UserError(
-                f"The ranks disagree on {what}: it is {first} on rank 0 and {own[what]} on rank {module.global_rank}. "
-                "Every node needs the same config, model, data and checkpoint."
+                f"The ranks disagree on {what}: it is {first} on rank 0 and {own[what]} on rank "
+                f"{torch.distributed.get_rank()}. Every node needs the same config, model, data and checkpoint."
             )
-    trainer.strategy.barrier()
+    strategy.barrier()

@@ -1,18 +1,21 @@
-"""What ranks tell each other outside the collectives, which time out and cannot be interrupted.
+"""Coordinate the ranks outside the collectives, which time out and cannot be interrupted.
 
-They share a key-value store from before the data is built until they leave, and a thread in each keeps an eye on it.
+The ranks share a key-value store from before the data is built until they exit, and a thread in each watches it for
+failures and requests to stop. A signal becomes such a request, and a second Ctrl-C an immediate exit.
 """
 
 import contextlib
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
 from typing import NoReturn
@@ -20,6 +23,7 @@ from typing import NoReturn
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
+from infctx import network
 from infctx.console import error_text
 from infctx.errors import UserError
 
@@ -27,13 +31,17 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _EXIT_SECONDS = 20
-_NOTICE_AFTER_SECONDS = 30
+_REPORT_AFTER_SECONDS = 30
 _KILLED_HINT = " The machine may have run out of memory; `infctx check` estimates what the run needs."
 _LAUNCHER_PID = "INFCTX_LAUNCHER_PID"
 
 
-class Alone:
-    """The team of a run in one process."""
+# A wrapper such as `timeout` passes on the very signal that the whole process group gets.
+_ECHO_SECONDS = 0.2
+
+
+class Coordinator:
+    """The coordinator of a run in one process, and the interface of that for several."""
 
     stop_signal = 0
     before_exit: Callable[[], None] | None = None
@@ -42,13 +50,13 @@ class Alone:
     def __init__(self) -> None:
         self._values: dict[str, int] = {}
 
-    def __enter__(self) -> "Alone":
+    def __enter__(self) -> "Coordinator":
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         pass
 
-    def assemble(self, children: list[subprocess.Popen]) -> None:
+    def wait_for_ranks(self, children: list[subprocess.Popen]) -> None:
         pass
 
     def count(self, key: str, amount: int = 0) -> int:
@@ -56,7 +64,7 @@ class Alone:
         return self._values[key]
 
     def post(self, key: str, value: int) -> None:
-        """The first value stays."""
+        """Set a key, unless it has a value already."""
         self._values.setdefault(key, value)
 
     def peek(self, key: str) -> int | None:
@@ -66,12 +74,12 @@ class Alone:
         self.stop_signal = self.stop_signal or signal_number
 
     def abort(self, status: int, text: str) -> NoReturn:
-        """From any thread: end every rank now."""
+        """End every rank now. Any thread may call this."""
         print(text, end="", file=sys.stderr, flush=True)
         os._exit(status)
 
 
-class Team(Alone):
+class DistributedCoordinator(Coordinator):
     """An error that leaves this context on one rank is printed once and ends every rank."""
 
     def __init__(self, environment: ClusterEnvironment, timeout: timedelta, devices: int, join_seconds: int) -> None:
@@ -87,7 +95,7 @@ class Team(Alone):
         self._has_left = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
-    def __enter__(self) -> "Team":
+    def __enter__(self) -> "DistributedCoordinator":
         environment = self._environment
         if not environment.creates_processes_externally:
             os.environ[_LAUNCHER_PID] = str(os.getpid())
@@ -118,24 +126,24 @@ class Team(Alone):
             self._stop_watching()
             self._fail(error)
         self._is_leaving = True
-        self._meet("done")  # torchrun would end the others as soon as one has left with a status.
+        self._barrier("done")  # torchrun would end the others as soon as one has left with a status.
         if dist.is_initialized():
             # Under NCCL this is a collective. Left until exit, the children would wait in it while we wait for them.
             dist.destroy_process_group()
         self._stop_watching()
         if self._rank == 0:  # It may host the store.
-            self._meet("gone")
+            self._barrier("gone")
         else:
             self.count("gone", 1)
         for child in self._children:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_EXIT_SECONDS)
 
-    def assemble(self, children: list[subprocess.Popen]) -> None:
-        """Wait for every rank, however long another node builds its data. Also takes over watching the `children`."""
+    def wait_for_ranks(self, children: list[subprocess.Popen]) -> None:
+        """Wait for every rank, however long another node builds its data, and take over watching the `children`."""
         self._children, children[:] = list(children), []
         self._is_ready = True
-        self._meet("ready")
+        self._barrier("ready")
 
     def request_stop(self, signal_number: int) -> None:
         super().request_stop(signal_number)
@@ -157,7 +165,7 @@ class Team(Alone):
         assert self._store is not None
         return int(self._store.get(key)) if self._store.check([key]) else None
 
-    def _meet(self, key: str) -> None:
+    def _barrier(self, key: str) -> None:
         start = last_sign = time.monotonic()
         signs, has_told = None, False
         self.count(key, 1)
@@ -169,7 +177,7 @@ class Team(Alone):
                     f"{missing} of the {self._size} ranks gave no sign of life for {self._timeout}. "
                     "Check that every node was started, with the same trainer.num_nodes and trainer.devices."
                 )
-            is_slow = time.monotonic() - start > _NOTICE_AFTER_SECONDS
+            is_slow = time.monotonic() - start > _REPORT_AFTER_SECONDS
             if is_slow and not has_told and self._has_joined and not self._is_leaving:
                 log.info(f"Waiting for {missing} of the {self._size} ranks, which are starting or preparing the data.")
                 has_told = True
@@ -177,14 +185,14 @@ class Team(Alone):
 
     def _watch(self) -> None:
         while not self._has_left.wait(_POLL_SECONDS):
-            self._look()
+            self._poll()
 
     def _stop_watching(self) -> None:
         self._has_left.set()
         self._watcher.join()
         os.environ.pop(_LAUNCHER_PID, None)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         try:
             if self._store is not None:
                 self._end_if_failed()
@@ -192,7 +200,7 @@ class Team(Alone):
                 if not self._is_ready:
                     self.count("busy", 1)
             if not self._has_joined:
-                self._look_for_joiners()
+                self._poll_joining()
         except dist.DistError:
             self._end(1, "Rank 0 has ended or cannot be reached; its output may say why.")
         if self._launcher_pid and os.getppid() != self._launcher_pid:
@@ -203,7 +211,7 @@ class Team(Alone):
                 hint = _KILLED_HINT if code == -signal.SIGKILL else ""
                 self._report(self._rank + offset, 1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n")
 
-    def _look_for_joiners(self) -> None:
+    def _poll_joining(self) -> None:
         """A node that fails before it has read its config cannot tell the others, so joining has a time limit."""
         joined, waited = 0 if self._store is None else self.count("joined"), time.monotonic() - self._start
         self._has_joined = joined >= self._size
@@ -219,7 +227,7 @@ class Team(Alone):
                 "Start every node (under SLURM, with srun) with the same MASTER_ADDR, MASTER_PORT, trainer.num_nodes "
                 "and trainer.devices. If they need longer to start, raise trainer.join_timeout.",
             )
-        if waited > _NOTICE_AFTER_SECONDS and not self._has_told_of_joining:
+        if waited > _REPORT_AFTER_SECONDS and not self._has_told_of_joining:
             log.info(f"{absent} did not join yet. The limit is {self._join_seconds:,} seconds (trainer.join_timeout).")
             self._has_told_of_joining = True
 
@@ -235,14 +243,14 @@ class Team(Alone):
         elif isinstance(error, KeyboardInterrupt | SystemExit):
             status, text = 128 + signal.SIGINT, ""
         else:
-            # A collective breaks when another rank has ended, and then that is the news.
+            # If a peer died, report that instead of this collective's error.
             time.sleep(2 * _POLL_SECONDS)
-            self._look()
+            self._poll()
             status, text = 1, "".join(traceback.format_exception(error))
         self._report(self._rank, status, text)
 
     def _report(self, culprit: int, status: int, text: str) -> NoReturn:
-        """The first rank to fail speaks. The others' errors are the same, or follow from it."""
+        """Print the error if this is the first rank to fail, and exit. Later errors are the same, or follow from it."""
         with contextlib.suppress(dist.DistError):
             if self.count("failures", 1) > 1:
                 deadline = time.monotonic() + _EXIT_SECONDS
@@ -270,3 +278,65 @@ class Team(Alone):
         if not self._is_ready and threading.current_thread() is not self._watcher:
             sys.exit(status)
         os._exit(status)  # Python's clean-up may wait for a collective that will never finish.
+
+
+class RunStopped(BaseException):
+    """All ranks raise this at the same point, between two steps. Like KeyboardInterrupt, it is no error."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal = signal.Signals(signal_number)
+        super().__init__(f"The run was stopped by {self.signal.name}.")
+
+
+def stop_signals() -> list[int]:
+    """Return SIGINT and the signals that terminals and schedulers send, except those that are ignored, as by nohup."""
+    others = [getattr(signal, name, None) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")]
+    fatal = [number for number in others if number and signal.getsignal(number) == signal.SIG_DFL]
+    return [signal.SIGTERM, signal.SIGINT, *fatal]
+
+
+@contextmanager
+def catching(signals: Sequence[int], coordinator: Coordinator) -> Iterator[None]:
+    """Turn signals into requests to stop. A thread does so, as the main one may be in a kernel or a collective."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    listener = threading.Thread(target=_listen, args=(reader, signals, coordinator), daemon=True)
+    listener.start()
+    wakeup = signal.set_wakeup_fd(writer.fileno())
+    handlers = {number: signal.signal(number, lambda *_: None) for number in signals}
+    try:
+        with network.interruptible():
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(wakeup)
+        writer.shutdown(socket.SHUT_WR)
+        listener.join()
+        writer.close()
+        reader.close()
+
+
+def requeue_slurm_job() -> None:
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning(f"SLURM job {job} could not be requeued ({error}). Submit it again.")
+
+
+def _listen(reader: socket.socket, signals: Sequence[int], coordinator: Coordinator) -> None:
+    first_interrupt = None
+    while received := reader.recv(1):
+        if received[0] == signal.SIGINT:
+            first_interrupt = first_interrupt or time.monotonic()
+            if time.monotonic() - first_interrupt > _ECHO_SECONDS:
+                coordinator.abort(128 + signal.SIGINT, "\nStopped at once. The checkpoints are as they were.\n")
+        if received[0] in signals:
+            coordinator.request_stop(received[0])
+            network.stop_waiting()

@@ -1,31 +1,69 @@
-"""`strategy: deepspeed_*`, on GPUs and CPUs. The engine wraps the network and is called once for each segment."""
+"""`strategy: deepspeed_*`, on GPUs and CPUs. The engine wraps the model and is called once for each segment.
 
+Everything that touches DeepSpeed's private names during training is in this file.
+"""
+
+import contextlib
+import hashlib
+import io
+import logging
 import os
+import platform
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from infctx.errors import UserError
+from infctx.errors import UserError, first_line
+from infctx.files import cache_directory
 from infctx.model.building import fill
 from infctx.model.rwkv import RWKV
 from infctx.training.checkpoint import storage
-from infctx.training.distributed.deepspeed_config import import_deepspeed, offloads_optimizer, zero_config
-from infctx.training.distributed.lockstep import Lockstep
+from infctx.training.distributed.deepspeed_config import offloads_optimizer, zero_config
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
-from infctx.training.distributed.step import OptimizerState, Update
-from infctx.training.hardware import COMPUTE_DTYPES
+from infctx.training.distributed.step import Clipping, Lockstep, OptimizerState, OptimizerStep
+from infctx.training.hardware import StrategyTraits, environment_variables
+from infctx.training.lightning_compat import InfctxTrainer, run_closure, timeout_of
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.sharded import ZERO_UNTRAINED
 from infctx.weights.write import save_durably
 
+log = logging.getLogger(__name__)
+
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def require_deepspeed(on_cpu: bool) -> None:
+    """Import DeepSpeed before Lightning does, or say how to install it."""
+    if (spec := find_spec("deepspeed")) is None or spec.origin is None:  # A plain directory of that name has no origin.
+        raise UserError(
+            "trainer.strategy needs DeepSpeed, which is not installed. In infctx's directory, run: "
+            'pip install ".[deepspeed]"\nOr use ddp or fsdp, which train the same model without it.'
+        )
+    if on_cpu:  # DeepSpeed would take a GPU if there is one, and decides as it is imported.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    import_deepspeed()
+
+
+def import_deepspeed() -> Any:
+    """Import DeepSpeed quietly, and without the operator that it would compile at the start of every run on a CPU."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        import deepspeed
+
+    # Only that operator is looked up here. Reading the table would fill it by running every builder's noisy probe.
+    deepspeed.ops.__compatible_ops__ = {}
+    deepspeed.utils.logging.logger.setLevel(logging.ERROR)
+    return deepspeed
 
 
 class ZeroPrecision(Precision):
@@ -40,8 +78,8 @@ class ZeroPrecision(Precision):
     def backward(self, tensor: Tensor, *_: Any, **__: Any) -> None:
         self.engine.backward(tensor)
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> None:  # type: ignore[override]
-        self._wrap_closure(model, optimizer, closure)
+    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **_: Any) -> None:  # type: ignore[override]
+        run_closure(self, model, optimizer, closure)
         self.engine.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,13 +105,19 @@ class ZeroStrategy(ShardedStrategy):
         self._precision = ZeroPrecision(precision)
         super().__init__(precision_plugin=self._precision, **cluster)
         self.stage: int = self.config["zero_optimization"]["stage"]
-        self.offloads = offloads_optimizer(self.config)
-        self.wants_cpu_adam = self.offloads and self.config.get("zero_force_ds_cpu_optimizer", True)
+        offloads = offloads_optimizer(self.config)
+        self.traits = StrategyTraits(
+            f"deepspeed_stage_{self.stage}{'_offload' if offloads else ''}",
+            is_sharded=True,
+            zero_stage=self.stage,
+            offloads_optimizer=offloads,
+            wants_cpu_adam=offloads and self.config.get("zero_force_ds_cpu_optimizer", True),
+            deepspeed_config=self.config,
+        )
         self.config["zero_force_ds_cpu_optimizer"] = False
-        self.strategy_name = f"deepspeed_stage_{self.stage}{'_offload' * self.offloads}"
 
     def check_setup(self) -> None:
-        """Before the data is built."""
+        """Check the devices and the config, before the data is built."""
         deepspeed, devices = import_deepspeed(), self.parallel_devices or []
         if (found := deepspeed.get_accelerator().device_name()) != self.root_device.type:
             raise UserError(
@@ -97,49 +141,50 @@ class ZeroStrategy(ShardedStrategy):
         deepspeed = import_deepspeed()
         deepspeed.init_distributed(self.process_group_backend, auto_mpi_discovery=False, verbose=False)
         # The copy of the world group that it would make has the backend's default timeout: 10 minutes under NCCL.
-        deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=self._timeout)
+        deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=timeout_of(self))
 
-    def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
-        deepspeed, dtype = import_deepspeed(), COMPUTE_DTYPES[self._precision.precision]
+    def shard(self, trainer: InfctxTrainer, weights: Weights) -> OptimizerStep:
+        deepspeed, model, dtype = import_deepspeed(), self.start.model, trainer.compute_dtype
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
         for name, unit in model.units():
             fill(unit, weights, name, self.root_device)
             if self.stage == 3:
                 deepspeed.zero.Init(unit, config_dict_or_path=self.config, dtype=dtype)
-        trains = module.trainer.state.fn == "fit"
-        self.config["gradient_clipping"] = module.trainer.clip_value
+        trains = trainer.state.fn == "fit"
+        self.config["gradient_clipping"] = self.clipping.limit
         if trains:
-            self.setup_optimizers(module.trainer)
+            self.setup_optimizers(trainer)
         self.engine = self._precision.engine = deepspeed.initialize(
             model=model,
             optimizer=self.optimizers[0] if trains else None,
             config=self.config if trains or self.stage == 3 else self.config | {"zero_optimization": {"stage": 0}},
             dist_init_required=False,
         )[0]
-        self.update = _ZeroUpdate(module, self.engine)
+        stepper = _ZeroStep(trainer.lightning_module, model, self.clipping, self.engine)
         if trains:
             self.engine.checkpoint_engine.save = lambda state_dict, path: save_durably(state_dict, path)
-            self.update.take_master_weights(weights)
+            stepper.take_master_weights(weights, dtype)
+        return stepper
 
-    def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
+    def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
         run = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        leaves_out_base, saved = self.update.module.tuning.leaves_out_base, self.saved_tensors()
+        leaves_out_base, saved = self.start.tuning.leaves_out_base, self.saved_tensors()
         if leaves_out_base:
             untrained = (name for name, tensor in saved.items() if not tensor.requires_grad)
             run[ZERO_UNTRAINED] = {name: self.gather(saved[name]) for name in untrained}
         self.engine.save_checkpoint(
-            str(folder), storage.CONTENT, run, save_latest=False, exclude_frozen_parameters=leaves_out_base
+            str(directory), storage.CONTENT, run, save_latest=False, exclude_frozen_parameters=leaves_out_base
         )
 
     def own_shard(self) -> Shard:
-        update, shapes = cast(_ZeroUpdate, self.update), self.update.module.tuning.shapes
+        stepper, shapes = cast(_ZeroStep, self.stepper), self.start.tuning.shapes
         weights, states, whole = {}, {}, {}
-        for name, _, vector, place in update.fragments(with_empty=True):
+        for name, _, vector, place in stepper.fragments(with_empty=True):
             weights[name] = vector.data[place]
             states[name] = {
                 key: value[place] if isinstance(value, Tensor) and value.dim() else value
-                for key, value in update.optimizer.state.get(vector, {}).items()
+                for key, value in stepper.optimizer.state.get(vector, {}).items()
             }
         for name, tensor in self.saved_tensors().items():
             if name not in weights and hasattr(tensor, "ds_tensor"):  # Frozen, under stage 3.
@@ -168,11 +213,11 @@ class _Fragment(NamedTuple):
         return stored.cut(self.start, [self.place.stop - self.place.start]).read().to(self.vector.device)
 
 
-class _ZeroUpdate(Update):
+class _ZeroStep(OptimizerStep):
     """The engine clips, and leaves out a step whose gradient is not finite."""
 
-    def __init__(self, module: Any, engine: Any) -> None:
-        super().__init__(module)
+    def __init__(self, module: LightningModule, model: RWKV, clipping: Clipping, engine: Any) -> None:
+        super().__init__(module, model, clipping)
         self.network = self._engine = engine
         stage = engine.zero_optimization_stage()
         self.lockstep = {2: Lockstep.BACKWARD_PASSES, 3: Lockstep.EVERY_PASS}.get(stage, Lockstep.LAST_PASS)
@@ -188,22 +233,22 @@ class _ZeroUpdate(Update):
     def can_lower_loss_scale(self) -> bool:
         return self.loss_scale > getattr(self._scaler, "min_scale", self.loss_scale)
 
-    def backward(self, objective: Tensor, is_last: bool) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
-        self.module.manual_backward(objective)
+        self.module.manual_backward(loss)
 
     def before_step(self) -> None:
         pass
 
     def apply(self) -> float:
-        self.module.optimizers().step()
+        self._step_through_lightning()
         return float("nan") if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
-    def take_master_weights(self, weights: Weights) -> None:
-        """The engine made its fp32 copies from the network's, which are rounded."""
+    def take_master_weights(self, weights: Weights, compute_dtype: torch.dtype) -> None:
+        """Put the exact weights into the fp32 master copies, which the engine made from the rounded ones."""
         for fragment in self.fragments():
             rounded, exact = fragment.vector.data[fragment.place], fragment.read(weights.stored[fragment.name])
-            if not torch.equal(rounded, exact.to(self.trainer.compute_dtype).float()):
+            if not torch.equal(rounded, exact.to(compute_dtype).float()):
                 raise UserError(
                     f"DeepSpeed has not put {fragment.name} where infctx expects it, so this run could not be trusted. "
                     "Use the DeepSpeed version in requirements.txt, a plainer DeepSpeed config, or fsdp."
@@ -232,14 +277,58 @@ class _ZeroUpdate(Update):
         for group in self.optimizer.param_groups:
             for name in group["param_names"]:
                 parameter: Any = self.model.get_parameter(name)
-                if self.lockstep is Lockstep.EVERY_PASS:  # Stage 3: an equal share of each parameter.
+                if self.lockstep is Lockstep.EVERY_PASS:  # Stage 3: an equal shard of each parameter.
                     index, offset, share = zero.grad_position[zero.get_param_id(parameter)]
                     vector, start = zero.fp32_partitioned_groups_flat[index], rank * share
                     count = min(share, parameter.ds_numel - start)
-                else:  # The parameters are views of one long vector, of which this rank's mirrors a stretch.
+                else:  # The parameters are views of one long vector, of which this rank's mirrors a partition.
                     (vector,) = group["params"]
                     position = parameter.storage_offset() - rank * len(vector)
                     offset, start = max(0, position), max(0, -position)
                     count = min(parameter.numel() - start, len(vector) - offset)
                 if count > 0 or with_empty:
                     yield _Fragment(name, start, vector, slice(offset, offset + max(0, count)))
+
+
+def cpu_adam(groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
+    """Return DeepSpeed's CPU Adam, which is compiled on first use, or None with a warning if it does not build."""
+    try:
+        _load_operator()
+    except Exception as error:  # Compilers, ninja and DeepSpeed's own checks all fail in their own ways.
+        reason = first_line(error)
+        log.warning(f"DeepSpeed's CPU Adam did not build ({reason}). torch's AdamW does the same, a little slower.")
+        return None
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    optimizer = DeepSpeedCPUAdam(groups)
+    optimizer.register_step_pre_hook(_forget_step_count)
+    return optimizer
+
+
+def _load_operator() -> None:
+    import ninja
+    from cpuinfo import get_cpu_info
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    # It is built for the very CPU that it is on, and the nodes of a cluster may share the cache.
+    target = (version("torch"), version("deepspeed"), platform.python_version(), get_cpu_info().get("flags"))
+    directory = cache_directory() / "deepspeed" / hashlib.sha256(repr(target).encode()).hexdigest()[:16]
+    directory.mkdir(parents=True, exist_ok=True)
+    search_path = os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()])
+    with (
+        FileLock(directory / "build.lock"),
+        environment_variables(TORCH_EXTENSIONS_DIR=str(directory), PATH=search_path),
+    ):
+        # torch's own lock outlives a killed build, and the next one would wait for it for ever.
+        for stale in directory.glob("*/lock"):
+            with contextlib.suppress(OSError):
+                stale.unlink()
+        if not any(directory.glob("*/*.so")):
+            log.info("Building DeepSpeed's CPU Adam, which takes a minute or two, once.")
+        CPUAdamBuilder().load()
+
+
+def _forget_step_count(optimizer: Any, *_: Any) -> None:
+    """Make the kernel recompute beta^step. Its running product would differ in the last bit after resuming."""
+    nothing = [torch.zeros(1) for _ in range(4)]
+    optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 0, 0.0, 0.5, 0.5, 1.0, 0.0, False, *nothing)

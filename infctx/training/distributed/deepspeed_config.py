@@ -1,12 +1,12 @@
 """DeepSpeed's settings: those of a named strategy or of the user's JSON, with what exact training needs on top."""
 
-import contextlib
 import copy
-import io
 import json
 import logging
 from pathlib import Path
 from typing import Any
+
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from infctx.errors import UserError
 
@@ -37,19 +37,8 @@ _REFUSED_IN_ZERO = (
 )
 
 
-def import_deepspeed() -> Any:
-    """Import it quietly, and without the operator that it would compile at the start of every run on a CPU."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        import deepspeed
-
-    # Only that operator is looked up here. Reading the table would fill it by running every builder's noisy probe.
-    deepspeed.ops.__compatible_ops__ = {}
-    deepspeed.utils.logging.logger.setLevel(logging.ERROR)
-    return deepspeed
-
-
 def check_json(config: object) -> None:
-    """Lightning would read the file too, but not say which one is at fault."""
+    """Check a config file here, since Lightning's error would not name it."""
     if isinstance(config, str | Path):
         try:
             json.loads(Path(config).read_text(encoding="utf-8"))
@@ -59,8 +48,8 @@ def check_json(config: object) -> None:
             raise UserError(f"The DeepSpeed config {str(config)!r} is not valid JSON: {error}.") from error
 
 
-def zero_config(stock: Any, precision: str, clip_norm: float, fp32_accumulation: bool) -> dict[str, Any]:
-    """`stock` is Lightning's DeepSpeedStrategy, which has made or read the settings."""
+def zero_config(stock: DeepSpeedStrategy, precision: str, clip_norm: float, fp32_accumulation: bool) -> dict[str, Any]:
+    """Return the engine's config, from the one that Lightning's strategy has made or read."""
     if precision == "64-true":
         raise UserError("DeepSpeed has no 64-bit training. Set trainer.precision to 32, or use ddp or fsdp.")
     config = _without_auto(copy.deepcopy(stock.config))
@@ -124,7 +113,7 @@ def bucket_bytes(config: dict[str, Any], trained_sizes: list[int], itemsize: int
 
 
 def _without_auto(settings: Any) -> Any:
-    """Configs for the Hugging Face Trainer leave values to it in this way."""
+    """Drop the "auto" values that configs for the Hugging Face Trainer have."""
     if not isinstance(settings, dict):
         return settings
     return {key: _without_auto(value) for key, value in settings.items() if value != "auto"}

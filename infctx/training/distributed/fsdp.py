@@ -15,16 +15,18 @@ from torch.distributed.tensor import DTensor
 from infctx.model.building import fill_quantized
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
-from infctx.training.distributed.lockstep import Lockstep
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
-from infctx.training.distributed.step import Update
+from infctx.training.distributed.step import Lockstep, OptimizerStep
+from infctx.training.hardware import StrategyTraits
+from infctx.training.lightning_compat import InfctxTrainer
 from infctx.weights.lazy import LazyTensor, Weights
 
 
 class FsdpStrategy(ShardedStrategy):
-    strategy_name = "fsdp"
+    traits = StrategyTraits("fsdp", is_sharded=True)
 
-    def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
+    def shard(self, trainer: InfctxTrainer, weights: Weights) -> OptimizerStep:
+        model = self.start.model
         if self.precision_plugin.precision == "64-true":
             model.double()
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
@@ -33,18 +35,18 @@ class FsdpStrategy(ShardedStrategy):
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not model.head)
         fully_shard(model, mesh=mesh)
         model.to_empty(device=self.root_device)
-        for name, place in model.state_dict().items():
-            _copy_own_rows(weights.stored[name], place)
+        for name, tensor in model.state_dict().items():
+            _copy_own_rows(weights.stored[name], tensor)
         fill_quantized(model, weights, "", self.root_device)
-        if module.trainer.compute_dtype.itemsize == 2:
-            _gather_matrices_in(model, module.trainer.compute_dtype)
-        self.update = _FsdpUpdate(module)
+        if trainer.compute_dtype.itemsize == 2:
+            _gather_matrices_in(model, trainer.compute_dtype)
         self._sharded = self.saved_tensors()  # During a pass, the model holds gathered parameters in their place.
-        if module.trainer.state.fn == "fit":
-            self.setup_optimizers(module.trainer)
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+        return _FsdpStep(trainer.lightning_module, model, self.clipping)
 
-    def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
-        self.write_own_shard(checkpoint, folder)
+    def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
+        self.write_own_shard(checkpoint, directory)
 
     def own_shard(self) -> Shard:
         state = self.optimizers[0].state
@@ -61,14 +63,14 @@ class FsdpStrategy(ShardedStrategy):
         )
 
     def saved_tensors(self) -> dict[str, Tensor]:
-        self.update.model.head.reshard()  # type: ignore[operator]
+        self.start.model.head.reshard()  # type: ignore[operator]
         return super().saved_tensors()
 
     def gather(self, parameter: Tensor) -> Tensor:
         return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
 
 
-class _FsdpUpdate(Update):
+class _FsdpStep(OptimizerStep):
     lockstep = Lockstep.EVERY_PASS
 
     def own_gradients(self) -> list[Tensor]:
@@ -79,9 +81,9 @@ class _FsdpUpdate(Update):
         return self.trainer.strategy.reduce(super().norm_of(gradients).square(), reduce_op="sum").sqrt()
 
     def load_state(self, stored: LazyTensor, parameter: Tensor) -> Tensor:
-        place = torch.empty_like(parameter)
-        _copy_own_rows(stored, place)
-        return place
+        tensor = torch.empty_like(parameter)
+        _copy_own_rows(stored, tensor)
+        return tensor
 
 
 def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
@@ -117,9 +119,9 @@ def _own_rows(value: Any) -> Any:
 
 
 @torch.no_grad()
-def _copy_own_rows(stored: LazyTensor, place: Tensor) -> None:
-    start, rows = 0, _own_rows(place)
-    if isinstance(place, DTensor):
-        mesh = place.device_mesh
-        start = mesh.get_local_rank() * math.ceil(len(place) / mesh.size()) * math.prod(place.shape[1:])
+def _copy_own_rows(stored: LazyTensor, tensor: Tensor) -> None:
+    start, rows = 0, _own_rows(tensor)
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        start = mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()) * math.prod(tensor.shape[1:])
     rows.copy_(stored.cut(start, rows.shape).read())

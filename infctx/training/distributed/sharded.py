@@ -1,21 +1,25 @@
-"""What the strategies that spread a model or its optimizer over the ranks have in common."""
+"""The base class of the strategies that shard a model or its optimizer over the ranks."""
 
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from infctx.model.rwkv import RWKV
+from infctx.files import discard, staging_path, writing
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.listing import STEP_MARKER
-from infctx.training.distributed.step import Update
+from infctx.training.distributed.step import Clipping, OptimizerStep
+from infctx.training.hardware import StrategyTraits
+from infctx.training.lightning_compat import InfctxTrainer
+from infctx.training.starting_model import StartingModel
 from infctx.weights.lazy import Weights
 from infctx.weights.sharded import FSDP_RUN, FSDP_SHARD
-from infctx.weights.write import save_durably, staging_path, writing
+from infctx.weights.write import save_durably
 
 
 class Shard(NamedTuple):
@@ -28,8 +32,8 @@ class Shard(NamedTuple):
     """The tensors that every rank has all of."""
 
 
-def _make_content(folder: Path, checkpoint: dict[str, Any]) -> Path:
-    content = folder / storage.CONTENT
+def _make_content(directory: Path, checkpoint: dict[str, Any]) -> Path:
+    content = directory / storage.CONTENT
     content.mkdir(parents=True, exist_ok=True)
     (content / STEP_MARKER.format(checkpoint["global_step"])).touch()
     return content
@@ -38,23 +42,28 @@ def _make_content(folder: Path, checkpoint: dict[str, Any]) -> Path:
 class ShardedStrategy(DDPStrategy):
     """Starts and connects its ranks as ddp does. It gets the model empty, and fills and shards it unit by unit."""
 
-    update: Update
+    traits: StrategyTraits
+    stepper: OptimizerStep
+
+    def attach(self, start: StartingModel, clipping: Clipping) -> None:
+        """Give the strategy the run's model, before Lightning sets it up."""
+        self.start, self.clipping = start, clipping
 
     @abstractmethod
-    def shard(self, module: Any, model: RWKV, weights: Weights) -> None:
-        """Set `update`, and `optimizers` if the run trains."""
+    def shard(self, trainer: InfctxTrainer, weights: Weights) -> OptimizerStep:
+        """Fill and shard the model, and set `optimizers` if the run trains."""
 
     @abstractmethod
-    def write_shards(self, checkpoint: dict[str, Any], folder: Path) -> None:
-        """On all ranks: write the tensors and `checkpoint` into `folder / storage.CONTENT`."""
+    def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
+        """Write the tensors and `checkpoint` into `directory / storage.CONTENT`. Call it on all ranks."""
 
     @abstractmethod
     def own_shard(self) -> Shard:
         """Return this rank's part of a checkpoint. It uses no collective, and works in the middle of a pass."""
 
-    def write_own_shard(self, checkpoint: dict[str, Any], folder: Path) -> None:
+    def write_own_shard(self, checkpoint: dict[str, Any], directory: Path) -> None:
         """Write this rank's files of a checkpoint in FSDP's layout, without waiting for any other rank."""
-        shard, content = self.own_shard(), _make_content(folder, checkpoint)
+        shard, content = self.own_shard(), _make_content(directory, checkpoint)
         save_durably({"weights": shard.weights, "state": shard.state}, content / FSDP_SHARD.format(self.global_rank))
         if self.is_global_zero:
             layout = {"ranks": self.world_size, "shapes": shard.shapes, "buffers": shard.whole}
@@ -62,16 +71,16 @@ class ShardedStrategy(DDPStrategy):
 
     @abstractmethod
     def gather(self, parameter: Tensor) -> Tensor:
-        """On all ranks: the whole parameter, at the precision that it is trained in."""
+        """Return the whole parameter, at the precision that it is trained in. Call it on all ranks."""
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        module = trainer.lightning_module
-        self.shard(module, module.model, module.take_weights())
+        trainer = InfctxTrainer.of(trainer)
+        self.stepper = self.shard(trainer, self.start.take_weights(trainer.compute_dtype))
 
     def teardown(self) -> None:
-        """Lightning would move the model and the optimizer to the CPU, which their shards cannot follow."""
+        """Skip Lightning's move of the model and the optimizer to the CPU, which does not work on shards."""
         assert self.accelerator is not None
         self.accelerator.teardown()
 
@@ -95,7 +104,7 @@ class ShardedStrategy(DDPStrategy):
             if self.is_global_zero:
                 storage.publish(staged, path)
         except BaseException:
-            storage.discard(staged)
+            discard(staged)
             raise
 
     @torch.no_grad()
@@ -108,7 +117,7 @@ class ShardedStrategy(DDPStrategy):
         return weights
 
     def saved_tensors(self) -> dict[str, Tensor]:
-        """The parameters and buffers that belong in a checkpoint."""
-        model = self.update.model
+        """Return the parameters and buffers that belong in a checkpoint."""
+        model = self.start.model
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-        return {name: tensors[name] for name in self.update.module.tuning.shapes}
+        return {name: tensors[name] for name in self.start.tuning.shapes}

@@ -1,15 +1,19 @@
-"""From the backward passes of a step to new weights, on one device or under ddp. Sharded strategies vary it."""
+"""The optimizer step on one device or under ddp, and the vote that keeps the ranks' passes in lockstep."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from infctx.bptt.segment import NextPass
 from infctx.model.rwkv import RWKV
-from infctx.training.distributed.lockstep import Lockstep
 from infctx.weights.lazy import LazyTensor
 
 OptimizerState = dict[str, dict[str, Any]]
@@ -18,14 +22,61 @@ OptimizerState = dict[str, dict[str, Any]]
 _MIN_LOSS_SCALE = 1.0
 
 
-class Update:
+class Lockstep(IntEnum):
+    """The passes in which ranks exchange tensors, and which all of them must therefore run together."""
+
+    NONE = 0
+    LAST_PASS = 1
+    BACKWARD_PASSES = 2
+    EVERY_PASS = 3
+
+
+class StepAbandoned(Exception):
+    """This rank abandons the step. From `BACKWARD_PASSES` on, all ranks do so at the same pass."""
+
+
+def lockstep_vote(
+    lockstep: Lockstep, device: torch.device, should_stop: Callable[[], bool]
+) -> Callable[[NextPass], NextPass]:
+    """Return the function with which the ranks agree on their next pass, or abandon the step if told to stop."""
+
+    def agree(wanted: NextPass) -> NextPass:
+        stops = should_stop()
+        is_shared = lockstep is Lockstep.EVERY_PASS or (
+            lockstep is Lockstep.BACKWARD_PASSES and (stops or not wanted.state_only)
+        )
+        if is_shared:
+            votes = torch.tensor([*wanted, stops], device=device)
+            dist.all_reduce(votes, dist.ReduceOp.MAX)
+            state_only, passes_left, stops = votes.tolist()
+            wanted = NextPass(bool(state_only) and lockstep is Lockstep.EVERY_PASS, passes_left)
+        if stops:
+            raise StepAbandoned
+        return wanted
+
+    return agree
+
+
+class Clipping(NamedTuple):
+    limit: float
+    """0 does not clip."""
+    algorithm: str
+
+
+class OptimizerStep:
+    """Runs a step's backward passes, clips the gradient and updates the weights. Sharded strategies subclass it."""
+
     lockstep = Lockstep.LAST_PASS
 
-    def __init__(self, module: Any) -> None:
-        self.module, self.trainer = module, module.trainer
-        self.model: RWKV = module.model
-        self.network: nn.Module = module.model
-        """What to call for a segment."""
+    def __init__(self, module: LightningModule, model: RWKV, clipping: Clipping) -> None:
+        self.module, self.model, self.clipping = module, model, clipping
+        self.network: nn.Module = model
+        """The model as the strategy has wrapped it, to call for each segment."""
+        self._norm = math.nan
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.module.trainer
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -33,21 +84,21 @@ class Update:
 
     @property
     def loss_scale(self) -> float:
-        """What `backward` multiplies its objective by, so that small gradients survive fp16."""
+        """The factor that `backward` multiplies the loss by, so that small gradients survive fp16."""
         return 1.0 if self._grad_scaler is None else self._grad_scaler.get_scale()
 
     @property
     def can_lower_loss_scale(self) -> bool:
         return self.loss_scale > _MIN_LOSS_SCALE
 
-    def backward(self, objective: Tensor, is_last: bool) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         if isinstance(self.trainer.model, DistributedDataParallel):
             self.trainer.model.require_backward_grad_sync = is_last
-        self.module.manual_backward(objective)
+        self.module.manual_backward(loss)
 
     def apply(self) -> float:
-        """Take the step, unless the gradient is not finite. Returns its norm before clipping."""
-        self.module.optimizers().step()
+        """Take the step, unless the gradient is not finite. Return its norm before clipping."""
+        self._step_through_lightning()
         self.optimizer.zero_grad()
         if self._grad_scaler is not None and self.loss_scale < _MIN_LOSS_SCALE:
             self._grad_scaler.update(_MIN_LOSS_SCALE)
@@ -55,12 +106,12 @@ class Update:
 
     @torch.no_grad()
     def before_step(self) -> None:
-        """Within `apply`, once the gradient has been averaged over the ranks and its loss scale removed."""
-        gradients, limit = self.own_gradients(), self.trainer.clip_value
+        """Clip the gradient. This runs within `apply`, once the gradient is averaged over the ranks and unscaled."""
+        gradients, limit = self.own_gradients(), self.clipping.limit
         self._norm = self.norm_of(gradients).item()
         if not math.isfinite(self._norm):
-            self.optimizer.zero_grad()  # An optimizer passes over parameters without a gradient.
-        elif limit and self.trainer.clip_algorithm == "value":
+            self.optimizer.zero_grad()  # An optimizer skips parameters without a gradient.
+        elif limit and self.clipping.algorithm == "value":
             torch._foreach_clamp_min_(gradients, -limit)
             torch._foreach_clamp_max_(gradients, limit)
         elif limit and self._norm + 1e-6 > limit:
@@ -73,7 +124,7 @@ class Update:
         return torch.nn.utils.get_total_norm(gradients)
 
     def restore(self, saved: OptimizerState) -> None:
-        """Take up an optimizer's state, whichever strategy saved it. The settings stay those of this run.
+        """Load an optimizer's state, whichever strategy saved it. The settings stay those of this run.
 
         Everything is copied: a view would keep the file's space taken after the run has replaced it.
         """
@@ -93,6 +144,12 @@ class Update:
 
     def load_state(self, stored: LazyTensor, parameter: Tensor) -> Tensor:
         return stored.read().to(parameter.device, copy=True)
+
+    def _step_through_lightning(self) -> None:
+        """Step through Lightning's wrapper, which counts the step and calls the hooks."""
+        optimizer = self.module.optimizers()
+        assert not isinstance(optimizer, list)
+        optimizer.step()
 
     @property
     def _grad_scaler(self) -> torch.amp.GradScaler | None:

@@ -108,7 +108,7 @@ class Crash(Callback):
 
 def crash_after_step_7(project, *overrides):
     """As SIGKILL would end it, with no last save."""
-    with pytest.raises(ZeroDivisionError), mock.patch("infctx.training.checkpoint.emergency.WayOut._rescue"):
+    with pytest.raises(ZeroDivisionError), mock.patch("infctx.training.checkpoint.emergency.EmergencySave._rescue"):
         project.fit(*overrides, f"--trainer.callbacks+={__name__}.Crash")
 
 

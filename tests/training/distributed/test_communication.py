@@ -15,8 +15,8 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from infctx.model.matrices import matrices
 from infctx.ops import devices
 from infctx.training.callbacks import metrics
-from infctx.training.distributed.coordinator import Team
-from infctx.training.distributed.deepspeed_config import import_deepspeed
+from infctx.training.distributed.coordinator import DistributedCoordinator
+from infctx.training.distributed.deepspeed import import_deepspeed
 from infctx.training.flops import TokenFlops
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
@@ -104,8 +104,8 @@ class PrintTimeout(Callback):
 def add_a_child():
     """Under NCCL a child cannot exit until the rank that waits for it has destroyed the process group too."""
     child = mock.Mock(poll=lambda: None, wait=lambda _: print(f"the child is stuck: {dist.is_initialized()}"))
-    assemble = Team.assemble
-    Team.assemble = lambda team, _: assemble(team, [child])
+    assemble = DistributedCoordinator.assemble
+    DistributedCoordinator.assemble = lambda team, _: assemble(team, [child])
 
 
 @pytest.mark.slow

@@ -119,11 +119,11 @@ def test_nodes_that_differ_do_not_train(project):
 
 
 def slow_data_on_the_second_node():
-    from infctx.training.datamodule import RWKVDataModule
+    from infctx.training import planning
 
-    load = RWKVDataModule.load
+    prepare = planning.prepare_data
     if os.environ["NODE_RANK"] == "1":
-        RWKVDataModule.load = lambda self, size: (hasattr(self, "data") or time.sleep(25), load(self, size))
+        planning.prepare_data = lambda *arguments, **named: time.sleep(25) or prepare(*arguments, **named)
 
 
 @pytest.mark.slow

@@ -1,0 +1,111 @@
+"""Whether a run fits: its memory on each device, and its checkpoints on disk."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from infctx.training.checkpoint.callback import CheckpointCallback
+from infctx.training.checkpoint.series import Series
+from infctx.training.lightning_compat import InfctxTrainer
+from infctx.training.memory import MemoryEstimate, free_on
+from infctx.training.memory_advice import memory_advice
+from infctx.training.run import Run, RunSetup
+
+_TIGHT = 0.85
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    directory: Path
+    each: float
+    """The bytes of one checkpoint."""
+    count: float
+    """The most that exist at once. Infinite if nothing bounds it."""
+    needed: float
+    """For as many as are known of, and at least two."""
+    free: int
+
+
+def check_memory(run: RunSetup, estimate: MemoryEstimate) -> tuple[dict[str, str], list[str]]:
+    """Return the lines to show, by label, and the problems."""
+    devices = run.hardware.local_devices
+    host_free = free_on(torch.device("cpu"), len(devices))
+    places = {"Memory": (estimate.device, host_free)}
+    if run.hardware.device.type == "cuda":
+        free_on_card = min(free_on(card, len(devices)) or 0 for card in devices)
+        places = {"Memory": (estimate.device, free_on_card), "Host memory": (estimate.host, host_free)}
+    lines, problems = {}, []
+    for label, (parts, room) in places.items():
+        total, shown = sum(parts.values()), (f"{part} {_size(size)}" for part, size in parts.items() if size >= 5e6)
+        verdict = "" if room is None else f", of {_size(room)} free{' (TIGHT)' if _TIGHT < total / room <= 1 else ''}"
+        lines[label] = f"{_size(total)} for each device{verdict}\n{', '.join(shown)}" if total else ""
+        if room is not None and total > room:
+            remedy = "Use a strategy without offload, or lower model.boundary_memory_gb."
+            problems.append(
+                f"{label}: each device needs about {_size(total)}, and {_size(room)} are free.\n"
+                + (memory_advice(run.config, run.hardware) if label == "Memory" else remedy)
+            )
+    return lines, problems
+
+
+def check_disk(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) -> tuple[dict[str, str], list[str]]:
+    """Return the line to show, by its label, and the problem if there is one."""
+    uses, lines, problems = _disk_uses(run, trainer, estimate), [], []
+    for use in uses:
+        count = f"up to {use.count:,} at a time" if math.isfinite(use.count) else "ALL are kept"
+        total = f" = {_size(use.needed)}" if math.isfinite(use.count) else f": room for {use.free // use.each:,.0f}"
+        lines.append(f"checkpoints of {_size(use.each)}, {count}{total}, of {_size(use.free)} free")
+        needed = sum(other.needed for other in uses if other.directory == use.directory)
+        if needed > use.free + _held_in(use.directory):
+            problems.append(
+                f"The checkpoints need {_size(needed)}, and {_size(use.free)} are free for {str(use.directory)!r}. "
+                "Keep fewer (the callback's save_top_k), or set its dirpath or run_dir to a larger disk."
+            )
+    return {"Disk": "\n".join(lines) or "no checkpoint will be saved"}, problems[:1]
+
+
+def _disk_uses(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) -> list[DiskUse]:
+    """Return one for each series of checkpoints."""
+    checkpoints, uses = CheckpointCallback.of(trainer), []
+    for series in checkpoints.series if checkpoints else []:
+        settings, directory = series.settings, series.directory
+        each = estimate.checkpoint_weights + estimate.checkpoint_optimizer * (not settings.save_weights_only)
+        saves = _count_saves(series, run, trainer)
+        # An old one goes only once the new one is whole, and last.ckpt is one more unless it is among those kept.
+        extra = 1 + (not settings.keeps_latest or settings.save_top_k == 0)
+        count = saves if settings.save_top_k < 0 else min(saves, settings.save_top_k + extra)
+        free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
+        uses.append(DiskUse(directory, each, count, each * (count if math.isfinite(count) else 2), free))
+    return uses
+
+
+def _count_saves(series: Series, run: RunSetup, trainer: InfctxTrainer) -> float:
+    settings, checkpoints = series.settings, CheckpointCallback.of(trainer)
+    if not isinstance(run, Run) or run.total_steps is None or settings.train_time_interval is not None:
+        return math.inf
+    total_steps, steps_per_epoch = run.total_steps, run.steps_per_epoch
+    steps = {total_steps}
+    if interval := settings.every_n_train_steps:
+        steps.update(range(interval, total_steps, interval))
+    elif settings.epoch_interval:
+        # A save by epochs follows each validation.
+        check = trainer.validation_interval if trainer.limit_val_batches else 1.0
+        interval = check if isinstance(check, int) else int(check * steps_per_epoch) if isinstance(check, float) else 0
+        interval = max(1, interval or steps_per_epoch) * settings.epoch_interval
+        steps.update(range(interval, total_steps, interval))
+    if checkpoints and series is checkpoints.main and checkpoints.save_steps:
+        steps.update(step for step in range(1, total_steps) if checkpoints.save_steps.includes(step, total_steps))
+    return len(steps)
+
+
+def _held_in(directory: Path) -> int:
+    """Return the bytes of the checkpoints that this run resumes from or replaces. Hard links count once."""
+    files = [file.stat() for entry in directory.glob("*.ckpt") for file in (entry, *entry.rglob("*")) if file.is_file()]
+    return sum({file.st_ino: file.st_size for file in files}.values())
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

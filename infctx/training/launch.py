@@ -1,0 +1,255 @@
+"""`train` and `validate`: run a config from start to end. The commands and the Python API both call these."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from infctx.bptt.objective import Objective
+from infctx.config.load import Config
+from infctx.config.run import SEEDS
+from infctx.errors import UserError
+from infctx.training.callbacks.guards import require_finite_validation, require_some_update
+from infctx.training.callbacks.loggers import RunId, check_log_folders, start_loggers
+from infctx.training.callbacks.run_logging import ResolvedConfig, WandbRun
+from infctx.training.callbacks.samples import make_samples
+from infctx.training.checkpoint.callback import CheckpointCallback
+from infctx.training.checkpoint.emergency import EmergencySave
+from infctx.training.classes import TrainerClasses
+from infctx.training.datamodule import RWKVDataModule
+from infctx.training.distributed.coordinator import DistributedCoordinator, RunStopped, requeue_slurm_job
+from infctx.training.hardware import environment_variables
+from infctx.training.lightning_compat import InfctxTrainer, timeout_of
+from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
+from infctx.training.module import RWKVModule
+from infctx.training.planning import build_run, set_up_run
+from infctx.training.run import Run
+from infctx.training.summary import ShowPlan, describe_end, describe_stop
+from infctx.training.trainer import build_trainer, hardware_of
+
+_SEED_VARIABLE = "PL_GLOBAL_SEED"
+"""Tells the ranks that Lightning starts which seed the first one picked."""
+_has_run_on_several_ranks = False
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    steps: int
+    """The optimizer steps of the whole run, including those before it resumed."""
+    train_loss: float | None
+    """Of the last step. None if no step was left to train."""
+    validation_loss: float | None
+    """Of the last validation, if there was one."""
+    last_checkpoint: Path | None
+    best_checkpoint: Path | None
+    """None unless a `ModelCheckpoint` or `EarlyStopping` ranks by a metric. Only the main rank knows it."""
+    log_dir: str | None
+    """Where resolved-config.yaml and the first logger's files are."""
+    is_main_rank: bool
+    """With several devices, every rank returns from `train`. Export or print on this one only."""
+
+
+@dataclass(frozen=True)
+class ValidationResult:
+    loss: float
+    metrics: dict[str, float]
+    log_dir: str | None
+    is_main_rank: bool
+
+
+def train(config: Config, callbacks: Sequence[Callback] = (), objective: Objective | None = None) -> TrainResult:
+    """Train as `infctx fit` does.
+
+    With several devices, Lightning runs the calling script again for each further rank, unless a launcher such as
+    torchrun has started them. An error on any rank then ends all the processes.
+
+    Args:
+        config: The result of `load_config`.
+        callbacks: Lightning callbacks to run after those of `trainer.callbacks`.
+        objective: The loss to minimize, in place of next-token cross-entropy.
+
+    Raises:
+        UserError: If the config, the model or the data cannot be used, or the run diverges.
+        RunStopped: After Ctrl-C or a scheduler's signal, once the run is saved. Like KeyboardInterrupt, it is not an
+            `Exception`.
+    """
+    threshold = config.model.token_loss_threshold
+    objective = objective or Objective(threshold)
+    if threshold not in (0, objective.loss_threshold):
+        raise UserError(
+            f"model.token_loss_threshold is {threshold}, but the objective decides that. "
+            "Remove the key, and give the objective a loss_threshold."
+        )
+    with _launched(config, callbacks, objective, trains=True) as (trainer, module, record):
+        require_some_update(module.record, trainer.global_step if module.has_started_training else 0)
+        if trainer.is_global_zero:
+            require_finite_validation(module.record, trainer.precision, has_trained=True)
+            print(describe_end(module, trainer))
+    checkpoints, loss = CheckpointCallback.of(trainer), trainer.callback_metrics.get("train/loss")
+    return TrainResult(
+        steps=trainer.global_step,
+        train_loss=None if loss is None else float(loss),
+        validation_loss=module.record.validation_loss,
+        last_checkpoint=checkpoints.main.last_path if checkpoints and checkpoints.main.last_path.exists() else None,
+        best_checkpoint=Path(checkpoints.best.best_model_path) if checkpoints and checkpoints.best else None,
+        log_dir=record.log_dir,
+        is_main_rank=trainer.is_global_zero,
+    )
+
+
+def validate(config: Config, callbacks: Sequence[Callback] = ()) -> ValidationResult:
+    """Measure the loss on the config's test rows, as `infctx validate` does. See `train` for the rest."""
+    with _launched(config, callbacks, Objective(), trains=False) as (trainer, module, record):
+        if trainer.is_global_zero:
+            require_finite_validation(module.record, trainer.precision, has_trained=False)
+    assert module.record.validation_loss is not None
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    return ValidationResult(module.record.validation_loss, metrics, record.log_dir, trainer.is_global_zero)
+
+
+@contextmanager
+def lightning_context(config: Config) -> Iterator[int]:
+    """Apply the config's log level and seed to Lightning, and turn its errors into ours. Yield the seed."""
+    seed = config.seed_everything
+    if isinstance(seed, bool):
+        seed = int(os.environ.get(_SEED_VARIABLE) or secrets.choice(SEEDS))
+    with config.applied(), warnings.catch_warnings(), environment_variables(**{_SEED_VARIABLE: str(seed)}):
+        _quiet_libraries(logging.getLevelNamesMapping()[config.log_level.upper()])
+        seed_everything(seed, verbose=False)
+        try:
+            yield seed
+        except MisconfigurationException as error:
+            raise UserError(f"In the trainer settings: {error}") from error
+        except SIGTERMException:  # It would end the process with status 0.
+            raise RunStopped(signal.SIGTERM) from None
+        except SystemExit as stop:
+            if isinstance(stop.__context__, KeyboardInterrupt):  # How Lightning answers Ctrl-C before the first step.
+                raise KeyboardInterrupt from None
+            raise
+
+
+def _quiet_libraries(level: int) -> None:
+    for name in ("pytorch", "fabric"):
+        logging.getLogger(f"lightning.{name}").setLevel(max(level, logging.INFO))
+    # The plan says what Lightning's start-up lines and tips would.
+    start_up = logging.INFO if level <= logging.DEBUG else max(level, logging.WARNING)
+    for name in ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "fabric.utilities.distributed"):
+        logging.getLogger(f"lightning.{name}").setLevel(start_up)
+    if level >= logging.ERROR:
+        warnings.simplefilter("ignore")
+    warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no test row.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
+    warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # The config picks the callbacks.
+    # Later versions of jsonargparse have renamed methods that the earliest supported one needs.
+    warnings.filterwarnings("ignore", module="jsonargparse|infctx.training.classes|lightning.pytorch.utilities._pytree")
+
+
+@contextmanager
+def _launched(
+    config: Config, callbacks: Sequence[Callback], objective: Objective, trains: bool
+) -> Iterator[tuple[InfctxTrainer, RWKVModule, ResolvedConfig]]:
+    """Build the run and let Lightning finish it. The block runs afterwards, while the ranks are still together."""
+    config.data.require_data_path()
+    config.check_directory()
+    with lightning_context(config) as seed:
+        classes = TrainerClasses(config)
+        trainer = build_trainer(classes, callbacks)
+        with _coordinating(config, trainer), advising_on_memory(config, hardware_of(trainer)):
+            run = _prepare(config, trainer, seed, trains)
+            module = RWKVModule(run, objective)
+            samples = make_samples(run)
+            record = ResolvedConfig(replace(classes.resolved_config(), seed_everything=run.seed).as_dict())
+            _start_logging(run, trainer)
+            last = (None if trainer.fast_dev_run else record, ShowPlan() if config.verbose else None, samples)
+            trainer.callbacks += filter(None, last)
+
+            data, path = RWKVDataModule(run, module.record), str(run.resumed.path) if run.resumed else None
+            if trains:
+                trainer.epoch_loop.final_validation_step = run.total_steps if run.validates else None
+                if checkpoints := CheckpointCallback.of(trainer):
+                    trainer.around_loop = EmergencySave(trainer, module, checkpoints).guarding
+                if trainer.is_global_zero:
+                    warn_if_short_of_memory(run)
+                trainer.fit(module, datamodule=data, ckpt_path=path)
+            else:
+                trainer.validate(module, datamodule=data, ckpt_path=path, verbose=config.verbose)
+            yield trainer, module, record
+
+
+def _prepare(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) -> Run:
+    """Build the run. Everything that can be wrong with the settings is found before the data is built."""
+    setup = set_up_run(config, trainer, seed, trains)
+    if trainer.is_global_zero and not trainer.fast_dev_run:
+        config.make_directory()
+        check_log_folders(trainer)
+    if trains and (checkpoints := CheckpointCallback.of(trainer)):
+        checkpoints.directories.overwrites = config.overwrite_checkpoints
+        if trainer.is_global_zero:
+            checkpoints.directories.check(setup.resumed.path if setup.resumed else None, str(config.model.load_model))
+    setup.start.model.backend_on(setup.hardware.device, setup.hardware.compute_dtype)
+    return build_run(setup, trainer)
+
+
+def _start_logging(run: Run, trainer: InfctxTrainer) -> None:
+    config, checkpoints = run.config, CheckpointCallback.of(trainer)
+    wandb_run = WandbRun(trainer, config.run_name)
+    run_id = RunId(config.run_name, checkpoints.directory if checkpoints else None)
+    if run.trains and run.resumed:
+        is_same_run = not config.overwrite_checkpoints or (
+            checkpoints and checkpoints.directories.hold(run.resumed.path)
+        )
+        for callback in (wandb_run, run_id) if is_same_run else ():
+            callback.continue_from({"callbacks": run.resumed.log_ids})
+    trainer.callbacks += [wandb_run, run_id]
+    wandb_run.start()
+    start_loggers(trainer)
+
+
+@contextmanager
+def _coordinating(config: Config, trainer: InfctxTrainer) -> Iterator[None]:
+    """Keep the ranks together for the whole run, data preparation included. A stop is raised once they have parted."""
+    if trainer.world_size > 1:
+        _check_launch(trainer)
+        timeout, join_timeout = timeout_of(trainer.strategy), config.trainer.join_timeout
+        trainer.coordinator = DistributedCoordinator(trainer.environment, timeout, trainer.num_devices, join_timeout)
+    stop = None
+    with trainer.coordinator:
+        try:
+            yield
+        except RunStopped as stopped:
+            stop, checkpoints = stopped.signal, CheckpointCallback.of(trainer)
+            if trainer.is_global_zero:
+                print(describe_stop(trainer, stop), flush=True)
+                # Without auto-resume, the same command would start again, or even delete what was just saved.
+                if stop == trainer.requeue_signal and checkpoints and checkpoints.resume_directory:
+                    requeue_slurm_job()
+    if stop:
+        raise RunStopped(stop)
+
+
+def _check_launch(trainer: InfctxTrainer) -> None:
+    """Refuse to start several ranks where running the program again for each of them cannot work."""
+    global _has_run_on_several_ranks
+    try:
+        trainer.environment.validate_settings(trainer.num_devices, trainer.num_nodes)
+    except ValueError as error:
+        raise UserError(f"In the trainer settings: {error}") from error
+    has_script = os.path.isfile(getattr(sys.modules["__main__"], "__file__", ""))
+    if trainer.num_devices > 1 and not trainer.environment.creates_processes_externally and not has_script:
+        raise UserError(
+            f"A run on {trainer.num_devices} devices starts a process for each, which a notebook or an interactive "
+            "session cannot do. Set trainer.devices to 1, or run it from a script or with `infctx fit`."
+        )
+    if _has_run_on_several_ranks:
+        raise UserError("A process can take part in only one run on several devices. Start each from its own script.")
+    _has_run_on_several_ranks = True

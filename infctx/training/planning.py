@@ -1,0 +1,215 @@
+"""Build a `Run` from a config. Every check comes before Lightning starts, so a refused run has saved nothing."""
+
+import logging
+import math
+from pathlib import Path
+
+from lightning.pytorch.callbacks import Timer
+
+from infctx.config.load import Config
+from infctx.data.prepare import prepare_data
+from infctx.data.store.prepared import PreparedData
+from infctx.data.streaming import StreamedData
+from infctx.errors import UserError
+from infctx.training.callbacks.averaging import WeightAverage
+from infctx.training.checkpoint import resume
+from infctx.training.checkpoint.callback import CheckpointCallback
+from infctx.training.checkpoint.listing import find_checkpoint
+from infctx.training.checkpoint.resume import ResumedCheckpoint
+from infctx.training.hardware import Hardware
+from infctx.training.lightning_compat import InfctxTrainer
+from infctx.training.optimizer import Defaults
+from infctx.training.run import Batch, LoadedRun, Run, RunSetup
+from infctx.training.schedule import Schedules, check_learning_rate
+from infctx.training.starting_model import StartingModel, wants_compiling
+from infctx.training.trainer import hardware_of
+from infctx.weights.data_tokenizer import DataTokenizer
+from infctx.weights.metadata import ModelMetadata
+from infctx.weights.read import find_file, read_checkpoint
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_MAX_EPOCHS = 1000
+"""Lightning's, for a run without any limit."""
+
+
+def set_up_run(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) -> RunSetup:
+    """Open the model and the checkpoint, and check all that needs no data."""
+    options, hardware = config.model, hardware_of(trainer)
+    start = StartingModel(options, hardware.strategy.is_sharded)
+    _warn_of_ignored_options(config, hardware)
+    if trains:
+        check_learning_rate(options)
+        if config.data.streaming and trainer.max_steps < 1:
+            raise UserError("data.streaming needs trainer.max_steps, since a stream's length is unknown. Set it.")
+    compiles = trains and wants_compiling(options)
+    if compiles and hardware.strategy.zero_stage == 3:
+        log.warning("torch.compile is left off: it cannot follow how DeepSpeed's stage 3 gathers weights.")
+        compiles = False
+
+    path = _choose_checkpoint(config, trainer)
+    resumed = _open_checkpoint(path, start, trains) if path else None
+    files = (str(path) if path else None, options.load_adapter, options.load_state, options.load_model)
+    data_tokenizer = DataTokenizer(ModelMetadata.read(start.model.spec.vocab_size, *files))
+    return RunSetup(
+        config=config,
+        trains=trains,
+        seed=resumed.record.seed if resumed and trains else seed,
+        hardware=hardware,
+        batch=Batch.of(config.trainer, hardware.topology),
+        start=start,
+        resumed=resumed,
+        data_options=data_tokenizer.suit(config.data),
+        data_tokenizer=data_tokenizer,
+        average=next((callback for callback in trainer.callbacks if isinstance(callback, WeightAverage)), None),
+        compiles=compiles,
+    )
+
+
+def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
+    """Load the data, building it if needed, and work out the run's length and schedules."""
+    run = _load_data(setup)
+    can_validate = bool(trainer.limit_val_batches and len(run.data.test))
+    if not run.trains:
+        if len(run.data.test) == 0:
+            raise UserError("The dataset has no test rows to validate on. Give it a test split.")
+        if not can_validate:
+            raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
+        return Run(
+            **vars(run),
+            rows_per_epoch=0,
+            steps_per_epoch=1,
+            total_steps=0,
+            validates=True,
+            schedules=Schedules.without_steps(),
+            defaults=Defaults(),
+        )
+
+    samples = run.batch.samples_per_step
+    rows = trainer.max_steps * samples if run.train_rows is None else run.train_rows
+    steps_per_epoch = _steps_per_epoch(trainer, math.ceil(rows / samples))
+    total_steps = _total_steps(trainer, steps_per_epoch)
+    if resumed := run.resumed:
+        order = resume.SampleOrder(run.data.fingerprint, run.train_rows, samples, run.shuffles)
+        resume.check_same_samples(resumed.record, order, resumed.step, total_steps, resumed.path)
+    _check_length(trainer, steps_per_epoch, total_steps, can_validate)
+    if checkpoints := CheckpointCallback.of(trainer):
+        checkpoints.save_steps.includes(1, total_steps)  # Refuses a checkpoint_ratio in a run without an end.
+    if run.average:
+        run.average.warn_if_slow(total_steps)
+
+    schedules = Schedules.of(run.config.model, steps_per_epoch, total_steps, run.longest_row)
+    defaults = Defaults.of(run.spec.arch, run.start.optimizer_class)
+    if resumed:  # The run continues from the checkpoint's learning rate, with the defaults that it began with.
+        defaults = Defaults(**resumed.record.defaults or {})
+        if resumed.record.schedules:
+            schedules = schedules.resumed(resumed.record.schedules, resumed.step)
+        elif resumed.learning_rate is not None:
+            schedules = schedules.resumed_at_rate(resumed.learning_rate, resumed.step)
+    return Run(
+        **vars(run),
+        rows_per_epoch=rows,
+        steps_per_epoch=steps_per_epoch,
+        total_steps=total_steps,
+        validates=can_validate and _reaches_validation(trainer, steps_per_epoch, total_steps),
+        schedules=schedules,
+        defaults=defaults,
+    )
+
+
+def _warn_of_ignored_options(config: Config, hardware: Hardware) -> None:
+    options = config.model
+    if hardware.device.type != "cuda" and options.substep_cuda_cache_clear:
+        log.warning("model.substep_cuda_cache_clear has no effect without a GPU.")
+    if not options.bptt_learning and (options.bptt_learning_range > 0 or options.bptt_truncated_learning):
+        log.warning("With model.bptt_learning false, bptt_learning_range and bptt_truncated_learning have no effect.")
+
+
+def _choose_checkpoint(config: Config, trainer: InfctxTrainer) -> Path | None:
+    """Return the checkpoint to start from. One that auto-resume finds is later than `ckpt_path`, and so wins."""
+    checkpoints, setting = CheckpointCallback.of(trainer), str(config.auto_resume_ckpt_dir or False)
+
+    def own_directory(needed_by: str) -> Path:
+        if checkpoints is None or checkpoints.directory is None:
+            raise UserError(
+                f"{needed_by} needs a checkpoint directory. Set run_name, or trainer.callbacks.init_args.dirpath."
+            )
+        return Path(checkpoints.directory)
+
+    if setting.lower() != "false" and not trainer.fast_dev_run:  # A few trial steps would find nothing left to train.
+        is_own = setting.lower() in ("auto", "true")
+        directory = own_directory("--auto-resume-ckpt-dir auto") if is_own else Path(setting).expanduser()
+        path, damaged = find_checkpoint(directory, second_last=config.auto_resume_ckpt_mode == "2nd-last")
+        if checkpoints:
+            checkpoints.resume_directory, checkpoints.directories.passed_over = directory, damaged
+        if path:
+            return path
+        log.info(f"There is no checkpoint in {directory} yet.")
+    if not config.ckpt_path:
+        return None
+    return find_file(own_directory("ckpt_path: last") if config.ckpt_path == "last" else config.ckpt_path)
+
+
+def _open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCheckpoint:
+    checkpoint = read_checkpoint(path)
+    resume.check_same_parameters(checkpoint, start.tuning, path)
+    resumed = ResumedCheckpoint.of(path, checkpoint)
+    if trains:
+        resume.require_optimizer_state(checkpoint, path)
+    if trains or resumed.record.tuning:
+        resume.check_same_start(resumed.record, start.fingerprint, start.additions_fingerprint, path)
+    return resumed
+
+
+def _load_data(setup: RunSetup) -> LoadedRun:
+    options = setup.data_options
+    data: PreparedData | StreamedData
+    if options.streaming:
+        data = StreamedData(options, setup.spec.vocab_size, setup.resumed_data)
+    else:
+        data = prepare_data(options, setup.spec.vocab_size, resumed=setup.resumed_data)
+        setup.data_tokenizer.check(data, options)
+    shuffles = options.dataloader_shuffle_training and not data.is_sorted and not setup.config.trainer.overfit_batches
+    return LoadedRun(**vars(setup), data=data, shuffles=shuffles)
+
+
+def _steps_per_epoch(trainer: InfctxTrainer, available: int) -> int:
+    limit = trainer.limit_train_batches
+    steps = min(available, limit) if isinstance(limit, int) else int(available * limit)
+    if steps < 1:
+        raise UserError(f"trainer.limit_train_batches is {limit}, which leaves none of the {available:,} steps.")
+    return steps
+
+
+def _total_steps(trainer: InfctxTrainer, steps_per_epoch: int) -> int | None:
+    # Lightning's `estimated_stepping_batches` builds the loader too early for a resumed run.
+    if (epochs := trainer.max_epochs) is None:
+        has_limit = trainer.max_steps != -1 or any(isinstance(callback, Timer) for callback in trainer.callbacks)
+        epochs = -1 if has_limit else _DEFAULT_MAX_EPOCHS
+    return min((limit for limit in (trainer.max_steps, epochs * steps_per_epoch) if limit >= 0), default=None)
+
+
+def _check_length(trainer: InfctxTrainer, steps_per_epoch: int, total: int | None, can_validate: bool) -> None:
+    interval = trainer.validation_interval
+    interval_steps = interval if isinstance(interval, int) and trainer.limit_val_batches else 0
+    if interval_steps > steps_per_epoch and trainer.check_val_every_n_epoch:
+        raise UserError(
+            f"trainer.val_check_interval is {interval} optimizer steps, but an epoch has only {steps_per_epoch:,}. "
+            "Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
+        )
+    is_watched = any(one.strict and one.monitor.startswith("validation/") for one in trainer.early_stopping_callbacks)
+    if is_watched and not can_validate:
+        remedy = "Set data.test_split" if trainer.limit_val_batches else "Remove trainer.limit_val_batches"
+        raise UserError(f"EarlyStopping watches validation, but this run has none. {remedy}, or remove the callback.")
+    if total is not None and interval_steps > total:
+        log.warning(f"The run ends after {total:,} steps, before trainer.val_check_interval: it never validates.")
+    if total is not None and max(trainer.min_steps or 0, (trainer.min_epochs or 0) * steps_per_epoch) > total:
+        log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
+
+
+def _reaches_validation(trainer: InfctxTrainer, steps_per_epoch: int, total: int | None) -> bool:
+    """Return False if the interval is longer than the run, which is a way to turn validation off."""
+    if total is None:
+        return True
+    interval, epochs = trainer.validation_interval, math.ceil(total / steps_per_epoch)
+    return not (isinstance(interval, int) and interval > total) and (trainer.check_val_every_n_epoch or 1) <= epochs

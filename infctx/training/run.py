@@ -1,0 +1,157 @@
+"""`Run`: what is decided before Lightning starts. Training, `check`, the plan and the memory estimate all read it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from infctx.config.data import DataOptions
+from infctx.config.load import Config
+from infctx.config.trainer import TrainerOptions
+from infctx.data.metadata import TokenizerMetadata, metadata_of_prepared, metadata_of_stream
+from infctx.data.resumed import ResumedRun
+from infctx.data.store.dataset import Split
+from infctx.data.store.prepared import PreparedData
+from infctx.data.streaming import StreamedData
+from infctx.model.spec import ModelSpec
+from infctx.training.callbacks.averaging import WeightAverage
+from infctx.training.checkpoint.resume import ResumedCheckpoint, RunRecord
+from infctx.training.distributed.step import Clipping
+from infctx.training.hardware import Hardware, Topology
+from infctx.training.optimizer import Defaults
+from infctx.training.schedule import Schedules
+from infctx.training.starting_model import StartingModel
+from infctx.weights.data_tokenizer import DataTokenizer
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples_per_step: int
+    """Over all data-parallel ranks."""
+    microbatch_size: int
+    val_batch_size: int
+    val_microbatch_size: int
+
+    @classmethod
+    def of(cls, options: TrainerOptions, topology: Topology) -> "Batch":
+        if options.target_batch_size > 0:
+            per_rank = max(1, options.target_batch_size // topology.data_size)
+        else:
+            per_rank = options.accumulate_grad_batches * options.microbatch_size
+        samples, rows = per_rank * topology.data_size, options.microbatch_size
+        return cls(samples, rows, options.val_batch_size or samples, options.val_microbatch_size or rows)
+
+
+@dataclass(frozen=True, eq=False)
+class RunSetup:
+    """The part of a run that is known without its data, which may take hours to build."""
+
+    config: Config
+    trains: bool
+    """False if the run only validates."""
+    seed: int
+    """The checkpoint's if training resumes. With several ranks, rank 0's counts."""
+    hardware: Hardware
+    batch: Batch
+    start: StartingModel
+    resumed: ResumedCheckpoint | None
+    data_options: DataOptions
+    """The config's, with the model's tokenizer filled in."""
+    data_tokenizer: DataTokenizer
+    average: WeightAverage | None
+    compiles: bool
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.start.model.spec
+
+    @property
+    def first_step(self) -> int:
+        return self.resumed.step if self.resumed else 0
+
+    @property
+    def resumed_data(self) -> ResumedRun | None:
+        return ResumedRun(self.resumed.record.data_fingerprint, self.trains) if self.resumed else None
+
+    @property
+    def train_split(self) -> Split | None:
+        """The training rows, unless they are streamed or not loaded."""
+        return None
+
+    @property
+    def longest_row(self) -> int | None:
+        """Its tokens. Without loaded rows, the most that the options allow, if they set a limit."""
+        if self.train_split is None:
+            return max(0, self.data_options.chunk_size or self.data_options.max_token_size) or None
+        return int(self.train_split.lengths.max())
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedRun(RunSetup):
+    """A run with its data."""
+
+    data: PreparedData | StreamedData
+    shuffles: bool
+
+    @property
+    def train_split(self) -> Split | None:
+        return self.data.train if isinstance(self.data, PreparedData) else None
+
+    @property
+    def train_rows(self) -> int | None:
+        return None if self.train_split is None else len(self.train_split)
+
+    @cached_property
+    def tokenizer_metadata(self) -> TokenizerMetadata:
+        """The tokenizer and the template that turned the data's text into tokens."""
+        if isinstance(self.data, StreamedData):
+            found = metadata_of_stream(self.data_options, self.data.tokenizer)
+        else:
+            found = metadata_of_prepared(self.data_options, self.data)
+        return self.data_tokenizer.metadata(found, self.data_options)
+
+
+@dataclass(frozen=True, eq=False)
+class Run(LoadedRun):
+    """A whole run: its setup, its data, and what follows from the two. `build_run` makes one."""
+
+    rows_per_epoch: int
+    """For a stream, the whole run counts as one epoch."""
+    steps_per_epoch: int
+    total_steps: int | None
+    """Where the run ends, unless the clock or a callback ends it first. It is 0 if the run only validates."""
+    validates: bool
+    schedules: Schedules
+    defaults: Defaults
+
+    @property
+    def adam_eps(self) -> float:
+        return self.config.model.adam_eps or self.defaults.adam_eps
+
+    @property
+    def clipping(self) -> Clipping:
+        options = self.config.trainer
+        limit = self.hardware.strategy.deepspeed_config.get("gradient_clipping") or options.gradient_clip_val
+        if limit is None:
+            limit = self.defaults.gradient_clip_val if options.clip_algorithm == "norm" else 0.0
+        return Clipping(limit, options.clip_algorithm)
+
+    def new_record(self) -> RunRecord:
+        """Return what checkpoints record of the run, with the counters at its first step."""
+        record = RunRecord(
+            self.seed,
+            self.batch.samples_per_step,
+            self.train_rows,
+            self.data.fingerprint,
+            self.start.path,
+            self.start.fingerprint.full,
+            tuning=self.start.tuning.record(),
+            optimizer=self.start.optimizer_class.__name__,
+            other_inputs=self.start.addition_paths,
+            start_fingerprint=self.start.additions_fingerprint,
+            shuffles=self.shuffles,
+        )
+        if self.trains:
+            record.schedules, record.defaults = self.schedules.saved(), self.defaults._asdict()
+            record.usage = self.tokenizer_metadata.to_json()
+            if self.resumed:
+                record.resume_from(self.resumed.record)
+        return record
