@@ -257,25 +257,26 @@ model:
 
   # ---- Fine-tuning only a part of the model
 
-  # Turns LoRA on: the model is frozen, and a pair of thin matrices of this rank is trained beside each linear
-  # layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less.
-  # Start with 16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the model itself.
+  # Turns LoRA on: the model is frozen, and low-rank matrices A and B of this rank are trained beside each
+  # linear layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn
+  # less. Start with 16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the model
+  # itself.
   # lora_r: 0
 
-  # The pairs' effect is multiplied by this over lora_r, so a higher value acts like a higher rate. null is
-  # twice lora_r, which rarely needs changing.
+  # LoRA's output is multiplied by this over lora_r, so a higher value acts like a higher learning rate. null
+  # is twice lora_r, which rarely needs changing.
   # lora_alpha: null
 
-  # The share of each pair's inputs zeroed at random in training. Try 0.05 if the validation loss rises while
-  # the training loss falls; it costs a little speed.
+  # The fraction of each LoRA layer's inputs zeroed at random in training. Try 0.05 if the validation loss
+  # rises while the training loss falls; it costs a little speed.
   # lora_dropout: 0.0
 
-  # The linear layers that get a pair, by the end of their names, such as [att.key, att.value] or [ffn.*].
-  # Fewer save a little memory and learn less. Empty is all of the blocks' linear layers.
+  # The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer
+  # save a little memory and learn less. Empty is all of the blocks' linear layers.
   # lora_target_modules: []
 
-  # Parts that are trained in full beside the pairs, and saved with them. After `infctx resize`, give [emb,
-  # head], or the new tokens learn nothing. Each costs as much memory as in full training.
+  # Parts that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or
+  # the new tokens learn nothing. Each costs as much memory as in full training.
   # lora_modules_to_save: []
 
   # A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns
@@ -291,7 +292,7 @@ model:
   # state_tuning on.
   # load_state: null
 
-  # Do not train the first so many blocks, which saves their gradients and optimizer state. With emb in
+  # Do not train the first N blocks, which saves their gradients and optimizer state. With emb in
   # freeze_patterns it saves their backward pass too. Try half of them on little data.
   # freeze_layers: 0
 
@@ -306,17 +307,17 @@ model:
 
   # ---- Memory and speed (the result stays the same)
 
-  # How many tokens of a sample are in memory at once. A longer sample is worked through in segments of this
-  # size and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy.
+  # How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size
+  # and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy.
   ctx_len: 2048
 
-  # Compute each layer but the last again in the backward pass instead of keeping its intermediate results,
-  # the activations. This saves most of their memory for one more forward pass. Turn it off if the run fits
+  # Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
+  # activations. This saves most of their memory for one more forward pass. Turn it off if the run fits
   # without.
   # grad_cp: true
 
-  # Work through long samples segment by segment. With false, a whole sample is in memory at once: the
-  # gradient is the same, and memory grows with its length. Leave it on.
+  # Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at
+  # once: the gradient is the same, and memory grows with its length. Leave it on.
   # bptt_learning: true
 
   # How much host memory each device may fill with the states between a long sample's segments. Those beyond
@@ -340,27 +341,26 @@ model:
   # turns it on if RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3.
   # torch_compile: null
 
-  # Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation.
+  # Call torch.cuda.empty_cache() after each segment. Slow; try it only against memory fragmentation.
   # substep_cuda_cache_clear: false
 
-  # How exact a GPU's fp32 matrix products are: high allows the faster, coarser TF32, highest does not, null
-  # keeps torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in
-  # full.
+  # How exact a GPU's fp32 matmuls are: high allows the faster, coarser TF32, highest does not, null keeps
+  # torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in full.
   # torch_set_float32_matmul_precision: high
 
   # ---- Learning rate: warm-up, then decay, then constant
 
-  # The size of the updates at the start. Required for training. Try 6e-4 for a small new model and 1e-5 to
-  # fine-tune a large one. If the loss jumps or climbs, it is too high.
+  # The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model
+  # and 1e-5 to fine-tune a large one. If the loss jumps or climbs, it is too high.
   lr_init: 6e-4
 
-  # The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth
-  # of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused.
+  # The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with
+  # a tenth of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused.
   lr_final: 6e-5
 
-  # When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end
-  # of the run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps
-  # after it learn slowly.
+  # When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is
+  # the end of the run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock;
+  # the steps after it learn slowly.
   # lr_period: -1
 
   # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
@@ -374,38 +374,39 @@ model:
   # floor.
   # lr_gamma: 0.85
 
-  # Climb from a fifth of the rate to all of it over this many first steps, while the optimizer learns the
-  # size of the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none.
+  # Warm up from a fifth of the learning rate to all of it over this many first steps, while the optimizer
+  # learns the size of the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none.
   warmup_steps: 10
 
-  # The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03.
+  # The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try
+  # 0.03.
   # warmup_ratio: 0.0
 
-  # Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn
-  # it off only to match a trainer that has one rate for all.
+  # Train the state's decay at twice the learning rate, and RWKV-4's time_first at three times, as RWKV-LM
+  # does. Turn it off only to match a trainer that has one learning rate for all.
   # layerwise_lr: true
 
   # ---- The optimizer
 
   # Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the
-  # rate and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect
-  # to find a new rate for it.
+  # learning rate and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have
+  # them. Expect to find a new learning rate for it.
   # optimizer: null
 
-  # How slowly the running average of the gradient forgets. Higher gives smoother updates that react later.
-  # Rarely changed.
+  # Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react
+  # later. Rarely changed.
   # beta1: 0.9
 
-  # How slowly the running average of the squared gradient, which scales each weight's updates, forgets. Try
-  # 0.95 against spikes in the loss, at the price of noisier updates.
+  # Adam's beta2, the decay of its running average of the squared gradient. Try 0.95 against spikes in the
+  # loss, at the price of noisier updates.
   # beta2: 0.99
 
-  # Gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in RWKV-LM, so
-  # that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed.
+  # Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as
+  # in RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed.
   # adam_eps: null
 
-  # How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training
-  # rows by heart. Try 0.1 for long pre-training; too much wears away what the model knows.
+  # Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much
+  # wears away what the model knows.
   # weight_decay: 0.01
 
   # ---- Shortcuts on long samples (these change what is learned)
@@ -414,11 +415,12 @@ model:
   # That saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it.
   # bptt_learning_range: -1
 
-  # Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught
-  # what to remember for later segments. Leave it off unless you are repeating a run that was trained so.
+  # Truncated BPTT: stop the gradient at every segment boundary. It saves one forward pass, but the model is
+  # no longer taught what to remember for later segments. Leave it off unless you are repeating a run that was
+  # trained so.
   # bptt_truncated_learning: false
 
-  # For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full
+  # For this first fraction of the run, cut samples to a length that rises from seq_len_warmup_min to the full
   # one. That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0
   # is off.
   # seq_len_warmup_ratio: 0.0
@@ -441,15 +443,15 @@ model:
 
   # ---- Dropout and token weights
 
-  # The share of the model's activations zeroed at random in training, which makes it harder to learn rows by
-  # heart and slows all learning. 0.01 to 0.05 can help with many epochs on little data.
+  # The fraction of the model's activations zeroed at random in training, which makes it harder to overfit and
+  # slows all learning. 0.01 to 0.05 can help with many epochs on little data.
   # dropout: 0.0
 
   # Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90%
   # or more. Try it on data full of boilerplate. It saves no time. 0 learns from all.
   # token_loss_threshold: 0.0
 
-  # The share of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the
+  # The fraction of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the
   # model recite its rows; each epoch then teaches less.
   # token_dropout_rate: 0.0
 
@@ -486,11 +488,11 @@ model:
   # does so if the data has prompts and answers. With false, the model continues the prompts as they are.
   # sample_chat: null
 
-  # 0 always takes the likeliest token; higher is more varied. Every validation draws from the run's seed, so
-  # a sample changes only because the model has.
+  # 0 always takes the likeliest token; higher is more varied. Every validation samples with the run's seed,
+  # so a sample changes only because the model has.
   # sample_temperature: 1.0
 
-  # Draw from the likeliest tokens that together have this probability. Lower it for safer, duller text.
+  # Sample from the likeliest tokens that together have this probability. Lower it for safer, duller text.
   # sample_top_p: 0.7
 
 data:
@@ -557,8 +559,8 @@ data:
   # tokenizer: null
 
   # Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,
-  # subdirectory, cache_dir, local_files_only, eos_token and add_prefix_space act. Settings for padding and
-  # the like get a warning, and any other is refused.
+  # subfolder, cache_dir, local_files_only, eos_token and add_prefix_space apply. Settings for padding and the
+  # like get a warning, and any other is refused.
   # autoTokenizer: null
 
   # End each document with the tokenizer's end token, so that the model learns when to stop. With false,
@@ -747,7 +749,7 @@ data:
   # data_prefix_skip_mask: 0
 
   # Train on the rows in order of length, the same in every epoch, instead of shuffling them. It saves little,
-  # as nothing is padded, and the model ends up favouring the last rows; use it only to teach in that order.
+  # as nothing is padded, and the model ends up favoring the last rows; use it only to teach in that order.
   # sort_by_length: false
 
   # With sort_by_length, start with the shortest rows. With false, start with the longest.

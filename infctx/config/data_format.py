@@ -27,9 +27,9 @@ class TokenOptions:
     binidx says that the source is a binidx file, which holds tokens already."""
 
     autoTokenizer: dict[str, Any] | None = None
-    """Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}.
-    revision, subdirectory, cache_dir, local_files_only, eos_token and add_prefix_space act.
-    Settings for padding and the like get a warning, and any other is refused."""
+    """Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,
+    subfolder, cache_dir, local_files_only, eos_token and add_prefix_space apply. Settings for padding and the like get
+    a warning, and any other is refused."""
 
     add_end_token: bool = True
     """End each document with the tokenizer's end token, so that the model learns when to stop. With false, rechunking
@@ -103,7 +103,6 @@ class MultiColumnOptions:
     """For each of multi_column_keys: true if the model learns to write that column, false if it only reads it.
     With null, every column that you name is trained."""
 
-    # Not optional: where null is allowed, the parser reads text such as "---" or "### " as YAML, and finds null.
     multi_column_separator: str = ""
     """The text between two of multi_column_keys. It is always trained.
     When it is empty and multi_column_keys is null, a blank line is used."""

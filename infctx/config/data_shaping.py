@@ -61,7 +61,7 @@ class ShapingOptions:
 
     sort_by_length: bool = False
     """Train on the rows in order of length, the same in every epoch, instead of shuffling them. It saves little, as
-    nothing is padded, and the model ends up favouring the last rows; use it only to teach in that order."""
+    nothing is padded, and the model ends up favoring the last rows; use it only to teach in that order."""
 
     sort_asc: bool = True
     """With sort_by_length, start with the shortest rows. With false, start with the longest."""

@@ -4,8 +4,72 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
-from infctx.config.tuning import TuningOptions
 from infctx.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningOptions:
+    """Fine-tuning only a part of the model"""
+
+    lora_r: int = 0
+    """Turns LoRA on: the model is frozen, and low-rank matrices A and B of this rank are trained beside each linear
+    layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less. Start with
+    16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the model itself."""
+    lora_alpha: float | None = None
+    """LoRA's output is multiplied by this over lora_r, so a higher value acts like a higher learning rate. null is
+    twice lora_r, which rarely needs changing."""
+    lora_dropout: float = 0.0
+    """The fraction of each LoRA layer's inputs zeroed at random in training. Try 0.05 if the validation loss rises
+    while the training loss falls; it costs a little speed."""
+    lora_target_modules: list[str] = field(default_factory=list)
+    """The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer save a
+    little memory and learn less. Empty is all of the blocks' linear layers."""
+    lora_modules_to_save: list[str] = field(default_factory=list)
+    """Parts that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or the
+    new tokens learn nothing. Each costs as much memory as in full training."""
+    load_adapter: str | None = None
+    """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA on
+    and brings its rank, alpha and layers; those keys are then only checks."""
+    state_tuning: bool = False
+    """Freeze the model and train only the state that every sample starts from, which acts like a learned prompt. It is
+    the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. For
+    RWKV-5 to 7, also together with LoRA."""
+    load_state: str | None = None
+    """A file from `infctx export --format state` to train further, instead of starting from zero. It turns
+    state_tuning on."""
+    freeze_layers: int = 0
+    """Do not train the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it
+    saves their backward pass too. Try half of them on little data."""
+    freeze_patterns: list[str] = field(default_factory=list)
+    """Do not train the parts with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * stands for any
+    text. Each saves memory and keeps what that part knows."""
+    quantization: Literal["int8", "nf4"] | None = None
+    """With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the model
+    does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization extra."""
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_r > 0 or bool(self.load_adapter)
+
+    @property
+    def tunes_state(self) -> bool:
+        return self.state_tuning or bool(self.load_state)
+
+    def check_tuning(self) -> None:
+        for key in ("lora_r", "freeze_layers"):
+            if getattr(self, key) < 0:
+                raise UserError(f"model.{key} is {getattr(self, key)}; it must be 0 or more.")
+        if self.lora_alpha is not None and not self.lora_alpha > 0:
+            raise UserError(f"model.lora_alpha is {self.lora_alpha}; it must be more than 0, or null.")
+        # A warning would not do: without the rank, the whole model would be trained at a rate meant for LoRA.
+        for key in ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"):
+            if getattr(self, key) and not self.uses_lora:
+                raise UserError(f"model.{key} is set, but LoRA is off. Set model.lora_r (try 16), or remove the key.")
+        if self.quantization and not (self.uses_lora or self.tunes_state):
+            raise UserError(
+                f"model.quantization is {self.quantization!r}, and quantized weights cannot be trained. "
+                "Set model.lora_r or model.state_tuning, or remove the key."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +98,14 @@ class MemoryOptions:
     """Memory and speed (the result stays the same)"""
 
     ctx_len: int = 2048
-    """How many tokens of a sample are in memory at once. A longer sample is worked through in segments of this size
-    and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
+    """How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size and
+    still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
     grad_cp: bool = True
-    """Compute each layer but the last again in the backward pass instead of keeping its intermediate results, the
+    """Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
     activations. This saves most of their memory for one more forward pass. Turn it off if the run fits without."""
     bptt_learning: bool = True
-    """Work through long samples segment by segment. With false, a whole sample is in memory at once: the gradient is
-    the same, and memory grows with its length. Leave it on."""
+    """Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at once:
+    the gradient is the same, and memory grows with its length. Leave it on."""
     boundary_memory_gb: float | None = None
     """How much host memory each device may fill with the states between a long sample's segments.
     Those beyond it go to a file in the cache directory. null is 2 with a GPU, which would wait for that file, and 0.05
@@ -60,10 +124,10 @@ class MemoryOptions:
     that lack those, such as AMD's, and costs some minutes at the start, once for all lengths. null turns it on if
     RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3."""
     substep_cuda_cache_clear: bool = False
-    """Hand unused GPU memory back after each segment. Slow; try it only against memory fragmentation."""
+    """Call torch.cuda.empty_cache() after each segment. Slow; try it only against memory fragmentation."""
     torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
-    """How exact a GPU's fp32 matrix products are: high allows the faster, coarser TF32, highest does not, null keeps
-    torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in full."""
+    """How exact a GPU's fp32 matmuls are: high allows the faster, coarser TF32, highest does not, null keeps torch's
+    setting. Use highest with precision 32 to compare with a CPU, which always computes them in full."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,15 +135,15 @@ class RateOptions:
     """Learning rate: warm-up, then decay, then constant"""
 
     lr_init: float = -1.0
-    """The size of the updates at the start. Required for training. Try 6e-4 for a small new model and 1e-5 to
-    fine-tune a large one. If the loss jumps or climbs, it is too high."""
+    """The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model and
+    1e-5 to fine-tune a large one. If the loss jumps or climbs, it is too high."""
     lr_final: float = -1.0
-    """The rate that the decay ends at and stays at. Small last updates let the model settle: start with a tenth of
-    lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
+    """The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with a
+    tenth of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
     lr_period: float = -1
-    """When the rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the end of the
-    run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps after it learn
-    slowly."""
+    """When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the
+    end of the run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps after
+    it learn slowly."""
     lr_period_type: Literal["epoch", "step", "run"] = "epoch"
     """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
     lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
@@ -88,13 +152,13 @@ class RateOptions:
     lr_gamma: float = 0.85
     """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
     warmup_steps: int = -1
-    """Climb from a fifth of the rate to all of it over this many first steps, while the optimizer learns the size of
-    the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none."""
+    """Warm up from a fifth of the learning rate to all of it over this many first steps, while the optimizer learns the
+    size of the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none."""
     warmup_ratio: float = 0.0
-    """The warm-up as a share of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
+    """The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
     layerwise_lr: bool = True
-    """Train the state's decay at twice the rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn it off
-    only to match a trainer that has one rate for all."""
+    """Train the state's decay at twice the learning rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn
+    it off only to match a trainer that has one learning rate for all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,21 +166,21 @@ class OptimizerOptions:
     """The optimizer"""
 
     optimizer: dict[str, Any] | None = None
-    """Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the rate
-    and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect to find a
-    new rate for it."""
+    """Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the
+    learning rate and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect
+    to find a new learning rate for it."""
     beta1: float = 0.9
-    """How slowly the running average of the gradient forgets. Higher gives smoother updates that react later. Rarely
-    changed."""
+    """Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react later.
+    Rarely changed."""
     beta2: float = 0.99
-    """How slowly the running average of the squared gradient, which scales each weight's updates, forgets. Try 0.95
-    against spikes in the loss, at the price of noisier updates."""
+    """Adam's beta2, the decay of its running average of the squared gradient. Try 0.95 against spikes in the loss, at
+    the price of noisier updates."""
     adam_eps: float | None = None
-    """Gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in RWKV-LM, so that
-    weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
+    """Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in
+    RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
     weight_decay: float = 0.01
-    """How strongly the large matrices are pulled towards zero, which counters overfitting: learning the training rows
-    by heart. Try 0.1 for long pre-training; too much wears away what the model knows."""
+    """Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much wears
+    away what the model knows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,10 +191,11 @@ class ShortcutOptions:
     """Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state. That
     saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it."""
     bptt_truncated_learning: bool = False
-    """Stop the gradient at every segment boundary. It saves one forward pass, but the model is no longer taught what to
-    remember for later segments. Leave it off unless you are repeating a run that was trained so."""
+    """Truncated BPTT: stop the gradient at every segment boundary. It saves one forward pass, but the model is no
+    longer taught what to remember for later segments. Leave it off unless you are repeating a run that was trained
+    so."""
     seq_len_warmup_ratio: float = 0.0
-    """For this first share of the run, cut samples to a length that rises from seq_len_warmup_min to the full one.
+    """For this first fraction of the run, cut samples to a length that rises from seq_len_warmup_min to the full one.
     That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0 is off."""
     seq_len_warmup_min: int = 64
     """The length in tokens that this warm-up starts at. Keep it above your prompts, or early steps have no answers."""
@@ -149,13 +214,13 @@ class LossOptions:
     """Dropout and token weights"""
 
     dropout: float = 0.0
-    """The share of the model's activations zeroed at random in training, which makes it harder to learn rows by heart
-    and slows all learning. 0.01 to 0.05 can help with many epochs on little data."""
+    """The fraction of the model's activations zeroed at random in training, which makes it harder to overfit and slows
+    all learning. 0.01 to 0.05 can help with many epochs on little data."""
     token_loss_threshold: float = 0.0
     """Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90% or
     more. Try it on data full of boilerplate. It saves no time. 0 learns from all."""
     token_dropout_rate: float = 0.0
-    """The share of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the model
+    """The fraction of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the model
     recite its rows; each epoch then teaches less."""
     position_loss_bias: float = 1.0
     """The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Try 0.5 to stress
@@ -190,10 +255,10 @@ class SampleOptions:
     """Whether each prompt is a user's message, put in the training data's template as by generate --chat. null does so
     if the data has prompts and answers. With false, the model continues the prompts as they are."""
     sample_temperature: float = 1.0
-    """0 always takes the likeliest token; higher is more varied. Every validation draws from the run's seed, so a
+    """0 always takes the likeliest token; higher is more varied. Every validation samples with the run's seed, so a
     sample changes only because the model has."""
     sample_top_p: float = 0.7
-    """Draw from the likeliest tokens that together have this probability. Lower it for safer, duller text."""
+    """Sample from the likeliest tokens that together have this probability. Lower it for safer, duller text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,7 +309,7 @@ class ModelOptions(
     def _check_schedule(self) -> None:
         for key in ("warmup_ratio", "seq_len_warmup_ratio"):
             if not 0 <= getattr(self, key) <= 1:
-                self._refuse(key, "a share of the run, between 0 and 1")
+                self._refuse(key, "a fraction of the run, between 0 and 1")
         if self.lr_period_type == "run" and self.lr_period > 1:
             self._refuse("lr_period", "at most 1 with lr_period_type run")
         if self.warmup_ratio and self.warmup_steps > 0:
@@ -255,7 +320,7 @@ class ModelOptions(
             self._refuse("seq_len_warmup_min", "at least 2")
         for key in ("seq_len_warmup_min", "seq_len_warmup_max"):
             if getattr(self, key) != getattr(ShortcutOptions, key) and not self.seq_len_warmup_ratio:
-                self._refuse("seq_len_warmup_ratio", f"more than 0 for model.{key} to act")
+                self._refuse("seq_len_warmup_ratio", f"more than 0 for model.{key} to apply")
 
     def _check_cutoffs(self) -> None:
         cutoffs, warmups = self.ctx_len_cutoffs, self.ctx_len_warmup_steps

@@ -6,7 +6,7 @@ LIGHTNING_NAMES = {"bf16": "bf16-mixed", "16": "16-mixed", "32": "32-true", "64"
 
 
 def read_precision(configured: object) -> str:
-    """A key of LIGHTNING_NAMES, from either spelling."""
+    """Return a key of LIGHTNING_NAMES, from either spelling."""
     text = "bf16" if configured is None else str(configured)
     for name, long_name in LIGHTNING_NAMES.items():
         if text in (name, long_name):

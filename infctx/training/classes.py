@@ -10,6 +10,7 @@ import pkgutil
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from enum import Enum
 from typing import Any
 
 import yaml
@@ -55,6 +56,10 @@ class TrainerClasses:
         except ArgumentError as error:
             raise UserError(_shortened(str(error))) from error
 
+        for entry in as_list(self._parsed.trainer.callbacks):  # jsonargparse cannot dump a default such as Timer's.
+            for name, value in entry.get("init_args", Namespace()).items():
+                if isinstance(value, Enum) and isinstance(value, str):
+                    entry.init_args[name] = value.value
         # Lightning's default save_top_k would delete all of the chosen steps but one.
         given = (entry.get("init_args") or {} for entry in as_list(config.trainer.callbacks) if isinstance(entry, dict))
         if self._has_tiers and not any("save_top_k" in arguments for arguments in given):

@@ -137,7 +137,7 @@ def _model_states(run: RunSetup, optimizer_bytes: float) -> tuple[dict[str, floa
     quantized = _quantized_bytes(model)
     if not strategy.zero_stage:
         in_16_bits = sum(model.get_parameter(name).numel() for name in run.start.frozen_dtypes(hardware.compute_dtype))
-        parts = {
+        parts: dict[str, float] = {
             "weights": fp32_bytes * (trained + frozen - in_16_bits) + 2 * in_16_bits,
             "gradients": fp32_bytes * trained,
         }

@@ -43,7 +43,9 @@ def test_a_period_that_ends_within_the_warm_up_is_refused():
 def test_rate_multipliers_and_decay(arch, layerwise_lr):
     model = random_model(arch)
     optimizer = make_optimizer(model, fused=False)
-    configure_step(optimizer, ModelOptions(layerwise_lr=layerwise_lr, weight_decay=0.3), rate=0.1, adam_eps=1e-8)
+    configure_step(
+        optimizer, ModelOptions(layerwise_lr=layerwise_lr, weight_decay=0.3), learning_rate=0.1, adam_eps=1e-8
+    )
     groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
         group, last = groups[id(parameter)], name.removesuffix(".weight").rpartition(".")[2]

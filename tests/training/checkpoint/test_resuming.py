@@ -225,7 +225,7 @@ def test_a_trial_run_leaves_nothing(project):
 
 def test_a_remote_directory_is_refused_with_advice_that_works(project, refusal):
     for flag in ("--run_dir", "--trainer.callbacks.init_args.dirpath"):
-        assert "Set it to a local or mounted folder" in refusal(project.fit, f"{flag}=memory://bucket/run")
+        assert "Set it to a local or mounted directory" in refusal(project.fit, f"{flag}=memory://bucket/run")
     project.fit("--run_dir=mounted", "--trainer.max_steps=1")
     assert project.saved_steps("mounted/checkpoints")["last.ckpt"] == 1
 
