@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # This clone's package, installed or not.
 
-from infctx.cli import reshape, run
+from infctx.cli import models, run
 
 if __name__ == "__main__":
-    run(reshape.merge, sys.argv[1:])
+    run(models.merge, sys.argv[1:])

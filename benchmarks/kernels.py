@@ -31,14 +31,13 @@ from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
 from infctx.ops import chunked, reference, selfcheck, step_weights
 from infctx.ops.backends import Backend
-from infctx.ops.comparison import OPERATORS, Difference, make_trial, worst_difference
 from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.cpu import CpuKernel
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.formula import Formula, Kind
 from infctx.ops.fused.kernel import Kernel
 from infctx.ops.fused.loss import LossRows, SoftmaxLoss
-from infctx.ops.fused.trial import run_trial
+from infctx.ops.selfcheck import OPERATORS, Difference, make_wkv_case, run_fused_case, worst_difference
 from infctx.ops.threads import stop_spinning
 from infctx.ops.wkv_kernels import WKV_KERNELS, WkvTask
 from infctx.training.flops import flops_per_token, peak_flops
@@ -176,7 +175,9 @@ class Benchmark:
     def error(self, name: str, generation: str, dtype: torch.dtype, shape: Shape) -> str:
         kernel, operator, has_resets = WKV_KERNELS[name], OPERATORS[generation], shape[1] > 100
         trains_state = has_resets and generation != "v4"
-        trial = make_trial(generation, shape, dtype, 0.01 * has_resets, device=self.device, trained_state=trains_state)
+        trial = make_wkv_case(
+            generation, shape, dtype, 0.01 * has_resets, device=self.device, trained_state=trains_state
+        )
         actual, expected = trial.results(kernel.function(operator)), trial.results(getattr(reference, operator))
         return self.judged(worst_difference(actual, expected, kernel.tolerances or TOLERANCES))
 
@@ -189,7 +190,7 @@ class Benchmark:
         """Against the PyTorch form, since the reference would keep every token's state."""
         operator = OPERATORS[generation]
         with self.side_stream():
-            trial = make_trial(generation, shape, dtype, reset_rate=0, device=self.device)
+            trial = make_wkv_case(generation, shape, dtype, reset_rate=0, device=self.device)
             actual = repeatable(f"{name} on {generation}", lambda: trial.results(WKV_KERNELS[name].function(operator)))
             return self.judged(worst_difference(actual, trial.results(getattr(chunked, operator)), TOLERANCES))
 
@@ -217,7 +218,7 @@ class Benchmark:
     def fused_error(self, formula: Formula, dtype: torch.dtype) -> str:
         kernel, length = self.fused_kernel(formula, dtype), self.sizes.fused[1] // 2 + 3
         with self.side_stream():
-            repeatable(str(formula), lambda: run_trial(kernel, self.device, length=length)[0])
+            repeatable(str(formula), lambda: run_fused_case(kernel, self.device, length=length)[0])
             return self.judged(selfcheck.fused_difference(kernel, self.device, length=length))
 
     def defaults(self) -> Rows:
@@ -242,7 +243,7 @@ class Benchmark:
             yield [generation[1:], str(shape)[1:-1], *cells]
 
     def wkv_time(self, name: str, generation: str, dtype: torch.dtype, shape: Shape) -> str:
-        trial = make_trial(generation, shape, dtype, reset_rate=0, device=self.device)
+        trial = make_wkv_case(generation, shape, dtype, reset_rate=0, device=self.device)
         function = WKV_KERNELS[name.removesuffix(UNCUT)].function(OPERATORS[generation])
         with contextlib.ExitStack() as patches:
             for module in (wkv7_chunked, wkv_recurrent) if name.endswith(UNCUT) else ():

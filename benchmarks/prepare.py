@@ -16,7 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from infctx.config.data import DataOptions
-from infctx.data.prepare import prepare
+from infctx.data.prepare import prepare_data
 from infctx.tokenizer import load_tokenizer
 
 DOCUMENT_BYTES = 100_000
@@ -70,7 +70,7 @@ def timed_prepare(folder: str, name: str, source: str = "text") -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    prepare(
+    prepare_data(
         DataOptions(data_path=f"{folder}/built", source=source, source_data_dir=f"{folder}/text", tokenizer=name), None
     )
     print(json.dumps([time.perf_counter() - start, peak / 1e6]))

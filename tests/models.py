@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 from infctx.model.rwkv import new_model
 from infctx.model.spec import new_spec
 

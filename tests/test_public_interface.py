@@ -17,16 +17,16 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 from unittest import mock
 
+import infctx.cli.lightning_cli
 import pytest
+from infctx.config.help_texts import TOP_LEVEL_HELP
+from infctx.config.keys import SECTIONS
 
 import infctx
-import infctx.cli.lightning_cli
 from infctx.cli import _COMMANDS, main
 from infctx.cli.parser import ShortErrors
 from infctx.cli.prebuild import prebuild
 from infctx.config.data import DataOptions
-from infctx.config.help_texts import TOP_LEVEL_HELP
-from infctx.config.keys import SECTIONS
 from infctx.config.model import ModelOptions
 from infctx.data.datapack import config as datapack_config
 from infctx.training.trainer import InfctxTrainer

@@ -14,8 +14,8 @@ import infctx
 from infctx.cli import main
 from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
-from infctx.data.formats.turns import Turn
-from infctx.data.loading import load_data
+from infctx.data.formats.types import Turn
+from infctx.data.prepare import prepare_data
 from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.adapters import TENSOR_FILE
@@ -120,7 +120,7 @@ def test_a_model_starts_from_a_state_file(expected):
 @pytest.mark.parametrize("example", examples("data"))
 def test_a_data_set_gives_its_rows(example, expected):
     assert json.loads(Path("data", MANIFEST_FILE).read_text())["format_version"] == version_of(example)
-    data = load_data(DataOptions(data_path="data"), vocab_size=256)
+    data = prepare_data(DataOptions(data_path="data"), vocab_size=256)
     assert (data.tokenizer, bool(data.fingerprint)) == ("bytes", True)
     for name, rows in expected.items():
         split, saved = getattr(data, name), load_from_disk("data")[name]

@@ -18,14 +18,14 @@ import yaml
 
 from infctx.cli import main
 from infctx.config.data import DataOptions
-from infctx.data.loading import load_data
-from infctx.data.store.dataset import Sample
+from infctx.data.prepare import prepare_data
 from infctx.data.store.manifest import FORMAT_VERSION
 from infctx.data.streaming import StreamedData
+from infctx.data.types import Sample
 from infctx.weights.adapters import ADAPTER_VERSION
-from infctx.weights.export_record import EXPORT_VERSION
 from infctx.weights.metadata import METADATA_VERSION
 from infctx.weights.read import CHECKPOINT_VERSION
+from infctx.weights.targets import EXPORT_VERSION
 from tests.models import rwkv_package_logits
 from tests.project import Project
 
@@ -163,7 +163,7 @@ def write_sources(project, folder):
             Path(name).write_text("".join(json.dumps(row) + "\n" for row in content))
         Path("pack.yml").write_text(yaml.safe_dump(pack))
         for name, config in configs.items():
-            data = (StreamedData if "streaming" in config else load_data)(DataOptions(**config), 256)
+            data = (StreamedData if "streaming" in config else prepare_data)(DataOptions(**config), 256)
             expected[name] = {"config": config, "fingerprint": data.fingerprint, "samples": samples_of(data)}
         for lock in Path().rglob("*.infctx-lock"):
             lock.unlink()

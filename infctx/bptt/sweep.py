@@ -7,7 +7,7 @@ backpropagates the segment's loss together with the gradient that the next segme
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, zip_longest
 from typing import Any
@@ -16,14 +16,11 @@ import torch
 from torch import Tensor
 
 from infctx.bptt.objective import LossSums, Objective, TrainedTokens
-from infctx.bptt.score import total_loss
 from infctx.bptt.segment import NextPass, Runner, Segment
 from infctx.bptt.state_stack import StateStack
 from infctx.errors import UserError
 from infctx.model.state import State, map_state, state_tensors
 from infctx.ops.backends import Backend
-
-Turn = NextPass
 
 
 def _plain_backward(loss: Tensor, is_last: bool) -> None:
@@ -39,14 +36,11 @@ class Sweep(Runner):
     """Backpropagates a scalar. The flag marks the step's last pass, in which ranks exchange their gradients."""
     backward_scale: float = 1.0
     """The factor that `backward` multiplies its scalar by (fp16 loss scaling)."""
-    _seed: InitVar[int | None] = None
-    _network: InitVar[Any] = None
     boundary_bytes: float = math.inf
     """The host memory for a chain's boundary states. The rest go to disk."""
 
-    def __post_init__(self, _seed: int | None, _network: Any) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
-        self.dropout_seed, self.network = self.dropout_seed if _seed is None else _seed, _network or self.network
         self._first_trained = self.model.first_trained_layer()
 
     def train(
@@ -87,9 +81,6 @@ class Sweep(Runner):
             all_done = self.wait_for_head_pass(0)
             backpropagate(Segment.dummy(), 0, None, None, 0.0, is_last=all_done)
         return LossSums(*sums)
-
-    def evaluate(self, segments: Sequence[Segment]) -> LossSums:
-        return total_loss(self, segments)
 
     def no_loss(self) -> Tensor:
         """Return zeros for the fields of `LossSums`, as one tensor."""

@@ -244,9 +244,3 @@ def _among(options: DataOptions, keys: Iterable[str]) -> dict[str, Any]:
 def _answered_rows(all_stats: Iterable[DatasetStats]) -> Counter[str]:
     counts = sum((stats.rows_by_format for stats in all_stats), Counter[str]())
     return Counter({name: count for name, count in counts.items() if name in KEY_GROUPS})
-
-
-# Old names.
-survey_saved = lambda *arguments: vars(metadata_of_prepared(*arguments))  # noqa: E731
-survey_stream = lambda *arguments: vars(metadata_of_stream(*arguments))  # noqa: E731
-survey_config_files = lambda *arguments: vars(metadata_of_config_files(*arguments))  # noqa: E731

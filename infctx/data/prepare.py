@@ -291,7 +291,3 @@ def _why_not_built(options: DataOptions) -> str:
 
 def _size(split: Split) -> str:
     return f"{counted(len(split), 'row')}, {split.tokens:,} tokens, {split.targets:,} of them trained"
-
-
-# Old names.
-local_folder, prepare = local_directory, prepare_data

@@ -69,8 +69,3 @@ class DatasetStats:
 
 def _counts(counter: Counter[str], link: str = "") -> str:
     return ", ".join(f"{count:,} {link}{label}" for label, count in counter.most_common())
-
-
-def describe(data):  # type: ignore[no-untyped-def]
-    """Old name of `PreparedData.describe`."""
-    return data.describe()

@@ -105,7 +105,6 @@ class AdaptedLinear(nn.Module):
     """A linear layer whose matrix is frozen, and which may have an adapter."""
 
     quantization: Quantization | None = None
-    lora_scale = 0  # Until the callers move.
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
@@ -146,7 +145,6 @@ def add_adapter(model: RWKV, name: str, method: AdapterMethod, dropout: float = 
         model.set_submodule(name, layer)
     layer.method, layer.dropout.p = method, dropout
     method.attach(layer)
-    vars(layer)["lora_scale"] = 1  # Until the callers move.
 
 
 def initial_adapter_weights(model: RWKV, generator: torch.Generator) -> dict[str, Tensor]:
@@ -181,12 +179,3 @@ def set_initial_state(model: RWKV, tensors: dict[str, Tensor]) -> None:
     """Make every sample start from this trained state."""
     add_initial_state(model)
     model.load_state_dict(tensors, strict=False)
-
-
-# Until the callers have moved to add_adapter.
-def adapt(model: RWKV, name: str, quantization: None) -> Any:
-    from importlib import import_module
-    from types import SimpleNamespace
-
-    lora = import_module("infctx.model.lora").Lora
-    return SimpleNamespace(add_lora=lambda rank, scale, p: add_adapter(model, name, lora(rank, rank * scale), p))

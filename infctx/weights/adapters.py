@@ -206,7 +206,3 @@ def check_fit(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
 def _outermost(modules: Iterable[str]) -> list[str]:
     names = set(modules)
     return sorted(name for name in names if not any(name.startswith(f"{other}.") for other in names))
-
-
-# Until the callers have moved to is_state_tensor and state_shapes.
-STATE = ".att.time_state"

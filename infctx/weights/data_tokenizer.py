@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 from infctx.config.data import DataOptions
-from infctx.config.load import data_options, read_config
+from infctx.config.load import read_config
 from infctx.console import without_warnings
-from infctx.data.datapack.build import read_datapack
-from infctx.data.first_rows import trains_on_what_is_saved
-from infctx.data.formats.template_choice import on_this_machine, tokenizer_settings
-from infctx.data.metadata import TokenizerMetadata
-from infctx.data.prepare import PreparedData
+from infctx.data.datapack.config import read_datapack
+from infctx.data.metadata import TokenizerMetadata, on_this_machine, tokenizer_settings
+from infctx.data.prepare import uses_saved_data
 from infctx.data.store.dataset import Split
+from infctx.data.store.prepared import PreparedData
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
 from infctx.weights.metadata import Candidate, ModelMetadata, find_mismatch, load_if_at_hand, metadata_for, remedy
@@ -44,7 +43,7 @@ class DataTokenizer:
 
     def check_datapack(self, config: dict[str, Any], skip_setup: bool) -> None:
         with without_warnings():  # Building gives them.
-            entries = [] if skip_setup else read_datapack(config, data_options).entries
+            entries = [] if skip_setup else read_datapack(config).entries
         for entry in entries:
             if entry.options.source and not entry.options.skip_datapath_setup:
                 self._check_source(entry.options, _IN_DATAPACK)
@@ -100,7 +99,7 @@ class DataTokenizer:
     def _check_source(self, options: DataOptions, how: str) -> None:
         name = options.tokenizer or tokenizer_of_size(self.model.vocab_size)
         given = _named_in(options, name) if name else None
-        if given and find_mismatch(self.model, given) and (options.streaming or not trains_on_what_is_saved(options)):
+        if given and find_mismatch(self.model, given) and (options.streaming or not uses_saved_data(options)):
             self._check(given, how)
 
     def _check(self, given: Candidate, how: str) -> None:

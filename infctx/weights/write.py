@@ -106,15 +106,3 @@ def _write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapp
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.write(tensors[name].detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-# Until the callers have moved to infctx.files.
-from contextlib import contextmanager  # noqa: E402
-
-from infctx.files import staging_path as staging_path  # noqa: E402
-
-
-@contextmanager
-def staged_file(path: Path) -> Any:
-    with writing(path), atomic_file(path) as staged:
-        yield staged

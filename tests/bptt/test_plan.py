@@ -6,7 +6,7 @@ from infctx.bptt import plan
 from infctx.bptt.examples import training_example, training_windows, validation_example
 from infctx.bptt.plan import _FirstFit, lay_out, shard_examples
 from infctx.config.model import ModelOptions
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 
 lengths = st.lists(st.integers(2, 70), max_size=12)
 

@@ -11,7 +11,7 @@ from infctx.bptt.examples import training_example
 from infctx.bptt.plan import plan_step
 from infctx.bptt.sweep import Sweep
 from infctx.config.model import ModelOptions
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 from infctx.model.spec import ARCHITECTURES
 from infctx.model.state import map_state
 from tests.models import plain_gradients, random_model, random_sample, take_gradients, worst_error

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from infctx.bptt.objective import Objective
+from infctx.bptt.score import total_loss
 from infctx.bptt.state_stack import StateStack
 from infctx.bptt.sweep import Sweep
 from infctx.model.adapters import add_initial_state
@@ -48,7 +49,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(monkeypatch, arch, tu
         add_initial_state(model)
     segments = plan_for([random_sample(20, masked=9), random_sample(11), random_sample(3)], 2, ctx_len=8).segments
     with emulated_gpu(), OneDevicePerOperation(), one_step(model.parameters(), keeps_copies=True):
-        sums = (*Sweep(model, Objective(loss_threshold=1.0)).train(segments, 0.1), *Sweep(model).evaluate(segments))
+        sums = (*Sweep(model, Objective(loss_threshold=1.0)).train(segments, 0.1), *total_loss(Sweep(model), segments))
     assert all(tensor.is_meta for tensor in (*sums, *(parameter.grad for parameter in model.parameters())))
 
 

@@ -60,7 +60,7 @@ def package_losses(model, tokens, state_file=None):
 
 def pair_losses(model, pairs):
     """The mean loss on the completions and their end tokens, and how many those are."""
-    from infctx.data.store.dataset import Sample
+    from infctx.data.types import Sample
 
     texts = [((pair["prompt"] + pair["completion"] + "\0").encode(), len(pair["prompt"])) for pair in pairs]
     samples = [Sample(0, np.array(list(text)), np.arange(len(text)) >= masked) for text, masked in texts]

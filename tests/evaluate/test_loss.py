@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 from infctx.errors import UserError
 from infctx.evaluate.loss import UNKNOWN, count_tokens, examples_of, measure_loss, token_bytes
 from infctx.evaluate.options import Window

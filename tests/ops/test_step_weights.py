@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from infctx.model.adapters import adapt, add_initial_state, block_linears
+from infctx.model.adapters import add_adapter, add_initial_state, block_linears
+from infctx.model.lora import Lora
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops import matmul, native
 from infctx.ops.step_weights import one_step
@@ -99,7 +100,7 @@ def test_gradient_checkpointing_skips_a_blocks_last_matmul():
 def test_lora_casts_its_input_once():
     model = random_model("v7").requires_grad_(False)
     for name, _ in list(block_linears(model)):
-        adapt(model, name, None).add_lora(4, 2.0, 0.0)
+        add_adapter(model, name, Lora(4, 8.0))
     with torch.autocast("cpu", torch.bfloat16), Recorder() as recorder:
         model.blocks[0].att.key(torch.ones(1, 3, 16))
     assert sum(name == "_to_copy" and args[0].dim() == 3 for name, args in recorder.calls) == 1

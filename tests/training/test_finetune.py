@@ -16,7 +16,7 @@ from torch.func import functional_call
 
 from infctx import load_model
 from infctx.cli import main
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 from infctx.ops import devices
 from infctx.ops.quantized import dequantize, quantize
 from infctx.weights.read import read_checkpoint, weights_in

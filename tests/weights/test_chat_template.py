@@ -8,8 +8,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from infctx.data.formats.template import Template
-from infctx.data.formats.template_choice import template_of
-from infctx.data.metadata import TokenizerMetadata
+from infctx.data.metadata import TokenizerMetadata, template_of
 from infctx.data.stats import DatasetStats
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.export.chat_template import chat_form

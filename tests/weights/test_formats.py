@@ -17,7 +17,7 @@ import infctx
 from infctx import UserError
 from infctx.cli import main
 from infctx.data.formats.template import Template
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.types import Turn
 from infctx.data.metadata import TokenizerMetadata
 from infctx.model.adapters import add_initial_state
 from infctx.model.rwkv import new_model

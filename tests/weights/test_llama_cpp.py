@@ -16,7 +16,7 @@ import torch
 import infctx
 from infctx import UserError
 from infctx.data.formats.template import Template
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.types import Turn
 from infctx.data.metadata import TokenizerMetadata
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import write_metadata

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import infctx
 from infctx.cli import main, models, run
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 from infctx.model.lora import Lora
 from infctx.weights import inference
 from infctx.weights.adapters import Adapter, read_adapter, write_adapter

@@ -13,7 +13,7 @@ import yaml
 
 from infctx.cli import main
 from infctx.data.metadata import TokenizerMetadata
-from infctx.data.store.dataset import Sample
+from infctx.data.types import Sample
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.metadata import (

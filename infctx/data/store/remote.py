@@ -17,7 +17,6 @@ from typing import Any
 from infctx import network
 from infctx.data.store.dataset import INDEX_FILE
 from infctx.data.store.directory import WAITING
-from infctx.data.store.directory import is_remote as is_remote
 from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
 from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError

@@ -4,9 +4,9 @@ import logging
 import os
 from dataclasses import replace
 
-from infctx.data.formats.jinja_template import jinja_template
-from infctx.data.formats.template import CHAT, MULTI_COLUMN, PAIR, Template
-from infctx.data.formats.turns import Turn
+from infctx.data.formats.rendering import jinja_template
+from infctx.data.formats.template import Template
+from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, Turn
 from infctx.data.metadata import TokenizerMetadata, metadata_of_config_files
 from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer

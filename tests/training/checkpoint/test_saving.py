@@ -8,9 +8,9 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from infctx.cache import cache_directory
 from infctx.cli import main
 from infctx.data.store.dataset import Split
+from infctx.files import cache_directory
 from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
