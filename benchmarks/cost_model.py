@@ -152,7 +152,7 @@ def _as_on_the_card(meter: Meter) -> Iterator[None]:
     with (
         mock.patch.multiple(launch, serves=lambda _: True, card=lambda _: CARD, run=meter.run_kernel),
         mock.patch.multiple(selfcheck, wkv_fault=lambda *_: None, fused_fault=lambda *_: None),
-        mock.patch.object(matmul, "can_widen", return_value=True),
+        mock.patch.object(matmul, "can_accumulate_in_fp32", return_value=True),
         mock.patch.object(cross_entropy, "rows_per_chunk", lambda size, _, dtype: rows_per_chunk(size, False, dtype)),
     ):
         try:

@@ -265,10 +265,10 @@ class Benchmark:
         if isinstance(formula, SoftmaxLoss):
             weights = torch.ones(tokens, device=self.device)
             loss_rows = LossRows(weights.long(), weights, torch.empty_like(weights), threshold=0.0, l2wrap=1e-4)
-            work = partial(backend.softmax_loss_, normal(Kind.NARROW, tokens), loss_rows, True)
+            work = partial(backend.softmax_loss_, normal(Kind.COMPUTE, tokens), loss_rows, True)
             return f"{1000 * self.seconds(work):.2f}"
         inputs = [normal(kind).requires_grad_() for kind in signature.inputs]
-        parameters = [normal(Kind.WIDE, 1)[0].requires_grad_() for _ in range(signature.parameters)]
+        parameters = [normal(Kind.FP32, 1)[0].requires_grad_() for _ in range(signature.parameters)]
         d_outputs = list(map(normal, signature.outputs))
 
         def both_passes() -> None:

@@ -39,7 +39,7 @@ def new_figure(**arguments: Any) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def check_picture_path(path: str | Path) -> Path:
+def check_plot_path(path: str | Path) -> Path:
     """Check that a plot can be saved at `path`, without creating anything, and return it with `~` expanded."""
     path = Path(os.path.expanduser(path))
     if os.path.isdir(path):
@@ -55,7 +55,7 @@ def check_picture_path(path: str | Path) -> Path:
 
 def save_figure(figure: Figure, path: str | Path) -> Path:
     """Save a figure in the format that the suffix names. A failure leaves the old file in place."""
-    path = check_picture_path(path)
+    path = check_plot_path(path)
     file_format = path.suffix.lower()[1:]
     installed = font_manager.get_font_names()
     families = [*matplotlib.rcParams["font.family"], *(name for name in _FALLBACK_FONTS if name in installed)]

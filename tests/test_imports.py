@@ -11,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # What each part of the package may import from, besides whatever those parts may.
 BELOW = {
-    "cli": ["check", "evaluate", "plot"],
+    "cli": ["api", "check", "plot"],
+    "api": ["training", "evaluate"],
     "check": ["training"],
     "evaluate": ["bptt", "generate", "figures"],
     "plot": ["figures", "config"],
@@ -21,21 +22,20 @@ BELOW = {
     "weights": ["model", "data"],  # An export includes the tokenizer and the chat template.
     "model": ["ops"],
     "data": ["tokenizer", "config"],
-    "tokenizer": ["native_build", "mismatch", "hub_files"],
-    "hub_files": ["network"],
+    "tokenizer": ["native_build", "mismatch", "network"],
     "network": ["errors"],
     "ops": ["native_build"],
-    "native_build": ["cache", "errors", "console"],
+    "native_build": ["files", "console"],
     "config": ["mismatch"],
     "mismatch": ["errors"],
-    "figures": ["errors", "console"],
-    "cache": [],
+    "figures": ["files", "console"],
+    "files": ["errors"],
     "errors": [],
     "console": [],
 }
 TORCH = {"torch", "lightning", "deepspeed", "transformers"}
 # Each is imported inside the function that can do without it, or that the user asked for by name.
-OPTIONAL_IN_OPS = {"bitsandbytes", "cuda", "fla", "ninja"}
+OPTIONAL_IN_OPS = {"bitsandbytes", "cuda", "filelock", "fla", "ninja"}
 
 
 def module_name(file):
@@ -122,7 +122,8 @@ def test_imports_point_down():
 
 
 def test_no_files_import_each_other_in_a_circle():
-    graph = {module: imports(module, at_import=True) & set(MODULES) - {module} for module in MODULES}
+    """Imports inside functions and those for type checking count too."""
+    graph = {module: imports(module) & set(MODULES) - {module} for module in MODULES}
     graphlib.TopologicalSorter(graph).prepare()
 
 

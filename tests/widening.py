@@ -23,8 +23,8 @@ def widening_matmuls():
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("addmm.dtype_out", _addmm, "CPU")
         library.impl("mm.dtype", _mm, "CPU")
-        matmul.can_widen.cache_clear()
+        matmul.can_accumulate_in_fp32.cache_clear()
         try:
             yield
         finally:
-            matmul.can_widen.cache_clear()
+            matmul.can_accumulate_in_fp32.cache_clear()

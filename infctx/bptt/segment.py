@@ -11,7 +11,7 @@ from torch import Tensor
 from infctx.model.rwkv import RWKV
 from infctx.model.state import State, map_state
 from infctx.ops.backends import Backend
-from infctx.ops.host_memory import release_gaps
+from infctx.ops.host_memory import trim_heap
 from infctx.ops.matmul import compute_dtype
 
 T = TypeVar("T")
@@ -134,7 +134,7 @@ class Runner:
         self, segment: Segment, index: int, state: State | None, head_fn: Callable[[Tensor], Any] | None
     ) -> tuple[Any, State]:
         if self.device.type == "cpu" and (index + 1) % _SEGMENTS_PER_RELEASE == 0:
-            release_gaps()
+            trim_heap()
         # Resetting an empty state at the first token does nothing, and the model is faster without any resets.
         resets = segment.resets if segment.needs_state or self.model.spec.has_initial_state else segment.resets[:, 1:]
         tokens, on_device = self.to_device(segment.tokens), self.to_device(segment.resets) if resets.any() else None

@@ -12,8 +12,8 @@ from infctx.config.load import Config
 from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError
 from infctx.ops.backends import explain_backend
-from infctx.ops.devices import unseen_gpu
-from infctx.training.callbacks.loggers import check_log_folders
+from infctx.ops.devices import explain_unusable_gpu
+from infctx.training.callbacks.loggers import check_log_directories
 from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.classes import TrainerClasses
@@ -31,11 +31,11 @@ def check_run(config: Config, color: bool = False) -> list[str]:
     with lightning_context(config) as seed:
         trainer = build_trainer(TrainerClasses(config))
         setup = set_up_run(config, trainer, seed, trains=True)
-        check_log_folders(trainer)
+        check_log_directories(trainer)
         model, hardware = setup.start.model, setup.hardware
         backend = model.backend_on(hardware.device, hardware.compute_dtype)
         machine = describe_environment()
-        machine["GPUs"] = unseen_gpu() or machine["GPUs"]
+        machine["GPUs"] = explain_unusable_gpu() or machine["GPUs"]
         _show("This machine", machine | {"Kernel": explain_backend(model.wkv_backend, backend, hardware.device)})
         problems = _check_checkpoint_directories(setup, trainer)
 

@@ -46,9 +46,9 @@ def evaluate(arguments: list[str]) -> None:
 
     window, config = Window.of(args.window, args.stride), _read_config(args, for_data)
     if args.plot:
-        from infctx.figures import check_picture_path
+        from infctx.figures import check_plot_path
 
-        check_picture_path(args.plot)
+        check_plot_path(args.plot)
 
     from infctx.weights.load import ModelFiles
 

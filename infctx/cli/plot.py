@@ -32,12 +32,12 @@ def plot(arguments: list[str]) -> None:
     parser.add_argument("--join", action="store_true", help="plot all the logs as one run, in the order given")
     args = parser.parse_intermixed_args(arguments)
 
-    from infctx.figures import check_picture_path, save_figure
+    from infctx.figures import check_plot_path, save_figure
     from infctx.plot.draw import View, draw
     from infctx.plot.logs import TOKENS
     from infctx.plot.runs import describe, find_runs, names_of
 
-    output = check_picture_path(args.output)
+    output = check_plot_path(args.output)
     runs = find_runs(args.runs, args.join)
     names = names_of(runs)
     if args.label and len(args.label) != len(runs):

@@ -93,7 +93,7 @@ def _cuda_programs(capability: tuple[int, int]) -> list[Program]:
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for program in wkv_recurrent.programs(operator, dtype)
     ]
-    if capability >= wkv7_chunked.LEAST_CAPABILITY:
+    if capability >= wkv7_chunked.MIN_CAPABILITY:
         programs += [*wkv7_chunked.programs(), *wkv7_chunked.programs(with_reset_state=True)]
     return list(dict.fromkeys(programs))
 

@@ -69,7 +69,7 @@ class LoadingOptions:
         if self.dataloader_num_workers < 0:
             raise UserError(f"data.dataloader_num_workers is {self.dataloader_num_workers}; it must be 0 or more.")
 
-    def warn_of_idle_loading_keys(self) -> None:
+    def warn_of_ignored_loading_keys(self) -> None:
         for key, needed in (
             ("streaming_shuffle_rows", "streaming"),
             ("streaming_validation_rows", "streaming"),

@@ -27,10 +27,9 @@ from infctx.data.formats.layouts import CHOSEN, REJECTED
 from infctx.data.formats.template import Template
 from infctx.data.resumed import ResumedRun, swapped_fingerprint
 from infctx.data.sources.files import EXTENSIONS, is_of_kind
-from infctx.data.sources.long_text import LongText
+from infctx.data.sources.local import walk
 from infctx.data.sources.open import open_source
-from infctx.data.sources.row import Row, Source, column_key
-from infctx.data.sources.search import walk
+from infctx.data.sources.row import LongText, Row, Source, column_key
 from infctx.data.store.dataset import holds_dataset
 from infctx.data.store.directory import is_remote, local_directory
 from infctx.data.store.fingerprint import (

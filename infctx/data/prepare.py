@@ -237,7 +237,7 @@ class _Preparer:
 
 
 def _warn_of_ignored_keys(options: DataOptions) -> None:
-    options.warn_of_idle_loading_keys()
+    options.warn_of_ignored_loading_keys()
     if options.datapack_config_path:
         keys = [*keys_for_building(options), *(key for key in ("source", "data_path") if getattr(options, key))]
         if keys:

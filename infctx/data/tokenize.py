@@ -11,8 +11,7 @@ from infctx.data.formats.detect import RowLog, documents
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.reply_ends import ReplyEndCounter
 from infctx.data.formats.types import Document, Ids, Span, Spans
-from infctx.data.sources.long_text import LongText
-from infctx.data.sources.row import Row
+from infctx.data.sources.row import LongText, Row
 from infctx.data.stats import DatasetStats
 from infctx.data.types import Tokenized, batches
 from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer

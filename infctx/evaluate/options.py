@@ -15,9 +15,9 @@ from infctx.config.load import Config, load_config
 from infctx.config.model import ModelOptions
 from infctx.config.precision import read_precision
 from infctx.data.sources.files import extension, kind_of
+from infctx.data.sources.hub import is_saved
 from infctx.data.sources.in_memory import source_keys
-from infctx.data.sources.saved import is_saved
-from infctx.data.sources.search import walk
+from infctx.data.sources.local import walk
 from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.errors import UserError, did_you_mean
 

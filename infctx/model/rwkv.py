@@ -131,7 +131,7 @@ class RWKV(nn.Module):
             resets[:, 0] |= state is None
         if state is None:
             state = self.empty_state(len(tokens), x)
-        residual, layer_states = Residual(self.dropout(x.to(Kind.WIDE.dtype(x.dtype)))), []
+        residual, layer_states = Residual(self.dropout(x.to(Kind.FP32.dtype(x.dtype)))), []
         for block, layer_state in zip(self.blocks, state, strict=True):
             is_last = block is self.blocks[-1]
             others = (layer_state, first_value, Context(resets, backend, stops_at_state=state_only and is_last))

@@ -101,7 +101,7 @@ def choose_backend(request: Request) -> Backend:
     fused, fused_faults = _choose_fused(request)
     on_gpu = launch.serves(request.device)
     if on_gpu and request.dtype.itemsize == 2:
-        matmul.can_widen(request.device, request.dtype)  # Ask now: the first call waits for the GPU.
+        matmul.can_accumulate_in_fp32(request.device, request.dtype)  # Ask now: the first call waits for the GPU.
     if wkv_faults and not on_gpu:
         _warn_once(f"Using the slower PyTorch form of the kernels, since {_reasons(wkv_faults)[0]}.")
     elif wkv_faults:

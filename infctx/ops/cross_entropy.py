@@ -8,7 +8,7 @@ from torch import Tensor
 from infctx.ops import step_weights
 from infctx.ops.backends import Backend
 from infctx.ops.fused.loss import LossRows
-from infctx.ops.matmul import add_matmul_, can_widen, compute_dtype, linear
+from infctx.ops.matmul import add_matmul_, can_accumulate_in_fp32, compute_dtype, linear
 
 L2WRAP_STRENGTH = 1e-4
 
@@ -54,7 +54,7 @@ def head_cross_entropy(
     dtype = compute_dtype(weight)
     if chunk_rows is None:
         chunk_rows = rows_per_chunk(len(weight), device == "cpu", dtype)
-    if dtype == torch.float16 and not can_widen(hidden.device, dtype):
+    if dtype == torch.float16 and not can_accumulate_in_fp32(hidden.device, dtype):
         chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
     operand = step_weights.rounded(weight, dtype)
     if not torch.is_grad_enabled():

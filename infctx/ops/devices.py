@@ -27,20 +27,20 @@ def automatic_device_type() -> str:
 def choose_device(name: str) -> torch.device:
     """Return the device that `name` stands for, and warn if `auto` leaves a GPU idle."""
     if name == "auto":
-        if problem := unseen_gpu():
+        if problem := explain_unusable_gpu():
             log.warning(f"Running on the CPU, which is MUCH SLOWER. {problem}")
         return torch.device(automatic_device_type())
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        remedy = (name.startswith("cuda") and unseen_gpu()) or "Use 'cpu' or 'auto'."
+        remedy = (name.startswith("cuda") and explain_unusable_gpu()) or "Use 'cpu' or 'auto'."
         raise UserError(f"The device {name!r} is not available here. {remedy}") from error
     if not torch.amp.is_autocast_available(device.type):
         raise UserError(f"A model cannot run on the device {name!r}. Use 'cpu' or 'auto'.")
     return device
 
 
-def unseen_gpu() -> str | None:
+def explain_unusable_gpu() -> str | None:
     """If this machine has an NVIDIA card that torch cannot use, return the reason and the remedy."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if torch.cuda.is_available() or visible in ("", "-1"):  # Those two hide the cards on purpose.

@@ -20,7 +20,7 @@ def reuse_memory() -> None:
         _libc().mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def release_gaps() -> None:
+def trim_heap() -> None:
     """Release the heap's free pages. Aligned tensors fragment it, because glibc cannot reuse the gaps they leave."""
     if platform.libc_ver()[0] == "glibc":
         _libc().malloc_trim(0)

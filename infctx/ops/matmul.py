@@ -50,7 +50,7 @@ def add_matmul_(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.
     """Add `left @ right` to `total`, or return it in `dtype` if `total` is None. That may be fp32 for 16-bit inputs."""
     if dtype == left.dtype:
         return left @ right if total is None else total.addmm_(left, right)
-    if not can_widen(left.device, left.dtype):
+    if not can_accumulate_in_fp32(left.device, left.dtype):
         return (left @ right).to(dtype) if total is None else total.add_(left @ right)
     if total is None:
         return torch.mm(left, right, out_dtype=dtype)
@@ -58,7 +58,7 @@ def add_matmul_(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.
 
 
 @functools.cache
-def can_widen(device: torch.device, dtype: torch.dtype) -> bool:
+def can_accumulate_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     """Test whether a 16-bit matmul can accumulate into an fp32 matrix here. It can on NVIDIA GPUs, not on a CPU."""
     left, total = torch.full((16, 16), 1 + 2**-7, dtype=dtype, device=device), torch.ones(16, 16, device=device)
     try:

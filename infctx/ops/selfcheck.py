@@ -195,7 +195,7 @@ def run_fused_case(
     """Return every output and gradient on random inputs: the kernel's, and the PyTorch form's in float64."""
     generator, signature = torch.Generator(device).manual_seed(seed), kernel.signature
 
-    def normal(dtype: torch.dtype, kind: Kind | None = Kind.NARROW) -> Tensor:
+    def normal(dtype: torch.dtype, kind: Kind | None = Kind.COMPUTE) -> Tensor:
         rows = () if kind is None else (samples,) if kind is Kind.STATE else (samples, length)
         return torch.randn(*rows, kernel.formula.width, generator=generator, device=device).to(dtype)
 

@@ -91,7 +91,7 @@ def _chunked_limit(task: WkvTask) -> str | None:
         return reason
     if (task.operator, task.head_size, task.dtype) != ("wkv7", wkv7_chunked.HEAD_SIZE, torch.bfloat16):
         return f"it takes RWKV-7 in bf16, with a head size of {wkv7_chunked.HEAD_SIZE}"
-    if launch.card(task.device).capability < wkv7_chunked.LEAST_CAPABILITY:
+    if launch.card(task.device).capability < wkv7_chunked.MIN_CAPABILITY:
         return "it needs bf16 tensor cores, which came with Ampere"
     return None
 

@@ -177,7 +177,7 @@ def _trainable_adapter(path: str) -> Adapter:
     """Read an adapter, and refuse one that can only be merged."""
     adapter = read_adapter(path)
     reason = (
-        "was trained on a Hugging Face or fla model" if adapter.is_for_a_port else adapter.method.why_not_trainable()
+        "was trained on a Hugging Face or fla model" if adapter.has_hf_names else adapter.method.why_not_trainable()
     )
     if not reason and (outside := [name for name in adapter.targets if not name.startswith("blocks.")]):
         reason = f"has {adapter.method.NAME} on {' and '.join(outside)}"

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, Lightning
 
 from infctx.config.precision import LIGHTNING_NAMES, read_precision
 from infctx.errors import UserError
-from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, unseen_gpu, usable_precision
+from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, explain_unusable_gpu, usable_precision
 
 COMPUTE_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
 
@@ -90,7 +90,7 @@ def choose_accelerator(accelerator: str | Accelerator) -> str | Accelerator:
     if accelerator in ("gpu", "cuda") and device_type(accelerator) == "cpu":
         reason = "torch finds no GPU" if torch.version.cuda or torch.version.hip else "this torch is a CPU-only build"
         remedy = "Set it to 'cpu' or 'auto' to train on the CPU, or install a GPU driver and a torch build for it."
-        raise UserError(f"trainer.accelerator is {accelerator!r}, but {reason}. {unseen_gpu() or remedy}")
+        raise UserError(f"trainer.accelerator is {accelerator!r}, but {reason}. {explain_unusable_gpu() or remedy}")
     return accelerator
 
 

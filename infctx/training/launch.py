@@ -19,7 +19,7 @@ from infctx.config.load import Config
 from infctx.config.run import SEEDS
 from infctx.errors import UserError
 from infctx.training.callbacks.guards import require_finite_validation, require_some_update
-from infctx.training.callbacks.loggers import RunId, check_log_folders, start_loggers
+from infctx.training.callbacks.loggers import RunId, check_log_directories, start_loggers
 from infctx.training.callbacks.run_logging import ResolvedConfig, WandbRun
 from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint.callback import CheckpointCallback
@@ -191,7 +191,7 @@ def _prepare(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) ->
     setup = set_up_run(config, trainer, seed, trains)
     if trainer.is_global_zero and not trainer.fast_dev_run:
         config.make_directory()
-        check_log_folders(trainer)
+        check_log_directories(trainer)
     if trains and (checkpoints := CheckpointCallback.of(trainer)):
         checkpoints.directories.overwrites = config.overwrite_checkpoints
         if trainer.is_global_zero:

@@ -54,7 +54,7 @@ class Adapter:
         return list(self.method.split(self.tensors)[1])
 
     @property
-    def is_for_a_port(self) -> bool:
+    def has_hf_names(self) -> bool:
         """Whether its layers are named as in a Hugging Face or fla model, and not by the official names."""
         return any(name.startswith(("model.", "rwkv.", "rwkv7.", "lm_head.")) for name in self.tensors)
 
@@ -138,7 +138,7 @@ def write_adapter(adapter: Adapter, directory: Path, dtype: torch.dtype) -> None
     save_directory(directory, TENSOR_FILE, tensors, metadata, {CONFIG_FILE: json.dumps(config, indent=2)}, [])
 
 
-def adapter_folder(path: str | Path) -> Path:
+def adapter_directory(path: str | Path) -> Path:
     """Return the directory of an adapter, which may also be named by one of its files."""
     directory = Path(path).expanduser()
     return directory.parent if directory.name in (CONFIG_FILE, TENSOR_FILE, _PICKLED_TENSOR_FILE) else directory
@@ -150,7 +150,7 @@ def tensor_file_of(directory: Path) -> Path:
 
 
 def read_adapter(path: str | Path) -> Adapter:
-    directory, what = adapter_folder(path), f"The adapter {str(path)!r}"
+    directory, what = adapter_directory(path), f"The adapter {str(path)!r}"
     if directory.is_file() and (kind := unsupported_kind(read_tensor_file(directory, verify=False))):
         raise UserError(f"{what} cannot be used. {kind}")
     for file in (directory / CONFIG_FILE, tensor_file := tensor_file_of(directory)):

@@ -15,7 +15,7 @@ from infctx.data.store.dataset import Split
 from infctx.data.store.prepared import PreparedData
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
-from infctx.weights.metadata import Candidate, ModelMetadata, find_mismatch, load_if_at_hand, metadata_for, remedy
+from infctx.weights.metadata import Candidate, ModelMetadata, find_mismatch, metadata_for, remedy, try_load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class DataTokenizer:
         manifest, how = data.manifest, _REBUILD.format(self._how)
         if manifest and manifest.tokenizer != "binidx":
             name, identity = manifest.tokenizer, manifest.tokenizer_identity
-            load = partial(load_if_at_hand, name, manifest.tokenizer_settings or {}, identity)
+            load = partial(try_load_tokenizer, name, manifest.tokenizer_settings or {}, identity)
             self._check(Candidate(name, manifest.tokenizer_vocab_size, identity, load), how)
             return
         # Only the config says what made these ids, and it may be left over from an example.
@@ -79,7 +79,7 @@ class DataTokenizer:
         if found.tokenizer in MODEL_VOCAB_SIZES:
             return found
         settings = on_this_machine(found.tokenizer_settings, options)
-        if tokenizer := load_if_at_hand(found.tokenizer, settings, found.tokenizer_identity):
+        if tokenizer := try_load_tokenizer(found.tokenizer, settings, found.tokenizer_identity):
             return replace(found, tokenizer_identity=tokenizer.identity, vocabulary=tokenizer.vocabulary_hash())
         return found
 
@@ -110,7 +110,7 @@ class DataTokenizer:
 
 def _named_in(options: DataOptions, name: str) -> Candidate | None:
     """Load the named tokenizer, or return None: building reports a failure, and saved data does not need it."""
-    load = partial(load_if_at_hand, name, on_this_machine(tokenizer_settings(options), options))
+    load = partial(try_load_tokenizer, name, on_this_machine(tokenizer_settings(options), options))
     if name == "neox":  # Its size is known without a download.
         return Candidate(name, MODEL_VOCAB_SIZES[name].start, "", load)
     return Candidate.of(tokenizer) if (tokenizer := load()) else None

@@ -14,7 +14,7 @@ from infctx.model.building import empty_model, fill
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import DTYPES, is_out_of_memory
-from infctx.ops.host_memory import free_memory, release_gaps
+from infctx.ops.host_memory import free_memory, trim_heap
 from infctx.ops.threads import stop_spinning
 from infctx.weights.lazy import Weights
 from infctx.weights.write import rounded
@@ -54,7 +54,7 @@ def load_at(
     with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
         for name, unit in model.units():
             fill(unit, _rounded_for(unit, name, weights) if as_exported and autocast else weights, name, device)
-            release_gaps()  # Merging LoRA leaves freed temporaries between the weights.
+            trim_heap()  # Merging LoRA leaves freed temporaries between the weights.
         if state:
             set_initial_state(model, state)
     if device.type == "cpu":

@@ -18,7 +18,7 @@ from infctx.model.spec import ModelSpec, read_spec
 from infctx.weights import inference
 from infctx.weights.adapters import Adapter, check_fit, merged_adapter, read_adapter
 from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.pretrained import folder_tensors, official_tensors, weights_file
+from infctx.weights.pretrained import directory_tensors, official_tensors, weights_file
 from infctx.weights.read import find_file, fingerprint_of, read_file, read_weights, tuned_from, weights_in
 from infctx.weights.targets import read_export_record
 
@@ -148,7 +148,7 @@ def base_fingerprint_of(path: Path) -> str | None:
 
 def with_adapter(model: Path, adapter: Adapter, what: str, base: str | Path | None = None) -> Weights:
     """Return the weights of `model` with the adapter merged in. `what` names the adapter in errors."""
-    if not adapter.is_for_a_port:
+    if not adapter.has_hf_names:
         weights = merged_adapter(read_weights(model, base), adapter, what)
         if adapter.base_fingerprint:
             adapter.check_base(fingerprint_of(model, base), what, repr(str(model)))
@@ -158,7 +158,7 @@ def with_adapter(model: Path, adapter: Adapter, what: str, base: str | Path | No
             f"{what} was trained on a Hugging Face or fla model, whose layers are named like {adapter.targets[0]!r}. "
             "Give that model's directory as --base."
         )
-    theirs = Weights({name: LazyTensor.of(tensor) for name, tensor in folder_tensors(model).items()})
+    theirs = Weights({name: LazyTensor.of(tensor) for name, tensor in directory_tensors(model).items()})
     return weights_in(official_tensors(dict(merged_adapter(theirs, adapter, what)), model), model)
 
 

@@ -19,10 +19,10 @@ from infctx.files import atomic_file, writing
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
 from infctx.tokenizer.base import VocabularyHash
-from infctx.weights.adapters import adapter_folder, tensor_file_of
+from infctx.weights.adapters import adapter_directory, tensor_file_of
 from infctx.weights.pretrained import shard_names
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, read_weights
-from infctx.weights.sharded import is_checkpoint_folder
+from infctx.weights.sharded import is_sharded_checkpoint
 from infctx.weights.targets import INDEX, WEIGHT_FILES
 
 log = logging.getLogger(__name__)
@@ -178,7 +178,7 @@ def check_growth(model: ModelMetadata, tokenizer: Tokenizer) -> None:
         )
 
 
-def load_if_at_hand(name: str, settings: Settings, identity: str = "") -> Tokenizer | None:
+def try_load_tokenizer(name: str, settings: Settings, identity: str = "") -> Tokenizer | None:
     """Load a tokenizer. Return None if that fails, or if it no longer has this identity."""
     with suppress(UserError), without_warnings():
         tokenizer = load_tokenizer(name, **settings)
@@ -197,7 +197,7 @@ def read_metadata(path: str | Path) -> TokenizerMetadata | None:
     """Read the record in a checkpoint, beside a model file or in a model's directory."""
     local = Path(path).expanduser()
     model = local if (local / NAME_IN_FOLDER).is_file() else find_file(path)
-    if is_checkpoint_folder(model) or _is_torch_file(model):
+    if is_sharded_checkpoint(model) or _is_torch_file(model):
         run = read_file(model, tensors=False).get(CHECKPOINT_KEY)
         if isinstance(run, dict):
             return _from_json(run["usage"], model) if run.get("usage") else None
@@ -251,7 +251,7 @@ def _keeps_ids(recorded: TokenizerMetadata, given: Candidate) -> bool | None:
 def _vocabulary(recorded: TokenizerMetadata) -> VocabularyHash | None:
     if recorded.vocabulary or recorded.tokenizer is None:
         return recorded.vocabulary
-    tokenizer = load_if_at_hand(recorded.tokenizer, recorded.tokenizer_settings, recorded.tokenizer_identity)
+    tokenizer = try_load_tokenizer(recorded.tokenizer, recorded.tokenizer_settings, recorded.tokenizer_identity)
     return tokenizer.vocabulary_hash() if tokenizer else None
 
 
@@ -263,7 +263,7 @@ def _may_be_padding(tokenizer_size: int, vocab_size: int) -> bool:
 
 
 def _weights_at(path: str | Path) -> Path:
-    adapter = tensor_file_of(adapter_folder(path))
+    adapter = tensor_file_of(adapter_directory(path))
     return adapter if adapter.is_file() else find_file(path)
 
 
@@ -273,7 +273,7 @@ def _relocated(record: TokenizerMetadata, file: Path) -> TokenizerMetadata:
     if not old.is_absolute() or old.exists():
         return record
     for place in filter(Path.exists, (file / "tokenizer.json", file.parent / old.name)):
-        tokenizer = load_if_at_hand(str(place), record.tokenizer_settings)
+        tokenizer = try_load_tokenizer(str(place), record.tokenizer_settings)
         if tokenizer and (
             tokenizer.identity == record.tokenizer_identity or tokenizer.vocabulary_hash() == record.vocabulary
         ):
@@ -282,7 +282,7 @@ def _relocated(record: TokenizerMetadata, file: Path) -> TokenizerMetadata:
 
 
 def _bundled(model: Path, vocab_size: int) -> str | None:
-    tokenizer = load_if_at_hand(str(model), {}) if (model / "tokenizer.json").is_file() else None
+    tokenizer = try_load_tokenizer(str(model), {}) if (model / "tokenizer.json").is_file() else None
     usual_sizes = MODEL_VOCAB_SIZES.get(tokenizer_of_size(vocab_size) or "", ())
     if tokenizer is None or tokenizer.vocab_size in usual_sizes or tokenizer.vocab_size > vocab_size:
         return None

@@ -69,10 +69,10 @@ def shard_names(index: Path) -> list[str]:
 
 def read_pretrained(directory: Path, verify: bool = True) -> dict[str, Any]:
     """Read the tensors, under their official names and in their official shapes."""
-    return official_tensors(folder_tensors(directory, verify), directory)
+    return official_tensors(directory_tensors(directory, verify), directory)
 
 
-def folder_tensors(directory: Path, verify: bool = True) -> dict[str, Tensor]:
+def directory_tensors(directory: Path, verify: bool = True) -> dict[str, Tensor]:
     """Read the tensors, under the names that they have in the directory."""
     file = weights_file(directory)
     assert file

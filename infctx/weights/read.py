@@ -15,7 +15,7 @@ from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.hub import download
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.pretrained import directory_of, needs_config, read_pretrained, weights_file
-from infctx.weights.sharded import content_folder, is_checkpoint_folder, read_sharded
+from infctx.weights.sharded import content_directory, is_sharded_checkpoint, read_sharded
 from infctx.weights.targets import is_on_hub
 from infctx.weights.tensor_files import read_tensor_file
 
@@ -42,7 +42,7 @@ def find_file(path: str | Path) -> Path:
     if directory := directory_of(path):
         return directory
     for candidate in (path, path / "last.ckpt"):
-        if candidate.is_file() or is_checkpoint_folder(candidate):
+        if candidate.is_file() or is_sharded_checkpoint(candidate):
             return candidate
     if weights_file(path):
         return path
@@ -72,7 +72,7 @@ def read_file(path: Path, tensors: bool = True, verify: bool = True) -> dict[str
     Damage raises DamagedFileError. Without `verify`, only the tensors' shapes may be used, as their values are not
     checked. Without `tensors` they may be absent too, which spares opening every rank's file of a directory.
     """
-    if path.is_dir() and not is_checkpoint_folder(path) and weights_file(path):
+    if path.is_dir() and not is_sharded_checkpoint(path) and weights_file(path):
         return read_pretrained(path, tensors and verify)
     content = read_sharded(path, tensors, verify) if path.is_dir() else read_tensor_file(path, tensors and verify)
     if needs_config(content):
@@ -113,8 +113,8 @@ def read_weights(path: Path, base: str | Path | None = None, verify: bool = True
 def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerprint:
     """Return the fingerprint of a model in any format. It is cached until the model's files change."""
     path = find_file(model)
-    if is_checkpoint_folder(path):
-        files = sorted(content_folder(path).glob("*.pt"))
+    if is_sharded_checkpoint(path):
+        files = sorted(content_directory(path).glob("*.pt"))
     else:
         files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
     weights = read_weights(path, base)
@@ -123,7 +123,7 @@ def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerp
 
 def tuned_from(path: Path) -> str | None:
     """Return the fingerprint of the base model, if `path` is a checkpoint of LoRA or state tuning."""
-    if path.is_dir() and not is_checkpoint_folder(path):
+    if path.is_dir() and not is_sharded_checkpoint(path):
         return None
     record = read_file(path, tensors=False).get(CHECKPOINT_KEY)
     return record["base_fingerprint"] if record and record.get("tuning") else None

@@ -26,17 +26,17 @@ FSDP_SHARD = "shard-{}.pt"
 _MAIN_FILES = (FSDP_RUN, "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 
 
-def is_checkpoint_folder(path: Path) -> bool:
+def is_sharded_checkpoint(path: Path) -> bool:
     return (path / POINTER).is_file()
 
 
-def content_folder(path: Path) -> Path:
+def content_directory(path: Path) -> Path:
     return path / (path / POINTER).read_text(encoding="utf-8", errors="replace").strip()
 
 
 def read_sharded(path: Path, tensors: bool = True, verify: bool = True) -> dict[str, Any]:
     """Read a checkpoint, or without `tensors` only the first rank's main file. With `verify`, check every file."""
-    directory = content_folder(path)
+    directory = content_directory(path)
     main = next(filter(os.path.isfile, (directory / name for name in _MAIN_FILES)), None)
     if main is None:
         raise DamagedFileError(

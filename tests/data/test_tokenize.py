@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from infctx.data import tokenize as tokens
-from infctx.data.sources.long_text import LongText
+from infctx.data.sources.row import LongText
 from infctx.data.stats import DatasetStats
 from tests.data.rows import Row, built_in, encoded, options, random_text, tokenizer_called
 

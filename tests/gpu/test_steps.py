@@ -79,7 +79,7 @@ def test_segments_give_the_float64_gradient_of_whole_samples(arch, dtype, method
 @pytest.mark.parametrize("dtype", DTYPES[:-1], ids=str)
 def test_a_matmul_adds_to_an_fp32_gradient_without_rounding(dtype):
     if not EMULATED:  # A CPU rounds each matmul's result before it is added.
-        assert matmul.can_widen(DEVICE, dtype)
+        assert matmul.can_accumulate_in_fp32(DEVICE, dtype)
     torch.manual_seed(0)
     weight = torch.randn(WIDTH, 2 * WIDTH, device=DEVICE, requires_grad=True)
     passes = [[torch.randn(CTX_LEN, size, device=DEVICE).to(dtype) for size in weight.shape] for _ in range(3)]

@@ -7,14 +7,14 @@ import pytest
 # In a process of its own, since the setting cannot be undone.
 KEEP_AND_RELEASE = """
 import torch
-from infctx.ops.host_memory import release_gaps, resident_memory, reuse_memory
+from infctx.ops.host_memory import trim_heap, resident_memory, reuse_memory
 
 reuse_memory()
 torch.ones(100)
 start = resident_memory()
 torch.ones(50_000_000)
 kept = resident_memory() - start
-release_gaps()
+trim_heap()
 print(kept, resident_memory() - start)
 """
 

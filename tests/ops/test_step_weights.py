@@ -68,7 +68,7 @@ def test_gradients_add_up_in_fp32_and_where_torch_can_without_any_rounding(trans
     weight, (xs, ds) = torch.randn(8, 8, requires_grad=True), torch.randn(2, 300, 1, 5, 8).bfloat16()
     multiply = matmul.linear if transposed else matmul.matmul
     with widening_matmuls() if widens else contextlib.nullcontext(), one_step([weight], keeps_copies=True):
-        assert matmul.can_widen(weight.device, torch.bfloat16) == widens
+        assert matmul.can_accumulate_in_fp32(weight.device, torch.bfloat16) == widens
         for x, d in zip(xs, ds, strict=True):
             with torch.autocast("cpu", torch.bfloat16):
                 y = multiply(x, weight)

@@ -17,7 +17,7 @@ import yaml
 
 from infctx.cli import main
 from infctx.errors import UserError
-from infctx.figures import check_picture_path, new_figure, save_figure
+from infctx.figures import check_plot_path, new_figure, save_figure
 from infctx.plot import logs
 from infctx.plot.draw import View, draw, smoothed, thinned
 from infctx.plot.logs import GRADIENT_NORM, LOSS, METRICS, VALIDATION_LOSS, Curve, Log
@@ -290,7 +290,7 @@ class TestFigures:
     def test_a_path_is_checked_beforehand(self, path, message):
         Path("file").touch()
         with pytest.raises(UserError, match=message):
-            check_picture_path(path)
+            check_plot_path(path)
 
 
 @pytest.mark.slow

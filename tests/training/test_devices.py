@@ -70,16 +70,16 @@ def test_every_command_tells_of_a_card_that_torch_cannot_see(project, nvidia_smi
 
 def test_the_reasons_why_torch_sees_no_card(nvidia_smi, monkeypatch):
     nvidia_smi("No devices were found", status=6)
-    assert devices.unseen_gpu() is None
+    assert devices.explain_unusable_gpu() is None
     nvidia_smi("Failed to initialize NVML: Driver/library version mismatch", status=18)
-    assert "Restart the machine" in devices.unseen_gpu()
+    assert "Restart the machine" in devices.explain_unusable_gpu()
     nvidia_smi()
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert "CUDA 13.0 cannot use it through driver 550.54. Update the driver" in devices.unseen_gpu()
+    assert "CUDA 13.0 cannot use it through driver 550.54. Update the driver" in devices.explain_unusable_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    assert "CUDA_VISIBLE_DEVICES is '3'" in devices.unseen_gpu()
+    assert "CUDA_VISIBLE_DEVICES is '3'" in devices.explain_unusable_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.unseen_gpu() is None
+    assert devices.explain_unusable_gpu() is None
 
 
 @pytest.mark.filterwarnings("ignore:GPU available but not used")

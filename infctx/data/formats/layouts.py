@@ -24,8 +24,7 @@ from infctx.data.formats.columns import MultiColumn, input_text, reasoning_text
 from infctx.data.formats.content import text_of
 from infctx.data.formats.flags import FLAGS, as_flag, ignoring, is_trained, masked
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, SEGMENTS, TEXT, Conversation, Dropped, Span, Spans
-from infctx.data.sources.long_text import LongText
-from infctx.data.sources.row import Number
+from infctx.data.sources.row import LongText, Number
 
 EMPTY = Dropped("rows whose text is empty")
 

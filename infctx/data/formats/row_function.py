@@ -14,10 +14,8 @@ from types import ModuleType
 
 import numpy as np
 
-from infctx.data.sources.long_text import LongText
 from infctx.data.sources.pretokenized import with_token_arrays
-from infctx.data.sources.row import Number, Row
-from infctx.data.sources.warning_once import WarningOnce
+from infctx.data.sources.row import LongText, Number, Row, WarningOnce
 from infctx.errors import UserError, did_you_mean, first_line
 
 # The content of each source file when it was imported, by working directory and file.

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from infctx.data.sources.long_text import LongText
+from infctx.data.sources.row import LongText
 
 CHAT, PAIR, MULTI_COLUMN, TEXT, SEGMENTS = "chat", "prompt/completion", "multi-column", "text", "segments"
 """The names of the formats, which manifests and templates store."""

@@ -20,8 +20,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from infctx.data.sources.row import MAX_ROW_SIZE, line_error, too_long
-from infctx.data.sources.warning_once import WarningOnce
+from infctx.data.sources.row import MAX_ROW_SIZE, WarningOnce, line_error, too_long
 from infctx.errors import UserError
 
 EXTENSIONS = {

@@ -4,6 +4,7 @@ The `datasets` library only says which files make up each split. They are then r
 own readers retype cells (007 becomes 7, NA becomes nothing) and keep a second copy of the data.
 """
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -14,7 +15,8 @@ from typing import Any
 
 from infctx import network
 from infctx.config.data import DataOptions
-from infctx.data.sources.arrow import table_rows
+from infctx.data.sources.arrow import read_arrow, table_rows
+from infctx.data.sources.files import File
 from infctx.data.sources.readers import check_parameters, read_files, reader_for
 from infctx.data.sources.repository import Listing, Repository, digest, is_local, list_dataset
 from infctx.data.sources.row import Row, Source
@@ -104,3 +106,30 @@ def _resuming(read: Callable[[], Iterator[Row]], what: str) -> Iterator[Row]:
 def _with_user_errors(read: Callable[[], Iterator[Row]], repository: Repository) -> Iterator[Row]:
     with repository.user_errors():
         yield from read()
+
+
+def is_saved(directory: Path) -> bool:
+    is_single = (directory / "state.json").is_file() and (directory / "dataset_info.json").is_file()
+    return is_single or (directory / "dataset_dict.json").is_file()
+
+
+def saved_splits(directory: Path) -> dict[str, Source]:
+    """Return the splits of a `save_to_disk` directory. A single Dataset counts as the split `train`."""
+    try:
+        if not (directory / "dataset_dict.json").is_file():
+            return {"train": _saved_split(directory)}
+        names = json.loads((directory / "dataset_dict.json").read_bytes())["splits"]
+        return {name: _saved_split(directory / name) for name in names}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"The dataset saved in {directory} is damaged: {error}\nCopy or save it again.") from error
+
+
+def _saved_split(directory: Path) -> Source:
+    entries = json.loads((directory / "state.json").read_bytes())["_data_files"]
+    files = [directory / entry["filename"] for entry in entries]
+    return Source(files, partial(_saved_rows, files))
+
+
+def _saved_rows(files: list[Path]) -> Iterator[Row]:
+    for file in files:
+        yield from read_arrow(File.at(file))

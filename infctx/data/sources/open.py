@@ -10,14 +10,12 @@ from typing import Any
 from infctx.config.data import DataOptions
 from infctx.data.formats import chat
 from infctx.data.sources.files import EXTENSIONS, kind_of
-from infctx.data.sources.hub import hub_splits
+from infctx.data.sources.hub import hub_splits, is_saved, saved_splits
+from infctx.data.sources.local import local_source, local_splits, walk
 from infctx.data.sources.pretokenized import with_token_arrays
 from infctx.data.sources.readers import bad_parameter, check_parameters
-from infctx.data.sources.row import Source, column_key
-from infctx.data.sources.saved import is_saved, saved_splits
-from infctx.data.sources.search import local_source, local_splits, walk
+from infctx.data.sources.row import Source, WarningOnce, column_key
 from infctx.data.sources.splits import TRAIN, choose_splits, with_test
-from infctx.data.sources.warning_once import WarningOnce
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infctx.data.sources.row import MAX_ROW_SIZE, Row, column_key, too_long
-from infctx.data.sources.warning_once import WarningOnce
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, WarningOnce, column_key, too_long
 
 _MASK_COLUMNS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 TOKEN_COLUMNS = ("input_ids", "labels", *_MASK_COLUMNS)

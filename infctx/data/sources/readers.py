@@ -9,8 +9,7 @@ from infctx.data.sources.arrow import read_parquet
 from infctx.data.sources.csv import CsvSettings, read_csv
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
-from infctx.data.sources.long_text import LongText
-from infctx.data.sources.row import MAX_ROW_SIZE, Row, line_error, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, LongText, Row, line_error, too_long
 from infctx.errors import UserError, did_you_mean
 
 Reader = Callable[[File], Iterator[Row]]

@@ -1,5 +1,6 @@
 """The rows that every reader yields, the `Source` that groups them, and the limits on one row."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -85,3 +86,26 @@ def column_key(name: str) -> str:
 def repeated(names: Iterable[str]) -> str | None:
     """Return the first name that occurs more than once."""
     return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A cell whose text may be too long to hold in memory."""
+
+    pieces: Callable[[], Iterator[str]]
+    """Reads the text from its start, in pieces that may end anywhere."""
+
+
+log = logging.getLogger(__name__)
+
+
+class WarningOnce:
+    """Logs each warning once, although a source is read several times: to probe it, to count it, and in each epoch."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            log.warning(message)

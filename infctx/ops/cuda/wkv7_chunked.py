@@ -13,7 +13,7 @@ from infctx.ops.cuda.launch import ceil_div
 
 HEAD_SIZE = 64
 CHUNK_LENGTH = 16
-LEAST_CAPABILITY = (8, 0)
+MIN_CAPABILITY = (8, 0)
 BACKWARD_SHARED_BYTES = 81 * 1024
 
 _THREADS = 128

@@ -14,17 +14,17 @@ Tensors = Sequence[Tensor | None]
 class Kind(Enum):
     """The dtype and shape of an input or an output, and of its gradient."""
 
-    NARROW = auto()
+    COMPUTE = auto()
     """[B, T, C] in the compute dtype."""
-    WIDE = auto()
+    FP32 = auto()
     """[B, T, C] in fp32, or in float64 if that is the compute dtype."""
     UNBOUNDED = auto()
-    """Like NARROW, but fp32 in place of fp16: WKV6's output is not normalized, and outgrows fp16 on a long sample."""
+    """Like COMPUTE, but fp32 in place of fp16: WKV6's output is not normalized, and outgrows fp16 on a long sample."""
     STATE = auto()
     """[B, C] in fp32, or in float64 if that is the compute dtype."""
 
     def dtype(self, compute: torch.dtype) -> torch.dtype:
-        is_compute = self is Kind.NARROW or (self is Kind.UNBOUNDED and compute != torch.float16)
+        is_compute = self is Kind.COMPUTE or (self is Kind.UNBOUNDED and compute != torch.float16)
         return compute if is_compute else torch.promote_types(compute, torch.float32)
 
 

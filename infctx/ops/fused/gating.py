@@ -21,7 +21,7 @@ def _all_given(inputs: Tensors) -> Sequence[Tensor]:
 @dataclass(frozen=True)
 class SquaredRelu(Formula):
     def signature(self) -> Signature:
-        return Signature((Kind.NARROW,), (Kind.NARROW,))
+        return Signature((Kind.COMPUTE,), (Kind.COMPUTE,))
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         positive = _all_given(inputs)[0].relu()
@@ -36,7 +36,7 @@ class AddBias(Formula):
     """Adds the bias to a decay's logit, in fp32: rounding the sum to bf16 would move slow decays by a percent."""
 
     def signature(self) -> Signature:
-        return Signature((Kind.NARROW,), (Kind.WIDE,), parameters=1)
+        return Signature((Kind.COMPUTE,), (Kind.FP32,), parameters=1)
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         return (_fp32_sum(_all_given(inputs)[0], parameters[0]),)
@@ -46,7 +46,7 @@ class AddBias(Formula):
 
 
 def _fp32_sum(x: Tensor, bias: Tensor) -> Tensor:
-    return bias.to(Kind.WIDE.dtype(bias.dtype)) + x
+    return bias.to(Kind.FP32.dtype(bias.dtype)) + x
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class SigmoidGate(Formula):
     """Maps (x, gate) to x * sigmoid(gate)."""
 
     def signature(self) -> Signature:
-        return Signature((Kind.NARROW,) * 2, (Kind.NARROW,))
+        return Signature((Kind.COMPUTE,) * 2, (Kind.COMPUTE,))
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         x, gate = _all_given(inputs)
@@ -68,7 +68,7 @@ class VaryingMixes(Formula):
     mixes: int
 
     def signature(self) -> Signature:
-        return Signature((Kind.NARROW,) * (2 + self.mixes), (Kind.NARROW,) * self.mixes, parameters=self.mixes)
+        return Signature((Kind.COMPUTE,) * (2 + self.mixes), (Kind.COMPUTE,) * self.mixes, parameters=self.mixes)
 
     def unfused(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         x, difference, *offsets = _all_given(inputs)
@@ -89,8 +89,8 @@ class GatedHeadNorm(Formula):
     def signature(self) -> Signature:
         option = ("none", "silu", "bonus").index(self.gate)
         return Signature(
-            inputs=(Kind.NARROW if self.gate == "bonus" else Kind.UNBOUNDED, *[Kind.NARROW] * option),
-            outputs=(Kind.NARROW,),
+            inputs=(Kind.COMPUTE if self.gate == "bonus" else Kind.UNBOUNDED, *[Kind.COMPUTE] * option),
+            outputs=(Kind.COMPUTE,),
             parameters=2,
             head_size=self.head_size,
             options=(option, 0),
@@ -120,8 +120,8 @@ class KeysAndGates(Formula):
 
     def signature(self) -> Signature:
         return Signature(
-            inputs=(Kind.NARROW,) * (5 + 2 * self.mixes_value),
-            outputs=(Kind.WIDE, *[Kind.NARROW] * (6 + self.mixes_value)),
+            inputs=(Kind.COMPUTE,) * (5 + 2 * self.mixes_value),
+            outputs=(Kind.FP32, *[Kind.COMPUTE] * (6 + self.mixes_value)),
             parameters=5 + self.mixes_value,
             head_size=self.head_size,
             options=(self.mixes_value, 0),

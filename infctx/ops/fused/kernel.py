@@ -49,7 +49,7 @@ class Kernel:
 
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
         self.formula, self.dtype, self.signature = formula, dtype, formula.signature()
-        self.wide = Kind.WIDE.dtype(dtype)
+        self.wide = Kind.FP32.dtype(dtype)
         self.input_dtypes = [kind.dtype(dtype) for kind in self.signature.inputs]
         self.output_dtypes = [kind.dtype(dtype) for kind in self.signature.outputs]
         self.narrow_inputs, self.narrow_outputs = (

@@ -33,7 +33,7 @@ class SoftmaxLoss(Formula):
     """
 
     def signature(self) -> Signature:
-        return Signature((Kind.NARROW,), (Kind.NARROW,), sums_rows=True)
+        return Signature((Kind.COMPUTE,), (Kind.COMPUTE,), sums_rows=True)
 
     def unfused_(self, logits: Tensor, rows: LossRows, gives_gradient: bool) -> None:
         wide, target, scale = logits.to(rows.losses.dtype), rows.targets[:, None], rows.weights[:, None]

@@ -33,8 +33,8 @@ class NormAndShift(Formula):
 
     def signature(self) -> Signature:
         return Signature(
-            inputs=(Kind.WIDE, Kind.NARROW, Kind.STATE),
-            outputs=(Kind.WIDE, Kind.STATE, *[Kind.NARROW] * (self.mixes + 2 * self.gives_difference)),
+            inputs=(Kind.FP32, Kind.COMPUTE, Kind.STATE),
+            outputs=(Kind.FP32, Kind.STATE, *[Kind.COMPUTE] * (self.mixes + 2 * self.gives_difference)),
             parameters=2 + self.mixes,
             sums_rows=True,
             shifts=True,

@@ -69,7 +69,7 @@ class RunId(Callback):
                     log.warning(f"Cannot write {path!r}, so `infctx plot` will need --join. {first_line(error)}")
 
 
-def check_log_folders(trainer: Trainer) -> None:
+def check_log_directories(trainer: Trainer) -> None:
     """Check that each local log directory can be written to, without creating it."""
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return

@@ -12,7 +12,7 @@ from pathlib import Path
 from infctx.errors import UserError
 from infctx.training.checkpoint.series import LAST_NAME
 from infctx.weights.read import read_checkpoint
-from infctx.weights.sharded import content_folder, is_checkpoint_folder
+from infctx.weights.sharded import content_directory, is_sharded_checkpoint
 from infctx.weights.tensor_files import DamagedFileError
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def damage_of(path: Path) -> DamagedFileError | None:
 
 
 def _require_pointer(path: Path) -> None:
-    if path.is_dir() and not is_checkpoint_folder(path):
+    if path.is_dir() and not is_sharded_checkpoint(path):
         raise DamagedFileError(f"The checkpoint {str(path)!r} is incomplete: it has no file `latest`.")
 
 
@@ -62,7 +62,7 @@ def _step_of(path: Path) -> int:
 
 def _marked_step(path: Path) -> int:
     """Read the step from the marker file. Format 1 has none, but its usual names hold the step."""
-    names = [marker.name for marker in content_folder(path).glob(STEP_MARKER.format("*"))]
+    names = [marker.name for marker in content_directory(path).glob(STEP_MARKER.format("*"))]
     return int(re.findall(r"\bstep=(\d+)", " ".join([*names, path.name]))[0])
 
 

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from infctx.files import atomic_file, discard, fsync, link_or_copy, staging_path, writing
-from infctx.weights.sharded import POINTER, content_folder, is_checkpoint_folder
+from infctx.weights.sharded import POINTER, content_directory, is_sharded_checkpoint
 
 CONTENT = "checkpoint"
 """The usual name of the subdirectory with the content."""
@@ -24,7 +24,7 @@ def publish(staged: Path, path: Path) -> None:
     with _publishing, writing(path):
         if staged.is_dir():
             _point(staged, CONTENT)
-        if staged.is_dir() and is_checkpoint_folder(path) and not path.is_symlink():
+        if staged.is_dir() and is_sharded_checkpoint(path) and not path.is_symlink():
             _swap_content(staged, path)
         elif os.path.lexists(path) and (staged.is_dir() or path.is_dir()):
             # From a file to a directory or back. In between, auto-resume still finds the old one.
@@ -42,7 +42,7 @@ def duplicate(source: Path, path: Path) -> None:
     try:
         with writing(path):
             if source.is_dir():
-                shutil.copytree(content_folder(source), staged / CONTENT, copy_function=link_or_copy)
+                shutil.copytree(content_directory(source), staged / CONTENT, copy_function=link_or_copy)
                 for script in source.glob(_RECOVERY_SCRIPTS):
                     shutil.copy(script, staged)
             else:
@@ -54,7 +54,7 @@ def duplicate(source: Path, path: Path) -> None:
 
 def remove(path: Path) -> None:
     """Remove a checkpoint. The user's own files in its directory, such as an export, are moved beside it."""
-    if is_checkpoint_folder(path) and not path.is_symlink():
+    if is_sharded_checkpoint(path) and not path.is_symlink():
         for entry in path.iterdir():
             if not (entry.name == POINTER or entry.match(_RECOVERY_SCRIPTS) or _is_content(entry)):
                 entry.rename(path.with_name(f"{path.stem}-{entry.name}"))

@@ -29,7 +29,7 @@ from infctx.weights.load import base_fingerprint_of, interpret_file, interpreted
 from infctx.weights.metadata import ModelMetadata, metadata_for, metadata_path, read_metadata, write_metadata
 from infctx.weights.pretrained import weights_file
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, read_weights, weights_in
-from infctx.weights.sharded import is_checkpoint_folder
+from infctx.weights.sharded import is_sharded_checkpoint
 from infctx.weights.targets import (
     ExportRecord,
     Inputs,
@@ -96,7 +96,7 @@ def export(
     if dtype not in DTYPES:
         raise UserError(f"Exporting as {dtype!r} is not supported; choose {' or '.join(DTYPES)}.")
     is_whole_model, torch_dtype = FORMATS[format].module is not None, getattr(torch, DTYPES[dtype])
-    if is_whole_model and ((directory := adapters.adapter_folder(checkpoint)) / adapters.CONFIG_FILE).is_file():
+    if is_whole_model and ((directory := adapters.adapter_directory(checkpoint)) / adapters.CONFIG_FILE).is_file():
         if base is None:
             raise UserError(f"{str(directory)!r} is an adapter. Name the model to merge it into with --base.")
         source, target = find_file(base), _target(output, directory, format)
@@ -117,7 +117,7 @@ def export(
             f"The run of {str(source)!r} had diverged: its last validation loss was {run['validation_loss']}. "
             "Export an earlier checkpoint, or add --force."
         )
-    home = Path() if is_on_hub(checkpoint) else source if is_checkpoint_folder(source) else _parent(source)
+    home = Path() if is_on_hub(checkpoint) else source if is_sharded_checkpoint(source) else _parent(source)
     target = _target(output, home, format)
     # An adapter or a state can be exported without its base model, which alone tells the vocabulary's size.
     metadata = _metadata(tokenizer, source, base=base) if is_whole_model or tokenizer else read_metadata(source)

@@ -8,7 +8,7 @@ import pytest
 
 from infctx.files import staging_path
 from infctx.training.checkpoint import storage
-from infctx.weights.sharded import content_folder
+from infctx.weights.sharded import content_directory
 
 
 class Killed(BaseException):
@@ -25,7 +25,7 @@ def stage(path, kind, text):
 
 
 def read(path):
-    return {path.read_text()} if path.is_file() else {(content_folder(path) / name).read_text() for name in "ab"}
+    return {path.read_text()} if path.is_file() else {(content_directory(path) / name).read_text() for name in "ab"}
 
 
 def at_every_change(tmp_path, prepare, action):
