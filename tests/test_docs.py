@@ -15,6 +15,8 @@ from infctx.config.trainer import CHECKPOINT_HELP, LightningOptions
 
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
     ROOT / "recipes/README.md",
     ROOT / "docker/README.md",
     *sorted((ROOT / "docs").glob("*.md")),
@@ -76,8 +78,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    names = set(re.findall(r"`((?:\w+/)+\w+\.(?:py|h|cpp|md|txt))`", (ROOT / page).read_text()))
+    missing = {name for name in names if not (ROOT / name).exists() and not (ROOT / "infctx" / name).exists()}
+    assert len(names) > 10
+    assert missing <= {"weights/export/npz.py"}  # The example of a new format.
+
+
 def test_the_table_of_other_trainers_names_real_keys():
-    ours = " ".join(re.findall(r"(?m)^\|([^|]*)\|", (ROOT / "docs/other-trainers.md").read_text()))
+    tables = (ROOT / "docs/migrating.md").read_text().partition("\n## Option names of other trainers")[2]
+    ours = " ".join(re.findall(r"(?m)^\|([^|]*)\|", tables))
     names = set(re.findall(r"`([a-z][\w.]*)[`:]", ours))
     assert len(names) > 40
     assert names - known_keys() - CHECKPOINT_HELP.keys() == set()
@@ -95,6 +106,12 @@ def test_the_example_of_saving_validating_and_logging(project):
     assert list(Path("runs/first/wandb").glob("offline-run-*"))
 
 
+def test_the_example_callback(project, capsys):
+    Path("my_callbacks.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/runs.md").read_text())[1])
+    project.fit("--trainer.callbacks+=my_callbacks.Notify", "--trainer.max_steps=1")
+    assert re.search(r"Step 1 of 1: gradient norm \d", capsys.readouterr().out)
+
+
 def run_commands(page, toy_sizes):
     """Every command of the page's shell blocks but those that install or test."""
     for name in ("recipes", "config-example.yaml"):
@@ -110,9 +127,9 @@ def run_commands(page, toy_sizes):
             main(arguments[1:] if program == "python" else arguments)
 
 
-def write_story(folder):
-    Path(folder).mkdir()
-    Path(folder, "story.txt").write_text("Once upon a time there was a very small model. " * 100)
+def write_story(directory):
+    Path(directory).mkdir()
+    Path(directory, "story.txt").write_text("Once upon a time there was a very small model. " * 100)
 
 
 def test_the_readme_commands_at_toy_size(project, capsys, monkeypatch):
