@@ -78,6 +78,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_code_blocks_are_closed(page):
+    assert len(re.findall(r"(?m)^ *```", page.read_text())) % 2 == 0
+
+
 @pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
 def test_the_source_files_that_a_page_names_exist(page):
     names = set(re.findall(r"`((?:\w+/)+\w+\.(?:py|h|cpp|md|txt))`", (ROOT / page).read_text()))
