@@ -1,4 +1,4 @@
-"""Train RWKV language models on samples of any length."""
+"""Train RWKV language models on samples of any length. `from infctx import api` gives the Python API."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,1 +1,353 @@
-"""The Python API."""
+"""The Python API, which the commands call too. docs/python.md has examples.
+
+Every function returns its result, logs to standard error, and raises `UserError` for a mistake in its inputs. A
+`config` is the path of a YAML file, a dictionary with the same content, or a `Config`. Its `log_level` and
+`allow_mismatch` apply during the call.
+
+Torch is imported only once the config has been checked, so that `infctx --help` and config errors are fast.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from infctx.config.load import Config, ConfigSource, load_config
+from infctx.console import showing_logs
+from infctx.errors import UserError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from infctx.bptt.objective import Objective
+    from infctx.data.sources.in_memory import Rows
+    from infctx.data.store.prepared import PreparedData
+    from infctx.evaluate.loss import LossResult
+    from infctx.evaluate.passkey import PasskeyResult
+    from infctx.generate.api import Messages, TextModel
+    from infctx.model.spec import ModelSpec
+    from infctx.training.distributed.coordinator import RunStopped
+    from infctx.training.launch import TrainResult, ValidationResult
+    from infctx.weights.load import ModelFiles
+
+__all__ = [
+    "Config",
+    "LossResult",
+    "ModelFiles",
+    "Objective",
+    "PasskeyResult",
+    "PreparedData",
+    "RunStopped",
+    "TextModel",
+    "TrainResult",
+    "UserError",
+    "ValidationResult",
+    "evaluate",
+    "export",
+    "generate",
+    "init",
+    "load_config",
+    "passkey",
+    "prepare",
+    "train",
+    "validate",
+]
+
+_IMPORTED_ON_DEMAND = {
+    "LossResult": "infctx.evaluate.loss",
+    "ModelFiles": "infctx.weights.load",
+    "Objective": "infctx.bptt.objective",
+    "PasskeyResult": "infctx.evaluate.passkey",
+    "PreparedData": "infctx.data.store.prepared",
+    "RunStopped": "infctx.training.distributed.coordinator",
+    "TextModel": "infctx.generate.api",
+    "TrainResult": "infctx.training.launch",
+    "ValidationResult": "infctx.training.launch",
+}
+_SOURCE_KEYS = ("source", "source_data_dir", "validation_data_dir", "datapack_config_path", "skip_datapath_setup")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _IMPORTED_ON_DEMAND:
+        return getattr(import_module(_IMPORTED_ON_DEMAND[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def init(
+    output: str | Path,
+    *,
+    n_layer: int,
+    n_embd: int,
+    vocab_size: int,
+    arch: str = "v7",
+    head_size: int = 64,
+    dim_ffn: int | None = None,
+    emb_scale: float = 1e-4,
+    seed: int | None = None,
+    force: bool = False,
+) -> "ModelSpec":
+    """Write an untrained model, and return its sizes. Only with `force` does it replace a trained one.
+
+    `vocab_size` is 65536 for the World tokenizer, 50277 for NeoX, and 256 for bytes.
+    """
+    from infctx.model.spec import new_spec
+    from infctx.weights.edit import init_model
+
+    with showing_logs():
+        spec = new_spec(arch, n_layer, n_embd, vocab_size, head_size, dim_ffn)
+        init_model(spec, output, emb_scale=emb_scale, seed=seed, force=force)
+    return spec
+
+
+def prepare(
+    config: ConfigSource | Config, *, rows: "Rows | None" = None, validation_rows: "Rows | None" = None
+) -> "PreparedData":
+    """Tokenize the data of a config or a datapack, unless that is done already. `train` describes the rows."""
+    with _applying(config, data_only=True) as loaded:
+        from infctx.weights.data_for_model import prepare_for_model
+
+        return prepare_for_model(_with_rows(loaded, rows, validation_rows))
+
+
+def train(
+    config: ConfigSource | Config,
+    *,
+    rows: "Rows | None" = None,
+    validation_rows: "Rows | None" = None,
+    callbacks: "Sequence[Callback]" = (),
+    objective: "Objective | None" = None,
+) -> "TrainResult":
+    """Train a model, as `infctx fit` does.
+
+    Args:
+        config: The run's settings.
+        rows: The training data, as a `datasets.Dataset`, a `DatasetDict` or a list of dictionaries. The config then
+            names no source, and needs no `data.data_path`.
+        validation_rows: The data to validate on. Without it, `data.test_split` holds out some of the rows.
+        callbacks: Lightning callbacks, which run after those of `trainer.callbacks`.
+        objective: The loss to minimize, in place of next-token cross-entropy.
+
+    Raises:
+        UserError: If the config, the model or the data cannot be used, or the run diverges.
+        RunStopped: After Ctrl-C or a scheduler's signal, once the run is saved.
+    """
+    with _applying(config) as loaded:
+        loaded = _checked_for_run(_with_rows(loaded, rows, validation_rows))
+
+        from infctx.training import launch
+
+        return launch.train(loaded, callbacks, objective)
+
+
+def validate(
+    config: ConfigSource | Config,
+    *,
+    rows: "Rows | None" = None,
+    validation_rows: "Rows | None" = None,
+    callbacks: "Sequence[Callback]" = (),
+) -> "ValidationResult":
+    """Measure the loss on the validation data, exactly as `train` does when it gets the same arguments."""
+    with _applying(config) as loaded:
+        loaded = _checked_for_run(_with_rows(loaded, rows, validation_rows))
+
+        from infctx.training import launch
+
+        return launch.validate(loaded, callbacks)
+
+
+def evaluate(
+    model: "str | Path | ModelFiles",
+    data: str | Path | None = None,
+    *,
+    rows: "Rows | None" = None,
+    config: ConfigSource | Config = (),
+    data_keys: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    max_rows: int | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    device: str = "auto",
+    precision: str | int | None = None,
+    ctx_len: int = 1024,
+    microbatch_size: int | None = None,
+) -> "LossResult":
+    """Measure a model's loss. Each document is scored whole, from an empty state or the model's tuned one.
+
+    Args:
+        model: A model file or checkpoint. `ModelFiles` adds a base model, an adapter or a state.
+        data: A file or directory, all of which is scored.
+        rows: A `datasets.Dataset` or a list of dictionaries, in place of `data`.
+        config: A config or datapack whose test split is scored. With `data` or `rows`, it gives only their format.
+        data_keys: Values for `data:` keys, like the command's `--data.KEY` flags, as in {"tokenizer": "world"}.
+        split: test, train or all.
+        max_rows: Score only the first N rows.
+        window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
+        precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
+        ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
+    """
+    from infctx.data.sources.in_memory import source_keys
+    from infctx.evaluate.options import EvaluationConfig, Window
+
+    if not isinstance(data, str | Path | None) or str(data).endswith((".yml", ".yaml")):
+        raise UserError(f"data is {data!r:.60}, not the path of a data file. Pass rows as rows=, a config as config=.")
+    if rows is not None and (data is not None or isinstance(rows, Mapping)):
+        raise UserError("Pass one thing to score: the path of the data, or as rows= one Dataset or one list of rows.")
+    Window.of(window, stride)
+    overrides = {f"data.{key}": value for key, value in (data_keys or {}).items()}
+    with _applying(config, overrides, data_only=True) as loaded:
+        path = data if rows is None else source_keys(rows)["source_data_dir"]
+        settings = EvaluationConfig.from_config(loaded, None if path is None else str(path))
+        settings.require_data()
+
+        from infctx.evaluate.loss import evaluate_loss
+
+        return evaluate_loss(
+            model,
+            settings,
+            split=split,
+            rows=max_rows,
+            window=window,
+            stride=stride,
+            device=device,
+            precision=precision,
+            ctx_len=ctx_len,
+            microbatch_size=microbatch_size,
+        )
+
+
+def passkey(
+    model: "str | Path | ModelFiles",
+    *,
+    lengths: Sequence[int] = (512, 1024, 2048, 4096, 8192),
+    depths: Sequence[int] = (0, 25, 50, 75, 100),
+    trials: int = 5,
+    seed: int = 0,
+    tokenizer: str | None = None,
+    config: ConfigSource | Config = (),
+    device: str = "auto",
+    precision: str | int | None = None,
+    ctx_len: int = 1024,
+    microbatch_size: int | None = None,
+) -> "PasskeyResult":
+    """Hide `trials` keys at each depth (in percent) of prompts of each length, and count those that the model finds.
+
+    The tokenizer defaults to the config's, and then to the model's own. `evaluate` describes the last arguments.
+    """
+    from infctx.evaluate.options import EvaluationConfig
+
+    with _applying(config, data_only=True) as loaded:
+        settings = EvaluationConfig.from_config(loaded)
+
+        from infctx.evaluate.passkey import evaluate_passkey
+
+        return evaluate_passkey(
+            model,
+            lengths=lengths,
+            depths=depths,
+            trials=trials,
+            seed=seed,
+            tokenizer=tokenizer,
+            config=settings,
+            device=device,
+            precision=precision,
+            ctx_len=ctx_len,
+            microbatch_size=microbatch_size,
+        )
+
+
+def export(
+    checkpoint: str | Path,
+    output: str | Path | None = None,
+    *,
+    dtype: str = "bf16",
+    format: str | None = None,
+    base: str | Path | None = None,
+    tokenizer: str | None = None,
+    template: str | None = None,
+    force: bool = False,
+    config: ConfigSource | Config = (),
+) -> Path:
+    """Write a checkpoint or a model in the format that `format` or the output's suffix names, and return the path.
+
+    The arguments are those of `infctx export`. Only `log_level` and `allow_mismatch` are taken from the config.
+    """
+    with _applying(config, data_only=True):
+        from infctx.weights.export.checkpoint import export
+
+        return export(
+            checkpoint, output, dtype, format=format, base=base, tokenizer=tokenizer, template=template, force=force
+        )
+
+
+def generate(
+    model: "str | Path | ModelFiles",
+    prompt: "str | Messages",
+    *,
+    max_tokens: int | None = None,
+    temperature: float = 1.0,
+    top_p: float = 0.7,
+    seed: int | None = None,
+    tokenizer: str | None = None,
+    config: ConfigSource | Config = (),
+    device: str = "auto",
+    precision: str | int | None = None,
+) -> str:
+    """Load a model, and continue a text or answer a list of messages. For many prompts, keep a `TextModel`.
+
+    The tokenizer and the chat template are the config's if it has data keys, and otherwise those that training used.
+    """
+    with _applying(config, data_only=True) as loaded:
+        from infctx.generate.api import TextModel
+
+        text_model = TextModel(model, tokenizer=tokenizer, config=loaded, device=device, precision=precision)
+        return text_model.generate(prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+
+
+@contextmanager
+def _applying(
+    source: ConfigSource | Config, overrides: Mapping[str, Any] | None = None, data_only: bool = False
+) -> Iterator[Config]:
+    """Load a config, unless `load_config` made it, and apply its `log_level` and `allow_mismatch` within the block."""
+    if isinstance(source, Config) and source.stated and not overrides:
+        config = source
+    else:
+        with showing_logs():
+            config = load_config(source, overrides, data_only=data_only)
+    with config.applied():
+        yield config
+
+
+def _checked_for_run(config: Config) -> Config:
+    config.data.require_data_path()
+    config.check_directory()
+    return config
+
+
+def _with_rows(config: Config, rows: "Rows | None", validation_rows: "Rows | None") -> Config:
+    """Return the config with the rows as its source. Without a `data_path`, they are tokenized in the cache."""
+    if rows is None:
+        if validation_rows is not None:
+            raise UserError("validation_rows needs rows. For a source in the config, set data.validation_data_dir.")
+        return config
+    named = [f"data.{key}" for key in _SOURCE_KEYS if getattr(config.data, key)]
+    if named or config.datapack:
+        raise UserError(f"Both rows and {named[0] if named else 'a datapack'} say what to read. Remove one of them.")
+
+    from infctx.data.prepare import uses_saved_data
+    from infctx.data.sources.in_memory import source_keys
+
+    keys: dict[str, Any] = source_keys(rows, validation_rows)
+    if not (config.data.data_path or config.data.streaming):
+        # Other settings get another directory, so that one run does not rebuild the data under another.
+        settings = repr((keys, config.as_dict(skip_defaults=True).get("data"))).encode()
+        keys["data_path"] = str(Path(keys["source_data_dir"]).with_name(hashlib.sha256(settings).hexdigest()[:32]))
+    data = replace(config.data, **keys)
+    if not data.streaming and uses_saved_data(data):
+        raise UserError(
+            f"data.data_path ({data.data_path!r}) holds a dataset that another program saved, which would be used "
+            "in place of the rows. Remove the key, or name a new directory."
+        )
+    return replace(config, data=data)

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 
+from infctx import api
 from infctx.cli import _COMMANDS, main
 from infctx.cli.config_flags import flag_of
 from infctx.cli.launchers import dragon_test
@@ -28,6 +29,12 @@ from infctx.data.datapack import config as datapack
 ROOT = Path(__file__).parent.parent
 LIST = ROOT / "tests/public_interface.txt"
 CALLS = (
+    *(f"infctx.api.{name}" for name in api.__all__ if name.islower()),
+    "infctx.api.ModelFiles",
+    "infctx.api.Objective.example_weights",
+    "infctx.api.Objective.loss",
+    "infctx.api.TextModel",
+    "infctx.api.TextModel.generate",
     "infctx.load_model",
     "infctx.cli.main",
     "infctx.generate.generate_text",
@@ -95,6 +102,7 @@ def commands():
 
 
 def calls():
+    yield from (f"infctx.api.{name}" for name in api.__all__ if not name.islower())
     for name in CALLS:
         parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
         yield f"{name}{inspect.Signature([one.replace(annotation=one.empty) for one in parameters])}"

@@ -5,19 +5,18 @@ import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from infctx import api
 from infctx.cli.config_flags import ConfigParser
 from infctx.config.data import DataOptions
 from infctx.config.load import Config, read_config
 from infctx.config.yaml_text import dump_config
 from infctx.console import counted, exiting_on_broken_pipe, printable, wants_color
 from infctx.errors import UserError
-from infctx.weights.targets import is_on_hub
+from infctx.weights.data_for_model import data_tokenizer_for
 
 if TYPE_CHECKING:
-    from infctx.data.store.prepared import PreparedData
     from infctx.weights.data_tokenizer import DataTokenizer
 
 log = logging.getLogger(__name__)
@@ -28,33 +27,9 @@ _NO_DATA_PATH = "(not set)"  # For preview, which builds nothing. A config may g
 def prepare(arguments: list[str]) -> None:
     description = "Tokenize a config's or a datapack's data, if that is not done yet, and print its statistics."
     config, _ = _read(ConfigParser("prepare", description, data_only=True), arguments)
-    data = prepare_config(config)
+    data = api.prepare(config)
     print(printable(data.describe()))
     print(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
-
-
-def prepare_config(config: Config) -> "PreparedData":
-    """Build or open the config's data, with the tokenizer of `model.load_model` if that file exists."""
-    if config.datapack is None:
-        config.data.require_data_path()
-        if config.data.streaming:
-            raise UserError("data.streaming is true, so there is nothing to prepare. `infctx preview` shows the rows.")
-
-    from infctx.data.datapack.config import read_datapack
-    from infctx.data.prepare import prepare_data
-
-    tokenizer = _data_tokenizer(config.model.load_model)
-    vocab_size, options = tokenizer.model.vocab_size if tokenizer else None, None
-    if config.datapack is None:
-        options = tokenizer.suit(config.data) if tokenizer else config.data
-        data = prepare_data(options, vocab_size)
-    else:
-        if tokenizer:
-            tokenizer.check_datapack(config.datapack, config.data.skip_datapath_setup)
-        data = prepare_data(read_datapack(config.datapack, config.data.skip_datapath_setup), vocab_size)
-    if tokenizer:
-        tokenizer.check(data, options)
-    return data
 
 
 @exiting_on_broken_pipe()
@@ -69,7 +44,7 @@ def preview(arguments: list[str]) -> None:
     if flags.rows < 1:
         raise UserError(f"--rows is {flags.rows}; it must be at least 1.")
     color = flags.color == "always" or (flags.color == "auto" and wants_color())
-    expected = _data_tokenizer(config.model.load_model)
+    expected = data_tokenizer_for(config.model.load_model)
     vocab_size, own = (expected.model.vocab_size, expected.model.tokenizer_name) if expected else (None, None)
 
     from infctx.data.preview import first_rows, legend, render
@@ -121,18 +96,3 @@ def _sources(config: Config, tokenizer: "DataTokenizer | None") -> Iterator[tupl
     if tokenizer:
         tokenizer.check_datapack(datapack, skip_setup=False)
     yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack).entries)
-
-
-def _data_tokenizer(model: str | None) -> "DataTokenizer | None":
-    """Return None without a model file: the data may well be prepared before that is there."""
-    if model is None:
-        return None
-    if not is_on_hub(model) and not Path(model).expanduser().exists():
-        log.warning(f"model.load_model {model!r} does not exist yet, so the data cannot be checked against it.")
-        return None
-
-    from infctx.weights.data_tokenizer import DataTokenizer
-    from infctx.weights.load import load_spec
-    from infctx.weights.metadata import ModelMetadata
-
-    return DataTokenizer(ModelMetadata.read(load_spec(model).vocab_size, model))

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+from infctx import api
 from infctx.cli.generate import generate
 from infctx.cli.models import export, init
 from infctx.cli.parser import ShortErrors, number
@@ -58,12 +59,10 @@ def demo(arguments: list[str]) -> None:
     sizes = ["--n_layer=3", "--n_embd=128", "--vocab_size=bytes"]
     init([*sizes, "--seed=1", "--skip-if-exists", str(untrained)])
 
-    from infctx.training.launch import train, validate
-
     print("\n[2/4] Training")
     settings = load_config(config)
     with exiting_when_stopped():
-        result = train(load_config(settings, {"trainer.max_steps": args.steps} if args.steps else {}))
+        result = api.train(load_config(settings, {"trainer.max_steps": args.steps} if args.steps else {}))
     if result.last_checkpoint is None:
         raise UserError(f"{config} turns checkpoints off, so there is nothing to export. Delete it to start afresh.")
 
@@ -71,8 +70,8 @@ def demo(arguments: list[str]) -> None:
     export([str(result.last_checkpoint), str(trained)])
     quiet = {"verbose": False, "log_level": "warning", "trainer.logger": False, "trainer.enable_progress_bar": False}
     with exiting_when_stopped():
-        before = validate(load_config(settings, quiet)).loss
-        after = validate(load_config(settings, quiet | {"model.load_model": trained})).loss
+        before = api.validate(load_config(settings, quiet)).loss
+        after = api.validate(load_config(settings, quiet | {"model.load_model": trained})).loss
     print(f"Loss on held-out text: {before:.3f} before training, {after:.3f} after (lower is better).")
 
     print("\n[4/4] What the model writes")

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from infctx import api
+from infctx.cli.config_flags import read_config_flags
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
 from infctx.config.precision import LIGHTNING_NAMES
 from infctx.console import counted
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from infctx.evaluate.loss import LossResult
-    from infctx.evaluate.options import EvaluationConfig, Window
+    from infctx.evaluate.options import Window
     from infctx.evaluate.passkey import PasskeyResult
     from infctx.weights.load import ModelFiles
 
@@ -42,9 +44,10 @@ def evaluate(arguments: list[str]) -> None:
         parser.error(f"unrecognized arguments: {others[0]}")
     _check(args, for_data)
 
-    from infctx.evaluate.options import Window
+    from infctx.evaluate.options import EvaluationConfig, Window
 
     window, config = Window.of(args.window, args.stride), _read_config(args, for_data)
+    EvaluationConfig.from_config(config, args.data)  # Reports a wrong path before torch is imported.
     if args.plot:
         from infctx.figures import check_plot_path
 
@@ -59,11 +62,11 @@ def evaluate(arguments: list[str]) -> None:
         _loss(args, files, config, window)
 
 
-def _loss(args: argparse.Namespace, files: "ModelFiles", config: "EvaluationConfig", window: "Window | None") -> None:
-    from infctx.evaluate.loss import evaluate_loss
+def _loss(args: argparse.Namespace, files: "ModelFiles", config: api.Config, window: "Window | None") -> None:
     from infctx.evaluate.report import loss_table, position_figure, position_table
 
-    result = evaluate_loss(files, config, **_given(args, "split", "rows", "window", "stride", *_HARDWARE_FLAGS))
+    flags = _given(args, "split", "window", "stride", *_HARDWARE_FLAGS)
+    result = api.evaluate(files, args.data, config=config, max_rows=args.rows, **flags)
     record = {"data": args.data, "configs": args.config, "split": result.split, "row_limit": args.rows}
     record |= {"window": args.window, "stride": window and window.stride}
     record |= {
@@ -84,12 +87,11 @@ def _loss(args: argparse.Namespace, files: "ModelFiles", config: "EvaluationConf
         _save(position_figure(result.by_position, title, window), args.plot)
 
 
-def _passkey(args: argparse.Namespace, files: "ModelFiles", config: "EvaluationConfig") -> None:
-    from infctx.evaluate.passkey import evaluate_passkey
+def _passkey(args: argparse.Namespace, files: "ModelFiles", config: api.Config) -> None:
     from infctx.evaluate.report import passkey_figure, passkey_table
 
     grid: dict[str, Any] = {name: list(chain(*parts)) for name, parts in _given(args, "lengths", "depths").items()}
-    result = evaluate_passkey(files, config=config, **grid, **_given(args, "trials", "seed", *_HARDWARE_FLAGS))
+    result = api.passkey(files, config=config, **grid, **_given(args, "trials", "seed", *_HARDWARE_FLAGS))
     record = {"seed": result.seed, "share_found": result.share_found, "cells": list(map(asdict, result.cells))}
     _print(args, result, record, passkey_table(result.cells))
     if args.plot:
@@ -223,11 +225,8 @@ def _check(args: argparse.Namespace, for_data: list[str]) -> None:
         raise UserError("Nothing says what to measure. Add a file or directory, -c CONFIG, or --passkey.")
 
 
-def _read_config(args: argparse.Namespace, for_data: list[str]) -> "EvaluationConfig":
-    from infctx.cli.config_flags import read_config_flags
-    from infctx.evaluate.options import EvaluationConfig
-
+def _read_config(args: argparse.Namespace, for_data: list[str]) -> api.Config:
     arguments = [*(f"--config={path}" for path in args.config), *for_data]
     for key, value in (("log_level", args.log_level), ("data.tokenizer", args.tokenizer)):
         arguments += [f"--{key}={value}"] if value else []
-    return EvaluationConfig.from_config(read_config_flags(arguments, data_only=True), args.data)
+    return read_config_flags(arguments, data_only=True)

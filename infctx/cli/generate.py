@@ -31,9 +31,7 @@ def generate(arguments: list[str]) -> None:
     from infctx.weights.load import ModelFiles
 
     files = ModelFiles(args.model, args.base, state=args.state)
-    model = TextModel(
-        files, tokenizer=args.tokenizer, configs=args.config, device=args.device, precision=args.precision
-    )
+    model = TextModel(files, tokenizer=args.tokenizer, config=args.config, device=args.device, precision=args.precision)
     template = model.template(has_system=bool(args.system)) if args.chat else None
     generator, max_tokens = model.generator(args.temperature, args.top_p, args.seed), args.max_tokens
     if max_tokens is None:

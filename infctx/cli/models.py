@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from infctx import api
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
 from infctx.weights.export import DTYPES, FORMATS, generations
 
@@ -35,12 +36,9 @@ def init(arguments: list[str]) -> None:
         print(f"{output} exists, so it was kept.")
         return
 
-    from infctx.model.spec import new_spec
-    from infctx.weights.edit import init_model
-
-    spec = new_spec(args.arch, args.n_layer, args.n_embd, args.vocab_size, args.head_size, args.dim_ffn)
     verb = "Replaced" if output.exists() else "Wrote"
-    init_model(spec, output, emb_scale=args.emb_scale, seed=args.seed, force=args.force)
+    names = ("arch", "n_layer", "n_embd", "vocab_size", "head_size", "dim_ffn", "emb_scale", "seed", "force")
+    spec = api.init(output, **{name: getattr(args, name) for name in names})
     print(f"{verb} {output}: {spec}.")
 
 
@@ -73,11 +71,11 @@ def export(arguments: list[str]) -> None:
     if args.dtype is None and args.output in (*DTYPES, "fp16"):
         args.output, args.dtype = None, args.output
 
-    from infctx.weights.export.checkpoint import export, written_shapes
-
     flags = {name: getattr(args, name) for name in ("format", "base", "tokenizer", "force", "template")}
-    path = export(args.checkpoint, args.output, args.dtype or "bf16", **flags)
+    path = api.export(args.checkpoint, args.output, dtype=args.dtype or "bf16", **flags)
     if args.debug:
+        from infctx.weights.export.checkpoint import written_shapes
+
         for key, shape in written_shapes(path, args.format).items():
             print(f"{key:<39} {shape}")
     print(f"Wrote {path} ({args.dtype or 'bf16'}).")

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from infctx import api
 from infctx.cli.config_flags import ConfigParser
 from infctx.config.load import Config
 from infctx.console import exiting_on_broken_pipe, ignoring_output_errors, wants_color
@@ -20,21 +21,15 @@ status 2 if that would fail. Data of up to 50 MB is built, which `fit` then reus
 @ignoring_output_errors()
 def fit(arguments: list[str]) -> None:
     config = _read(ConfigParser("fit", "Train a model."), arguments)
-
-    from infctx.training import launch
-
     with exiting_when_stopped():
-        launch.train(config)
+        api.train(config)
 
 
 @ignoring_output_errors()
 def validate(arguments: list[str]) -> None:
     config = _read(ConfigParser("validate", "Measure the loss on a config's test rows."), arguments)
-
-    from infctx.training import launch
-
     with exiting_when_stopped():
-        launch.validate(config)
+        api.validate(config)
 
 
 @exiting_on_broken_pipe()
@@ -56,11 +51,9 @@ def check(arguments: list[str]) -> None:
 @contextmanager
 def exiting_when_stopped() -> Iterator[None]:
     """Exit with the status that the signal would have given, so that a scheduler sees that the run is unfinished."""
-    from infctx.training.distributed.coordinator import RunStopped
-
     try:
         yield
-    except RunStopped as stopped:
+    except api.RunStopped as stopped:
         sys.exit(128 + stopped.signal)
 
 

@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
+from infctx.config.data import DataOptions
+from infctx.config.load import Config
 from infctx.config.precision import read_precision
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
-from infctx.data.metadata import TokenizerMetadata, metadata_of_config_files
+from infctx.data.metadata import TokenizerMetadata, metadata_of_config, metadata_of_config_files
 from infctx.errors import UserError
 from infctx.generate import TextGenerator, continuation, sampler
 from infctx.generate.chat import Conversation
@@ -33,7 +36,8 @@ Messages = Sequence[Mapping[str, str]]
 class TextModel:
     """A model with its tokenizer and template. Its weights are loaded once, when they are first needed.
 
-    The tokenizer is the one named, else that of the training `configs`, else the one recorded with the model.
+    The tokenizer is the one named, else that of the training `config`, else the one recorded with the model. The config
+    is a `Config` or a list of config files.
     """
 
     def __init__(
@@ -41,16 +45,16 @@ class TextModel:
         model: str | Path | ModelFiles,
         *,
         tokenizer: str | None = None,
-        configs: Sequence[str | Path] = (),
+        config: Config | Sequence[str] = (),
         device: str = "auto",
         precision: str | int | None = None,
     ) -> None:
         self._files, self._device = ModelFiles.of(model), choose_device(device)
         wanted = read_precision(precision) if precision else None
         self._precision = usable_precision(wanted, self._device, token_by_token=True)
-        files, self._configs = self._files, [str(path) for path in configs]
+        files = self._files
         self._metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
-        configured = metadata_of_config_files(self._configs) if configs else TokenizerMetadata()
+        configured, self._config_name = _configured_metadata(config)
         self._configured_template = configured.template
         if configured.tokenizer and tokenizer in (None, configured.tokenizer):
             self.tokenizer = tokenizer_for(self._metadata, configured.tokenizer, configured.tokenizer_settings)
@@ -101,7 +105,7 @@ class TextModel:
         return TextGenerator(model, self.tokenizer, sampler(temperature, top_p, seed), autocast=autocast)
 
     def template(self, has_system: bool = False) -> Template:
-        """Return the chat template: the configs', else the recorded one, else RWKV's standard one."""
+        """Return the chat template: the config's, else the recorded one, else RWKV's standard one."""
         if has_system not in self._templates:  # So that it is announced only once.
             self._templates[has_system] = self._choose_template(has_system)
         return self._templates[has_system]
@@ -118,15 +122,11 @@ class TextModel:
         return model.requires_grad_(False), autocast
 
     def _choose_template(self, has_system: bool) -> Template:
-        origin, saved, configs = (
-            self._metadata.template_origin,
-            self._metadata.recorded.template,
-            ", ".join(self._configs),
-        )
+        origin, saved = self._metadata.template_origin, self._metadata.recorded.template
         if self._configured_template:
-            origin, saved = configs, self._configured_template
-        elif configs:
-            log.warning(f"Neither the keys nor the data of {configs} define a template.")
+            origin, saved = self._config_name, self._configured_template
+        elif self._config_name:
+            log.warning(f"Neither the keys nor the data of {self._config_name} define a template.")
         if saved is None:
             log.warning(
                 "No template is recorded for this model, so RWKV's standard one is used (User: ... Assistant: ...). "
@@ -160,6 +160,18 @@ def generate(
     """Load a model, and continue a text or answer a list of messages. For many prompts, keep a `TextModel`."""
     loaded = TextModel(model, tokenizer=tokenizer, device=device, precision=precision)
     return loaded.generate(prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+
+
+def _configured_metadata(config: Config | Sequence[str]) -> tuple[TokenizerMetadata, str]:
+    """Return the config's tokenizer and template, and its name for messages. The name is empty if it has no data."""
+    if not isinstance(config, Config):
+        paths = [str(config)] if isinstance(config, str | Path) else list(map(str, config))
+        return metadata_of_config_files(paths) if paths else TokenizerMetadata(), ", ".join(paths)
+    if config.datapack:
+        raise UserError("To use a datapack's template, name its file as data.datapack_config_path in the config.")
+    if config.data == DataOptions():
+        return TokenizerMetadata(), ""
+    return metadata_of_config(replace(config.data, data_path=config.data.data_path or "no data")), "the config"
 
 
 def _split_messages(messages: Messages) -> tuple[str | None, list[Turn], str]:

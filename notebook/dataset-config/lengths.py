@@ -2,16 +2,17 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
-from datasets import load_from_disk
 from matplotlib.ticker import MaxNLocator
+
+from infctx.api import PreparedData
 
 BINS = 50
 
 
-def plot_lengths(data_path: str) -> None:
-    """How long the training samples are, and how much of each is trained."""
-    masks = list(load_from_disk(data_path)["train"]["attention_mask"])
-    counts = {"All tokens": [len(mask) for mask in masks], "Trained tokens": [sum(mask[1:]) for mask in masks]}
+def plot_lengths(data: PreparedData) -> None:
+    """Plot how long the training samples are, and how much of each is trained."""
+    masks = [sample.mask for sample in data.train]
+    counts = {"All tokens": [len(mask) for mask in masks], "Trained tokens": [mask[1:].sum() for mask in masks]}
     longest = max(counts["All tokens"])
     width = longest // BINS + 1  # A whole number of tokens, so that every bin holds as many lengths.
     edges = np.arange(0, longest + width + 1, width) - 0.5
