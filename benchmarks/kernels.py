@@ -300,7 +300,7 @@ class Benchmark:
         model.fused_kernels, model.grad_cp = variant != "unfused", step.grad_cp
         without_fallback(model.backend_on(self.device, self.dtype))
         optimizer = make_optimizer(model, fused=True)
-        configure_step(optimizer, ModelOptions(), rate=1e-5, adam_eps=1e-8)
+        configure_step(optimizer, ModelOptions(), learning_rate=1e-5, adam_eps=1e-8)
         samples, length = (1, step.passes * step.tokens) if step.chained else (step.passes, step.tokens)
         batches = torch.randint(model.spec.vocab_size, (samples, step.rows, length + 1))
         segments = [segment for batch in batches for segment in segments_of(batch, step.tokens)]
