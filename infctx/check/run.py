@@ -58,11 +58,10 @@ def check_run(config: Config, color: bool = False) -> list[str]:
 def _check_checkpoint_directories(setup: RunSetup, trainer: InfctxTrainer) -> list[str]:
     if (checkpoints := CheckpointCallback.of(trainer)) is None:
         return []
-    problems, directories = [], checkpoints.directories
-    directories.overwrites = setup.config.overwrite_checkpoints
+    problems = []
     try:
-        with _leaving_no_new(directories.paths):
-            directories.check(setup.resumed.path if setup.resumed else None, str(setup.config.model.load_model))
+        with _removing_created(checkpoints.directories.paths):
+            checkpoints.check_directories(setup)
     except UserError as error:
         problems.append(str(error))
     checkpoints.place(trainer)
@@ -84,7 +83,7 @@ def _show_data(setup: RunSetup, trainer: InfctxTrainer, color: bool) -> RunSetup
 
 
 @contextlib.contextmanager
-def _leaving_no_new(directories: list[Path]) -> Iterator[None]:
+def _removing_created(directories: list[Path]) -> Iterator[None]:
     new = {path for directory in directories for path in (directory, *directory.parents) if not path.exists()}
     try:
         yield

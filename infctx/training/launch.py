@@ -192,10 +192,8 @@ def _prepare(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) ->
     if trainer.is_global_zero and not trainer.fast_dev_run:
         config.make_directory()
         check_log_directories(trainer)
-    if trains and (checkpoints := CheckpointCallback.of(trainer)):
-        checkpoints.directories.overwrites = config.overwrite_checkpoints
-        if trainer.is_global_zero:
-            checkpoints.directories.check(setup.resumed.path if setup.resumed else None, str(config.model.load_model))
+    if trains and trainer.is_global_zero and (checkpoints := CheckpointCallback.of(trainer)):
+        checkpoints.check_directories(setup)
     setup.start.model.backend_on(setup.hardware.device, setup.hardware.compute_dtype)
     return build_run(setup, trainer)
 
@@ -209,7 +207,7 @@ def _start_logging(run: Run, trainer: InfctxTrainer) -> None:
             checkpoints and checkpoints.directories.hold(run.resumed.path)
         )
         for callback in (wandb_run, run_id) if is_same_run else ():
-            callback.continue_from({"callbacks": run.resumed.log_ids})
+            callback.continue_from(run.resumed.log_ids)
     trainer.callbacks += [wandb_run, run_id]
     wandb_run.start()
     start_loggers(trainer)

@@ -1,5 +1,6 @@
-"""Everything that touches Lightning's private names. Check this file when the pin on Lightning is raised."""
+"""Code that relies on private names of Lightning and DDP. Check this file when upgrading Lightning or torch."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -102,6 +103,10 @@ class InfctxTrainer(Trainer):
         """`val_check_interval` in steps or as a fraction of an epoch. Lightning leaves it unset if it is a time."""
         return getattr(self, "val_check_interval", None)
 
+    def log_directory(self) -> str:
+        """Return where the first logger writes, or else the root directory. Call it on all ranks."""
+        return os.path.expanduser(self.log_dir or self.default_root_dir)
+
     @property
     def requeue_signal(self) -> int | None:
         """The signal with which SLURM announces the end of a job that may be requeued."""
@@ -140,6 +145,16 @@ class InfctxTrainer(Trainer):
 
 def _wrap_in_ddp(strategy: DDPStrategy, model: torch.nn.Module) -> DistributedDataParallel:
     return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
+
+
+def exclude_buffers_from_ddp(module: LightningModule) -> None:
+    """Keep DDP from broadcasting the buffers, which never change, at every step."""
+    module._ddp_params_and_buffers_to_ignore = [name for name, _ in module.named_buffers()]  # type: ignore[assignment]
+
+
+def unscale_before_step(optimizer: torch.optim.Optimizer) -> None:
+    """Have Lightning unscale fp16 gradients. A fused optimizer would do so within its step, too late for clipping."""
+    optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
 def timeout_of(strategy: Strategy) -> timedelta:

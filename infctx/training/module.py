@@ -34,7 +34,7 @@ from infctx.training.distributed.coordinator import RunStopped
 from infctx.training.distributed.deepspeed import cpu_adam
 from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.distributed.step import Lockstep, OptimizerState, OptimizerStep, StepAbandoned, lockstep_vote
-from infctx.training.lightning_compat import InfctxTrainer, align_loops
+from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
 from infctx.training.memory import estimate_memory
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
 from infctx.training.run import Run
@@ -148,9 +148,7 @@ class RWKVModule(LightningModule):
         if wants_cpu_adam and (adam := cpu_adam(parameter_groups(self.model))):
             return adam
         optimizer = make_optimizer(self.model, True, self.options)
-        # Under loss scaling a fused optimizer would unscale the gradient within its step, which is too late for
-        # clipping. Without this flag, Lightning unscales first, as for any other optimizer.
-        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        unscale_before_step(optimizer)
         return optimizer
 
     def on_fit_start(self) -> None:
@@ -250,8 +248,7 @@ class RWKVModule(LightningModule):
             return
         self.trainer.precision_plugin.convert_module(self.model)
         fill(self.model, self.run.start.take_weights(hardware.compute_dtype), device=hardware.device)
-        # ddp would send the buffers to every rank again at each step.
-        self._ddp_params_and_buffers_to_ignore = [name for name, _ in self.named_buffers()]
+        exclude_buffers_from_ddp(self)
 
     def _accumulate_gradient(self, plan: StepPlan, dropout_seed: int | None) -> tuple[LossSums, LossSums]:
         """Run the step's forward and backward passes. Return this rank's loss sums and those of all ranks."""

@@ -208,7 +208,7 @@ def _describe_export(module: RWKVModule, trainer: InfctxTrainer, prefers_best: b
     if (checkpoints := CheckpointCallback.of(trainer)) is None:
         return []
     is_state = module.options.tunes_state and not module.options.uses_lora
-    lines, which, path = [], "last", checkpoints.last_path
+    lines, which, path = [], "last", str(checkpoints.main.last_path)
     if best := checkpoints.best:
         name = Path(best.best_model_path).name
         lines.append(f"The best checkpoint is {name}, with {best.monitor} {best.best_model_score:.5g}.")

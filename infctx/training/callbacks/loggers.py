@@ -49,9 +49,9 @@ class RunId(Callback):
     def state_dict(self) -> dict[str, Any]:
         return {"id": self._id, "run_name": self._run_name, "starts": self._starts}
 
-    def continue_from(self, checkpoint: Mapping[str, Any]) -> None:
+    def continue_from(self, callback_states: Mapping[str, Any]) -> None:
         """Take over the checkpoint's id. Under another run_name this run is a branch, and keeps its own."""
-        saved = checkpoint.get("callbacks", {}).get(self.state_key)
+        saved = callback_states.get(self.state_key)
         if saved and saved["run_name"] == self._run_name:
             self._id, self._starts = saved["id"], [*saved["starts"], self._starts[-1]]
 
@@ -101,7 +101,7 @@ def start_loggers(trainer: Trainer) -> None:
             raise UserError(f"{type(logger).__name__} cannot start: {first_line(error)}\n{remedy}") from error
         if isinstance(logger, CSVLogger) and isinstance(experiment, _ExperimentWriter) and "://" not in logger.log_dir:
             experiment.save = partial(_save_whole_rows, experiment)  # type: ignore[method-assign]
-        _Guard(logger).install()
+        _tolerate_failures(logger)
 
 
 def _lacks_csv_logger(trainer: Trainer) -> bool:
@@ -109,39 +109,31 @@ def _lacks_csv_logger(trainer: Trainer) -> bool:
     return bool(trainer.loggers) and not any(isinstance(one, CSVLogger | DummyLogger) for one in trainer.loggers)
 
 
-class _Guard:
-    """Wraps a logger's methods so that a failure gives one warning and does not end the run."""
+def _tolerate_failures(logger: Logger) -> None:
+    """Wrap the logger's methods so that a failure gives one warning and does not end the run."""
+    name, has_warned = type(logger).__name__, False
 
-    def __init__(self, logger: Logger) -> None:
-        self._logger = logger
-        self._has_warned = False
-
-    def install(self) -> None:
-        for name in _METHODS:
-            if method := getattr(self._logger, name, None):
-                setattr(self._logger, name, self._guarded(method))
-
-    def _guarded(self, method: Callable[..., object]) -> Callable[..., None]:
+    def guarded(method: Callable[..., object]) -> Callable[..., None]:
         paused_until = 0.0
 
         @wraps(method)
         def call(*args: object, **kwargs: object) -> None:
-            nonlocal paused_until
+            nonlocal paused_until, has_warned
             if (start := time.monotonic()) < paused_until:
                 return
             try:
                 method(*args, **kwargs)
             except Exception as error:
                 paused_until = start + _PAUSE_FACTOR * (time.monotonic() - start)
-                self._warn(error)
+                if not has_warned:
+                    log.warning(f"{name} failed, so its log may have gaps. The run continues. {first_line(error)}")
+                has_warned = True
 
         return call
 
-    def _warn(self, error: Exception) -> None:
-        if not self._has_warned:
-            name = type(self._logger).__name__
-            log.warning(f"{name} failed, so its log may have gaps. The run goes on. {first_line(error)}")
-        self._has_warned = True
+    for method_name in _METHODS:
+        if method := getattr(logger, method_name, None):
+            setattr(logger, method_name, guarded(method))
 
 
 def _save_whole_rows(writer: _ExperimentWriter) -> None:

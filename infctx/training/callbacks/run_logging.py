@@ -16,14 +16,12 @@ from lightning.pytorch.loggers import WandbLogger
 
 from infctx.config.yaml_text import dump_config
 from infctx.errors import UserError, first_line
-from infctx.training.lightning_compat import set_wandb_arguments, wandb_arguments
+from infctx.training.lightning_compat import InfctxTrainer, set_wandb_arguments, wandb_arguments
 
 log = logging.getLogger(__name__)
 
 # Not config.yaml: with wandb the file lands in the working directory, where that may be the user's.
 _NAME = "resolved-config"
-
-
 _KEYS_WITH_CREDENTIALS = ("storage_options", "source_dataset_params", "autoTokenizer")
 _started_wandb_runs: list[Any] = []
 
@@ -36,8 +34,7 @@ class ResolvedConfig(Callback):
         self.log_dir: str | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        directory = os.path.expanduser(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask for log_dir.
-        self.log_dir = directory
+        directory = self.log_dir = InfctxTrainer.of(trainer).log_directory()
         if not trainer.is_global_zero:
             return
         try:
@@ -87,9 +84,9 @@ class WandbRun(Callback):
         run_id = self._logger.version if self._logger else self._resumed_id
         return {"id": run_id, "run_name": self._run_name} if run_id else {}
 
-    def continue_from(self, checkpoint: dict[str, Any]) -> None:
+    def continue_from(self, callback_states: dict[str, Any]) -> None:
         """Take over the checkpoint's wandb run. Lightning calls `load_state_dict` too late, once wandb has started."""
-        saved = checkpoint.get("callbacks", {}).get(self.state_key)
+        saved = callback_states.get(self.state_key)
         if not saved or saved["run_name"] != self._run_name:  # Under another name it is a branch, with its own curves.
             return
         self._resumed_id = saved["id"]

@@ -84,7 +84,7 @@ class Samples(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer, module, run = InfctxTrainer.of(trainer), RWKVModule.of(pl_module), self._run
-        directory = os.path.expanduser(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask for log_dir.
+        directory = trainer.log_directory()
         # Compiling for passes of one token would take longer than they do.
         eager = torch.compiler.set_stance("force_eager") if run.compiles else nullcontext()
         with eager, run.average.in_use() if run.average else nullcontext(), trainer.precision_plugin.val_step_context():

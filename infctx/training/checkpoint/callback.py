@@ -18,6 +18,7 @@ from infctx.training.checkpoint.directory import RunDirectories
 from infctx.training.checkpoint.series import SaveSettings, SaveSteps, Series, rankings_of_format_1, restore_rankings
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
 from infctx.training.module import RWKVModule
+from infctx.training.run import RunSetup
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +64,6 @@ class CheckpointCallback(Checkpoint):
         return None if self.main.dirpath is None else str(self.main.dirpath)
 
     @property
-    def last_path(self) -> str:
-        return str(self.main.last_path)
-
-    @property
     def best_model_path(self) -> str:
         """As on `ModelCheckpoint`, for callbacks that ask `trainer.checkpoint_callback`."""
         return (self.best or self.main).best_model_path
@@ -77,6 +74,11 @@ class CheckpointCallback(Checkpoint):
         watched = [stopper.monitor for stopper in self._stoppers]
         ranked = [series for series in self.series if series.kept and not series.settings.keeps_latest]
         return min(ranked, key=lambda series: (series not in self._added, series.monitor not in watched), default=None)
+
+    def check_directories(self, run: RunSetup) -> None:
+        """Check that the run may save to its directories. Call it on rank 0, before the data is built."""
+        self.directories.overwrites = run.config.overwrite_checkpoints
+        self.directories.check(run.resumed.path if run.resumed else None, str(run.config.model.load_model))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.place(trainer)

@@ -24,6 +24,7 @@ from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, weights_in
 log = logging.getLogger(__name__)
 
 _NEW_RUN = "start a new run: set another run_name or dirpath, and no ckpt_path"
+_COUNTERS = ("samples", "tokens", "rows_without_target", "skipped_steps", "nonfinite_in_a_row", "cut_tokens")
 
 
 @dataclass
@@ -75,8 +76,7 @@ class RunRecord:
         return cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
 
     def resume_from(self, saved: "RunRecord") -> None:
-        kept = ["seed", "samples", "tokens", "rows_without_target", "skipped_steps", "nonfinite_in_a_row", "cut_tokens"]
-        kept.append("validation_loss")
+        kept = ["seed", *_COUNTERS, "validation_loss"]
         if not self.tuning:  # Otherwise the checkpoint needs today's model, which may have moved.
             kept += ["base_model", "base_fingerprint"]
         if not self.start_fingerprint:

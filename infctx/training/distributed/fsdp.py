@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,9 +43,6 @@ class FsdpStrategy(ShardedStrategy):
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         return _FsdpStep(trainer.lightning_module, model, self.clipping)
-
-    def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
-        self.write_own_shard(checkpoint, directory)
 
     def own_shard(self) -> Shard:
         state = self.optimizers[0].state

@@ -53,9 +53,9 @@ class ShardedStrategy(DDPStrategy):
     def shard(self, trainer: InfctxTrainer, weights: Weights) -> OptimizerStep:
         """Fill and shard the model, and set `optimizers` if the run trains."""
 
-    @abstractmethod
     def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
         """Write the tensors and `checkpoint` into `directory / storage.CONTENT`. Call it on all ranks."""
+        self.write_own_shard(checkpoint, directory)
 
     @abstractmethod
     def own_shard(self) -> Shard:
