@@ -1,4 +1,4 @@
-"""Text for the user's screen, and standard streams whose failure cannot cost a command its work."""
+"""Terminal output: formatting, logging, and standard streams whose write errors do not abort a command."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ def wants_color() -> bool:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that text from a model, a dataset or a file name cannot drive the terminal."""
+    """Escape control characters, so that text from a model, a dataset or a file name cannot control the terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -87,7 +87,7 @@ class _GuardedStream:
 
 
 def _exit_for_lost_output(error: OSError) -> NoReturn:
-    if isinstance(error, BrokenPipeError):  # The reader, such as head, has had enough.
+    if isinstance(error, BrokenPipeError):  # The reader, such as head, has closed the pipe.
         sys.exit(128 + signal.SIGPIPE)
     sys.stderr.write(error_text(f"The output could not be written: {error.strerror}. Send it somewhere else."))
     sys.exit(2)
@@ -95,7 +95,7 @@ def _exit_for_lost_output(error: OSError) -> NoReturn:
 
 @contextmanager
 def _standard_output(stream: _GuardedStream, is_result: bool) -> Iterator[None]:
-    """If the output is the command's result, losing it changes the status of a command that otherwise went well."""
+    """Redirect standard output. If it is the command's result, a failed write gives a nonzero exit status."""
     try:
         with redirect_stdout(cast(TextIO, stream)):
             yield
@@ -107,7 +107,7 @@ def _standard_output(stream: _GuardedStream, is_result: bool) -> Iterator[None]:
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    """Let a command finish its work whatever becomes of its output, in which control characters are escaped."""
+    """Let a command finish even if its output cannot be written, and escape control characters in standard output."""
     errors = _GuardedStream(sys.stderr)
     try:
         with redirect_stderr(cast(TextIO, errors)), _standard_output(_GuardedStream(sys.stdout, escapes=True), True):
@@ -132,7 +132,7 @@ def ignoring_output_errors() -> Iterator[None]:
 
 @contextmanager
 def _ignoring_hangup() -> Iterator[None]:
-    """Only in a terminal's session. Elsewhere SIGHUP is a request to stop, which torchrun follows with SIGKILL."""
+    """Ignore SIGHUP if there is a terminal. Otherwise it is a request to stop, which torchrun follows with SIGKILL."""
     if not _has_controlling_terminal() or threading.current_thread() is not threading.main_thread():
         yield
         return

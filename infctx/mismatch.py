@@ -1,4 +1,4 @@
-"""Inputs that are known not to belong together stop a command, unless `allow_mismatch` names their kind."""
+"""Stop a command whose inputs are known to be incompatible, unless `allow_mismatch` names that kind of mismatch."""
 
 import logging
 from collections.abc import Iterable, Iterator

@@ -1,1 +1,1 @@
-"""`infctx check`: everything short of training."""
+"""`infctx check`: validate a run without training it."""

@@ -1,4 +1,4 @@
-"""What this machine offers a run."""
+"""Describe this machine's software, CPU, GPUs and compilers."""
 
 import os
 import platform
@@ -18,16 +18,16 @@ _PACKAGES = ("infctx", "torch", "lightning", "deepspeed", "bitsandbytes", "fla-c
 
 def describe_environment() -> dict[str, str]:
     free = "" if (memory := free_memory()) is None else f", {memory / 1e9:.1f} GB of memory free"
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     no_gpu = "torch finds none" if torch.version.cuda or torch.version.hip else "none: this torch is a CPU-only build"
     lines = {
         "Software": ", ".join([f"Python {platform.python_version()}", *filter(None, map(_installed, _PACKAGES))]),
         "CPU": f"{os.cpu_count()} cores, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}{free}",
-        "GPUs": ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards) or no_gpu,
+        "GPUs": ", ".join(f"{gpu.name} ({gpu.total_memory / 1e9:.0f} GB)" for gpu in gpus) or no_gpu,
         "Compiler": _compiler(),
     }
-    if cards and not torch.version.hip:
-        lines["CUDA compiler"] = _cuda_compiler(cards[0].major, cards[0].minor)
+    if gpus and not torch.version.hip:
+        lines["CUDA compiler"] = _cuda_compiler(gpus[0].major, gpus[0].minor)
     return lines | {"Cache": str(cache_directory())}
 
 

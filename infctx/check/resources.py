@@ -23,9 +23,9 @@ class DiskUse:
     each: float
     """The bytes of one checkpoint."""
     count: float
-    """The most that exist at once. Infinite if nothing bounds it."""
+    """The maximum number of checkpoints that exist at once, which may be infinite."""
     needed: float
-    """For as many as are known of, and at least two."""
+    """The bytes of `count` checkpoints, or of two if the count is unbounded."""
     free: int
 
 
@@ -35,8 +35,8 @@ def check_memory(run: RunSetup, estimate: MemoryEstimate) -> tuple[dict[str, str
     host_free = free_on(torch.device("cpu"), len(devices))
     places = {"Memory": (estimate.device, host_free)}
     if run.hardware.device.type == "cuda":
-        free_on_card = min(free_on(card, len(devices)) or 0 for card in devices)
-        places = {"Memory": (estimate.device, free_on_card), "Host memory": (estimate.host, host_free)}
+        free_on_gpu = min(free_on(gpu, len(devices)) or 0 for gpu in devices)
+        places = {"Memory": (estimate.device, free_on_gpu), "Host memory": (estimate.host, host_free)}
     lines, problems = {}, []
     for label, (parts, room) in places.items():
         total, shown = sum(parts.values()), (f"{part} {_size(size)}" for part, size in parts.items() if size >= 5e6)
@@ -68,13 +68,13 @@ def check_disk(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) 
 
 
 def _disk_uses(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) -> list[DiskUse]:
-    """Return one for each series of checkpoints."""
+    """Return the disk use of each series of checkpoints."""
     checkpoints, uses = CheckpointCallback.of(trainer), []
     for series in checkpoints.series if checkpoints else []:
         settings, directory = series.settings, series.directory
         each = estimate.checkpoint_weights + estimate.checkpoint_optimizer * (not settings.save_weights_only)
         saves = _count_saves(series, run, trainer)
-        # An old one goes only once the new one is whole, and last.ckpt is one more unless it is among those kept.
+        # The oldest is deleted only after the new one is written. last.ckpt adds one unless it is among those kept.
         extra = 1 + (not settings.keeps_latest or settings.save_top_k == 0)
         count = saves if settings.save_top_k < 0 else min(saves, settings.save_top_k + extra)
         free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free

@@ -24,7 +24,7 @@ _ROWS, _TOKENS = 2, 120
 _UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
 
 
-@without_warnings()  # Loading the data gives them.
+@without_warnings()  # Loading the data shows the same warnings later.
 def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | None) -> DataOptions | None:
     """Return the first source that is yet to be built, if building them all would take more than seconds."""
     parts, place = [options], options

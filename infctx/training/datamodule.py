@@ -47,7 +47,7 @@ class _StepLoader:
 
 
 class RWKVDataModule(LightningDataModule):
-    """Hands out a run's data. The rows of a step follow from the record's seed and the step count."""
+    """Provides a run's batches. The rows of a step follow from the record's seed and the step count."""
 
     def __init__(self, run: Run, record: RunRecord) -> None:
         super().__init__()

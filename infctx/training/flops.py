@@ -1,4 +1,4 @@
-"""The two sides of model FLOPs utilization (MFU): the matmul work that a token needs, and a card's peak rate."""
+"""The inputs of model FLOPs utilization (MFU): the matmul FLOPs per token, and a GPU's peak FLOPs per second."""
 
 import math
 from typing import NamedTuple
@@ -48,7 +48,7 @@ _TFLOPS = {
 
 
 def peak_flops(card_name: str, dtype: torch.dtype) -> float | None:
-    """Return the card's peak FLOPs per second for matmuls in `dtype`, or None if it is not known.
+    """Return the GPU's peak FLOPs per second for matmuls in `dtype`, or None if it is not known.
 
     There is none for fp32, whose peak depends on whether TF32 is allowed.
     """

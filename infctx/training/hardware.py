@@ -35,7 +35,7 @@ class Topology:
 
 @dataclass(frozen=True)
 class StrategyTraits:
-    """What a strategy declares of itself. The defaults are those of one device and of ddp."""
+    """The properties of a strategy that other code depends on. The defaults describe one device and DDP."""
 
     name: str = "ddp"
     is_sharded: bool = False
@@ -50,9 +50,9 @@ class StrategyTraits:
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
-    """This rank's."""
+    """This rank's device."""
     local_devices: tuple[torch.device, ...]
-    """Those of all ranks on this machine."""
+    """The devices of all ranks on this machine."""
     precision: str
     """Lightning's name for the precision that the run uses, which may differ from the config's."""
     topology: Topology = Topology()
@@ -84,7 +84,7 @@ def environment_variables(**values: str) -> Iterator[None]:
 
 
 def choose_accelerator(accelerator: str | Accelerator) -> str | Accelerator:
-    """Resolve `auto`, for which Lightning would take Apple's GPU or a card that torch cannot use."""
+    """Resolve `auto`, for which Lightning would take Apple's GPU or a GPU that torch cannot use."""
     if accelerator == "auto":
         return choose_device("auto").type
     if accelerator in ("gpu", "cuda") and device_type(accelerator) == "cpu":

@@ -46,9 +46,9 @@ class TrainResult:
     steps: int
     """The optimizer steps of the whole run, including those before it resumed."""
     train_loss: float | None
-    """Of the last step. None if no step was left to train."""
+    """The last step's loss, or None if no step was left to train."""
     validation_loss: float | None
-    """Of the last validation, if there was one."""
+    """The last validation's loss, if there was one."""
     last_checkpoint: Path | None
     best_checkpoint: Path | None
     """None unless a `ModelCheckpoint` or `EarlyStopping` ranks by a metric. Only the main rank knows it."""
@@ -132,7 +132,7 @@ def lightning_context(config: Config) -> Iterator[int]:
         except SIGTERMException:  # It would end the process with status 0.
             raise RunStopped(signal.SIGTERM) from None
         except SystemExit as stop:
-            if isinstance(stop.__context__, KeyboardInterrupt):  # How Lightning answers Ctrl-C before the first step.
+            if isinstance(stop.__context__, KeyboardInterrupt):  # Ctrl-C before the first step becomes SystemExit.
                 raise KeyboardInterrupt from None
             raise
 
@@ -158,7 +158,7 @@ def _quiet_libraries(level: int) -> None:
 def _launched(
     config: Config, callbacks: Sequence[Callback], objective: Objective, trains: bool
 ) -> Iterator[tuple[InfctxTrainer, RWKVModule, ResolvedConfig]]:
-    """Build the run and let Lightning finish it. The block runs afterwards, while the ranks are still together."""
+    """Build the run and let Lightning finish it. The block runs afterwards, while the ranks are still connected."""
     config.data.require_data_path()
     config.check_directory()
     with lightning_context(config) as seed:
@@ -204,7 +204,7 @@ def _start_logging(run: Run, trainer: InfctxTrainer) -> None:
     run_id = RunId(config.run_name, checkpoints.directory if checkpoints else None)
     if run.trains and run.resumed:
         is_same_run = not config.overwrite_checkpoints or (
-            checkpoints and checkpoints.directories.hold(run.resumed.path)
+            checkpoints and checkpoints.directories.contain(run.resumed.path)
         )
         for callback in (wandb_run, run_id) if is_same_run else ():
             callback.continue_from(run.resumed.log_ids)
@@ -215,7 +215,7 @@ def _start_logging(run: Run, trainer: InfctxTrainer) -> None:
 
 @contextmanager
 def _coordinating(config: Config, trainer: InfctxTrainer) -> Iterator[None]:
-    """Keep the ranks together for the whole run, data preparation included. A stop is raised once they have parted."""
+    """Coordinate the ranks for the whole run, including data preparation. `RunStopped` is raised after shutdown."""
     if trainer.world_size > 1:
         _check_launch(trainer)
         timeout, join_timeout = timeout_of(trainer.strategy), config.trainer.join_timeout

@@ -25,8 +25,8 @@ _SPARE_BLOCKS = 1.0
 _UNREUSED_BLOCKS = 2
 """With grad_cp on a CPU, the heap grows by about this much more than is held at any time. Fitted to measured peaks."""
 _ALLOCATOR_GAPS = 1.05
-_MOST_WITH_COPIES = 0.85
-"""The fraction of the free memory that a run may plan to fill when speed is all that it gains."""
+_MAX_FRACTION_WITH_COPIES = 0.85
+"""Weight copies only add speed, so they are kept only if the run then fits in this fraction of the free memory."""
 _PROBE_WIDTH = 128
 _PROBE_LENGTH = 64
 
@@ -37,7 +37,7 @@ class MemoryEstimate:
 
     device: dict[str, float]
     host: dict[str, float]
-    """For each GPU. On a CPU, all is under `device`."""
+    """The host memory for each GPU. On a CPU, everything counts under `device`."""
     checkpoint_weights: float
     checkpoint_optimizer: float
     keeps_weight_copies: bool
@@ -89,7 +89,7 @@ def estimate_memory(run: RunSetup) -> MemoryEstimate:
         device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
     keeps_copies = False
     if copies:
-        room = _MOST_WITH_COPIES * (free_on(hardware.device, len(hardware.local_devices)) or 0)
+        room = _MAX_FRACTION_WITH_COPIES * (free_on(hardware.device, len(hardware.local_devices)) or 0)
         # Without grad_cp, the backward pass would keep them anyway. The head's is there at the peak in any case.
         keeps_copies = not options.grad_cp or sum(device.values()) + copies <= room
         device["16-bit weights"] = copies if keeps_copies else min(copies, 2 * head.numel())
@@ -105,15 +105,15 @@ def estimate_memory(run: RunSetup) -> MemoryEstimate:
 
 
 def free_on(device: torch.device, devices_on_host: int) -> float | None:
-    """Return the bytes that one device's estimate may come to, or None if that cannot be read."""
+    """Return the memory that one device's estimate may use, or None if that cannot be read."""
     if device.type == "cuda":
-        # The estimate includes the context that asking has made.
+        # The estimate includes the CUDA context, which this query has just created.
         return torch.cuda.mem_get_info(device)[0] + _CUDA_OVERHEAD / 2
     return None if (free := free_memory()) is None else (free + resident_memory()) / devices_on_host
 
 
 def _largest_segment(run: RunSetup) -> tuple[int, int]:
-    """Return its tokens, and the boundary states of the longest chain, in a step that has all the longest rows."""
+    """Return the largest segment's tokens and the number of boundary states, in a step with the longest rows."""
     options, rows = run.config.model, run.batch.samples_per_step // run.hardware.topology.data_size
     batch_rows = min(run.batch.microbatch_size, rows)
     if (train := run.train_split) is None:

@@ -16,8 +16,8 @@ from infctx.training.run import Batch, RunSetup
 
 log = logging.getLogger(__name__)
 
-# More than any run needs for a parameter, and for a channel of a token in a layer.
-_MOST_PARAMETER_BYTES, _MOST_CHANNEL_BYTES = 32, 400
+# Upper bounds on the bytes per parameter, and per channel of a token in a layer.
+_MAX_PARAMETER_BYTES, _MAX_CHANNEL_BYTES = 32, 400
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def warn_if_short_of_memory(run: RunSetup) -> None:
     spec, options, tuning, ranks = run.spec, run.config.model, run.start.tuning, len(run.hardware.local_devices)
     width = options.ctx_len if options.bptt_learning else run.longest_row or options.ctx_len
     channels = run.batch.microbatch_size * width * spec.n_embd * spec.n_layer
-    if ranks * ((tuning.trainable + tuning.frozen) * _MOST_PARAMETER_BYTES + channels * _MOST_CHANNEL_BYTES) < free / 2:
+    if ranks * ((tuning.trainable + tuning.frozen) * _MAX_PARAMETER_BYTES + channels * _MAX_CHANNEL_BYTES) < free / 2:
         return
     held = resident_memory()
     needed = ranks * estimate_memory(run).total

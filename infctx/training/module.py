@@ -59,9 +59,9 @@ class StepReport(_Report):
     own_sums: LossSums
     total_sums: LossSums
     gradient_norm: float
-    """Before clipping. If it is not finite, the step was skipped."""
+    """The norm before clipping. If it is not finite, the step was skipped."""
     loss_scale: float | None
-    """The step's fp16 loss scale, if a lower one is left to try."""
+    """The step's fp16 loss scale, or None if it cannot be lowered."""
     rows_without_target: int
 
 
@@ -120,7 +120,7 @@ class RWKVModule(LightningModule):
         return strategy.stepper if isinstance(strategy, ShardedStrategy) else self._unsharded_stepper
 
     def setup(self, stage: str) -> None:
-        """Settle what the ranks must agree on, now that they are connected."""
+        """Choose the kernels and the seed for all ranks, now that they are connected."""
         hardware, start, strategy = self.run.hardware, self.run.start, self.trainer.strategy
         self.backend = common_backend(self.model, hardware.device, hardware.compute_dtype)
         if hardware.device.type == "cuda" and self.options.torch_set_float32_matmul_precision:
@@ -162,7 +162,7 @@ class RWKVModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.has_started_training = True
-        self.record.validation_loss = None  # A checkpoint's holds only while its weights stay as they are.
+        self.record.validation_loss = None  # A resumed value is stale once the weights change.
         self._configure_next_step()
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, StepReport]:
@@ -222,7 +222,7 @@ class RWKVModule(LightningModule):
             self.run.average.save_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Take the tensors out by name, since Lightning could only load those that its own strategy saved."""
+        """Load the tensors by name, since Lightning can only load a checkpoint that the same strategy saved."""
         run, path = self.run, self.trainer.ckpt_path
         if run.trains and checkpoint["global_step"] != run.first_step:
             raise UserError(f"The checkpoint {str(path)!r} was replaced while this run started. Start it again.")

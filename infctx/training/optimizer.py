@@ -12,7 +12,7 @@ from infctx.config.model import ModelOptions
 from infctx.errors import UserError, did_you_mean
 from infctx.model.rwkv import RWKV
 
-# These treat every entry of a parameter on its own, so it does not matter how a strategy cuts the parameters up.
+# These update each element of a parameter independently, so sharding does not change their result.
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
 _OWN_GROUP_KEYS = ("params", "param_names", "lr", "lr_multiplier", "decays")
 
@@ -75,8 +75,8 @@ def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
         )
     toys = [nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (1, 1, 2))]
     try:
-        trial = chosen([{"params": [(str(index), toy)]} for index, toy in enumerate(toys)], lr=1.0, **arguments)  # type: ignore[call-arg]
-        if "closure" in (step := inspect.signature(trial.step).parameters) and step["closure"].default is not None:
+        instance = chosen([{"params": [(str(index), toy)]} for index, toy in enumerate(toys)], lr=1.0, **arguments)  # type: ignore[call-arg]
+        if "closure" in (step := inspect.signature(instance.step).parameters) and step["closure"].default is not None:
             raise ValueError("it needs to compute the loss several times a step")
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise UserError(f"model.optimizer {path} cannot be used: {error}") from error
@@ -91,7 +91,7 @@ def configure_step(
         group["lr"] = learning_rate * (group["lr_multiplier"] if options.layerwise_lr else 1.0)
         group["weight_decay"] = options.weight_decay if group["decays"] else 0.0
         for key, value in adam_settings.items():
-            if key not in _arguments(options) and _same_form(group.get(key), value):
+            if key not in _arguments(options) and _same_type(group.get(key), value):
                 group[key] = value
 
 
@@ -114,5 +114,5 @@ def _arguments(options: ModelOptions) -> dict[str, Any]:
     return dict((options.optimizer or {}).get("init_args") or {})
 
 
-def _same_form(own: Any, value: Any) -> bool:
+def _same_type(own: Any, value: Any) -> bool:
     return isinstance(own, float) if isinstance(value, float) else isinstance(own, tuple | list) and len(own) == 2

@@ -30,7 +30,7 @@ from infctx.weights.read import find_file, read_checkpoint
 log = logging.getLogger(__name__)
 
 _DEFAULT_MAX_EPOCHS = 1000
-"""Lightning's, for a run without any limit."""
+"""Lightning's default for a run without any limit."""
 
 
 def set_up_run(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) -> RunSetup:
@@ -136,12 +136,12 @@ def _choose_checkpoint(config: Config, trainer: InfctxTrainer) -> Path | None:
             )
         return Path(checkpoints.directory)
 
-    if setting.lower() != "false" and not trainer.fast_dev_run:  # A few trial steps would find nothing left to train.
+    if setting.lower() != "false" and not trainer.fast_dev_run:  # A resumed fast_dev_run would have no steps left.
         is_own = setting.lower() in ("auto", "true")
         directory = own_directory("--auto-resume-ckpt-dir auto") if is_own else Path(setting).expanduser()
         path, damaged = find_checkpoint(directory, second_last=config.auto_resume_ckpt_mode == "2nd-last")
         if checkpoints:
-            checkpoints.resume_directory, checkpoints.directories.passed_over = directory, damaged
+            checkpoints.resume_directory, checkpoints.directories.skipped_as_damaged = directory, damaged
         if path:
             return path
         log.info(f"There is no checkpoint in {directory} yet.")

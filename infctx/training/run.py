@@ -25,7 +25,7 @@ from infctx.weights.data_tokenizer import DataTokenizer
 @dataclass(frozen=True)
 class Batch:
     samples_per_step: int
-    """Over all data-parallel ranks."""
+    """The total over all data-parallel ranks."""
     microbatch_size: int
     val_batch_size: int
     val_microbatch_size: int
@@ -48,13 +48,13 @@ class RunSetup:
     trains: bool
     """False if the run only validates."""
     seed: int
-    """The checkpoint's if training resumes. With several ranks, rank 0's counts."""
+    """A resumed run takes the checkpoint's seed. All ranks use rank 0's."""
     hardware: Hardware
     batch: Batch
     start: StartingModel
     resumed: ResumedCheckpoint | None
     data_options: DataOptions
-    """The config's, with the model's tokenizer filled in."""
+    """The config's data options, with the model's tokenizer filled in."""
     data_tokenizer: DataTokenizer
     average: WeightAverage | None
     compiles: bool
@@ -78,7 +78,7 @@ class RunSetup:
 
     @property
     def longest_row(self) -> int | None:
-        """Its tokens. Without loaded rows, the most that the options allow, if they set a limit."""
+        """The longest row's length in tokens. If no rows are loaded, it is the limit that the options set, if any."""
         if self.train_split is None:
             return max(0, self.data_options.chunk_size or self.data_options.max_token_size) or None
         return int(self.train_split.lengths.max())

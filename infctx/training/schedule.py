@@ -99,8 +99,8 @@ def check_learning_rate(options: ModelOptions) -> None:
     if options.lr_init < 0:
         fault = "is not set, and training needs it" if options.lr_init == -1 else f"is {options.lr_init:g}, below 0"
         raise UserError(f"model.lr_init {fault}. Try 6e-4 for a small new model, or 1e-5 to fine-tune a large one.")
-    is_at_once = options.lr_period == 0 and options.lr_type != "exponential"
-    if options.lr_final > options.lr_init and options.lr_type != "constant" and not is_at_once:
+    skips_decay = options.lr_period == 0 and options.lr_type != "exponential"
+    if options.lr_final > options.lr_init and options.lr_type != "constant" and not skips_decay:
         report_mismatch(
             Mismatch.LR_FINAL,
             f"The learning rate would RISE, from model.lr_init {options.lr_init:g} to "
@@ -202,19 +202,19 @@ class Schedules:
         }
 
     def resumed(self, saved: SavedSchedules, step: int) -> "Schedules":
-        """Return the schedules for a run that goes on after `step` from a checkpoint that holds `saved`."""
+        """Return the schedules for a run that resumes after `step` from a checkpoint that holds `saved`."""
         was_configured, followed = _schedule(saved["configured"]), _schedule(saved["followed"])
         new, rate, length = self.configured, followed.rate(step), self.length
         if length and saved["length_ratio"] == self.length_ratio and saved["length_steps"]:
             length = replace(length, steps=saved["length_steps"])
-        # Once the decay is over, lr_final is the rate itself.
-        has_settled = step >= followed.warmup_steps and rate == followed.final != was_configured.peak
+        # Once the decay is over, lr_final is the current learning rate.
+        has_decayed = step >= followed.warmup_steps and rate == followed.final != was_configured.peak
         has_new_final = new.final != was_configured.final and new.final != new.peak
         if new == was_configured:
             schedule = followed
         elif new.peak != was_configured.peak:
             schedule = new
-        elif has_settled and has_new_final and new.final > rate:
+        elif has_decayed and has_new_final and new.final > rate:
             schedule = self._continued(new.final, step)
         elif step < followed.warmup_steps:
             end = new.warmup_steps if step < new.warmup_steps else followed.warmup_steps
@@ -224,7 +224,7 @@ class Schedules:
         return replace(self, followed=schedule, length=length)
 
     def resumed_at_rate(self, rate: float, step: int) -> "Schedules":
-        """Like `resumed`, for a checkpoint of format 1, which holds the rate but not the settings behind it."""
+        """Like `resumed`, for checkpoint format 1, which holds the learning rate but not its settings."""
         new = self.configured
         is_unchanged, is_reachable = math.isclose(rate, new.rate(step), rel_tol=1e-9), new.final <= rate <= new.peak
         return replace(self, followed=self._continued(rate, step)) if is_reachable and not is_unchanged else self
@@ -235,7 +235,7 @@ class Schedules:
         if rate == 0 < new.peak and step < (self.horizon or math.inf) and self.configured.rate(step) > 0:
             raise UserError(
                 f"The learning rate had decayed to 0 by step {step:,}, so further steps would teach nothing.\n"
-                f"Give them a rate, as with --model.lr_final={new.peak / 10:g}, or change model.lr_init."
+                f"Give them a learning rate, as with --model.lr_final={new.peak / 10:g}, or change model.lr_init."
             )
         if new.shape == "exponential":
             return replace(new, peak=rate, final=min(rate, new.final))

@@ -180,7 +180,7 @@ def describe_end(module: RWKVModule, trainer: InfctxTrainer) -> str:
     if is_cut_short and reasons:
         start = "Stopped early" if has_trained else "Nothing to train: the run stopped early"
         reason, remedy = reasons[0]
-        lines = [f"{start} {place}, by EarlyStopping: {reason}.", f"To train on, {remedy}, or remove the callback."]
+        lines = [f"{start} {place}, by EarlyStopping: {reason}.", f"To continue, {remedy}, or remove the callback."]
     elif not has_trained:
         limit = "max_time" if is_cut_short else "max_steps or max_epochs"
         return f"Nothing to train: at step {step:,} the run has already reached its {limit}."

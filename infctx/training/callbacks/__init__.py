@@ -1,1 +1,1 @@
-"""Side jobs of a run, and what becomes of the callbacks that Lightning ships."""
+"""infctx's callbacks, and the handling of Lightning's built-in ones."""

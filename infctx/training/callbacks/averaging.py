@@ -1,6 +1,6 @@
 """Weight averaging, such as EMA, for the settings of Lightning's `WeightAveraging` callbacks.
 
-Lightning's own copies the whole module while it is still empty, and changes the weights in place to validate.
+Lightning's callback copies the whole module while it is still empty, and changes the weights in place to validate.
 """
 
 import logging
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 # The checkpoint's entries have Lightning's names. `state_dict` holds the average, so every reader gets that.
 _RAW_WEIGHTS = "current_model_state"
 _AVERAGING_STATE = "averaging_state"
-# The fraction of an exponential average that its first weights may keep: before a warning, and in its advice.
-_MOST_STALE, _ADVISED_STALE = 0.25, 0.05
+# The initial weights' fraction in the final EMA: above the first we warn, and the advised decay gives the second.
+_MAX_INITIAL_FRACTION, _ADVISED_INITIAL_FRACTION = 0.25, 0.05
 
 
 class WeightAverage(Callback):
@@ -122,7 +122,7 @@ class WeightAverage(Callback):
 
 
 def raw_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return the entry with the weights that training goes on from, whether or not it still averages them."""
+    """Return the entry with the weights that training resumes from, whether or not it still averages them."""
     return {"state_dict": checkpoint.get(_RAW_WEIGHTS, {})}
 
 
@@ -134,8 +134,8 @@ def _warn_if_slow(settings: EMAWeightAveraging, average: AveragedModel, total_st
     updates = len(range(settings.update_starting_at_step or 0, total_steps, settings.update_every_n_steps))
     if updates == 0:
         log.warning(f"EMAWeightAveraging has no effect: the run ends after {total_steps:,} steps, before it starts.")
-    elif updates > 1 and (fraction := decay ** (updates - 1)) > _MOST_STALE:
-        advised = _ADVISED_STALE ** (1 / (updates - 1))
+    elif updates > 1 and (fraction := decay ** (updates - 1)) > _MAX_INITIAL_FRACTION:
+        advised = _ADVISED_INITIAL_FRACTION ** (1 / (updates - 1))
         log.warning(
             f"With the decay {decay:g} and {updates:,} updates, the first weights will still make up {fraction:.0%} "
             f"of the average, which is what gets exported. Try a decay of {advised:.6g}."

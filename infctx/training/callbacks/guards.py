@@ -1,4 +1,4 @@
-"""Count and announce what a step did not learn from, and end a run that has stopped learning."""
+"""Count and report skipped rows and steps, and end a run that has stopped learning."""
 
 import logging
 import math
@@ -14,10 +14,10 @@ from infctx.training.run import Run
 
 log = logging.getLogger(__name__)
 
-_ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and go on from an earlier checkpoint."
+_ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and resume from an earlier checkpoint."
 _FP16_ADVICE = "The model may overflow in fp16, whatever the learning rate. Try --trainer.precision=32 first."
 _LISTED_ROWS = 64
-_FAINT_GRADIENT = 1e-6
+_VANISHING_NORM = 1e-6
 _MOST_FAINT_STEPS = 50
 _LEARNED_LOSS = 0.01
 
@@ -71,18 +71,18 @@ class StateGradientGuard(Callback):
     """Ends a run that tunes only the initial state, if the loss does not depend on that state."""
 
     def __init__(self) -> None:
-        self._faint_steps = 0
+        self._vanishing_steps = 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
         options = RWKVModule.of(pl_module).options
         if not options.tunes_state or options.uses_lora:
             return
         norm, loss = (float(trainer.callback_metrics[f"train/{name}"]) for name in ("grad_norm", "data_loss"))
-        self._faint_steps = self._faint_steps + 1 if norm < _FAINT_GRADIENT and loss > _LEARNED_LOSS else 0
+        self._vanishing_steps = self._vanishing_steps + 1 if norm < _VANISHING_NORM and loss > _LEARNED_LOSS else 0
         cause = "this model forgets its state before the first trained token. Shorten the prompts, or use model.lora_r."
-        if self._faint_steps >= _MOST_FAINT_STEPS:
-            raise UserError(f"The state has had almost no gradient for {self._faint_steps} steps: {cause}")
-        if self._faint_steps and trainer.global_step == 1:
+        if self._vanishing_steps >= _MOST_FAINT_STEPS:
+            raise UserError(f"The state has had almost no gradient for {self._vanishing_steps} steps: {cause}")
+        if self._vanishing_steps and trainer.global_step == 1:
             log.warning(f"The state's gradient is only {norm:.0e}, so it will HARDLY LEARN: {cause}")
 
 

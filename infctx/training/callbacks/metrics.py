@@ -114,7 +114,7 @@ def position_metrics(record: RunRecord, step: int, step_in_epoch: int, rank: int
 
 
 def cluster_peak(strategy: Strategy, dtype: torch.dtype) -> float | None:
-    """Return the sum of all cards' peak FLOPs per second, or None unless each is known. Call it on all ranks."""
+    """Return the sum of all GPUs' peak FLOPs per second, or None unless each is known. Call it on all ranks."""
     device = strategy.root_device
     own = peak_flops(_card_name(device), dtype)
     total = float(strategy.reduce(torch.tensor(own or math.nan, device=device), reduce_op="sum"))
@@ -126,7 +126,7 @@ def _card_name(device: torch.device) -> str:
 
 
 class SpeedMeter:
-    """Tokens per second: of the last step alone, and since this process began to train, pauses included."""
+    """Measures tokens per second, for the last step and since this process began to train, pauses included."""
 
     def __init__(self, token_flops: TokenFlops | None = None, peak: float | None = None) -> None:
         self._token_flops, self._peak = token_flops, peak

@@ -43,7 +43,7 @@ class StepProgressBar(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._training is not None:
-            self._training.set_postfix_str(_step_figures(trainer), refresh=False)
+            self._training.set_postfix_str(_step_summary(trainer), refresh=False)
             self._training.update()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -81,7 +81,7 @@ class LossLines(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
         total_steps = RWKVModule.of(pl_module).run.total_steps
         total = "" if total_steps is None else f"/{total_steps}"
-        self._unprinted = f"Step {trainer.global_step}{total}: {_step_figures(trainer)}"
+        self._unprinted = f"Step {trainer.global_step}{total}: {_step_summary(trainer)}"
         if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LOG_LINES:
             self._print_step(trainer)
 
@@ -105,7 +105,7 @@ def _print_line(trainer: Trainer, line: str) -> None:
         sys.stdout.flush()
 
 
-def _step_figures(trainer: Trainer) -> str:
+def _step_summary(trainer: Trainer) -> str:
     logged = trainer.callback_metrics
     return (
         f"loss {logged['train/loss']:.3f}, lr {logged['trainer/learning_rate']:.2e}, "

@@ -56,7 +56,7 @@ def make_samples(run: Run) -> "Samples | None":
 
 
 class Samples(Callback):
-    """All ranks run the same passes on the same tokens, as sharded weights require. The first one reports."""
+    """Generates text after each validation. All ranks run the same passes, as sharded weights require."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._options = run, run.config.model
@@ -123,7 +123,7 @@ class Samples(Callback):
 
 
 def _common_token(trainer: InfctxTrainer, choose: Sampler, logits: Tensor) -> int:
-    """Return the first rank's token, since rounding may differ between devices. If any is told to stop, all do."""
+    """Return the first rank's token, since rounding may differ between devices. All ranks stop if one must."""
     # Logits that have overflowed must not end the run: the next step may yet be skipped.
     token = choose(logits.float().nan_to_num()) if trainer.is_global_zero else 0
     votes = torch.tensor([token, trainer.coordinator.stop_signal], device=trainer.strategy.root_device)
@@ -139,5 +139,5 @@ def _append(text: str, directory: str) -> None:
         files.makedirs(directory, exist_ok=True)
         with files.open(os.path.join(directory, SAMPLES_FILE), "ab") as file:
             file.write(text.encode())
-    except OSError as error:  # Not worth the run.
+    except OSError as error:  # This must not end the run.
         log.warning(f"The samples could not be saved in {directory!r}: {error.strerror or error}.")

@@ -1,4 +1,4 @@
-"""Decide before training what becomes of each callback that Lightning ships: it runs, is replaced, or is refused."""
+"""Decide before training whether each of Lightning's built-in callbacks runs, is replaced, or is refused."""
 
 from collections import Counter
 from importlib.util import find_spec

@@ -1,1 +1,1 @@
-"""Saving checkpoints, keeping their directory, and resuming from them."""
+"""Saving checkpoints, managing their directory, and resuming from them."""

@@ -1,4 +1,4 @@
-"""The one callback that saves a run: when its `ModelCheckpoint` entries say so, and at its end."""
+"""The callback that saves a run, as its `ModelCheckpoint` entries specify and once more at its end."""
 
 import logging
 import math
@@ -22,33 +22,33 @@ from infctx.training.run import RunSetup
 
 log = logging.getLogger(__name__)
 
-_CHECKED_PER_ROTATION = 2
+_VERIFIED_PER_SAVE = 2
 
 _Targets = dict[Path, bool]
-"""Where a step is saved, and whether with its weights only."""
+"""The paths that a step is saved to, each with its `weights_only` flag."""
 
 
 class CheckpointCallback(Checkpoint):
-    """A step is written once, and hard-linked under its other names. Rank 0 decides, and tells the other ranks."""
+    """Writes each step once and hard-links it under its other names. Rank 0 decides what to save and broadcasts it."""
 
     def __init__(self, entries: list[SaveSettings], save_steps: SaveSteps, stoppers: list[EarlyStopping]) -> None:
         main = min(entries, key=lambda entry: (entry.save_weights_only, not entry.keeps_latest))
-        self._added = [Series(entry) for entry in _best_for(stoppers, entries, main)]
-        self.series = [*map(Series, entries), *self._added]
+        self._best_series = [Series(entry) for entry in _early_stopping_entries(stoppers, entries, main)]
+        self.series = [*map(Series, entries), *self._best_series]
         self.main = self.series[entries.index(main)]
-        """The one that saves the end of the run: if possible, one that keeps the latest steps for resuming."""
+        """The series that saves the final step. Preferably, it keeps the latest steps with their optimizer state."""
         self.save_steps, self._stoppers = save_steps, stoppers
         self.directories = RunDirectories(self.series)
         self.saved_step: int | None = None
-        """The latest step that this run can resume from, once it trains."""
+        """The latest step that this run can resume from. It is None until training starts."""
         self.is_saving = False
         self.resume_directory: Path | None = None
-        """Where this command looks for a checkpoint by itself."""
+        """The directory that auto-resume searches."""
         self._total_steps: int | None = None
         self._epoch = self._first_step = 0
         self._validated_step: int | None = None
-        self._unvalidated: dict[str, float] | None = None
-        """The step's metrics, until its validation has been acted on. A run that resumes from here validates first."""
+        self._pending_validation: dict[str, float] | None = None
+        """The step's metrics while its validation is pending. A run that resumes from such a step validates first."""
         self._timed_saves: dict[Series, float] = {}
         self._written: _Targets = {}
         self._written_step, self._written_outcome = 0, ""
@@ -65,15 +65,17 @@ class CheckpointCallback(Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """As on `ModelCheckpoint`, for callbacks that ask `trainer.checkpoint_callback`."""
+        """Mirrors `ModelCheckpoint`'s attribute, for callbacks that read `trainer.checkpoint_callback`."""
         return (self.best or self.main).best_model_path
 
     @property
     def best(self) -> Series | None:
-        """The series that ranks by a metric and has a checkpoint: if possible, by early stopping's metric."""
+        """A non-empty series that ranks by a metric. The one that ranks by early stopping's metric is preferred."""
         watched = [stopper.monitor for stopper in self._stoppers]
         ranked = [series for series in self.series if series.kept and not series.settings.keeps_latest]
-        return min(ranked, key=lambda series: (series not in self._added, series.monitor not in watched), default=None)
+        return min(
+            ranked, key=lambda series: (series not in self._best_series, series.monitor not in watched), default=None
+        )
 
     def check_directories(self, run: RunSetup) -> None:
         """Check that the run may save to its directories. Call it on rank 0, before the data is built."""
@@ -87,18 +89,18 @@ class CheckpointCallback(Checkpoint):
         """Give Lightning's default directory to each series that has none."""
         for series in self.series:
             if series.dirpath is None:
-                series.place(trainer.strategy.broadcast(_beside_logs(trainer)))
+                series.place(trainer.strategy.broadcast(_default_dirpath(trainer)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"series": [series.state() for series in self.series], "unvalidated": self._unvalidated}
+        return {"series": [series.state() for series in self.series], "unvalidated": self._pending_validation}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit" and self.directories.hold(trainer.ckpt_path):
+        if trainer.state.fn == "fit" and self.directories.contain(trainer.ckpt_path):
             state = checkpoint["callbacks"].get(self.state_key)
             restore_rankings(self.series, state["series"] if state else rankings_of_format_1(checkpoint))
             run = RWKVModule.of(pl_module).run
             if state and state.get("unvalidated") and run.validates:
-                self._unvalidated = state["unvalidated"]
+                self._pending_validation = state["unvalidated"]
                 InfctxTrainer.of(trainer).epoch_loop.starts_with_validation = True
                 align_loops(checkpoint, run.steps_per_epoch, before_validation=True)
 
@@ -107,12 +109,12 @@ class CheckpointCallback(Checkpoint):
         self._total_steps = run.total_steps
         for series in self.series:
             if series is not self.main and series.save_last and series.dirpath == self.main.dirpath:
-                series.save_last, self.main.save_last = False, True  # It might put weights alone in last.ckpt.
+                series.save_last, self.main.save_last = False, True  # Its last.ckpt might be weights-only.
         if trainer.is_global_zero:
             for start in filter(None, (run.config.model.load_model, run.config.model.load_state)):
                 self.directories.check(trainer.ckpt_path, start)
             self.directories.claim()
-            if run.resumed and self.directories.hold(trainer.ckpt_path):
+            if run.resumed and self.directories.contain(trainer.ckpt_path):
                 needs_last = self.main.save_last or run.resumed.step == self._total_steps or trainer.should_stop
                 self.directories.repair(self.main.last_path, run.resumed.path, run.resumed.step, needs_last)
         if run.hardware.strategy.is_sharded and trainer.num_nodes > 1:
@@ -122,15 +124,15 @@ class CheckpointCallback(Checkpoint):
         self._first_step = self.saved_step = trainer.global_step
         self._timed_saves = dict.fromkeys(self.series, time.monotonic())
         if trainer.is_global_zero:
-            self.directories.make_room(trainer.ckpt_path, trainer.global_step)
-            # Once there is a last.ckpt, every later save must renew it, or it would pass for the latest step.
+            self.directories.archive_conflicting(trainer.ckpt_path, trainer.global_step)
+            # Once last.ckpt exists, every save must update it, or it would be mistaken for the latest step.
             self.main.save_last |= os.path.lexists(self.main.last_path)
-        if self._unvalidated:
-            self._reopen_step(trainer, self._unvalidated)
+        if self._pending_validation:
+            self._reopen_step(trainer, self._pending_validation)
         trainer.strategy.barrier()
 
     def _reopen_step(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        """Let the coming validation rank the resumed step, and renew its checkpoint."""
+        """Let the coming validation rank the resumed step, and rewrite its checkpoint."""
         step = trainer.global_step
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         self._epoch, self._first_step, self._written_step = trainer.current_epoch, step - 1, step
@@ -142,10 +144,10 @@ class CheckpointCallback(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step, due = trainer.global_step, []
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
-        is_decisive = self._stoppers or step == self._total_steps or any(map(_ranks_by_validation, self.series))
-        self._unvalidated = None
-        if is_decisive and InfctxTrainer.of(trainer).epoch_loop.validates_next:
-            self._unvalidated = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        needs_validation = self._stoppers or step == self._total_steps or any(map(_ranks_by_validation, self.series))
+        self._pending_validation = None
+        if needs_validation and InfctxTrainer.of(trainer).epoch_loop.validates_next:
+            self._pending_validation = {name: float(value) for name, value in trainer.callback_metrics.items()}
         for series in self.series:
             steps, interval = series.settings.every_n_train_steps, series.settings.train_time_interval
             is_due = series is self.main and self.save_steps.includes(step, self._total_steps)
@@ -161,14 +163,14 @@ class CheckpointCallback(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_step = trainer.global_step
-            checks_later = [checks_at_epoch_end(stopper) for stopper in self._stoppers]
-            if not any(checks_later or [_saves_at_epoch_end(self.main.settings, trainer) and trainer.is_last_batch]):
-                self._unvalidated = None
+            decides_later = [checks_at_epoch_end(stopper) for stopper in self._stoppers]
+            if not any(decides_later or [_saves_at_epoch_end(self.main.settings, trainer) and trainer.is_last_batch]):
+                self._pending_validation = None
             waiting = [series for series in self.series if series.awaits_validation]
             self._save(trainer, [*waiting, *self._due_by_epoch(trainer, at_epoch_end=False)])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._unvalidated = None
+        self._pending_validation = None
         self._save(trainer, self._due_by_epoch(trainer, at_epoch_end=True))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -182,7 +184,7 @@ class CheckpointCallback(Checkpoint):
             self._save(trainer, [] if self.main.settings.save_weights_only else [self.main], is_stopped=True)
 
     def paths_after_failure(self, step: int, has_diverged: bool) -> list[Path]:
-        """Return where a failed run saves. Nothing is rotated out, and last.ckpt is spared if the model diverged."""
+        """Return the paths that a failed run saves to. A diverged model does not overwrite last.ckpt."""
         own = self.main.directory / f"stopped-at-step={step}.ckpt"
         if has_diverged:
             return [own]
@@ -192,8 +194,8 @@ class CheckpointCallback(Checkpoint):
     def how_to_resume(self, trainer: Trainer) -> str:
         is_unchanged = trainer.ckpt_path and not self.directories.has_saved
         if is_unchanged or (self.resume_directory and self.resume_directory.resolve() == self.main.directory):
-            return "To go on, run the same command again."
-        return f"To go on, run the same command with:\n  --auto-resume-ckpt-dir {shlex.quote(str(self.directory))}"
+            return "To resume, run the same command again."
+        return f"To resume, run the same command with:\n  --auto-resume-ckpt-dir {shlex.quote(str(self.directory))}"
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.directories.release()
@@ -228,13 +230,13 @@ class CheckpointCallback(Checkpoint):
                     targets[series.last_path] = series.settings.save_weights_only
             if is_stopped:
                 targets[self.main.last_path] = False
-            # A whole checkpoint is written again if the same step's validation has changed what it resumes with.
+            # A full checkpoint is rewritten if this step's validation has changed the state needed for resuming.
             is_outdated = bool(named) or self._validation_outcome(trainer) != self._written_outcome
             current = {
                 kind for path, kind in self._written.items() if targets[path] == kind and (kind or not is_outdated)
             }
             stale = sorted(set(targets.values()) - current)
-        # One path of each kind is written, or has been. The others are links to it.
+        # One full and one weights-only file are written, unless they exist. The other paths are links to them.
         first = {
             kind: path for path, kind in [*reversed(targets.items()), *self._written.items()] if targets[path] == kind
         }
@@ -255,7 +257,9 @@ class CheckpointCallback(Checkpoint):
     def _validation_outcome(self, trainer: Trainer) -> str:
         """Summarize the results of validation that a resumed run depends on."""
         is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
-        return repr([is_finite, self._unvalidated is None, *(stopper.state_dict() for stopper in self._stoppers)])
+        return repr(
+            [is_finite, self._pending_validation is None, *(stopper.state_dict() for stopper in self._stoppers)]
+        )
 
     def _rank(self, due: list[Series], metrics: dict[str, torch.Tensor]) -> _Targets:
         """Return the paths under which the due series keep this step."""
@@ -287,16 +291,16 @@ class CheckpointCallback(Checkpoint):
         return named
 
     def _drop_damaged(self, series: Series) -> None:
-        """Before a rotation, check the one that would go and the best that are unchecked. All might take minutes."""
+        """Verify the checkpoint to be deleted next and the best unverified ones. Verifying all could take minutes."""
         series.forget_missing()
         paths = [series.directory / name for name in series.ranking]
-        unchecked = [path for path in paths if not self.directories.is_known_whole(path)]
-        leaving = [path for path in paths[series.save_top_k - 1 :] if path in unchecked]
-        self.directories.set_damaged_aside(list(dict.fromkeys([*unchecked[:_CHECKED_PER_ROTATION], *leaving])))
+        unverified = [path for path in paths if not self.directories.is_verified(path)]
+        to_delete = [path for path in paths[series.save_top_k - 1 :] if path in unverified]
+        self.directories.archive_damaged(list(dict.fromkeys([*unverified[:_VERIFIED_PER_SAVE], *to_delete])))
         series.forget_missing()
 
     def _after_save(self, trainer: Trainer, due: list[Series]) -> None:
-        self.directories.note_saved(list(self._written))
+        self.directories.record_saved(list(self._written))
         for series in due:
             for name in series.surplus:
                 del series.kept[name]
@@ -307,14 +311,16 @@ class CheckpointCallback(Checkpoint):
                 logger.after_save_checkpoint(cast(Any, series))
 
 
-def _best_for(stoppers: list[EarlyStopping], entries: list[SaveSettings], main: SaveSettings) -> list[SaveSettings]:
+def _early_stopping_entries(
+    stoppers: list[EarlyStopping], entries: list[SaveSettings], main: SaveSettings
+) -> list[SaveSettings]:
     """Add an entry that keeps early stopping's best step, unless one already ranks every validation by its metric."""
     if not stoppers:
         return []
     monitor, mode, weights_only = stoppers[0].monitor, stoppers[0].mode, main.save_weights_only
     for entry in entries:
-        sees_every_check = entry.epoch_interval == 1 and not entry.save_on_train_epoch_end
-        if (entry.monitor, entry.mode) == (monitor, mode) and entry.save_top_k and sees_every_check:
+        ranks_every_validation = entry.epoch_interval == 1 and not entry.save_on_train_epoch_end
+        if (entry.monitor, entry.mode) == (monitor, mode) and entry.save_top_k and ranks_every_validation:
             return []
     return [SaveSettings(main.dirpath, "best-{epoch}-{step}", monitor, mode, save_weights_only=weights_only)]
 
@@ -324,7 +330,7 @@ def _ranks_by_validation(series: Series) -> bool:
 
 
 def _saves_at_epoch_end(settings: SaveSettings, trainer: Trainer) -> bool:
-    """Return whether a save by epochs comes at the epoch's end. Otherwise it follows each validation."""
+    """Return whether `every_n_epochs` saves at the end of the epoch, rather than after each validation."""
     if not RWKVModule.of(trainer.lightning_module).run.validates:
         return True
     if settings.save_on_train_epoch_end is not None:
@@ -332,7 +338,7 @@ def _saves_at_epoch_end(settings: SaveSettings, trainer: Trainer) -> bool:
     return trainer.check_val_every_n_epoch == 1 and InfctxTrainer.of(trainer).validation_interval == 1.0
 
 
-def _beside_logs(trainer: Trainer) -> Path:
+def _default_dirpath(trainer: Trainer) -> Path:
     """Return Lightning's default for `dirpath`."""
     if not (logger := trainer.logger):
         return Path(trainer.default_root_dir, "checkpoints")

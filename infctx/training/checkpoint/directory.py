@@ -1,4 +1,4 @@
-"""A checkpoint directory belongs to one run. Other runs' checkpoints and damaged ones are kept out of its way."""
+"""Lock a run's checkpoint directories, and move damaged or conflicting checkpoints to archive subdirectories."""
 
 import contextlib
 import logging
@@ -21,12 +21,12 @@ from infctx.weights.tensor_files import DamagedFileError
 log = logging.getLogger(__name__)
 
 BEING_REPLACED = "being-replaced"
-_SET_ASIDE = "set-aside-after-step"
+_LATER_STEPS = "set-aside-after-step"
 _DAMAGED = "damaged"
 _LOCK_SECONDS = 5
 _NETWORK_CACHE_SECONDS = 70  # NFS may take a minute to show another machine's file.
 
-_Stamp = frozenset[tuple[int, int, int]]
+_FileIdentity = frozenset[tuple[int, int, int]]
 
 
 class RunDirectories:
@@ -36,38 +36,38 @@ class RunDirectories:
         self._series = series
         self.overwrites = False
         """Whether this run replaces the checkpoints that it finds, once it has saved one of its own."""
-        self.passed_over: list[Path] = []
-        """The damaged checkpoints that auto-resume has met."""
+        self.skipped_as_damaged: list[Path] = []
+        """The damaged checkpoints that auto-resume has skipped."""
         self.has_saved = False
-        self._claims = contextlib.ExitStack()
+        self._locks = contextlib.ExitStack()
         self._replaced: list[Path] = []
-        self._whole: set[_Stamp] = set()
+        self._verified: set[_FileIdentity] = set()
 
     @property
     def paths(self) -> list[Path]:
         return list(dict.fromkeys(series.dirpath for series in self._series if series.dirpath))
 
-    def hold(self, checkpoint: str | Path | None) -> bool:
+    def contain(self, checkpoint: str | Path | None) -> bool:
         """Return whether the checkpoint is in these directories, so that a run that resumes from it owns them."""
         if checkpoint is None:
             return False
         path = Path(checkpoint).expanduser()
         homes = {path.parent.resolve(), path.resolve().parent}
-        return any((home.parent if home.name.startswith(_SET_ASIDE) else home) in self.paths for home in homes)
+        return any((home.parent if home.name.startswith(_LATER_STEPS) else home) in self.paths for home in homes)
 
     def check(self, resumed_from: str | Path | None, base_model: str) -> None:
         for directory in self.paths:
-            _check_directory(directory, self.hold(resumed_from), base_model, self.overwrites)
+            _check_directory(directory, self.contain(resumed_from), base_model, self.overwrites)
 
     def claim(self) -> None:
         for directory in self.paths:
-            self._claims.enter_context(claimed(directory))
+            self._locks.enter_context(claimed(directory))
             storage.remove_leftovers(directory)
 
     def release(self) -> None:
         while self._replaced:
-            _bring_back(self._replaced.pop())
-        self._claims.close()
+            _unarchive(self._replaced.pop())
+        self._locks.close()
 
     def require_shared(self, strategy: Strategy) -> None:
         """Check that every node sees the directories, since each rank writes its own shard. Call it on all ranks."""
@@ -75,40 +75,41 @@ class RunDirectories:
             _require_shared(directory, strategy)
 
     def repair(self, last: Path, resumed: Path, step: int, needs_last: bool) -> None:
-        """On resuming, move the damaged checkpoints aside, and renew a last.ckpt that a kill has left behind."""
-        self._whole.add(_stamp(resumed))
+        """On resuming, archive the damaged checkpoints, and update a last.ckpt that a killed run left stale."""
+        self._verified.add(_file_identity(resumed))
         listing, had_last = list_checkpoints(last.parent), os.path.lexists(last)
-        suspects = [path for path, fault in listing.faults.items() if isinstance(fault, DamagedFileError)]
-        suspects += [path for path in self.passed_over if path.parent.resolve() in self.paths]
+        suspects = [path for path, error in listing.errors.items() if isinstance(error, DamagedFileError)]
+        suspects += [path for path in self.skipped_as_damaged if path.parent.resolve() in self.paths]
         if listing.steps.get(last, step + 1) <= step:
             suspects.append(last)
-        self.set_damaged_aside({path.parent.resolve() / path.name for path in suspects})
+        self.archive_damaged({path.parent.resolve() / path.name for path in suspects})
         is_missing = (needs_last or had_last) and not os.path.lexists(last)
         if is_missing or listing.steps.get(last, step) < step:
             storage.duplicate(resumed, last)
         for series in self._series:
             series.forget_missing()
 
-    def make_room(self, resumed_from: str | Path | None, step: int) -> None:
+    def archive_conflicting(self, resumed_from: str | Path | None, step: int) -> None:
         """Archive the checkpoints that this run overwrites, or that are later than the step it resumes from."""
         for directory in self.paths:
-            if self.overwrites and not self.hold(resumed_from):
+            if self.overwrites and not self.contain(resumed_from):
                 if checkpoints := list(directory.glob("*.ckpt")):
                     self._replaced.append(set_aside(checkpoints, BEING_REPLACED))
             elif resumed_from:
                 listing = list_checkpoints(directory)
-                later = [path for path, saved in listing.steps.items() if saved > step] + list(listing.faults)
+                later = [path for path, saved in listing.steps.items() if saved > step] + list(listing.errors)
                 if later := [path for path in later if path.resolve() != Path(resumed_from).resolve()]:
-                    aside = set_aside(later, f"{_SET_ASIDE}-{step}")
+                    aside = set_aside(later, f"{_LATER_STEPS}-{step}")
                     log.warning(
                         f"The checkpoints after step {step:,} were moved to {aside}. Delete it if you do not need them."
                     )
         for series in self._series:
             series.forget_missing()
 
-    def note_saved(self, paths: Iterable[Path]) -> None:
+    def record_saved(self, paths: Iterable[Path]) -> None:
+        """Mark these checkpoints as verified, and delete the earlier run's that they replace."""
         self.has_saved = True
-        self._whole.update(map(_stamp, paths))
+        self._verified.update(map(_file_identity, paths))
         while self._replaced:
             aside = self._replaced.pop()
             for path in aside.glob("*.ckpt"):
@@ -116,22 +117,22 @@ class RunDirectories:
             with contextlib.suppress(OSError):  # Models that were exported into those checkpoints stay.
                 aside.rmdir()
 
-    def is_known_whole(self, path: Path) -> bool:
+    def is_verified(self, path: Path) -> bool:
         """Whether this run has written or verified the checkpoint, and it has not changed since."""
-        return _stamp(path) in self._whole
+        return _file_identity(path) in self._verified
 
-    def set_damaged_aside(self, suspects: Iterable[Path]) -> None:
+    def archive_damaged(self, suspects: Iterable[Path]) -> None:
         for path in sorted(suspects):
-            if self.is_known_whole(path):
+            if self.is_verified(path):
                 continue
             if damage_of(path):
                 aside = set_aside([path], _DAMAGED)
                 log.warning(f"The checkpoint {path.name} is damaged. It was moved to {aside}, and no longer counts.")
             else:
-                self._whole.add(_stamp(path))
+                self._verified.add(_file_identity(path))
 
 
-def _stamp(path: Path) -> _Stamp:
+def _file_identity(path: Path) -> _FileIdentity:
     """Identify a checkpoint's files by inode, size and time, so that hard links of one checkpoint are equal."""
     files = [file.stat() for file in (path, *path.glob("*/*.pt")) if file.is_file()]
     return frozenset((file.st_ino, file.st_size, file.st_mtime_ns) for file in files)
@@ -148,14 +149,14 @@ def _check_directory(directory: Path, is_resumed: bool, base_model: str, overwri
         ) from error
     if not any(directory.glob("*.ckpt")):
         for aside in list(directory.glob(f"{BEING_REPLACED}-*"))[:1]:
-            with claimed(directory):  # If that is free, the run that was to replace them was killed.
-                _bring_back(aside)
+            with claimed(directory):  # If the lock is free, the run that archived them was killed before it saved.
+                _unarchive(aside)
     if is_resumed or not any(directory.glob("*.ckpt")):
         return
     if not overwrites:
         raise UserError(
             f"{str(directory)!r} holds the checkpoints of an earlier run.\n"
-            "To go on with that run, add --auto-resume-ckpt-dir auto. For a new run, set another "
+            "To resume that run, add --auto-resume-ckpt-dir auto. For a new run, set another "
             "trainer.callbacks.init_args.dirpath, or add --overwrite-checkpoints to have them deleted."
         )
     base = Path(base_model).expanduser().resolve()
@@ -186,20 +187,21 @@ def claimed(directory: Path) -> Iterator[None]:
 
 
 def _require_shared(directory: Path, strategy: Strategy) -> None:
-    mark = directory / f".shared.ckpt.{secrets.token_hex(4)}.tmp"
+    """Create a file on rank 0, and wait until every rank sees it."""
+    marker = directory / f".shared.ckpt.{secrets.token_hex(4)}.tmp"
     if strategy.is_global_zero:
-        mark.touch()
-    mark, deadline = strategy.broadcast(mark), time.monotonic() + _NETWORK_CACHE_SECONDS
-    while not mark.exists():
+        marker.touch()
+    marker, deadline = strategy.broadcast(marker), time.monotonic() + _NETWORK_CACHE_SECONDS
+    while not marker.exists():
         if time.monotonic() > deadline:
             raise UserError(
-                f"Node {getattr(strategy, 'node_rank', 0)} does not see the first node's {str(mark.parent)!r}. "
+                f"Node {getattr(strategy, 'node_rank', 0)} does not see the first node's {str(marker.parent)!r}. "
                 "DeepSpeed and FSDP need a trainer.callbacks.init_args.dirpath on a file system that all nodes share."
             )
         time.sleep(0.2)
     strategy.barrier()
     if strategy.is_global_zero:
-        mark.unlink()
+        marker.unlink()
 
 
 def set_aside(checkpoints: list[Path], reason: str) -> Path:
@@ -210,7 +212,7 @@ def set_aside(checkpoints: list[Path], reason: str) -> Path:
     return aside
 
 
-def _bring_back(aside: Path) -> None:
+def _unarchive(aside: Path) -> None:
     for path in aside.glob("*.ckpt"):
         path.rename(aside.parent / path.name)
     with contextlib.suppress(OSError):

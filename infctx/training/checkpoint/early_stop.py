@@ -1,4 +1,4 @@
-"""A run that `EarlyStopping` has ended stays ended, until its config says otherwise."""
+"""Keep a run that `EarlyStopping` has ended from resuming, unless its config has changed."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStopp
 from infctx.training.module import RWKVModule
 
 _CRITERIA = ("min_delta", "stopping_threshold", "divergence_threshold", "check_finite")
-# The model's options that neither change what is learned nor say that the user wants more of it.
+# Changing these model options does not affect what is learned, so it does not restart a stopped run.
 _IGNORED_OPTIONS = (
     *("load_", "sample_", "substep_", "torch_"),
     *("ctx_len", "grad_cp", "wkv_backend", "fused_kernels", "boundary_memory_gb"),
@@ -49,7 +49,7 @@ class StayStopped(Callback):
 
 
 def why_stopped(stopper: EarlyStopping) -> tuple[str, str] | None:
-    """Return why the callback has ended the run, and the change that lets the run go on. None if it has not."""
+    """Return why the callback has ended the run, and the change that lets it continue, or None if it has not."""
     metric = stopper.monitor
     match stopper.stopping_reason:
         case EarlyStoppingReason.PATIENCE_EXHAUSTED:

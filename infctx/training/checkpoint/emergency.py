@@ -1,9 +1,8 @@
-"""Whatever ends a run, save its last whole step.
+"""Save a run's last completed step when a signal or an error ends it.
 
-Ranks that were told to stop do so together, and save as at any other step. After an error they may be anywhere, some
-waiting in a collective that will never finish. So each rank has a thread that saves without collectives, and these
-threads agree through the coordinator's store. They also save a run that was told to stop but is stuck, as in a
-network read.
+After a signal, all ranks stop at the same point and save normally. After an error, some ranks may be blocked in a
+collective that will never finish. So each rank has a thread that saves without collectives, and these threads
+synchronize through the coordinator's store. They also save a run that got a signal but is stuck, as in a network read.
 """
 
 import contextlib
@@ -31,17 +30,17 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _STUCK_SECONDS = 10  # Schedulers send SIGKILL about 30 seconds after SIGTERM.
-_ANSWER_SECONDS = 5
+_JOIN_SECONDS = 5
 _UPDATE_SECONDS = 60
 _SAVE_SECONDS = 30 * 60
-_STEP, _PRESENT, _WRITTEN, _OVER = (f"rescue/{name}" for name in ("step", "present", "written", "over"))
+_STEP, _PRESENT, _WRITTEN, _DONE = (f"rescue/{name}" for name in ("step", "present", "written", "over"))
 
 
 class EmergencySave:
     def __init__(self, trainer: InfctxTrainer, module: RWKVModule, checkpoints: CheckpointCallback) -> None:
         self._trainer, self._checkpoints = trainer, checkpoints
         self._record, self._weights = module.record, module.weights_lock
-        self._is_torn = self._has_failed = False
+        self._failed_mid_update = self._has_failed = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rescue", daemon=True)
 
@@ -50,8 +49,8 @@ class EmergencySave:
         """Run the training loop within this context."""
         checkpoints, coordinator = self._checkpoints, self._trainer.coordinator
         self._thread.start()
-        # If a rank was killed, its shard is gone. But under ddp, rank 0 has everything.
-        coordinator.before_exit = lambda: self._finish(rescues=self._sharded is None)
+        # A killed rank's shard is lost, so only an unsharded run can be saved then.
+        coordinator.before_exit = lambda: self._finish(saves=self._sharded is None)
         try:
             yield
         except RunStopped:
@@ -59,10 +58,10 @@ class EmergencySave:
             checkpoints.save_stopped(self._trainer)
             raise
         except BaseException as error:
-            self._is_torn = self._weights.is_changing
+            self._failed_mid_update = self._weights.is_changing
             traceback.clear_frames(error.__traceback__)  # They hold the activations, and memory may be short.
-            self._finish(rescues=not checkpoints.is_saving)
-            if coordinator.stop_signal and isinstance(error, Unreachable):  # The signal has cut its retries short.
+            self._finish(saves=not checkpoints.is_saving)
+            if coordinator.stop_signal and isinstance(error, Unreachable):  # The signal interrupted the retries.
                 if self._trainer.world_size == 1:
                     raise RunStopped(coordinator.stop_signal) from error
                 coordinator.abort(128 + coordinator.stop_signal, "Stopped while waiting for the network.\n")
@@ -76,12 +75,13 @@ class EmergencySave:
     def _sharded(self) -> ShardedStrategy | None:
         return strategy if isinstance(strategy := self._trainer.strategy, ShardedStrategy) else None
 
-    def _finish(self, rescues: bool = False) -> None:
-        self._has_failed |= rescues
+    def _finish(self, saves: bool = False) -> None:
+        self._has_failed |= saves
         self._wake.set()
         self._thread.join(_SAVE_SECONDS)
 
     def _watch(self) -> None:
+        """Save once this rank fails or is stuck, or another rank posts a step to save."""
         coordinator, stuck = self._trainer.coordinator, 0.0
         with contextlib.suppress(dist.DistError):  # Rank 0 is gone, and the store with it.
             while coordinator.peek(_STEP) is None and stuck < _STUCK_SECONDS:
@@ -98,27 +98,29 @@ class EmergencySave:
         writers = trainer.world_size if self._sharded else 1
         writes = trainer.global_rank < writers
         coordinator.count(_PRESENT, int(writes))
-        if not self._wait(lambda: coordinator.count(_PRESENT) == writers, _ANSWER_SECONDS):
+        if not self._wait(lambda: coordinator.count(_PRESENT) == writers, _JOIN_SECONDS):
             return
         has_written = False
         if writes:
             try:
-                has_written = self._save_if_whole(step)
+                has_written = self._save_if_consistent(step)
             except Exception as error:  # The error that ends the run matters more than this one.
                 log.error(f"Step {step:,} could not be saved: {first_line(error)}")
             if trainer.is_global_zero or not has_written:
-                coordinator.post(_OVER, 1)
-        self._wait(lambda: False, _SAVE_SECONDS)  # A rank that left now would end the others.
+                coordinator.post(_DONE, 1)
+        self._wait(lambda: False, _SAVE_SECONDS)  # Exiting now would end the ranks that are still writing.
 
-    def _save_if_whole(self, step: int) -> bool:
+    def _save_if_consistent(self, step: int) -> bool:
         trainer = self._trainer
         # A rank may be a moment behind the one that failed, or in the middle of its update.
         if not self._wait(
-            lambda: self._is_torn or (trainer.global_step >= step and self._weights.lock.acquire(blocking=False)),
+            lambda: (
+                self._failed_mid_update or (trainer.global_step >= step and self._weights.lock.acquire(blocking=False))
+            ),
             _UPDATE_SECONDS,
         ):
             return False
-        if self._is_torn:
+        if self._failed_mid_update:
             log.warning("The error came in the middle of an update, so this step cannot be saved.")
             return False
         try:
@@ -160,15 +162,15 @@ class EmergencySave:
         for path in paths[1:]:
             storage.duplicate(paths[0], path)
         if paths:
-            self._checkpoints.directories.note_saved(paths)
+            self._checkpoints.directories.record_saved(paths)
         name = f", as {paths[-1]}" if paths else ""
         log.warning(f"The run is saved up to step {step:,}{name}. {self._checkpoints.how_to_resume(self._trainer)}")
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
-        """Return False if the time runs out, or the rescue is over, before the condition holds."""
+        """Return False if the time runs out, or the save has ended, before the condition holds."""
         deadline = time.monotonic() + seconds
         while not condition():
-            if time.monotonic() > deadline or self._trainer.coordinator.peek(_OVER):
+            if time.monotonic() > deadline or self._trainer.coordinator.peek(_DONE):
                 return False
             time.sleep(_POLL_SECONDS / 10)
         return True

@@ -55,11 +55,11 @@ class RunRecord:
     usage: dict[str, Any] | None = None
     """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
     validation_loss: float | None = None
-    """The latest one. If it is not finite, the run has failed."""
+    """The latest validation loss. If it is not finite, the run has failed."""
     start_fingerprint: str | None = None
-    """Of the adapter and the state that the run began with, and empty if it had neither. Format 1 lacks it."""
+    """The fingerprint of `other_inputs`, or empty if there are none. Checkpoint format 1 lacks it."""
     shuffles: bool | None = None
-    """Format 1 lacks it."""
+    """Whether the rows are shuffled. Checkpoint format 1 lacks it."""
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -77,7 +77,7 @@ class RunRecord:
 
     def resume_from(self, saved: "RunRecord") -> None:
         kept = ["seed", *_COUNTERS, "validation_loss"]
-        if not self.tuning:  # Otherwise the checkpoint needs today's model, which may have moved.
+        if not self.tuning:  # Otherwise the checkpoint needs the base model's current path, which may be new.
             kept += ["base_model", "base_fingerprint"]
         if not self.start_fingerprint:
             kept.append("start_fingerprint")
@@ -93,15 +93,15 @@ class ResumedCheckpoint:
     step: int
     record: RunRecord
     learning_rate: float | None
-    """The optimizer's, for format 1, which records no schedule."""
+    """The optimizer's last learning rate. It is needed for checkpoint format 1, which records no schedule."""
     log_ids: dict[str, Any]
     """The states of the callbacks that identify the run's logs."""
 
     @classmethod
     def of(cls, path: Path, checkpoint: dict[str, Any]) -> "ResumedCheckpoint":
         ids = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in ("WandbRun", "RunId")}
-        rate = saved_learning_rate(checkpoint.get("optimizer_states", []))
-        return cls(path, checkpoint["global_step"], RunRecord.saved_in(checkpoint), rate, ids)
+        learning_rate = saved_learning_rate(checkpoint.get("optimizer_states", []))
+        return cls(path, checkpoint["global_step"], RunRecord.saved_in(checkpoint), learning_rate, ids)
 
 
 class SampleOrder(NamedTuple):
@@ -127,7 +127,7 @@ def restore_random_state(checkpoint: dict[str, Any]) -> None:
 
 
 def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimizer: str) -> OptimizerState:
-    """Return the saved state by parameter name. A file numbers its parameters, and names them in their groups."""
+    """Return the saved state by parameter name. The file indexes it by number, with the names in the groups."""
     saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY]["optimizer"]
     if optimizer != own_optimizer:
         log.warning(f"The checkpoint was trained with {optimizer}, so {own_optimizer} starts without its state.")
@@ -173,13 +173,13 @@ def check_same_start(saved: RunRecord, base: Fingerprint, start_fingerprint: str
         report_mismatch(
             Mismatch.BASE_MODEL,
             f"The checkpoint {str(path)!r} {relation} {saved.base_model}, and model.load_model is another model.",
-            f"To go on, set model.load_model to the model that the run began from. To train the other, {_NEW_RUN}.",
+            f"To resume, set model.load_model to the model that the run began from. To train the other, {_NEW_RUN}.",
         )
     if start_fingerprint and saved.start_fingerprint not in (None, start_fingerprint):
         report_mismatch(
             Mismatch.BASE_MODEL,
             f"The checkpoint {str(path)!r} did not begin from this model.load_adapter or model.load_state.",
-            f"To go on, set the key back to what it was. To train from the new file, {_NEW_RUN}.",
+            f"To resume, set the key back to what it was. To train from the new file, {_NEW_RUN}.",
         )
 
 
@@ -188,19 +188,19 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
     if (saved.train_rows, saved.data_fingerprint) != (now.train_rows, now.fingerprint):
         fact = f"The data has changed since the checkpoint {str(path)!r} was saved."
         remedy = (
-            "To go on, put the data and its keys back as they were. To train on the new data, export the "
+            "To resume, put the data and its keys back as they were. To train on the new data, export the "
             f"checkpoint, give that as model.load_model, and {_NEW_RUN}."
         )
     elif saved.shuffles not in (None, now.shuffles):
         fact = f"The checkpoint {str(path)!r} was trained on {'shuffled rows' if saved.shuffles else 'rows in order'}."
-        remedy = f"To go on in the same order, add --data.dataloader_shuffle_training={str(saved.shuffles).lower()}."
+        remedy = f"To resume in the same order, add --data.dataloader_shuffle_training={str(saved.shuffles).lower()}."
     elif saved.samples_per_step != now.samples_per_step:
         fact = (
             f"The checkpoint was trained with {saved.samples_per_step:,} samples a step, "
             f"and this run has {now.samples_per_step:,}."
         )
         if now.train_rows is None:
-            log.info(f"{fact} The stream goes on after its first {saved.samples:,} samples.")
+            log.info(f"{fact} The stream continues after its first {saved.samples:,} samples.")
             return
         fact += " Some rows would be repeated or skipped."
         remedy = (
@@ -231,5 +231,5 @@ def require_optimizer_state(checkpoint: dict[str, Any], path: object) -> None:
     if "optimizer_states" not in checkpoint:
         raise UserError(
             f"The checkpoint {str(path)!r} was saved with save_weights_only, so it lacks the optimizer's state. "
-            "To train on from its weights, give it as model.load_model instead of ckpt_path."
+            "To train from its weights, give it as model.load_model instead of ckpt_path."
         )

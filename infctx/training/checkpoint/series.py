@@ -1,4 +1,4 @@
-"""What each `ModelCheckpoint` entry asks for, and the checkpoints that it keeps: their names and their ranking."""
+"""The settings of each `ModelCheckpoint` entry, and the names and ranking of the checkpoints that it keeps."""
 
 import itertools
 import math
@@ -117,7 +117,10 @@ class SeriesState(TypedDict):
 
 
 class Series:
-    """Only rank 0 keeps the ranking. Loggers that upload checkpoints read this as they would a `ModelCheckpoint`."""
+    """The checkpoints that one `ModelCheckpoint` entry keeps. Only rank 0 has the ranking.
+
+    Loggers that upload checkpoints read its attributes as they would a `ModelCheckpoint`'s.
+    """
 
     def __init__(self, settings: SaveSettings) -> None:
         self.settings = settings
@@ -200,7 +203,7 @@ class Series:
     def restore(self, state: SeriesState) -> None:
         self.kept = dict(state["kept"])
         self.ranked_step, self.awaits_validation = state.get("ranked_step", 0), state.get("awaits_validation", False)
-        if state.get("save_top_k", -1) < 0:  # They may have been saved for good: a lower limit spares the older ones.
+        if state.get("save_top_k", -1) < 0:  # All were kept so far, so a new limit must not delete the older ones.
             for name in self.surplus:
                 del self.kept[name]
 
@@ -222,7 +225,7 @@ class Series:
 
 
 def restore_rankings(all_series: list[Series], states: list[SeriesState]) -> None:
-    """Give each series the state that was saved under its settings or, if its interval has changed, the one left."""
+    """Restore each series from the state with its settings, or else from the only other state that ranks alike."""
     unmatched, states = [], list(states)
     for series in all_series:
         if state := next((state for state in states if state["key"] == series.settings.stock.state_key), None):
@@ -231,9 +234,9 @@ def restore_rankings(all_series: list[Series], states: list[SeriesState]) -> Non
         else:
             unmatched.append(series)
     for state in states:
-        takers = [series for series in unmatched if series.ranks_like(state)]
-        if len(takers) == 1 and sum(map(takers[0].ranks_like, states)) == 1:
-            takers[0].restore(state)
+        candidates = [series for series in unmatched if series.ranks_like(state)]
+        if len(candidates) == 1 and sum(map(candidates[0].ranks_like, states)) == 1:
+            candidates[0].restore(state)
 
 
 def rankings_of_format_1(checkpoint: dict[str, Any]) -> list[SeriesState]:

@@ -16,14 +16,14 @@ from infctx.weights.sharded import POINTER, content_directory, is_sharded_checkp
 CONTENT = "checkpoint"
 """The usual name of the subdirectory with the content."""
 _RECOVERY_SCRIPTS = "zero_to_*.py"
-_publishing = threading.Lock()  # Another thread saves a run that hangs, and the run may then continue and save too.
+_publishing = threading.Lock()  # The emergency thread and the main thread may both be saving.
 
 
 def publish(staged: Path, path: Path) -> None:
     """Replace `path` with a completely written file or directory."""
     with _publishing, writing(path):
         if staged.is_dir():
-            _point(staged, CONTENT)
+            _write_pointer(staged, CONTENT)
         if staged.is_dir() and is_sharded_checkpoint(path) and not path.is_symlink():
             _swap_content(staged, path)
         elif os.path.lexists(path) and (staged.is_dir() or path.is_dir()):
@@ -63,7 +63,7 @@ def remove(path: Path) -> None:
 
 
 def remove_leftovers(directory: Path) -> None:
-    """Remove what is left of the saves and removals that were under way when a run was killed."""
+    """Remove the temporary files of saves and removals that were in progress when a run was killed."""
     for path in directory.glob(".*.ckpt.*.tmp"):
         discard(path)
 
@@ -71,7 +71,7 @@ def remove_leftovers(directory: Path) -> None:
 def _swap_content(staged: Path, path: Path) -> None:
     name = f"{CONTENT}-{secrets.token_hex(4)}" if (path / CONTENT).exists() else CONTENT
     (staged / CONTENT).rename(path / name)
-    _point(path, name)
+    _write_pointer(path, name)
     for entry in path.iterdir():
         if _is_content(entry) and entry.name != name:
             discard(entry)
@@ -83,7 +83,7 @@ def _is_content(entry: Path) -> bool:
     return is_subdirectory or entry.match(f".{POINTER}.*.tmp")
 
 
-def _point(path: Path, name: str) -> None:
+def _write_pointer(path: Path, name: str) -> None:
     fsync(path / name)
     with atomic_file(path / POINTER) as pointer:
         pointer.write_text(name, encoding="utf-8")

@@ -1,1 +1,1 @@
-"""Training on several devices: the strategies, and how their ranks keep together."""
+"""Training on several devices: the strategies, and the coordination of their ranks."""

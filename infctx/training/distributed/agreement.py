@@ -1,4 +1,4 @@
-"""Check that all ranks have the same run and the same kernels. Each reads its own files and builds its own."""
+"""Check that all ranks have the same run and kernels, since each reads its own files and compiles its own kernels."""
 
 import logging
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from infctx.training.run import Run
 log = logging.getLogger(__name__)
 
 # These may differ between nodes without changing the result.
-_OWN_OPTIONS = (
+_PER_NODE_OPTIONS = (
     "load_model",
     "wkv_backend",
     "fused_kernels",
@@ -36,14 +36,14 @@ def common_backend(model: RWKV, device: torch.device, dtype: torch.dtype) -> Bac
         if not (new := {name for unusable in by_rank for name in unusable} - model.excluded_kernels):
             return backend
         for rank, unusable in enumerate(by_rank):
-            # Only the first rank's warnings are shown, and it has given its own reasons.
+            # Only rank 0's warnings are shown, and it has already warned of the kernels that it cannot use.
             for name in sorted(new & unusable.keys() - by_rank[0].keys()):
                 log.warning(f"Rank {rank} cannot use the kernel {name!r}, so no rank does: {unusable[name]}.")
-        model.excluded_kernels |= new  # The next in line is then checked on every rank.
+        model.excluded_kernels |= new  # The next iteration checks their fallbacks on every rank.
 
 
 def require_same_run(run: Run, record: RunRecord, strategy: Strategy) -> None:
-    """Stop if a node has another config, model, dataset or checkpoint. It would otherwise train on silently."""
+    """Stop if a node has another config, model, dataset or checkpoint. Training would otherwise not notice."""
     own = {
         "the step to resume from": run.resumed.step if run.resumed else None,
         "the starting model's fingerprint": record.base_fingerprint,
@@ -54,7 +54,7 @@ def require_same_run(run: Run, record: RunRecord, strategy: Strategy) -> None:
         "trainer.gradient_clip_val": run.clipping.limit,
         "trainer.precision": run.hardware.precision,
         "data.dataloader_shuffle_training": run.shuffles,
-        **{f"model.{key}": value for key, value in asdict(run.config.model).items() if key not in _OWN_OPTIONS},
+        **{f"model.{key}": value for key, value in asdict(run.config.model).items() if key not in _PER_NODE_OPTIONS},
     }
     for what, first in strategy.broadcast(own).items():
         if own[what] != first:

@@ -34,14 +34,12 @@ _EXIT_SECONDS = 20
 _REPORT_AFTER_SECONDS = 30
 _KILLED_HINT = " The machine may have run out of memory; `infctx check` estimates what the run needs."
 _LAUNCHER_PID = "INFCTX_LAUNCHER_PID"
-
-
-# A wrapper such as `timeout` passes on the very signal that the whole process group gets.
-_ECHO_SECONDS = 0.2
+# A wrapper such as `timeout` forwards a signal that the process group also gets, so a quick repeat counts as one.
+_REPEAT_SECONDS = 0.2
 
 
 class Coordinator:
-    """The coordinator of a run in one process, and the interface of that for several."""
+    """Coordinates a single-process run, and defines the interface of `DistributedCoordinator`."""
 
     stop_signal = 0
     before_exit: Callable[[], None] | None = None
@@ -85,14 +83,14 @@ class DistributedCoordinator(Coordinator):
     def __init__(self, environment: ClusterEnvironment, timeout: timedelta, devices: int, join_seconds: int) -> None:
         self._devices, self._join_seconds = devices, join_seconds
         self._start = time.monotonic()
-        self._has_joined = self._has_told_of_joining = False
+        self._has_joined = self._has_logged_wait = False
         self._environment, self._timeout = environment, timeout
         self._rank, self._size = environment.global_rank(), environment.world_size()
         self._store: dist.Store | None = None
         self._children: list[subprocess.Popen] = []
         self._launcher_pid = int(os.environ.get(_LAUNCHER_PID, 0))
-        self._is_ready = self._is_leaving = False
-        self._has_left = threading.Event()
+        self._is_ready = self._is_exiting = False
+        self._watch_ended = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> "DistributedCoordinator":
@@ -102,12 +100,12 @@ class DistributedCoordinator(Coordinator):
         self._watcher.start()
         address, port = environment.main_address, environment.main_port
         hosts = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        # The watcher ends the wait for rank 0: the store would retry for longer than it is told to.
-        patience = timedelta(seconds=2 * self._join_seconds)
+        # The watcher thread enforces the join timeout, since TCPStore retries for longer than its own timeout.
+        connect_timeout = timedelta(seconds=2 * self._join_seconds)
         try:
             # The process group will use the same server.
             store = dist.TCPStore(
-                address, port, is_master=hosts, timeout=patience, wait_for_workers=False, multi_tenant=True
+                address, port, is_master=hosts, timeout=connect_timeout, wait_for_workers=False, multi_tenant=True
             )
         except dist.DistError as error:
             self._stop_watching()
@@ -125,10 +123,10 @@ class DistributedCoordinator(Coordinator):
         if error is not None:
             self._stop_watching()
             self._fail(error)
-        self._is_leaving = True
-        self._barrier("done")  # torchrun would end the others as soon as one has left with a status.
+        self._is_exiting = True
+        self._barrier("done")  # torchrun would end the others as soon as one exits with a nonzero status.
         if dist.is_initialized():
-            # Under NCCL this is a collective. Left until exit, the children would wait in it while we wait for them.
+            # Under NCCL this is a collective. If left until exit, it would deadlock with our wait for the children.
             dist.destroy_process_group()
         self._stop_watching()
         if self._rank == 0:  # It may host the store.
@@ -166,29 +164,30 @@ class DistributedCoordinator(Coordinator):
         return int(self._store.get(key)) if self._store.check([key]) else None
 
     def _barrier(self, key: str) -> None:
-        start = last_sign = time.monotonic()
-        signs, has_told = None, False
+        """Wait for all ranks. The timeout restarts whenever a rank arrives or sends a heartbeat."""
+        start = last_progress = time.monotonic()
+        progress, has_logged = None, False
         self.count(key, 1)
         while missing := self._size - self.count(key):
-            if signs != (signs := (missing, self.count("busy"))) or not self._has_joined:
-                last_sign = time.monotonic()
-            if time.monotonic() - last_sign > self._timeout.total_seconds():
+            if progress != (progress := (missing, self.count("busy"))) or not self._has_joined:
+                last_progress = time.monotonic()
+            if time.monotonic() - last_progress > self._timeout.total_seconds():
                 raise UserError(
-                    f"{missing} of the {self._size} ranks gave no sign of life for {self._timeout}. "
+                    f"{missing} of the {self._size} ranks did not respond for {self._timeout}. "
                     "Check that every node was started, with the same trainer.num_nodes and trainer.devices."
                 )
             is_slow = time.monotonic() - start > _REPORT_AFTER_SECONDS
-            if is_slow and not has_told and self._has_joined and not self._is_leaving:
+            if is_slow and not has_logged and self._has_joined and not self._is_exiting:
                 log.info(f"Waiting for {missing} of the {self._size} ranks, which are starting or preparing the data.")
-                has_told = True
+                has_logged = True
             time.sleep(_POLL_SECONDS / 5)
 
     def _watch(self) -> None:
-        while not self._has_left.wait(_POLL_SECONDS):
+        while not self._watch_ended.wait(_POLL_SECONDS):
             self._poll()
 
     def _stop_watching(self) -> None:
-        self._has_left.set()
+        self._watch_ended.set()
         self._watcher.join()
         os.environ.pop(_LAUNCHER_PID, None)
 
@@ -206,7 +205,7 @@ class DistributedCoordinator(Coordinator):
         if self._launcher_pid and os.getppid() != self._launcher_pid:
             self._end(1, "")
         for offset, child in enumerate(self._children, 1):
-            if (code := child.poll()) and (code < 0 or not self._is_leaving):
+            if (code := child.poll()) and (code < 0 or not self._is_exiting):
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
                 hint = _KILLED_HINT if code == -signal.SIGKILL else ""
                 self._report(self._rank + offset, 1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n")
@@ -227,9 +226,9 @@ class DistributedCoordinator(Coordinator):
                 "Start every node (under SLURM, with srun) with the same MASTER_ADDR, MASTER_PORT, trainer.num_nodes "
                 "and trainer.devices. If they need longer to start, raise trainer.join_timeout.",
             )
-        if waited > _REPORT_AFTER_SECONDS and not self._has_told_of_joining:
+        if waited > _REPORT_AFTER_SECONDS and not self._has_logged_wait:
             log.info(f"{absent} did not join yet. The limit is {self._join_seconds:,} seconds (trainer.join_timeout).")
-            self._has_told_of_joining = True
+            self._has_logged_wait = True
 
     def _end_if_failed(self) -> None:
         if (status := self.peek("status")) is not None:
@@ -277,15 +276,18 @@ class DistributedCoordinator(Coordinator):
             child.kill()
         if not self._is_ready and threading.current_thread() is not self._watcher:
             sys.exit(status)
-        os._exit(status)  # Python's clean-up may wait for a collective that will never finish.
+        os._exit(status)  # Python's cleanup may wait for a collective that will never finish.
 
 
 class RunStopped(BaseException):
-    """All ranks raise this at the same point, between two steps. Like KeyboardInterrupt, it is no error."""
+    """All ranks raise this at the same point, between two steps. Like KeyboardInterrupt, it is not an error."""
 
     def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)  # Unpickling calls the class with these arguments.
         self.signal = signal.Signals(signal_number)
-        super().__init__(f"The run was stopped by {self.signal.name}.")
+
+    def __str__(self) -> str:
+        return f"The run was stopped by {self.signal.name}."
 
 
 def stop_signals() -> list[int]:
@@ -335,7 +337,7 @@ def _listen(reader: socket.socket, signals: Sequence[int], coordinator: Coordina
     while received := reader.recv(1):
         if received[0] == signal.SIGINT:
             first_interrupt = first_interrupt or time.monotonic()
-            if time.monotonic() - first_interrupt > _ECHO_SECONDS:
+            if time.monotonic() - first_interrupt > _REPEAT_SECONDS:
                 coordinator.abort(128 + signal.SIGINT, "\nStopped at once. The checkpoints are as they were.\n")
         if received[0] in signals:
             coordinator.request_stop(received[0])

@@ -67,7 +67,7 @@ def import_deepspeed() -> Any:
 
 
 class ZeroPrecision(Precision):
-    """No autocast: the network's weights are 16-bit copies of the optimizer's, and the engine scales the loss."""
+    """Uses no autocast: the model has 16-bit copies of the fp32 master weights, and the engine scales the loss."""
 
     engine: Any
 
@@ -180,10 +180,10 @@ class ZeroStrategy(ShardedStrategy):
     def own_shard(self) -> Shard:
         stepper, shapes = cast(_ZeroStep, self.stepper), self.start.tuning.shapes
         weights, states, whole = {}, {}, {}
-        for name, _, vector, place in stepper.fragments(with_empty=True):
-            weights[name] = vector.data[place]
+        for name, _, vector, span in stepper.fragments(with_empty=True):
+            weights[name] = vector.data[span]
             states[name] = {
-                key: value[place] if isinstance(value, Tensor) and value.dim() else value
+                key: value[span] if isinstance(value, Tensor) and value.dim() else value
                 for key, value in stepper.optimizer.state.get(vector, {}).items()
             }
         for name, tensor in self.saved_tensors().items():
@@ -202,19 +202,19 @@ class ZeroStrategy(ShardedStrategy):
 
 
 class _Fragment(NamedTuple):
-    """The entries of a parameter from `start` on, which lie at `place` in one of this rank's flat fp32 vectors."""
+    """A parameter's elements from `start` on, stored at `span` in one of this rank's flat fp32 vectors."""
 
     name: str
     start: int
     vector: Tensor
-    place: slice
+    span: slice
 
     def read(self, stored: LazyTensor) -> Tensor:
-        return stored.cut(self.start, [self.place.stop - self.place.start]).read().to(self.vector.device)
+        return stored.cut(self.start, [self.span.stop - self.span.start]).read().to(self.vector.device)
 
 
 class _ZeroStep(OptimizerStep):
-    """The engine clips, and leaves out a step whose gradient is not finite."""
+    """Leaves gradient clipping, and skipping a step with a non-finite gradient, to DeepSpeed's engine."""
 
     def __init__(self, module: LightningModule, model: RWKV, clipping: Clipping, engine: Any) -> None:
         super().__init__(module, model, clipping)
@@ -247,7 +247,7 @@ class _ZeroStep(OptimizerStep):
     def take_master_weights(self, weights: Weights, compute_dtype: torch.dtype) -> None:
         """Put the exact weights into the fp32 master copies, which the engine made from the rounded ones."""
         for fragment in self.fragments():
-            rounded, exact = fragment.vector.data[fragment.place], fragment.read(weights.stored[fragment.name])
+            rounded, exact = fragment.vector.data[fragment.span], fragment.read(weights.stored[fragment.name])
             if not torch.equal(rounded, exact.to(compute_dtype).float()):
                 raise UserError(
                     f"DeepSpeed has not put {fragment.name} where infctx expects it, so this run could not be trusted. "
@@ -263,7 +263,7 @@ class _ZeroStep(OptimizerStep):
                 if isinstance(value, LazyTensor):
                     if key not in state:
                         state[key] = torch.zeros_like(fragment.vector)
-                    state[key][fragment.place] = fragment.read(value)
+                    state[key][fragment.span] = fragment.read(value)
                 elif key != "step":
                     state[key] = value
                 elif isinstance(optimizer, import_deepspeed().ops.adam.DeepSpeedCPUAdam):
@@ -280,10 +280,10 @@ class _ZeroStep(OptimizerStep):
             for name in group["param_names"]:
                 parameter: Any = parameters[name]
                 if self.lockstep is Lockstep.EVERY_PASS:  # Stage 3: an equal shard of each parameter.
-                    index, offset, share = zero.grad_position[zero.get_param_id(parameter)]
-                    vector, start = zero.fp32_partitioned_groups_flat[index], rank * share
-                    count = min(share, parameter.ds_numel - start)
-                else:  # The parameters are views of one long vector, of which this rank's mirrors a partition.
+                    index, offset, shard_size = zero.grad_position[zero.get_param_id(parameter)]
+                    vector, start = zero.fp32_partitioned_groups_flat[index], rank * shard_size
+                    count = min(shard_size, parameter.ds_numel - start)
+                else:  # The parameters are views of one flat buffer. This rank's vector is one partition of it.
                     (vector,) = group["params"]
                     position = parameter.storage_offset() - rank * len(vector)
                     offset, start = max(0, position), max(0, -position)
@@ -303,7 +303,7 @@ def cpu_adam(groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     optimizer = DeepSpeedCPUAdam(groups)
-    optimizer.register_step_pre_hook(_forget_step_count)
+    optimizer.register_step_pre_hook(_reset_beta_powers)
     return optimizer
 
 
@@ -312,7 +312,7 @@ def _load_operator() -> None:
     from cpuinfo import get_cpu_info
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
-    # It is built for the very CPU that it is on, and the nodes of a cluster may share the cache.
+    # It is compiled for this machine's CPU, and the nodes of a cluster may share the cache.
     target = (version("torch"), version("deepspeed"), platform.python_version(), get_cpu_info().get("flags"))
     directory = cache_directory() / "deepspeed" / hashlib.sha256(repr(target).encode()).hexdigest()[:16]
     directory.mkdir(parents=True, exist_ok=True)
@@ -321,7 +321,7 @@ def _load_operator() -> None:
         FileLock(directory / "build.lock"),
         environment_variables(TORCH_EXTENSIONS_DIR=str(directory), PATH=search_path),
     ):
-        # torch's own lock outlives a killed build, and the next one would wait for it for ever.
+        # torch's own lock outlives a killed build, and the next one would wait for it forever.
         for stale in directory.glob("*/lock"):
             with contextlib.suppress(OSError):
                 stale.unlink()
@@ -330,7 +330,7 @@ def _load_operator() -> None:
         CPUAdamBuilder().load()
 
 
-def _forget_step_count(optimizer: Any, *_: Any) -> None:
+def _reset_beta_powers(optimizer: Any, *_: Any) -> None:
     """Make the kernel recompute beta^step. Its running product would differ in the last bit after resuming."""
-    nothing = [torch.zeros(1) for _ in range(4)]
-    optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 0, 0.0, 0.5, 0.5, 1.0, 0.0, False, *nothing)
+    dummies = [torch.zeros(1) for _ in range(4)]
+    optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 0, 0.0, 0.5, 0.5, 1.0, 0.0, False, *dummies)

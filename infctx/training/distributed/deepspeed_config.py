@@ -1,4 +1,4 @@
-"""DeepSpeed's settings: those of a named strategy or of the user's JSON, with what exact training needs on top."""
+"""Build DeepSpeed's config from a named strategy or the user's JSON, adding the settings that exact training needs."""
 
 import copy
 import json
@@ -12,7 +12,7 @@ from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# What the YAML decides, so that a run means the same under every strategy.
+# infctx's own config overrides these keys, so that a run gives the same result under every strategy.
 _DECIDED_BY = {
     "optimizer": "the keys under model:",
     "scheduler": "model.lr_init and the keys after it",
@@ -26,7 +26,7 @@ _DECIDED_BY = {
     "prescale_gradients": "infctx",
     "managed_gradient_accumulation": "infctx",
 }
-# These change the result, or where the shards lie.
+# These change the result, or the layout of the shards.
 _REFUSED = ("elasticity", "pipeline", "tensor_parallel", "compression_training", "sparse_gradients")
 _REFUSED_IN_ZERO = (
     "zero_quantized_weights",

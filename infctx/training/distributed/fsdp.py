@@ -35,7 +35,7 @@ class FsdpStrategy(ShardedStrategy):
         fully_shard(model, mesh=mesh)
         model.to_empty(device=self.root_device)
         for name, tensor in model.state_dict().items():
-            _copy_own_rows(weights.stored[name], tensor)
+            _load_local_shard(weights.stored[name], tensor)
         fill_quantized(model, weights, "", self.root_device)
         if trainer.compute_dtype.itemsize == 2:
             _gather_matrices_in(model, trainer.compute_dtype)
@@ -48,9 +48,9 @@ class FsdpStrategy(ShardedStrategy):
         state = self.optimizers[0].state
         parameters = {name: tensor for name, tensor in self._sharded.items() if isinstance(tensor, DTensor)}
         return Shard(
-            weights={name: _own_rows(parameter).detach() for name, parameter in parameters.items()},
+            weights={name: _local_shard(parameter).detach() for name, parameter in parameters.items()},
             state={
-                name: {key: _own_rows(value) for key, value in state[parameter].items()}
+                name: {key: _local_shard(value) for key, value in state[parameter].items()}
                 for name, parameter in parameters.items()
                 if parameter in state
             },
@@ -71,19 +71,19 @@ class _FsdpStep(OptimizerStep):
 
     def own_gradients(self) -> list[Tensor]:
         groups = self.optimizer.param_groups
-        return [_own_rows(parameter.grad) for group in groups for parameter in group["params"]]
+        return [_local_shard(parameter.grad) for group in groups for parameter in group["params"]]
 
     def norm_of(self, gradients: list[Tensor]) -> Tensor:
         return self.trainer.strategy.reduce(super().norm_of(gradients).square(), reduce_op="sum").sqrt()
 
     def load_state(self, stored: LazyTensor, parameter: Tensor) -> Tensor:
         tensor = torch.empty_like(parameter)
-        _copy_own_rows(stored, tensor)
+        _load_local_shard(stored, tensor)
         return tensor
 
 
 def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
-    """Round each matrix before it is all-gathered, as its matmul would afterwards. All else stays fp32.
+    """Round each matrix before it is all-gathered, as its matmul would afterwards. The rest stays fp32.
 
     `fully_shard` takes one policy for a whole unit, which would also round the decays and the gradients. But it
     applies that policy to each parameter separately, and gathers parameters of mixed dtypes in one collective.
@@ -110,13 +110,13 @@ def _with_policy(
     init_dtypes(own)
 
 
-def _own_rows(value: Any) -> Any:
+def _local_shard(value: Any) -> Any:
     return value.to_local() if isinstance(value, DTensor) else value
 
 
 @torch.no_grad()
-def _copy_own_rows(stored: LazyTensor, tensor: Tensor) -> None:
-    start, rows = 0, _own_rows(tensor)
+def _load_local_shard(stored: LazyTensor, tensor: Tensor) -> None:
+    start, rows = 0, _local_shard(tensor)
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
         start = mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()) * math.prod(tensor.shape[1:])

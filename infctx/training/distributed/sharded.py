@@ -23,13 +23,13 @@ from infctx.weights.write import save_durably
 
 
 class Shard(NamedTuple):
-    """Flattened and joined in the order of the ranks, the pieces of `weights` and `state` give whole tensors."""
+    """One rank's part of a checkpoint. Concatenating the flattened pieces in rank order gives the full tensors."""
 
     weights: dict[str, Tensor]
     state: dict[str, dict[str, Any]]
     shapes: dict[str, torch.Size]
     whole: dict[str, Tensor]
-    """The tensors that every rank has all of."""
+    """The tensors that are replicated on every rank."""
 
 
 def _make_content(directory: Path, checkpoint: dict[str, Any]) -> Path:
@@ -40,7 +40,7 @@ def _make_content(directory: Path, checkpoint: dict[str, Any]) -> Path:
 
 
 class ShardedStrategy(DDPStrategy):
-    """Starts and connects its ranks as ddp does. It gets the model empty, and fills and shards it unit by unit."""
+    """Launches its ranks as DDP does. It loads and shards the empty model one unit (such as a block) at a time."""
 
     traits: StrategyTraits
     stepper: OptimizerStep

@@ -17,7 +17,7 @@ from infctx.model.rwkv import RWKV
 from infctx.weights.lazy import LazyTensor
 
 OptimizerState = dict[str, dict[str, Any]]
-"""By parameter name. Tensors with an entry for each of the parameter's are `LazyTensor`."""
+"""An optimizer's state by parameter name. Per-element tensors, such as Adam's moments, are `LazyTensor`."""
 
 _MIN_LOSS_SCALE = 1.0
 
@@ -59,7 +59,7 @@ def lockstep_vote(
 
 class Clipping(NamedTuple):
     limit: float
-    """0 does not clip."""
+    """0 turns clipping off."""
     algorithm: str
 
 
@@ -126,7 +126,7 @@ class OptimizerStep:
     def restore(self, saved: OptimizerState) -> None:
         """Load an optimizer's state, whichever strategy saved it. The settings stay those of this run.
 
-        Everything is copied: a view would keep the file's space taken after the run has replaced it.
+        Everything is copied: a view of the mmap would keep the file on disk after the run has deleted it.
         """
         groups = self.optimizer.param_groups
         named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]
