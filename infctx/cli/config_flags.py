@@ -11,10 +11,10 @@ from typing import Any
 
 from infctx.cli.parser import ShortErrors
 from infctx.config.load import Config, load_config
-from infctx.config.overrides import SECTIONS
-from infctx.config.run import FILE_HELP, RunOptions
+from infctx.config.overrides import SECTIONS, split_flags
+from infctx.config.run import DASHED_FLAGS, FILE_HELP, RunOptions
 from infctx.config.schema import Key, describe_type, documented_groups
-from infctx.config.trainer import CHECKPOINT_HELP
+from infctx.config.trainer import CHECKPOINT_HELP, CLASS_KEYS
 from infctx.config.yaml_text import dump_config
 from infctx.errors import UserError
 from infctx.mismatch import allow
@@ -23,12 +23,12 @@ _logger = logging.getLogger("infctx")
 
 DATA_COMMAND_KEYS = ("log_level", "allow_mismatch", "model.load_model")
 """What the commands that only read data use besides the keys under `data:`."""
-_FLAGS_WITH_DASHES = ("auto_resume_ckpt_dir", "auto_resume_ckpt_mode", "overwrite_checkpoints")
 
 
 def flag_of(key: str) -> str:
     """Return the usual spelling of the flag for a dotted key."""
-    return f"--{key.replace('_', '-') if key in _FLAGS_WITH_DASHES else key}"
+    dashed = key.replace("_", "-")
+    return f"--{dashed if dashed in DASHED_FLAGS else key}"
 
 
 def read_config_flags(arguments: list[str], data_only: bool = False) -> Config:
@@ -75,6 +75,11 @@ class ConfigParser(ShortErrors):
         if not arguments:
             raise UserError("No config was given. Name one with -c CONFIG; config-example.yaml is one to start from.")
         own, rest = self.parse_known_args(arguments)
+        for flag, name in split_flags(rest):
+            if flag in (f"--trainer.{key}.help" for key in CLASS_KEYS) and not self._data_only:
+                from infctx.training.classes import print_class_help
+
+                print_class_help(flag, name)
         if own.print_config not in (None, "", "skip_default"):
             raise UserError(f"--print_config has {own.print_config!r}. It takes no value, or skip_default.")
         return read_config_flags(rest, self._data_only), own

@@ -43,7 +43,7 @@ class TokenOptions:
         for name, settings in (self.autoTokenizer or {}).items():
             if name not in ("kwargs", "props") or not isinstance(settings, dict | None):
                 raise UserError(
-                    f"data.autoTokenizer has the entry {name}: {settings!r}. It takes only kwargs and props, "
+                    f"data.autoTokenizer has the entry {name!r}. It takes only kwargs and props, "
                     "each a mapping, as in {kwargs: {revision: v2}}."
                 )
 

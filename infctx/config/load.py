@@ -11,7 +11,7 @@ from infctx.config.data import DataOptions
 from infctx.config.inherit import as_list, read_layered
 from infctx.config.model import ModelOptions
 from infctx.config.overrides import SECTIONS, Settings, check_key, check_top_level, split_flags
-from infctx.config.run import TEXT_KEYS, RunOptions
+from infctx.config.run import DASHED_FLAGS, TEXT_KEYS, RunOptions
 from infctx.config.schema import WrongType, accepts_null, keys_of, typed
 from infctx.config.trainer import TrainerOptions
 from infctx.config.yaml_text import Extent, copy_containers, read_yaml
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]
 _DICTIONARY = "<dictionary>"
+_NULLS = ("null", "Null", "NULL", "~")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +137,7 @@ def _read_layer(path: str, given: dict[str, Any] | None, total: Extent) -> dict[
         section, _, key = str(name).partition(".")
         check_top_level(section)
         if section not in SECTIONS:
-            layer[name] = value
+            layer[name.replace("-", "_") if name in DASHED_FLAGS else name] = value
             continue
         keys = {key: value} if key else {} if value is None else value
         if not isinstance(keys, dict):
@@ -153,7 +154,9 @@ def _typed_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
     keys, result = keys_of(SECTIONS.get(section, RunOptions)), {}
     for key, value in ((keys[name], value) for name, value in values.items()):
         name = f"{section}.{key.name}".lstrip(".")
-        if value is not None or accepts_null(key.type):
+        if accepts_null(key.type) and value in _NULLS:
+            result[key.name] = None
+        elif value is not None or accepts_null(key.type):
             result[key.name] = typed(name, value, key.type)
         elif section in ("model", "data") and key.default != "":  # Elsewhere, null stands for the default.
             raise UserError(f"{name} is empty or null. Give it a value, or remove it to get the default.")

@@ -1,5 +1,6 @@
 """Collect a config's keys from files, dictionaries and flags, later ones winning, and refuse misplaced keys."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from infctx.mismatch import parse_mismatches
 SECTIONS: dict[str, type] = {"trainer": TrainerOptions, "model": ModelOptions, "data": DataOptions}
 _CHECKPOINT_CALLBACK = "lightning.pytorch.callbacks.ModelCheckpoint"
 _FILE_SUFFIXES = (".yml", ".yaml", ".json")
+_FLAG = re.compile(r"(--|-[a-z])[^\s=]*(=|\Z)")
+_ARGUMENT_GROUPS = ("init_args", "dict_kwargs")
 
 
 def split_flags(arguments: Sequence[str]) -> Iterator[tuple[str, str | None]]:
@@ -26,7 +29,7 @@ def split_flags(arguments: Sequence[str]) -> Iterator[tuple[str, str | None]]:
         name, equals, value = remaining.pop(0).partition("=")
         if equals:
             yield name, value
-        elif name.startswith("-") and remaining and not re.match(r"--|-[a-z]", remaining[0]):
+        elif name.startswith("-") and remaining and not _FLAG.match(remaining[0]):
             yield name, remaining.pop(0)
         else:
             yield name, None
@@ -88,7 +91,8 @@ class Settings:
     def override(self, name: str, value: Any) -> None:
         """Apply a flag or an override from Python. `name` is a dotted path, with a final + to append to a list."""
         if name in SECTIONS:
-            keys = read_yaml(value) if _names_file(value) else value
+            is_file = _names_file(value) or (isinstance(value, str) and os.path.isfile(value))
+            keys = read_yaml(value) if is_file else value
             for key, item in typed(name, keys, dict[str, Any]).items():
                 self.override(f"{name}.{key}", item)
             return
@@ -134,8 +138,12 @@ class Settings:
         if takes_class and not inner and isinstance(value, str):
             value = read_yaml(value) if _names_file(value) else read_flag(label, value)
 
-        if inner and takes_class:
-            keys[key] = self._with_class_argument(label, keys.get(key), inner, value)
+        if inner in _ARGUMENT_GROUPS and key in CLASS_KEYS:
+            for argument, item in typed(name, value, dict[str, Any]).items():
+                self._set(f"{name}.{argument}", item)
+        elif inner and takes_class:
+            path = f"{inner}+" if name.endswith("+") else inner
+            keys[key] = self._with_class_argument(label, keys.get(key), path, value)
         elif inner:
             current = typed(label, keys.get(key) or {}, dict[str, Any])
             keys[key] = _with_entry(current, inner, _loaded(label, value))
@@ -162,10 +170,11 @@ class Settings:
             raise UserError(f"--{label}.{path} needs {wanted} in the config. Add one, or leave the flag out.")
         else:
             last = entries[-1] if entries else {}
-            path = path if path.partition(".")[0] in ("init_args", "dict_kwargs") else f"init_args.{path}"
+            path = path if path.partition(".")[0] in _ARGUMENT_GROUPS else f"init_args.{path}"
             # jsonargparse knows the types of these arguments, and reads their text accordingly.
             is_typed_later = label != "model.optimizer" and path.startswith("init_args.") and path.count(".") == 1
-            value = value if is_typed_later else _loaded(label, value)
+            loaded = _loaded(label, value)
+            value = value if is_typed_later and not (path.endswith("+") and isinstance(loaded, list)) else loaded
             last = _with_entry(last if isinstance(last, dict) else {"class_path": last}, path, value)
         return [*entries[:-1], last] if isinstance(current, list) or len(entries) > 1 else last
 
@@ -174,6 +183,10 @@ def _with_class(key: str, current: Any, given: Any) -> Any:
     """Return the entry that replaces `current`. It keeps the earlier `init_args` if the class stays the same."""
     if isinstance(given, str) and isinstance(current, dict) and class_name(given) == class_name(current):
         return current
+    if isinstance(given, list):  # As in LightningCLI, each entry replaces the one at its position, or the only one.
+        is_aligned = isinstance(current, list) and len(current) == len(given)
+        earlier = current if is_aligned else [current if isinstance(current, dict) else None] * len(given)
+        return [_with_class(key, under, entry) for under, entry in zip(earlier, given, strict=True)]
     if key == "optimizer":
         given = {"class_path": given} if isinstance(given, str) else given
         is_same = isinstance(current, dict) and given == {"class_path": current.get("class_path")}
@@ -182,9 +195,13 @@ def _with_class(key: str, current: Any, given: Any) -> Any:
 
 
 def _with_entry(mapping: Any, path: str, value: object) -> dict[str, Any]:
-    """Return a copy of a nested mapping with the value at a dotted path."""
+    """Return a copy of a nested mapping with the value at a dotted path. A final + appends to a list."""
     mapping, (key, _, inner) = mapping if isinstance(mapping, dict) else {}, path.partition(".")
-    return mapping | {key: _with_entry(mapping.get(key), inner, value) if inner else value}
+    if inner:
+        return mapping | {key: _with_entry(mapping.get(key), inner, value)}
+    if key.endswith("+"):
+        key, value = key[:-1], [*as_list(mapping.get(key[:-1])), *as_list(value)]
+    return mapping | {key: value}
 
 
 def _loaded(label: str, value: object) -> Any:

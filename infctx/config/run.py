@@ -15,6 +15,8 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 SEEDS = range(2**32)
 TEXT_KEYS = ("run_name", "run_dir", "log_level")
 """These keep a value such as 007 as it was typed."""
+DASHED_FLAGS = ("auto-resume-ckpt-dir", "auto-resume-ckpt-mode", "overwrite-checkpoints")
+"""The keys that are usually spelled with dashes, as RWKV-infctx-trainer's flags were."""
 REMOTE_ADVICE = (
     "Set it to a local or mounted directory, and copy the checkpoints from there, "
     "as with `aws s3 sync` or `rclone copy`."

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import MISSING, fields
@@ -14,7 +15,10 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 from infctx.config.yaml_text import read_flag
 from infctx.errors import UserError
 
-_KEYS_WITH_CREDENTIALS = ("storage_options", "source_dataset_params")
+_KEYS_WITH_CREDENTIALS = (
+    *("trainer", "init_args", "dict_kwargs"),
+    *("data", "data_path_storage_options", "source_dataset_params", "autoTokenizer"),
+)
 
 
 class Key(NamedTuple):
@@ -28,7 +32,8 @@ class WrongType(UserError):
     """A value does not have its key's type."""
 
     def __init__(self, name: str, value: object, kind: Any) -> None:
-        self.key, self.is_secret = name.rpartition(".")[2], name.endswith(_KEYS_WITH_CREDENTIALS)
+        self.key = name.rpartition(".")[2]
+        self.is_secret = self.key in _KEYS_WITH_CREDENTIALS
         if self.is_secret:
             super().__init__(f"{name} must be a mapping of names to values.")
         else:
@@ -95,6 +100,8 @@ def _convert(name: str, value: object, kind: Any) -> object:
         raise ValueError
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if isinstance(value, str) and kind in (int, float) and re.fullmatch(r"[-+]?\d+", value):
+        value = int(value)  # YAML would read 010 as octal.
     if isinstance(value, str) and kind not in (str, NoneType) and origin is not Literal:
         value = read_flag(name, value)
 

@@ -17,7 +17,9 @@ MAX_VALUES = 50_000
 
 # A config copied from a page or a chat often has its file name as the first line.
 _CAPTION = re.compile(rb"\A[\w.-]+\.ya?ml(?=\r?\n)")
-_SECRET_KEYS = ("data_path_storage_options", "storage_options", "token", "use_auth_token")
+_SECRET_KEYS = ("data_path_storage_options", "storage_options", "token", "use_auth_token", "api_key")
+# PyYAML reads 6e-4 and -.5 as text.
+_FLOAT = re.compile(r"[-+]?((\d[\d_]*(\.[\d_]*)?|\.\d+)[eE][-+]?\d+|\.\d+)$")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -53,7 +55,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
-                    problem = f"the key {key.value!r} is given twice, and only one could count"
+                    problem = f"the key {key.value!r} is given twice, but may appear only once"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
@@ -64,7 +66,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 for _class in (_Loader, _Dumper):
-    _class.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789"))
+    _class.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
 _Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
 _Dumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_data(member.value))
 _Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_data(str(path)))
@@ -90,7 +92,7 @@ def read_yaml(path: str, text_keys: Collection[str] = (), total: Extent | None =
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError) as error:
         raise UserError(f"{path!r} is not a YAML file in UTF-8: {str(error).splitlines()[0]}.") from error
 
 
@@ -101,7 +103,7 @@ def read_flag(name: str, text: str | None) -> Any:
         return yaml.load(text, _Loader) if text else ""
     except TooLarge as error:
         raise UserError(f"The value of {name} {error}.") from error
-    except (yaml.YAMLError, ValueError):
+    except (yaml.YAMLError, ValueError, LookupError):
         return text
 
 

@@ -45,9 +45,7 @@ class TrainerClasses:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._parser = ArgumentParser(exit_on_error=False)
-        others = set(inspect.signature(Trainer).parameters) - set(CLASS_KEYS)
-        self._parser.add_class_arguments(Trainer, "trainer", skip={*others}, fail_untyped=False, instantiate=False)
+        self._parser = _class_parser()
         entries = {key: copy_containers(getattr(config.trainer, key)) for key in CLASS_KEYS}
         logger = entries["logger"]
         entries["logger"] = list(map(_with_save_dir, logger)) if isinstance(logger, list) else _with_save_dir(logger)
@@ -159,6 +157,21 @@ class TrainerClasses:
         return saves or [replace(default, save_top_k=-1, every_n_epochs=0) if self._has_tiers else default]
 
 
+def print_class_help(flag: str, name: str | None) -> None:
+    """Print a class's arguments and exit, as for `--trainer.callbacks.help=EarlyStopping`."""
+    try:
+        _class_parser().parse_args([f"{flag}={name}" if name else flag])
+    except ArgumentError as error:
+        raise UserError(_shortened(str(error))) from error
+
+
+def _class_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="infctx", exit_on_error=False)
+    others = set(inspect.signature(Trainer).parameters) - set(CLASS_KEYS)
+    parser.add_class_arguments(Trainer, "trainer", skip={*others}, fail_untyped=False, instantiate=False)
+    return parser
+
+
 def _class_of(entry: Namespace) -> type:
     found = pkgutil.resolve_name(entry.class_path)
     return found if isinstance(found, type) else object
@@ -175,9 +188,11 @@ def _with_save_dir(logger: Any) -> Any:
 def _shortened(message: str) -> str:
     """Reword jsonargparse's error, which lists every type that it tried, as one or two sentences."""
     if unknown := _UNKNOWN_ARGUMENT.search(message):
-        known = (
+        known = {
             name for kind in (ModelCheckpoint, CSVLogger, WandbLogger) for name in inspect.signature(kind).parameters
-        )
+        }
+        if unknown[1] in known:
+            return f"{unknown[1]} is an argument of another class than the one that it is given to. Check class_path."
         return f"{unknown[1]} is not a key or argument here.{did_you_mean(unknown[1], known) or ' See --help.'}"
     key = match[1] if (match := re.match(r'Parser key "([^"]+)"', message)) else None
     if key is None and "Union subtypes" not in message:

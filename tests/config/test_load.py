@@ -43,9 +43,62 @@ def test_flags_for_callbacks(flags, expected):
     assert load_config(arguments).trainer.callbacks == expected
 
 
-def test_a_wrong_value_that_may_be_secret_is_not_shown():
-    with pytest.raises(UserError, match=r"^data\.data_path_storage_options must be a mapping of names to values\.$"):
-        load_config(["--data.data_path_storage_options=secret"])
+@pytest.mark.parametrize(
+    ("flags", "section", "key", "expected"),
+    [
+        (["--model.ctx_len=010"], "model", "ctx_len", 10),
+        (["--model.lr_final", "-.5"], "model", "lr_final", -0.5),
+        (["--model.lr_init=1_0e-5"], "model", "lr_init", 1e-4),
+        (["--trainer.max_epochs=~"], "trainer", "max_epochs", None),
+        (["--data.tokenizer=NULL"], "data", "tokenizer", None),
+        (["--data.multi_column_prefix=['~', a, b]"], "data", "multi_column_prefix", ["~", "a", "b"]),
+        (["--data.chat_separator", "--- next"], "data", "chat_separator", "--- next"),
+    ],
+)
+def test_spellings_that_lightning_cli_took(flags, section, key, expected):
+    assert getattr(getattr(load_config(flags), section), key) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "added"),
+    [
+        (".init_args={name: b}", {"name": "b"}),
+        (".init_args.tags+=b", {"tags": ["a", "b"]}),
+        (".tags+=[b, c]", {"tags": ["a", "b", "c"]}),
+        ("=[{class_path: Own, init_args: {name: b}}]", {"name": "b"}),
+    ],
+)
+def test_a_class_keeps_its_earlier_arguments(flag, added):
+    first = "--trainer.logger=[{class_path: Own, init_args: {tags: [a]}}]"
+    logger = load_config([first, f"--trainer.logger{flag}"]).trainer.logger
+    assert logger == [{"class_path": "Own", "init_args": {"tags": ["a"]} | added}]
+
+
+def test_a_dashed_key_in_a_file_and_a_section_in_a_file_without_a_suffix(tmp_path):
+    (run := tmp_path / "run.yml").write_text("auto-resume-ckpt-dir: auto")
+    (data := tmp_path / "data").write_text("source: json")
+    config = load_config(["-c", str(run), "--data", str(data)])
+    assert (config.auto_resume_ckpt_dir, config.data.source) == ("auto", "json")
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--data.data_path_storage_options=hunter2",
+        "--data={data_path_storage_options: {secret: hunter2}",
+        "--data.autoTokenizer={kwarg: {token: hunter2}}",
+        "--trainer.logger.init_args={api_key: hunter2",
+    ],
+)
+def test_a_wrong_value_that_may_be_secret_is_not_shown(flag):
+    with pytest.raises(UserError, match="mapping") as raised:
+        load_config([flag])
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_value_that_does_not_suit_its_yaml_tag_is_a_user_error():
+    with pytest.raises(UserError, match="Expected bool"):
+        load_config(["--model.grad_cp=!!bool maybe"])
 
 
 def test_every_argument_of_lightnings_trainer_is_a_key():
