@@ -3,7 +3,7 @@
 #   python lightning_trainer.py fit -c config.yml
 #
 # A commented key shows its default. Any key can be overridden on the command line, as in --model.ctx_len=4096.
-# Relative paths start at the folder that you run the command in. `trainer:` also takes every other argument of
+# Relative paths start at the working directory. `trainer:` also takes every other argument of
 # Lightning's Trainer. For short configs for common jobs, see recipes/.
 
 # ---- The run
@@ -12,13 +12,13 @@
 # file wins over them, and flags win over all. Use it to keep only what differs in each run's file.
 # inherit: []
 
-# Decides the order of the rows, any dropout and LoRA's starting values, so the same number repeats a run.
-# Change it to see how much of a result is chance. true or false picks a random seed and prints it. A resumed
-# run keeps its checkpoint's.
+# The random seed for the order of the rows, dropout and LoRA's initialization, so the same number repeats a
+# run. Change it to see how much of a result is chance. true or false picks a random seed and prints it. A
+# resumed run keeps its checkpoint's seed.
 seed_everything: 1
 
-# Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config places them itself. Give
-# each experiment its own, such as chat-lr2e-5.
+# Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config sets their paths. Give each
+# experiment its own name, such as chat-lr2e-5.
 # run_name: null
 
 # The directory that holds the named runs; null is runs. Without a run_name, it is this run's directory. Pick
@@ -26,53 +26,53 @@ seed_everything: 1
 # run_dir: null
 
 # A checkpoint to resume from as if the run had never stopped, or to validate; last is the run's last.ckpt.
-# The config stays in charge, so a changed learning rate applies. To start a new run from a checkpoint's
-# weights, give it as model.load_model instead.
+# The config overrides the checkpoint's settings, so a changed learning rate applies. To start a new run from
+# a checkpoint's weights, give it as model.load_model instead.
 # ckpt_path: null
 
-# The least important messages to show: debug, info, warning or error. Try debug to see which config files are
-# applied. error also hides warnings of fallbacks and dropped rows.
+# The lowest level of messages to show: debug, info, warning or error. Try debug to see which config files are
+# applied. error also hides warnings about fallbacks and dropped rows.
 # log_level: info
 
-# Go ahead with inputs that do not belong together, which otherwise stops the command. List the kinds that you
-# mean: tokenizer (not the model's), stale_data (a dataset of the original trainer that is older than its
-# source), base_model (another model than an adapter or a checkpoint began from), resume_data (other samples
-# than the checkpoint's run had) or lr_final (above lr_init). The error names the kind.
+# Continue when inputs do not match, which is otherwise an error. The error names the kind to list here:
+# tokenizer (it is not the model's), stale_data (a dataset built by RWKV-infctx-trainer is older than its
+# source), base_model (an adapter or checkpoint was trained from another model), resume_data (the samples
+# differ from those of the checkpoint's run) or lr_final (it is above lr_init).
 # allow_mismatch: null
 
 trainer:
   # ---- Hardware
 
   # The kind of device: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead of
-  # a very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps takes its GPU.
+  # a very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps selects its GPU.
   accelerator: auto
 
-  # How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. More finish a step sooner and,
-  # with target_batch_size set, give the same result. On a CPU it is the number of processes.
+  # How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. With target_batch_size set,
+  # more GPUs give the same result sooner. On a CPU it is the number of processes.
   devices: auto
 
   # The number of machines, each of which runs the same command. Raise it only when one is too slow: gradients
   # then cross the network in every step.
   # num_nodes: 1
 
-  # Seconds that a run on several nodes waits for all of them to start, so that one which fails at once does
-  # not keep the others waiting. Building the data does not count. Raise it if nodes start slowly.
+  # How many seconds a multi-node run waits for all nodes to start before it fails. Building the dataset does
+  # not count. Raise it if nodes start slowly.
   # join_timeout: 300
 
-  # How devices share the work. With auto or ddp each holds the whole model, which communicates least. If that
-  # does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shards more
-  # and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use the host's memory,
-  # and so help on one GPU too. See docs/scaling.md.
+  # The distributed strategy. With auto or ddp each device holds the whole model, which communicates least. If
+  # that does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shards
+  # more and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also offload to CPU
+  # memory, and so help on one GPU too. See docs/scaling.md.
   strategy: auto
 
-  # The number format of matmuls. Keep bf16; a GPU without it, such as a T4, gets 16, which is fp16 with loss
-  # scaling. Both keep the trained weights, the state and the gradients in 32 bits. 32 is finer and needs more
-  # time and memory, and 64 is for checks. A CPU gets 32 in place of 16, and of bf16 if it lacks the
-  # instructions. Each such change gets a warning.
+  # The dtype of matmuls. Keep bf16; a GPU without it, such as a T4, falls back to 16, which is fp16 with loss
+  # scaling. Both are mixed precision: trained weights, the state and gradients stay in fp32. 32 is more exact
+  # and needs more time and memory, and 64 is for checks. A CPU uses 32 in place of 16, and in place of bf16
+  # if it lacks bf16 instructions. Each fallback prints a warning.
   precision: bf16
 
-  # Under DeepSpeed, what a step's gradient is added up in. 16-bit halves its memory, but long sums lose small
-  # terms. Try it only if a run just fails to fit.
+  # The dtype in which DeepSpeed accumulates gradients. 16-bit halves their memory, but small terms are lost
+  # to rounding in long sums. Try it only if a run almost fits.
   # grad_accum_dtype: fp32
 
   # ---- The length of the run
@@ -82,28 +82,30 @@ trainer:
   # 1000 unless max_steps or max_time is set.
   max_epochs: 1
 
-  # Stop after this many steps, which are updates of the weights; -1 sets no limit. The first limit that is
-  # met ends the run, and the learning rate's decay is fitted to it. Try 20 to see that a config works.
+  # Stop after this many optimizer steps; -1 sets no limit. The first limit that is met ends the run, and the
+  # learning rate's decay ends with it. Try 20 to see that a config works.
   # max_steps: -1
 
   # Save and stop after this much training, as in "00:12:00:00" (days, hours, minutes, seconds). Use it on a
-  # fixed budget. The learning rate's decay does not know of it, so set max_steps too.
+  # fixed budget. The learning rate schedule ignores it, so set max_steps too.
   # max_time: null
 
   # ---- Samples per step
 
-  # Samples per optimizer step over all devices, rounded down to a multiple of their number (at least one
-  # each). More gives steadier and fewer updates, and needs no more memory. Start with 32 to fine-tune, and a
-  # few hundred to pre-train. -1 leaves it to accumulate_grad_batches.
+  # The global batch size: samples per optimizer step over all devices, rounded down to a multiple of the
+  # device count (at least one each). Gradient accumulation is automatic, so a larger batch gives steadier,
+  # fewer updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1
+  # leaves it to accumulate_grad_batches.
   target_batch_size: 32
 
-  # How many segments of ctx_len tokens a device computes side by side. More keeps a GPU busier and needs more
-  # memory: start with 1, and double it while that fits. With target_batch_size set, the result stays the
-  # same.
+  # How many segments of ctx_len tokens a device computes in one pass. A larger value keeps a GPU busier and
+  # needs more memory: start with 1, and double it while that fits. With target_batch_size set, the result
+  # stays the same.
   microbatch_size: 1
 
-  # Instead of target_batch_size, for configs from other trainers: a step has this x microbatch_size x devices
-  # samples, so the result then changes with the hardware. Setting both is an error.
+  # Gradient accumulation steps, as an alternative to target_batch_size for configs from other trainers. A
+  # step has this x microbatch_size x devices samples, so the result changes with the hardware. Setting both
+  # is an error.
   # accumulate_grad_batches: 1
 
   # Stop with an error, instead of rounding, if the devices do not divide target_batch_size. Turn it on when
@@ -115,40 +117,41 @@ trainer:
 
   # ---- Guarding against bad steps
 
-  # Scale a step's gradient down to this size (norm) when it is larger, so that one odd batch cannot wreck the
-  # model. Start with 1.0, and lower it if the loss has spikes. 0 does not clip. null is 1.0 for RWKV-7, as in
-  # RWKV-LM, and 0 for the older generations.
+  # Gradient clipping: scale a step's gradient down to this norm when it is larger, which limits the harm of
+  # one bad batch. Start with 1.0, and lower it if the loss has spikes. 0 turns clipping off. null is 1.0 for
+  # RWKV-7, as in RWKV-LM, and 0 for the older generations.
   gradient_clip_val: 1.0
 
-  # norm (the default) keeps the gradient's direction. value limits each entry on its own, and is not
+  # norm (the default) keeps the gradient's direction. value clips each element separately, and is not
   # available under DeepSpeed. Rarely changed.
   # gradient_clip_algorithm: null
 
   # A step whose loss or gradient is NaN or infinite is skipped, and this many in a row end the run. Before
-  # you raise it, try a lower learning rate: skipped steps teach nothing.
+  # you raise it, try a lower learning rate.
   # max_nonfinite_steps: 3
 
   # ---- Validation
 
-  # Validate, which is to measure the loss on the test rows, every N steps, or after each such fraction of an
-  # epoch, as in 0.25. null is at the end of each epoch. Try 500 on long epochs; training waits meanwhile. The
+  # Measure the loss on the test rows every N steps, or at a fraction of an epoch, as in 0.25 for four times
+  # per epoch. null validates at the end of each epoch. Try 500 on long epochs; training waits meanwhile. The
   # last planned step is validated too.
   # val_check_interval: null
 
   # Validate only every N epochs, which saves time if epochs are very short. With null, val_check_interval
-  # counts steps across epochs, and may be longer than one; a run shorter than it never validates.
+  # counts steps across epochs, and may be longer than an epoch; a run shorter than that interval never
+  # validates.
   # check_val_every_n_epoch: 1
 
   # Validate on only this many batches of val_batch_size, or this fraction of them, as in 0.1. Try 20 if
   # validation takes too long; its loss is then a rougher estimate. 0 turns it off, and null is all.
   # limit_val_batches: null
 
-  # Samples per validation batch, which is what limit_val_batches counts. null is a training step's. Set it to
-  # validate on the same rows whatever the training batch is; it costs no memory.
+  # Samples per validation batch, which is what limit_val_batches counts. null is the training batch size. Set
+  # it to validate on the same rows whatever the training batch is; it costs no memory.
   # val_batch_size: null
 
-  # microbatch_size for validation, which keeps nothing for a backward pass and so has memory to spare. null
-  # is the same as in training. Try twice that if validation takes long.
+  # microbatch_size for validation, which stores no activations and so needs less memory. null is the same as
+  # in training. Try twice that if validation takes long.
   # val_microbatch_size: null
 
   # Validation batches to run before training; null is none. Try 2 to learn at once whether validation fits in
@@ -157,39 +160,41 @@ trainer:
 
   # ---- Logs and progress
 
-  # Where metrics go. Every run writes lightning_logs/version_N/metrics.csv. For live charts, give
-  # TensorBoardLogger, or {class_path: WandbLogger, init_args: {project: rwkv}}, which uploads them to Weights
-  # & Biases; they need the tensorboard or wandb extra. A list gives several, and false writes no logs.
+  # Where metrics are logged. Every run writes lightning_logs/version_N/metrics.csv, and beside it
+  # run-id.json, which `infctx plot` uses to join the logs of a resumed run. For live charts, add
+  # TensorBoardLogger, or {class_path: WandbLogger, init_args: {project: rwkv}} to upload to Weights & Biases;
+  # they need the tensorboard or wandb extra. A list gives several loggers, and false turns all logging off.
   # logger: null
 
   # Log metrics every N steps; null is every step. Try 10 or 50 on a very long run, for smaller logs that may
   # miss a spike.
   # log_every_n_steps: null
 
-  # Where logs and checkpoints go that nothing else places. null is the run directory, or else the working
-  # directory. It is simpler to set run_name.
+  # The directory for logs and checkpoints that have no path of their own. null is the run directory, or else
+  # the working directory. It is simpler to set run_name.
   # default_root_dir: null
 
   # false hides the progress bar. Set it when the output goes to a file, which the bar would fill.
   # enable_progress_bar: null
 
-  # true prints Lightning's table of layers at the start. The plan has the parameter counts in any case.
+  # true prints Lightning's table of layers at the start. The plan always shows the parameter counts.
   # enable_model_summary: null
 
   # ---- Saving
 
-  # Save every N steps until that step, as in [[2, 10], [10, 100], [1000, 400000]]; the last tier goes on to
-  # the end. Use it to study how a model learns early on. Mind the disk: unless a ModelCheckpoint states a
-  # save_top_k, all are kept.
+  # Pairs of [interval, last step], as in [[2, 10], [10, 100]]: save every 2 steps until step 10, then every
+  # 10. The last interval continues to the end of the run. Use it to study how a model learns early on. All
+  # these checkpoints are kept unless a ModelCheckpoint sets save_top_k, so watch the disk.
   # checkpoint_tiers: null
 
-  # Save after each such fraction of the run, so that 0.1 gives ten checkpoints however long it is. They are
-  # kept like those of checkpoint_tiers.
+  # Save at this interval, as a fraction of the run: 0.1 gives ten checkpoints. They are kept like those of
+  # checkpoint_tiers.
   # checkpoint_ratio: null
 
-  # Lightning callbacks, as one class_path with its init_args or a list of them. ModelCheckpoint saves the
-  # run; without one, the latest epoch is kept. The end of the run is always saved, also as last.ckpt. The
-  # flag --trainer.callbacks.init_args.KEY reaches the ModelCheckpoint, and adds one if there is none.
+  # Lightning callbacks, as one class_path with its init_args or a list of them. ModelCheckpoint sets when
+  # checkpoints are saved; without one, only the latest epoch's is kept. The final step is always saved, also
+  # as last.ckpt. The flag --trainer.callbacks.init_args.KEY applies to the ModelCheckpoint, and adds one if
+  # there is none.
   callbacks:
     class_path: lightning.pytorch.callbacks.ModelCheckpoint
     init_args:
@@ -197,34 +202,33 @@ trainer:
       # ---- The init_args of a ModelCheckpoint in callbacks
 
       # The directory for checkpoints. null is the run directory's checkpoints/, or else one beside the logs.
-      # Remove it if run_name is to place them.
+      # Leave it unset if you use run_name.
       dirpath: checkpoints
 
       # Save every N steps. A crash loses the steps since the last save, and each save pauses training, so aim
       # at a few saves an hour.
       every_n_train_steps: 100
 
-      # Save by the clock instead, as in "0:30:00" for every half hour. Use it when you do not know how long a
-      # step takes. Only one of the three intervals may be set.
+      # Save at a time interval instead, as in "0:30:00" for every half hour. Use it when you do not know how
+      # long a step takes. Only one of the three intervals may be set.
       # train_time_interval: null
 
       # Save every N epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or
-      # checkpoint_ratio, to save only when they say.
+      # checkpoint_ratio, to save only at their steps.
       # every_n_epochs: null
 
       # How many checkpoints to keep: the best by monitor, or without one the latest. -1 keeps all, which can
       # fill the disk. Start with 3.
       save_top_k: 3
 
-      # What ranks the checkpoints: step to keep the latest, or validation/loss to keep those that do best on
-      # the test rows.
+      # The metric that ranks checkpoints: step keeps the latest, and validation/loss the best.
       monitor: step
 
       # Whether the highest or the lowest of monitor is best: max for step, min for a loss.
       mode: max
 
-      # Give each save the name last.ckpt too, so that export finds the latest during the run. It takes no
-      # more space while that step is also kept under its own name.
+      # Also name the latest checkpoint last.ckpt, so that export finds it during the run. It takes no more
+      # space while that step is also kept under its own name.
       save_last: true
 
       # Leave out the optimizer's state. A checkpoint is then a third of the size and can be exported, but not
@@ -239,65 +243,64 @@ model:
   # size are read from the weights.
   load_model: model.pth
 
-  # A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong
-  # file. -1 or null skips it.
+  # The expected number of layers: the run stops if the model has another. Set it, or the sizes below, to
+  # catch a wrong file. -1 or null skips the check.
   # n_layer: -1
 
-  # A check on the model's width.
+  # The expected width (embedding size) of the model.
   # n_embd: -1
 
-  # A check on the size of the model's vocabulary.
+  # The expected size of the model's vocabulary.
   # vocab_size: -1
 
-  # A check on the width of the time mix, the half of each layer that remembers earlier tokens.
+  # The expected width of the time mix, RWKV's counterpart of attention.
   # dim_att: null
 
-  # A check on the width of the channel mix, the other half of each layer.
+  # The expected hidden width of the channel mix, RWKV's feed-forward layer.
   # dim_ffn: null
 
   # ---- Fine-tuning only a part of the model
 
-  # Turns LoRA on: the model is frozen, and low-rank matrices A and B of this rank are trained beside each
-  # linear layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn
-  # less. Start with 16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the model
-  # itself.
+  # The LoRA rank. Above 0, the model is frozen, and low-rank matrices A and B are trained beside each linear
+  # layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less.
+  # Start with 16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the full model.
   # lora_r: 0
 
-  # LoRA's output is multiplied by this over lora_r, so a higher value acts like a higher learning rate. null
+  # LoRA's output is scaled by lora_alpha / lora_r, so a higher value acts like a higher learning rate. null
   # is twice lora_r, which rarely needs changing.
   # lora_alpha: null
 
-  # The fraction of each LoRA layer's inputs zeroed at random in training. Try 0.05 if the validation loss
-  # rises while the training loss falls; it costs a little speed.
+  # The dropout probability for each LoRA layer's inputs. Try 0.05 if the validation loss rises while the
+  # training loss falls; it costs a little speed.
   # lora_dropout: 0.0
 
   # The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer
-  # save a little memory and learn less. Empty is all of the blocks' linear layers.
+  # layers save a little memory and learn less. An empty list selects all of the blocks' linear layers.
   # lora_target_modules: []
 
-  # Parts that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or
-  # the new tokens learn nothing. Each costs as much memory as in full training.
+  # Modules that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head],
+  # or the new tokens learn nothing. Each costs as much memory as in full training.
   # lora_modules_to_save: []
 
   # A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns
-  # LoRA on and brings its rank, alpha and layers; those keys are then only checks.
+  # LoRA on with the adapter's rank, alpha and layers; if you set those keys too, they must match.
   # load_adapter: null
 
   # Freeze the model and train only the state that every sample starts from, which acts like a learned prompt.
   # It is the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and
-  # lr_final 0.01. For RWKV-5 to 7, also together with LoRA.
+  # lr_final 0.01. It works for RWKV-5 to 7, and can be combined with LoRA.
   # state_tuning: false
 
   # A file from `infctx export --format state` to train further, instead of starting from zero. It turns
   # state_tuning on.
   # load_state: null
 
-  # Do not train the first N blocks, which saves their gradients and optimizer state. With emb in
-  # freeze_patterns it saves their backward pass too. Try half of them on little data.
+  # Freeze the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it
+  # saves their backward pass too. Try half of them on little data.
   # freeze_layers: 0
 
-  # Do not train the parts with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * stands for
-  # any text. Each saves memory and keeps what that part knows.
+  # Freeze the modules or parameters with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; *
+  # matches any text. This saves their gradients and optimizer state.
   # freeze_patterns: []
 
   # With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the
@@ -312,23 +315,24 @@ model:
   ctx_len: 2048
 
   # Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
-  # activations. This saves most of their memory for one more forward pass. Turn it off if the run fits
-  # without.
+  # activations. This saves most of their memory and costs one more forward pass. Turn it off if the run fits
+  # without it.
   # grad_cp: true
 
   # Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at
   # once: the gradient is the same, and memory grows with its length. Leave it on.
   # bptt_learning: true
 
-  # How much host memory each device may fill with the states between a long sample's segments. Those beyond
-  # it go to a file in the cache directory. null is 2 with a GPU, which would wait for that file, and 0.05 on
-  # a CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small.
+  # How many GB of CPU memory each device may use for the states between a long sample's segments. Further
+  # states are written to a file in the cache directory. null is 2 with a GPU, which would have to wait for
+  # the disk, and 0.05 on a CPU, where a segment takes far longer than writing its state. Raise it if that
+  # disk is slow or small.
   # boundary_memory_gb: null
 
-  # The kernel that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
+  # The kernel that runs the WKV recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
   # (CPUs), torch (any device, slow) or reference (for checks). cuda is cuda_chunked, on tensor cores, where
-  # that applies, and otherwise cuda_recurrent; you can name either. auto takes the first that works, and says
-  # so when it falls back; a backend that you name fails instead.
+  # that applies, and otherwise cuda_recurrent; you can name either. auto takes the first that works, and
+  # warns when it falls back; a backend that you name never falls back.
   # wkv_backend: auto
 
   # Run the norms, the token shift, the gates and the loss in fused kernels, on a CPU or an NVIDIA GPU. With
@@ -338,7 +342,7 @@ model:
 
   # Let torch.compile fuse the blocks' small operations in place of infctx's own fused kernels. It is for
   # devices that lack those, such as AMD's, and costs some minutes at the start, once for all lengths. null
-  # turns it on if RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3.
+  # turns it on if RWKV_TORCH_COMPILE=1. It does not work with deepspeed_stage_3.
   # torch_compile: null
 
   # Call torch.cuda.empty_cache() after each segment. Slow; try it only against memory fragmentation.
@@ -351,7 +355,7 @@ model:
   # ---- Learning rate: warm-up, then decay, then constant
 
   # The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model
-  # and 1e-5 to fine-tune a large one. If the loss jumps or climbs, it is too high.
+  # and 1e-5 to fine-tune a large one. If the loss jumps or climbs, lower it.
   lr_init: 6e-4
 
   # The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with
@@ -359,8 +363,8 @@ model:
   lr_final: 6e-5
 
   # When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is
-  # the end of the run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock;
-  # the steps after it learn slowly.
+  # the end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
+  # trainer.max_time; later steps use lr_final.
   # lr_period: -1
 
   # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
@@ -374,8 +378,8 @@ model:
   # floor.
   # lr_gamma: 0.85
 
-  # Warm up from a fifth of the learning rate to all of it over this many first steps, while the optimizer
-  # learns the size of the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none.
+  # Learning rate warm-up: rise from a fifth of the learning rate to its full value over the first N steps.
+  # Start with 10, and raise it if the loss jumps early on. -1 turns it off.
   warmup_steps: 10
 
   # The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try
@@ -388,9 +392,9 @@ model:
 
   # ---- The optimizer
 
-  # Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the
-  # learning rate and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have
-  # them. Expect to find a new learning rate for it.
+  # An optimizer to use instead of AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It
+  # gets the learning rate and weight_decay from the keys under model:, and beta1, beta2 and adam_eps too
+  # unless its init_args have them. It will usually need a different learning rate.
   # optimizer: null
 
   # Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react
@@ -406,58 +410,59 @@ model:
   # adam_eps: null
 
   # Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much
-  # wears away what the model knows.
+  # makes the model forget.
   # weight_decay: 0.01
 
   # ---- Shortcuts on long samples (these change what is learned)
 
-  # Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state.
-  # That saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it.
+  # Learn only from each sample's last N x ctx_len predictions; earlier tokens only build up the state. That
+  # saves time but no memory, and suits samples of which only the end matters. -1 learns from the whole
+  # sample.
   # bptt_learning_range: -1
 
   # Truncated BPTT: stop the gradient at every segment boundary. It saves one forward pass, but the model is
   # no longer taught what to remember for later segments. Leave it off unless you are repeating a run that was
-  # trained so.
+  # trained that way.
   # bptt_truncated_learning: false
 
-  # For this first fraction of the run, cut samples to a length that rises from seq_len_warmup_min to the full
-  # one. That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0
-  # is off.
+  # Sequence length warm-up: for this first fraction of the run, truncate samples to a length that rises from
+  # seq_len_warmup_min to the full one. That steadies and speeds up the start of a new model, but what is cut
+  # off is not learned. Try 0.1; 0 is off.
   # seq_len_warmup_ratio: 0.0
 
-  # The length in tokens that this warm-up starts at. Keep it above your prompts, or early steps have no
-  # answers.
+  # The length in tokens at which the sequence length warm-up starts. Keep it longer than your prompts, or
+  # early steps have no answers to train on.
   # seq_len_warmup_min: 64
 
-  # The length that it rises to. null is the longest sample's; set it if a few samples are far longer than
-  # most.
+  # The length at which the sequence length warm-up ends. null is the longest sample's; set it if a few
+  # samples are far longer than most.
   # seq_len_warmup_max: null
 
-  # Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches, as
-  # in [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned.
+  # Truncate each training sample that is longer than ctx_len to the largest of these lengths that it reaches,
+  # as in [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned.
   # ctx_len_cutoffs: []
 
-  # For each cutoff, how many leading tokens of a sample cut to it just build the state, as in [0, 8192]. They
-  # cost only a forward pass, and are not learned. Empty means none.
+  # For each of ctx_len_cutoffs, the number of burn-in tokens at the start of a sample, which only build up
+  # the state, as in [0, 8192]. They cost only a forward pass, and are not learned. Empty means none.
   # ctx_len_warmup_steps: []
 
   # ---- Dropout and token weights
 
-  # The fraction of the model's activations zeroed at random in training, which makes it harder to overfit and
-  # slows all learning. 0.01 to 0.05 can help with many epochs on little data.
+  # The dropout probability for the model's activations. Dropout reduces overfitting and slows learning. 0.01
+  # to 0.05 can help with many epochs on little data.
   # dropout: 0.0
 
   # Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90%
   # or more. Try it on data full of boilerplate. It saves no time. 0 learns from all.
   # token_loss_threshold: 0.0
 
-  # The fraction of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the
-  # model recite its rows; each epoch then teaches less.
+  # The fraction of tokens that are left out of the loss, picked at random in each step. Try 0.1 if many
+  # epochs make the model recite its rows; each epoch then teaches less.
   # token_dropout_rate: 0.0
 
-  # The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Try 0.5 to
-  # stress the end of long samples, which needs the longest memory, at the expense of their start. 1 weighs
-  # all alike.
+  # The loss weight of a sample's first trained token. The weight changes linearly to 2 minus this at the last
+  # token. Try 0.5 to emphasize the end of long samples, which needs the longest memory, at the expense of
+  # their start. 1 weights all tokens equally.
   # position_loss_bias: 1.0
 
   # Weight validation/loss in the same way, so that it is comparable with train/loss, but no longer with other
@@ -466,8 +471,8 @@ model:
 
   # ---- Logging
 
-  # Log the training loss of all devices together. With false it is that of the first device's samples, which
-  # is noisier and saves nothing. Leave it on.
+  # Log the training loss averaged over all devices. With false it covers only the first device's samples,
+  # which is noisier and no faster. Leave it on.
   # consolidated_logging: true
 
   # Print a line for each backward pass within a step, to watch very long steps advance.
@@ -480,51 +485,52 @@ model:
   # meanwhile.
   # sample_prompts: []
 
-  # The most tokens to write for each prompt. They are computed one at a time, so keep it low if you validate
-  # often, above all under deepspeed_stage_3 or fsdp.
+  # The maximum number of tokens to generate for each prompt. They are computed one at a time, so keep it low
+  # if you validate often, especially under deepspeed_stage_3 or fsdp.
   # sample_tokens: 100
 
-  # Whether each prompt is a user's message, put in the training data's template as by generate --chat. null
-  # does so if the data has prompts and answers. With false, the model continues the prompts as they are.
+  # Whether each prompt is a user's message, put in the training data's template as generate --chat does. null
+  # means true if the data has prompts and answers. With false, the model continues the prompts as they are.
   # sample_chat: null
 
-  # 0 always takes the likeliest token; higher is more varied. Every validation samples with the run's seed,
-  # so a sample changes only because the model has.
+  # The sampling temperature: 0 is greedy decoding, and higher values give more varied text. Every validation
+  # samples with the run's seed, so the output changes only because the model has.
   # sample_temperature: 1.0
 
-  # Sample from the likeliest tokens that together have this probability. Lower it for safer, duller text.
+  # Nucleus sampling: sample from the likeliest tokens that together have this probability. Lower it for
+  # safer, duller text.
   # sample_top_p: 0.7
 
 data:
   # ---- Where the data comes from
 
-  # What to build from. A kind of file (text, json, csv, tsv, parquet or binidx), with the files in
+  # What to build the dataset from: a file type (text, json, csv, tsv, parquet or binidx), with the files in
   # source_data_dir; the name of a Hugging Face dataset, such as openai/gsm8k; or a directory that holds one,
   # as downloaded or as saved by save_to_disk. With null, nothing is built and data_path must already hold a
   # dataset.
   source: text
 
-  # The file to read, or a directory to search, subdirectories included, for files of the source's kind. They
-  # may be compressed (gz, bz2, xz, zst or zip). Beside a file such as train.jsonl, one such as test.jsonl is
-  # held out. For a Hugging Face dataset, this is a subdirectory of it to read alone.
+  # The file to read, or a directory to search, subdirectories included, for files of the source's type. They
+  # may be compressed (gz, bz2, xz, zst or zip). A file such as test.jsonl beside train.jsonl is held out for
+  # validation. For a Hugging Face dataset, this is the subdirectory to read.
   source_data_dir: my-texts
 
-  # Details of how to read. {sample_by: line} makes each line of a text file a document, not each file.
-  # {delimiter: ";"} fixes a CSV file's separator. {data_files: "**/*.py"} picks files by a pattern, not by
-  # extension. For a Hugging Face dataset, these are arguments of load_dataset, such as {name: main} to choose
-  # a subset.
+  # Options for reading the source. {sample_by: line} makes each line of a text file a document, not each
+  # file. {delimiter: ";"} sets a CSV file's separator. {data_files: "**/*.py"} picks files by a pattern, not
+  # by extension. For a Hugging Face dataset, these are arguments of load_dataset, such as {name: main} to
+  # choose a subset.
   # source_dataset_params: null
 
-  # Hugging Face datasets come in named parts, called splits. This is the one to train on. A range of its rows
-  # may follow the name, as in train[:1000].
+  # The split of a Hugging Face dataset to train on. A range of its rows may follow the name, as in
+  # train[:1000].
   # source_dataset_split: train
 
-  # The split of a Hugging Face dataset on which progress is measured, and which is never trained on. By
-  # default it is the split named validation, or else test; without either, test_split holds out some rows.
+  # The split of a Hugging Face dataset to validate on, which is never trained on. By default it is the split
+  # named validation, or else test; without either, test_split holds out some rows.
   # source_validation_split: null
 
-  # A file or directory, of the same kind as the source, with the rows on which progress is measured. They are
-  # never trained on, and take the place of the rows that test_split would hold out.
+  # A file or directory, of the same type as the source, with the rows to validate on. They are never trained
+  # on, and replace the rows that test_split would hold out.
   # validation_data_dir: null
 
   # The directory in which Hugging Face datasets are kept once downloaded. The default is Hugging Face's own,
@@ -533,13 +539,14 @@ data:
 
   # ---- Where the tokenized data is kept
 
-  # The directory that holds the tokenized dataset, here or on S3 (s3://bucket/directory). With a source, it
-  # is built there, and built again whenever the files, the tokenizer or the settings change. Give it a
-  # directory of its own.
+  # The directory that holds the tokenized dataset, local or on S3 (s3://bucket/directory). With a source, it
+  # is built there, and rebuilt whenever the files, the tokenizer or the settings change. Give it a directory
+  # of its own.
   data_path: datapath/example
 
-  # How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual
-  # AWS environment variables and files count. It is left out of every log and saved config.
+  # Credentials and settings for a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}.
+  # Without it, the usual AWS environment variables and files apply. It is left out of every log and saved
+  # config.
   # data_path_storage_options: null
 
   # Use data_path as it is, without looking at the source files. Later changes to them, or to the settings
@@ -547,15 +554,15 @@ data:
   # they changed.
   # skip_datapath_setup: false
 
-  # A datapack file, which mixes several sources and names its own data_path. It takes the place of source.
+  # A datapack file, which mixes several sources and names its own data_path. It replaces source.
   # datapack_config_path: null
 
-  # ---- How text becomes tokens, the numbers that a model reads
+  # ---- Tokenization
 
   # neox, world, bytes, or a Hugging Face name, directory or tokenizer.json. It must be the one that the model
-  # was trained with. With null it is the one that the model records; failing that, and in a datapack, the
-  # size of its vocabulary decides, and without a model it is neox. binidx says that the source is a binidx
-  # file, which holds tokens already.
+  # was trained with. With null it is the one recorded in the model file. If none is recorded, and in a
+  # datapack, the model's vocabulary size decides; without a model it is neox. binidx says that the source is
+  # a binidx file, which holds tokens already.
   # tokenizer: null
 
   # Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,
@@ -578,8 +585,8 @@ data:
   # messages.
   # custom_text_key: null
 
-  # Teach the model to write the prompts too. By default it reads the prompt and learns only the completion.
-  # Turn it on if the prompts hold knowledge worth learning; the answers then count for less.
+  # Train on the prompts too. By default the loss covers only the completion. Turn it on if the prompts hold
+  # knowledge worth learning; the answers then count for less.
   # disable_prompt_completion_mask: false
 
   # Write Alpaca rows (instruction, input, output) and question and answer rows as User and Assistant turns,
@@ -594,15 +601,15 @@ data:
 
   # A Python function that rewrites each row before it is read, as module.name: my_rows.convert is the
   # function convert in my_rows.py, in the working directory. It gets the row as a dict, and returns a dict in
-  # a known layout, a list of them, or None to drop the row. The data is built again when its source code
-  # changes.
+  # a known layout, a list of them, or None to drop the row. The data is rebuilt when its source code changes.
   # row_function: null
 
   # ---- Rows whose columns are joined into one text
 
-  # The columns to join, in order, such as [question, answer]. Empty cells are skipped, and a row needs two
-  # that are filled. With null they are instruction, input and output, under the headings Instruction:, Input:
-  # and Output:, with a blank line between them and the input not trained. [] turns joining off.
+  # The columns to join, in order, such as [question, answer]. Empty cells are skipped, and a row needs at
+  # least two non-empty ones. With null they are instruction, input and output, under the headings
+  # Instruction:, Input: and Output:, with a blank line between them and the input not trained. [] turns
+  # joining off.
   # multi_column_keys: null
 
   # The text before each of multi_column_keys, such as a heading. It is always trained.
@@ -661,12 +668,12 @@ data:
   # model learns where to stop.
   # chat_separator: "\n\n"
 
-  # Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent:
+  # Additional speaker names, each mapped to system, user, assistant or tool, as in {customer: user, agent:
   # assistant}. The usual names, such as human, gpt and function, are known already.
   # chat_role_map: null
 
-  # Remove blank lines and outer spaces from all turns but the assistant's, as RWKV's chat programs do. With
-  # false they stay as typed. The assistant's turns always do.
+  # Remove blank lines and leading and trailing spaces from all turns but the assistant's, as RWKV's chat
+  # programs do. With false, all turns stay as typed.
   # chat_clean_prompts: true
 
   # ---- Conversations in a layout of your own. OpenAI and ShareGPT chats need none of these keys
@@ -683,7 +690,7 @@ data:
   # conversation_end_of_conversation: ""
 
   # For iopairs: the text before each field of a turn, as in {input: "User: "}. It is always trained. A field
-  # that is not listed is included without one.
+  # that is not listed is included without a prefix.
   # conversation_input_key_prefix_map: null
 
   # For iopairs: true for each field that the model learns to write, false for each that it only reads, as in
@@ -713,7 +720,7 @@ data:
   # ---- Which rows become samples, how long these are, and the order in which they are saved
 
   # Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half. -1
-  # skips none. With source: text, a row is a whole file. Use it to go on with rows that an earlier run did
+  # skips none. With source: text, a row is a whole file. Use it to continue with rows that an earlier run did
   # not see.
   # dataset_offset: -1
 
@@ -723,12 +730,12 @@ data:
   # dataset_length: -1
 
   # Drop rows with fewer tokens than this, counting the end token; -1 sets no limit. With source: text the
-  # limit applies to the chunks, otherwise to the rows before any rechunking. Try 16 to weed out scraps.
+  # limit applies to the chunks, otherwise to the rows before any rechunking. Try 16 to drop fragments.
   # min_token_size: -1
 
   # Drop rows with more tokens than this; -1 sets no limit. It is applied like min_token_size. A row that is
-  # too long is left out whole, never shortened. Long rows cost time but hardly any memory, so set it only
-  # against outliers.
+  # too long is left out whole, never shortened. Long rows cost time but hardly any memory, so set it only to
+  # drop outliers.
   # max_token_size: -1
 
   # Rechunking joins all documents and cuts them into samples of this many tokens; the last may be shorter. It
@@ -740,34 +747,35 @@ data:
   # text_rechunk_auto: true
 
   # Rechunk whatever the source is. Turn it on to pre-train on JSON or Parquet documents, so that every step
-  # holds as many tokens. Not for prompts: a cut may fall between one and its completion.
+  # holds the same number of tokens. Do not use it for prompts: a cut may fall between a prompt and its
+  # completion.
   # text_rechunk_force: false
 
-  # The model reads this many tokens at the start of each document, and of each rechunked sample, but is not
-  # trained to write them, since it has too little to go on there. Leave it at 0 unless documents open with a
-  # header that is not worth learning.
+  # Exclude this many tokens from the loss at the start of each document, and of each rechunked sample. The
+  # model still reads them. Leave it at 0 unless documents open with a header that is not worth learning.
   # data_prefix_skip_mask: 0
 
   # Train on the rows in order of length, the same in every epoch, instead of shuffling them. It saves little,
-  # as nothing is padded, and the model ends up favoring the last rows; use it only to teach in that order.
+  # as nothing is padded, and the model ends up favoring the last rows; use it only for a curriculum by
+  # length.
   # sort_by_length: false
 
   # With sort_by_length, start with the shortest rows. With false, start with the longest.
   # sort_asc: true
 
-  # Save the training rows last to first. It shows only when they are sorted or dataloader_shuffle_training is
-  # false, since they are otherwise shuffled anyway.
+  # Save the training rows in reverse order. It has an effect only when they are sorted or
+  # dataloader_shuffle_training is false, since they are otherwise shuffled anyway.
   # reverse_train_dataset_before_save: false
 
-  # The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows.
-  # There is no need to change it.
+  # The maximum number of rows written to disk at once. It never changes the dataset, and rarely needs
+  # changing.
   # processing_max_batch_size: 100000
 
   # ---- Joining several short documents into one training sample
 
-  # Join whole documents into samples of about equal length, called packs. A step then holds more documents,
-  # since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed. Turn it
-  # on if lengths vary widely and you want each step to hold about as many tokens.
+  # Sequence packing: join whole documents into samples of about equal length, called packs. A step then holds
+  # more documents, since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never
+  # packed. Turn it on if lengths vary widely and you want each step to hold about the same number of tokens.
   # packing_enable: false
 
   # A pack holds up to this many tokens. A longer document raises that to the next multiple of this number,
@@ -775,37 +783,36 @@ data:
   # packs mean fewer and longer steps.
   # packing_chunksize: 4096
 
-  # Let every pack hold at least this many tokens; -1 means packing_chunksize. It is for older configs: set
+  # The minimum capacity of a pack, in tokens; -1 means packing_chunksize. It is for older configs: set
   # packing_chunksize instead.
   # packing_min_ctx_len: -1
 
-  # This many consecutive packs form a group, in which all may grow as long as the longest needs. Lower it if
-  # a few very long documents make all packs long.
+  # This many consecutive packs form a group, and all of them get the capacity that its longest document
+  # needs. Lower it if a few very long documents make all packs long.
   # packing_batchsize: 20160
 
   # Take the documents in their order, instead of shuffling them once before packing. Each still goes into the
   # first pack with room for it. Turn it on only if that order is deliberate.
   # packing_in_sequence: false
 
-  # Clear the model's memory, its state, where each document of a pack starts, so that it learns the same as
-  # without packing. With false, a document is read with the ones before it still in mind, as in
+  # Reset the model's state at the start of each document in a pack, so that the model learns the same as
+  # without packing. With false, the state carries over from one document to the next, as in
   # RWKV-infctx-trainer. Turn it off only to teach a model to move on to a new topic without a reset.
   # packing_reset_state: true
 
   # ---- The rows held out for validation, and the order of the rest
 
-  # How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such
-  # as 0.01 (rounded up) or a whole number of rows, at least one. Copies of a row count once, and all of them
-  # stay out of training. A few hundred rows give a steady figure; more make each validation longer.
+  # How many rows to hold out for validation: a fraction such as 0.01 (rounded up) or a whole number of rows,
+  # at least one. Duplicates of a row count once, and all of them stay out of training. A few hundred rows
+  # give a stable validation loss; more make each validation longer.
   # test_split: 0.01
 
   # Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows
   # are the last ones. Turn it on if the file is sorted, as by topic or date.
   # test_split_shuffle: false
 
-  # Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved
-  # order. Turn it off only if that order is deliberate: long runs of similar rows make the model forget the
-  # others.
+  # Shuffle the training rows in each epoch, based on the seed. With false, they come in the saved order. Turn
+  # it off only if that order is deliberate: long runs of similar rows make the model forget the others.
   # dataloader_shuffle_training: true
 
   # Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it
@@ -818,23 +825,24 @@ data:
   # trainer.max_steps, and validates only on validation_data_dir or the source's own test split.
   # streaming: false
 
-  # When streaming, each sample is drawn from this many that wait in memory. Raise it tenfold if the source is
-  # sorted by topic: that mixes distant rows better, for more memory and a slower start.
+  # The size of the shuffle buffer when streaming, in samples. Raise it tenfold if the source is sorted by
+  # topic: that mixes distant rows better, but needs more memory and starts more slowly.
   # streaming_shuffle_rows: 2000
 
   # When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
-  # validation takes too long; its loss is then a rougher estimate. Their copies in the stream are not
-  # trained.
+  # validation takes too long; its loss is then a rougher estimate. Duplicates of these samples in the stream
+  # are not trained on.
   # streaming_validation_rows: 1000
 
-  # Threads that read the rows of later steps while this one trains. The rows and their order stay the same.
-  # Try 1 when streaming, which uses no more, or 2 to 4 if the data is on a slow network disk; each costs a
-  # little memory.
+  # The number of threads that prefetch the rows of later steps during training. The rows and their order stay
+  # the same. Try 1 when streaming, which uses only one thread, or 2 to 4 if the data is on a slow network
+  # disk; each costs a little memory.
   # dataloader_num_workers: 0
 
-  # How many steps each of those workers may be ahead. Raise it if the disk stalls now and then.
+  # How many steps each data loader thread may read ahead. Raise it if the disk stalls now and then.
   # dataloader_prefetch_factor: 4
 
-  # Pass tokens and boundary states to and from a GPU through page-locked memory, so that copying does not
-  # make it wait. Turn it off only if the machine limits such memory; steps then take a little longer.
+  # Copy tokens and boundary states to and from a GPU through pinned (page-locked) memory, so that the GPU
+  # does not wait for the copy. Turn it off only if the machine limits such memory; steps then take a little
+  # longer.
   # dataloader_pin_memory: true

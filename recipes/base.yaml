@@ -1,4 +1,4 @@
-# What all recipes share. By itself, it trains all of model.pth further on the .txt files in my-texts/.
+# The settings that all recipes share. By itself, it fine-tunes all of model.pth on the .txt files in my-texts/.
 #
 #   infctx fit -c recipes/base.yaml --auto-resume-ckpt-dir auto
 #   infctx export runs/text/checkpoints text.pth fp32

@@ -1,6 +1,6 @@
-# Fine-tune all of model.pth on the chats in my-chats.jsonl. Only the assistant's turns are learned. Each line is like:
+# Fine-tune all of model.pth on the chats in my-chats.jsonl. Only the assistant's turns are trained on. A line is:
 # {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]}
-# or like {"instruction": "Say hello.", "input": "", "output": "Hello!"}
+# or {"instruction": "Say hello.", "input": "", "output": "Hello!"}
 #
 #   infctx preview -c recipes/chat.yaml
 #   infctx fit -c recipes/chat.yaml --auto-resume-ckpt-dir auto

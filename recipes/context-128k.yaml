@@ -1,6 +1,6 @@
 # Teach model.pth to use 131,072 tokens of context. Fill my-long-texts/ with .txt files of about that length or more,
-# such as books: short ones laid end to end give it nothing to remember. ctx_len stays as it is, and so does the memory
-# for activations, while each sample still gets its exact gradient.
+# such as books: concatenated short texts have no long-range dependencies to learn. ctx_len and the activation memory
+# stay the same, and each sample still gets its exact gradient.
 #
 #   infctx fit -c recipes/context-128k.yaml --auto-resume-ckpt-dir auto
 #   infctx export runs/context-128k/checkpoints context-128k.pth fp32
@@ -9,7 +9,7 @@ inherit: base.yaml
 run_name: context-128k
 
 trainer:
-  target_batch_size: 8 # A million tokens a step. A sample stays on one device, so use no more devices than this.
+  target_batch_size: 8 # A million tokens per step. Each sample runs on one device, so use at most 8 devices.
 
 model:
   # Samples grow to their full length over the first tenth of the run.

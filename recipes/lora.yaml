@@ -1,4 +1,4 @@
-# The chat recipe in a fraction of the memory: model.pth is frozen, and thin matrices beside its layers are trained.
+# The chat recipe with LoRA, in a fraction of the memory: model.pth is frozen, and only low-rank adapters are trained.
 # The first export is a whole model, and the second the adapter alone, in the peft library's layout.
 #
 #   infctx fit -c recipes/lora.yaml --auto-resume-ckpt-dir auto

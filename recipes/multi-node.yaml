@@ -1,6 +1,6 @@
-# Pre-train a 1.5B RWKV-7 on two machines with eight GPUs each, in a folder that they share. It needs
-# pip install ".[deepspeed]". Run `fit` on each machine, with the first one's name and its own NODE_RANK, and the
-# other commands once. docs/scaling.md has the commands for SLURM and torchrun.
+# Pre-train a 1.5B RWKV-7 on two machines with eight GPUs each, in a shared directory. It needs
+# pip install ".[deepspeed]". Run `fit` on each machine, with its own NODE_RANK and the first machine's address, and
+# the other commands once. docs/scaling.md has the commands for SLURM and torchrun.
 #
 #   infctx init --arch v7 --n_layer 24 --n_embd 2048 --vocab_size world --skip-if-exists new-1b5.pth
 #   infctx prepare -c recipes/multi-node.yaml
@@ -13,7 +13,7 @@ run_name: multi-node
 trainer:
   num_nodes: 2
   devices: 8
-  strategy: deepspeed_stage_1 # Shares out the optimizer's state, and sends gradients only once a step.
+  strategy: deepspeed_stage_1 # Shards the optimizer state, and reduces gradients only once per step.
   target_batch_size: 256
   strict_batch_size: true
 

@@ -1,4 +1,4 @@
-# Train a new RWKV-7 from scratch on the .txt files in my-texts/. The rate suits this size, which is called 0.1B.
+# Train a new RWKV-7 from scratch on the .txt files in my-texts/. The learning rate suits this size (0.1B).
 #
 #   infctx init --arch v7 --n_layer 12 --n_embd 768 --vocab_size world --skip-if-exists new.pth
 #   infctx fit -c recipes/pretrain.yaml --auto-resume-ckpt-dir auto
@@ -8,7 +8,7 @@ inherit: base.yaml
 run_name: pretrain
 
 trainer:
-  target_batch_size: 128 # About 500,000 tokens a step. With less than a billion tokens in all, try 16.
+  target_batch_size: 128 # About 500,000 tokens per step. With less than a billion tokens in all, try 16.
   val_check_interval: 0.05
   limit_val_batches: 4
 

@@ -1,5 +1,5 @@
-# Teach model.pth the style or task of my-chats.jsonl by training only the state that it starts from.
-# The rates are those that RWKV-LM suggests. If the loss rises, try a tenth of them.
+# Teach model.pth the style or task of my-chats.jsonl by training only its initial state.
+# The learning rates are those that RWKV-LM suggests. If the loss rises, try a tenth of them.
 #
 #   infctx fit -c recipes/state-tuning.yaml --auto-resume-ckpt-dir auto
 #   infctx export runs/state-tuning/checkpoints state.pth --format state

@@ -18,13 +18,13 @@ _KEYS_BY_CONVERSATION_FORMAT = {
 
 @dataclass(frozen=True, kw_only=True)
 class TokenOptions:
-    """How text becomes tokens, the numbers that a model reads."""
+    """Tokenization."""
 
     tokenizer: str | None = None
     """neox, world, bytes, or a Hugging Face name, directory or tokenizer.json. It must be the one that the model was
-    trained with. With null it is the one that the model records; failing that, and in a datapack, the size of its
-    vocabulary decides, and without a model it is neox.
-    binidx says that the source is a binidx file, which holds tokens already."""
+    trained with. With null it is the one recorded in the model file. If none is recorded, and in a datapack, the
+    model's vocabulary size decides; without a model it is neox. binidx says that the source is a binidx file, which
+    holds tokens already."""
 
     autoTokenizer: dict[str, Any] | None = None
     """Settings for a Hugging Face tokenizer, under kwargs or props, such as {kwargs: {revision: v2}}. revision,
@@ -57,8 +57,8 @@ class FormatOptions:
     in docs/data-formats.md, such as text, prompt and completion, instruction and output, or a chat in messages."""
 
     disable_prompt_completion_mask: bool = False
-    """Teach the model to write the prompts too. By default it reads the prompt and learns only the completion. Turn it
-    on if the prompts hold knowledge worth learning; the answers then count for less."""
+    """Train on the prompts too. By default the loss covers only the completion. Turn it on if the prompts hold
+    knowledge worth learning; the answers then count for less."""
 
     alpaca_as_chat: bool = False
     """Write Alpaca rows (instruction, input, output) and question and answer rows as User and Assistant turns, and
@@ -72,8 +72,8 @@ class FormatOptions:
 
     row_function: str | None = None
     """A Python function that rewrites each row before it is read, as module.name: my_rows.convert is the function
-    convert in my_rows.py, in the working directory. It gets the row as a dict, and returns a dict in a known layout,
-    a list of them, or None to drop the row. The data is built again when its source code changes."""
+    convert in my_rows.py, in the working directory. It gets the row as a dict, and returns a dict in a known layout, a
+    list of them, or None to drop the row. The data is rebuilt when its source code changes."""
 
     def __post_init__(self) -> None:
         parts = (self.row_function or "module.name").split(".")
@@ -89,8 +89,8 @@ class MultiColumnOptions:
     """Rows whose columns are joined into one text."""
 
     multi_column_keys: list[str] | None = None
-    """The columns to join, in order, such as [question, answer]. Empty cells are skipped, and a row needs two
-    that are filled. With null they are instruction, input and output, under the headings Instruction:, Input: and
+    """The columns to join, in order, such as [question, answer]. Empty cells are skipped, and a row needs at least two
+    non-empty ones. With null they are instruction, input and output, under the headings Instruction:, Input: and
     Output:, with a blank line between them and the input not trained. [] turns joining off."""
 
     multi_column_prefix: list[str | None] | None = None
@@ -142,8 +142,8 @@ class ConversationOptions:
     """Text to add after the last turn. It is always trained."""
 
     conversation_input_key_prefix_map: dict[str, str | None] | None = None
-    """For iopairs: the text before each field of a turn, as in {input: "User: "}. It is always trained.
-    A field that is not listed is included without one."""
+    """For iopairs: the text before each field of a turn, as in {input: "User: "}. It is always trained. A field that is
+    not listed is included without a prefix."""
 
     conversation_input_key_mask: dict[str, bool | int] | None = None
     """For iopairs: true for each field that the model learns to write, false for each that it only reads, as in
@@ -251,12 +251,12 @@ class ChatOptions:
     learns where to stop."""
 
     chat_role_map: dict[str, str] | None = None
-    """Further speakers, each mapped to system, user, assistant or tool, as in {customer: user, agent: assistant}.
-    The usual names, such as human, gpt and function, are known already."""
+    """Additional speaker names, each mapped to system, user, assistant or tool, as in {customer: user, agent:
+    assistant}. The usual names, such as human, gpt and function, are known already."""
 
     chat_clean_prompts: bool = True
-    """Remove blank lines and outer spaces from all turns but the assistant's, as RWKV's chat programs do.
-    With false they stay as typed. The assistant's turns always do."""
+    """Remove blank lines and leading and trailing spaces from all turns but the assistant's, as RWKV's chat programs
+    do. With false, all turns stay as typed."""
 
     def __post_init__(self) -> None:
         for speaker, role in (self.chat_role_map or {}).items():

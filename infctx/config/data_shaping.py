@@ -28,7 +28,7 @@ class ShapingOptions:
 
     dataset_offset: int | float = -1
     """Skip this many rows at the start of the source, or a fraction of them, such as 0.5 for the first half. -1 skips
-    none. With source: text, a row is a whole file. Use it to go on with rows that an earlier run did not see."""
+    none. With source: text, a row is a whole file. Use it to continue with rows that an earlier run did not see."""
 
     dataset_length: int | float = -1
     """Use at most this many rows of the source, from dataset_offset on, or a fraction of all its rows, such as 0.1. -1
@@ -36,11 +36,11 @@ class ShapingOptions:
 
     min_token_size: int = -1
     """Drop rows with fewer tokens than this, counting the end token; -1 sets no limit. With source: text the limit
-    applies to the chunks, otherwise to the rows before any rechunking. Try 16 to weed out scraps."""
+    applies to the chunks, otherwise to the rows before any rechunking. Try 16 to drop fragments."""
 
     max_token_size: int = -1
     """Drop rows with more tokens than this; -1 sets no limit. It is applied like min_token_size. A row that is too long
-    is left out whole, never shortened. Long rows cost time but hardly any memory, so set it only against outliers."""
+    is left out whole, never shortened. Long rows cost time but hardly any memory, so set it only to drop outliers."""
 
     text_rechunk_size: int = 2048
     """Rechunking joins all documents and cuts them into samples of this many tokens; the last may be shorter. It sets
@@ -51,28 +51,26 @@ class ShapingOptions:
     """Rechunk when the source is text. Turn it off if each file must be one sample; steps then vary in length."""
 
     text_rechunk_force: bool = False
-    """Rechunk whatever the source is. Turn it on to pre-train on JSON or Parquet documents, so that every step holds as
-    many tokens. Not for prompts: a cut may fall between one and its completion."""
+    """Rechunk whatever the source is. Turn it on to pre-train on JSON or Parquet documents, so that every step holds
+    the same number of tokens. Do not use it for prompts: a cut may fall between a prompt and its completion."""
 
     data_prefix_skip_mask: int = 0
-    """The model reads this many tokens at the start of each document, and of each rechunked sample, but is not trained
-    to write them, since it has too little to go on there. Leave it at 0 unless documents open with a header that is not
-    worth learning."""
+    """Exclude this many tokens from the loss at the start of each document, and of each rechunked sample. The model
+    still reads them. Leave it at 0 unless documents open with a header that is not worth learning."""
 
     sort_by_length: bool = False
     """Train on the rows in order of length, the same in every epoch, instead of shuffling them. It saves little, as
-    nothing is padded, and the model ends up favoring the last rows; use it only to teach in that order."""
+    nothing is padded, and the model ends up favoring the last rows; use it only for a curriculum by length."""
 
     sort_asc: bool = True
     """With sort_by_length, start with the shortest rows. With false, start with the longest."""
 
     reverse_train_dataset_before_save: bool = False
-    """Save the training rows last to first. It shows only when they are sorted or dataloader_shuffle_training is
-    false, since they are otherwise shuffled anyway."""
+    """Save the training rows in reverse order. It has an effect only when they are sorted or
+    dataloader_shuffle_training is false, since they are otherwise shuffled anyway."""
 
     processing_max_batch_size: int = 100000
-    """The most rows that are written to disk in one go. Writes are small anyway, and it never changes the rows. There
-    is no need to change it."""
+    """The maximum number of rows written to disk at once. It never changes the dataset, and rarely needs changing."""
 
     @property
     def keeps_order(self: _AllOptions) -> bool:
@@ -107,17 +105,17 @@ class SplitOptions:
     """The rows held out for validation, and the order of the rest."""
 
     test_split: int | float = 0.01
-    """How many rows to keep out of training, to measure the model on text that it has not seen: a fraction such as 0.01
-    (rounded up) or a whole number of rows, at least one. Copies of a row count once, and all of them stay out of
-    training. A few hundred rows give a steady figure; more make each validation longer."""
+    """How many rows to hold out for validation: a fraction such as 0.01 (rounded up) or a whole number of rows, at
+    least one. Duplicates of a row count once, and all of them stay out of training. A few hundred rows give a stable
+    validation loss; more make each validation longer."""
 
     test_split_shuffle: bool = False
     """Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows are the
     last ones. Turn it on if the file is sorted, as by topic or date."""
 
     dataloader_shuffle_training: bool = True
-    """Train on the rows in a new order each epoch, drawn from the seed. With false, they come in the saved order. Turn
-    it off only if that order is deliberate: long runs of similar rows make the model forget the others."""
+    """Shuffle the training rows in each epoch, based on the seed. With false, they come in the saved order. Turn it off
+    only if that order is deliberate: long runs of similar rows make the model forget the others."""
 
     dataloader_swap_train_test_split: bool = False
     """Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it is."""
@@ -135,9 +133,9 @@ class PackingOptions:
     """Joining several short documents into one training sample."""
 
     packing_enable: bool = False
-    """Join whole documents into samples of about equal length, called packs. A step then holds more documents, since
-    the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed. Turn it on if lengths
-    vary widely and you want each step to hold about as many tokens."""
+    """Sequence packing: join whole documents into samples of about equal length, called packs. A step then holds more
+    documents, since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed. Turn it
+    on if lengths vary widely and you want each step to hold about the same number of tokens."""
 
     packing_chunksize: int = 4096
     """A pack holds up to this many tokens. A longer document raises that to the next multiple of this number, for its
@@ -145,21 +143,21 @@ class PackingOptions:
     longer steps."""
 
     packing_min_ctx_len: int = -1
-    """Let every pack hold at least this many tokens; -1 means packing_chunksize. It is for older configs: set
+    """The minimum capacity of a pack, in tokens; -1 means packing_chunksize. It is for older configs: set
     packing_chunksize instead."""
 
     packing_batchsize: int = 20160
-    """This many consecutive packs form a group, in which all may grow as long as the longest needs.
-    Lower it if a few very long documents make all packs long."""
+    """This many consecutive packs form a group, and all of them get the capacity that its longest document needs. Lower
+    it if a few very long documents make all packs long."""
 
     packing_in_sequence: bool = False
     """Take the documents in their order, instead of shuffling them once before packing. Each still goes into the first
     pack with room for it. Turn it on only if that order is deliberate."""
 
     packing_reset_state: bool = True
-    """Clear the model's memory, its state, where each document of a pack starts, so that it learns the same as without
-    packing. With false, a document is read with the ones before it still in mind, as in RWKV-infctx-trainer. Turn it
-    off only to teach a model to move on to a new topic without a reset."""
+    """Reset the model's state at the start of each document in a pack, so that the model learns the same as without
+    packing. With false, the state carries over from one document to the next, as in RWKV-infctx-trainer. Turn it off
+    only to teach a model to move on to a new topic without a reset."""
 
     @property
     def packs(self: _AllOptions) -> bool:

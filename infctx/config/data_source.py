@@ -1,4 +1,4 @@
-"""The `data:` keys that say what to read."""
+"""The `data:` keys that name the source."""
 
 import os
 from dataclasses import dataclass
@@ -12,31 +12,30 @@ class SourceOptions:
     """Where the data comes from."""
 
     source: str | None = None
-    """What to build from. A kind of file (text, json, csv, tsv, parquet or binidx), with the files in source_data_dir;
-    the name of a Hugging Face dataset, such as openai/gsm8k; or a directory that holds one, as downloaded or as saved
-    by save_to_disk. With null, nothing is built and data_path must already hold a dataset."""
+    """What to build the dataset from: a file type (text, json, csv, tsv, parquet or binidx), with the files in
+    source_data_dir; the name of a Hugging Face dataset, such as openai/gsm8k; or a directory that holds one, as
+    downloaded or as saved by save_to_disk. With null, nothing is built and data_path must already hold a dataset."""
 
     source_data_dir: str | None = None
-    """The file to read, or a directory to search, subdirectories included, for files of the source's kind. They may be
-    compressed (gz, bz2, xz, zst or zip). Beside a file such as train.jsonl, one such as test.jsonl is held out.
-    For a Hugging Face dataset, this is a subdirectory of it to read alone."""
+    """The file to read, or a directory to search, subdirectories included, for files of the source's type. They may be
+    compressed (gz, bz2, xz, zst or zip). A file such as test.jsonl beside train.jsonl is held out for validation. For a
+    Hugging Face dataset, this is the subdirectory to read."""
 
     source_dataset_params: dict[str, Any] | None = None
-    """Details of how to read. {sample_by: line} makes each line of a text file a document, not each file.
-    {delimiter: ";"} fixes a CSV file's separator. {data_files: "**/*.py"} picks files by a pattern, not by extension.
+    """Options for reading the source. {sample_by: line} makes each line of a text file a document, not each file.
+    {delimiter: ";"} sets a CSV file's separator. {data_files: "**/*.py"} picks files by a pattern, not by extension.
     For a Hugging Face dataset, these are arguments of load_dataset, such as {name: main} to choose a subset."""
 
     source_dataset_split: str = "train"
-    """Hugging Face datasets come in named parts, called splits. This is the one to train on.
-    A range of its rows may follow the name, as in train[:1000]."""
+    """The split of a Hugging Face dataset to train on. A range of its rows may follow the name, as in train[:1000]."""
 
     source_validation_split: str | None = None
-    """The split of a Hugging Face dataset on which progress is measured, and which is never trained on.
-    By default it is the split named validation, or else test; without either, test_split holds out some rows."""
+    """The split of a Hugging Face dataset to validate on, which is never trained on. By default it is the split named
+    validation, or else test; without either, test_split holds out some rows."""
 
     validation_data_dir: str | None = None
-    """A file or directory, of the same kind as the source, with the rows on which progress is measured. They are never
-    trained on, and take the place of the rows that test_split would hold out."""
+    """A file or directory, of the same type as the source, with the rows to validate on. They are never trained on, and
+    replace the rows that test_split would hold out."""
 
     cache_dir: str | None = None
     """The directory in which Hugging Face datasets are kept once downloaded. The default is Hugging Face's own,

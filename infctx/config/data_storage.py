@@ -1,4 +1,4 @@
-"""The `data:` keys that say where the samples are kept, or that they are not kept at all."""
+"""The `data:` keys that control how the tokenized dataset is stored and loaded."""
 
 import logging
 from dataclasses import dataclass, field
@@ -14,19 +14,20 @@ class StorageOptions:
     """Where the tokenized data is kept."""
 
     data_path: str | None = None
-    """The directory that holds the tokenized dataset, here or on S3 (s3://bucket/directory). With a source, it is built
-    there, and built again whenever the files, the tokenizer or the settings change. Give it a directory of its own."""
+    """The directory that holds the tokenized dataset, local or on S3 (s3://bucket/directory). With a source, it is
+    built there, and rebuilt whenever the files, the tokenizer or the settings change. Give it a directory of its
+    own."""
 
     data_path_storage_options: dict[str, Any] | None = field(default=None, repr=False)
-    """How to reach a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it, the usual AWS
-    environment variables and files count. It is left out of every log and saved config."""
+    """Credentials and settings for a data_path on S3, such as {key: ..., secret: ..., endpoint_url: ...}. Without it,
+    the usual AWS environment variables and files apply. It is left out of every log and saved config."""
 
     skip_datapath_setup: bool = False
     """Use data_path as it is, without looking at the source files. Later changes to them, or to the settings that shape
     the data, then have no effect. Turn it on where the source files are absent, or to resume after they changed."""
 
     datapack_config_path: str | None = None
-    """A datapack file, which mixes several sources and names its own data_path. It takes the place of source."""
+    """A datapack file, which mixes several sources and names its own data_path. It replaces source."""
 
     def __post_init__(self) -> None:
         if "@" in str(self.data_path).partition("://")[2].partition("/")[0]:
@@ -44,23 +45,25 @@ class LoadingOptions:
     trainer.max_steps, and validates only on validation_data_dir or the source's own test split."""
 
     streaming_shuffle_rows: int = 2000
-    """When streaming, each sample is drawn from this many that wait in memory. Raise it tenfold if the source is sorted
-    by topic: that mixes distant rows better, for more memory and a slower start."""
+    """The size of the shuffle buffer when streaming, in samples. Raise it tenfold if the source is sorted by topic:
+    that mixes distant rows better, but needs more memory and starts more slowly."""
 
     streaming_validation_rows: int = 1000
     """When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
-    validation takes too long; its loss is then a rougher estimate. Their copies in the stream are not trained."""
+    validation takes too long; its loss is then a rougher estimate. Duplicates of these samples in the stream are not
+    trained on."""
 
     dataloader_num_workers: int = 0
-    """Threads that read the rows of later steps while this one trains. The rows and their order stay the same. Try 1
-    when streaming, which uses no more, or 2 to 4 if the data is on a slow network disk; each costs a little memory."""
+    """The number of threads that prefetch the rows of later steps during training. The rows and their order stay the
+    same. Try 1 when streaming, which uses only one thread, or 2 to 4 if the data is on a slow network disk; each costs
+    a little memory."""
 
     dataloader_prefetch_factor: int = 4
-    """How many steps each of those workers may be ahead. Raise it if the disk stalls now and then."""
+    """How many steps each data loader thread may read ahead. Raise it if the disk stalls now and then."""
 
     dataloader_pin_memory: bool = True
-    """Pass tokens and boundary states to and from a GPU through page-locked memory, so that copying does not make it
-    wait. Turn it off only if the machine limits such memory; steps then take a little longer."""
+    """Copy tokens and boundary states to and from a GPU through pinned (page-locked) memory, so that the GPU does not
+    wait for the copy. Turn it off only if the machine limits such memory; steps then take a little longer."""
 
     def __post_init__(self) -> None:
         for key in ("streaming_shuffle_rows", "streaming_validation_rows", "dataloader_prefetch_factor"):

@@ -12,37 +12,37 @@ class TuningOptions:
     """Fine-tuning only a part of the model"""
 
     lora_r: int = 0
-    """Turns LoRA on: the model is frozen, and low-rank matrices A and B of this rank are trained beside each linear
-    layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less. Start with
-    16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the model itself."""
+    """The LoRA rank. Above 0, the model is frozen, and low-rank matrices A and B are trained beside each linear layer
+    of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less. Start with 16
+    and an lr_init of 2e-4; raise it to teach much new material. 0 trains the full model."""
     lora_alpha: float | None = None
-    """LoRA's output is multiplied by this over lora_r, so a higher value acts like a higher learning rate. null is
-    twice lora_r, which rarely needs changing."""
+    """LoRA's output is scaled by lora_alpha / lora_r, so a higher value acts like a higher learning rate. null is twice
+    lora_r, which rarely needs changing."""
     lora_dropout: float = 0.0
-    """The fraction of each LoRA layer's inputs zeroed at random in training. Try 0.05 if the validation loss rises
-    while the training loss falls; it costs a little speed."""
+    """The dropout probability for each LoRA layer's inputs. Try 0.05 if the validation loss rises while the training
+    loss falls; it costs a little speed."""
     lora_target_modules: list[str] = field(default_factory=list)
-    """The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer save a
-    little memory and learn less. Empty is all of the blocks' linear layers."""
+    """The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer layers
+    save a little memory and learn less. An empty list selects all of the blocks' linear layers."""
     lora_modules_to_save: list[str] = field(default_factory=list)
-    """Parts that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or the
+    """Modules that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or the
     new tokens learn nothing. Each costs as much memory as in full training."""
     load_adapter: str | None = None
     """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA on
-    and brings its rank, alpha and layers; those keys are then only checks."""
+    with the adapter's rank, alpha and layers; if you set those keys too, they must match."""
     state_tuning: bool = False
     """Freeze the model and train only the state that every sample starts from, which acts like a learned prompt. It is
-    the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. For
-    RWKV-5 to 7, also together with LoRA."""
+    the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. It
+    works for RWKV-5 to 7, and can be combined with LoRA."""
     load_state: str | None = None
     """A file from `infctx export --format state` to train further, instead of starting from zero. It turns
     state_tuning on."""
     freeze_layers: int = 0
-    """Do not train the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it
-    saves their backward pass too. Try half of them on little data."""
+    """Freeze the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it saves
+    their backward pass too. Try half of them on little data."""
     freeze_patterns: list[str] = field(default_factory=list)
-    """Do not train the parts with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * stands for any
-    text. Each saves memory and keeps what that part knows."""
+    """Freeze the modules or parameters with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * matches
+    any text. This saves their gradients and optimizer state."""
     quantization: Literal["int8", "nf4"] | None = None
     """With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the model
     does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization extra."""
@@ -61,7 +61,7 @@ class TuningOptions:
                 raise UserError(f"model.{key} is {getattr(self, key)}; it must be 0 or more.")
         if self.lora_alpha is not None and not self.lora_alpha > 0:
             raise UserError(f"model.lora_alpha is {self.lora_alpha}; it must be more than 0, or null.")
-        # A warning would not do: without the rank, the whole model would be trained at a rate meant for LoRA.
+        # A warning would not do: without the rank, the whole model would be trained at LoRA's learning rate.
         for key in ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"):
             if getattr(self, key) and not self.uses_lora:
                 raise UserError(f"model.{key} is set, but LoRA is off. Set model.lora_r (try 16), or remove the key.")
@@ -81,16 +81,16 @@ class WeightOptions:
     hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one.
     The generation and every size are read from the weights."""
     n_layer: int | None = -1
-    """A check: the run stops unless the file has this many layers. Set it, or the sizes below, to catch a wrong file.
-    -1 or null skips it."""
+    """The expected number of layers: the run stops if the model has another. Set it, or the sizes below, to catch a
+    wrong file. -1 or null skips the check."""
     n_embd: int | None = -1
-    """A check on the model's width."""
+    """The expected width (embedding size) of the model."""
     vocab_size: int | None = -1
-    """A check on the size of the model's vocabulary."""
+    """The expected size of the model's vocabulary."""
     dim_att: int | None = None
-    """A check on the width of the time mix, the half of each layer that remembers earlier tokens."""
+    """The expected width of the time mix, RWKV's counterpart of attention."""
     dim_ffn: int | None = None
-    """A check on the width of the channel mix, the other half of each layer."""
+    """The expected hidden width of the channel mix, RWKV's feed-forward layer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,19 +102,20 @@ class MemoryOptions:
     still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
     grad_cp: bool = True
     """Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
-    activations. This saves most of their memory for one more forward pass. Turn it off if the run fits without."""
+    activations. This saves most of their memory and costs one more forward pass. Turn it off if the run fits without
+    it."""
     bptt_learning: bool = True
     """Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at once:
     the gradient is the same, and memory grows with its length. Leave it on."""
     boundary_memory_gb: float | None = None
-    """How much host memory each device may fill with the states between a long sample's segments.
-    Those beyond it go to a file in the cache directory. null is 2 with a GPU, which would wait for that file, and 0.05
-    on a CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small."""
+    """How many GB of CPU memory each device may use for the states between a long sample's segments. Further states are
+    written to a file in the cache directory. null is 2 with a GPU, which would have to wait for the disk, and 0.05 on a
+    CPU, where a segment takes far longer than writing its state. Raise it if that disk is slow or small."""
     wkv_backend: str = "auto"
-    """The kernel that runs the recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp (CPUs),
-    torch (any device, slow) or reference (for checks). cuda is cuda_chunked, on tensor cores, where that applies, and
-    otherwise cuda_recurrent; you can name either. auto takes the first that works, and says so when it falls back; a
-    backend that you name fails instead."""
+    """The kernel that runs the WKV recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
+    (CPUs), torch (any device, slow) or reference (for checks). cuda is cuda_chunked, on tensor cores, where that
+    applies, and otherwise cuda_recurrent; you can name either. auto takes the first that works, and warns when it falls
+    back; a backend that you name never falls back."""
     fused_kernels: bool = True
     """Run the norms, the token shift, the gates and the loss in fused kernels, on a CPU or an NVIDIA GPU. With false,
     or with wkv_backend torch or reference, they run in plain PyTorch: the same result up to rounding, but slower and
@@ -122,7 +123,7 @@ class MemoryOptions:
     torch_compile: bool | None = None
     """Let torch.compile fuse the blocks' small operations in place of infctx's own fused kernels. It is for devices
     that lack those, such as AMD's, and costs some minutes at the start, once for all lengths. null turns it on if
-    RWKV_TORCH_COMPILE=1. Not under deepspeed_stage_3."""
+    RWKV_TORCH_COMPILE=1. It does not work with deepspeed_stage_3."""
     substep_cuda_cache_clear: bool = False
     """Call torch.cuda.empty_cache() after each segment. Slow; try it only against memory fragmentation."""
     torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
@@ -136,14 +137,14 @@ class RateOptions:
 
     lr_init: float = -1.0
     """The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model and
-    1e-5 to fine-tune a large one. If the loss jumps or climbs, it is too high."""
+    1e-5 to fine-tune a large one. If the loss jumps or climbs, lower it."""
     lr_final: float = -1.0
     """The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with a
     tenth of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
     lr_period: float = -1
     """When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the
-    end of the run, or 10 epochs if the run has no end. Set it if you will stop by hand or by the clock; the steps after
-    it learn slowly."""
+    end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
+    trainer.max_time; later steps use lr_final."""
     lr_period_type: Literal["epoch", "step", "run"] = "epoch"
     """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
     lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
@@ -152,8 +153,8 @@ class RateOptions:
     lr_gamma: float = 0.85
     """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
     warmup_steps: int = -1
-    """Warm up from a fifth of the learning rate to all of it over this many first steps, while the optimizer learns the
-    size of the gradients. Start with 10, and raise it if the loss jumps early on. -1 is none."""
+    """Learning rate warm-up: rise from a fifth of the learning rate to its full value over the first N steps. Start
+    with 10, and raise it if the loss jumps early on. -1 turns it off."""
     warmup_ratio: float = 0.0
     """The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
     layerwise_lr: bool = True
@@ -166,9 +167,9 @@ class OptimizerOptions:
     """The optimizer"""
 
     optimizer: dict[str, Any] | None = None
-    """Another optimizer than AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets the
-    learning rate and weight_decay from here, and beta1, beta2 and adam_eps too unless its init_args have them. Expect
-    to find a new learning rate for it."""
+    """An optimizer to use instead of AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets
+    the learning rate and weight_decay from the keys under model:, and beta1, beta2 and adam_eps too unless its
+    init_args have them. It will usually need a different learning rate."""
     beta1: float = 0.9
     """Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react later.
     Rarely changed."""
@@ -179,8 +180,8 @@ class OptimizerOptions:
     """Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in
     RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
     weight_decay: float = 0.01
-    """Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much wears
-    away what the model knows."""
+    """Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much makes the
+    model forget."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,25 +189,28 @@ class ShortcutOptions:
     """Shortcuts on long samples (these change what is learned)"""
 
     bptt_learning_range: int = -1
-    """Learn only from each sample's last k x ctx_len predictions; the tokens before them just build the state. That
-    saves time but no memory, and suits samples of which only the end matters. -1 learns from all of it."""
+    """Learn only from each sample's last N x ctx_len predictions; earlier tokens only build up the state. That saves
+    time but no memory, and suits samples of which only the end matters. -1 learns from the whole sample."""
     bptt_truncated_learning: bool = False
     """Truncated BPTT: stop the gradient at every segment boundary. It saves one forward pass, but the model is no
-    longer taught what to remember for later segments. Leave it off unless you are repeating a run that was trained
-    so."""
+    longer taught what to remember for later segments. Leave it off unless you are repeating a run that was trained that
+    way."""
     seq_len_warmup_ratio: float = 0.0
-    """For this first fraction of the run, cut samples to a length that rises from seq_len_warmup_min to the full one.
-    That steadies and speeds up the start of a new model, but what is cut off is not learned. Try 0.1; 0 is off."""
+    """Sequence length warm-up: for this first fraction of the run, truncate samples to a length that rises from
+    seq_len_warmup_min to the full one. That steadies and speeds up the start of a new model, but what is cut off is not
+    learned. Try 0.1; 0 is off."""
     seq_len_warmup_min: int = 64
-    """The length in tokens that this warm-up starts at. Keep it above your prompts, or early steps have no answers."""
+    """The length in tokens at which the sequence length warm-up starts. Keep it longer than your prompts, or early
+    steps have no answers to train on."""
     seq_len_warmup_max: int | None = None
-    """The length that it rises to. null is the longest sample's; set it if a few samples are far longer than most."""
+    """The length at which the sequence length warm-up ends. null is the longest sample's; set it if a few samples are
+    far longer than most."""
     ctx_len_cutoffs: list[int] = field(default_factory=list)
-    """Cut each training sample that is longer than ctx_len to the largest of these lengths that it reaches, as in
+    """Truncate each training sample that is longer than ctx_len to the largest of these lengths that it reaches, as in
     [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned."""
     ctx_len_warmup_steps: list[int] = field(default_factory=list)
-    """For each cutoff, how many leading tokens of a sample cut to it just build the state, as in [0, 8192]. They cost
-    only a forward pass, and are not learned. Empty means none."""
+    """For each of ctx_len_cutoffs, the number of burn-in tokens at the start of a sample, which only build up the
+    state, as in [0, 8192]. They cost only a forward pass, and are not learned. Empty means none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,17 +218,18 @@ class LossOptions:
     """Dropout and token weights"""
 
     dropout: float = 0.0
-    """The fraction of the model's activations zeroed at random in training, which makes it harder to overfit and slows
-    all learning. 0.01 to 0.05 can help with many epochs on little data."""
+    """The dropout probability for the model's activations. Dropout reduces overfitting and slows learning. 0.01 to 0.05
+    can help with many epochs on little data."""
     token_loss_threshold: float = 0.0
     """Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90% or
     more. Try it on data full of boilerplate. It saves no time. 0 learns from all."""
     token_dropout_rate: float = 0.0
-    """The fraction of tokens, picked at random in each step, not to learn from. Try 0.1 if many epochs make the model
-    recite its rows; each epoch then teaches less."""
+    """The fraction of tokens that are left out of the loss, picked at random in each step. Try 0.1 if many epochs make
+    the model recite its rows; each epoch then teaches less."""
     position_loss_bias: float = 1.0
-    """The weight of a sample's first trained token; weights run evenly to 2 minus this at its last. Try 0.5 to stress
-    the end of long samples, which needs the longest memory, at the expense of their start. 1 weighs all alike."""
+    """The loss weight of a sample's first trained token. The weight changes linearly to 2 minus this at the last token.
+    Try 0.5 to emphasize the end of long samples, which needs the longest memory, at the expense of their start. 1
+    weights all tokens equally."""
     position_loss_bias_in_validation: bool = False
     """Weight validation/loss in the same way, so that it is comparable with train/loss, but no longer with other
     runs."""
@@ -235,8 +240,8 @@ class LogOptions:
     """Logging"""
 
     consolidated_logging: bool = True
-    """Log the training loss of all devices together. With false it is that of the first device's samples, which is
-    noisier and saves nothing. Leave it on."""
+    """Log the training loss averaged over all devices. With false it covers only the first device's samples, which is
+    noisier and no faster. Leave it on."""
     substep_logging: bool = False
     """Print a line for each backward pass within a step, to watch very long steps advance."""
 
@@ -249,16 +254,17 @@ class SampleOptions:
     """Texts that the model answers or continues after each validation, as in ["Who are you?"], so that you can read
     what it has learned. The results are printed, and kept in samples.txt beside the logs. Training waits meanwhile."""
     sample_tokens: int = 100
-    """The most tokens to write for each prompt. They are computed one at a time, so keep it low if you validate often,
-    above all under deepspeed_stage_3 or fsdp."""
+    """The maximum number of tokens to generate for each prompt. They are computed one at a time, so keep it low if you
+    validate often, especially under deepspeed_stage_3 or fsdp."""
     sample_chat: bool | None = None
-    """Whether each prompt is a user's message, put in the training data's template as by generate --chat. null does so
-    if the data has prompts and answers. With false, the model continues the prompts as they are."""
+    """Whether each prompt is a user's message, put in the training data's template as generate --chat does. null means
+    true if the data has prompts and answers. With false, the model continues the prompts as they are."""
     sample_temperature: float = 1.0
-    """0 always takes the likeliest token; higher is more varied. Every validation samples with the run's seed, so a
-    sample changes only because the model has."""
+    """The sampling temperature: 0 is greedy decoding, and higher values give more varied text. Every validation samples
+    with the run's seed, so the output changes only because the model has."""
     sample_top_p: float = 0.7
-    """Sample from the likeliest tokens that together have this probability. Lower it for safer, duller text."""
+    """Nucleus sampling: sample from the likeliest tokens that together have this probability. Lower it for safer,
+    duller text."""
 
 
 @dataclass(frozen=True, kw_only=True)

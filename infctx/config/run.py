@@ -37,27 +37,27 @@ class NamingOptions:
     """The run"""
 
     seed_everything: bool | int = 0
-    """Decides the order of the rows, any dropout and LoRA's starting values, so the same number repeats a run. Change
-    it to see how much of a result is chance. true or false picks a random seed and prints it. A resumed run keeps its
-    checkpoint's."""
+    """The random seed for the order of the rows, dropout and LoRA's initialization, so the same number repeats a run.
+    Change it to see how much of a result is chance. true or false picks a random seed and prints it. A resumed run
+    keeps its checkpoint's seed."""
     run_name: str | None = None
-    """Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config places them itself. Give each
-    experiment its own, such as chat-lr2e-5."""
+    """Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config sets their paths. Give each
+    experiment its own name, such as chat-lr2e-5."""
     run_dir: str | None = None
     """The directory that holds the named runs; null is runs. Without a run_name, it is this run's directory. Pick a
     disk with room: a checkpoint of full training takes about 12 bytes per parameter."""
     ckpt_path: str | None = None
     """A checkpoint to resume from as if the run had never stopped, or to validate; last is the run's last.ckpt. The
-    config stays in charge, so a changed learning rate applies. To start a new run from a checkpoint's weights, give it
-    as model.load_model instead."""
+    config overrides the checkpoint's settings, so a changed learning rate applies. To start a new run from a
+    checkpoint's weights, give it as model.load_model instead."""
     log_level: str = "info"
-    """The least important messages to show: debug, info, warning or error. Try debug to see which config files are
-    applied. error also hides warnings of fallbacks and dropped rows."""
+    """The lowest level of messages to show: debug, info, warning or error. Try debug to see which config files are
+    applied. error also hides warnings about fallbacks and dropped rows."""
     allow_mismatch: list[str] | str | None = None
-    """Go ahead with inputs that do not belong together, which otherwise stops the command. List the kinds that you
-    mean: tokenizer (not the model's), stale_data (a dataset of the original trainer that is older than its source),
-    base_model (another model than an adapter or a checkpoint began from), resume_data (other samples than the
-    checkpoint's run had) or lr_final (above lr_init). The error names the kind."""
+    """Continue when inputs do not match, which is otherwise an error. The error names the kind to list here: tokenizer
+    (it is not the model's), stale_data (a dataset built by RWKV-infctx-trainer is older than its source), base_model
+    (an adapter or checkpoint was trained from another model), resume_data (the samples differ from those of the
+    checkpoint's run) or lr_final (it is above lr_init)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,15 +67,15 @@ class CommandOptions:
     auto_resume_ckpt_dir: bool | str | None = None
     """Resume from the checkpoint with the highest step in this directory, or start a new run if it holds none. auto is
     the checkpoint callback's dirpath, or else the run directory's checkpoints/. Put it in any command that a scheduler
-    may start again."""
+    may restart."""
     auto_resume_ckpt_mode: Literal["last", "2nd-last"] = "last"
     """last takes the highest step. 2nd-last takes the one before, or skips a damaged checkpoint, and repeats the steps
     since."""
     overwrite_checkpoints: bool = False
-    """Start a new run in a directory that holds another's checkpoints, and delete those once this one has saved. To
-    keep them, choose another run_name or dirpath instead."""
+    """Start a new run in a directory that holds another run's checkpoints, and delete them once the new run has saved
+    its first. To keep them, choose another run_name or dirpath instead."""
     verbose: bool = True
-    """false leaves out the plan and, in validate, the table of results."""
+    """false hides the plan that is printed before training and, in validate, the table of results."""
 
 
 @dataclass(frozen=True, kw_only=True)
