@@ -151,7 +151,8 @@ def _read_layer(path: str, given: dict[str, Any] | None, total: Extent) -> dict[
 
 
 def _typed_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
-    keys, result = keys_of(SECTIONS.get(section, RunOptions)), {}
+    keys = keys_of(SECTIONS.get(section, RunOptions))
+    result: dict[str, Any] = {}
     for key, value in ((keys[name], value) for name, value in values.items()):
         name = f"{section}.{key.name}".lstrip(".")
         if accepts_null(key.type) and value in _NULLS:

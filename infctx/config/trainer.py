@@ -230,8 +230,8 @@ CHECKPOINT_HELP = {
     "Leave it unset if you use run_name.",
     "every_n_train_steps": "Save every N steps. A crash loses the steps since the last save, and each save pauses "
     "training, so aim at a few saves an hour.",
-    "train_time_interval": 'Save at a time interval instead, as in "0:30:00" for every half hour. Use it when you do not '
-    "know how long a step takes. Only one of the three intervals may be set.",
+    "train_time_interval": 'Save at a time interval instead, as in "0:30:00" for every half hour. Use it when you '
+    "do not know how long a step takes. Only one of the three intervals may be set.",
     "every_n_epochs": "Save every N epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or "
     "checkpoint_ratio, to save only at their steps.",
     "save_top_k": "How many checkpoints to keep: the best by monitor, or without one the latest. -1 keeps all, which "
