@@ -195,7 +195,7 @@ def evaluate(
         raise UserError(f"data is {data!r:.60}, not the path of a data file. Pass rows as rows=, a config as config=.")
     if rows is not None and (data is not None or isinstance(rows, Mapping)):
         raise UserError("Pass one thing to score: the path of the data, or as rows= one Dataset or one list of rows.")
-    Window.of(window, stride)
+    windowing = Window.of(window, stride)
     overrides = {f"data.{key}": value for key, value in (data_keys or {}).items()}
     with _applying(config, overrides, data_only=True) as loaded:
         path = data if rows is None else source_keys(rows)["source_data_dir"]
@@ -208,9 +208,8 @@ def evaluate(
             model,
             settings,
             split=split,
-            rows=max_rows,
-            window=window,
-            stride=stride,
+            max_rows=max_rows,
+            window=windowing,
             device=device,
             precision=precision,
             ctx_len=ctx_len,

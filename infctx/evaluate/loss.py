@@ -3,11 +3,10 @@
 import logging
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -16,7 +15,7 @@ from infctx.bptt.examples import Example, make_example
 from infctx.console import counted
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
-from infctx.evaluate.options import Data, EvaluationConfig, Window
+from infctx.evaluate.options import EvaluationConfig, Window
 from infctx.evaluate.rows import Rows, open_rows
 from infctx.evaluate.scorer import Scorer, Setup
 from infctx.tokenizer import Tokenizer, load_tokenizer
@@ -73,42 +72,26 @@ class LossResult:
 
 def evaluate_loss(
     model: str | Path | ModelFiles,
-    data: Data | EvaluationConfig,
+    config: EvaluationConfig,
     *,
-    data_keys: Mapping[str, Any] | None = None,
-    split: str | None = None,
-    rows: int | None = None,
-    window: int | None = None,
-    stride: int | None = None,
-    device: str = "auto",
-    precision: str | int | None = None,
-    ctx_len: int = 1024,
-    microbatch_size: int | None = None,
+    split: str | None,
+    max_rows: int | None,
+    window: Window | None,
+    device: str,
+    precision: str | int | None,
+    ctx_len: int,
+    microbatch_size: int | None,
 ) -> LossResult:
-    """Measure a model's loss. Each document is scored whole, from an empty state or the model's tuned one.
-
-    Args:
-        model: A model file or checkpoint. `ModelFiles` adds a base model, an adapter or a state.
-        data: A file, a directory, a Dataset or a list of rows, all of which is scored. Or a config (a YAML file or a
-            dictionary) or `DataOptions`, whose test split is scored.
-        data_keys: Overrides of `data:` keys, such as {"tokenizer": "world"}.
-        split: test, train or all.
-        rows: Score only the first N rows.
-        window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
-        precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
-        ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
-    """
-    config, windowing = EvaluationConfig.of(data, data_keys or {}), Window.of(window, stride)
-    config.require_data()
-    if split not in (None, "test", "train", "all") or (rows is not None and rows < 1):
-        raise UserError(f"split ({split!r}) must be test, train or all, and rows ({rows}) at least 1.")
+    """Check the data, load the model and score it. `api.evaluate` describes the arguments."""
+    if split not in (None, "test", "train", "all") or (max_rows is not None and max_rows < 1):
+        raise UserError(f"split ({split!r}) must be test, train or all, and max_rows ({max_rows}) at least 1.")
     setup = Setup.of(model, config, device, precision)
     with TemporaryDirectory(prefix="infctx-evaluate-", ignore_cleanup_errors=True) as scratch:
-        opened = open_rows(config, setup.metadata, Path(scratch), split, rows and min(rows, sys.maxsize))
-        total = count_tokens(examples_of(opened.read(), windowing))
+        opened = open_rows(config, setup.metadata, Path(scratch), split, max_rows and min(max_rows, sys.maxsize))
+        total = count_tokens(examples_of(opened.read(), window))
         tokenizer, sizes = _byte_counts(setup.metadata, opened)
-        scorer = setup.load_scorer(_describe(opened.split, rows, windowing), total, ctx_len, microbatch_size)
-        result = measure_loss(scorer, examples_of(opened.read(), windowing), total, sizes)
+        scorer = setup.load_scorer(_describe(opened.split, max_rows, window), total, ctx_len, microbatch_size)
+        result = measure_loss(scorer, examples_of(opened.read(), window), total, sizes)
     return replace(result, split=opened.split, tokenizer=tokenizer, setup=setup)
 
 

@@ -1,28 +1,21 @@
 """What to evaluate on, from a path, a config and overrides. Mistakes here are reported before torch is imported."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from infctx.config.data import DataOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
 from infctx.config.data_shaping import PackingOptions, SplitOptions
 from infctx.config.data_storage import LoadingOptions, StorageOptions
-from infctx.config.load import Config, load_config
+from infctx.config.load import Config
 from infctx.config.model import ModelOptions
 from infctx.config.precision import read_precision
 from infctx.data.sources.files import extension, kind_of
 from infctx.data.sources.hub import is_saved
-from infctx.data.sources.in_memory import source_keys
 from infctx.data.sources.local import walk
 from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.errors import UserError, did_you_mean
-
-Data = str | Path | Config | DataOptions | Mapping[str, Any] | Iterable[Mapping[str, Any]]
-"""A data file or directory, a config in any form, data options, or a Dataset or list of rows."""
 
 
 def _names(*groups: Any) -> set[str]:
@@ -94,18 +87,6 @@ class EvaluationConfig:
         precision = read_precision(config.trainer.precision) if is_for_training else None
         data = _keys_for_path(path, data, overrides) if path else data
         return cls(data, config.datapack, path, bool(config.stated - config.overridden), config.model, precision)
-
-    @classmethod
-    def of(cls, data: "Data | EvaluationConfig", data_keys: Mapping[str, Any]) -> "EvaluationConfig":
-        if isinstance(data, EvaluationConfig):
-            return data
-        load = partial(
-            load_config, overrides={f"data.{key}": value for key, value in data_keys.items()}, data_only=True
-        )
-        if isinstance(data, DataOptions | Config | Mapping):
-            return cls.from_config(load(Config(data=data) if isinstance(data, DataOptions) else data))
-        path = str(data) if isinstance(data, str | Path) else source_keys(data)["source_data_dir"]
-        return cls.from_config(load(path)) if path.endswith((".yml", ".yaml")) else cls.from_config(load(), path)
 
     def require_data(self) -> None:
         if not (self.datapack or any(map(self.data.get, ("datapack_config_path", "source", "data_path")))):

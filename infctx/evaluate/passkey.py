@@ -51,26 +51,22 @@ class PasskeyResult:
 def evaluate_passkey(
     model: str | Path | ModelFiles,
     *,
-    lengths: Sequence[int] = (512, 1024, 2048, 4096, 8192),
-    depths: Sequence[int] = (0, 25, 50, 75, 100),
-    trials: int = 5,
-    seed: int = 0,
-    tokenizer: str | None = None,
-    config: EvaluationConfig | None = None,
-    device: str = "auto",
-    precision: str | int | None = None,
-    ctx_len: int = 1024,
-    microbatch_size: int | None = None,
+    lengths: Sequence[int],
+    depths: Sequence[int],
+    trials: int,
+    seed: int,
+    tokenizer: str | None,
+    config: EvaluationConfig,
+    device: str,
+    precision: str | int | None,
+    ctx_len: int,
+    microbatch_size: int | None,
 ) -> PasskeyResult:
-    """Hide `trials` keys at each depth (in percent) of prompts of each length, and count those that the model finds.
-
-    The tokenizer defaults to the config's, and then to the model's own. `evaluate_loss` describes the last arguments.
-    """
+    """Build the prompts, load the model and score them. `api.passkey` describes the arguments."""
     if not (
         lengths and depths and trials > 0 and seed >= 0 and min(lengths) > 0 and 0 <= min(depths) <= max(depths) <= 100
     ):
         raise UserError("The passkey test needs positive lengths and trials, depths from 0 to 100, and a seed from 0.")
-    config = config or EvaluationConfig()
     setup = Setup.of(model, config, device, precision)
     name, settings = tokenizer or config.data.get("tokenizer"), config.data.get("autoTokenizer")
     loaded = tokenizer_for(

@@ -145,23 +145,6 @@ class TextModel:
         return template
 
 
-def generate(
-    model: str | Path | ModelFiles,
-    prompt: str | Messages,
-    *,
-    max_tokens: int | None = None,
-    temperature: float = 1.0,
-    top_p: float = 0.7,
-    seed: int | None = None,
-    tokenizer: str | None = None,
-    device: str = "auto",
-    precision: str | int | None = None,
-) -> str:
-    """Load a model, and continue a text or answer a list of messages. For many prompts, keep a `TextModel`."""
-    loaded = TextModel(model, tokenizer=tokenizer, device=device, precision=precision)
-    return loaded.generate(prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-
-
 def _configured_metadata(config: Config | Sequence[str]) -> tuple[TokenizerMetadata, str]:
     """Return the config's tokenizer and template, and its name for messages. The name is empty if it has no data."""
     if not isinstance(config, Config):

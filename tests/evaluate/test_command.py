@@ -11,11 +11,9 @@ import pytest
 import torch
 import yaml
 
-from infctx import UserError, load_model
+from infctx import UserError, api, load_model
 from infctx.cli import main
 from infctx.config.data import DataOptions
-from infctx.evaluate.loss import evaluate_loss
-from infctx.evaluate.passkey import evaluate_passkey
 from infctx.weights.load import ModelFiles
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.models import plain_loss, rwkv_package_logits
@@ -195,20 +193,20 @@ def test_a_file_is_written_out_as_the_models_training_data_was(work, evaluate):
 
 def test_from_python(work):
     every_row, test_rows = (pair_losses(work.model(), pairs) for pairs in (PAIRS, PAIRS[9:]))
-    for data in (Path("pairs.jsonl"), PAIRS):
-        result = evaluate_loss("model.pth", data)
+    for data in ({"data": Path("pairs.jsonl")}, {"rows": PAIRS}):
+        result = api.evaluate("model.pth", **data)
         assert (result.loss, result.tokens, result.split) == (*every_row, "all")
-    for data in ("config.yml", work.config, DataOptions(**work.config["data"])):
-        result = evaluate_loss("model.pth", data, precision=32)
+    for config in ("config.yml", work.config, api.Config(data=DataOptions(**work.config["data"]))):
+        result = api.evaluate("model.pth", config=config, precision=32)
         assert (result.loss, result.tokens, result.split) == (*test_rows, "test")
     assert not Path("built").exists()
-    result = evaluate_passkey("model.pth", lengths=[200], depths=[0, 100], trials=1)
+    result = api.passkey("model.pth", lengths=[200], depths=[0, 100], trials=1)
     assert (len(result.cells), result.share_found, result.tokenizer) == (2, 0, "bytes")
-    for mistake in ({"split": "val"}, {"rows": 0}, {"window": 0}, {"ctx_len": 0}, {"data_keys": {"sorce": "json"}}):
+    for mistake in ({"split": "val"}, {"max_rows": 0}, {"window": 0}, {"ctx_len": 0}, {"data_keys": {"sorce": "json"}}):
         with pytest.raises(UserError):
-            evaluate_loss("model.pth", PAIRS, **mistake)
+            api.evaluate("model.pth", rows=PAIRS, **mistake)
     with pytest.raises(UserError, match="depths from 0 to 100"):
-        evaluate_passkey("model.pth", depths=[101])
+        api.passkey("model.pth", depths=[101])
 
 
 def test_the_starting_model_of_a_config_gets_its_adapter_and_state(work, evaluate):
@@ -219,7 +217,7 @@ def test_the_starting_model_of_a_config_gets_its_adapter_and_state(work, evaluat
     assert evaluate("-c", "config.yml")["loss"] != expected
     tuned = {"adapter": "adapter", "state": "state.pth"}
     assert pair_losses(load_model("model.pth", **tuned), PAIRS[9:])[0].expected == expected
-    assert evaluate_loss(ModelFiles("model.pth", **tuned), PAIRS[9:]).loss == expected
+    assert api.evaluate(ModelFiles("model.pth", **tuned), rows=PAIRS[9:]).loss == expected
     work.config["model"] |= {"load_adapter": "adapter", "load_state": "state.pth"}
     work.arguments()
     for model in ("model.pth", checkpoint):

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from infctx import load_model
+from infctx.api import TextModel, generate
 from infctx.cli import main
 from infctx.console import printable
 from infctx.data.formats.template import Template
 from infctx.errors import UserError
 from infctx.generate import TextGenerator, sampler
-from infctx.generate.api import TextModel, generate
 from infctx.generate.chat import Conversation
 from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from infctx.weights.read import read_checkpoint
