@@ -13,10 +13,10 @@ from infctx.ops.fused.cpu import CpuKernel
 from infctx.ops.fused.loss import SoftmaxLoss
 from tests.cuda.emulation import emulated_gpu
 
-# Runs the script as if nothing but torch were installed.
+# Runs the script as if nothing but torch were installed, and ninja for the C++ kernels.
 BARE = """
 import runpy, sys
-for name in "numpy lightning datasets pyarrow yaml jsonargparse ninja tokenizers".split():
+for name in "numpy lightning datasets pyarrow yaml jsonargparse tokenizers".split():
     sys.modules[name] = None
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")

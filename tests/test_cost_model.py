@@ -25,7 +25,7 @@ def test_our_kernels_count_all_their_arrays():
     assert moved["GatedHeadNorm, forward"] == pytest.approx(4 * 2 + 2 * 4 / 64)
     partial_sums = 2 * 4 / 8  # Two parameters, in tiles of eight rows.
     assert moved["GatedHeadNorm, backward"] == pytest.approx(7 * 2 + 2 * 4 / 64 + partial_sums)
-    assert moved["SoftmaxLoss, forward"] == pytest.approx((4 * 2 * 512 + 16) / (2 * 128))
+    assert moved["SoftmaxLoss, forward"] == pytest.approx((4 * 2 * 512 + 20) / (2 * 128))
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from itertools import product
 import pytest
 import torch
 
+from infctx.tokenizer import load_tokenizer
 from tests.gpu.card import (
     CARDS,
     DEFAULT_DTYPE,
@@ -196,7 +197,7 @@ def test_generate_in_16_bits(project, monkeypatch, arch, dtype):
     main(["generate", "model.pth", *sampling, f"--device={DEVICE}", f"--precision={PRECISIONS[dtype]}"])
     logits = torch.stack(drawn_from)
     assert (len(logits), logits.dtype) == (6, dtype)
-    tokens = generate.load_tokenizer("bytes").encode(prompt) + logits[:-1].argmax(dim=1).tolist()
+    tokens = load_tokenizer("bytes").encode(prompt) + logits[:-1].argmax(dim=1).tolist()
     exact, _ = project.model()(torch.tensor([tokens]))
     assert relative_error(logits, exact[0, -6:]) < 8 * torch.finfo(dtype).eps
 

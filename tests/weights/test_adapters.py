@@ -86,7 +86,7 @@ def test_an_adapter_of_the_transformers_port(refusal, settings):
     make("v4")
     export("model.pth port fp32 --format hf")
     tuned = train_with_peft(RwkvForCausalLM.from_pretrained("port"), **settings)
-    assert "Give that model's folder as --base" in refusal(export, "adapter merged.pth --base model.pth")
+    assert "Give that model's directory as --base" in refusal(export, "adapter merged.pth --base model.pth")
     export("adapter merged.pth fp32 --base port")
     assert_same_logits(logits_of("merged.pth"), tuned.eval()(input_ids=TOKENS).logits.detach())
 

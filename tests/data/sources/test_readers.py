@@ -114,8 +114,8 @@ def test_json_is_the_same_wherever_the_blocks_end(tmp_path_factory, rows, block,
 def test_files_are_utf8_under_any_locale(project):
     project.write("rows.jsonl", CLEAN["rows.jsonl"])
     script = (
-        "from infctx.data.prepare import prepare; from infctx.config.data import DataOptions;"
-        f"prepare(DataOptions(**{project.keys()!a}), None)"
+        "from infctx.data.prepare import prepare_data; from infctx.config.data import DataOptions;"
+        f"prepare_data(DataOptions(**{project.keys()!a}), None)"
     )
     ascii_locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     subprocess.run([sys.executable, "-c", script], env=ascii_locale, check=True)
