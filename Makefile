@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .venv/tools
 GPU := .venv/gpu
+# Many tests start Python, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 GPU_TESTS ?= tests/gpu --durations=10
 
 .PHONY: install demo test test-full test-gpu test-fla tools lint docs

@@ -40,9 +40,18 @@ STRATEGIES = {
 }
 
 
+def slow(*values):
+    """A test parameter that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def quick_only(values, *chosen):
+    return [value if value in chosen else slow(value) for value in values]
+
+
 def quick(*names):
     """Every strategy as a test parameter, of which only the named ones are in `make test`."""
-    return [name if name in names else pytest.param(name, marks=pytest.mark.slow) for name in STRATEGIES]
+    return quick_only(STRATEGIES, *names)
 
 
 class Project:

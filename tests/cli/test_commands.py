@@ -16,9 +16,10 @@ from infctx.generate import generate_text, sample_token
 from infctx.model.spec import ARCHITECTURES
 from infctx.tokenizer import load_tokenizer
 from tests.models import random_model, relative_error, rwkv_package_logits
+from tests.project import quick_only
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", quick_only(ARCHITECTURES, "v5.2", "v7"))
 def test_from_init_to_the_rwkv_package(project, arch):
     rows = [{"prompt": f"{number} doubled is", "completion": f" {2 * number}"} for number in range(18)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -88,9 +88,9 @@ def test_a_missing_config_or_command(project, refusal):
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or torch.mps.is_available(), reason="there is a GPU")
-def test_a_gpu_that_is_not_there(project):
-    result = project.script("lightning_trainer.py", "fit", *project.arguments("--trainer.accelerator=gpu"), status=2)
-    assert re.fullmatch(r"Error: trainer.accelerator is 'gpu', but .*'cpu' or 'auto'.*\n", result.stderr)
+def test_a_gpu_that_is_not_there(project, refusal):
+    message = refusal(project.fit, "--trainer.accelerator=gpu")
+    assert re.fullmatch(r"trainer.accelerator is 'gpu', but .*'cpu' or 'auto'.*\n", message)
 
 
 def test_a_token_beyond_the_vocabulary(project, refusal):

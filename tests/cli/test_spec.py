@@ -27,6 +27,7 @@ def uncommented(text, first, last):
     return text[:start] + re.sub(r"\n  # ?", "\n  ", text[start:stop]) + text[stop:]
 
 
+@pytest.mark.slow
 def test_wandb_with_every_commented_key_of_the_spec(project, assets):
     from wandb.proto.wandb_internal_pb2 import Record
 

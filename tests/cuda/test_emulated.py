@@ -21,6 +21,7 @@ from tests.cuda.emulation import (
 )
 from tests.models import plain_gradients, random_model, random_sample, worst_error
 from tests.ops.cases import GENERATIONS, assert_close, assert_identical, assert_matches_reference, make_case
+from tests.project import quick_only
 from tests.training.test_fit import plain_update
 
 every_generation = pytest.mark.parametrize("generation", GENERATIONS)
@@ -175,7 +176,7 @@ def test_few_heads_are_cut_into_spans(shape, spans):
     assert wkv_recurrent.span_count(shape, multiprocessors=132) == spans
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", quick_only(ARCHITECTURES, "v4", "v6", "v7"))
 def test_segmented_equals_unsegmented(arch):
     samples = [random_sample(80), random_sample(9), random_sample(40, masked=20)]
     model, exact = (random_model(arch, n_embd=64, head_size=64) for _ in range(2))

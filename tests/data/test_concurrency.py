@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from infctx.cli import main
+from tests.project import slow
 
 PREPARE = """
 import sys
@@ -26,7 +27,7 @@ main(["prepare", "-c", "config.yaml"])
 """
 
 
-@pytest.fixture(params=["one source", "datapack"])
+@pytest.fixture(params=["one source", slow("datapack")])
 def start(request, project):
     project.write_texts("aa", "bb", "cc")
     config = {"data": project.keys()}

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+import xxhash
 
 from infctx.ops.selfcheck import WkvCase, make_wkv_case
 from infctx.ops.wkv import wkv4, wkv6, wkv7
@@ -12,6 +13,7 @@ GENERATIONS = ["v4", "v5", "v6", "v7"]
 MATRIX_GENERATIONS = ["v5", "v6", "v7"]  # those that take a reset_state
 FAST_BACKENDS = ["cpp", "torch"]
 TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-13}
+_references = {}
 
 
 class Case(WkvCase):
@@ -28,7 +30,18 @@ class Case(WkvCase):
         return replace(self, resets=resets)
 
     def run(self, backend, operator=None):
-        return self.results(partial(operator or self.operator, backend=backend))
+        compute = partial(self.results, partial(operator or self.operator, backend=backend))
+        if backend != "reference" or operator:
+            return compute()
+        # The reference goes token by token, so every backend is compared with one run of it.
+        content = xxhash.xxh3_128()
+        for name, tensor in {**self.inputs, **vars(self)}.items():
+            if isinstance(tensor, torch.Tensor):
+                content.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+                content.update(tensor.detach().double().cpu().numpy().tobytes())
+        if (key := content.digest()) not in _references:
+            _references[key] = compute()
+        return {name: tensor.clone() for name, tensor in _references[key].items()}
 
 
 def make_case(generation, shape=(2, 71, 2, 16), dtype=torch.float32, reset_rate=0.05, seed=0, *, trained_state=False):

@@ -22,7 +22,7 @@ from infctx.ops.quantized import dequantize, quantize
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
 from tests.models import plain_loss, random_sample, relative_error, rwkv_package_logits, worst_error
-from tests.project import largest_difference, plain_update
+from tests.project import largest_difference, plain_update, slow
 
 LORA, STATE = "--model.lora_r=2", "--model.state_tuning=true"
 TOKENS = torch.tensor([[3, 1, 4, 1, 5]])
@@ -71,7 +71,7 @@ def check_against_plain_loop(project, *options, base=None, scale=2.0, tolerance=
     return actual
 
 
-@pytest.mark.parametrize("arch", ["v4", "v5.2", "v6", "v7"])
+@pytest.mark.parametrize("arch", [slow("v4"), slow("v5.2"), "v6", "v7"])
 def test_lora(project, arch, capsys):
     project.use_model(arch)
     tensors = check_against_plain_loop(project, LORA)
@@ -88,7 +88,7 @@ def test_lora(project, arch, capsys):
 
 
 @pytest.mark.parametrize("layout", ["--trainer.microbatch_size=3", "--model.ctx_len=200", "--model.grad_cp=false"])
-@pytest.mark.parametrize("arch", ["v5.2", "v7"])
+@pytest.mark.parametrize("arch", [slow("v5.2"), "v7"])
 def test_state_tuning_segmented_or_not(project, arch, layout):
     project.use_model(arch)
     tensors = check_against_plain_loop(project, STATE, layout)

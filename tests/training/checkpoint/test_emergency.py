@@ -17,6 +17,7 @@ from tests.models import random_sample, worst_error
 @pytest.fixture
 def project(project):
     """Three epochs of four steps."""
+    project.use_model("v7", n_layer=1)
     project.use_rows([random_sample(length) for length in range(12, 24)])
     project.config["trainer"] |= {"target_batch_size": 3, "max_epochs": 3}
     project.config["model"] |= {"lr_init": 1e-2, "lr_final": 1e-3, "lr_period": 3, "adam_eps": 1e-8, "dropout": 0.1}

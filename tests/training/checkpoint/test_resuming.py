@@ -20,8 +20,9 @@ AUTO = "--auto-resume-ckpt-dir=auto"
 @pytest.fixture
 def project(project):
     """Three epochs of four steps."""
+    project.use_model("v7", n_layer=1)
     project.use_rows([random_sample(length) for length in range(12, 24)])
-    project.config["trainer"] |= {"target_batch_size": 3, "max_epochs": 3}
+    project.config["trainer"] |= {"target_batch_size": 3, "max_epochs": 3, "microbatch_size": 3}
     project.config["model"] |= {"lr_init": 1e-2, "lr_final": 1e-3, "lr_period": 3, "adam_eps": 1e-8, "dropout": 0.1}
     return project
 
@@ -115,7 +116,7 @@ def test_another_model_or_other_samples_stop_a_resumed_run(project, refusal):
     project.save_to().fit("--trainer.max_steps=1")
     before, resume = files_in("saved"), [AUTO, "--trainer.max_steps=2"]
     Path("model.pth").rename("moved.pth")
-    project.use_model("v7", seed=1)
+    project.use_model("v7", n_layer=1, seed=1)
     other_model = refusal(project.fit, *resume)
     assert "model.load_model is another model" in other_model
 
@@ -146,17 +147,16 @@ def test_another_starting_state_stops_a_resumed_run(project, refusal):
     "saving",
     [
         {},
-        {"every_n_train_steps": 2},
-        pytest.param({"every_n_train_steps": 100, "monitor": "validation/loss", "mode": "max"}, marks=pytest.mark.slow),
+        pytest.param({"every_n_train_steps": 2}, marks=pytest.mark.slow),
+        pytest.param({"every_n_train_steps": 100, "monitor": "validation/loss"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project, capsys, saving):
-    """The mode is max, so that the best step is not the last."""
     project.config["trainer"] |= {"max_epochs": 9, "target_batch_size": 6}
     project.config["model"] |= {"lr_init": 0.05, "lr_final": -1}
 
     def fit(patience, *overrides):
-        arguments = {"monitor": "validation/loss", "patience": patience, "min_delta": 10, "mode": "max"}
+        arguments = {"monitor": "validation/loss", "patience": patience, "min_delta": 10}
         stopper = {"class_path": "EarlyStopping", "init_args": arguments}
         project.save_to(**saving).fit(AUTO, *overrides, f"--trainer.callbacks+={stopper}")
         return capsys.readouterr().out
@@ -165,7 +165,7 @@ def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project
     assert "Stopped early at step 6 of 18, by EarlyStopping: validation/loss did not improve" in output
     losses = project.logged("validation/loss")
     best = re.search(r"infctx export '?([^'\n]+)", output)[1]
-    assert read_checkpoint(Path(best))["global_step"] == 2 * (losses.index(max(losses)) + 1) < 6
+    assert read_checkpoint(Path(best))["global_step"] == 2 * (losses.index(min(losses)) + 1) < 6
     before = files_in("saved")
     output = fit(2, "--log_level=warning", "--model.ctx_len=8")
     assert "Nothing to train: the run stopped early at step 6" in output

@@ -13,13 +13,14 @@ from infctx.data.store.dataset import Split
 from infctx.files import cache_directory
 from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
 from tests.models import random_sample, worst_error
-from tests.project import SAVER
+from tests.project import SAVER, slow
 
 
 @pytest.fixture
 def project(project):
+    project.use_model("v7", n_layer=1)
     project.use_rows([random_sample(length) for length in range(12, 24)])
-    project.config["trainer"] |= {"target_batch_size": 3, "max_epochs": 3}
+    project.config["trainer"] |= {"target_batch_size": 3, "max_epochs": 3, "microbatch_size": 3}
     project.config["model"] |= {"lr_init": 1e-2, "lr_final": 1e-3, "lr_period": 3, "adam_eps": 1e-8, "dropout": 0.1}
     return project
 
@@ -64,7 +65,7 @@ def test_an_override_reaches_the_checkpoint_callback(project, callbacks):
     assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
 
 
-@pytest.mark.parametrize("ending", ["--trainer.max_epochs=3", "--trainer.max_steps=12"])
+@pytest.mark.parametrize("ending", ["--trainer.max_epochs=3", slow("--trainer.max_steps=12")])
 def test_a_resumed_run_is_the_unbroken_one(project, ending):
     """From saves in mid-epoch and on an epoch's last step, and from runs that ended at either."""
     project.config["trainer"] |= {"max_epochs": -1, "val_check_interval": 2}
@@ -232,6 +233,7 @@ def test_a_second_saver_that_keeps_the_best_weights(project, folder):
 
 
 def test_a_stopped_run_can_resume_even_if_it_saves_only_weights(project):
+    project.config["trainer"]["microbatch_size"] = 1  # So that the step has passes left to give up.
     stop_in_step(project.save_to(save_weights_only=True), 6)
     assert project.fit("--auto-resume-ckpt-dir=auto").logged("global_step")[0] == 5
 
