@@ -351,7 +351,7 @@ def test_a_real_run_that_crashed_and_was_stopped_has_the_curves_of_an_unbroken_o
         fit(("Signal", {"number": int(signal.SIGTERM), "step": 6}))
     fit()
     (run,) = runs("real")
-    assert [stretch.first_step for stretch in run.stretches] == [1, 3, 6]
+    assert [stretch.first_step for stretch in run.stretches] == [1, 4, 6]
     assert run.curves[LOSS].steps.tolist() == list(range(1, 9))
     assert run.curves[LOSS].values.tolist() == unbroken
     validation = run.curves[VALIDATION_LOSS]

@@ -126,7 +126,7 @@ def test_ema_is_validated_and_exported_and_survives_a_stop(project, flags):
     expected = mixture("plain", {1: 0.6**3, 2: 0.4 * 0.6**2, 3: 0.4 * 0.6, 4: 0.4})
     assert largest_difference(weights("saved"), expected) < 1e-6
     assert largest_difference(weights("plain"), expected) > 1e-3
-    assert largest_difference(weights("saved", "current_model_state"), weights("plain")) == 0
+    assert largest_difference(weights("saved") | weights("saved", "current_model_state"), weights("plain")) == 0
 
     during_training = project.logged("validation/loss")[-1]
     main(["export", "saved/last.ckpt", "average.pth", "fp32"])

@@ -99,7 +99,7 @@ def test_a_rank_that_alone_falls_back_says_so(project):
     )
     arguments = project.arguments("--trainer.devices=2", "--trainer.strategy=ddp")
     notices = project.script(project.folder / "launch.py", "fit", *arguments).stderr
-    assert re.search("RANK 1 FALLS BACK to 'torch'.*/nowhere/c", notices)
+    assert re.search("Rank 1 cannot use the kernel 'cpp', so no rank does.*/nowhere/c", notices)
 
 
 def test_a_cpu_without_bf16_uses_fp32_and_says_so(project, monkeypatch, capsys):

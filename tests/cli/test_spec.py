@@ -145,9 +145,9 @@ def test_the_spec_fine_tunes_rwkv7_in_fused_bf16(project, assets, monkeypatch, c
     monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
     sizes = [
         "--trainer.target_batch_size=2",
-        "--trainer.max_steps=3",
-        "--model.ctx_len=16",
-        "--data.text_rechunk_size=33",
+        "--trainer.max_steps=8",
+        "--model.ctx_len=32",
+        "--data.text_rechunk_size=65",
     ]
     Path("text.txt").write_bytes((assets / "data" / "tinyshakespeare.txt").read_bytes()[:26_000])
     with emulated_gpu() if kernel != "cpp" else contextlib.nullcontext():
@@ -156,4 +156,5 @@ def test_the_spec_fine_tunes_rwkv7_in_fused_bf16(project, assets, monkeypatch, c
         f"precision bf16-mixed\nKernels: +WKV backend {kernel}, all fused kernels", capsys.readouterr().out
     )
     main(["export", "saved/last.ckpt"])
-    assert held_out_loss("saved/rwkv_model.pth") < held_out_loss(base)
+    tuned, before = held_out_loss("saved/rwkv_model.pth"), held_out_loss(base)
+    assert tuned < before - 0.05

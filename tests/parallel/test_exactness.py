@@ -61,7 +61,7 @@ def test_other_generations_in_lockstep(project, strategy, arch):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", "zero1", "zero2", "zero3"])
 def test_three_ranks_whose_shards_are_uneven(project, strategy):
-    tests = [random_sample(length) for length in (5, 60, 9, 18, 7, 33, 20)]
+    tests = [random_sample(length, seed=8) for length in (5, 60, 9, 18, 7, 33, 20)]
     project.use_rows(project.train, tests)
     # At the usual rate, these steps magnify fp32's rounding to 1e-5 even in one process.
     project.start(strategy, "--trainer.target_batch_size=3", "--model.lr_init=50", devices=3).wait()

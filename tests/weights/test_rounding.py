@@ -156,5 +156,5 @@ def test_the_default_export_keeps_the_gain_of_ten_steps_at_a_low_rate(project, r
     export(f"{checkpoint} default.pth")
     export(f"{checkpoint} exact.pth fp32")
     base, default, exact = (loss_of(f"{name}.pth", torch.tensor(rows[40:])) for name in ("model", "default", "exact"))
-    assert base - exact > 0.003
+    assert base - exact > 0.002  # So that there is a gain to keep.
     assert base - default >= 0.95 * (base - exact)

@@ -229,9 +229,11 @@ class _ZeroUpdate(Update):
 
     def fragments(self, with_empty: bool = False) -> Iterator[_Fragment]:
         zero, rank = self._engine.optimizer, self.trainer.global_rank
+        # Not `get_parameter`: in the middle of a pass, stage 3 answers a lookup by name with a collective.
+        parameters = dict(self.model.named_parameters())
         for group in self.optimizer.param_groups:
             for name in group["param_names"]:
-                parameter: Any = self.model.get_parameter(name)
+                parameter: Any = parameters[name]
                 if self.lockstep is Lockstep.EVERY_PASS:  # Stage 3: an equal share of each parameter.
                     index, offset, share = zero.grad_position[zero.get_param_id(parameter)]
                     vector, start = zero.fp32_partitioned_groups_flat[index], rank * share
