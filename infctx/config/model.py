@@ -2,74 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import Literal
 
-from infctx.errors import UserError
-
-
-@dataclass(frozen=True, kw_only=True)
-class TuningOptions:
-    """Fine-tuning only a part of the model"""
-
-    lora_r: int = 0
-    """The LoRA rank. Above 0, the model is frozen, and low-rank matrices A and B are trained beside each linear layer
-    of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less. Start with 16
-    and an lr_init of 2e-4; raise it to teach much new material. 0 trains the full model."""
-    lora_alpha: float | None = None
-    """LoRA's output is scaled by lora_alpha / lora_r, so a higher value acts like a higher learning rate. null is twice
-    lora_r, which rarely needs changing."""
-    lora_dropout: float = 0.0
-    """The dropout probability for each LoRA layer's inputs. Try 0.05 if the validation loss rises while the training
-    loss falls; it costs a little speed."""
-    lora_target_modules: list[str] = field(default_factory=list)
-    """The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer layers
-    save a little memory and learn less. An empty list selects all of the blocks' linear layers."""
-    lora_modules_to_save: list[str] = field(default_factory=list)
-    """Modules that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or the
-    new tokens learn nothing. Each costs as much memory as in full training."""
-    load_adapter: str | None = None
-    """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA on
-    with the adapter's rank, alpha and layers; if you set those keys too, they must match."""
-    state_tuning: bool = False
-    """Freeze the model and train only the state that every sample starts from, which acts like a learned prompt. It is
-    the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. It
-    works for RWKV-5 to 7, and can be combined with LoRA."""
-    load_state: str | None = None
-    """A file from `infctx export --format state` to train further, instead of starting from zero. It turns
-    state_tuning on."""
-    freeze_layers: int = 0
-    """Freeze the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it saves
-    their backward pass too. Try half of them on little data."""
-    freeze_patterns: list[str] = field(default_factory=list)
-    """Freeze the modules or parameters with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * matches
-    any text. This saves their gradients and optimizer state."""
-    quantization: Literal["int8", "nf4"] | None = None
-    """With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the model
-    does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization extra."""
-
-    @property
-    def uses_lora(self) -> bool:
-        return self.lora_r > 0 or bool(self.load_adapter)
-
-    @property
-    def tunes_state(self) -> bool:
-        return self.state_tuning or bool(self.load_state)
-
-    def check_tuning(self) -> None:
-        for key in ("lora_r", "freeze_layers"):
-            if getattr(self, key) < 0:
-                raise UserError(f"model.{key} is {getattr(self, key)}; it must be 0 or more.")
-        if self.lora_alpha is not None and not self.lora_alpha > 0:
-            raise UserError(f"model.lora_alpha is {self.lora_alpha}; it must be more than 0, or null.")
-        # A warning would not do: without the rank, the whole model would be trained at LoRA's learning rate.
-        for key in ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"):
-            if getattr(self, key) and not self.uses_lora:
-                raise UserError(f"model.{key} is set, but LoRA is off. Set model.lora_r (try 16), or remove the key.")
-        if self.quantization and not (self.uses_lora or self.tunes_state):
-            raise UserError(
-                f"model.quantization is {self.quantization!r}, and quantized weights cannot be trained. "
-                "Set model.lora_r or model.state_tuning, or remove the key."
-            )
+from infctx.config.optimizer import OptimizerOptions, RateOptions, refuse
+from infctx.config.tuning import TuningOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,59 +65,6 @@ class MemoryOptions:
     torch_set_float32_matmul_precision: Literal["highest", "high", "medium"] | None = "high"
     """How exact a GPU's fp32 matmuls are: high allows the faster, coarser TF32, highest does not, null keeps torch's
     setting. Use highest with precision 32 to compare with a CPU, which always computes them in full."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RateOptions:
-    """Learning rate: warm-up, then decay, then constant"""
-
-    lr_init: float = -1.0
-    """The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model and
-    1e-5 to fine-tune a large one. If the loss jumps or climbs, lower it."""
-    lr_final: float = -1.0
-    """The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with a
-    tenth of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
-    lr_period: float = -1
-    """When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the
-    end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
-    trainer.max_time; later steps use lr_final."""
-    lr_period_type: Literal["epoch", "step", "run"] = "epoch"
-    """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
-    lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
-    """The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. constant stays at
-    lr_init, for a run that you may want to extend. exponential multiplies by lr_gamma after each epoch."""
-    lr_gamma: float = 0.85
-    """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
-    warmup_steps: int = -1
-    """Learning rate warm-up: rise from a fifth of the learning rate to its full value over the first N steps. Start
-    with 10, and raise it if the loss jumps early on. -1 turns it off."""
-    warmup_ratio: float = 0.0
-    """The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
-    layerwise_lr: bool = True
-    """Train the state's decay at twice the learning rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn
-    it off only to match a trainer that has one learning rate for all."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerOptions:
-    """The optimizer"""
-
-    optimizer: dict[str, Any] | None = None
-    """An optimizer to use instead of AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets
-    the learning rate and weight_decay from the keys under model:, and beta1, beta2 and adam_eps too unless its
-    init_args have them. It will usually need a different learning rate."""
-    beta1: float = 0.9
-    """Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react later.
-    Rarely changed."""
-    beta2: float = 0.99
-    """Adam's beta2, the decay of its running average of the squared gradient. Try 0.95 against spikes in the loss, at
-    the price of noisier updates."""
-    adam_eps: float | None = None
-    """Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in
-    RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
-    weight_decay: float = 0.01
-    """Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much makes the
-    model forget."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,62 +167,52 @@ class ModelOptions(
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
-                self._refuse(key, "a finite number")
+                refuse(self, key, "a finite number")
         if self.ctx_len < 1:
-            self._refuse("ctx_len", "at least 1")
-        for key in ("beta1", "beta2", "dropout", "lora_dropout", "token_dropout_rate"):
+            refuse(self, "ctx_len", "at least 1")
+        for key in ("dropout", "lora_dropout", "token_dropout_rate"):
             if not 0 <= getattr(self, key) < 1:
-                self._refuse(key, "at least 0 and less than 1")
-        for key in ("weight_decay", "token_loss_threshold", "boundary_memory_gb"):
+                refuse(self, key, "at least 0 and less than 1")
+        for key in ("token_loss_threshold", "boundary_memory_gb"):
             if (getattr(self, key) or 0) < 0:
-                self._refuse(key, "0 or more")
-        if self.adam_eps is not None and self.adam_eps <= 0:
-            self._refuse("adam_eps", "more than 0")
+                refuse(self, key, "0 or more")
         if not 0 <= self.position_loss_bias <= 2:
-            self._refuse("position_loss_bias", "between 0 and 2")
+            refuse(self, "position_loss_bias", "between 0 and 2")
         self._check_cutoffs()
-        self._check_schedule()
+        self._check_length_warmup()
         self._check_samples()
         self.check_tuning()
+        self.check_rates()
+        self.check_optimizer()
 
     def _check_samples(self) -> None:
         if self.sample_tokens < 1:
-            self._refuse("sample_tokens", "at least 1")
+            refuse(self, "sample_tokens", "at least 1")
         if self.sample_temperature < 0:
-            self._refuse("sample_temperature", "0 or more")
+            refuse(self, "sample_temperature", "0 or more")
         if not 0 <= self.sample_top_p <= 1:
-            self._refuse("sample_top_p", "between 0 and 1")
+            refuse(self, "sample_top_p", "between 0 and 1")
         if any("\ud800" <= character <= "\udfff" for prompt in self.sample_prompts for character in prompt):
-            self._refuse("sample_prompts", "text in UTF-8, without halves of characters")
+            refuse(self, "sample_prompts", "text in UTF-8, without halves of characters")
 
-    def _check_schedule(self) -> None:
-        for key in ("warmup_ratio", "seq_len_warmup_ratio"):
-            if not 0 <= getattr(self, key) <= 1:
-                self._refuse(key, "a fraction of the run, between 0 and 1")
-        if self.lr_period_type == "run" and self.lr_period > 1:
-            self._refuse("lr_period", "at most 1 with lr_period_type run")
-        if self.warmup_ratio and self.warmup_steps > 0:
-            self._refuse("warmup_ratio", f"0 while model.warmup_steps is {self.warmup_steps}. Set one of them")
-        if not 0 < self.lr_gamma <= 1:
-            self._refuse("lr_gamma", "more than 0 and at most 1")
+    def _check_length_warmup(self) -> None:
+        if not 0 <= self.seq_len_warmup_ratio <= 1:
+            refuse(self, "seq_len_warmup_ratio", "a fraction of the run, between 0 and 1")
         if self.seq_len_warmup_min < 2:
-            self._refuse("seq_len_warmup_min", "at least 2")
+            refuse(self, "seq_len_warmup_min", "at least 2")
         for key in ("seq_len_warmup_min", "seq_len_warmup_max"):
             if getattr(self, key) != getattr(ShortcutOptions, key) and not self.seq_len_warmup_ratio:
-                self._refuse("seq_len_warmup_ratio", f"more than 0 for model.{key} to apply")
+                refuse(self, "seq_len_warmup_ratio", f"more than 0 for model.{key} to apply")
 
     def _check_cutoffs(self) -> None:
         cutoffs, warmups = self.ctx_len_cutoffs, self.ctx_len_warmup_steps
         if any(cutoff < 2 for cutoff in cutoffs) or len(set(cutoffs)) < len(cutoffs):
-            self._refuse("ctx_len_cutoffs", "a list of different lengths, each at least 2")
+            refuse(self, "ctx_len_cutoffs", "a list of different lengths, each at least 2")
         if warmups and len(warmups) != len(cutoffs):
-            self._refuse("ctx_len_warmup_steps", f"empty, or have one entry for each of ctx_len_cutoffs {cutoffs}")
+            refuse(self, "ctx_len_warmup_steps", f"empty, or have one entry for each of ctx_len_cutoffs {cutoffs}")
         if not all(0 <= warmup < cutoff - 1 for cutoff, warmup in zip(cutoffs, warmups, strict=False)):
-            self._refuse("ctx_len_warmup_steps", f"numbers of tokens that leave some of each cutoff {cutoffs} to train")
+            refuse(self, "ctx_len_warmup_steps", f"numbers of tokens that leave some of each cutoff {cutoffs} to train")
 
     def boundary_bytes(self, on_cpu: bool) -> float:
         default = 0.05 if on_cpu else 2
         return 1e9 * (default if self.boundary_memory_gb is None else self.boundary_memory_gb)
-
-    def _refuse(self, key: str, requirement: str) -> NoReturn:
-        raise UserError(f"model.{key} is {getattr(self, key)!r}; it must be {requirement}.")

@@ -33,6 +33,10 @@ class HardwareOptions:
     does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shards more and
     communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also offload to CPU memory, and so help
     on one GPU too. See docs/scaling.md."""
+    sequence_parallel: int | Literal["auto"] = "auto"
+    """Sequence parallelism: how many devices share each sample. They each take one segment of it at a time, and the
+    gradient stays exact. The number must divide the number of devices. auto splits samples when that ends a step
+    sooner, as with fewer long samples than devices. 1 keeps each sample on one device."""
     precision: int | str = "bf16"
     """The dtype of matmuls. Keep bf16; a GPU without it, such as a T4, falls back to 16, which is fp16 with loss
     scaling. Both are mixed precision: trained weights, the state and gradients stay in fp32. 32 is more exact and needs
@@ -65,8 +69,8 @@ class BatchOptions:
 
     target_batch_size: int = -1
     """The global batch size: samples per optimizer step over all devices, rounded down to a multiple of the device
-    count (at least one each). Gradient accumulation is automatic, so a larger batch gives steadier, fewer updates and
-    needs no more memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1 leaves it to
+    count unless it is smaller than that. Gradient accumulation is automatic, so a larger batch gives steadier, fewer
+    updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1 leaves it to
     accumulate_grad_batches."""
     microbatch_size: int = 1
     """How many segments of ctx_len tokens a device computes in one pass. A larger value keeps a GPU busier and needs
@@ -203,8 +207,8 @@ class TrainerOptions(
         if self.target_batch_size < 1 and self.target_batch_size != -1:
             raise UserError(f"trainer.target_batch_size is {self.target_batch_size}; it must be at least 1, or -1.")
         sizes = ("microbatch_size", "accumulate_grad_batches", "val_batch_size", "val_microbatch_size")
-        for key in (*sizes, "max_nonfinite_steps", "join_timeout"):
-            if (value := getattr(self, key)) is not None and value < 1:
+        for key in (*sizes, "max_nonfinite_steps", "join_timeout", "sequence_parallel"):
+            if isinstance(value := getattr(self, key), int) and value < 1:
                 raise UserError(f"trainer.{key} is {value}; it must be at least 1.")
         if self.target_batch_size > 0 and self.accumulate_grad_batches > 1:
             raise UserError(
