@@ -56,9 +56,10 @@ class OptimizerOptions:
     """The optimizer"""
 
     optimizer: dict[str, Any] | None = None
-    """An optimizer to use instead of AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It gets
-    the learning rate and weight_decay from the keys under model:, and beta1, beta2 and adam_eps too unless its
-    init_args have them. It will usually need a different learning rate."""
+    """adamw (the default), muon, or a class, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. muon uses
+    Muon for the blocks' large matrices and AdamW for the rest. Try it for pre-training, with AdamW's learning rate; it
+    does not work with DeepSpeed. A class gets the learning rate and weight_decay from the keys under model:, and beta1,
+    beta2 and adam_eps too unless its init_args have them. It will usually need a different learning rate."""
     beta1: float = 0.9
     """Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react later.
     Rarely changed."""
@@ -66,8 +67,8 @@ class OptimizerOptions:
     """Adam's beta2, the decay of its running average of the squared gradient. Try 0.95 against spikes in the loss, at
     the price of noisier updates."""
     adam_eps: float | None = None
-    """Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as in
-    RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
+    """Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with adamw or muon, as
+    in RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
     weight_decay: float = 0.01
     """Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much makes the
     model forget."""

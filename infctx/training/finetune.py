@@ -23,6 +23,7 @@ from infctx.model.matrices import matrices
 from infctx.model.quantized import QuantizedLinear
 from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
+from infctx.training.optimizer import check_optimizer_applies
 from infctx.weights.adapters import Adapter, check_fit, method_in, read_adapter
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
@@ -44,10 +45,11 @@ class Tuning:
         """The tensors from `load_adapter` and `load_state`."""
         self._base_names = set(model.state_dict())
         self._total = sum(parameter.numel() for parameter in model.parameters())
-        if options.quantization:
+        if options.quantization and options.load_model:  # A model without a file is only planned for.
             require_bitsandbytes()
         if self.leaves_out_base:
-            _require_model_file(str(options.load_model))
+            if options.load_model:
+                _require_model_file(options.load_model)
             self._add_adapters(_trainable_adapter(options.load_adapter) if options.load_adapter else None, base)
         self._kept = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._freeze()
@@ -60,6 +62,7 @@ class Tuning:
         """The tensors that this run's checkpoints hold."""
         if self.trainable == 0:
             raise UserError("model.freeze_layers and model.freeze_patterns leave nothing to train. Freeze less.")
+        check_optimizer_applies(model, options)
 
     def saves(self, name: str) -> bool:
         return not self.leaves_out_base or name in self._kept

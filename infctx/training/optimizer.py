@@ -1,4 +1,4 @@
-"""AdamW, or an optimizer of the user's choice, with RWKV-LM's parameter groups."""
+"""AdamW, Muon, or an optimizer of the user's choice, with RWKV-LM's parameter groups."""
 
 import inspect
 from collections import defaultdict
@@ -11,9 +11,11 @@ from torch import nn
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError, did_you_mean
 from infctx.model.rwkv import RWKV
+from infctx.training.muon import Muon, takes_muon
 
 # These update each element of a parameter independently, so sharding does not change their result.
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+_NAMED = {"adamw": torch.optim.AdamW, "muon": Muon}
 _OWN_GROUP_KEYS = ("params", "param_names", "lr", "lr_multiplier", "decays")
 
 
@@ -28,7 +30,7 @@ class Defaults(NamedTuple):
         """Follow RWKV-LM for RWKV-7. Other optimizers keep the usual epsilon, which a quantized state needs."""
         if arch != "v7":
             return cls()
-        return cls(1e-18 if optimizer in (torch.optim.AdamW, torch.optim.Adam) else cls().adam_eps, 1.0)
+        return cls(1e-18 if optimizer in (torch.optim.AdamW, torch.optim.Adam, Muon) else cls().adam_eps, 1.0)
 
 
 def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
@@ -46,12 +48,14 @@ def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
 
 
 def make_optimizer(model: RWKV, fused: bool, options: ModelOptions | None = None) -> torch.optim.Optimizer:
-    if options is None or options.optimizer is None:
-        return torch.optim.AdamW(parameter_groups(model), fused=fused)
-    return optimizer_class(options)(parameter_groups(model), lr=1.0, **_arguments(options))
+    options = options or ModelOptions()
+    chosen, arguments = optimizer_class(options), _arguments(options)
+    if chosen in _NAMED.values() and not arguments:
+        arguments = {"fused": fused}
+    return chosen(parameter_groups(model), lr=1.0, **arguments)
 
 
-def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
+def optimizer_class(options: ModelOptions, is_sharded: bool = False, zero_stage: int = 0) -> Any:
     """Import the optimizer's class and try it on toy parameters, so that it cannot fail after the data is built."""
     if options.optimizer is None:
         return torch.optim.AdamW
@@ -62,13 +66,20 @@ def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
         if name in arguments:
             raise UserError(f"model.optimizer.init_args has {name}. Set model.{key} instead.")
     try:
-        chosen = resolve_name(path if "." in path else f"torch.optim.{path}")
+        chosen = _NAMED.get(path.removeprefix("torch.optim.").lower())
+        chosen = chosen or resolve_name(path if "." in path else f"torch.optim.{path}")
     except (ImportError, AttributeError, ValueError) as error:
-        advice = did_you_mean(path, [f"torch.optim.{name}" for name in torch.optim.__all__]) if "torch" in path else ""
+        known = [f"torch.optim.{name}" for name in torch.optim.__all__] if "torch" in path else list(_NAMED)
+        advice = did_you_mean(path, known)
         raise UserError(f"model.optimizer.class_path {path!r} cannot be imported: {error}.{advice}") from error
     if not (isinstance(chosen, type) and issubclass(chosen, torch.optim.Optimizer)):
         raise UserError(f"model.optimizer.class_path {path!r} is not a torch optimizer.")
-    if is_sharded and chosen.__name__ not in _ELEMENTWISE:
+    if chosen is Muon and zero_stage:
+        raise UserError(
+            "model.optimizer muon needs whole matrices, and DeepSpeed hands it flat shards. "
+            "Set trainer.strategy to fsdp or ddp, or model.optimizer to adamw."
+        )
+    if is_sharded and chosen is not Muon and chosen.__name__ not in _ELEMENTWISE:
         raise UserError(
             f"{chosen.__name__} may give another result on the shards that DeepSpeed and FSDP hand it. "
             f"Use ddp, or one of {', '.join(sorted(_ELEMENTWISE))}."
@@ -81,6 +92,16 @@ def optimizer_class(options: ModelOptions, is_sharded: bool = False) -> Any:
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise UserError(f"model.optimizer {path} cannot be used: {error}") from error
     return chosen
+
+
+def check_optimizer_applies(model: RWKV, options: ModelOptions) -> None:
+    """Refuse Muon where AdamW would update every trained parameter."""
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    if optimizer_class(options) is Muon and not any(map(takes_muon, trained)):
+        raise UserError(
+            "model.optimizer muon is for the blocks' large matrices, and this run freezes them all. "
+            "Set model.optimizer to adamw."
+        )
 
 
 def configure_step(

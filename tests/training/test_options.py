@@ -210,7 +210,7 @@ def test_compiling_is_exact_and_happens_once_for_all_lengths(project, monkeypatc
         ('--model.optimizer={"class_path":"torch.optim.RMSProp"}', "Did you mean 'torch.optim.RMSprop'"),
         ('--model.optimizer={"class_path":"SGD","init_args":{"lr":1}}', "Set model.lr_init"),
         ('--model.optimizer={"class_path":"SGD","init_args":{"momentun":1}}', "momentun"),
-        ('--model.optimizer={"class_path":"Muon"}', "2D"),
+        ("--model.optimizer=muonn", "Did you mean 'muon'"),
         ('--model.optimizer={"class_path":"pathlib.Path"}', "not a torch optimizer"),
     ],
 )
