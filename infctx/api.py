@@ -173,6 +173,7 @@ def evaluate(
     precision: str | int | None = None,
     ctx_len: int = 1024,
     microbatch_size: int | None = None,
+    devices: int = 1,
 ) -> "LossResult":
     """Measure a model's loss. Each document is scored whole, from an empty state or the model's tuned one.
 
@@ -187,6 +188,7 @@ def evaluate(
         window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
         precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
         ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
+        devices: Split each pass over this many devices, from `device` on. On a CPU, they are processes.
     """
     from infctx.data.sources.in_memory import source_keys
     from infctx.evaluate.options import EvaluationConfig, Window
@@ -214,6 +216,7 @@ def evaluate(
             precision=precision,
             ctx_len=ctx_len,
             microbatch_size=microbatch_size,
+            devices=devices,
         )
 
 
@@ -230,6 +233,7 @@ def passkey(
     precision: str | int | None = None,
     ctx_len: int = 1024,
     microbatch_size: int | None = None,
+    devices: int = 1,
 ) -> "PasskeyResult":
     """Hide `trials` keys at each depth (in percent) of prompts of each length, and count those that the model finds.
 
@@ -254,6 +258,7 @@ def passkey(
             precision=precision,
             ctx_len=ctx_len,
             microbatch_size=microbatch_size,
+            devices=devices,
         )
 
 

@@ -1,7 +1,7 @@
 """Plans a step: shards its examples over the ranks, packs them into batch rows, and cuts the rows into segments."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -29,30 +29,54 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Topology:
+    """A rank's place among the data-parallel groups, which have different samples, and within its own group."""
+
+    data_rank: int = 0
+    data_size: int = 1
+    sequence_rank: int = 0
+    sequence_size: int = 1
+    """How many ranks share each sample."""
+
+    @property
+    def world_size(self) -> int:
+        """The number of all ranks, over which gradients are reduced and weights are sharded."""
+        return self.data_size * self.sequence_size
+
+    def split(self, size: int) -> "Topology":
+        """Return the topology in which `size` neighboring ranks, which are best connected, share each sample."""
+        data_rank, sequence_rank = divmod(self.data_rank * self.sequence_size + self.sequence_rank, size)
+        return Topology(data_rank, self.world_size // size, sequence_rank, size)
+
+
+@dataclass(frozen=True)
 class StepPlan:
     """One optimizer step on one rank. Every rank plans the whole step, so planning needs no communication."""
 
     segments: Sequence[Segment]
     own: Counts
+    """The counts of this rank, together with those that share its samples."""
     total: Counts
     """The counts over all ranks."""
     loss_factor: float
     """Turns this rank's summed loss into its part of the step's mean, given that ranks average their gradients."""
     examples: Sequence[Example] = ()
     """The examples of all ranks. Each one's id is its index here."""
+    topology: Topology = field(default_factory=Topology)
 
 
 def plan_step(
-    examples: Sequence[Example], options: ModelOptions, batch_rows: int = 1, rank: int = 0, ranks: int = 1
+    examples: Sequence[Example], options: ModelOptions, batch_rows: int = 1, topology: Topology = Topology()
 ) -> StepPlan:
     examples = [replace(example, id=index) for index, example in enumerate(examples)]
-    own = shard_examples(examples, ranks)[rank]
+    own = shard_examples(examples, topology.data_size)[topology.data_rank]
+    width = options.ctx_len * topology.sequence_size
     if options.bptt_learning:
-        segments = lay_out(own, options.ctx_len, batch_rows, options.bptt_truncated_learning)
+        segments = lay_out(own, width, batch_rows, options.bptt_truncated_learning)
     else:
-        segments = lay_out(own, max([options.ctx_len, *map(len, own)]), batch_rows)
+        segments = lay_out(own, max([width, *map(len, own)]), batch_rows)
     total = Counts.of(examples)
-    return StepPlan(segments, Counts.of(own), total, ranks / max(1, total.trained), examples)
+    return StepPlan(segments, Counts.of(own), total, topology.world_size / max(1, total.trained), examples, topology)
 
 
 def shard_examples(examples: Sequence[Example], ranks: int) -> list[list[Example]]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from infctx.model.rwkv import RWKV
+from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.state import State, map_state
 from infctx.ops.backends import Backend
 from infctx.ops.host_memory import trim_heap
@@ -26,7 +28,10 @@ def _no_indices() -> Tensor:
 
 @dataclass(frozen=True)
 class Segment:
-    """A batch of up to `ctx_len` tokens in each row, of which M are trained. The tensors are in host memory."""
+    """A batch of up to `ctx_len` tokens in each row, of which M are trained. The tensors are in host memory.
+
+    Where N ranks share samples, it is up to N times as wide, and each of them computes one slice of it.
+    """
 
     tokens: Tensor
     """[rows, width]"""
@@ -52,6 +57,30 @@ class Segment:
         """Return a segment of one token and no targets, for a rank that has no work but must take part in a pass."""
         token, nothing = torch.zeros(1, 1, dtype=torch.int64), _no_indices()
         return cls(token, token.bool(), nothing, nothing, nothing.double(), False, token[0].bool())
+
+    def slice_for(self, group: SequenceGroup | None) -> "Segment":
+        """Return this rank's slice. Only a segment whose rows all end in it can need padding, so no state sees any."""
+        if group is None:
+            return self
+        total = self.tokens.shape[1]
+        width = -(-total // group.size)
+        start = group.rank * width
+
+        def cut(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, (0, width * group.size - total))[:, start : start + width].contiguous()
+
+        columns = self.positions % total - start
+        is_own = (columns >= 0) & (columns < width)
+        return replace(
+            self,
+            tokens=cut(self.tokens),
+            resets=cut(self.resets),
+            positions=(self.positions // total * width + columns)[is_own],
+            targets=self.targets[is_own],
+            weights=self.weights[is_own],
+            example_ids=self.example_ids[is_own],
+            target_indices=self.target_indices[is_own],
+        )
 
 
 class NextPass(NamedTuple):
@@ -80,6 +109,8 @@ class Runner:
     dropout_seed: int | None = None
     """Makes every pass over a segment use the same dropout masks. Required if the model has dropout."""
     pin_memory: bool = True
+    group: SequenceGroup | None = None
+    """The ranks that run the same segments as this one, each on its own slice."""
 
     def __post_init__(self) -> None:
         weight = self.model.emb.weight
@@ -92,7 +123,11 @@ class Runner:
         state: State | None,
         loss_fn: Callable[[Segment, Tensor, Tensor, Backend], T],
     ) -> tuple[T, State]:
-        """Run segment number `index`. Return `loss_fn(segment, hidden [M, C], head weight, backend)` and the state."""
+        """Run segment number `index`. Return `loss_fn(segment, hidden [M, C], head weight, backend)` and the state.
+
+        In a group, `loss_fn` gets this rank's slice of the segment.
+        """
+        segment = segment.slice_for(self.group)
 
         def on_head(hidden: Tensor, weight: Tensor) -> T:
             return loss_fn(segment, hidden, weight, self.model.backend_on(self.device, compute_dtype(weight)))
@@ -108,7 +143,7 @@ class Runner:
     @torch.no_grad()
     def advance(self, segment: Segment, index: int, state: State | None) -> State:
         """Return the state after the segment, without running the head."""
-        return self._forward(segment, index, state, None)[1]
+        return self._forward(segment.slice_for(self.group), index, state, None)[1]
 
     def wait_for_head_pass(self, passes_left: int) -> bool:
         """Run dummy passes until the ranks agree on a pass with the head. Return whether it is the last one."""
@@ -136,10 +171,11 @@ class Runner:
         if self.device.type == "cpu" and (index + 1) % _SEGMENTS_PER_RELEASE == 0:
             trim_heap()
         # Resetting an empty state at the first token does nothing, and the model is faster without any resets.
-        resets = segment.resets if segment.needs_state or self.model.spec.has_initial_state else segment.resets[:, 1:]
+        starts_empty = not (segment.needs_state or self.model.spec.has_initial_state or self.group)
+        resets = segment.resets[:, 1:] if starts_empty else segment.resets
         tokens, on_device = self.to_device(segment.tokens), self.to_device(segment.resets) if resets.any() else None
         with self._seeded_dropout(index):
-            return (self.network or self.model)(tokens, state, on_device, head_fn, head_fn is None)
+            return (self.network or self.model)(tokens, state, on_device, head_fn, head_fn is None, self.group)
 
     @contextmanager
     def _seeded_dropout(self, index: int) -> Iterator[None]:

@@ -30,7 +30,7 @@ JSON_VERSION = 1
 
 _LOSS_FLAGS = ("split", "rows", "window", "stride", "by_position")
 _PASSKEY_FLAGS = ("lengths", "depths", "trials", "seed")
-_HARDWARE_FLAGS = ("device", "precision", "ctx_len", "microbatch_size")
+_HARDWARE_FLAGS = ("device", "devices", "precision", "ctx_len", "microbatch_size")
 _LONGEST_PASSKEY = 2**27
 
 
@@ -158,6 +158,7 @@ def _parser() -> ShortErrors:
 
     add = parser.add_argument_group("speed and memory").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
+    add("--devices", type=number(int, 1, 1024), help="split even one document over this many GPUs or processes (1)")
     add("--precision", choices=LIGHTNING_NAMES, help="by default the config's; without one, 16 bits on a GPU, else 32")
     add(
         "--ctx_len",

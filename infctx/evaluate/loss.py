@@ -78,6 +78,7 @@ def evaluate_loss(
     max_rows: int | None,
     window: Window | None,
     device: str,
+    devices: int,
     precision: str | int | None,
     ctx_len: int,
     microbatch_size: int | None,
@@ -90,7 +91,7 @@ def evaluate_loss(
         opened = open_rows(config, setup.metadata, Path(scratch), split, max_rows and min(max_rows, sys.maxsize))
         total = count_tokens(examples_of(opened.read(), window))
         tokenizer, sizes = _byte_counts(setup.metadata, opened)
-        scorer = setup.load_scorer(_describe(opened.split, max_rows, window), total, ctx_len, microbatch_size)
+        scorer = setup.load_scorer(_describe(opened.split, max_rows, window), total, ctx_len, microbatch_size, devices)
         result = measure_loss(scorer, examples_of(opened.read(), window), total, sizes)
     return replace(result, split=opened.split, tokenizer=tokenizer, setup=setup)
 

@@ -58,6 +58,7 @@ def evaluate_passkey(
     tokenizer: str | None,
     config: EvaluationConfig,
     device: str,
+    devices: int,
     precision: str | int | None,
     ctx_len: int,
     microbatch_size: int | None,
@@ -73,7 +74,7 @@ def evaluate_passkey(
         setup.metadata, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
     )
     test = PasskeyTest(loaded, setup.metadata.vocab_size, lengths, depths, trials, seed)
-    cells = test.run(setup.load_scorer("Looking for the keys", test.tokens, ctx_len, microbatch_size))
+    cells = test.run(setup.load_scorer("Looking for the keys", test.tokens, ctx_len, microbatch_size, devices))
     return PasskeyResult(cells, seed, loaded.name, setup)
 
 

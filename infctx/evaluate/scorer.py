@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,12 @@ import torch
 from tqdm import tqdm
 
 from infctx.bptt.examples import Example
-from infctx.bptt.plan import lay_out
-from infctx.bptt.score import TokenScores, score
+from infctx.bptt.score import TokenScores
 from infctx.bptt.segment import Runner
 from infctx.config.precision import read_precision
 from infctx.errors import UserError
 from infctx.evaluate.options import EvaluationConfig
+from infctx.evaluate.workers import Request, Workers
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
 from infctx.ops.host_memory import reuse_memory
@@ -50,36 +51,41 @@ class Scorer:
     ctx_len: int
     microbatch_size: int
     autocast: torch.dtype | None = None
+    workers: Workers | None = None
+    """The further devices, over which each segment is split."""
 
     def score(self, examples: Iterable[Example], total: int, predict_among: int = 0) -> Iterator[Scores]:
         """Run `score` on the examples as they arrive. `total` is their summed length, for the progress bar."""
-        runner = Runner(self.model)
-        with _Progress(total) as progress:
-            for group in _groups(examples, self.ctx_len, self.microbatch_size):
-                segments, length = lay_out(group, self.ctx_len, self.microbatch_size), sum(map(len, group))
-                results = score(runner, segments, predict_among)
-                for index in range(len(segments)):
-                    yield self._next_scores(results, runner.device, group[0].id)
-                    progress.add(length * (index + 1) // len(segments) - length * index // len(segments))
+        width = self.ctx_len * (self.workers.ranks if self.workers else 1)
+        with self.workers.started() if self.workers else nullcontext() as ranks, _Progress(total) as progress:
+            runner = Runner(self.model, group=ranks)
+            for group in _groups(examples, width, self.microbatch_size):
+                request, unread = Request(group, width, self.microbatch_size, predict_among), sum(map(len, group))
+                if self.workers:
+                    self.workers.send(request)
+                try:
+                    for parts in request.score(runner, self.autocast):
+                        yield self._joined(parts, group[0].id)
+                        progress.add(read := min(unread, sum(part.segment.tokens.numel() for part in parts)))
+                        unread -= read
+                except torch.OutOfMemoryError as error:
+                    raise UserError(
+                        f"The device ran out of memory. Lower --microbatch_size ({self.microbatch_size}) or --ctx_len "
+                        f"({self.ctx_len}), which leaves the result the same."
+                    ) from error
 
-    def _next_scores(self, results: Iterator[TokenScores], device: torch.device, first_unfinished: int) -> Scores:
-        try:
-            with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
-                segment, losses, predictions = next(results)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"The device ran out of memory. Lower --microbatch_size ({self.microbatch_size}) or --ctx_len "
-                f"({self.ctx_len}), which leaves the result the same."
-            ) from error
-        if not losses.isfinite().all():
+    def _joined(self, parts: Sequence[TokenScores], first_unfinished: int) -> Scores:
+        """Join the ranks' scores of one segment."""
+        segments, losses, predictions = zip(*parts, strict=True)
+        if not torch.cat(losses).isfinite().all():
             remedy = "Try --precision 32." if self.autocast else "Its weights may be damaged: try an earlier save."
             raise UserError(f"The model's output is infinite or not a number. {remedy}")
         return Scores(
-            segment.targets.numpy(),
-            segment.example_ids.numpy(),
-            segment.target_indices.numpy(),
-            losses.cpu().double().numpy(),
-            None if predictions is None else predictions.cpu().numpy(),
+            np.concatenate([segment.targets for segment in segments]),
+            np.concatenate([segment.example_ids for segment in segments]),
+            np.concatenate([segment.target_indices for segment in segments]),
+            torch.cat(losses).double().numpy(),
+            None if predictions[0] is None else np.concatenate(predictions),
             first_unfinished,
         )
 
@@ -102,16 +108,18 @@ class Setup:
         metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
         return cls(files, metadata, chosen, precision)
 
-    def load_scorer(self, task: str, total: int, ctx_len: int, microbatch_size: int | None) -> Scorer:
+    def load_scorer(self, task: str, total: int, ctx_len: int, microbatch_size: int | None, devices: int = 1) -> Scorer:
         if microbatch_size is None:
             microbatch_size = 1 if self.device.type == "cpu" else 8
         if min(ctx_len, microbatch_size) < 1:
             raise UserError(f"ctx_len ({ctx_len}) and microbatch_size ({microbatch_size}) must be at least 1.")
-        log.info(f"{task}: {total:,} tokens to read, on {self.device} at precision {self.precision}.")
+        workers = None if devices == 1 else Workers(self.files, self.precision, self.device, devices)
+        where = f"{devices} x {self.device.type}" if workers else self.device
+        log.info(f"{task}: {total:,} tokens to read, on {where} at precision {self.precision}.")
         model, autocast = self.files.load(self.precision, self.device)
         if self.device.type == "cpu":
             reuse_memory()
-        return Scorer(model.requires_grad_(False), ctx_len, microbatch_size, autocast)
+        return Scorer(model.requires_grad_(False), ctx_len, microbatch_size, autocast, workers)
 
 
 def _with_configured_files(files: ModelFiles, config: EvaluationConfig) -> ModelFiles:

@@ -6,12 +6,15 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from infctx.model.recurrences import MatrixWkv, TokenShift
+from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.spec import ModelSpec
 from infctx.ops import matmul
 from infctx.ops.backends import Backend
 from infctx.ops.fused.formula import Kind
 from infctx.ops.fused.gating import GatedHeadNorm, SquaredRelu
 from infctx.ops.fused.shift import NormAndShift, layer_norm
+from infctx.ops.spans import MatrixInputs
 from infctx.ops.wkv_kernels import Operator
 
 
@@ -23,6 +26,8 @@ class Context(NamedTuple):
     backend: Backend
     stops_at_state: bool = False
     """Whether only this block's state is needed, so that it may skip its channel mix."""
+    group: SequenceGroup | None = None
+    """The ranks that hold the other slices of these batch rows, if they are split."""
 
 
 class Residual(NamedTuple):
@@ -35,6 +40,9 @@ class Residual(NamedTuple):
 
     def total(self) -> Tensor:
         return self.x if self.delta is None else self.x + self.delta
+
+    def last_token(self) -> Tensor:
+        return self.x[:, -1] if self.delta is None else self.x[:, -1] + self.delta[:, -1]
 
 
 class LayerNorm(nn.LayerNorm):
@@ -71,11 +79,22 @@ class Mix(nn.Module):
         raise NotImplementedError
 
     def norm_and_shift(self, norm: LayerNorm, residual: Residual, last: Tensor, context: Context) -> Sequence[Tensor]:
-        """Return the summed residual stream, the next call's `last` token, and this mix's token-shifted inputs."""
+        """Return the next call's `last` token, the summed residual stream, and this mix's token-shifted inputs."""
 
         def norm_fn(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
-            parameters = (weight, bias, *self.shift_mixes())
-            return context.backend.run(self.shift, (x, residual.delta, last), parameters, context.resets)
+            mixes, resets = self.shift_mixes(), context.resets
+
+            def shift(last: Tensor) -> Sequence[Tensor]:
+                total, next_last, *mixed = context.backend.run(
+                    self.shift, (x, residual.delta, last), (weight, bias, *mixes), resets
+                )
+                return next_last, total, *mixed
+
+            if context.group is None:
+                return shift(last)
+            with torch.no_grad():
+                recurrence = TokenShift(self.shift, layer_norm(residual.last_token(), weight, bias))
+            return context.group.run(recurrence, (resets, *mixes), last, shift)
 
         return norm(residual.x, norm_fn)
 
@@ -104,7 +123,7 @@ class TimeMixBase(Mix):
         first_value: Tensor | None,
         context: Context,
     ) -> tuple[Residual, Tensor, Tensor, Tensor | None]:
-        x, last, *shifted = self.norm_and_shift(norm, residual, last, context)
+        last, x, *shifted = self.norm_and_shift(norm, residual, last, context)
         y, state, first_value = self.mix(shifted, state, first_value, context)
         return Residual(x, self.output(y)), last, state, first_value
 
@@ -115,12 +134,15 @@ class TimeMixBase(Mix):
         raise NotImplementedError
 
     @torch.compiler.disable
-    def recur(
-        self, operator: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor], state: Tensor, context: Context
-    ) -> tuple[Tensor, Tensor]:
-        """Run the WKV operator, and return its output and final state. Resets go back to any trained state."""
-        trained = {} if self.time_state is None else {"reset_state": self.time_state.to(state.dtype)}
-        return operator(*inputs, state, context.resets, backend=context.backend, **trained)
+    def recur(self, state: Tensor, context: Context, **sequences: Tensor) -> tuple[Tensor, Tensor]:
+        """Run WKV6 or WKV7, and return its output and final state. Resets go back to any trained state."""
+        trained = None if self.time_state is None else self.time_state.to(state.dtype)
+        inputs = MatrixInputs(state=state, resets=context.resets, reset_state=trained, **sequences)
+        wkv = MatrixWkv(context.backend)
+        if context.group is None:
+            return wkv(inputs)
+        state, y = context.group.run(wkv, inputs, state, lambda start: wkv(inputs._replace(state=start))[::-1])
+        return y, state
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
         """Return the WKV state of no tokens. `zeros` makes a tensor of the given shape for each batch row."""
@@ -143,7 +165,7 @@ class ChannelMixBase(Mix):
         self.activation = SquaredRelu(spec.dim_ffn)
 
     def forward(self, norm: LayerNorm, residual: Residual, last: Tensor, context: Context) -> tuple[Residual, Tensor]:
-        x, last, *shifted = self.norm_and_shift(norm, residual, last, context)
+        last, x, *shifted = self.norm_and_shift(norm, residual, last, context)
         return Residual(x, self.mix(shifted, context.backend)), last
 
     def mix(self, shifted: Sequence[Tensor], backend: Backend) -> Tensor:

@@ -21,6 +21,7 @@ from infctx.model.layers import (
     TimeMixBase,
     init_orthogonal,
 )
+from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.spec import ModelSpec
 from infctx.model.state import LayerState, State
 from infctx.ops.backends import Backend, Request, choose_backend
@@ -60,8 +61,8 @@ class Block(nn.Module):
         )
         residual = self._drop(residual)
         if context.stops_at_state:
-            last_token = Residual(*(None if part is None else part[:, -1] for part in residual))  # type: ignore[arg-type]
-            return residual, LayerState(att_shift, wkv, self.ln2(last_token.total())), first_value
+            last = context.group.gather(residual.last_token())[-1] if context.group else residual.last_token()
+            return residual, LayerState(att_shift, wkv, self.ln2(last)), first_value
         residual, ffn_shift = self.ffn(self.ln2, residual, state.ffn_shift, context)
         return self._drop(residual), LayerState(att_shift, wkv, ffn_shift), first_value
 
@@ -106,18 +107,25 @@ class RWKV(nn.Module):
         resets: Tensor | None = None,
         head_fn: Callable[[Tensor], Any] | None = None,
         state_only: bool = False,
+        group: SequenceGroup | None = None,
     ) -> tuple[Any, State]:
         """Return the logits [B, T, vocabulary] for `tokens` [B, T], and the state after them.
 
         Where `resets` [B, T] is true, a new sample starts and nothing before it is remembered. `head_fn` is called
         instead of the head, since sharded strategies need all the work on a segment within this one call. With
-        `state_only`, the logits are None, and the work that only they need is skipped.
+        `state_only`, the logits are None, and the work that only they need is skipped. With a `group`, the tokens
+        are this rank's slice of longer rows, and both states are those of the whole rows.
         """
-        hidden, state = self.features(tokens, state, resets, state_only)
+        hidden, state = self.features(tokens, state, resets, state_only, group)
         return None if state_only else (head_fn or self.head)(hidden), state
 
     def features(
-        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None, state_only: bool = False
+        self,
+        tokens: Tensor,
+        state: State | None = None,
+        resets: Tensor | None = None,
+        state_only: bool = False,
+        group: SequenceGroup | None = None,
     ) -> tuple[Tensor, State]:
         """Like `forward`, but returns the head's input [B, T, n_embd], which `state_only` leaves meaningless."""
         if tokens.dim() != 2 or tokens.numel() == 0:
@@ -128,13 +136,13 @@ class RWKV(nn.Module):
         backend = self.backend_on(tokens.device, compute_dtype(x))
         if self.spec.has_initial_state:
             resets = torch.zeros_like(tokens, dtype=torch.bool) if resets is None else resets.clone()
-            resets[:, 0] |= state is None
+            resets[:, 0] |= state is None and not (group and group.rank)
         if state is None:
             state = self.empty_state(len(tokens), x)
         residual, layer_states = Residual(self.dropout(x.to(Kind.FP32.dtype(x.dtype)))), []
         for block, layer_state in zip(self.blocks, state, strict=True):
             is_last = block is self.blocks[-1]
-            others = (layer_state, first_value, Context(resets, backend, stops_at_state=state_only and is_last))
+            others = (layer_state, first_value, Context(resets, backend, state_only and is_last, group))
             # The last block's backward pass comes first, so its activations would be needed again at once.
             if self.grad_cp and torch.is_grad_enabled() and not is_last:
                 added_up = Residual(residual.total())  # One tensor to keep for each block, and not two.

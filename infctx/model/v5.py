@@ -21,7 +21,6 @@ from infctx.model.layers import (
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import ShiftedProjections
 from infctx.ops.fused.shift import NormAndShift
-from infctx.ops.wkv import wkv6
 
 
 class TimeMix(ShiftedProjections):
@@ -51,7 +50,7 @@ class TimeMix(ShiftedProjections):
         r, k, v = (projection.unflatten(-1, heads) for projection in self.project(shifted))
         bonus = self.time_first.to(state.dtype).exp() if self.spec.has_time_first else self.time_faaaa
         w, u = (per_head.view(heads[0], -1).expand(heads) for per_head in (self.time_decay, bonus))
-        y, state = self.recur(wkv6, (wkv6_receptance(r), k, v, w, u), state, context)
+        y, state = self.recur(state, context, r=wkv6_receptance(r), k=k, v=v, w=w, u=u)
         return self.ln_x(context.backend, y, *[self.gate(xg) for xg in shifted[3:]]), state, None
 
     def initialize(self) -> None:

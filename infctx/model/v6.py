@@ -22,7 +22,6 @@ from infctx.model.v5 import initial_bonus
 from infctx.ops.fused.gating import AddBias, VaryingMixes
 from infctx.ops.fused.shift import NormAndShift
 from infctx.ops.matmul import cast, matmul
-from infctx.ops.wkv import wkv6
 
 _MIXES = 5  # For w, k, v, r and g, in that order.
 
@@ -61,7 +60,7 @@ class TimeMix(TimeMixBase):
         (w,) = backend.run(self.decay_bias, (decay_offset,), (self.time_decay,))
         heads = (self.spec.n_head, self.spec.head_size)
         r, k, v, w = (t.unflatten(-1, heads) for t in (self.receptance(xr), self.key(xk), self.value(xv), w))
-        y, state = self.recur(wkv6, (wkv6_receptance(r), k, v, w, self.time_faaaa), state, context)
+        y, state = self.recur(state, context, r=wkv6_receptance(r), k=k, v=v, w=w, u=self.time_faaaa)
         return self.ln_x(backend, y, self.gate(xg)), state, None
 
     def initialize(self) -> None:

@@ -22,7 +22,6 @@ from infctx.ops.backends import Backend
 from infctx.ops.fused.gating import KeysAndGates
 from infctx.ops.fused.shift import NormAndShift
 from infctx.ops.matmul import matmul
-from infctx.ops.wkv import wkv7
 
 
 class TimeMix(TimeMixBase):
@@ -72,7 +71,8 @@ class TimeMix(TimeMixBase):
         gate = matmul(matmul(xg, self.g1).sigmoid(), self.g2)
         w, k, v, a, b, bonus, r, *first = context.backend.run(self.keys_and_gates, inputs, parameters)
         heads = (self.spec.n_head, self.spec.head_size)
-        y, state = self.recur(wkv7, [t.unflatten(-1, heads) for t in (r, w, k, v, a, b)], state, context)
+        sequences = {name: t.unflatten(-1, heads) for name, t in zip("rwkvab", (r, w, k, v, a, b), strict=True)}
+        y, state = self.recur(state, context, **sequences)
         return self.ln_x(context.backend, y, gate, bonus), state, first[0] if first else v
 
     def initialize(self) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from infctx.ops import cpu_library
+from infctx.ops.spans import MatrixInputs, Spans
 
 _OK, _OUT_OF_MEMORY = 0, 2
 _ELEMENTS = (torch.float32, torch.float64, torch.bfloat16)
@@ -67,6 +68,25 @@ def wkv7(
     return _run((r, k, v, w, None, a, b, state, reset_state), resets)
 
 
+def summarize(x: MatrixInputs) -> Spans:
+    offsets = _carry(x, torch.zeros_like(x.state), x.v)
+    if x.a is None:
+        return Spans(offsets)
+    return Spans(offsets, _carry(x._replace(reset_state=None), torch.diag_embed(torch.ones_like(x.state[..., 0]))))
+
+
+def summarize_backward(x: MatrixInputs, d_y: Tensor, transitions: Tensor | None) -> Spans:
+    return Spans(_carry(x, torch.zeros_like(x.state), d_y=d_y))
+
+
+def _carry(x: MatrixInputs, first: Tensor, v: Tensor | None = None, d_y: Tensor | None = None) -> Tensor:
+    """Carry the matrices `first` through the tokens as one span, backward if there is `d_y`, without any output."""
+    inputs = (x.r, x.k, v, x.w, x.u, x.a, x.b, first, x.reset_state)
+    dtypes, last = _kernel_dtypes(inputs), first.new_empty(first.shape)
+    _call_library("wkv_carry", list(map(_dense, inputs, dtypes)), (), x.resets, (_dense(d_y, dtypes[0]), last))
+    return last.unsqueeze(1)
+
+
 def _run(inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tensor, Tensor]:
     record = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     # Generation bypasses the dispatcher, which costs more than one token's arithmetic.
@@ -93,7 +113,7 @@ def _forward(
     inputs = (r, k, v, w, u, a, b, state, reset_state)
     dtypes = _kernel_dtypes(inputs)
     y, *others = results = _empty_results(k, a, state, dtypes[0], record)
-    _call_library(list(map(_dense, inputs, dtypes)), (), resets, results)
+    _call_library("wkv_forward", list(map(_dense, inputs, dtypes)), (), resets, results)
     return y.to(v.dtype if r is None else r.dtype), *others  # type: ignore[return-value]
 
 
@@ -113,17 +133,18 @@ def backward(
     dtypes = _kernel_dtypes(inputs)
     gradients = _empty_gradients(inputs, dtypes)
     results = (_dense(d_y, dtypes[0]), _dense(d_final_state, dtypes[-1]), checkpoints, feedback)
-    _call_library(list(map(_dense, inputs, dtypes)), gradients, resets, results)
+    _call_library("wkv_backward", list(map(_dense, inputs, dtypes)), gradients, resets, results)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _call_library(
+    function: str,
     inputs: Sequence[Tensor | None],
     gradients: Sequence[Tensor | None],
     resets: Tensor | None,
     results: Sequence[Tensor | None],
 ) -> None:
-    """Run the forward kernel, or the backward kernel if there are `gradients`.
+    """Run a function of csrc/wkv.h.
 
     `inputs` and `gradients` are in the order of `_Tensors`, and `results` runs from `y` to `feedback`.
     All must be contiguous.
@@ -143,7 +164,6 @@ def _call_library(
         _address(resets),
         *map(_address, results),
     )
-    function = "wkv_backward" if gradients else "wkv_forward"
     status = getattr(cpu_library.load(), function)(ctypes.byref(arguments))
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"{function} ran out of memory on sequences of {list(k.shape)}")

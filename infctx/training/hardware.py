@@ -10,27 +10,12 @@ import torch
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
+from infctx.bptt.plan import Topology
 from infctx.config.precision import LIGHTNING_NAMES, read_precision
 from infctx.errors import UserError
 from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, explain_unusable_gpu, usable_precision
 
 COMPUTE_DTYPES = {LIGHTNING_NAMES[name]: dtype for name, dtype in DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class Topology:
-    """A rank's place among the data-parallel ranks, which have different samples, and the ranks that share a sample."""
-
-    data_rank: int = 0
-    data_size: int = 1
-    sequence_rank: int = 0
-    sequence_size: int = 1
-    """Always 1 so far: a sample stays on one device."""
-
-    @property
-    def world_size(self) -> int:
-        """The number of all ranks, over which gradients are reduced and weights are sharded."""
-        return self.data_size * self.sequence_size
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,8 @@ class Hardware:
     """The devices of all ranks on this machine."""
     precision: str
     """Lightning's name for the precision that the run uses, which may differ from the config's."""
-    topology: Topology = Topology()
+    topology: Topology = field(default_factory=Topology)
+    """Every rank has samples of its own here. A step may split it."""
     strategy: StrategyTraits = field(default_factory=StrategyTraits)
 
     @property

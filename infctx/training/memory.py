@@ -114,7 +114,7 @@ def free_on(device: torch.device, devices_on_host: int) -> float | None:
 
 def _largest_segment(run: RunSetup) -> tuple[int, int]:
     """Return the largest segment's tokens and the number of boundary states, in a step with the longest rows."""
-    options, rows = run.config.model, run.batch.samples_per_step // run.hardware.topology.data_size
+    options, rows = run.config.model, -(-run.batch.samples_per_step // run.hardware.topology.data_size)
     batch_rows = min(run.batch.microbatch_size, rows)
     if (train := run.train_split) is None:
         whole = 0 if options.bptt_learning else run.longest_row or 0

@@ -14,11 +14,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from infctx.bptt.examples import documents, training_example, validation_example
+from infctx.bptt.examples import Example, documents, training_example, validation_example
 from infctx.bptt.objective import LossSums, Objective
 from infctx.bptt.plan import Counts, StepPlan, plan_step
 from infctx.bptt.score import example_losses, total_loss
 from infctx.bptt.segment import Runner, Segment, no_lockstep
+from infctx.bptt.split import choose_split
 from infctx.bptt.sweep import Sweep
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
@@ -32,6 +33,7 @@ from infctx.training.datamodule import StepBatch
 from infctx.training.distributed.agreement import common_backend, require_same_run
 from infctx.training.distributed.coordinator import RunStopped
 from infctx.training.distributed.deepspeed import cpu_adam
+from infctx.training.distributed.sequence import SequenceGroups
 from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.distributed.step import Lockstep, OptimizerState, OptimizerStep, StepAbandoned, lockstep_vote
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
@@ -107,6 +109,7 @@ class RWKVModule(LightningModule):
         self._unsharded_stepper = OptimizerStep(self, self.model, run.clipping)
         self._saved_optimizer: tuple[OptimizerState, list[dict[str, Any]]] = {}, []
         self._backward_passes = 0
+        self._sequence_groups = SequenceGroups()
 
     @staticmethod
     def of(module: LightningModule) -> "RWKVModule":
@@ -170,8 +173,8 @@ class RWKVModule(LightningModule):
         start_time, samples = time.perf_counter(), documents(batch.samples)
         limit = run.schedules.length.limit(step) if run.schedules.length else None
         examples = [training_example(sample, options, self.record.seed, step, limit) for sample in samples]
-        topology, kept = run.hardware.topology, [example for example in examples if example]
-        plan = plan_step(kept, options, run.batch.microbatch_size, topology.data_rank, topology.data_size)
+        kept = [example for example in examples if example]
+        plan = self._plan(kept, options, run.batch.microbatch_size)
         own_sums, total_sums = self._accumulate_gradient(plan, self._dropout_seed(step))
 
         loss_scale = stepper.loss_scale if stepper.can_lower_loss_scale else None
@@ -202,15 +205,12 @@ class RWKVModule(LightningModule):
             require_same_run(self.run, self.record, self.trainer.strategy)
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> dict[str, ValidationReport]:
-        topology, rows = self.run.hardware.topology, self.run.batch.val_microbatch_size
         examples = [
             example for sample in documents(batch.samples) if (example := validation_example(sample, self.options))
         ]
         # Without gradients there is never a reason to hold more than one segment.
-        plan = plan_step(
-            examples, ModelOptions(ctx_len=self.options.ctx_len), rows, topology.data_rank, topology.data_size
-        )
-        runner = self._scorer(self._is_told_to_stop)
+        plan = self._plan(examples, ModelOptions(ctx_len=self.options.ctx_len), self.run.batch.val_microbatch_size)
+        runner = self._scorer(plan, self._is_told_to_stop)
         _, total_sums = self._sum_over_ranks(runner, partial(total_loss, runner, plan.segments))
         return {"report": ValidationReport(total_sums, plan.total)}
 
@@ -250,11 +250,16 @@ class RWKVModule(LightningModule):
         fill(self.model, self.run.start.take_weights(hardware.compute_dtype), device=hardware.device)
         exclude_buffers_from_ddp(self)
 
+    def _plan(self, examples: list[Example], options: ModelOptions, batch_rows: int) -> StepPlan:
+        topology, requested = self.run.hardware.topology, self.run.config.trainer.sequence_parallel
+        size = choose_split(requested, map(len, examples), options, batch_rows, topology.world_size)
+        return plan_step(examples, options, batch_rows, topology.split(size))
+
     def _accumulate_gradient(self, plan: StepPlan, dropout_seed: int | None) -> tuple[LossSums, LossSums]:
         """Run the step's forward and backward passes. Return this rank's loss sums and those of all ranks."""
         hardware, stepper = self.run.hardware, self.stepper
         # Scoring is never abandoned: the other ranks would wait for this one's sums.
-        scorer = self._scorer(lambda: False, dropout_seed)
+        scorer = self._scorer(plan, lambda: False, dropout_seed)
         sum_over_ranks = partial(self.trainer.strategy.reduce, reduce_op="sum")
         weights = self.objective.example_weights(plan.examples, partial(example_losses, scorer, plan, sum_over_ranks))
         sweep = Sweep(
@@ -263,9 +268,10 @@ class RWKVModule(LightningModule):
             self._backward,
             stepper.loss_scale,
             network=stepper.network,
-            agree=lockstep_vote(stepper.lockstep, hardware.device, self._is_told_to_stop),
+            agree=lockstep_vote(stepper.lockstep, hardware.device, self._is_told_to_stop, scorer.group),
             dropout_seed=dropout_seed,
             pin_memory=scorer.pin_memory,
+            group=scorer.group,
             boundary_bytes=self.options.boundary_bytes(hardware.device.type == "cpu"),
         )
 
@@ -278,15 +284,17 @@ class RWKVModule(LightningModule):
         train = partial(sweep.train, plan.segments, plan.loss_factor, weights)
         return self._sum_over_ranks(sweep, train, finish_abandoned)
 
-    def _scorer(self, should_stop: Callable[[], bool], dropout_seed: int | None = None) -> Runner:
+    def _scorer(self, plan: StepPlan, should_stop: Callable[[], bool], dropout_seed: int | None = None) -> Runner:
         """Return a runner for passes without gradients. Only sharded weights keep those in lockstep."""
         lockstep = Lockstep.EVERY_PASS if self.stepper.lockstep is Lockstep.EVERY_PASS else Lockstep.NONE
+        group = self._sequence_groups.of(plan.topology, self.trainer.strategy)
         return Runner(
             self.model,
             network=self.stepper.network,
-            agree=lockstep_vote(lockstep, self.run.hardware.device, should_stop),
+            agree=lockstep_vote(lockstep, self.run.hardware.device, should_stop, group),
             dropout_seed=dropout_seed,
             pin_memory=self.run.data_options.dataloader_pin_memory,
+            group=group,
         )
 
     def _sum_over_ranks(

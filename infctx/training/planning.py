@@ -56,7 +56,7 @@ def set_up_run(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) 
         trains=trains,
         seed=resumed.record.seed if resumed and trains else seed,
         hardware=hardware,
-        batch=Batch.of(config.trainer, hardware.topology),
+        batch=Batch.of(config.trainer, hardware.topology, resumed.record if resumed and trains else None),
         start=start,
         resumed=resumed,
         data_options=data_tokenizer.suit(config.data),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from infctx.bptt.plan import Topology
 from infctx.config.data import DataOptions
 from infctx.config.load import Config
 from infctx.config.trainer import TrainerOptions
@@ -15,7 +16,7 @@ from infctx.model.spec import ModelSpec
 from infctx.training.callbacks.averaging import WeightAverage
 from infctx.training.checkpoint.resume import ResumedCheckpoint, RunRecord
 from infctx.training.distributed.step import Clipping
-from infctx.training.hardware import Hardware, Topology
+from infctx.training.hardware import Hardware
 from infctx.training.optimizer import Defaults
 from infctx.training.schedule import Schedules
 from infctx.training.starting_model import StartingModel
@@ -29,15 +30,21 @@ class Batch:
     microbatch_size: int
     val_batch_size: int
     val_microbatch_size: int
+    requested: int
+    """What the config's keys come to on one device."""
 
     @classmethod
-    def of(cls, options: TrainerOptions, topology: Topology) -> "Batch":
-        if options.target_batch_size > 0:
-            per_rank = max(1, options.target_batch_size // topology.data_size)
+    def of(cls, options: TrainerOptions, topology: Topology, saved: RunRecord | None = None) -> "Batch":
+        """A resumed run keeps the batch of its `saved` record on any number of devices, unless its keys changed."""
+        requested, ranks, rows = options.target_batch_size, topology.world_size, options.microbatch_size
+        if requested > 0:
+            samples = requested // ranks * ranks or requested
         else:
-            per_rank = options.accumulate_grad_batches * options.microbatch_size
-        samples, rows = per_rank * topology.data_size, options.microbatch_size
-        return cls(samples, rows, options.val_batch_size or samples, options.val_microbatch_size or rows)
+            requested = options.accumulate_grad_batches * rows
+            samples = requested * ranks
+        if saved and saved.has_batch_of(requested, options.target_batch_size, ranks):
+            samples = saved.samples_per_step
+        return cls(samples, rows, options.val_batch_size or samples, options.val_microbatch_size or rows, requested)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +155,7 @@ class Run(LoadedRun):
             other_inputs=self.start.addition_paths,
             start_fingerprint=self.start.additions_fingerprint,
             shuffles=self.shuffles,
+            requested_batch=self.batch.requested,
         )
         if self.trains:
             record.schedules, record.defaults = self.schedules.saved(), self.defaults._asdict()

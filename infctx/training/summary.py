@@ -2,26 +2,31 @@
 
 import shlex
 import signal
+from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
 from infctx.bptt.examples import training_windows
+from infctx.bptt.split import choose_split
 from infctx.config.data import DataOptions
 from infctx.config.model import ModelOptions
 from infctx.console import counted, printable
+from infctx.data.sampler import epoch_steps
 from infctx.data.store.dataset import Split
 from infctx.ops.backends import Backend
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
-from infctx.training.run import Run
+from infctx.training.run import Batch, Run
 
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
 _MANY_SEGMENTS = 4
+_STEPS_TO_PREVIEW = 100
 
 
 class ShowPlan(Callback):
@@ -66,6 +71,7 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend, keeps_weigh
             "Train rows": rows,
             "Batch": _describe_batch(run),
             "Segments": f"{run.batch.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
+            "Split": _describe_split_samples(run),
             "Traffic": "" if train is None else _describe_traffic(run, train),
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
             "Lengths": length if length and run.first_step < length.steps else "",
@@ -100,6 +106,10 @@ def _describe_split(split: Split) -> str:
 def _describe_batch(run: Run) -> str:
     options, samples, devices = run.config.trainer, run.batch.samples_per_step, run.hardware.topology.data_size
     step, each = f"{counted(samples, 'sample')} a step", counted(devices, "device")
+    if samples != Batch.of(options, run.hardware.topology).samples_per_step:
+        return f"{step}, as in the checkpoint, on {each}"
+    if samples < devices:
+        return f"{step} on {each}"
     if options.target_batch_size < 1:
         return (
             f"{step} = {options.accumulate_grad_batches} accumulate_grad_batches x "
@@ -107,6 +117,33 @@ def _describe_batch(run: Run) -> str:
         )
     rounded = f" (target_batch_size is {options.target_batch_size:,})" if samples != options.target_batch_size else ""
     return f"{step} = {samples // devices:,} per device x {each}{rounded}"
+
+
+def _describe_split_samples(run: Run) -> str:
+    """Say over how many devices samples are split. With `auto`, try the first steps' rows as they are saved."""
+    requested, ranks, train = run.config.trainer.sequence_parallel, run.hardware.topology.world_size, run.train_split
+    if requested != "auto":
+        return f"each sample over {requested} devices (sequence_parallel)" if requested > 1 else ""
+    if ranks == 1:
+        return ""
+    if train is None:
+        return "samples over several devices, in any step that this ends sooner (sequence_parallel is auto)"
+    steps = epoch_steps(len(train), run.batch.samples_per_step, 0, run.seed if run.shuffles else None)
+    options = run.config.model
+    sizes = Counter(
+        choose_split(
+            "auto",
+            training_windows(train.lengths[rows], options)[0].tolist(),
+            options,
+            run.batch.microbatch_size,
+            ranks,
+        )
+        for rows in islice(steps, _STEPS_TO_PREVIEW)
+    )
+    shares = [f"over {size} devices in {count / sizes.total():.0%}" for size, count in sizes.most_common() if size > 1]
+    if not shares:
+        return "not needed: each sample stays on one device (sequence_parallel is auto)"
+    return f"each sample {' and '.join(shares)} of the steps, which ends them sooner (sequence_parallel is auto)"
 
 
 def _describe_optimizer(run: Run) -> str:
@@ -132,7 +169,7 @@ def _describe_traffic(run: Run, train: Split) -> str:
     if topology.world_size == 1 or not strategy.is_sharded or stage == 1 or (stage == 2 and has_small_gradient):
         return ""
     tokens = train.tokens * min(1, run.batch.samples_per_step / len(train)) / topology.data_size
-    rows = min(run.batch.microbatch_size, run.batch.samples_per_step // topology.data_size)
+    rows = min(run.batch.microbatch_size, -(-run.batch.samples_per_step // topology.data_size))
     segments = round(tokens / (rows * options.ctx_len))
     if segments < _MANY_SEGMENTS or not options.bptt_learning:
         return ""

@@ -13,6 +13,8 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import CheckpointIO, Precision, TorchCheckpointIO
 
+from infctx.bptt.plan import Topology
+from infctx.bptt.split import check_split
 from infctx.config.inherit import as_list
 from infctx.config.load import Config
 from infctx.config.trainer import TrainerOptions
@@ -31,7 +33,6 @@ from infctx.training.distributed.deepspeed import ZeroStrategy
 from infctx.training.distributed.strategies import choose_strategy, traits_of
 from infctx.training.hardware import (
     Hardware,
-    Topology,
     check_processes,
     choose_accelerator,
     choose_precision,
@@ -70,6 +71,7 @@ def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -
         )
     trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     check_processes(trainer.environment, trainer.num_devices * trainer.num_nodes)
+    check_split(options.sequence_parallel, config.model, trainer.world_size)
     topology = Topology(data_size=trainer.world_size)
     samples = Batch.of(options, topology).samples_per_step
     if options.strict_batch_size and options.target_batch_size not in (-1, samples):

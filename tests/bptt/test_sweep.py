@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from infctx.bptt.examples import training_example
-from infctx.bptt.plan import plan_step
+from infctx.bptt.plan import Topology, plan_step
 from infctx.bptt.sweep import Sweep
 from infctx.config.model import ModelOptions
 from infctx.data.types import Sample
@@ -22,7 +22,7 @@ EXACT = 1e-10
 def plan_for(samples, lanes=1, rank=0, ranks=1, **settings):
     options = ModelOptions(**{"ctx_len": 16, **settings})
     examples = [training_example(sample, options, seed=0, step=0) for sample in samples]
-    return plan_step([example for example in examples if example is not None], options, lanes, rank, ranks)
+    return plan_step([example for example in examples if example is not None], options, lanes, Topology(rank, ranks))
 
 
 def swept(model, samples, sweep=None, **settings):

@@ -7,13 +7,16 @@ import pytest
 import torch
 
 from infctx.model.adapters import add_initial_state
+from infctx.model.recurrences import MatrixWkv
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops import reference, selfcheck
+from infctx.ops.backends import Backend
 from infctx.ops.cuda import launch
 from infctx.ops.fused.cuda import CudaKernel
 from infctx.ops.fused.loss import SoftmaxLoss
 from infctx.ops.fused.shift import NormAndShift
 from infctx.ops.selfcheck import OPERATORS, make_wkv_case, worst_difference
+from infctx.ops.spans import MatrixInputs
 from infctx.ops.wkv_kernels import WKV_KERNELS
 from tests.gpu.card import DEFAULT_DTYPE, DEVICE, DTYPES, HAS_BF16, cases, empty_model, on_a_side_stream, sized
 
@@ -63,6 +66,27 @@ def test_wkv(name, generation, dtype, rows):
 def test_wkv_with_resets_to_a_trained_state(name, generation, dtype):
     case = make_wkv_case(generation, SHAPES["long"], dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
     check_wkv(name, generation, case)
+
+
+SPLIT_WKVS = [wkv for wkv in WKVS if wkv[1] != "v4" and wkv[2] == DEFAULT_DTYPE]
+
+
+@pytest.mark.parametrize(("name", "generation", "dtype"), cases(SPLIT_WKVS, *SPLIT_WKVS))
+def test_the_summaries_that_ranks_exchange(name, generation, dtype):
+    shape = (2, *SHAPES["long"][1:])
+    case = make_wkv_case(generation, shape, dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
+    resets = case.resets.clone()
+    resets[0] = False
+    x = MatrixInputs(**case.inputs | {"w": case.inputs["w"] / 2 - 5}, resets=resets)
+    d_y = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
+
+    def summaries(kernel):
+        wkv = MatrixWkv(Backend(dtype, WKV_KERNELS[kernel]))
+        summary, kept = wkv.summarize(x)
+        return *summary.tensor_split([64], dim=2), wkv.own_gradient(x, x.state, kept, [d_y])
+
+    for actual, expected in zip(summaries(name), summaries("reference"), strict=True):
+        assert (actual - expected).norm() < WKV_KERNELS[name].tolerances[torch.float32] * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -36,15 +36,27 @@ struct WkvCall {
 
 extern "C" int wkv_forward(const WkvCall* call);
 extern "C" int wkv_backward(const WkvCall* call);
+// Writes only the final state, in versions 6 and 7; v may be null for zeros. If `y` is given, it is the output's
+// gradient, and both states are gradients too, carried from the last token to the first.
+extern "C" int wkv_carry(const WkvCall* call);
 
 inline bool is_complete(const WkvTensors& tensors, int64_t version) {
     const bool extras = version == 7 ? tensors.a && tensors.b : tensors.u != nullptr;
     return extras && (tensors.r || version == 4) && tensors.k && tensors.v && tensors.w && tensors.state;
 }
 
+inline bool has_size(const WkvCall& call) {
+    return call.batch > 0 && call.length > 0 && call.heads > 0 && call.head_size > 0 && call.threads > 0;
+}
+
+inline bool can_carry(const WkvCall& call) {
+    const WkvTensors& in = call.inputs;
+    const bool is_matrix = call.version == 6 || (call.version == 7 && in.a && in.b);
+    return is_matrix && has_size(call) && in.r && in.k && in.w && in.state && call.final_state;
+}
+
 inline bool can_go_forward(const WkvCall& call) {
-    const bool has_size = call.batch > 0 && call.length > 0 && call.heads > 0 && call.head_size > 0 && call.threads > 0;
-    return (call.version == 4 || call.version == 6 || call.version == 7) && has_size &&
+    return (call.version == 4 || call.version == 6 || call.version == 7) && has_size(call) &&
            is_complete(call.inputs, call.version) && call.y && call.final_state;
 }
 

@@ -10,6 +10,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
 from infctx.ops.cuda.launch import ceil_div
+from infctx.ops.spans import MatrixInputs, Spans
 
 HEAD_SIZE = 64
 CHUNK_LENGTH = 16
@@ -65,17 +66,28 @@ def wkv7(
     reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run `infctx.ops.wkv.wkv7` for bf16 `r`, `k`, `v`, `a` and `b` with heads of HEAD_SIZE."""
-    r, k, v, a, b = (launch.dense(x, torch.bfloat16) for x in (r, k, v, a, b))
-    w, state = (launch.dense(x, torch.float32) for x in (w, state))
-    resets = None if resets is None else launch.dense(resets, torch.bool)
-    reset_state = None if reset_state is None else launch.dense(reset_state, torch.float32)
-    tensors = (r, w, k, v, a, b, state, resets, reset_state)
+    inputs = _dense_inputs(MatrixInputs(r, w, k, v, state, resets, reset_state, a=a, b=b))
+    state = launch.dense(state, torch.float32)
+    tensors = (*inputs[:6], state, inputs.resets, inputs.reset_state)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         y, final_state = _Wkv7.apply(*tensors)
     else:
-        inputs = _Inputs(r, w, k, v, a, b, None, resets, reset_state)
         y, final_state, _ = _forward(_plan(r, reset_state), inputs, state, records=None)
     return y, final_state
+
+
+def summarize(x: MatrixInputs) -> Spans:
+    plan = _plan(x.r, x.reset_state)
+    spans = Spans(plan.matrices(x.r), plan.matrices(x.r))
+    plan.run("summarize_forward", _dense_inputs(x)._replace(r=None), *spans)
+    return spans
+
+
+def summarize_backward(x: MatrixInputs, d_y: Tensor, transitions: Tensor) -> Spans:
+    plan = _plan(x.r, x.reset_state)
+    inputs = _dense_inputs(x)._replace(k=None, v=None, d_y=launch.dense(d_y, torch.bfloat16))
+    plan.run("summarize_backward", inputs, offsets := plan.matrices(x.r), None)
+    return Spans(offsets.flip(1), transitions.flip(1).mT)
 
 
 class _Inputs(NamedTuple):
@@ -90,6 +102,14 @@ class _Inputs(NamedTuple):
     d_y: Tensor | None
     resets: Tensor | None
     reset_state: Tensor | None
+
+
+def _dense_inputs(x: MatrixInputs) -> _Inputs:
+    tensors = (x.r, x.w, x.k, x.v, x.a, x.b, None, x.resets, x.reset_state)
+    dtypes = (torch.bfloat16, torch.float32, *[torch.bfloat16] * 5, torch.bool, torch.float32)
+    return _Inputs._make(
+        None if t is None else launch.dense(t, dtype) for t, dtype in zip(tensors, dtypes, strict=True)
+    )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
 from infctx.ops.cuda.launch import ELEMENTS, Argument, Program, Work, ceil_div
+from infctx.ops.spans import MatrixInputs, Spans
 
 CHECKPOINT_INTERVAL = 16
 HEAD_SIZE = 64
@@ -57,6 +58,14 @@ def wkv7(
     reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _apply(_Operands(r, k, v, a, b, w, None, state, reset_state), resets)
+
+
+def summarize(x: MatrixInputs) -> Spans:
+    return _matrix_pass(x).summarize()
+
+
+def summarize_backward(x: MatrixInputs, d_y: Tensor, transitions: Tensor | None) -> Spans:
+    return _matrix_pass(x).summarize(d_y)
 
 
 def programs(operator: str, dtype: torch.dtype) -> tuple[Program, ...]:
@@ -191,6 +200,17 @@ class _MatrixPass(_Pass):
         d_reset_state = None if reset_sums is None else sum_shares(reset_sums, reset_sums.shape[2:])
         return _Operands(d_r, d_k, d_v, d_a, d_b, d_w, d_u, d_state, d_reset_state)
 
+    def summarize(self, d_y: Tensor | None = None) -> Spans:
+        """Summarize every span: for the forward pass, or with `d_y` for the backward pass."""
+        x, spans = self.inputs, self._spans()
+        summaries = self.floats(self.batch, self.heads, spans, 2, HEAD_SIZE, HEAD_SIZE)
+        kernel, roles = "summarize_forward", (x.k, x.b, x.a, x.v, x.reset_state)
+        if d_y is not None:
+            kernel, roles = "summarize_backward", (x.r, x.a, x.b, launch.dense(d_y, self.element), None)  # type: ignore[assignment]
+        walk = (*self.problem, spans, spans, x.w, *roles, summaries)
+        launch.run(self.program, kernel, self.batch * self.heads * spans, _SWEEP_THREADS, walk)
+        return Spans(*summaries.transpose(1, 2).unbind(3))
+
     def _spans(self) -> int:
         k = self.inputs.k
         return min(span_count(k.shape, launch.card(k.device).multiprocessors), self.chunks)
@@ -209,7 +229,7 @@ class _MatrixPass(_Pass):
         """Carry `first` through time and return the result. `roles` are `write` to `reset_matrix` of sweep.h."""
         matrices, last = self.batch * self.heads, self.floats(*first.shape)
         summaries = self.floats(matrices, spans - 1, 2, HEAD_SIZE, HEAD_SIZE) if spans > 1 else None
-        walk, q_bytes = (*self.problem, spans, self.inputs.w, *roles, summaries), 0
+        walk, q_bytes = (*self.problem, spans, spans - 1, self.inputs.w, *roles, summaries), 0
         if summaries is not None:
             q_bytes = 2 * summaries.numel()  # Linking rewrites this half of them, and the sweep reads no more.
             last_span = sum(x.nbytes for x in (self.inputs.w, *roles) if x is not None and x.ndim == 4) // spans
@@ -254,6 +274,10 @@ def _apply(operands: _Operands, resets: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def _new_pass(operands: _Operands, resets: Tensor | None) -> _ChannelPass | _MatrixPass:
     return (_ChannelPass if operands.r is None else _MatrixPass)(operands, resets)
+
+
+def _matrix_pass(x: MatrixInputs) -> _MatrixPass:
+    return _MatrixPass(_Operands(x.r, x.k, x.v, x.a, x.b, x.w, x.u, x.state, x.reset_state), x.resets)
 
 
 @functools.cache

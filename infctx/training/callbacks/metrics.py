@@ -35,7 +35,7 @@ class Metrics(Callback):
     ) -> None:
         module, report = RWKVModule.of(pl_module), StepReport.in_outputs(outputs)
         sums, counts = report.own_sums, report.plan.own
-        if module.options.consolidated_logging:
+        if module.options.consolidated_logging or report.plan.topology.sequence_size > 1:
             sums, counts = report.total_sums, report.plan.total
         metrics = (
             loss_metrics(sums, counts)
@@ -135,13 +135,13 @@ class SpeedMeter:
 
     def end_step(self, report: StepReport, rank: int, device: torch.device) -> dict[str, float]:
         """Count a finished step, and return its metrics."""
-        now, own, total = time.perf_counter(), report.plan.own, report.plan.total
-        seconds = now - report.start_time
-        self._own_tokens += own.tokens
+        now, total = time.perf_counter(), report.plan.total
+        seconds, own_tokens = now - report.start_time, report.plan.own.tokens // report.plan.topology.sequence_size
+        self._own_tokens += own_tokens
         self._all_tokens += total.tokens
         metrics = {} if (peak := peak_memory(device)) is None else {"perf/peak_memory_gb": peak / 1e9}
         for name, in_step, in_run in (
-            (f"perf/{{}}.gpu.{rank}", own.tokens, self._own_tokens),
+            (f"perf/{{}}.gpu.{rank}", own_tokens, self._own_tokens),
             ("perf/cluster/{}", total.tokens, self._all_tokens),
         ):
             metrics[name.format("kTokens_per_sec_step")] = in_step / 1000 / seconds

@@ -60,6 +60,13 @@ class RunRecord:
     """The fingerprint of `other_inputs`, or empty if there are none. Checkpoint format 1 lacks it."""
     shuffles: bool | None = None
     """Whether the rows are shuffled. Checkpoint format 1 lacks it."""
+    requested_batch: int | None = None
+    """The batch size that the config's keys came to on one device. Checkpoint format 1 lacks it."""
+
+    def has_batch_of(self, requested: int, target: int, ranks: int) -> bool:
+        """Return whether a config asks for this run's batch. In format 1, a target below the ranks was rounded up."""
+        is_rounded_up = self.requested_batch is None and 0 < target < ranks == self.samples_per_step
+        return requested == self.requested_batch or target == self.samples_per_step or is_rounded_up
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -204,8 +211,8 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
             return
         fact += " Some rows would be repeated or skipped."
         remedy = (
-            f"Add --trainer.target_batch_size={saved.samples_per_step} --trainer.accumulate_grad_batches=1 "
-            "and use a number of devices that divides it. To save memory, lower trainer.microbatch_size."
+            f"Add --trainer.target_batch_size={saved.samples_per_step} --trainer.accumulate_grad_batches=1. "
+            "To save memory, lower trainer.microbatch_size."
         )
     else:
         return

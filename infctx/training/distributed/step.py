@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from infctx.bptt.segment import NextPass
 from infctx.model.rwkv import RWKV
+from infctx.model.sequence_parallel import SequenceGroup
 from infctx.weights.lazy import LazyTensor
 
 OptimizerState = dict[str, dict[str, Any]]
@@ -36,12 +37,14 @@ class StepAbandoned(Exception):
 
 
 def lockstep_vote(
-    lockstep: Lockstep, device: torch.device, should_stop: Callable[[], bool]
+    lockstep: Lockstep, device: torch.device, should_stop: Callable[[], bool], group: SequenceGroup | None = None
 ) -> Callable[[NextPass], NextPass]:
     """Return the function with which the ranks agree on their next pass, or abandon the step if told to stop."""
 
     def agree(wanted: NextPass) -> NextPass:
         stops = should_stop()
+        if group and lockstep is not Lockstep.EVERY_PASS:  # Its ranks run every pass together, and so stop together.
+            stops = bool(group.gather(torch.tensor([stops], device=device)).any())
         is_shared = lockstep is Lockstep.EVERY_PASS or (
             lockstep is Lockstep.BACKWARD_PASSES and (stops or not wanted.state_only)
         )

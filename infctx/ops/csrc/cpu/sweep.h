@@ -14,8 +14,8 @@ struct SweepRoles {
     //                                           forward        backward
     const void *write, *read;                    // k, r        r, k
     const void *feedback_write, *feedback_read;  // b, a        a, b         (version 7)
-    const void* input;                           // v           dy
-    void* output;                                // y           dv
+    const void* input;                           // v           dy           (null for zeros)
+    void* output;                                // y           dv           (null to skip)
     const void* first_matrix;                    // state       d final state
     void* last_matrix;                           // final state d state
     void *checkpoints, *feedback;                // recorded unless null
@@ -70,7 +70,7 @@ class Sweep {
             if (roles_.checkpoints) store_matrix(matrix_, roles_.checkpoints, p_.checkpoint_row(sample_, chunk, head_));
             pack(start, count);
             advance(start, count);
-            unpack(start, count);
+            if (roles_.output) unpack(start, count);
         }
         store_matrix(matrix_, roles_.last_matrix, p_.state_row(sample_, head_));
         if (roles_.reset_sums) store_matrix(reset_sum_, roles_.reset_sums, p_.state_row(sample_, head_));
@@ -132,12 +132,13 @@ class Sweep {
                 Keys& key = keys(t)[c];
                 if (!p_.constant_decay) key.forget = p_.load(p_.inputs.w, row, c);
                 key.write = p_.load_sequence(roles_.write, row, c);
-                key.read = p_.load_sequence(roles_.read, row, c);
+                if (roles_.output) key.read = p_.load_sequence(roles_.read, row, c);
                 if constexpr (P::kV7) {
                     key.feedback_write = p_.load_sequence(roles_.feedback_write, row, c);
                     key.feedback_read = p_.load_sequence(roles_.feedback_read, row, c);
                 }
             }
+            if (!roles_.input) continue;
             for (int64_t j = 0; j < width_; ++j) values(t)[j].input = p_.load_sequence(roles_.input, row, first_ + j);
         }
         if (p_.constant_decay) return;

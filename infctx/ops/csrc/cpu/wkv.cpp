@@ -82,6 +82,16 @@ void backward(const Problem<Real, 4>& p) {
     sum_shares(p, p.batch, u_sums.data(), p.gradients.u);
 }
 
+template <class P>
+void carry(const P& p) {
+    const WkvTensors& in = p.inputs;
+    if (p.y) sweep<true>(p, {in.r, nullptr, in.a, in.b, p.y, nullptr, in.state, p.final_state, nullptr, nullptr, nullptr});
+    else sweep<false>(p, {in.k, nullptr, in.b, in.a, in.v, nullptr, in.state, p.final_state, nullptr, nullptr, nullptr});
+}
+
+template <class Real>
+void carry(const Problem<Real, 4>&) {}
+
 template <class Real, class Pass>
 void with_version(const WkvCall& call, const Pass& pass) {
     if (call.version == 4) pass(Problem<Real, 4>(call));
@@ -105,6 +115,10 @@ int dispatch(const WkvCall& call, const Pass& pass) {
 
 int wkv_forward(const WkvCall* call) {
     return can_go_forward(*call) ? dispatch(*call, [](const auto& problem) { forward(problem); }) : kBadArgument;
+}
+
+int wkv_carry(const WkvCall* call) {
+    return can_carry(*call) ? dispatch(*call, [](const auto& problem) { carry(problem); }) : kBadArgument;
 }
 
 int wkv_backward(const WkvCall* call) {

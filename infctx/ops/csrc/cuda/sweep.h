@@ -16,14 +16,14 @@ static_assert(kRowLanes == 8, "the sums over a row are written for eight lanes")
 
 // The arguments for carrying a matrix through a span.
 struct Walk : Problem {
-    int64_t spans;
+    int64_t spans, summarized;  // The sweep needs summaries of all spans but the last.
     const float* w;
     //                                           forward        backward
     const void* write;                           // k           r
     const void *feedback_write, *feedback_read;  // b, a        a, b         (version 7)
     const void* input;                           // v           dy
     const float* reset_matrix;                   // reset state null         [H, value, key]; null stands for zero
-    float* summaries;                            // [B, H, spans - 1, {Q, P}, value, key]
+    float* summaries;                            // [B, H, summarized, {Q, P}, value, key]
 };
 
 struct Sweep : Walk {
@@ -173,14 +173,14 @@ DEVICE void walk_span(const Walk& p, const void* read, int64_t matrix, int64_t s
     }
 }
 
-// One block for each span but the last. Q is its result from a zero matrix; P is that from the identity, without input.
+// One block for each summary. Q is its result from a zero matrix; P is that from the identity, without input.
 template <class E, int Version, bool Backward>
 DEVICE void summarize_span(const Walk& p) {
     SHARED SweepStage staged;
     Tile written, transition;
     written.clear();
     transition.set([](int i, int j) { return 4 * Tile::value_quad() + i == Tile::key(j) ? 1.0f : 0.0f; });
-    const int64_t matrix = block_index() / (p.spans - 1), span = block_index() % (p.spans - 1);
+    const int64_t matrix = block_index() / p.summarized, span = block_index() % p.summarized;
     walk_span<E, Version, Backward, false>(p, nullptr, matrix, span, staged, [&](const Chunk& chunk, uint32_t resets) {
         for (int i = 0; i < chunk.count; ++i) {
             const int t = Backward ? chunk.count - 1 - i : i;
