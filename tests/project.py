@@ -67,6 +67,8 @@ class Project:
             "data": {"data_path": "data"},
         }
         self.config["trainer"]["gradient_clip_val"] = 0
+        # Many small passes, whatever `auto` would choose.
+        self.config["trainer"]["microbatch_size"], self.config["model"]["grad_cp"] = 1, True
         self.use_model(arch)
         self.use_rows([random_sample(length, masked=length // 3) for length in (70, 6, 41, 17)])
 

@@ -51,10 +51,10 @@ def training_windows(lengths: np.ndarray, options: ModelOptions) -> tuple[np.nda
     kept, burn_in = lengths.copy(), np.zeros_like(lengths)
     warmups = options.ctx_len_warmup_steps or [0] * len(options.ctx_len_cutoffs)
     for cutoff, warmup in sorted(zip(options.ctx_len_cutoffs, warmups, strict=True)):
-        reached = (lengths > options.ctx_len) & (lengths >= cutoff)
+        reached = (lengths > options.segment_length) & (lengths >= cutoff)
         kept[reached], burn_in[reached] = cutoff, warmup
     if options.bptt_learning and options.bptt_learning_range > 0:
-        burn_in = np.maximum(burn_in, kept - 1 - options.bptt_learning_range * options.ctx_len)
+        burn_in = np.maximum(burn_in, kept - 1 - options.bptt_learning_range * options.segment_length)
     return kept, burn_in
 
 

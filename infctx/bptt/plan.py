@@ -70,7 +70,7 @@ def plan_step(
 ) -> StepPlan:
     examples = [replace(example, id=index) for index, example in enumerate(examples)]
     own = shard_examples(examples, topology.data_size)[topology.data_rank]
-    width = options.ctx_len * topology.sequence_size
+    width = options.segment_length * topology.sequence_size
     if options.bptt_learning:
         segments = lay_out(own, width, batch_rows, options.bptt_truncated_learning)
     else:

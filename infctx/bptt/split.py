@@ -48,7 +48,7 @@ def choose_split(
             return max(loads)
         tokens = max(loads) / size
         rows = min(batch_rows, math.ceil(len(longest_first) / len(loads))) or 1
-        segments = math.ceil(tokens / (rows * options.ctx_len)) if options.bptt_learning else 1
+        segments = math.ceil(tokens / (rows * options.segment_length)) if options.bptt_learning else 1
         return _SUMMARY_COST * tokens + _EXCHANGE_TOKENS * segments
 
     return min(_divisors(ranks), key=cost)

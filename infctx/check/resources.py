@@ -9,10 +9,12 @@ import torch
 
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.series import Series
+from infctx.training.hardware import Hardware
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.memory import MemoryEstimate, free_on
 from infctx.training.memory_advice import memory_advice
 from infctx.training.run import Run, RunSetup
+from infctx.training.sizes import Sizes
 
 _TIGHT = 0.85
 
@@ -29,24 +31,29 @@ class DiskUse:
     free: int
 
 
-def check_memory(run: RunSetup, estimate: MemoryEstimate) -> tuple[dict[str, str], list[str]]:
+def room_on(hardware: Hardware) -> float:
+    """Return the memory that each device may use."""
+    devices = hardware.local_devices
+    return hardware.planned_memory or min(free_on(device, len(devices)) for device in set(devices))
+
+
+def check_memory(run: RunSetup, sizes: Sizes, estimate: MemoryEstimate) -> tuple[dict[str, str], list[str]]:
     """Return the lines to show, by label, and the problems."""
-    devices = run.hardware.local_devices
-    host_free = free_on(torch.device("cpu"), len(devices))
-    places = {"Memory": (estimate.device, host_free)}
-    if run.hardware.device.type == "cuda":
-        free_on_gpu = min(free_on(gpu, len(devices)) or 0 for gpu in devices)
-        places = {"Memory": (estimate.device, free_on_gpu), "Host memory": (estimate.host, host_free)}
+    places = {"Memory": (estimate.device, room_on(run.hardware))}
+    if estimate.host:
+        places["Host memory"] = (estimate.host, free_on(torch.device("cpu"), len(run.hardware.local_devices)))
     lines, problems = {}, []
     for label, (parts, room) in places.items():
         total, shown = sum(parts.values()), (f"{part} {_size(size)}" for part, size in parts.items() if size >= 5e6)
-        verdict = "" if room is None else f", of {_size(room)} free{' (TIGHT)' if _TIGHT < total / room <= 1 else ''}"
+        verdict = (
+            "" if room == math.inf else f", of {_size(room)} free{' (TIGHT)' if _TIGHT < total / room <= 1 else ''}"
+        )
         lines[label] = f"{_size(total)} for each device{verdict}\n{', '.join(shown)}" if total else ""
-        if room is not None and total > room:
+        if total > room:
             remedy = "Use a strategy without offload, or lower model.boundary_memory_gb."
             problems.append(
                 f"{label}: each device needs about {_size(total)}, and {_size(room)} are free.\n"
-                + (memory_advice(run.config, run.hardware) if label == "Memory" else remedy)
+                + (memory_advice(run.config, run.hardware, sizes) if label == "Memory" else remedy)
             )
     return lines, problems
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from infctx.check.environment import describe_environment
-from infctx.check.resources import check_disk, check_memory
+from infctx.check.resources import check_disk, check_memory, room_on
 from infctx.check.rows import saved_rows, slow_source, source_rows
 from infctx.config.load import Config
 from infctx.data.store.prepared import PreparedData
@@ -19,9 +19,10 @@ from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.classes import TrainerClasses
 from infctx.training.launch import lightning_context
 from infctx.training.lightning_compat import InfctxTrainer
-from infctx.training.memory import estimate_memory
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run, RunSetup
+from infctx.training.sizes import Workload
+from infctx.training.sizing import Choice, choose_sizes
 from infctx.training.summary import as_table, describe_run
 from infctx.training.trainer import build_trainer
 
@@ -40,14 +41,14 @@ def check_run(config: Config, color: bool = False) -> list[str]:
         problems = _check_checkpoint_directories(setup, trainer)
 
         run = _show_data(setup, trainer, color)
-        estimate = estimate_memory(run)
+        sizes, estimate = choose_sizes(Workload(run), room_on(run.hardware))
         if isinstance(run, Run):
             make_samples(run)
-            _show("The plan", describe_run(run, trainer, backend, estimate.keeps_weight_copies))
+            _show("The plan", describe_run(run, trainer, backend, Choice(sizes, estimate.keeps_weight_copies)))
         else:
             _show("The plan", "The data takes a while to build. Run `infctx prepare`, then check again for the steps.")
 
-        memory, memory_problems = check_memory(run, estimate)
+        memory, memory_problems = check_memory(run, sizes, estimate)
         disk, disk_problems = check_disk(run, trainer, estimate)
         _show("Estimates", memory | disk)
         if not config.model.bptt_learning and run.longest_row is None:

@@ -7,6 +7,8 @@ from typing import Literal
 from infctx.config.optimizer import OptimizerOptions, RateOptions, refuse
 from infctx.config.tuning import TuningOptions
 
+DEFAULT_CTX_LEN = 2048
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightOptions:
@@ -33,13 +35,14 @@ class WeightOptions:
 class MemoryOptions:
     """Memory and speed (the result stays the same)"""
 
-    ctx_len: int = 2048
+    ctx_len: int | Literal["auto"] = DEFAULT_CTX_LEN
     """How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size and
-    still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy."""
-    grad_cp: bool = True
+    still gets its exact gradient. auto takes the fastest length that fits in memory, or 2048 with
+    bptt_learning_range, bptt_truncated_learning or ctx_len_cutoffs, whose result depends on it."""
+    grad_cp: bool | Literal["auto"] = "auto"
     """Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
-    activations. This saves most of their memory and costs one more forward pass. Turn it off if the run fits without
-    it."""
+    activations. This saves most of their memory and costs one more forward pass. auto turns it on only where memory
+    is short."""
     bptt_learning: bool = True
     """Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at once:
     the gradient is the same, and memory grows with its length. Leave it on."""
@@ -168,8 +171,8 @@ class ModelOptions(
         for key, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 refuse(self, key, "a finite number")
-        if self.ctx_len < 1:
-            refuse(self, "ctx_len", "at least 1")
+        if self.segment_length < 1:
+            refuse(self, "ctx_len", "at least 1, or auto")
         for key in ("dropout", "lora_dropout", "token_dropout_rate"):
             if not 0 <= getattr(self, key) < 1:
                 refuse(self, key, "at least 0 and less than 1")
@@ -212,6 +215,11 @@ class ModelOptions(
             refuse(self, "ctx_len_warmup_steps", f"empty, or have one entry for each of ctx_len_cutoffs {cutoffs}")
         if not all(0 <= warmup < cutoff - 1 for cutoff, warmup in zip(cutoffs, warmups, strict=False)):
             refuse(self, "ctx_len_warmup_steps", f"numbers of tokens that leave some of each cutoff {cutoffs} to train")
+
+    @property
+    def segment_length(self) -> int:
+        """`ctx_len` as a number. Until training has resolved `auto`, that counts as the default."""
+        return DEFAULT_CTX_LEN if self.ctx_len == "auto" else self.ctx_len
 
     def boundary_bytes(self, on_cpu: bool) -> float:
         default = 0.05 if on_cpu else 2

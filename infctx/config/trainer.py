@@ -72,12 +72,14 @@ class BatchOptions:
     count unless it is smaller than that. Gradient accumulation is automatic, so a larger batch gives steadier, fewer
     updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1 leaves it to
     accumulate_grad_batches."""
-    microbatch_size: int = 1
+    microbatch_size: int | Literal["auto"] = "auto"
     """How many segments of ctx_len tokens a device computes in one pass. A larger value keeps a GPU busier and needs
-    more memory: start with 1, and double it while that fits. With target_batch_size set, the result stays the same."""
+    more memory; with target_batch_size set, the result stays the same. auto takes the fastest number that fits, and
+    never changes the batch. With dropout, whose masks depend on it, auto is 1."""
     accumulate_grad_batches: int = 1
     """Gradient accumulation steps, as an alternative to target_batch_size for configs from other trainers. A step has
-    this x microbatch_size x devices samples, so the result changes with the hardware. Setting both is an error."""
+    this x microbatch_size (1 for auto) x devices samples, so the result changes with the hardware. Setting both is an
+    error."""
     strict_batch_size: bool = False
     """Stop with an error, instead of rounding, if the devices do not divide target_batch_size. Turn it on when runs on
     different machines must be comparable."""
@@ -223,6 +225,11 @@ class TrainerOptions(
         for key in ("val_check_interval", "check_val_every_n_epoch"):
             if getattr(self, key) == 0:
                 raise UserError(f"trainer.{key} is 0. To turn validation off, set trainer.limit_val_batches to 0.")
+
+    @property
+    def samples_per_microbatch(self) -> int:
+        """The factor of `accumulate_grad_batches`. The batch must not depend on the memory, so `auto` counts as 1."""
+        return 1 if self.microbatch_size == "auto" else self.microbatch_size
 
     @property
     def clip_algorithm(self) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import platform
 import re
 import sys
@@ -57,6 +58,20 @@ def free_memory() -> int | None:
             room = int(Path(file).read_text()) - resident_memory()
             free = room if free is None else min(free, room)
     return free
+
+
+def room_within_limits() -> float:
+    """Return the bytes that this process may still allocate under `ulimit -v` and `ulimit -d`."""
+    if sys.platform != "linux":
+        return math.inf
+    import resource
+
+    limits = {
+        "VmSize": resource.getrlimit(resource.RLIMIT_AS)[0],
+        "VmData": resource.getrlimit(resource.RLIMIT_DATA)[0],
+    }
+    rooms = (limit - (_proc_entry("/proc/self/status", name) or 0) for name, limit in limits.items() if limit >= 0)
+    return min(rooms, default=math.inf)
 
 
 def _proc_entry(file: str, name: str) -> int | None:

@@ -43,10 +43,17 @@ class Hardware:
     topology: Topology = field(default_factory=Topology)
     """Every rank has samples of its own here. A step may split it."""
     strategy: StrategyTraits = field(default_factory=StrategyTraits)
+    planned_memory: float | None = None
+    """The bytes of each GPU, if this describes a machine that `check` plans for and not this one."""
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return COMPUTE_DTYPES[self.precision]
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether matmuls run in 16 bits on fp32 weights. DeepSpeed rounds the whole model instead."""
+        return self.compute_dtype.itemsize == 2 and not self.strategy.zero_stage
 
     @property
     def may_keep_weight_copies(self) -> bool:

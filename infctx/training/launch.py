@@ -29,10 +29,11 @@ from infctx.training.datamodule import RWKVDataModule
 from infctx.training.distributed.coordinator import DistributedCoordinator, RunStopped, requeue_slurm_job
 from infctx.training.hardware import environment_variables
 from infctx.training.lightning_compat import InfctxTrainer, timeout_of
-from infctx.training.memory_advice import advising_on_memory, warn_if_short_of_memory
+from infctx.training.memory_advice import advising_on_memory
 from infctx.training.module import RWKVModule
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run
+from infctx.training.sizes import Sizes
 from infctx.training.summary import ShowPlan, describe_end, describe_stop
 from infctx.training.trainer import build_trainer, hardware_of
 
@@ -164,7 +165,12 @@ def _launched(
     with lightning_context(config) as seed:
         classes = TrainerClasses(config)
         trainer = build_trainer(classes, callbacks)
-        with _coordinating(config, trainer), advising_on_memory(config, hardware_of(trainer)):
+        module: RWKVModule | None = None
+
+        def sizes_in_use() -> Sizes:
+            return module.sizes if module else Sizes().within(config)
+
+        with _coordinating(config, trainer), advising_on_memory(config, hardware_of(trainer), sizes_in_use):
             run = _prepare(config, trainer, seed, trains)
             module = RWKVModule(run, objective)
             samples = make_samples(run)
@@ -178,8 +184,6 @@ def _launched(
                 trainer.epoch_loop.final_validation_step = run.total_steps if run.validates else None
                 if checkpoints := CheckpointCallback.of(trainer):
                     trainer.around_loop = EmergencySave(trainer, module, checkpoints).guarding
-                if trainer.is_global_zero:
-                    warn_if_short_of_memory(run)
                 trainer.fit(module, datamodule=data, ckpt_path=path)
             else:
                 trainer.validate(module, datamodule=data, ckpt_path=path, verbose=config.verbose)

@@ -1,9 +1,9 @@
 """Estimate the peak memory of a run on each device, before the model is loaded."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +12,12 @@ from infctx.model.adapters import AdaptedLinear, add_adapter
 from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
-from infctx.ops.host_memory import free_memory, resident_memory
+from infctx.ops.host_memory import free_memory, resident_memory, room_within_limits
 from infctx.training.distributed.deepspeed_config import bucket_bytes, sums_in_fp32
+from infctx.training.muon import Muon, state_values
 from infctx.training.optimizer import make_optimizer
 from infctx.training.run import RunSetup
+from infctx.training.sizes import Sizes, Workload
 
 _CUDA_OVERHEAD = 1e9
 """The context, and the workspaces of cuBLAS and NCCL."""
@@ -29,6 +31,8 @@ _MAX_FRACTION_WITH_COPIES = 0.85
 """Weight copies only add speed, so they are kept only if the run then fits in this fraction of the free memory."""
 _PROBE_WIDTH = 128
 _PROBE_LENGTH = 64
+# Upper bounds on the bytes of a parameter, of a token's channel in a layer, and of a logit.
+_MAX_PARAMETER_BYTES, _MAX_CHANNEL_BYTES, _MAX_LOGIT_BYTES = 32, 400, 8
 
 
 @dataclass(frozen=True)
@@ -47,84 +51,95 @@ class MemoryEstimate:
     def total(self) -> float:
         return sum(self.device.values())
 
-
-def estimate_memory(run: RunSetup) -> MemoryEstimate:
-    """Estimate while the model is still empty. If no rows are loaded, every segment is taken to be full."""
-    hardware, tuning, model, options = run.hardware, run.start.tuning, run.start.model, run.config.model
-    dtype, on_cpu, is_zero = hardware.compute_dtype, hardware.device.type == "cpu", hardware.strategy.zero_stage > 0
-    autocasts = dtype.itemsize == 2 and not is_zero
-    costs = _measure_costs(model, options, hardware.device, dtype, autocasts)
-    fp32_bytes = max(4, dtype.itemsize)
-    tokens, boundaries = _largest_segment(run)
-
-    device, host = _model_states(run, costs.optimizer)
-    average_bytes = 0
-    if average := run.average:
-        average_bytes = fp32_bytes * tuning.trainable
-        (host if average.is_on_host else device)["averaged weights"] = average_bytes
-    layers = model.spec.n_layer - model.first_trained_layer()
-    held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if options.grad_cp else layers
-    activations = tokens * costs.activations * (_SPARE_BLOCKS + held)
-    activations += options.grad_cp * layers * tokens * model.spec.n_embd * fp32_bytes
-    copies = 0
-    if hardware.may_keep_weight_copies:
-        held_in_16_bits = run.start.frozen_dtypes(dtype)
-        copies = sum(2 * matrix.numel() for name, matrix in matrices(model).items() if name not in held_in_16_bits)
-    head, is_fused = model.head.weight, bool(model.backend_on(hardware.device, dtype).fused)
-    logit_bytes = dtype.itemsize + (0 if is_fused or dtype.itemsize == fp32_bytes else fp32_bytes)
-    logits = min(tokens, rows_per_chunk(len(head), on_cpu, dtype)) * len(head) * logit_bytes
-    # Each segment's gradient of the head is made beside the sum so far. On a CPU, so is each chunk's, in both dtypes.
-    gradient_bytes = fp32_bytes + (2 + fp32_bytes) * (on_cpu and dtype.itemsize == 2)
-    logits += head.numel() * gradient_bytes * (head.requires_grad or model.emb.weight.requires_grad)
-    device["activations"] = activations + logits
-    state = (
-        fp32_bytes * model.spec.n_layer * (model.spec.dim_att * max(2, model.spec.head_size) + 2 * model.spec.n_embd)
-    )
-    host["boundary states"] = min(boundaries * state, options.boundary_bytes(on_cpu))
-
-    device = {part: size * _ALLOCATOR_GAPS for part, size in device.items()}
-    # Read last, since the probe has made torch load what a step needs.
-    device["program"] = resident_memory() if on_cpu else _CUDA_OVERHEAD
-    if on_cpu:
-        device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
-    keeps_copies = False
-    if copies:
-        room = _MAX_FRACTION_WITH_COPIES * (free_on(hardware.device, len(hardware.local_devices)) or 0)
-        # Without grad_cp, the backward pass would keep them anyway. The head's is there at the peak in any case.
-        keeps_copies = not options.grad_cp or sum(device.values()) + copies <= room
-        device["16-bit weights"] = copies if keeps_copies else min(copies, 2 * head.numel())
-    if on_cpu:
-        # The model's file is mapped into memory while it is copied.
-        loading = device["weights"] + device["program"] + run.start.stored_bytes
-        device["the model's file"] = max(0, loading - sum(device.values()))
-    saved = sum(map(np.prod, tuning.shapes.values()))
-    weights = fp32_bytes * saved + (dtype.itemsize * saved if is_zero else 0)
-    return MemoryEstimate(
-        device, host, float(weights), costs.optimizer * tuning.trainable + average_bytes, keeps_copies
-    )
+    @property
+    def held(self) -> float:
+        """The tensors that stay on the device between passes."""
+        return self.total - sum(self.device.get(part, 0) for part in ("activations", "program", "the model's file"))
 
 
-def free_on(device: torch.device, devices_on_host: int) -> float | None:
-    """Return the memory that one device's estimate may use, or None if that cannot be read."""
+class MemoryEstimator:
+    """Measures a run's unit costs once, while the model is still empty, and then estimates any sizes quickly."""
+
+    def __init__(self, workload: Workload, room: float) -> None:
+        """`room` is the memory that each device may use."""
+        run = workload.run
+        hardware, tuning, model = run.hardware, run.start.tuning, run.start.model
+        self._workload, self._run, self._room, self._on_cpu = workload, run, room, hardware.device.type == "cpu"
+        dtype, device = hardware.compute_dtype, hardware.device
+        if hardware.planned_memory:  # The CPU's kernels keep much the same tensors, but have no fp16.
+            dtype, device = torch.bfloat16 if dtype.itemsize == 2 else dtype, torch.device("cpu")
+        self._costs = _measure_costs(model, run.config.model, device, dtype, hardware.autocasts)
+        self._is_fused, self._fp32_bytes = bool(model.backend_on(device, dtype).fused), max(4, dtype.itemsize)
+        if run.start.optimizer_class is Muon:  # The narrow copy has almost no embedding or head, which AdamW trains.
+            self._costs = self._costs._replace(optimizer=self._fp32_bytes * state_values(model))
+        self._layers = model.spec.n_layer - model.first_trained_layer()
+        self._device, self._host = _model_states(run, self._costs.optimizer)
+        average_bytes = self._copies = 0
+        if average := run.average:
+            average_bytes = self._fp32_bytes * tuning.trainable
+            (self._host if average.is_on_host else self._device)["averaged weights"] = average_bytes
+        if hardware.may_keep_weight_copies:
+            in_16_bits = run.start.frozen_dtypes(hardware.compute_dtype)
+            self._copies = sum(2 * matrix.numel() for name, matrix in matrices(model).items() if name not in in_16_bits)
+        saved_bytes = self._fp32_bytes + dtype.itemsize * (hardware.strategy.zero_stage > 0)
+        self._checkpoint_weights = saved_bytes * sum(map(math.prod, tuning.shapes.values()))
+        self._checkpoint_optimizer = self._costs.optimizer * tuning.trainable + average_bytes
+        self._program = resident_memory()  # Read last, since the probe has made torch load what a step needs.
+
+    def estimate(self, sizes: Sizes) -> MemoryEstimate:
+        run, on_cpu, spec = self._run, self._on_cpu, self._run.spec
+        state = self._fp32_bytes * spec.n_layer * (spec.dim_att * max(2, spec.head_size) + 2 * spec.n_embd)
+        boundaries = min(self._workload.boundary_states(sizes) * state, run.config.model.boundary_bytes(on_cpu))
+        host = self._host | {"boundary states": boundaries, "program": self._program}
+        device = self._device | {"activations": self._activations(sizes)}
+        device = {part: size * _ALLOCATOR_GAPS for part, size in device.items()}
+        if on_cpu:
+            device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
+        else:
+            device["program"] = _CUDA_OVERHEAD
+        keeps_copies = False
+        if copies := self._copies:
+            # Without grad_cp, the backward pass would keep them anyway. The head's is there at the peak in any case.
+            keeps_copies = not sizes.grad_cp or sum(device.values()) + copies <= _MAX_FRACTION_WITH_COPIES * self._room
+            device["16-bit weights"] = copies if keeps_copies else min(copies, 2 * spec.vocab_size * spec.n_embd)
+        if on_cpu:
+            # The model's file is mapped into memory while it is copied.
+            loading = device["weights"] + device["program"] + run.start.stored_bytes
+            device["the model's file"] = max(0, loading - sum(device.values()))
+        return MemoryEstimate(device, host, self._checkpoint_weights, self._checkpoint_optimizer, keeps_copies)
+
+    def _activations(self, sizes: Sizes) -> float:
+        model, dtype, fp32_bytes = self._run.start.model, self._run.hardware.compute_dtype, self._fp32_bytes
+        rows, width = self._workload.fullest_segment(sizes)
+        tokens, layers, on_cpu = rows * width, self._layers, self._on_cpu
+        held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if sizes.grad_cp else layers
+        blocks = tokens * self._costs.activations * (_SPARE_BLOCKS + held)
+        blocks += sizes.grad_cp * layers * tokens * model.spec.n_embd * fp32_bytes
+        if (sharers := self._workload.sharers) > 1:  # Each layer keeps every rank's summary, of two WKV states.
+            blocks += held * rows * sharers * 2 * fp32_bytes * model.spec.dim_att * max(2, model.spec.head_size)
+        head = model.head.weight
+        logit_bytes = dtype.itemsize + (0 if self._is_fused or dtype.itemsize == fp32_bytes else fp32_bytes)
+        logits = min(tokens, rows_per_chunk(len(head), on_cpu, dtype)) * len(head) * logit_bytes
+        # A segment's gradient of the head is made beside the sum so far. On a CPU, so is each chunk's, in both dtypes.
+        gradient_bytes = fp32_bytes + (2 + fp32_bytes) * (on_cpu and dtype.itemsize == 2)
+        return blocks + logits + head.numel() * gradient_bytes * (head.requires_grad or model.emb.weight.requires_grad)
+
+
+def upper_bound(workload: Workload, sizes: Sizes) -> float:
+    """Return a figure above the estimate. It needs no measuring, and so saves that time in a run with ample room."""
+    run, spec, tokens = workload.run, workload.run.spec, math.prod(workload.fullest_segment(sizes))
+    per_token = spec.n_embd * (spec.n_layer + 1) * _MAX_CHANNEL_BYTES + spec.vocab_size * _MAX_LOGIT_BYTES
+    program = resident_memory() if run.hardware.device.type == "cpu" else _CUDA_OVERHEAD
+    return program + (run.start.tuning.trainable + run.start.tuning.frozen) * _MAX_PARAMETER_BYTES + tokens * per_token
+
+
+def free_on(device: torch.device, devices_on_host: int) -> float:
+    """Return the memory that one device's estimate may use. Where that cannot be read, it is infinite."""
     if device.type == "cuda":
         # The estimate includes the CUDA context, which this query has just created.
         return torch.cuda.mem_get_info(device)[0] + _CUDA_OVERHEAD / 2
-    return None if (free := free_memory()) is None else (free + resident_memory()) / devices_on_host
-
-
-def _largest_segment(run: RunSetup) -> tuple[int, int]:
-    """Return the largest segment's tokens and the number of boundary states, in a step with the longest rows."""
-    options, rows = run.config.model, -(-run.batch.samples_per_step // run.hardware.topology.data_size)
-    batch_rows = min(run.batch.microbatch_size, rows)
-    if (train := run.train_split) is None:
-        whole = 0 if options.bptt_learning else run.longest_row or 0
-        return batch_rows * max(options.ctx_len, whole), 0
-    longest = np.sort(train.lengths)[-rows:] - 1
-    width = options.ctx_len if options.bptt_learning else max(options.ctx_len, int(longest[-1]))
-    if run.data_options.packing_enable:  # Each document of a pack may take a batch row.
-        batch_rows = run.batch.microbatch_size
-    boundaries = 0 if options.bptt_truncated_learning else batch_rows * ((int(longest[-1]) - 1) // width)
-    return min(batch_rows * width, int(longest.sum())), boundaries
+    free, own = free_memory(), resident_memory()
+    return min(math.inf if free is None else (free + own) / devices_on_host, room_within_limits() + own)
 
 
 def _model_states(run: RunSetup, optimizer_bytes: float) -> tuple[dict[str, float], dict[str, float]]:

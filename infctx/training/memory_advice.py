@@ -1,58 +1,33 @@
 """What to change when a run does not fit, cheapest first."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from infctx.config.load import Config
-from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.ops.devices import is_out_of_memory
-from infctx.ops.host_memory import free_memory, resident_memory
 from infctx.training.distributed.deepspeed_config import sums_in_fp32
 from infctx.training.hardware import Hardware
-from infctx.training.memory import estimate_memory
-from infctx.training.run import Batch, RunSetup
-
-log = logging.getLogger(__name__)
-
-# Upper bounds on the bytes per parameter, and per channel of a token in a layer.
-_MAX_PARAMETER_BYTES, _MAX_CHANNEL_BYTES = 32, 400
+from infctx.training.run import Batch
+from infctx.training.sizes import Sizes, dependent_options, free_keys
 
 
 @contextmanager
-def advising_on_memory(config: Config, hardware: Hardware) -> Iterator[None]:
+def advising_on_memory(config: Config, hardware: Hardware, sizes_in_use: Callable[[], Sizes]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         cause = ". ".join(str(error).strip().partition("\n")[0].split(". ")[:3]).rstrip(".") or "on the host"
-        raise UserError(f"Out of memory ({cause}).\n{memory_advice(config, hardware)}") from error
+        raise UserError(f"Out of memory ({cause}).\n{memory_advice(config, hardware, sizes_in_use())}") from error
 
 
-def warn_if_short_of_memory(run: RunSetup) -> None:
-    """Warn ahead on a CPU, where the system kills a process that does not fit without any message."""
-    if run.hardware.device.type != "cpu" or (free := free_memory()) is None:
-        return
-    spec, options, tuning, ranks = run.spec, run.config.model, run.start.tuning, len(run.hardware.local_devices)
-    width = options.ctx_len if options.bptt_learning else run.longest_row or options.ctx_len
-    channels = run.batch.microbatch_size * width * spec.n_embd * spec.n_layer
-    if ranks * ((tuning.trainable + tuning.frozen) * _MAX_PARAMETER_BYTES + channels * _MAX_CHANNEL_BYTES) < free / 2:
-        return
-    held = resident_memory()
-    needed = ranks * estimate_memory(run).total
-    if needed > free + held:
-        log.warning(
-            f"This run needs about {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may "
-            f"kill it.\n{memory_advice(run.config, run.hardware)}"
-        )
-
-
-def memory_advice(config: Config, hardware: Hardware) -> str:
+def memory_advice(config: Config, hardware: Hardware, sizes: Sizes) -> str:
     groups = {
-        "These do not change the result:": _free_remedies(config, hardware),
-        "Then:": _costly_remedies(config.model, hardware),
+        "These do not change the result:": _free_remedies(config, hardware, sizes),
+        "Then:": _costly_remedies(config, hardware, sizes),
     }
     lines = ["Try these in order. `infctx check` with the same arguments estimates the memory."]
     for title, remedies in groups.items():
@@ -60,26 +35,27 @@ def memory_advice(config: Config, hardware: Hardware) -> str:
     return "\n".join(lines)
 
 
-def _defined_by_ctx_len(options: ModelOptions) -> list[str]:
-    is_set = {
-        "bptt_learning_range": options.bptt_learning_range > 0,
-        "bptt_truncated_learning": options.bptt_truncated_learning,
-        "ctx_len_cutoffs": options.ctx_len_cutoffs,
-    }
-    return [f"model.{key}" for key, value in is_set.items() if value]
-
-
-def _free_remedies(config: Config, hardware: Hardware) -> list[str]:
-    remedies, options, batch = [], config.model, Batch.of(config.trainer, hardware.topology)
-    if batch.val_microbatch_size > batch.microbatch_size:
-        remedies.append(f"--trainer.val_microbatch_size={batch.microbatch_size}, if it happened in validation")
-    if batch.microbatch_size > 1:
-        flags = [f"--trainer.microbatch_size={batch.microbatch_size // 2}"]
-        if config.trainer.target_batch_size < 1:  # The samples of a step would otherwise halve too.
-            flags.append(f"--trainer.target_batch_size={batch.samples_per_step}")
-        if config.trainer.accumulate_grad_batches > 1:
+def _flags(config: Config, hardware: Hardware, sizes: Sizes, **change: int) -> str:
+    """Return the flags for a change of sizes. They also fix those on `auto`, which would take up the freed memory."""
+    values, trainer = {key: getattr(sizes, key) for key in free_keys(config)} | change, config.trainer
+    flags = [
+        f"--{'trainer' if key == 'microbatch_size' else 'model'}.{key}={str(value).lower()}"
+        for key, value in values.items()
+    ]
+    if trainer.target_batch_size < 1 and values.get("microbatch_size") not in (None, trainer.samples_per_microbatch):
+        # The samples of a step would otherwise change too.
+        flags.append(f"--trainer.target_batch_size={Batch.of(trainer, hardware.topology).samples_per_step}")
+        if trainer.accumulate_grad_batches > 1:
             flags.append("--trainer.accumulate_grad_batches=1")
-        remedies.append(f"{' '.join(flags)}, and so on down to 1")
+    return " ".join(flags)
+
+
+def _free_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[str]:
+    remedies, options, flags_for = [], config.model, partial(_flags, config, hardware, sizes)
+    if (config.trainer.val_microbatch_size or 0) > sizes.microbatch_size:
+        remedies.append(f"--trainer.val_microbatch_size={sizes.microbatch_size}, if it happened in validation")
+    if sizes.microbatch_size > 1:
+        remedies.append(f"{flags_for(microbatch_size=sizes.microbatch_size // 2)}, and so on down to 1")
     if not options.bptt_learning:
         flags = ["--model.bptt_learning=true"]
         if options.bptt_learning_range > 0:
@@ -87,22 +63,20 @@ def _free_remedies(config: Config, hardware: Hardware) -> list[str]:
         if options.bptt_truncated_learning:
             flags.append("--model.bptt_truncated_learning=false")
         remedies.append(f"{' '.join(flags)}, so that a long sample is not in memory all at once")
-    if options.ctx_len > 1 and not _defined_by_ctx_len(options):
-        remedies.append(f"--model.ctx_len={options.ctx_len // 2}, or lower: longer samples keep their exact gradient")
-    if not options.grad_cp:
-        remedies.append("--model.grad_cp=true, for up to a third more time")
+    if sizes.ctx_len > 1 and not dependent_options(config)["ctx_len"]:
+        remedies.append(f"{flags_for(ctx_len=sizes.ctx_len // 2)}, or lower: longer samples keep their exact gradient")
+    if not sizes.grad_cp:
+        remedies.append(f"{flags_for(grad_cp=True)}, for up to a third more time")
     return remedies
 
 
-def _costly_remedies(options: ModelOptions, hardware: Hardware) -> list[str]:
-    remedies, strategy = [], hardware.strategy
+def _costly_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[str]:
+    remedies, options, strategy = [], config.model, hardware.strategy
     is_16_bit = hardware.compute_dtype.itemsize == 2
     if hardware.device.type == "cuda" and not is_16_bit:
         remedies.append("--trainer.precision=bf16 halves a frozen model and most activations, and is faster")
-    if options.ctx_len > 1 and (keys := _defined_by_ctx_len(options)):
-        remedies.append(
-            f"--model.ctx_len={options.ctx_len // 2}. With {' and '.join(keys)} set, this CHANGES the result"
-        )
+    if sizes.ctx_len > 1 and (keys := dependent_options(config)["ctx_len"]):
+        remedies.append(f"--model.ctx_len={sizes.ctx_len // 2}. With {' and '.join(keys)} set, this CHANGES the result")
     if not (options.uses_lora or options.tunes_state):
         remedies.append("--model.lora_r=16 --model.lr_init=2e-4: LoRA trains small matrices beside a frozen model")
     elif options.quantization != "nf4":

@@ -1,10 +1,11 @@
 """The LightningModule. One `training_step` is one whole optimizer step."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from infctx.bptt.sweep import Sweep
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.model.building import fill
+from infctx.ops.devices import is_out_of_memory
 from infctx.ops.host_memory import reuse_memory
 from infctx.ops.step_weights import one_step, paused
 from infctx.ops.threads import stop_spinning
@@ -37,10 +39,18 @@ from infctx.training.distributed.sequence import SequenceGroups
 from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.distributed.step import Lockstep, OptimizerState, OptimizerStep, StepAbandoned, lockstep_vote
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
-from infctx.training.memory import estimate_memory
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
 from infctx.training.run import Run
+from infctx.training.sizes import Sizes, Workload
+from infctx.training.sizing import agree_on_sizes, sizing_conditions
+from infctx.training.trial import release_memory
 from infctx.weights.read import weights_in
+
+log = logging.getLogger(__name__)
+
+
+class _OutOfMemory(Exception):
+    """Some rank ran out of memory in this step, and all have left it in good order."""
 
 
 class _Report:
@@ -105,7 +115,9 @@ class RWKVModule(LightningModule):
         self.model, self.options, self.record = run.start.model, run.config.model, run.new_record()
         self.backend = self.model.backend_on(run.hardware.device, run.hardware.compute_dtype)
         self.weights_lock = WeightsLock()
-        self.keeps_weight_copies = self.has_started_training = False
+        self.sizes, self._workload = Sizes().within(run.config), Workload(run)
+        """The sizes in use, once `setup` has chosen them. `options` has them too."""
+        self.keeps_weight_copies = self.has_started_training = self._is_exchanging = False
         self._unsharded_stepper = OptimizerStep(self, self.model, run.clipping)
         self._saved_optimizer: tuple[OptimizerState, list[dict[str, Any]]] = {}, []
         self._backward_passes = 0
@@ -123,7 +135,7 @@ class RWKVModule(LightningModule):
         return strategy.stepper if isinstance(strategy, ShardedStrategy) else self._unsharded_stepper
 
     def setup(self, stage: str) -> None:
-        """Choose the kernels and the seed for all ranks, now that they are connected."""
+        """Choose the kernels, the seed and the sizes for all ranks, now that they are connected."""
         hardware, start, strategy = self.run.hardware, self.run.start, self.trainer.strategy
         self.backend = common_backend(self.model, hardware.device, hardware.compute_dtype)
         if hardware.device.type == "cuda" and self.options.torch_set_float32_matmul_precision:
@@ -133,8 +145,7 @@ class RWKVModule(LightningModule):
             stop_spinning()
         self.record.seed = strategy.broadcast(self.run.seed)
         start.weights |= start.tuning.starting_weights(self.record.seed)
-        if hardware.may_keep_weight_copies:
-            self.keeps_weight_copies = estimate_memory(self.run).keeps_weight_copies
+        self._use_sizes(*agree_on_sizes(self._workload, strategy))
         if isinstance(strategy, ShardedStrategy):
             strategy.attach(start, self.run.clipping)
 
@@ -174,8 +185,13 @@ class RWKVModule(LightningModule):
         limit = run.schedules.length.limit(step) if run.schedules.length else None
         examples = [training_example(sample, options, self.record.seed, step, limit) for sample in samples]
         kept = [example for example in examples if example]
-        plan = self._plan(kept, options, run.batch.microbatch_size)
-        own_sums, total_sums = self._accumulate_gradient(plan, self._dropout_seed(step))
+        while True:
+            plan = self._plan(kept, self.options, self.sizes.microbatch_size)
+            try:
+                own_sums, total_sums = self._accumulate_gradient(plan, self._dropout_seed(step))
+                break
+            except _OutOfMemory:
+                self._start_over_smaller()
 
         loss_scale = stepper.loss_scale if stepper.can_lower_loss_scale else None
         gradient_norm = stepper.apply()
@@ -205,11 +221,12 @@ class RWKVModule(LightningModule):
             require_same_run(self.run, self.record, self.trainer.strategy)
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> dict[str, ValidationReport]:
+        rows = self.run.config.trainer.val_microbatch_size or self.sizes.microbatch_size
         examples = [
             example for sample in documents(batch.samples) if (example := validation_example(sample, self.options))
         ]
         # Without gradients there is never a reason to hold more than one segment.
-        plan = self._plan(examples, ModelOptions(ctx_len=self.options.ctx_len), self.run.batch.val_microbatch_size)
+        plan = self._plan(examples, ModelOptions(ctx_len=self.options.ctx_len), rows)
         runner = self._scorer(plan, self._is_told_to_stop)
         _, total_sums = self._sum_over_ranks(runner, partial(total_loss, runner, plan.segments))
         return {"report": ValidationReport(total_sums, plan.total)}
@@ -240,6 +257,22 @@ class RWKVModule(LightningModule):
             state = resume.optimizer_state(checkpoint, names, self.record.optimizer)
             self._saved_optimizer = state, checkpoint["optimizer_states"][0].get("param_groups", [])
         checkpoint.update(state_dict={}, optimizer_states=[])
+
+    def _use_sizes(self, sizes: Sizes, keeps_weight_copies: bool) -> None:
+        self.sizes, self.keeps_weight_copies, self.model.grad_cp = sizes, keeps_weight_copies, sizes.grad_cp
+        self.options = replace(self.options, ctx_len=sizes.ctx_len, grad_cp=sizes.grad_cp)
+        self.record.sizes, self.record.sizing_conditions = (*sizes,), sizing_conditions(self.run)
+
+    def _can_start_over(self, plan: StepPlan) -> bool:
+        """Tell whether this rank can leave a step alone. It cannot while others wait for it within a pass."""
+        is_awaited = self.run.hardware.strategy.is_sharded or plan.topology.sequence_size > 1 or self._is_exchanging
+        return not is_awaited and self._workload.smaller(self.sizes) is not None
+
+    def _start_over_smaller(self) -> None:
+        smaller = self._workload.smaller(self.sizes) or self.sizes
+        log.warning(f"Step {self.global_step + 1} ran out of memory at {self.sizes}. It is redone at {smaller}.")
+        self.model.zero_grad()
+        self._use_sizes(smaller, self.keeps_weight_copies and not smaller.grad_cp)
 
     def _fill_model(self) -> None:
         """Load the weights. A sharded strategy does that itself, later."""
@@ -280,9 +313,9 @@ class RWKVModule(LightningModule):
                 sweep.agree = no_lockstep
                 sweep.train([Segment.dummy()], 0.0)  # The others may be waiting for this rank's gradient.
 
-        self._backward_passes = 0
+        self._backward_passes, self._is_exchanging = 0, False
         train = partial(sweep.train, plan.segments, plan.loss_factor, weights)
-        return self._sum_over_ranks(sweep, train, finish_abandoned)
+        return self._sum_over_ranks(sweep, train, finish_abandoned, partial(self._can_start_over, plan))
 
     def _scorer(self, plan: StepPlan, should_stop: Callable[[], bool], dropout_seed: int | None = None) -> Runner:
         """Return a runner for passes without gradients. Only sharded weights keep those in lockstep."""
@@ -298,20 +331,35 @@ class RWKVModule(LightningModule):
         )
 
     def _sum_over_ranks(
-        self, runner: Runner, work: Callable[[], LossSums], finish_abandoned: Callable[[], None] = lambda: None
+        self,
+        runner: Runner,
+        work: Callable[[], LossSums],
+        finish_abandoned: Callable[[], None] = lambda: None,
+        can_start_over: Callable[[], bool] = lambda: False,
     ) -> tuple[LossSums, LossSums]:
-        """Return the sums of `work` on this rank and on all. If any rank has been told to stop, all stop here."""
-        strategy, is_sharded, stop = self.trainer.strategy, self.run.hardware.strategy.is_sharded, 0
+        """Return the sums of `work` on this rank and on all. If any rank must stop or start over, all do so here."""
+        strategy, is_sharded, stop, failure = self.trainer.strategy, self.run.hardware.strategy.is_sharded, 0, 0
         try:
             with nullcontext() if is_sharded else one_step(self.model.parameters(), self.keeps_weight_copies):
                 sums = work()
         except StepAbandoned:
+            stop = 1
+        except (MemoryError, RuntimeError) as error:
+            if not (is_out_of_memory(error) and can_start_over()):
+                raise
+            failure = 1
+        if failure:  # Only out here has the error let go of the pass's activations.
+            release_memory(runner.device)
+        if stop or failure:
             finish_abandoned()
-            stop, sums = 1, LossSums(*torch.zeros(len(LossSums._fields), dtype=runner.sum_dtype, device=runner.device))
-        *totals, stops = strategy.reduce(torch.stack([*sums, sums.data.new_full((), stop)]), reduce_op="sum").cpu()
+            sums = LossSums(*torch.zeros(len(LossSums._fields), dtype=runner.sum_dtype, device=runner.device))
+        flags = [sums.data.new_full((), flag) for flag in (stop, failure)]
+        *totals, stops, failures = strategy.reduce(torch.stack([*sums, *flags]), reduce_op="sum").cpu()
         if stops:
             own_signal = torch.tensor(InfctxTrainer.of(self.trainer).coordinator.stop_signal, device=runner.device)
             raise RunStopped(int(strategy.reduce(own_signal, reduce_op="max")))
+        if failures:
+            raise _OutOfMemory
         return sums, LossSums(*totals)
 
     def _is_told_to_stop(self) -> bool:
@@ -323,6 +371,7 @@ class RWKVModule(LightningModule):
         configure_step(self.trainer.optimizers[0], self.options, learning_rate, self.run.adam_eps)
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:
+        self._is_exchanging = is_last and self.run.hardware.topology.world_size > 1
         with paused():  # Callbacks run before and after `backward`, and may take gradients of their own.
             self.stepper.backward(loss, is_last)
         self._backward_passes += 1

@@ -36,7 +36,7 @@ _DEFAULT_MAX_EPOCHS = 1000
 def set_up_run(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) -> RunSetup:
     """Open the model and the checkpoint, and check all that needs no data."""
     options, hardware = config.model, hardware_of(trainer)
-    start = StartingModel(options, hardware.strategy.is_sharded)
+    start = StartingModel(options, hardware.strategy)
     _warn_of_ignored_options(config, hardware)
     if trains:
         check_learning_rate(options)

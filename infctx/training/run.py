@@ -27,24 +27,22 @@ from infctx.weights.data_tokenizer import DataTokenizer
 class Batch:
     samples_per_step: int
     """The total over all data-parallel ranks."""
-    microbatch_size: int
     val_batch_size: int
-    val_microbatch_size: int
     requested: int
     """What the config's keys come to on one device."""
 
     @classmethod
     def of(cls, options: TrainerOptions, topology: Topology, saved: RunRecord | None = None) -> "Batch":
         """A resumed run keeps the batch of its `saved` record on any number of devices, unless its keys changed."""
-        requested, ranks, rows = options.target_batch_size, topology.world_size, options.microbatch_size
+        requested, ranks = options.target_batch_size, topology.world_size
         if requested > 0:
             samples = requested // ranks * ranks or requested
         else:
-            requested = options.accumulate_grad_batches * rows
+            requested = options.accumulate_grad_batches * options.samples_per_microbatch
             samples = requested * ranks
         if saved and saved.has_batch_of(requested, options.target_batch_size, ranks):
             samples = saved.samples_per_step
-        return cls(samples, rows, options.val_batch_size or samples, options.val_microbatch_size or rows, requested)
+        return cls(samples, options.val_batch_size or samples, requested)
 
 
 @dataclass(frozen=True, eq=False)

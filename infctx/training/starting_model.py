@@ -10,6 +10,7 @@ from infctx.errors import UserError
 from infctx.model.building import empty_model
 from infctx.training.finetune import Tuning
 from infctx.training.flops import TokenFlops
+from infctx.training.hardware import StrategyTraits
 from infctx.training.optimizer import optimizer_class
 from infctx.weights.fingerprint import fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
@@ -23,10 +24,10 @@ _COMPILED_VARIANTS = 64
 class StartingModel:
     """Opens `model.load_model`, checks it against the options, and adds the adapters that they ask for."""
 
-    def __init__(self, options: ModelOptions, is_sharded: bool) -> None:
+    def __init__(self, options: ModelOptions, strategy: StrategyTraits) -> None:
         if not (path := options.load_model):
             raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
-        settings = {key: getattr(options, key) for key in ("wkv_backend", "fused_kernels", "grad_cp", "dropout")}
+        settings = {key: getattr(options, key) for key in ("wkv_backend", "fused_kernels", "dropout")}
         self.model, self.weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
         self.path, self.fingerprint = str(find_file(path).resolve()), fingerprint_of(path)
         self.stored_bytes = sum(piece.nbytes for stored in self.weights.stored.values() for piece in stored.pieces)
@@ -37,7 +38,7 @@ class StartingModel:
                     f"model.{key} is {configured}, but {path!r} has {actual}. "
                     "Remove the key, or load the model that you meant."
                 )
-        self.optimizer_class: type = optimizer_class(options, is_sharded)
+        self.optimizer_class: type = optimizer_class(options, strategy.is_sharded, strategy.zero_stage)
         self.tuning = Tuning(self.model, options, self.fingerprint)
         self.token_flops = TokenFlops.of(self.model)
 

@@ -4,6 +4,7 @@ import shlex
 import signal
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from lightning.pytorch.callbacks import Timer
 from infctx.bptt.examples import training_windows
 from infctx.bptt.split import choose_split
 from infctx.config.data import DataOptions
+from infctx.config.load import Config
 from infctx.config.model import ModelOptions
 from infctx.console import counted, printable
 from infctx.data.sampler import epoch_steps
@@ -23,6 +25,8 @@ from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
 from infctx.training.run import Batch, Run
+from infctx.training.sizes import Sizes, configured, dependent_options, free_keys
+from infctx.training.sizing import Choice
 
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
 _MANY_SEGMENTS = 4
@@ -34,23 +38,24 @@ class ShowPlan(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = RWKVModule.of(pl_module)
-        module.print(describe_run(module.run, InfctxTrainer.of(trainer), module.backend, module.keeps_weight_copies))
+        choice = Choice(module.sizes, module.keeps_weight_copies)
+        module.print(describe_run(module.run, InfctxTrainer.of(trainer), module.backend, choice))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "validate":
             self.on_train_start(trainer, pl_module)
 
 
-def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend, keeps_weight_copies: bool) -> str:
-    """Return the plan. The trainer only tells where the logs and the checkpoints go."""
-    hardware, options = run.hardware, run.config.model
+def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choice: Choice) -> str:
+    """Return the plan. The trainer only tells where the logs and the checkpoints go. A planned GPU has no backend."""
+    hardware, options, sizes = run.hardware, run.config.model, choice.sizes
     devices = f"{hardware.topology.world_size} x {hardware.device.type}"
     if hardware.topology.world_size > 1 or hardware.strategy.is_sharded:
         devices += f", {hardware.strategy.name}"
     tokenizer = f", {run.data.tokenizer} tokenizer" if run.data.tokenizer else ""
-    kernels = [f"WKV backend {backend.wkv.name}, compiled" if run.compiles else str(backend)]
+    kernels = [f"WKV backend {backend.wkv.name}, compiled" if run.compiles else str(backend)] if backend else []
     if hardware.may_keep_weight_copies:
-        is_once = keeps_weight_copies and not run.compiles
+        is_once = choice.keeps_weight_copies and not run.compiles
         kernels.append("weights cast once a step" if is_once else "weights cast in each pass")
     lines: dict[str, object] = {
         "Model": run.spec,
@@ -70,9 +75,10 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend, keeps_weigh
         lines |= {
             "Train rows": rows,
             "Batch": _describe_batch(run),
-            "Segments": f"{run.batch.microbatch_size} x {options.ctx_len:,} tokens; {_describe_gradient(options)}",
-            "Split": _describe_split_samples(run),
-            "Traffic": "" if train is None else _describe_traffic(run, train),
+            "Segments": f"{sizes}; {_describe_gradient(options)}",
+            "Auto": describe_auto(run.config, sizes),
+            "Split": _describe_split_samples(run, sizes),
+            "Traffic": "" if train is None else _describe_traffic(run, train, sizes),
             "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
             "Lengths": length if length and run.first_step < length.steps else "",
             "Steps": _describe_steps(run),
@@ -113,13 +119,13 @@ def _describe_batch(run: Run) -> str:
     if options.target_batch_size < 1:
         return (
             f"{step} = {options.accumulate_grad_batches} accumulate_grad_batches x "
-            f"{options.microbatch_size} microbatch_size x {each}"
+            f"{options.samples_per_microbatch} microbatch_size x {each}"
         )
     rounded = f" (target_batch_size is {options.target_batch_size:,})" if samples != options.target_batch_size else ""
     return f"{step} = {samples // devices:,} per device x {each}{rounded}"
 
 
-def _describe_split_samples(run: Run) -> str:
+def _describe_split_samples(run: Run, chosen: Sizes) -> str:
     """Say over how many devices samples are split. With `auto`, try the first steps' rows as they are saved."""
     requested, ranks, train = run.config.trainer.sequence_parallel, run.hardware.topology.world_size, run.train_split
     if requested != "auto":
@@ -129,13 +135,13 @@ def _describe_split_samples(run: Run) -> str:
     if train is None:
         return "samples over several devices, in any step that this ends sooner (sequence_parallel is auto)"
     steps = epoch_steps(len(train), run.batch.samples_per_step, 0, run.seed if run.shuffles else None)
-    options = run.config.model
+    options = replace(run.config.model, ctx_len=chosen.ctx_len)
     sizes = Counter(
         choose_split(
             "auto",
             training_windows(train.lengths[rows], options)[0].tolist(),
             options,
-            run.batch.microbatch_size,
+            chosen.microbatch_size,
             ranks,
         )
         for rows in islice(steps, _STEPS_TO_PREVIEW)
@@ -146,10 +152,23 @@ def _describe_split_samples(run: Run) -> str:
     return f"each sample {' and '.join(shares)} of the steps, which ends them sooner (sequence_parallel is auto)"
 
 
+def describe_auto(config: Config, sizes: Sizes) -> str:
+    """Say what `auto` has chosen, and where it had no choice."""
+    values = {key: f"{key}: {str(value).lower()}" for key, value in sizes._asdict().items()}
+    lines = [", ".join(values[key] for key in free_keys(config))]
+    for key, options in dependent_options(config).items():
+        if options and configured(config)[key] == "auto":
+            lines.append(f"{values[key]} is not tuned, since with {' and '.join(options)} the result depends on it")
+    return "\n".join(filter(None, lines))
+
+
 def _describe_optimizer(run: Run) -> str:
     name, (limit, algorithm) = run.start.optimizer_class.__name__, run.clipping
     clipping = f"clipped to {algorithm} {limit:g}" if limit else "not clipped"
-    return f"{name if run.config.model.optimizer else f'{name} with adam_eps {run.adam_eps:g}'}, gradient {clipping}"
+    adam = f"AdamW with adam_eps {run.adam_eps:g}"
+    described = {"AdamW": adam, "Muon": f"Muon for the blocks' large matrices, {adam} for the rest"}
+    has_own_eps = "eps" in ((run.config.model.optimizer or {}).get("init_args") or {})
+    return f"{name if has_own_eps else described.get(name, name)}, gradient {clipping}"
 
 
 def _describe_gradient(options: ModelOptions) -> str:
@@ -158,19 +177,19 @@ def _describe_gradient(options: ModelOptions) -> str:
     if options.bptt_truncated_learning:
         return "the gradient is TRUNCATED at their boundaries"
     if options.bptt_learning_range > 0:
-        return f"exact gradient over each sample's last {options.bptt_learning_range * options.ctx_len:,} tokens"
+        return f"exact gradient over each sample's last {options.bptt_learning_range * options.segment_length:,} tokens"
     return "exact gradient over whole samples"
 
 
-def _describe_traffic(run: Run, train: Split) -> str:
+def _describe_traffic(run: Run, train: Split, sizes: Sizes) -> str:
     """Advise a run that exchanges the whole model, or its gradient, many times a step."""
     strategy, topology, options = run.hardware.strategy, run.hardware.topology, run.config.model
     stage, has_small_gradient = strategy.zero_stage, run.start.tuning.leaves_out_base
     if topology.world_size == 1 or not strategy.is_sharded or stage == 1 or (stage == 2 and has_small_gradient):
         return ""
     tokens = train.tokens * min(1, run.batch.samples_per_step / len(train)) / topology.data_size
-    rows = min(run.batch.microbatch_size, -(-run.batch.samples_per_step // topology.data_size))
-    segments = round(tokens / (rows * options.ctx_len))
+    rows = min(sizes.microbatch_size, -(-run.batch.samples_per_step // topology.data_size))
+    segments = round(tokens / (rows * sizes.ctx_len))
     if segments < _MANY_SEGMENTS or not options.bptt_learning:
         return ""
     what = "reduces the whole gradient" if stage == 2 else "gathers all the weights"

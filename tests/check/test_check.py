@@ -14,9 +14,10 @@ from infctx.bptt.sweep import Sweep
 from infctx.check import resources
 from infctx.cli import main
 from infctx.config.load import load_config
-from infctx.training import hardware, memory_advice
+from infctx.training import hardware, memory_advice, sizing
 from infctx.training.classes import TrainerClasses
 from infctx.training.distributed.deepspeed_config import bucket_bytes
+from infctx.training.sizes import Sizes
 from infctx.training.trainer import build_trainer, hardware_of
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.project import STRATEGIES, largest_difference
@@ -236,7 +237,8 @@ def advice_on_a_gpu(strategy, precision="bf16", **settings):
     config = load_config({"trainer": {"strategy": strategy, "accelerator": "cpu", "precision": precision, **settings}})
     with mock.patch.object(hardware, "usable_precision", lambda wanted, device: wanted):
         on_cpu = hardware_of(build_trainer(TrainerClasses(config)))
-    return memory_advice.memory_advice(config, replace(on_cpu, device=torch.device("cuda"))).partition("Then:")[2]
+    on_gpu = replace(on_cpu, device=torch.device("cuda"))
+    return memory_advice.memory_advice(config, on_gpu, Sizes()).partition("Then:")[2]
 
 
 def test_the_advice_on_a_gpu(project):
@@ -270,6 +272,6 @@ def test_another_error_is_not_taken_for_lack_of_memory(project, failure):
 
 def test_a_cpu_run_that_will_not_fit_is_warned_and_trains_the_same(project, capsys, monkeypatch):
     expected = project.fit("--model.dropout=0.1").update()
-    monkeypatch.setattr(memory_advice, "free_memory", lambda: 1000)
+    monkeypatch.setattr(sizing, "free_on", lambda *_: 1000)
     assert largest_difference(project.fit("--model.dropout=0.1").update(), expected) == 0
     assert "so the system may kill it" in capsys.readouterr().err

@@ -174,10 +174,10 @@ def test_the_memory_estimate(project, monkeypatch, method, grad_cp):
     options += [f"--model.ctx_len={ctx_len}", "--trainer.enable_checkpointing=false"]
 
     check = importlib.import_module("infctx.check.run")
-    estimates, estimate_memory = [], check.estimate_memory
-    monkeypatch.setattr(check, "estimate_memory", lambda *run: estimates.append(estimate_memory(*run)) or estimates[-1])
+    choices, choose_sizes = [], check.choose_sizes
+    monkeypatch.setattr(check, "choose_sizes", lambda *run: choices.append(choose_sizes(*run)) or choices[-1])
     main(["check", *project.arguments(*options)])
-    estimate = estimates[0].total - estimates[0].device["program"]
+    estimate = choices[0][1].total - choices[0][1].device["program"]
     torch.cuda.empty_cache()
     before = sized(torch.cuda.memory_reserved, lambda _: 0)(DEVICE)
     sized(torch.cuda.reset_peak_memory_stats, lambda _: None)(DEVICE)

@@ -1,7 +1,7 @@
 """A run keeps 16-bit copies of its weights through a step only where they fit, and callbacks do not notice."""
 
 from infctx.ops import devices, matmul, step_weights
-from infctx.training import memory
+from infctx.training import sizing
 from tests.models import worst_error
 
 
@@ -15,7 +15,7 @@ def test_without_room_each_pass_casts_anew_to_the_same_result(project, monkeypat
     assert not step_weights._copies
 
     held.clear()
-    monkeypatch.setattr(memory, "free_on", lambda *_: 1e6)
+    monkeypatch.setattr(sizing, "free_on", lambda *_: 1e6)
     assert worst_error(project.fit("--trainer.precision=bf16").update(), expected) == 0
     assert "weights cast in each pass" in capsys.readouterr().out
     assert not any(held)

@@ -111,7 +111,7 @@ class Samples(Callback):
         choose = partial(
             _common_token, trainer, sampler(options.sample_temperature, options.sample_top_p, module.record.seed)
         )
-        generator = TextGenerator(module.model, self._tokenizer, choose, module.stepper.network, options.ctx_len)
+        generator = TextGenerator(module.model, self._tokenizer, choose, module.stepper.network, module.sizes.ctx_len)
         if self._template is None:
             return "".join(continuation(generator, prompt, options.sample_tokens))
         return "".join(Conversation(generator, self._template).reply(prompt, options.sample_tokens))

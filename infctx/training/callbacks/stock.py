@@ -16,7 +16,7 @@ _REFUSED: dict[type[Callback], str] = {
     "Remove it, and choose them with model.freeze_layers or model.freeze_patterns.",
     stock.BasePredictionWriter: "infctx has no predict stage. Remove it; model.sample_prompts writes sample text.",
     stock.BatchSizeFinder: "the batch size does not affect memory here. "
-    "Remove it; `infctx check` estimates the memory for a trainer.microbatch_size.",
+    "Remove it; trainer.microbatch_size: auto takes the fastest size that fits.",
     stock.GradientAccumulationScheduler: "every step has the same number of samples. "
     "Remove it, and set trainer.target_batch_size.",
     stock.LearningRateFinder: "infctx sets the learning rate at each step. Remove it, and set model.lr_init.",

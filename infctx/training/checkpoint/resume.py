@@ -62,6 +62,10 @@ class RunRecord:
     """Whether the rows are shuffled. Checkpoint format 1 lacks it."""
     requested_batch: int | None = None
     """The batch size that the config's keys came to on one device. Checkpoint format 1 lacks it."""
+    sizes: tuple[int, int, bool] | None = None
+    """The microbatch_size, ctx_len and grad_cp in use. Checkpoint format 1 lacks it."""
+    sizing_conditions: str | None = None
+    """The hardware and the settings that `sizes` were chosen for."""
 
     def has_batch_of(self, requested: int, target: int, ranks: int) -> bool:
         """Return whether a config asks for this run's batch. In format 1, a target below the ranks was rounded up."""
@@ -166,9 +170,9 @@ def _check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, pat
             f"{' not' if theirs else ''}. To start from its weights, export it and give that as model.load_model."
         )
     for key, value in (tuning or {}).items():
-        if theirs and theirs[key] != value:
+        if theirs and (saved_value := theirs.get(key, 0)) != value:  # Earlier records lack the later methods' keys.
             raise UserError(
-                f"The checkpoint {str(path)!r} was trained with model.{key} {theirs[key]}, and this run has {value}. "
+                f"The checkpoint {str(path)!r} was trained with model.{key} {saved_value}, and this run has {value}. "
                 "Undo the change, or start a new run from an export of the checkpoint."
             )
 

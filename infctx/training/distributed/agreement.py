@@ -53,7 +53,7 @@ def require_same_run(run: Run, record: RunRecord, strategy: Strategy) -> None:
         "the number of steps": run.total_steps,
         "trainer.gradient_clip_val": run.clipping.limit,
         "trainer.sequence_parallel": run.config.trainer.sequence_parallel,
-        "trainer.microbatch_size": (run.batch.microbatch_size, run.batch.val_microbatch_size),
+        "trainer.microbatch_size": (run.config.trainer.microbatch_size, run.config.trainer.val_microbatch_size),
         "trainer.precision": run.hardware.precision,
         "data.dataloader_shuffle_training": run.shuffles,
         **{f"model.{key}": value for key, value in asdict(run.config.model).items() if key not in _PER_NODE_OPTIONS},
