@@ -59,7 +59,7 @@ def bare_seconds(name: str, megabytes: float, row_size: int | None = None) -> fl
 
 
 def timed_prepare(folder: str, name: str, source: str = "text") -> None:
-    """Prints the seconds, and the peak memory without mapped files (Linux only)."""
+    """Prints the seconds, and the main process's peak memory without mapped files (Linux only)."""
     peak = 0
 
     def watch() -> None:

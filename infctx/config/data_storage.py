@@ -59,7 +59,8 @@ class LoadingOptions:
     a little memory."""
 
     dataloader_prefetch_factor: int = 4
-    """How many steps each data loader thread may read ahead. Raise it if the disk stalls now and then."""
+    """How many steps each data loader thread may read ahead, or when streaming, how many blocks of half a megabyte.
+    Raise it if the disk stalls now and then."""
 
     dataloader_pin_memory: bool = True
     """Copy tokens and boundary states to and from a GPU through pinned (page-locked) memory, so that the GPU does not

@@ -13,6 +13,7 @@ from infctx.data.checks import check_columns
 from infctx.data.holdout import Documents, split_rechunked, split_whole
 from infctx.data.metadata import stored_template, template_of, tokenizer_settings
 from infctx.data.packing import pack
+from infctx.data.parallel import training_documents
 from infctx.data.sources.open import Source, open_source, validation_files
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import write_dataset
@@ -21,9 +22,11 @@ from infctx.data.store.manifest import Manifest, file_sizes
 from infctx.data.store.spool import RowOrder, Spool, spooling
 from infctx.data.tokenize import configured_tokenizer
 from infctx.data.transform import SourceRows
-from infctx.data.types import Tokenized, batches
+from infctx.data.types import Tokenized
 from infctx.network import Unreachable
 from infctx.tokenizer import Tokenizer
+
+_TOKENS_PER_UPDATE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -133,10 +136,14 @@ def _documents(rows: SourceRows, is_train: bool) -> Documents:
     def pieces() -> Iterator[Tokenized]:
         title = "Tokenizing" if is_train else "Tokenizing the validation data"
         with tqdm(desc=title, unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
-            for batch in batches(rows.documents(stats, is_train=is_train), lambda piece: len(piece.tokens)):
-                bar.set_postfix_str(f"{stats.rows_read:,} rows read", refresh=False)
-                bar.update(sum(len(piece.tokens) for piece in batch))
-                yield from batch
+            documents = training_documents(rows, stats) if is_train else rows.documents(stats, is_train=False)
+            tokens = 0
+            for piece in documents:
+                if (tokens := tokens + len(piece.tokens)) >= _TOKENS_PER_UPDATE:
+                    bar.set_postfix_str(f"{stats.rows_read:,} rows read", refresh=False)
+                    bar.update(tokens)
+                    tokens = 0
+                yield piece
 
     return Documents(pieces(), stats)
 

@@ -134,7 +134,7 @@ def resumed_stream(rows: SourceRows, resumed: ResumedRun) -> Source | None:
         with without_warnings():
             source = open_source(replace(options, source_dataset_params=parameters), streaming=True)
     watch = RowWatch(source, options, resumed)
-    return replace(source, read=watch.rows) if watch.first_rows_are_unchanged() else None
+    return replace(source, read=watch.rows, cut=None) if watch.first_rows_are_unchanged() else None
 
 
 def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
@@ -183,7 +183,7 @@ def datapack_has_changed(datapack: Datapack, vocab_size: int | None, saved: Mani
         if content is None:
             _warn_of_no_comparison(entry.options)
             return False
-        inputs.append([content, entry.weight])
+        inputs.append([content, entry.amount])
     return digest(inputs) != saved.fingerprint
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from infctx.console import counted
 
+MOST_UNREAD_NAMES = 100
+
 
 @dataclass
 class DatasetStats:
@@ -32,6 +34,16 @@ class DatasetStats:
     def has_omissions(self) -> bool:
         """Whether anything in the rows that were read is not trained."""
         return bool(self.dropped or self.unread or self.preferences)
+
+    def add(self, later: "DatasetStats") -> None:
+        """Add what reading and tokenizing some later rows has counted."""
+        self.rows_read += later.rows_read
+        self.preferences += later.preferences
+        self.rows_by_format.update(later.rows_by_format)
+        self.dropped.update(later.dropped)
+        self.reply_ends.update(later.reply_ends)
+        if len(self.unread) < MOST_UNREAD_NAMES:
+            self.unread += [name for name in later.unread if name not in self.unread]
 
     def summary(self) -> str:
         return "; ".join(

@@ -1,9 +1,12 @@
 """Train straight from the source, for a corpus that is too large to prepare."""
 
+import json
 import logging
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, islice, repeat
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +15,13 @@ from infctx.data import format_1
 from infctx.data.checks import changed_keys
 from infctx.data.holdout import COPIES, other_validation_remedy
 from infctx.data.overlap import Passages, hash_tokens
+from infctx.data.parallel import Ranks, shared_documents
 from infctx.data.resumed import ResumedRun
+from infctx.data.sources.row import START, Place
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import check_token_ids, from_rows
-from infctx.data.store.fingerprint import fingerprint, partial_hash, stream_fingerprint
-from infctx.data.transform import SourceRows, shape, shaped_documents, training_rows
+from infctx.data.store.fingerprint import digest, fingerprint, partial_hash, stream_fingerprint
+from infctx.data.transform import SourceRows, shaped_documents, training_rows
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
 
@@ -29,11 +34,36 @@ _NEED_ALL_ROWS = (
     "dataloader_swap_train_test_split",
 )
 _FEWEST_TOKENS = 6
+_DRAWS_AT_ONCE = 1 << 20
 _IGNORED_KEYS = ("data_path", "test_split", "test_split_shuffle", "skip_datapath_setup")
 
 
+class Position(NamedTuple):
+    """Where a sample starts in the source. A resumed run refills its shuffle buffer from the oldest one in it."""
+
+    stream: str
+    """Identifies the stream in which it holds."""
+    passes: int = 0
+    """The number of earlier passes over the source."""
+    earlier: int = 0
+    """The number of samples in those."""
+    sample: int = 0
+    """The sample's number in its pass, before shuffling."""
+    place: Place = START
+    tokens: int = 0
+    """The tokens between `place` and the sample, apart from those of dropped documents."""
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def from_json(cls, text: str) -> "Position":
+        saved = json.loads(text)
+        return cls(**saved | {"place": Place(*saved["place"])})
+
+
 class StreamedData:
-    """An endless stream in which sample n depends only on the seed, the source and n. Every rank reads all of it."""
+    """An endless stream in which sample n depends only on the seed, the source and n. Every rank gets all of it."""
 
     is_sorted = False
 
@@ -54,35 +84,78 @@ class StreamedData:
             self._skips_validation_data = False
         self.stats = DatasetStats()
         """The statistics of the current pass over the source."""
+        self.position: Position | None = None
+        """A position from which `samples` can reach the sample that it yielded last, and any later one."""
 
-    def samples(self, seed: int | None, skip: int) -> Iterator[Sample]:
-        """Yield samples without end from number `skip` on, in the source's order if there is no `seed`."""
-        if skip:
-            log.info(f"Reading past the {skip:,} samples that are already trained.")
-        return islice(self._passes(seed), skip, None)
+    def samples(
+        self, seed: int | None, skip: int, position: Position | None = None, ranks: Ranks | None = None
+    ) -> Iterator[Sample]:
+        """Yield samples without end from number `skip` on, in the source's order if there is no `seed`.
 
-    def _rows(self) -> Iterator[Tokenized]:
-        options, stats = self._options, self.stats
-        pieces = self._input.documents(stats, is_train=True)
-        if not (self._skips_validation_data and self.test):
-            return shape(pieces, options, stats)
-        return self._validation.other_rows(shaped_documents(pieces, options, stats), stats)
+        `position` and `ranks` only save work. All of the ranks must take the same samples at the same point.
+        """
+        # These decide what the numbers in a position mean. allow_mismatch lets a run resume after they have changed.
+        stream = digest([self.fingerprint, seed, self._options.streaming_validation_rows])
+        if position is None or position.stream != stream:
+            position = Position(stream)
+            if skip:
+                log.info(f"Reading past the {skip:,} samples that are already trained.")
+        else:
+            log.info(f"The stream continues after the {skip:,} samples that are already trained.")
+        return self._passes(seed, skip, position, ranks or Ranks())
 
-    def _passes(self, seed: int | None) -> Iterator[Sample]:
-        for number in count():
-            self.stats = DatasetStats()
-            samples: Iterator[Sample] = (self._checked(index, row) for index, row in enumerate(self._rows()))
+    def _passes(self, seed: int | None, skip: int, start: Position, ranks: Ranks) -> Iterator[Sample]:
+        while True:
+            self.stats = DatasetStats(selection=["since the run resumed"] if start.sample else [])
+            unused: OrderedDict[int, Position] = OrderedDict()
+            samples: Iterator[Sample | None] = self._in_source_order(start, ranks, unused)
+            number = start.earlier + start.sample
             if seed is not None:
-                samples = _shuffled(
-                    samples, self._options.streaming_shuffle_rows, np.random.default_rng([seed, number])
-                )
-            if (first := next(samples, None)) is None:
+                size, rng = self._options.streaming_shuffle_rows, np.random.default_rng([seed, start.passes])
+                samples, number = _shuffled(samples, size, rng, start.sample), number - min(size, start.sample)
+            for sample in samples:
+                if number >= skip:
+                    assert sample is not None, "The stream's position lies after a sample that is not trained yet."
+                    self.position = next(iter(unused.values()))
+                    yield sample
+                if sample is not None:
+                    del unused[sample.row]
+                number += 1
+            if number == start.earlier:
                 is_overlap = COPIES in self.stats.dropped
                 remedy = other_validation_remedy(self._options) if is_overlap else "Change the setting named."
                 raise UserError(f"Nothing is left to train on: {self.stats.summary()}. {remedy}")
-            yield first
-            yield from samples
-            log.warning(f"The stream has ended ({self.stats.summary()}), so pass {number + 2} over it begins.")
+            start = Position(start.stream, start.passes + 1, number)
+            log.warning(f"The stream has ended ({self.stats.summary()}), so pass {start.passes + 1} over it begins.")
+
+    def _in_source_order(self, start: Position, ranks: Ranks, positions: dict[int, Position]) -> Iterator[Sample]:
+        """Yield the rest of a pass, and note the position of each sample under its index."""
+        options, stats, size = self._options, self.stats, self._options.chunk_size
+        validation = self._validation if self._skips_validation_data and self.test else None
+        # Tokens are counted from `start.place` on, in the documents that reach `training_rows`.
+        blocks: deque[tuple[int, Place]] = deque()
+        tokens = 0
+
+        def documents() -> Iterator[Tokenized]:
+            nonlocal tokens
+            for place, pieces in shared_documents(self._input, stats, ranks, start.place):
+                blocks.append((tokens, place))
+                pieces = shaped_documents(pieces, options, stats)
+                for piece in validation.other_documents(pieces, stats) if validation and size else pieces:
+                    used, tokens = start.tokens - tokens, tokens + len(piece.tokens)
+                    if used <= 0:
+                        yield piece
+                    elif used < len(piece.tokens):
+                        yield piece._replace(tokens=piece.tokens[used:], mask=piece.mask[used:])
+
+        rows = training_rows(documents(), options, stats)
+        for index, row in enumerate(validation.other_rows(rows, stats) if validation else rows, start.sample):
+            first = start.tokens + (stats.chunks - 1) * size if size else tokens - len(row.tokens)
+            while len(blocks) > 1 and blocks[1][0] <= first:
+                blocks.popleft()
+            before, place = blocks[0]
+            positions[index] = Position(start.stream, start.passes, start.earlier, index, place, first - before)
+            yield self._checked(index, row)
 
     def _checked(self, index: int, row: Tokenized) -> Sample:
         if self._vocab_size is not None and not 0 <= row.tokens.min() <= row.tokens.max() < self._vocab_size:
@@ -111,11 +184,9 @@ class _Validation:
         self._hashes.update(hash_tokens(row.tokens) for row in rows)
         self._text = Passages(np.concatenate([row.tokens for row in rows])) if rows and options.chunk_size else None
 
-    def other_rows(self, documents: Iterable[Tokenized], stats: DatasetStats) -> Iterator[Tokenized]:
-        """Yield the training rows of these documents, without copies of the validation data."""
-        if self._options.chunk_size:
-            documents = self._other_documents(documents, stats)
-        for row in training_rows(documents, self._options, stats):
+    def other_rows(self, rows: Iterable[Tokenized], stats: DatasetStats) -> Iterator[Tokenized]:
+        """Yield the training rows that are not copies of the validation data."""
+        for row in rows:
             if hash_tokens(row.tokens) in self._hashes or (self._text is not None and row.tokens in self._text):
                 stats.kept -= 1
                 self._count(stats)
@@ -128,7 +199,7 @@ class _Validation:
                 self._hashes.add(key)
             yield piece
 
-    def _other_documents(self, documents: Iterable[Tokenized], stats: DatasetStats) -> Iterator[Tokenized]:
+    def other_documents(self, documents: Iterable[Tokenized], stats: DatasetStats) -> Iterator[Tokenized]:
         for piece, key in _with_document_hashes(documents):
             if key in self._hashes:
                 self._count(stats)
@@ -151,8 +222,13 @@ def _with_document_hashes(pieces: Iterable[Tokenized]) -> Iterator[tuple[Tokeniz
         is_first = not piece.continues
 
 
-def _shuffled(samples: Iterator[Sample], size: int, rng: np.random.Generator) -> Iterator[Sample]:
-    waiting = list(islice(samples, size))
+def _shuffled(
+    samples: Iterator[Sample | None], size: int, rng: np.random.Generator, missing: int
+) -> Iterator[Sample | None]:
+    """Shuffle in a buffer. `samples` lacks the first `missing` of its pass, and None stands for the last of those."""
+    for done in range(size, missing, _DRAWS_AT_ONCE):
+        rng.integers(size, size=min(_DRAWS_AT_ONCE, missing - done))  # The same as that many single draws.
+    waiting = list(islice(chain(repeat(None, min(size, missing)), samples), size))
     for sample in samples:
         index = rng.integers(size)
         drawn, waiting[index] = waiting[index], sample

@@ -52,15 +52,13 @@ def tokenize(
     documents: Iterable[Document], tokenizer: Tokenizer, add_end_token: bool, reply_ends: ReplyEndCounter | None = None
 ) -> Iterator[Tokenized]:
     """Encode the documents in batches, and end each in one end token if asked to."""
-
-    def assembled(parts: list[_Part], train_end: bool) -> Tokenized:
-        return _ended(parts, tokenizer, train_end) if add_end_token else _joined(parts)
-
     for batch in batches(documents, _size):
-        encoded = iter(_encode([document.spans for document in batch if isinstance(document, Spans)], tokenizer))
+        texts = [document for document in batch if isinstance(document, Spans)]
+        encoded = _encode([document.spans for document in texts], tokenizer)
+        rows = _assembled(encoded, [document.train_end for document in texts], tokenizer, add_end_token)
         for document in batch:
             if isinstance(document, Spans):
-                row = assembled(next(encoded), document.train_end)
+                row = next(rows)
                 if reply_ends:
                     reply_ends.add(document, row.tokens, row.mask)
                 yield row
@@ -72,25 +70,39 @@ def tokenize(
                 for piece in pieces:
                     yield Tokenized(held, np.ones(len(held), bool), continues=True)
                     held = piece
-                yield assembled([(held, True)], True)
+                yield from _assembled([[(held, True)]], [True], tokenizer, add_end_token)
 
 
 def _size(document: Document) -> int:
     if isinstance(document, Spans):
-        return sum([len(span.text) for span in document.spans])
+        spans = document.spans
+        return len(spans[0].text) if len(spans) == 1 else sum([len(span.text) for span in spans])
     return _LONG if isinstance(document, LongText) else len(document.tokens)
 
 
-def _joined(parts: list[_Part]) -> Tokenized:
-    tokens = np.concatenate([tokens for tokens, _ in parts]) if parts else np.empty(0, np.int32)
-    mask = bytearray().join([(b"\1" if train else b"\0") * len(tokens) for tokens, train in parts])
-    return Tokenized(tokens, np.frombuffer(mask, bool))
+def _assembled(
+    documents: list[list[_Part]], train_ends: list[bool], tokenizer: Tokenizer, add_end_token: bool
+) -> Iterator[Tokenized]:
+    """Join each document's parts and its end token. Joining all documents at once is much quicker for short ones."""
+    end = np.array([tokenizer.end_token] * add_end_token, np.int32)
+    parts: list[_Part] = []
+    last_parts = []
+    for own, train_end in zip(documents, train_ends, strict=True):
+        parts += own
+        last_parts.append(len(parts))
+        parts.append((end, train_end))
+    arrays, trained = zip(*parts, strict=True)
+    lengths = np.fromiter(map(len, arrays), np.int64)
+    tokens, mask = np.concatenate(arrays), np.repeat(np.array(trained, bool), lengths)
+    has_own_ends = add_end_token and np.count_nonzero(tokens == tokenizer.end_token) > len(documents)
+    for start, stop in pairwise([0, *lengths.cumsum()[last_parts].tolist()]):
+        row = Tokenized(tokens[start:stop], mask[start:stop])
+        yield _ended_once(row, tokenizer) if has_own_ends else row
 
 
-def _ended(parts: list[_Part], tokenizer: Tokenizer, train_end: bool) -> Tokenized:
-    """Append the end token, unless the document has its own with only whitespace and end tokens after it."""
-    end = tokenizer.end_token
-    row = _joined([*parts, (np.array([end], np.int32), train_end)])
+def _ended_once(row: Tokenized, tokenizer: Tokenizer) -> Tokenized:
+    """Remove the added end token if the document has its own, with only whitespace and end tokens after it."""
+    end, train_end = tokenizer.end_token, row.mask[-1]
     stop = len(row.tokens)
     while end in (tail := row.tokens[max(0, stop - _AFTER_END) : stop - 1].tolist()):
         gap = tail[::-1].index(end)
@@ -105,8 +117,10 @@ def _encode(documents: list[list[Span]], tokenizer: Tokenizer) -> list[list[_Par
     """Return the tokens of each document, in parts that are trained or masked."""
     encoded, end = _encode_spans(documents, tokenizer), tokenizer.end_text
     for number, spans in enumerate(documents):
-        if any(span.quoted and end in span.text for span in spans) and tokenizer.reads_end_text:
-            encoded[number] = _encode_quoting(spans, tokenizer)
+        for span in spans:
+            if span.quoted and end in span.text and tokenizer.reads_end_text:
+                encoded[number] = _encode_quoting(spans, tokenizer)
+                break
     return encoded
 
 
@@ -126,6 +140,9 @@ def _encode_quoting(spans: list[Span], tokenizer: Tokenizer) -> list[_Part]:
 
 
 def _encode_spans(documents: list[list[Span]], tokenizer: Tokenizer) -> list[list[_Part]]:
+    if all(len(spans) == 1 and 0 < len(spans[0].text) < _LONG for spans in documents):  # Plain text has no groups.
+        arrays = tokenizer.encode_arrays([span.text for (span,) in documents])
+        return [[(tokens, span.train)] for (span,), tokens in zip(documents, arrays, strict=True)]
     groups_by_document = [_groups(spans) for spans in documents]
     groups = [group for groups in groups_by_document for group in groups]
     # Prefixes and separators come again in every row, and are encoded once.

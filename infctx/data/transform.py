@@ -35,7 +35,7 @@ class SourceRows:
         """Open the source as a stream, and check the options against its first rows. Nothing is written."""
         rows = cls.of(open_source(options, streaming=True), options, vocab_size)
         check_columns(rows.source, rows.options)
-        return replace(rows, row_log=RowLog())
+        return replace(rows, row_log=RowLog(rows.source.warn, is_stream=True))
 
     @classmethod
     def of(cls, source: Source, options: DataOptions, vocab_size: int | None) -> "SourceRows":

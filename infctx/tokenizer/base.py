@@ -50,6 +50,10 @@ class Tokenizer(ABC):
     def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return the ids of each text and the offset of each token, in the unit of `measure`."""
 
+    def survives_fork(self) -> bool:
+        """Return whether a forked process can encode, which a library's pool of threads rules out."""
+        return False
+
     def measure(self, text: str) -> int:
         """Return the length of a text in the unit of token offsets: bytes or characters."""
         return len(text.encode())
@@ -120,6 +124,9 @@ class ByteTokenizer(Tokenizer):
     name = identity = "bytes"
     vocab_size = 256
     end_text = "\0"
+
+    def survives_fork(self) -> bool:
+        return True
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]

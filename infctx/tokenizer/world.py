@@ -73,14 +73,21 @@ class WorldTokenizer(Tokenizer):
     def is_world(self) -> bool:
         return self._own_pieces is None or holds_stock_vocabulary(self._own_pieces)
 
+    def survives_fork(self) -> bool:
+        return self._trie is not None
+
+    @cached_property
+    def _trie(self) -> Trie | None:
+        try:
+            return Trie([self.pieces.get(token, b"") for token in range(1, self.vocab_size)])
+        except BuildError as error:
+            _warn_of_slower_encoder(str(error))
+            return None
+
     @cached_property
     def _encode(self) -> Callable[[Sequence[str]], list[np.ndarray]]:
         """The fastest available encoder: the C++ trie, pyrwkv-tokenizer or plain Python. All give the same ids."""
-        try:
-            trie = Trie([self.pieces.get(token, b"") for token in range(1, self.vocab_size)])
-        except BuildError as error:
-            _warn_of_slower_encoder(str(error))
-        else:
+        if trie := self._trie:
             return lambda texts: trie.encode([text.encode() for text in texts])
         if self._own_pieces is None and importlib.util.find_spec("pyrwkv_tokenizer"):
             from pyrwkv_tokenizer import RWKVTokenizer

@@ -5,16 +5,19 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice, repeat
+from itertools import chain, islice, repeat, takewhile
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
 
+from infctx.config.data import DataOptions
+from infctx.data.parallel import Ranks
 from infctx.data.sampler import epoch_steps
 from infctx.data.store.dataset import Split
-from infctx.data.streaming import StreamedData
-from infctx.data.types import Sample
+from infctx.data.streaming import Position, StreamedData
+from infctx.data.types import Item, Sample
 from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.run import Run
 
@@ -53,6 +56,13 @@ class RWKVDataModule(LightningDataModule):
         super().__init__()
         self.options, self._run, self._record = run.data_options, run, record
         self._stream: Iterator[Sample] | None = None
+        self._position: Position | None = None
+
+    def state_dict(self) -> dict[str, str]:
+        return {"stream_position": self._position.to_json()} if self._position else {}
+
+    def load_state_dict(self, state_dict: dict[str, str]) -> None:
+        self._position = Position.from_json(state_dict["stream_position"])
 
     def train_dataloader(self) -> _StepLoader:
         return _StepLoader(self._run.rows_per_epoch, self._run.batch.samples_per_step, self._rest_of_epoch)
@@ -67,28 +77,56 @@ class RWKVDataModule(LightningDataModule):
         epoch, position = divmod(self.trainer.global_step, length)
         seed = self._record.seed if self._run.shuffles else None
         if isinstance(data, StreamedData):
-            stream = self._stream = self._stream or data.samples(seed, skip=self._record.samples)
-            workers = min(1, self.options.dataloader_num_workers)
-            return self._prefetch(repeat(lambda: list(islice(stream, size)), length - position), workers)
+            return (self._streamed_step(data, seed, size) for _ in range(position, length))
         return self._read(data.train, islice(epoch_steps(len(data.train), size, epoch, seed), position, length))
+
+    def _streamed_step(self, data: StreamedData, seed: int | None, size: int) -> list[Sample]:
+        """Take a step's samples on the main thread, since the ranks exchange what they have tokenized."""
+        assert self.trainer is not None
+        if self._stream is None:
+            ranks = _StreamRanks(self.trainer, self.options)
+            self._stream = data.samples(seed, self._record.samples, self._position, ranks)
+        # Taken before the step, so that it holds whether or not the step is finished when the run is saved.
+        self._position = data.position or self._position
+        return list(islice(self._stream, size))
 
     def _read(self, split: Split, steps: Iterator[np.ndarray]) -> Iterator[list[Sample]]:
         def read(rows: np.ndarray) -> list[Sample]:
             return [split[row] for row in rows]
 
-        return self._prefetch((partial(read, rows) for rows in steps), self.options.dataloader_num_workers)
+        reads = (partial(read, rows) for rows in steps)
+        return _prefetch(reads, self.options.dataloader_num_workers, self.options.dataloader_prefetch_factor)
 
-    def _prefetch(self, reads: Iterator[Callable[[], list[Sample]]], workers: int) -> Iterator[list[Sample]]:
-        """Read ahead in threads. A scheduler's SIGTERM would kill worker processes before the run has saved."""
-        if workers == 0:
-            yield from (read() for read in reads)
-            return
-        pool = ThreadPoolExecutor(workers, "loader")
-        try:
-            pending = deque(map(pool.submit, islice(reads, workers * self.options.dataloader_prefetch_factor)))
-            while pending:
-                samples = pending.popleft().result()
-                pending.extend(map(pool.submit, islice(reads, 1)))
-                yield samples
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+
+class _StreamRanks(Ranks):
+    """All ranks of the run. Each reads its own blocks ahead in a thread, and the main thread exchanges them."""
+
+    def __init__(self, trainer: Trainer, options: DataOptions) -> None:
+        self.rank, self.size, self._options = trainer.global_rank, trainer.world_size, options
+
+    def gather(self, own: Item) -> list[Item]:
+        by_rank = [own] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(by_rank, own)
+        return by_rank
+
+    def ahead(self, items: Iterator[Item]) -> Iterator[Item]:
+        workers, depth = min(1, self._options.dataloader_num_workers), self._options.dataloader_prefetch_factor
+        # Each read gives a list of the next item, which is empty at the end.
+        return chain.from_iterable(takewhile(bool, _prefetch(repeat(lambda: list(islice(items, 1))), workers, depth)))
+
+
+def _prefetch(reads: Iterator[Callable[[], Item]], workers: int, depth: int) -> Iterator[Item]:
+    """Read ahead in threads. A scheduler's SIGTERM would kill worker processes before the run has saved."""
+    if workers == 0:
+        yield from (read() for read in reads)
+        return
+    pool = ThreadPoolExecutor(workers, "loader")
+    try:
+        pending = deque(map(pool.submit, islice(reads, workers * depth)))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(map(pool.submit, islice(reads, 1)))
+            yield result
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

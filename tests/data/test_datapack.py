@@ -169,3 +169,60 @@ def test_mistakes_name_their_place(config, change, message):
 def test_the_originals_datapacks_are_read(assets, number, entries):
     (file,) = (assets / "configs").glob(f"{number}-*.yaml")
     assert len(read_datapack(yaml.safe_load(file.read_text())).entries) == entries
+
+
+def with_shares(project, config, *amounts):
+    """The entries a and b have 300 training rows each, which are about three times as long in b."""
+    for (name, longest), entry, amount in zip((("a", 20), ("b", 80)), config["dataset"], amounts, strict=True):
+        rows = ({"text": f"{name}{n}" + "x" * (n * 7 % longest)} for n in range(301))
+        project.write(f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        entry.update(amount, test_split=1)
+    return build(config)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "share", "rows_of_b"),
+    [
+        ({"dataset_share": 0.7}, {}, 0.7, 300),
+        ({"dataset_share": "5e-2"}, {"dataset_weight": 2}, 0.05, 600),
+        ({"dataset_share": 0.1}, {"dataset_share": 0.9}, 0.1, 300),
+    ],
+)
+def test_a_share_is_one_of_the_tokens(project, config, a, b, share, rows_of_b):
+    config["default"]["dataset_weight"] = 1  # An entry's own share replaces it.
+    data = with_shares(project, config, a, b)
+    rows = project.show(data.train)
+    of_a = [row for row in rows if row[0] == "a"]
+    found, trained = (sum(len(r) - first for r in of_a) / sum(len(r) - first for r in rows) for first in (0, 1))
+    assert found == pytest.approx(share, abs=0.001)
+    assert len(rows) - len(of_a) == rows_of_b
+    assert max(Counter(of_a).values()) - min(Counter(of_a).values()) <= 1
+    assert f"share is {100 * found:.3g}% of the tokens, and {100 * trained:.3g}% of the trained" in data.describe()
+    config["dataset"][0]["dataset_share"] = share + 0.005
+    assert build(config).fingerprint != data.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        ({"dataset_share": 20}, {}, r"entry 0 \(a\): dataset_share is 20"),
+        ({"dataset_share": 0.2, "dataset_weight": 2}, {}, "both set"),
+        ({"dataset_share": 1}, {}, r"nothing for its entry 1 \(b\)"),
+        ({"dataset_share": 0.2}, {"dataset_share": 0.3}, "add up to 0.5"),
+        ({"dataset_share": 0.99999}, {}, "would repeat"),
+    ],
+)
+def test_shares_that_cannot_be_met(project, config, a, b, message):
+    with pytest.raises(UserError, match=message):
+        with_shares(project, config, a, b)
+
+
+def test_each_test_row_knows_its_entry(project, config):
+    config["dataset"][1]["test_split"] = 2
+    data = build(config)
+    assert [data.test_entries[row.row] for row in data.test] == [row[0] for row in project.show(data.test)] == [*"abb"]
+    assert data.swapped().test_entries is None
+    del config["dataset"][0]["name"]
+    assert build(config).test_entries == project.prepare(source=None).test_entries == ["0", "b", "b"]
+    config["dataset"][0]["name"] = "b"
+    assert build(config).test_entries == ["0-b", "1-b", "1-b"]

@@ -20,15 +20,26 @@ _MIXING_MODES = ("concat", "shuffle")
 _STORAGE_KEYS = ("data_path_storage_options", "cache_dir")
 _DATAPACK_KEYS = ("mixing_mode", "data_path", "packing_batchsize", *_STORAGE_KEYS)
 _OBSOLETE_KEYS = ("batchsize", "mixed_batch_percentage", "preload_only")
-_ENTRY_KEYS = ("name", "dataset_weight")
+_AMOUNT_KEYS = ("dataset_weight", "dataset_share")
+_ENTRY_KEYS = ("name", *_AMOUNT_KEYS)
+MAX_WEIGHT = 10_000
 
 
 @dataclass(frozen=True)
 class Entry:
     label: str
     """For messages, such as "entry 0 (wiki)"."""
+    name: str
+    """For metrics: the name that the file gives it, or else its number."""
     weight: float
+    share: float | None
+    """Its share of the datapack's training tokens, which takes the place of the weight."""
     options: DataOptions
+
+    @property
+    def amount(self) -> object:
+        """The weight or the share, for a fingerprint."""
+        return self.weight if self.share is None else {"share": self.share}
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,7 @@ def read_datapack(config: dict[str, Any], skip_setup: bool = False) -> Datapack:
         options = data_options(own)
     datapack = Datapack(options, mode, [_entry(i, default, keys) for i, keys in enumerate(overrides)], skip_setup)
     _check_directories(datapack)
+    _check_shares(datapack.entries)
     return datapack
 
 
@@ -88,6 +100,8 @@ def _entry(index: int, default: dict[str, Any], own: dict[str, Any]) -> Entry:
     if own.get("data_path") and own.keys() <= {"data_path", *_STORAGE_KEYS, *_ENTRY_KEYS}:
         # It is built already, so the shared settings for building do not concern it.
         default = {key: value for key, value in default.items() if key in (*_STORAGE_KEYS, *_ENTRY_KEYS)}
+    if any(own.get(key) is not None for key in _AMOUNT_KEYS):
+        default = {key: value for key, value in default.items() if key not in _AMOUNT_KEYS}
     keys = default | own
     with naming(label):
         if not own.get("data_path"):
@@ -99,21 +113,55 @@ def _entry(index: int, default: dict[str, Any], own: dict[str, Any]) -> Entry:
         for key in ("streaming", "datapack_config_path"):
             if keys.get(key):
                 raise UserError(f"{key} is {keys[key]!r}, but it does not work inside a datapack. Remove it.")
-        weight = _weight(keys.get("dataset_weight"))
-        return Entry(label, weight, data_options({key: keys[key] for key in keys if key not in _ENTRY_KEYS}))
+        if all(keys.get(key) is not None for key in _AMOUNT_KEYS):
+            raise UserError("dataset_weight and dataset_share are both set. Remove one.")
+        weight, share = _weight(keys.get("dataset_weight")), _share(keys.get("dataset_share"))
+        options = data_options({key: keys[key] for key in keys if key not in _ENTRY_KEYS})
+        return Entry(label, str(own.get("name") or index), weight, share, options)
 
 
-def _weight(value: Any) -> float:
+def _number(value: object) -> float:
     try:
-        weight = 1.0 if value is None else float(value)  # Plain YAML reads 5e-1 as text.
-    except (TypeError, ValueError):
-        weight = math.nan
-    if isinstance(value, bool) or not 0 < weight <= 10_000:
+        return float(str(value))  # Plain YAML reads 5e-1 as text.
+    except ValueError:
+        return math.nan
+
+
+def _weight(value: object) -> float:
+    if value is None:
+        return 1.0
+    if not 0 < _number(value) <= MAX_WEIGHT:
         raise UserError(
-            f"dataset_weight is {value!r}. Give a number above 0 and at most 10000: 0.5 takes half of the entry's "
-            "training rows, and 2 takes each twice."
+            f"dataset_weight is {value!r}. Give a number above 0 and at most {MAX_WEIGHT}: 0.5 takes half of the "
+            "entry's training rows, and 2 takes each twice."
         )
-    return weight
+    return _number(value)
+
+
+def _share(value: object) -> float | None:
+    if value is None:
+        return None
+    if not 0 < _number(value) <= 1:
+        raise UserError(
+            f"dataset_share is {value!r}. Give a number above 0 and at most 1: with 0.2, a fifth of the datapack's "
+            "training tokens come from this entry."
+        )
+    return _number(value)
+
+
+def _check_shares(entries: list[Entry]) -> None:
+    total = round(sum(entry.share or 0 for entry in entries), 9)
+    others = [entry.label for entry in entries if entry.share is None]
+    if others and total >= 1:
+        raise UserError(
+            f"The datapack's dataset_share values add up to {total:g}, which leaves nothing for its "
+            f"{', '.join(others)}. Lower them."
+        )
+    if not others and not 0.99 <= total <= 1.01:  # Three thirds may be written as 0.33.
+        raise UserError(
+            f"The datapack's dataset_share values add up to {total:g}. Make them add up to 1, or leave the key out "
+            "of one entry, which then takes the rest."
+        )
 
 
 def _check_directories(datapack: Datapack) -> None:

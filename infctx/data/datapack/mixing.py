@@ -1,11 +1,9 @@
 """Mix a datapack's prepared entries into one dataset, in which no entry trains on what another holds out."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +11,7 @@ from tqdm import tqdm
 
 from infctx.config.data import DataOptions
 from infctx.console import counted
+from infctx.data.datapack.amounts import chosen_rows, rough_weights
 from infctx.data.datapack.config import Datapack, Entry, naming
 from infctx.data.holdout import other_validation_remedy
 from infctx.data.metadata import mixed_template, stored_template
@@ -28,6 +27,8 @@ from infctx.errors import UserError
 from infctx.tokenizer import MODEL_VOCAB_SIZES
 
 log = logging.getLogger(__name__)
+
+_SHARE_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class DatapackBuild:
             if data.manifest is None:
                 content, settled = foreign_content(data.directory, entry.options, saved.source_hashes if saved else {})
                 source_hashes |= settled
-            inputs.append([content, entry.weight])
+            inputs.append([content, entry.amount])
 
         build = cls(datapack, parts, digest(inputs), source_hashes)
         if not build.is_sorted and any(part.data.is_sorted for part in parts):
@@ -117,18 +118,24 @@ class DatapackBuild:
     def refreshed(self, saved: Manifest) -> Manifest:
         """Update the fields of an up-to-date dataset's manifest that can change without changing its rows."""
         titles = (title for part in self.parts for title in part.stats())  # An entry may have been renamed.
-        known = _with_known_tokenizer(self.parts)
+        known, entries = _with_known_tokenizer(self.parts), self.datapack.entries
+        weights = rough_weights(entries, [part.data.train.tokens for part in self.parts])
+        manifests = [part.data.manifest for part in self.parts]
+        names = [entry.name for entry in entries]
+        if len(set(names)) < len(names):
+            names = [f"{number}-{name}" for number, name in enumerate(names)]
         return replace(
             saved,
+            entry_names=names,
             accounts=dict(zip(titles, saved.accounts.values(), strict=True)),
             source_hashes=self.source_hashes,
             tokenizer_settings=known[0][1].tokenizer_settings if known else None,
-            template=stored_template(mixed_template((part.data.manifest, part.entry.weight) for part in self.parts)),
+            template=stored_template(mixed_template(zip(manifests, weights, strict=True))),
         )
 
     def write(self, directory: Path) -> Manifest:
         """Write the mixed splits into an empty directory, and return their manifest."""
-        stats = _mix(directory, self.datapack, self.parts, self.fingerprint)
+        stats, test_rows = _mix(directory, self.datapack, self.parts, self.fingerprint)
         first = next((manifest for _, manifest in _with_known_tokenizer(self.parts)), None)
         manifest = Manifest(
             fingerprint=self.fingerprint,
@@ -138,6 +145,7 @@ class DatapackBuild:
             end_token=first.end_token if first else 0,
             accounts=stats,
             is_sorted=self.is_sorted,
+            entry_test_rows=test_rows,
             source_hashes=self.source_hashes,
             files=file_sizes(directory),
         )
@@ -166,8 +174,10 @@ def _check_one_tokenizer(tokenizers: list[tuple[str, str, str]]) -> None:
             )
 
 
-def _mix(directory: Path, datapack: Datapack, parts: list[Part], fingerprint: str) -> dict[str, DatasetStats]:
-    """Write the mixed dataset into the empty `directory`, and return its statistics."""
+def _mix(
+    directory: Path, datapack: Datapack, parts: list[Part], fingerprint: str
+) -> tuple[dict[str, DatasetStats], list[int]]:
+    """Write the mixed dataset into the empty `directory`. Return its statistics, and each entry's test row count."""
     with spooling(directory / "spool") as spool:
         entries = [
             _Spooled(part, spool.extend(part.data.train.flat_rows()), spool.extend(part.data.test.flat_rows()))
@@ -175,33 +185,39 @@ def _mix(directory: Path, datapack: Datapack, parts: list[Part], fingerprint: st
         ]
         if len(entries) > 1:
             _separate(spool, entries)
-        train = np.concatenate([weighted(each.train, each.part.entry.weight) for each in entries])
+        chosen = chosen_rows(datapack.entries, [spool.lengths(each.train) for each in entries])
+        taken = [each.train[rows] for each, rows in zip(entries, chosen, strict=True)]
+        stats, train = _account(spool, entries, taken), np.concatenate(taken)
         if datapack.mixing_mode == "shuffle":
             train = np.random.default_rng(SHUFFLE_SEED).permutation(train)
         max_rows = min(part.entry.options.processing_max_batch_size for part in parts)
         orders = {"train": train, "test": np.concatenate([each.test for each in entries])}
         splits = {name: spool.blocks(RowOrder(order), max_rows) for name, order in orders.items()}
         write_dataset(directory, splits, fingerprint, with_starts=any(part.data.train.has_starts for part in parts))
-    return {title: stats for each in entries for title, stats in _entry_stats(each).items()}
+    return stats, [len(each.test) for each in entries]
 
 
-def weighted(rows: np.ndarray, weight: float) -> np.ndarray:
-    """Repeat `rows` by the whole part of `weight`, and add a fixed sample of them for its fraction."""
-    copies, extra = divmod(_weighted_count(len(rows), weight), max(1, len(rows)))
-    sample = np.sort(np.random.default_rng(SHUFFLE_SEED).permutation(len(rows))[:extra])
-    return np.concatenate([np.tile(rows, copies), rows[sample]])
-
-
-def _weighted_count(rows: int, weight: float) -> int:
-    return max(min(1, rows), math.floor(Fraction(str(weight)) * rows + Fraction(1, 2)))
-
-
-def _entry_stats(spooled: _Spooled) -> dict[str, DatasetStats]:
-    by_title, weight, rows = spooled.part.stats(), spooled.part.entry.weight, len(spooled.train)
-    first, taken = next(iter(by_title.values())), _weighted_count(rows, weight)
-    first.dropped += spooled.dropped
-    first.arrangement.append(f"gave the datapack {taken:,} training rows, from {rows:,} at dataset_weight {weight:g}")
-    return by_title
+def _account(spool: Spool, entries: list[_Spooled], taken: list[np.ndarray]) -> dict[str, DatasetStats]:
+    """Return the entries' statistics, with the rows that each gave and its final share."""
+    tokens = np.array([spool.lengths(rows).sum() for rows in taken])
+    targets = np.array([spool.targets(rows) for rows in taken])
+    account: dict[str, DatasetStats] = {}
+    for each, rows, share, trained in zip(entries, taken, tokens / tokens.sum(), targets / targets.sum(), strict=True):
+        by_title, entry = each.part.stats(), each.part.entry
+        first = next(iter(by_title.values()))
+        first.dropped += each.dropped
+        amount = f"dataset_share {entry.share:g}" if entry.share else f"dataset_weight {entry.weight:g}"
+        first.arrangement += [
+            f"gave the datapack {len(rows):,} training rows, from {len(each.train):,} at {amount}",
+            f"its share is {100 * share:.3g}% of the tokens, and {100 * trained:.3g}% of the trained tokens",
+        ]
+        if entry.share and abs(share / entry.share - 1) > _SHARE_TOLERANCE:
+            log.warning(
+                f"The datapack's {entry.label} has {100 * share:.3g}% of the tokens at {amount}, since rows are taken "
+                "whole. More data or shorter rows would come nearer."
+            )
+        account |= by_title
+    return account
 
 
 def _separate(spool: Spool, entries: list[_Spooled]) -> None:

@@ -119,6 +119,8 @@ class Cells:
 
     def text(self, name: str) -> str:
         cell = self.take(name)
+        if type(cell) is str:
+            return self.checked(name, cell)
         if cell is None:
             return ""
         if isinstance(cell, bool | int | float):

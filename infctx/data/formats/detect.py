@@ -12,10 +12,10 @@ from infctx.data.formats.flags import row_flag
 from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, whole
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.row_function import RowFunction
-from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, Conversation, Document, Dropped, Ids, Spans
+from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, Conversation, Document, Dropped, Ids, Span, Spans
 from infctx.data.formats.unread import RowKind, UnreadFields, no_layout
-from infctx.data.sources.row import Row
-from infctx.data.stats import DatasetStats
+from infctx.data.sources.row import Row, WarningOnce
+from infctx.data.stats import MOST_UNREAD_NAMES, DatasetStats
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 LOOK_AHEAD = 10_000
 TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")
 _TOKENS = "tokens"
-_MOST_UNREAD_NAMES = 100
 
 
 class RowLog:
     """Logs each message about rows once, however often the rows are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: WarningOnce, is_stream: bool = False) -> None:
+        self._warn, self.is_stream = warn, is_stream
         self._speakers: set[str] = set()
         self._fields: set[str] = set()
 
@@ -42,7 +42,7 @@ class RowLog:
         if new := speakers - self._speakers:
             self._speakers |= new
             message = f"data.{key} does not list {sorted(new)}, so that text is trained. List it with false to mask it."
-            log.warning(str(cells.error(message)))
+            self._warn(str(cells.error(message)), topic=message)
 
 
 def documents(
@@ -53,44 +53,22 @@ def documents(
     A stream passes `row_log`, the same on each pass. Unread fields are then logged as they appear, since its
     statistics may never be printed.
     """
-    reader, renderer = RowReader(options), ChatRenderer(options)
-    is_stream, row_log = row_log is not None, row_log or RowLog()
-    first, has_custom = None, False
-    for row in rows:
-        stats.rows_read += 1
-        if not (mapped := reader.cells(row)):
-            stats.dropped["rows for which data.row_function returned nothing"] += 1
-        for cells in mapped:
-            first, has_custom = first or cells, has_custom or reader.custom in cells.names
-            name, reading = reader.read(cells)
-            if flag := row_flag(cells, has_answer=reader.is_answer_judged(name)):
-                stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
-                continue
-            if reader.conversations:
-                row_log.unlisted_speakers(cells, reader.conversations.mask_key, reader.conversations.unlisted)
-            if not cells.read.isdisjoint(CHOSEN) and (rejected := cells.first(REJECTED)):
-                stats.preferences += rejected not in reader.named and not isinstance(reading, Dropped)
-                cells.read.add(rejected)
-            if (unread := reader.new_unread(cells, name)) and len(stats.unread) < _MOST_UNREAD_NAMES:
-                stats.unread += [label for label in unread if label not in stats.unread]
-                if is_stream:
-                    row_log.unread_fields(stats.unread)
-            if isinstance(reading, Conversation) and not any(turn.train for turn in reading.turns):
-                reading = Dropped("chats with no assistant turn to train")
-            if isinstance(reading, Dropped):
-                stats.dropped[reading.reason] += 1
-            else:
-                stats.rows_by_format[name] += 1
-                yield renderer.spans(reading, options.add_end_token) if isinstance(reading, Conversation) else reading
-    # check_columns cannot judge a long source, of which these rows may be a selection.
-    if first and reader.custom and not has_custom and (stats.rows_read >= LOOK_AHEAD or stats.selection):
-        raise no_custom_column(first, options)
+    reader = RowReader(options)
+    yield from reader.documents(rows, stats, row_log or RowLog(WarningOnce()))
+    if not reader.has_custom:
+        require_custom_column(reader.missing_custom, stats)
+
+
+def require_custom_column(error: UserError | None, stats: DatasetStats) -> None:
+    """Raise at the end of a long source or of a selection, which check_columns cannot judge."""
+    if error and (stats.rows_read >= LOOK_AHEAD or stats.selection):
+        raise error
 
 
 class RowReader:
     def __init__(self, options: DataOptions) -> None:
         self._options, self._layouts = options, Layouts(options)
-        self._unread = UnreadFields()
+        self._unread, self._renderer = UnreadFields(), ChatRenderer(options)
         self._function = RowFunction(options.row_function) if options.row_function else None
         self.custom = plain(options.custom_text_key) if options.custom_text_key else None
         self.custom_name = str(options.custom_text_key)
@@ -100,6 +78,49 @@ class RowReader:
         self.named = frozenset(plain(key) for key in keys if key)
         """The columns that the config names."""
         self._ignored = frozenset(map(plain, options.ignore_fields or ())) - self.named
+        self.has_custom = False
+        """Whether any row so far had the column that data.custom_text_key names."""
+        self.missing_custom: UserError | None = None
+        """The error to raise if none turns out to have it."""
+
+    def documents(self, rows: Iterable[Row], stats: DatasetStats, row_log: RowLog) -> Iterator[Document]:
+        options = self._options
+        detects = not (self.named or self._function or self.conversations or "text" in self._ignored)
+        for row in rows:
+            stats.rows_read += 1
+            # The most common row has one possible layout, and nothing else to check.
+            if detects and len(row.cells) == 1 and type(text := row.cells.get("text")) is str and not is_empty(text):
+                stats.rows_by_format[TEXT] += 1
+                yield Spans([Span(text if text.isascii() else Cells(row).text("text"), True)])
+                continue
+            if not (mapped := self.cells(row)):
+                stats.dropped["rows for which data.row_function returned nothing"] += 1
+            for cells in mapped:
+                if self.custom and not self.has_custom:
+                    self.has_custom = self.custom in cells.names
+                    self.missing_custom = self.missing_custom or no_custom_column(cells, options)
+                name, reading = self.read(cells)
+                if flag := row_flag(cells, has_answer=self.is_answer_judged(name)):
+                    stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
+                    continue
+                if self.conversations:
+                    row_log.unlisted_speakers(cells, self.conversations.mask_key, self.conversations.unlisted)
+                if not cells.read.isdisjoint(CHOSEN) and (rejected := cells.first(REJECTED)):
+                    stats.preferences += rejected not in self.named and not isinstance(reading, Dropped)
+                    cells.read.add(rejected)
+                if (unread := self.new_unread(cells, name)) and len(stats.unread) < MOST_UNREAD_NAMES:
+                    stats.unread += [label for label in unread if label not in stats.unread]
+                    if row_log.is_stream:
+                        row_log.unread_fields(stats.unread)
+                if isinstance(reading, Conversation) and not any(turn.train for turn in reading.turns):
+                    reading = Dropped("chats with no assistant turn to train")
+                if isinstance(reading, Dropped):
+                    stats.dropped[reading.reason] += 1
+                else:
+                    stats.rows_by_format[name] += 1
+                    if isinstance(reading, Conversation):
+                        reading = self._renderer.spans(reading, options.add_end_token)
+                    yield reading
 
     def cells(self, row: Row) -> list[Cells]:
         """Return the row, or the rows that data.row_function makes of it."""

@@ -38,7 +38,7 @@ class RowFunction:
                 "Fix the function, or have it return None to drop such a row."
             ) from error
         rows = [replace(row, cells=self._cells(row, each)) for each in results if each is not None]
-        return [*with_token_arrays(rows, frozenset(), WarningOnce())]
+        return [*with_token_arrays(rows, WarningOnce())]
 
     def _cells(self, row: Row, result: object) -> dict[str, object]:
         if not isinstance(result, Mapping):

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -11,13 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from infctx.data.sources.blocks import cell_size
 from infctx.data.sources.files import File
 from infctx.data.sources.pretokenized import TOKEN_COLUMNS
 from infctx.data.sources.row import (
     AS_TYPED,
     MAX_NESTING,
     MAX_ROW_SIZE,
+    START,
+    Block,
     Number,
+    Place,
     Row,
     column_key,
     repeated,
@@ -36,10 +41,18 @@ _BUFFERING = {"buffer_size": 1 << 20, "pre_buffer": False}
 
 
 def read_parquet(file: File) -> Iterator[Row]:
+    for block in parquet_blocks(file, START):
+        yield from block.rows()
+
+
+def parquet_blocks(file: File, start: Place) -> Iterator[Block]:
+    """Yield each Arrow batch from `start` on as a block. Earlier row groups are not read."""
     with file.open(seekable=True) as stream:
         if stream.read(4) != b"PAR1":
             raise UserError(f"{file} is not a Parquet file. Check data.source, or copy or download the file again.")
-        yield from table_rows(parquet_batches(stream, str(file)), str(file))
+        for batch in parquet_batches(stream, str(file), start.row):
+            yield Block(start, batch.nbytes, partial(table_rows, [batch], str(file), start.row + 1))
+            start = start._replace(row=start.row + len(batch))
 
 
 def read_arrow(file: File) -> Iterator[Row]:
@@ -47,9 +60,8 @@ def read_arrow(file: File) -> Iterator[Row]:
         yield from table_rows(pa.ipc.open_stream(stream), str(file))
 
 
-def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[Row]:
-    """Yield the rows of Arrow batches. Error messages call the table `name`."""
-    number = 1
+def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str, number: int = 1) -> Iterator[Row]:
+    """Yield the rows of Arrow batches. Error messages call the table `name`, and its first row `number`."""
     for batch in batches:
         names = batch.schema.names
         if twice := repeated(names):
@@ -136,14 +148,12 @@ def _depth(kind: pa.DataType) -> int:
     return max((1 + _depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
 
 
-def _characters(cell: Any) -> int:
-    if isinstance(cell, dict | list | tuple):
-        return sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
-    return len(cell) if isinstance(cell, str) else 0
+def _characters(cells: tuple[object, ...]) -> int:
+    return sum(cell_size(cell) for cell in cells if not isinstance(cell, np.ndarray))
 
 
-def parquet_batches(stream: IO[bytes], name: str) -> Iterator[pa.RecordBatch]:
-    """Yield batches of bounded size in memory.
+def parquet_batches(stream: IO[bytes], name: str, skip: int = 0) -> Iterator[pa.RecordBatch]:
+    """Yield batches of bounded size in memory, without the first `skip` rows.
 
     Parquet's metadata counts each repeated string once, so a tiny file can decode to gigabytes.
     """
@@ -151,14 +161,19 @@ def parquet_batches(stream: IO[bytes], name: str) -> Iterator[pa.RecordBatch]:
     first_row = 1
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
+        if first_row + group.num_rows - 1 <= skip:
+            first_row += group.num_rows
+            continue
         rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
         largest_row = sum(
             _largest_cell(stream, parquet.metadata, index, group.column(column), Row({}, name, first_row, "row"))
             for column in range(group.num_columns)
         )
         rows = min(rows, 1 + _WORST_BATCH_BYTES // max(1, largest_row))
-        yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
-        first_row += group.num_rows
+        for batch in parquet.iter_batches(rows, row_groups=[index], use_threads=False):
+            if len(wanted := batch.slice(min(len(batch), max(0, skip + 1 - first_row)))):
+                yield wanted
+            first_row += len(batch)
 
 
 def _largest_cell(

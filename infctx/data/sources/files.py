@@ -72,6 +72,8 @@ class File:
     member: str | None = None
     """The name within the archive, if `name` is a zip archive."""
     encoding: str | None = None
+    first_line: int = 1
+    """The number of its first line, if it is a part of a longer file."""
     warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
     @classmethod
@@ -103,7 +105,7 @@ class File:
     def blocks(self) -> Iterator[str]:
         """Yield the text in blocks that may end anywhere, without a byte-order mark and with LF line breaks."""
         with self.open() as stream:
-            text, line = self._as_text(stream), 1
+            text, line = self._as_text(stream), self.first_line
             # json.detect_encoding gets the byte order wrong if a file without a mark starts with a character such as
             # U+4E00. Each line feed then reads as U+0A00, which is no character.
             faults = ("\0", "\u0a00") if text.encoding in ("utf-16-le", "utf-16-be") else ("\0",)

@@ -17,9 +17,10 @@ from infctx import network
 from infctx.config.data import DataOptions
 from infctx.data.sources.arrow import read_arrow, table_rows
 from infctx.data.sources.files import File
-from infctx.data.sources.readers import check_parameters, read_files, reader_for
+from infctx.data.sources.readers import check_parameters, cut_files, read_files, reader_for
 from infctx.data.sources.repository import Listing, Repository, digest, is_local, list_dataset
-from infctx.data.sources.row import Row, Source
+from infctx.data.sources.row import Place, Row, Source
+from infctx.data.types import Item
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,11 @@ def _arguments(options: DataOptions, parameters: dict[str, Any]) -> dict[str, An
 
 def _split(repository: Repository, listing: Listing, split: str, known: frozenset[str]) -> Source:
     entries, kind, settings = listing.splits[split], listing.kind, listing.settings
+    cut = None
     if listing.is_plain:
         files = [repository.file(url, member, settings.get("encoding")) for url, member in entries]
         read = partial(read_files, files, kind, reader_for(kind, settings, known))
+        cut = partial(_with_user_errors, partial(cut_files, files, kind, settings, known), repository)
     else:
         read = partial(_resuming, partial(_library_rows, repository, listing.commit, split), repository.title)
     # The fingerprint hashes local files itself. For a URL outside the hub, only the address is known.
@@ -75,6 +78,7 @@ def _split(repository: Repository, listing: Listing, split: str, known: frozense
         identity=digest(kind, settings, contents),
         is_text=kind == "text",
         version_1_identity=listing.version_1_identities.get(split),
+        cut=cut,
     )
 
 
@@ -103,9 +107,9 @@ def _resuming(read: Callable[[], Iterator[Row]], what: str) -> Iterator[Row]:
             outage.wait(error)
 
 
-def _with_user_errors(read: Callable[[], Iterator[Row]], repository: Repository) -> Iterator[Row]:
+def _with_user_errors(read: Callable[..., Iterator[Item]], repository: Repository, *start: Place) -> Iterator[Item]:
     with repository.user_errors():
-        yield from read()
+        yield from read(*start)
 
 
 def is_saved(directory: Path) -> bool:

@@ -5,17 +5,23 @@ number. Only the brackets and commas between rows are handled here. ijson would 
 they were typed, and it rejects the NaN that pandas writes.
 """
 
+import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from infctx.data.sources import blocks
 from infctx.data.sources.files import File
 from infctx.data.sources.row import (
     AS_TYPED,
     MAX_NESTING,
     MAX_ROW_SIZE,
+    Block,
     Number,
+    Place,
     Row,
     column_key,
     line_error,
@@ -28,6 +34,9 @@ from infctx.errors import UserError, did_you_mean
 _NOT_SPACE = re.compile("[^ \t\n\ufeff]")  # Concatenating files leaves their byte-order marks between the rows.
 _END = "\0"  # Ends the buffer. It is invalid anywhere in JSON, so a row that is cut off fails right there.
 _LONGEST_TOKEN = len(r"\ud83d\ude00")  # A word, number or escape that is cut off fails at its start.
+# No JSON value holds this: a string has no raw line break, and two objects within a value have a comma between them.
+_BETWEEN_ROWS = re.compile(rb"\}[ \t\r\n]*\n(?=\{)")
+_CONTAINERS = frozenset((dict, list))
 _FIELD_REMEDY = "name its key, as in data.source_dataset_params: {{field: {}}}."
 
 
@@ -36,6 +45,8 @@ def read_json(file: File, known: frozenset[str] = frozenset(), field: str | None
     scanner = _Scanner(file)
     is_first = True
     while scanner.peek():
+        if field is None and not is_first:
+            yield from scanner.plain_rows()
         if field is not None:
             yield from _field_rows(scanner, field)
         elif scanner.peek() == "[":
@@ -47,6 +58,38 @@ def read_json(file: File, known: frozenset[str] = frozenset(), field: str | None
                 _refuse_wrapper(row, known)
             yield row
         is_first = False
+
+
+def is_json_lines(file: File) -> bool:
+    """Return whether the file is in UTF-8, and starts with two objects on lines of their own."""
+    with file.open() as stream:
+        lines = io.BufferedReader(stream)  # type: ignore[type-var]
+        start = lines.readline(MAX_ROW_SIZE).removeprefix(codecs.BOM_UTF8) + lines.read(16)
+    is_utf8 = codecs.lookup(file.encoding or "utf-8").name == "utf-8"
+    return is_utf8 and start.startswith(b"{") and bool(_BETWEEN_ROWS.search(start))
+
+
+def json_lines_blocks(file: File, start: Place) -> Iterator[Block]:
+    """Cut the bytes between two rows, without decoding or parsing them."""
+    with file.open() as stream:
+        if stream.seekable():
+            stream.seek(start.byte)
+        else:
+            for done in range(0, start.byte, blocks.BLOCK_SIZE):
+                stream.read(min(blocks.BLOCK_SIZE, start.byte - done))
+        rest = b""
+        while more := stream.read(max(2 * blocks.BLOCK_SIZE, len(rest))):
+            rest += more
+            while found := _BETWEEN_ROWS.search(rest, blocks.BLOCK_SIZE):
+                part, rest = rest[: found.end()], rest[found.end() :]
+                yield _block(file, start, part)
+                start = start._replace(row=start.row + part.count(b"\n"), byte=start.byte + len(part))
+        yield _block(file, start, rest)
+
+
+def _block(file: File, place: Place, content: bytes) -> Block:
+    part = File(str(file), partial(io.BytesIO, content), first_line=place.row + 1)
+    return Block(place, len(content), partial(read_json, part))
 
 
 def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
@@ -91,7 +134,7 @@ class _Scanner:
 
     def __init__(self, file: File) -> None:
         self._name, self._blocks = str(file), file.blocks()
-        self._text, self._position, self._line = _END, 0, 1
+        self._text, self._position, self._line = _END, 0, file.first_line
         self._decoder = json.JSONDecoder(object_pairs_hook=self._object, **AS_TYPED)
 
     def peek(self) -> str:
@@ -117,6 +160,21 @@ class _Scanner:
             raise self.unexpected('a row such as {"text": "..."}')
         line = self._line
         return Row(self.value(), self._name, line)
+
+    def plain_rows(self) -> Iterator[Row]:
+        """Yield rows more quickly than `row` does, while each is valid and the next starts on the line after it."""
+        text, decode = self._text, self._decoder.raw_decode
+        while text[start := self._position] == "{":
+            try:
+                cells, end = decode(text, start)
+            except (json.JSONDecodeError, RecursionError):
+                return
+            if end - start > MAX_ROW_SIZE or text.find("\n", start) != end or text[end + 1] != "{":
+                return
+            if not _CONTAINERS.isdisjoint(map(type, cells.values())) and _is_too_deep(cells):
+                return
+            yield Row(cells, self._name, self._line)
+            self._position, self._line = end + 1, self._line + 1
 
     def value(self) -> Any:
         self.peek()

@@ -10,7 +10,7 @@ from typing import Any
 
 from infctx.data.sources.binidx import binidx_files, read_binidx
 from infctx.data.sources.files import EXTENSIONS, SYSTEM_PREFIXES, File, extension, is_of_kind, kind_of, listed
-from infctx.data.sources.readers import bad_parameter, read_files, reader_for
+from infctx.data.sources.readers import bad_parameter, cut_files, read_files, reader_for
 from infctx.data.sources.row import Row, Source
 from infctx.data.sources.splits import TRAIN, group_by_split, names_held_out_data
 from infctx.errors import UserError
@@ -75,7 +75,8 @@ def _source(kind: str, files: list[File], parameters: dict[str, Any], known: fro
         pairs = list(dict.fromkeys(tuple(binidx_files(path)) for path in paths))
         return Source([file for pair in pairs for file in pair], partial(_binidx_rows, pairs))
     members = "|".join(file.member for file in files if file.member)
-    return Source(paths, partial(read_files, files, kind, reader_for(kind, parameters, known)), members)
+    read = partial(read_files, files, kind, reader_for(kind, parameters, known))
+    return Source(paths, read, members, cut=partial(cut_files, files, kind, parameters, known))
 
 
 def _binidx_rows(pairs: list[tuple[Path, ...]]) -> Iterator[Row]:

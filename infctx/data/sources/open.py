@@ -14,7 +14,7 @@ from infctx.data.sources.hub import hub_splits, is_saved, saved_splits
 from infctx.data.sources.local import local_source, local_splits, walk
 from infctx.data.sources.pretokenized import with_token_arrays
 from infctx.data.sources.readers import bad_parameter, check_parameters
-from infctx.data.sources.row import Source, WarningOnce, column_key
+from infctx.data.sources.row import Source, column_key
 from infctx.data.sources.splits import TRAIN, choose_splits, with_test
 from infctx.errors import UserError, did_you_mean
 
@@ -159,7 +159,8 @@ def _known_columns(options: DataOptions) -> frozenset[str]:
 
 def _with_token_arrays(source: Source, known: frozenset[str], ignored: frozenset[str]) -> Source:
     test = _with_token_arrays(source.test, known, ignored) if source.test else None
-    return replace(source, read=partial(with_token_arrays, source, known, WarningOnce(), ignored), test=test)
+    convert = partial(with_token_arrays, known=known, ignored=ignored)
+    return replace(source, read=partial(convert, source, source.warn), convert=convert, test=test)
 
 
 def _warn_of_ignored_keys(options: DataOptions, what: str, *keys: str) -> None:

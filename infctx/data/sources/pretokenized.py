@@ -14,12 +14,11 @@ _NOT_TRAINED = -100  # In `labels`, by the convention of the transformers librar
 
 
 def with_token_arrays(
-    rows: Iterable[Row], known: frozenset[str], warn: WarningOnce, ignored: frozenset[str] = frozenset()
+    rows: Iterable[Row], warn: WarningOnce, known: frozenset[str] = frozenset(), ignored: frozenset[str] = frozenset()
 ) -> Iterator[Row]:
     """Turn token columns into arrays. A row that also has text drops its ids, whose tokenizer is unknown."""
     columns: tuple[str, ...] = ()
     names: dict[str, str] = {}
-    warned = False
     for row in rows:
         if tuple(row.cells) != columns:
             columns = tuple(row.cells)
@@ -32,9 +31,9 @@ def with_token_arrays(
         has_ids = row.cells[names["input_ids"]] is not None
         if has_ids and list(map(column_key, texts)) == ["text"]:
             _refuse_lost_mask(row, names)
-        if texts and has_ids and not warned:
-            warn(f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text.")
-            warned = True
+        if texts and has_ids:
+            message = f"{row.place}: rows with both {texts[0]!r} and 'input_ids' are tokenized anew from their text."
+            warn(message, topic="text beside ids")
         if texts or (not has_ids and not known.isdisjoint(names)):
             yield replace(row, cells=others)
         else:

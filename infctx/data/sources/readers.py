@@ -5,11 +5,13 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from infctx.data.sources.arrow import read_parquet
+from infctx.data.sources.arrow import parquet_blocks, read_parquet
+from infctx.data.sources.blocks import parsed_blocks
 from infctx.data.sources.csv import CsvSettings, read_csv
 from infctx.data.sources.files import File
-from infctx.data.sources.json import read_json
-from infctx.data.sources.row import MAX_ROW_SIZE, LongText, Row, line_error, too_long
+from infctx.data.sources.json import is_json_lines, json_lines_blocks, read_json
+from infctx.data.sources.row import MAX_ROW_SIZE, Block, LongText, Place, Row, line_error, too_long
+from infctx.data.types import Item
 from infctx.errors import UserError, did_you_mean
 
 Reader = Callable[[File], Iterator[Row]]
@@ -62,12 +64,34 @@ def reader_for(kind: str, parameters: dict[str, Any], known: frozenset[str]) -> 
 def read_files(files: Iterable[File], kind: str, read: Reader) -> Iterator[Row]:
     for file in files:
         for member in file.members(kind):
-            rows = read(member)
-            if (first := next(rows, None)) is None:
-                member.warn(f"{member} holds no rows.")
+            yield from _warning_if_empty(read(member), member)
+
+
+def cut_files(
+    files: list[File], kind: str, parameters: dict[str, Any], known: frozenset[str], start: Place
+) -> Iterator[Block]:
+    """Yield the rows of `read_files` from `start` on, as blocks. The files before it are not opened."""
+    read = reader_for(kind, parameters, known)
+    for number, file in enumerate(files[start.file :], start.file):
+        for index, member in enumerate(file.members(kind)):
+            if (number, index) < (start.file, start.member):
+                continue
+            place = max(start, Place(number, index))
+            if kind == "parquet":
+                blocks = parquet_blocks(member, place)
+            elif kind == "json" and parameters.get("field") is None and is_json_lines(member):
+                blocks = json_lines_blocks(member, place)
             else:
-                yield first
-                yield from rows
+                blocks = parsed_blocks(read(member), place)
+            yield from _warning_if_empty(blocks, member)
+
+
+def _warning_if_empty(items: Iterator[Item], file: File) -> Iterator[Item]:
+    if (first := next(items, None)) is None:
+        file.warn(f"{file} holds no rows.")
+    else:
+        yield first
+        yield from items
 
 
 def bad_parameter(key: str, value: object, expected: str) -> UserError:

@@ -3,11 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from infctx.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MAX_ROW_SIZE = 32_000_000
 """In characters, or in tokens for a row that is already tokenized."""
@@ -44,6 +46,45 @@ class Row:
         return UserError(f"{self.place}: {message}")
 
 
+class Place(NamedTuple):
+    """Where a block starts."""
+
+    file: int = 0
+    member: int = 0
+    """The number of the file within a zip archive."""
+    row: int = 0
+    """The rows of the file before it, or the lines in JSON Lines."""
+    byte: int = 0
+    """The offset in JSON Lines, after decompression."""
+
+
+START = Place()
+
+
+class Block(NamedTuple):
+    place: Place
+    size: int
+    rows: Callable[[], Iterable[Row]]
+    """Parses the rows, if they are not parsed yet. It can be pickled, unless the block `is_long`."""
+    is_long: bool = False
+    """Whether it is a single row with a `LongText`, whose tokens may not fit in memory."""
+
+
+class WarningOnce:
+    """Logs each warning once, although a source is read several times: to probe it, to count it, and in each epoch."""
+
+    def __init__(self, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
+        self.given: dict[str, str] = {}
+        """The first message on each topic. A quiet instance only collects them, for another process to log."""
+
+    def __call__(self, message: str, topic: str = "") -> None:
+        if (topic := topic or message) not in self.given:
+            self.given[topic] = message
+            if not self._is_quiet:
+                log.warning(message)
+
+
 @dataclass(frozen=True)
 class Source:
     """Rows that can be read any number of times, and what a fingerprint needs to tell whether they have changed."""
@@ -61,6 +102,11 @@ class Source:
     """What `identity` was in version 1 of the pipeline, if it has changed although the training rows have not."""
     version_1_files: list[Path] | None = None
     """What `files` was in version 1, under the same condition."""
+    cut: Callable[[Place], Iterator[Block]] | None = None
+    """Yields the rows from a place on as blocks, if the source can go there without reading all rows before it."""
+    convert: Callable[[Iterable[Row], WarningOnce], Iterator[Row]] | None = None
+    """What `read` does to the rows, and `cut` leaves to whoever parses a block."""
+    warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
     def __iter__(self) -> Iterator[Row]:
         return self.read()
@@ -94,18 +140,3 @@ class LongText:
 
     pieces: Callable[[], Iterator[str]]
     """Reads the text from its start, in pieces that may end anywhere."""
-
-
-log = logging.getLogger(__name__)
-
-
-class WarningOnce:
-    """Logs each warning once, although a source is read several times: to probe it, to count it, and in each epoch."""
-
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-
-    def __call__(self, message: str) -> None:
-        if message not in self._given:
-            self._given.add(message)
-            log.warning(message)

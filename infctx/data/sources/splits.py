@@ -163,4 +163,5 @@ def _choice(key: str, text: str, splits: dict[str, Source], dataset: str) -> _Ch
 
 def _chosen(splits: dict[str, Source], choice: _Choice) -> Source:
     whole = splits[choice.split]
-    return replace(whole, read=partial(islice, whole, choice.start, choice.stop))
+    cut = None if choice.start or choice.stop else whole.cut
+    return replace(whole, read=partial(islice, whole, choice.start, choice.stop), cut=cut)

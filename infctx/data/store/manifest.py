@@ -36,6 +36,10 @@ class Manifest:
     """Whether the test rows are the user's choice. False if test_split chose them."""
     settings_digest: str = ""
     """A hash of everything in the fingerprint that is known without asking the hub."""
+    entry_names: list[str] | None = None
+    """For a datapack, a distinct name for each entry."""
+    entry_test_rows: list[int] | None = None
+    """For a datapack, how many test rows each entry gave. They are saved in that order. Format 1 lacks both."""
     format_version: int = FORMAT_VERSION
 
     def write(self, file: Path) -> None:

@@ -33,6 +33,8 @@ class PreparedData:
     """Whether the training rows are sorted by length, and so must not be shuffled."""
     directory: Path = field(default_factory=Path)
     manifest: Manifest | None = None
+    test_entries: list[str] | None = None
+    """The name of the datapack entry that each test row came from, by `Sample.row`. None if that is not known."""
 
     @classmethod
     def open(
@@ -49,7 +51,11 @@ class PreparedData:
             check_token_ids(split, vocab_size, manifest.tokenizer if manifest else None)
         if manifest is None:
             return cls(train, test, None, None, directory=directory)
-        return cls(train, test, manifest.fingerprint, manifest.tokenizer, manifest.is_sorted, directory, manifest)
+        counts = zip(manifest.entry_names or (), manifest.entry_test_rows or (), strict=False)
+        entries = [name for name, rows in counts for _ in range(rows)] or None
+        return cls(
+            train, test, manifest.fingerprint, manifest.tokenizer, manifest.is_sorted, directory, manifest, entries
+        )
 
     @property
     def stats(self) -> dict[str, DatasetStats]:
@@ -85,7 +91,9 @@ class PreparedData:
             f"and the {len(self.train):,} training rows serve for validation."
         )
         fingerprint = swapped_fingerprint(self.fingerprint)
-        return replace(self, train=self.test, test=self.train, fingerprint=fingerprint, is_sorted=False)
+        return replace(
+            self, train=self.test, test=self.train, fingerprint=fingerprint, is_sorted=False, test_entries=None
+        )
 
 
 def foreign_content(directory: Path, options: DataOptions, known: dict[str, str]) -> tuple[object, dict[str, str]]:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,6 +104,15 @@ class Spool:
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self._offsets[1:][rows] - self._offsets[rows]
+
+    def targets(self, rows: np.ndarray) -> int:
+        """Count the trained tokens of these rows. A row's first token never is one."""
+        trained = (
+            np.count_nonzero(self._flags[start:end] == TRAINED)
+            for first, last in zip(*self._runs(rows), strict=True)
+            for start, end in pairwise([*range(first, last, _BLOCK_TOKENS), last])
+        )
+        return int(sum(trained) - np.count_nonzero(self._flags[self._offsets[rows]] == TRAINED))
 
     def last_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._tokens[self._offsets[1:][rows] - 1]

@@ -1,0 +1,232 @@
+"""Divide the parsing and tokenizing of a source's blocks among ranks or processes. The documents keep their order."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from infctx.config.data import DataOptions
+from infctx.data.formats.detect import RowLog, RowReader, require_custom_column
+from infctx.data.formats.rendering import ChatStyle
+from infctx.data.formats.reply_ends import ReplyEndCounter
+from infctx.data.sources.blocks import merged, parsed_blocks
+from infctx.data.sources.row import START, Block, Place, Source, WarningOnce
+from infctx.data.stats import DatasetStats
+from infctx.data.tokenize import tokenize
+from infctx.data.transform import SourceRows, selected
+from infctx.data.types import Item, Tokenized
+from infctx.errors import UserError
+from infctx.tokenizer import Tokenizer
+
+# With fewer rows in a block, most time goes to the tokenizer, which has threads of its own.
+_MANY_ROWS = 100
+_FEWEST_BLOCKS = 4  # Less is done sooner than processes start.
+_MOST_PROCESSES = 8  # The one that writes their results cannot keep up with more.
+
+
+class Ranks:
+    """The ranks that share a stream. This base class is a single rank that does not read ahead."""
+
+    rank, size = 0, 1
+
+    def gather(self, own: Item) -> list[Item]:
+        """Return every rank's value, by rank. All ranks call this in the same order, from the reading thread."""
+        return [own]
+
+    def ahead(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Return the same items, which another thread may compute in advance."""
+        return items
+
+
+@dataclass
+class _Result:
+    """A block's documents and what reading them found, in a form that is quick to send."""
+
+    stats: DatasetStats = field(default_factory=DatasetStats)
+    warnings: dict[str, str] = field(default_factory=dict)
+    has_custom: bool = False
+    missing_custom: UserError | None = None
+    error: UserError | None = None
+    tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    mask: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    bounds: list[int] = field(default_factory=list)
+
+    def documents(self) -> list[Tokenized]:
+        if self.error:
+            raise self.error
+        tokens, mask = self.tokens, self.mask
+        return [Tokenized(tokens[start:end], mask[start:end]) for start, end in pairwise(self.bounds)]
+
+
+class _BlockReader:
+    def __init__(self, rows: SourceRows, tokenizer: Tokenizer) -> None:
+        self._source, self._options, self._tokenizer = rows.source, rows.options, tokenizer
+        self._reader, self._warn = RowReader(rows.options), WarningOnce(is_quiet=True)
+        self._log = RowLog(self._warn)
+
+    def pieces(self, block: Block, result: _Result) -> Iterator[Tokenized]:
+        """Yield the block's documents, a long one in pieces, and note in `result` what reading them finds."""
+        rows, reader, stats = block.rows(), self._reader, result.stats
+        if self._source.convert and _is_cut(self._source, self._options):
+            rows = self._source.convert(rows, self._warn)
+        reply_ends = ReplyEndCounter(ChatStyle.of(self._options), self._tokenizer, stats.reply_ends)
+        documents = reader.documents(rows, stats, self._log)
+        yield from tokenize(documents, self._tokenizer, self._options.add_end_token, reply_ends)
+        result.warnings = dict(self._warn.given)
+        result.has_custom, result.missing_custom = reader.has_custom, reader.missing_custom
+
+    def read(self, block: Block) -> _Result:
+        """Return an error as a part of the result, so that it is raised in its turn, and on every rank."""
+        result = _Result()
+        try:
+            documents = list(self.pieces(block, result))
+        except UserError as error:
+            return _Result(error=error)
+        if documents:
+            tokens, masks, *_ = zip(*documents, strict=True)
+            result.tokens, result.mask = np.concatenate(tokens), np.concatenate(masks)
+            result.bounds = np.cumsum([0, *map(len, tokens)]).tolist()
+        return result
+
+
+class _Done(NamedTuple):
+    block: Block
+    result: _Result | None
+    """None for a long text, which is tokenized while it is used."""
+
+
+def shared_documents(
+    rows: SourceRows, stats: DatasetStats, ranks: Ranks, start: Place = START
+) -> Iterator[tuple[Place, Iterable[Tokenized]]]:
+    """Yield the place and the documents of each block from `start` on. The ranks take turns to read a block."""
+    reader = _BlockReader(rows, rows.tokenizer)
+
+    def own_work() -> Iterator[tuple[list[Block], _Result | None]]:
+        blocks = _blocks(rows, stats, start)
+        while turn := list(islice(blocks, ranks.size)):
+            own = turn[ranks.rank] if ranks.rank < len(turn) else None
+            yield turn, reader.read(own) if own and not own.is_long else None
+
+    done = (each for turn, own in ranks.ahead(own_work()) for each in map(_Done, turn, ranks.gather(own)))
+    return _in_order(rows, done, stats, _sharing(rows.tokenizer, ranks), is_whole=start == START)
+
+
+def training_documents(rows: SourceRows, stats: DatasetStats) -> Iterator[Tokenized]:
+    """Yield what `SourceRows.documents` does. Short rows are read by several processes."""
+    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
+    # A row function may use libraries that do not survive a fork, and a daemon process may not have children.
+    can_fork = processes > 1 and not rows.options.row_function and not multiprocessing.current_process().daemon
+    if not (can_fork and _has_many_short_rows(rows) and rows.tokenizer.survives_fork()):
+        return rows.documents(stats, is_train=True)
+    done = _in_processes(_BlockReader(rows, rows.tokenizer), _blocks(rows, stats), processes)
+    return chain.from_iterable(pieces for _, pieces in _in_order(rows, done, stats, rows.tokenizer, is_whole=True))
+
+
+def _has_many_short_rows(rows: SourceRows) -> bool:
+    first = list(islice(_blocks(rows, DatasetStats()), _FEWEST_BLOCKS))
+    return len(first) == _FEWEST_BLOCKS and len(list(islice(first[0].rows(), _MANY_ROWS))) == _MANY_ROWS
+
+
+def _blocks(rows: SourceRows, stats: DatasetStats, start: Place = START) -> Iterator[Block]:
+    source, options = rows.source, rows.options
+    if source.cut and _is_cut(source, options):
+        return merged(source.cut(start))
+    return parsed_blocks(selected(source, options, stats), start)
+
+
+def _is_cut(source: Source, options: DataOptions) -> bool:
+    """Return whether the source cuts its own blocks. It cannot where rows must be counted from the first."""
+    return bool(source.cut) and not (options.dataset_offset > 0 or options.dataset_length > 0)
+
+
+def _in_order(
+    rows: SourceRows, done: Iterable[_Done], stats: DatasetStats, long_tokenizer: Tokenizer, is_whole: bool
+) -> Iterator[tuple[Place, Iterable[Tokenized]]]:
+    """Yield each block's documents. Count its rows, and give its warnings."""
+    long_reader, has_custom, missing_custom = _BlockReader(rows, long_tokenizer), False, None
+    for block, result in done:
+        if result is None:
+            result = _Result()
+            yield block.place, long_reader.pieces(block, result)
+            _report(rows, result, stats)
+        else:
+            _report(rows, result, stats)
+            yield block.place, result.documents()
+        has_custom, missing_custom = has_custom or result.has_custom, missing_custom or result.missing_custom
+    if is_whole and not has_custom:
+        require_custom_column(missing_custom, stats)
+
+
+def _report(rows: SourceRows, result: _Result, stats: DatasetStats) -> None:
+    stats.add(result.stats)
+    for topic, message in result.warnings.items():
+        rows.source.warn(message, topic)
+    if rows.row_log:
+        rows.row_log.unread_fields(stats.unread)
+
+
+def _sharing(tokenizer: Tokenizer, ranks: Ranks) -> Tokenizer:
+    """Return the tokenizer for a long text, which all ranks read together. Each encodes some of its pieces."""
+
+    def encode_arrays(texts: Sequence[str]) -> list[np.ndarray]:
+        if len(texts) < 2:
+            return tokenizer.encode_arrays(texts)
+        by_rank = ranks.gather(tokenizer.encode_arrays(texts[ranks.rank :: ranks.size]))
+        return [by_rank[number % ranks.size][number // ranks.size] for number in range(len(texts))]
+
+    shared = copy(tokenizer)
+    shared.encode_arrays = encode_arrays  # type: ignore[method-assign]
+    return shared
+
+
+_worker_reader: _BlockReader
+
+
+def _in_processes(reader: _BlockReader, blocks: Iterator[Block], processes: int) -> Iterator[_Done]:
+    # Any other start method would run the user's script again, and load the tokenizer again.
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (reader,))
+    pending: deque[tuple[Block, Future[_Result] | None]] = deque()
+    try:
+        while True:
+            for block in islice(blocks, 3 * processes - len(pending)):
+                pending.append((block, None if block.is_long else pool.submit(_read_in_worker, block)))
+            if not pending:
+                return
+            block, future = pending.popleft()
+            yield _Done(block, future.result() if future else None)
+    except BrokenProcessPool as error:
+        raise UserError("A tokenizing process was killed, perhaps for lack of memory. Free some and retry.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(reader: _BlockReader) -> None:
+    global _worker_reader
+    _worker_reader = reader
+    gc.freeze()  # Scanning the parent's objects would copy their pages.
+    gc.set_threshold(50_000)  # Otherwise a block's rows are scanned again and again.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """A worker that outlived a killed build would keep the lock on its dataset."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _read_in_worker(block: Block) -> _Result:
+    return _worker_reader.read(block)
