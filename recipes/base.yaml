@@ -9,7 +9,7 @@ seed_everything: 1
 trainer:
   max_epochs: 1
   target_batch_size: 32
-  microbatch_size: 1 # Double it while memory allows: the result stays the same.
+  microbatch_size: auto
   gradient_clip_val: 1.0
   val_check_interval: 0.25
   callbacks:
@@ -23,7 +23,8 @@ trainer:
 
 model:
   load_model: model.pth
-  ctx_len: 2048 # Halve it if memory runs out: the result stays the same.
+  ctx_len: auto # With the other two on auto: the fastest sizes that fit. The result does not depend on them.
+  grad_cp: auto
   lr_init: 1e-5
   lr_final: 1e-6
   warmup_ratio: 0.03

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from infctx.check.changes import Change, cheapest_changes, with_auto
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.series import Series
 from infctx.training.hardware import Hardware
@@ -39,23 +40,41 @@ def room_on(hardware: Hardware) -> float:
 
 def check_memory(run: RunSetup, sizes: Sizes, estimate: MemoryEstimate) -> tuple[dict[str, str], list[str]]:
     """Return the lines to show, by label, and the problems."""
-    places = {"Memory": (estimate.device, room_on(run.hardware))}
-    if estimate.host:
-        places["Host memory"] = (estimate.host, free_on(torch.device("cpu"), len(run.hardware.local_devices)))
-    lines, problems = {}, []
-    for label, (parts, room) in places.items():
-        total, shown = sum(parts.values()), (f"{part} {_size(size)}" for part, size in parts.items() if size >= 5e6)
-        verdict = (
-            "" if room == math.inf else f", of {_size(room)} free{' (TIGHT)' if _TIGHT < total / room <= 1 else ''}"
+    hardware, room, ranks = run.hardware, room_on(run.hardware), len(run.hardware.local_devices)
+    lines, problems = {"Memory": _describe_use(estimate.device, 1, "for each device", room)}, []
+    if estimate.total > room:
+        changes = (
+            f"{title}:\n  {change.flags}\n  {_describe(change, ranks)}"
+            for title, change in cheapest_changes(run, room).items()
         )
-        lines[label] = f"{_size(total)} for each device{verdict}\n{', '.join(shown)}" if total else ""
-        if total > room:
-            remedy = "Use a strategy without offload, or lower model.boundary_memory_gb."
+        advice = (
+            "\n".join(changes) or f"No usual change is enough by itself.\n{memory_advice(run.config, hardware, sizes)}"
+        )
+        problems.append(f"Each device needs about {_size(estimate.total)}, and has {_size(room)}.\n{advice}")
+    if estimate.host:
+        needed = ranks * sum(estimate.host.values())
+        host_room = math.inf if hardware.planned_memory else ranks * free_on(torch.device("cpu"), ranks)
+        lines["Host memory"] = _describe_use(estimate.host, ranks, "for the machine", host_room)
+        if needed > host_room:
             problems.append(
-                f"{label}: each device needs about {_size(total)}, and {_size(room)} are free.\n"
-                + (memory_advice(run.config, run.hardware, sizes) if label == "Memory" else remedy)
+                f"The host needs about {_size(needed)} of memory, and {_size(host_room)} are free.\n"
+                "Use a strategy without offload, or lower model.boundary_memory_gb."
             )
+        if estimate.total <= room and (change := with_auto(run, room)) and change.sizes != sizes:
+            lines["With auto"] = f"{change.flags}\n{_describe(change, ranks)}"
     return lines, problems
+
+
+def _describe_use(parts: dict[str, float], count: int, place: str, room: float) -> str:
+    total = count * sum(parts.values())
+    shown = (f"{part} {_size(count * size)}" for part, size in parts.items() if size >= 5e6)
+    verdict = "" if room == math.inf else f", of {_size(room)} free{' (TIGHT)' if _TIGHT < total / room <= 1 else ''}"
+    return f"{_size(total)} {place}{verdict}\n{', '.join(shown)}"
+
+
+def _describe(change: Change, ranks: int) -> str:
+    host = f" and {_size(ranks * sum(change.estimate.host.values()))} on the host" if change.estimate.host else ""
+    return f"gives {change.sizes}, in {_size(change.estimate.total)} for each device{host}"
 
 
 def check_disk(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) -> tuple[dict[str, str], list[str]]:
@@ -63,7 +82,11 @@ def check_disk(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) 
     uses, lines, problems = _disk_uses(run, trainer, estimate), [], []
     for use in uses:
         count = f"up to {use.count:,} at a time" if math.isfinite(use.count) else "ALL are kept"
-        total = f" = {_size(use.needed)}" if math.isfinite(use.count) else f": room for {use.free // use.each:,.0f}"
+        total = f" = {_size(use.needed)}" if math.isfinite(use.count) else ""
+        if run.hardware.planned_memory:  # This disk is not the one that will be used.
+            lines.append(f"checkpoints of {_size(use.each)}, {count}{total}")
+            continue
+        total = total or f": room for {use.free // use.each:,.0f}"
         lines.append(f"checkpoints of {_size(use.each)}, {count}{total}, of {_size(use.free)} free")
         needed = sum(other.needed for other in uses if other.directory == use.directory)
         if needed > use.free + _held_in(use.directory):

@@ -10,6 +10,15 @@ from infctx.errors import UserError
 
 ARCHITECTURES = ("v4", "v5.0", "v5.1", "v5.2", "v6", "v7")
 HEAD_SIZES = range(8, 129)
+PUBLISHED_SIZES = {
+    "0.1B": (12, 768),
+    "0.4B": (24, 1024),
+    "1.5B": (24, 2048),
+    "2.9B": (32, 2560),
+    "7.2B": (32, 4096),
+    "13.3B": (61, 4096),
+}
+"""The layers and the width of the published RWKV-7 models."""
 
 _OTHER_MODEL = "Use an RWKV-4, 5, 6 or 7 model."
 _THEIR_MERGE = "Merge it into its base model with the program that trained it, and use the model that this gives."
@@ -105,6 +114,16 @@ def new_spec(
         has_time_first=arch in ("v4", "v5.0"),
         first_layer_has_value_mix=arch == "v7",
     )
+
+
+def published_spec(size: str) -> ModelSpec:
+    """Return the spec of a published RWKV-7. Its low-rank widths may differ from the real file's."""
+    if (name := {"13B": "13.3B"}.get(size.upper(), size.upper())) not in PUBLISHED_SIZES:
+        raise UserError(
+            f"--size is {size!r}; it must be one of {', '.join(PUBLISHED_SIZES)}. "
+            "For another shape, make a model with `infctx init`."
+        )
+    return new_spec("v7", *PUBLISHED_SIZES[name], vocab_size=65536)
 
 
 def read_spec(weights: Mapping[str, Tensor]) -> ModelSpec:

@@ -20,7 +20,7 @@ from infctx.training.run import RunSetup
 from infctx.training.sizes import Sizes, Workload
 
 _CUDA_OVERHEAD = 1e9
-"""The context, and the workspaces of cuBLAS and NCCL."""
+"""The context, and the workspaces of cuBLAS and NCCL. Their code is taken to need as much on the host."""
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5625}
 _SPARE_BLOCKS = 1.0
 """The backward pass's temporaries, in blocks' worth of activations."""
@@ -97,6 +97,7 @@ class MemoryEstimator:
             device, host = {part: device.get(part, 0) + host.get(part, 0) for part in device | host}, {}
         else:
             device["program"] = _CUDA_OVERHEAD
+            host["program"] += _CUDA_OVERHEAD
         keeps_copies = False
         if copies := self._copies:
             # Without grad_cp, the backward pass would keep them anyway. The head's is there at the peak in any case.

@@ -10,7 +10,7 @@ from infctx.ops.devices import is_out_of_memory
 from infctx.training.distributed.deepspeed_config import sums_in_fp32
 from infctx.training.hardware import Hardware
 from infctx.training.run import Batch
-from infctx.training.sizes import Sizes, dependent_options, free_keys
+from infctx.training.sizes import KEYS, Sizes, dependent_options, free_keys
 
 
 @contextmanager
@@ -38,10 +38,7 @@ def memory_advice(config: Config, hardware: Hardware, sizes: Sizes) -> str:
 def _flags(config: Config, hardware: Hardware, sizes: Sizes, **change: int) -> str:
     """Return the flags for a change of sizes. They also fix those on `auto`, which would take up the freed memory."""
     values, trainer = {key: getattr(sizes, key) for key in free_keys(config)} | change, config.trainer
-    flags = [
-        f"--{'trainer' if key == 'microbatch_size' else 'model'}.{key}={str(value).lower()}"
-        for key, value in values.items()
-    ]
+    flags = [f"--{KEYS[size]}={str(value).lower()}" for size, value in values.items()]
     if trainer.target_batch_size < 1 and values.get("microbatch_size") not in (None, trainer.samples_per_microbatch):
         # The samples of a step would otherwise change too.
         flags.append(f"--trainer.target_batch_size={Batch.of(trainer, hardware.topology).samples_per_step}")

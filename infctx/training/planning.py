@@ -11,6 +11,7 @@ from infctx.data.prepare import prepare_data
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
+from infctx.model.spec import ModelSpec
 from infctx.training.callbacks.averaging import WeightAverage
 from infctx.training.checkpoint import resume
 from infctx.training.checkpoint.callback import CheckpointCallback
@@ -33,10 +34,20 @@ _DEFAULT_MAX_EPOCHS = 1000
 """Lightning's default for a run without any limit."""
 
 
-def set_up_run(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) -> RunSetup:
-    """Open the model and the checkpoint, and check all that needs no data."""
-    options, hardware = config.model, hardware_of(trainer)
-    start = StartingModel(options, hardware.strategy)
+def set_up_run(
+    config: Config,
+    trainer: InfctxTrainer,
+    seed: int,
+    trains: bool,
+    hardware: Hardware | None = None,
+    spec: ModelSpec | None = None,
+) -> RunSetup:
+    """Open the model and the checkpoint, and check all that needs no data.
+
+    To plan a run, `hardware` may stand in for the trainer's, and `spec` for the model's file and any checkpoint.
+    """
+    options, hardware = config.model, hardware or hardware_of(trainer)
+    start = StartingModel(options, hardware.strategy, spec)
     _warn_of_ignored_options(config, hardware)
     if trains:
         check_learning_rate(options)
@@ -47,10 +58,11 @@ def set_up_run(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) 
         log.warning("torch.compile is left off: it cannot follow how DeepSpeed's stage 3 gathers weights.")
         compiles = False
 
-    path = _choose_checkpoint(config, trainer)
+    path = None if spec else _choose_checkpoint(config, trainer)
     resumed = _open_checkpoint(path, start, trains) if path else None
     files = (str(path) if path else None, options.load_adapter, options.load_state, options.load_model)
-    data_tokenizer = DataTokenizer(ModelMetadata.read(start.model.spec.vocab_size, *files))
+    vocab_size = start.model.spec.vocab_size
+    data_tokenizer = DataTokenizer(ModelMetadata(vocab_size) if spec else ModelMetadata.read(vocab_size, *files))
     return RunSetup(
         config=config,
         trains=trains,

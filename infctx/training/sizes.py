@@ -6,6 +6,7 @@ Nothing is timed, so that the same run on the same hardware always gets the same
 import math
 from functools import cached_property
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from infctx.config.load import Config
 from infctx.config.model import DEFAULT_CTX_LEN
 from infctx.training.run import RunSetup
 
+KEYS = {"microbatch_size": "trainer.microbatch_size", "ctx_len": "model.ctx_len", "grad_cp": "model.grad_cp"}
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _WIDTHS = tuple(2**power for power in range(7, 17))
 _TYPICAL_ROWS = 1024
@@ -48,8 +50,7 @@ class Sizes(NamedTuple):
 
 
 def configured(config: Config) -> dict[str, int | str]:
-    model = config.model
-    return {"microbatch_size": config.trainer.microbatch_size, "ctx_len": model.ctx_len, "grad_cp": model.grad_cp}
+    return {size: attrgetter(key)(config) for size, key in KEYS.items()}
 
 
 def dependent_options(config: Config) -> dict[str, list[str]]:

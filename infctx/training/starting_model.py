@@ -8,11 +8,13 @@ import torch
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.model.building import empty_model
+from infctx.model.rwkv import RWKV
+from infctx.model.spec import ModelSpec
 from infctx.training.finetune import Tuning
 from infctx.training.flops import TokenFlops
 from infctx.training.hardware import StrategyTraits
 from infctx.training.optimizer import optimizer_class
-from infctx.weights.fingerprint import fingerprint
+from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.load import interpret_file
 from infctx.weights.read import find_file, fingerprint_of
@@ -24,12 +26,20 @@ _COMPILED_VARIANTS = 64
 class StartingModel:
     """Opens `model.load_model`, checks it against the options, and adds the adapters that they ask for."""
 
-    def __init__(self, options: ModelOptions, strategy: StrategyTraits) -> None:
-        if not (path := options.load_model):
-            raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
+    def __init__(self, options: ModelOptions, strategy: StrategyTraits, spec: ModelSpec | None = None) -> None:
+        """A `spec` stands in for a file in bf16, in a run that is only planned."""
         settings = {key: getattr(options, key) for key in ("wkv_backend", "fused_kernels", "dropout")}
-        self.model, self.weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
-        self.path, self.fingerprint = str(find_file(path).resolve()), fingerprint_of(path)
+        if spec:
+            with torch.device("meta"):
+                self.model = RWKV(spec, **settings)
+            tensors = self.model.state_dict().items()
+            self.weights = Weights({name: LazyTensor.of(tensor.bfloat16()) for name, tensor in tensors})
+            path, self.path, self.fingerprint = "--size", "", Fingerprint("", "")
+        elif path := options.load_model or "":
+            self.model, self.weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
+            self.path, self.fingerprint = str(find_file(path).resolve()), fingerprint_of(path)
+        else:
+            raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
         self.stored_bytes = sum(piece.nbytes for stored in self.weights.stored.values() for piece in stored.pieces)
         for key in ("n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn"):
             configured, actual = getattr(options, key), getattr(self.model.spec, key)

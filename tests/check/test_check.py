@@ -12,6 +12,7 @@ import yaml
 from benchmarks import memory
 from infctx.bptt.sweep import Sweep
 from infctx.check import resources
+from infctx.check.machine import named_traits
 from infctx.cli import main
 from infctx.config.load import load_config
 from infctx.training import hardware, memory_advice, sizing
@@ -184,6 +185,51 @@ def test_the_disk_estimate_is_what_a_run_writes(project, check, saver, override,
     files = {path.stat().st_ino: path.stat().st_size for path in Path("saved").glob("*.ckpt")}
     assert len(files) == count
     assert size(line) == pytest.approx(max(files.values()), rel=0.1)
+
+
+PLANNED = ["--trainer.accelerator=gpu", "--trainer.precision=bf16", "--gpu-memory", "24"]
+
+
+def test_a_machine_and_a_model_that_are_not_there_are_planned_for(project, check, capsys):
+    use_text(project)
+    project.config["data"] |= {"tokenizer": "world"}
+    Path("model.pth").unlink()
+    with pytest.raises(SystemExit, match="2"):
+        check(*PLANNED, "--size=2.9B")
+    output, message = capsys.readouterr()
+    planned = table(output)
+    assert planned["Model"].startswith("RWKV-7, 32 layers x 2560")
+    assert planned["Hardware"] == "1 x cuda, precision bf16-mixed"
+    assert size(planned["Memory"]) == pytest.approx(16 * 2.95e9, rel=0.1)
+    same, other = re.findall(r"(?m)^  (--.*)", message)
+    assert same.endswith("deepspeed_stage_2_offload")
+    assert "lora_r=16" in other
+    offloaded = table(check(*PLANNED, "--size=2.9B", *same.split()))
+    assert size(offloaded["Host memory"]) == pytest.approx(16 * 2.95e9, rel=0.1)
+    assert f"in {offloaded['Memory'].partition(' for')[0]} for each device" in message
+
+
+def test_a_plan_shows_what_auto_would_choose(project, check):
+    output = check(*PLANNED, "--gpus=2", "--trainer.strategy=fsdp")
+    assert table(output)["Hardware"] == "2 x cuda, fsdp, precision bf16-mixed"
+    assert re.search(r"With auto: .*grad_cp=auto\s+gives 1 x 2,048 tokens with grad_cp off", output)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--size=3B", "one of 0.1B"), ("--gpus=2", "needs --gpu-memory"), ("--gpu-memory=nan", "nan")]
+)
+def test_a_wrong_plan_is_refused(project, check, failure, flag, message):
+    assert message in failure(check, flag)
+
+
+@pytest.mark.parametrize("stage", ["1", "2", "2_offload", "3", "3_offload"])
+def test_a_planned_strategy_has_the_real_one_s_settings(project, stage):
+    settings = {"strategy": f"deepspeed_stage_{stage}", "accelerator": "cpu", "precision": 32}
+    config = load_config({"trainer": settings})
+    real, planned = hardware_of(build_trainer(TrainerClasses(config))).strategy, named_traits(config.trainer)
+    assert replace(real, deepspeed_config={}) == replace(planned, deepspeed_config={})
+    assert len({bucket_bytes(one.deepspeed_config, [10**8] * 9, 2, on_cpu=False) for one in (real, planned)}) == 1
+    assert len({"offload_param" in one.deepspeed_config["zero_optimization"] for one in (real, planned)}) == 1
 
 
 def test_too_little_disk_and_memory_are_both_reported(project, check, failure, monkeypatch):

@@ -1,0 +1,101 @@
+"""Find the cheapest change with which a run fits, by estimating each in turn."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from infctx.check.machine import named_traits
+from infctx.config.load import load_config
+from infctx.config.precision import LIGHTNING_NAMES
+from infctx.errors import UserError
+from infctx.training.memory import MemoryEstimate
+from infctx.training.optimizer import optimizer_class
+from infctx.training.run import RunSetup
+from infctx.training.sizes import KEYS, Sizes, Workload, configured, dependent_options
+from infctx.training.sizing import choose_sizes
+from infctx.training.starting_model import StartingModel
+
+Overrides = dict[str, object]
+"""Values by dotted key."""
+
+
+class Change(NamedTuple):
+    overrides: Overrides
+    sizes: Sizes
+    estimate: MemoryEstimate
+
+    @property
+    def flags(self) -> str:
+        return " ".join(f"--{key}={str(value).lower()}" for key, value in self.overrides.items())
+
+
+def with_auto(run: RunSetup, room: float) -> Change | None:
+    """Return the run with `auto` for each size that the result does not depend on, unless it has that already."""
+    return _try(run, overrides, room) if (overrides := _free_sizes(run)) else None
+
+
+def cheapest_changes(run: RunSetup, room: float) -> dict[str, Change]:
+    """Return the cheapest change that keeps the result and, unless that one is free, the least that alters it."""
+    free = _free_sizes(run)
+    if change := _first_fit(run, [free] if free else [], room):
+        return {"It fits with the same result": change}
+    changes = {
+        "It fits with the same result, but more slowly": _first_fit(run, (free | x for x in _strategies(run)), room),
+        "It fits with ANOTHER result": _first_fit(run, (free | x for x in _methods(run)), room),
+    }
+    return {title: change for title, change in changes.items() if change}
+
+
+def _free_sizes(run: RunSetup) -> Overrides:
+    config, dependent = run.config, dependent_options(run.config)
+    fixed = [size for size, value in configured(config).items() if value != "auto" and not dependent[size]]
+    overrides: Overrides = {KEYS[size]: "auto" for size in fixed}
+    if "microbatch_size" in fixed and config.trainer.target_batch_size < 1:
+        overrides["trainer.accumulate_grad_batches"] = run.batch.requested  # The batch stays the same.
+    options = config.model
+    if not (options.bptt_learning or options.bptt_truncated_learning or options.bptt_learning_range > 0):
+        overrides["model.bptt_learning"] = True
+    return overrides
+
+
+def _strategies(run: RunSetup) -> Iterator[Overrides]:
+    """Yield the strategies in order of their traffic. A CPU's ranks share one memory, and have nowhere to offload."""
+    if run.hardware.device.type == "cuda":
+        sharding = ["deepspeed_stage_1", "fsdp"] if run.hardware.topology.world_size > 1 else []
+        for name in (*sharding, "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"):
+            yield {"trainer.strategy": name}
+
+
+def _methods(run: RunSetup) -> Iterator[Overrides]:
+    """Yield ever more savings, each on top of the earlier ones."""
+    options, overrides = run.config.model, Overrides()
+    if run.hardware.device.type == "cuda" and run.hardware.compute_dtype.itemsize > 2:
+        yield (overrides := {"trainer.precision": "bf16"})
+    if run.start.addition_paths:
+        return
+    if not (options.uses_lora or options.tunes_state):
+        yield (overrides := overrides | {"model.lora_r": 16, "model.lr_init": 2e-4})
+    yield overrides | {"model.quantization": "nf4"}
+
+
+def _first_fit(run: RunSetup, candidates: Iterable[Overrides], room: float) -> Change | None:
+    for overrides in candidates:
+        with suppress(UserError):  # The config's other keys rule it out.
+            if (change := _try(run, overrides, room)).estimate.total <= room:
+                return change
+    return None
+
+
+def _try(run: RunSetup, overrides: Overrides, room: float) -> Change:
+    config, hardware, start = load_config(run.config, overrides), run.hardware, run.start
+    if "trainer.precision" in overrides:
+        hardware = replace(hardware, precision=LIGHTNING_NAMES["bf16"])
+    if "trainer.strategy" in overrides and (strategy := named_traits(config.trainer)):
+        hardware = replace(hardware, strategy=strategy)
+        optimizer_class(config.model, strategy.is_sharded, strategy.zero_stage)
+    if overrides.keys() & {"model.lora_r", "model.quantization"}:
+        spec = replace(run.spec, has_initial_state=False)
+        start = StartingModel(replace(config.model, load_model=None), hardware.strategy, spec)
+    changed = replace(run, config=config, hardware=hardware, start=start, resumed=None)
+    return Change(overrides, *choose_sizes(Workload(changed), room))
