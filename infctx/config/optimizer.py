@@ -19,16 +19,22 @@ class RateOptions:
     1e-5 to fine-tune a large one. If the loss jumps or climbs, lower it."""
     lr_final: float = -1.0
     """The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with a
-    tenth of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused."""
+    tenth of lr_init. A negative value keeps lr_init throughout, or is 0 with lr_type wsd. One above lr_init is
+    refused."""
     lr_period: float = -1
     """When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the
     end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
     trainer.max_time; later steps use lr_final."""
     lr_period_type: Literal["epoch", "step", "run"] = "epoch"
     """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
-    lr_type: Literal["cosine", "linear", "constant", "exponential"] = "cosine"
-    """The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. constant stays at
-    lr_init, for a run that you may want to extend. exponential multiplies by lr_gamma after each epoch."""
+    lr_type: Literal["cosine", "linear", "wsd", "constant", "exponential"] = "cosine"
+    """The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. wsd (warm-up, stable,
+    decay) holds lr_init and decays linearly at the end. It keeps a checkpoint where the decay begins, so choose it for
+    a run that you may want to extend. constant stays at lr_init. exponential multiplies by lr_gamma after each
+    epoch."""
+    lr_decay_ratio: float = 0.2
+    """With lr_type wsd, the last share of the run (or of lr_period) that the decay takes. Less leaves fewer steps to
+    repeat when you extend the run, but under 0.1 the model has little time to settle."""
     lr_gamma: float = 0.85
     """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
     warmup_steps: int = -1
@@ -47,8 +53,9 @@ class RateOptions:
             refuse(self, "lr_period", "at most 1 with lr_period_type run")
         if self.warmup_ratio and self.warmup_steps > 0:
             refuse(self, "warmup_ratio", f"0 while model.warmup_steps is {self.warmup_steps}. Set one of them")
-        if not 0 < self.lr_gamma <= 1:
-            refuse(self, "lr_gamma", "more than 0 and at most 1")
+        for key in ("lr_gamma", "lr_decay_ratio"):
+            if not 0 < getattr(self, key) <= 1:
+                refuse(self, key, "more than 0 and at most 1")
 
 
 @dataclass(frozen=True, kw_only=True)

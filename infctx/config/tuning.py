@@ -26,13 +26,20 @@ class TuningOptions:
     lora_modules_to_save: list[str] = field(default_factory=list)
     """Modules that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or the
     new tokens learn nothing. Each costs as much memory as in full training."""
+    miss_r: int = 0
+    """The rank of MiSS, the adapter that RWKV-PEFT recommends, to use instead of LoRA. It trains one small matrix
+    beside each linear layer. Start with 32, which has as many parameters as a lora_r of 16, and an lr_init of 2e-5.
+    lora_dropout, lora_target_modules and lora_modules_to_save apply to it too."""
     load_adapter: str | None = None
-    """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA on
-    with the adapter's rank, alpha and layers; if you set those keys too, they must match."""
+    """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA or
+    MiSS on with the adapter's rank, alpha and layers; if you set those keys too, they must match."""
     state_tuning: bool = False
     """Freeze the model and train only the state that every sample starts from, which acts like a learned prompt. It is
     the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. It
-    works for RWKV-5 to 7, and can be combined with LoRA."""
+    works for RWKV-5 to 7, and can be combined with LoRA or MiSS."""
+    state_lr: float | None = None
+    """The state's peak learning rate when it is tuned beside LoRA or MiSS. It follows their schedule in proportion.
+    null is lr_init, at which the state hardly moves. Try 0.01."""
     load_state: str | None = None
     """A file from `infctx export --format state` to train further, instead of starting from zero. It turns
     state_tuning on."""
@@ -43,23 +50,33 @@ class TuningOptions:
     """Freeze the modules or parameters with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * matches
     any text. This saves their gradients and optimizer state."""
     quantization: Literal["int8", "nf4"] | None = None
-    """With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the model
-    does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization extra."""
+    """With an adapter or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the
+    model does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization extra."""
 
     @property
     def uses_lora(self) -> bool:
-        return self.lora_r > 0 or bool(self.load_adapter)
+        """Whether the run trains an adapter, of LoRA or of MiSS."""
+        return self.lora_r > 0 or self.miss_r > 0 or bool(self.load_adapter)
 
     @property
     def tunes_state(self) -> bool:
         return self.state_tuning or bool(self.load_state)
 
     def check_tuning(self) -> None:
-        for key in ("lora_r", "freeze_layers"):
+        for key in ("lora_r", "miss_r", "freeze_layers"):
             if getattr(self, key) < 0:
                 raise UserError(f"model.{key} is {getattr(self, key)}; it must be 0 or more.")
-        if self.lora_alpha is not None and not self.lora_alpha > 0:
-            raise UserError(f"model.lora_alpha is {self.lora_alpha}; it must be more than 0, or null.")
+        for key in ("lora_alpha", "state_lr"):
+            if getattr(self, key) is not None and not getattr(self, key) > 0:
+                raise UserError(f"model.{key} is {getattr(self, key)}; it must be more than 0, or null.")
+        if self.miss_r and self.lora_r:
+            raise UserError("model.miss_r and model.lora_r are both set. For MiSS, set model.lora_r to 0.")
+        if self.miss_r and self.lora_alpha:
+            raise UserError("model.lora_alpha is set, but MiSS has no scale. Set the key to null.")
+        if self.state_lr and not self.tunes_state:
+            raise UserError("model.state_lr is set, but no state is tuned. Set model.state_tuning, or remove the key.")
+        if self.state_lr and not self.uses_lora:
+            raise UserError("model.state_lr is for a state beside an adapter. Without one, set model.lr_init instead.")
         # A warning would not do: without the rank, the whole model would be trained at LoRA's learning rate.
         for key in ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"):
             if getattr(self, key) and not self.uses_lora:

@@ -6,8 +6,8 @@ from torch import nn
 
 from infctx.model.rwkv import RWKV
 
-# Linear layers, and the low-rank projections of RWKV-6 and 7, such as time_decay_w1 and g2.
-_MATRIX_NAME = re.compile(r".*(\.weight|[._][wavg][12])")
+# Linear layers, the low-rank projections of RWKV-6 and 7, such as time_decay_w1 and g2, and MiSS.
+_MATRIX_NAME = re.compile(r".*(\.weight|\.miss_block|[._][wavg][12])")
 
 
 def matrices(model: RWKV) -> dict[str, nn.Parameter]:

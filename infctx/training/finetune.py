@@ -146,6 +146,13 @@ class Tuning:
 
     def _check_adapter(self, adapter: Adapter, targets: set[str]) -> None:
         options = self.options
+        if self.method and self.method.NAME != adapter.method.NAME:
+            raise UserError(
+                f"model.{self.method.RANK_OPTION} turns {self.method.NAME} on, but the adapter "
+                f"{options.load_adapter!r} is {adapter.method.NAME}. Set the key to 0."
+            )
+        if options.lora_alpha and "lora_alpha" not in adapter.method.options():
+            raise UserError(f"model.lora_alpha is set, but {adapter.method.NAME} has no scale. Set the key to null.")
         settings = {key: (getattr(options, key), theirs) for key, theirs in adapter.method.options().items()}
         settings["lora_target_modules"] = sorted(targets), sorted(adapter.targets)
         for key, (own, theirs) in settings.items():
@@ -170,7 +177,8 @@ class Tuning:
     def __str__(self) -> str:
         methods = [str(self.method)] if self.method else []
         if self.leaves_out_base and any(map(is_state_tensor, self._kept)):
-            methods.append("the initial state")
+            rate = self.options.state_lr
+            methods.append(f"the initial state, at a peak learning rate of {rate:g}" if rate else "the initial state")
         stored = f" (the blocks' matrices in {self.options.quantization})" if self.options.quantization else ""
         counts = f"{self.trainable:,} trainable, {self.frozen:,} frozen{stored}"
         return f"{counts}: {' and '.join(methods)}" if methods else counts
@@ -188,7 +196,8 @@ def _trainable_adapter(path: str) -> Adapter:
         raise UserError(
             f"The adapter {path!r} {reason}, so infctx can merge it, but not train it further. Run\n"
             f"  infctx export {shlex.quote(path)} merged.pth --base MODEL\n"
-            "and give merged.pth as model.load_model, with model.lora_r in the place of model.load_adapter."
+            f"and give merged.pth as model.load_model, with model.{adapter.method.RANK_OPTION} in the place of "
+            "model.load_adapter."
         )
     return replace(adapter, method=adapter.method.for_training())
 

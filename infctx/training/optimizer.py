@@ -10,13 +10,14 @@ from torch import nn
 
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError, did_you_mean
+from infctx.model.adapters import is_state_tensor
 from infctx.model.rwkv import RWKV
 from infctx.training.muon import Muon, takes_muon
 
 # These update each element of a parameter independently, so sharding does not change their result.
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
 _NAMED = {"adamw": torch.optim.AdamW, "muon": Muon}
-_OWN_GROUP_KEYS = ("params", "param_names", "lr", "lr_multiplier", "decays")
+_OWN_GROUP_KEYS = ("params", "param_names", "lr", "lr_multiplier", "decays", "is_state")
 
 
 class Defaults(NamedTuple):
@@ -36,14 +37,14 @@ class Defaults(NamedTuple):
 def parameter_groups(model: RWKV) -> list[dict[str, Any]]:
     """Group the trained parameters. The groups depend on the model alone, so that any options can resume them."""
     multipliers = model.lr_multipliers()
-    groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = defaultdict(list)
+    groups: dict[tuple[float, bool, bool], list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            is_large_matrix = name.endswith(".weight") and parameter.dim() == 2
-            groups[multipliers.get(name, 1.0), is_large_matrix].append((name, parameter))
+            is_large_matrix = name.endswith((".weight", ".miss_block")) and parameter.dim() == 2
+            groups[multipliers.get(name, 1.0), is_large_matrix, is_state_tensor(name)].append((name, parameter))
     return [
-        {"params": parameters, "lr_multiplier": multiplier, "decays": decays}
-        for (multiplier, decays), parameters in sorted(groups.items())
+        {"params": parameters, "lr_multiplier": multiplier, "decays": decays, "is_state": is_state}
+        for (multiplier, decays, is_state), parameters in sorted(groups.items())
     ]
 
 
@@ -110,6 +111,8 @@ def configure_step(
     adam_settings = {"betas": (options.beta1, options.beta2), "eps": adam_eps}
     for group in optimizer.param_groups:
         group["lr"] = learning_rate * (group["lr_multiplier"] if options.layerwise_lr else 1.0)
+        if group["is_state"] and options.state_lr:
+            group["lr"] *= options.state_lr / options.lr_init
         group["weight_decay"] = options.weight_decay if group["decays"] else 0.0
         for key, value in adam_settings.items():
             if key not in _arguments(options) and _same_type(group.get(key), value):
@@ -125,10 +128,15 @@ def saved_learning_rate(optimizer_states: list[dict[str, Any]]) -> float | None:
 def restore_group_state(optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]) -> None:
     """Restore the running values that some optimizers keep in their groups. Constructor arguments stay unchanged."""
     settings = {*_OWN_GROUP_KEYS, *inspect.signature(type(optimizer)).parameters}
-    by_kind = {(group["lr_multiplier"], group["decays"]): group for group in saved_groups}
+    by_kind = {_kind(group): group for group in saved_groups}
     for group in optimizer.param_groups:
-        saved = by_kind.get((group["lr_multiplier"], group["decays"]), {})
+        saved = by_kind.get(_kind(group)) or by_kind.get((*_kind(group)[:2], False), {})
         group.update({key: value for key, value in saved.items() if key not in settings})
+
+
+def _kind(group: dict[str, Any]) -> tuple[float, bool, bool]:
+    """Identify a group. In earlier checkpoints, a tuned state has none of its own."""
+    return group["lr_multiplier"], group["decays"], group.get("is_state", False)
 
 
 def _arguments(options: ModelOptions) -> dict[str, Any]:

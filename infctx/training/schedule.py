@@ -2,7 +2,9 @@
 
 import logging
 import math
+import shlex
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TypedDict
 
 from infctx.config.model import ModelOptions
@@ -13,6 +15,8 @@ from infctx.mismatch import Mismatch, report_mismatch
 log = logging.getLogger(__name__)
 
 _ENDLESS_RUN_DECAY_EPOCHS = 10
+DECAY_CHECKPOINT = "decay-start-step={}.ckpt"
+"""The name of the checkpoint that a wsd run keeps, to be extended from."""
 _Fields = dict[str, float | str]
 
 
@@ -20,6 +24,7 @@ _Fields = dict[str, float | str]
 class Schedule:
     """Linear warm-up to `peak`, decay that reaches `final` at step `decay_end`, then constant.
 
+    The shape "wsd" holds `peak` until step `decay_start`, and then decays linearly.
     The shape "exponential" has no `decay_end`. It multiplies by `factor` after each epoch, down to `final`.
     """
 
@@ -34,6 +39,7 @@ class Schedule:
     """Where the warm-up and the count of epochs begin. It is above 0 if a resumed run has changed its schedule."""
     warmup_start: float = 0.2
     """The fraction of `peak` at `first_step`."""
+    decay_start: int = 0
 
     def rate(self, step: int) -> float:
         """Return the learning rate of the update that follows `step` finished ones."""
@@ -43,14 +49,21 @@ class Schedule:
         if self.shape == "exponential":
             epochs = step // self.steps_per_epoch - self.first_step // self.steps_per_epoch
             return max(self.final, self.peak * self.factor**epochs)
+        if self.holds(step):  # The sum below could differ from it in the last bit.
+            return self.peak
         return self.final + (self.peak - self.final) * self.remaining(step)
+
+    def holds(self, step: int) -> bool:
+        """Tell whether this is a wsd schedule whose decay has not lowered the learning rate by this step."""
+        return self.shape == "wsd" and step <= self.decay_start and step < self.decay_end
 
     def remaining(self, step: int) -> float:
         """Return the fraction of the decay that is still to come, for a step after the warm-up."""
         if step >= self.decay_end:
             return 0.0
-        progress = (step - self.warmup_steps) / (self.decay_end - self.warmup_steps)
-        return 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        start = max(self.warmup_steps, self.decay_start)
+        progress = max(0, step - start) / (self.decay_end - start)
+        return 1 - progress if self.shape in ("linear", "wsd") else (1 + math.cos(math.pi * progress)) / 2
 
     def describe(self, step: int = 0) -> str:
         """Describe the learning rate from this step on."""
@@ -69,7 +82,10 @@ class Schedule:
         if self.decay_end <= self.warmup_steps:
             return f"{start}, which leave no time for a decay"
         change = "decay" if self.final < self.peak else "RISE"
-        return f"{start}, {self.shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
+        if self.holds(step):
+            start += f", held until step {self.decay_start:,}"
+        shape = "linear" if self.shape == "wsd" else self.shape
+        return f"{start}, {shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
 
 
 @dataclass(frozen=True)
@@ -99,6 +115,8 @@ def check_learning_rate(options: ModelOptions) -> None:
     if options.lr_init < 0:
         fault = "is not set, and training needs it" if options.lr_init == -1 else f"is {options.lr_init:g}, below 0"
         raise UserError(f"model.lr_init {fault}. Try 6e-4 for a small new model, or 1e-5 to fine-tune a large one.")
+    if options.state_lr and options.lr_init == 0:
+        raise UserError("model.state_lr follows the schedule of model.lr_init, which is 0. Set that above 0.")
     skips_decay = options.lr_period == 0 and options.lr_type != "exponential"
     if options.lr_final > options.lr_init and options.lr_type != "constant" and not skips_decay:
         report_mismatch(
@@ -117,8 +135,12 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
         log.warning("model.lr_init is 0, so the model will not change.")
     if total_steps is not None and warmup_steps >= total_steps > 0:
         log.warning(f"The run ends after {total_steps:,} steps, within its {warmup_steps:,} model.warmup_steps.")
-    used = {"constant": (), "exponential": ("lr_final", "lr_gamma")}.get(options.lr_type, ("lr_final", "lr_period"))
-    for key in ("lr_final", "lr_period", "lr_gamma"):
+    used = {
+        "constant": (),
+        "exponential": ("lr_final", "lr_gamma"),
+        "wsd": ("lr_final", "lr_period", "lr_decay_ratio"),
+    }.get(options.lr_type, ("lr_final", "lr_period"))
+    for key in ("lr_final", "lr_period", "lr_gamma", "lr_decay_ratio"):
         if key not in used and getattr(options, key) != getattr(ModelOptions, key):
             log.warning(f"model.{key} has no effect with model.lr_type {options.lr_type}.")
 
@@ -130,14 +152,18 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
             )
         floor = max(0, options.lr_final)
         return Schedule(options.lr_init, floor, warmup_steps, 0, "exponential", options.lr_gamma, steps_per_epoch)
-    decay_end = _decay_end(options, steps_per_epoch, total_steps)
+    decay_end, decay_start = _decay_end(options, steps_per_epoch, total_steps), 0
+    if options.lr_type == "wsd" and decay_end:
+        length = None if total_steps is None and options.lr_period < 0 else math.ceil(decay_end)
+        decay_steps = steps_in_fraction(options.lr_decay_ratio, length, "The decay of model.lr_type wsd")
+        final, decay_start = max(0.0, options.lr_final), max(warmup_steps, math.ceil(decay_end) - decay_steps)
     if options.lr_period > 0 and decay_end <= warmup_steps and final != options.lr_init:
         raise UserError(
             f"model.lr_period ends the decay at step {decay_end:g}, but model.warmup_steps is {warmup_steps}. "
             "Shorten the warm-up or lengthen the period."
         )
     peak = final if options.lr_period == 0 else options.lr_init
-    return Schedule(peak, final, warmup_steps, decay_end, options.lr_type)
+    return Schedule(peak, final, warmup_steps, decay_end, options.lr_type, decay_start=decay_start)
 
 
 def _decay_end(options: ModelOptions, steps_per_epoch: int, total_steps: int | None) -> float:
@@ -201,8 +227,11 @@ class Schedules:
             "length_steps": self.length.steps if self.length else 0,
         }
 
-    def resumed(self, saved: SavedSchedules, step: int) -> "Schedules":
-        """Return the schedules for a run that resumes after `step` from a checkpoint that holds `saved`."""
+    def resumed(self, saved: SavedSchedules, step: int, directory: Path = Path("CHECKPOINTS")) -> "Schedules":
+        """Return the schedules for a run that resumes after `step` from a checkpoint that holds `saved`.
+
+        `directory` is where that checkpoint is.
+        """
         was_configured, followed = _schedule(saved["configured"]), _schedule(saved["followed"])
         new, rate, length = self.configured, followed.rate(step), self.length
         if length and saved["length_ratio"] == self.length_ratio and saved["length_steps"]:
@@ -210,17 +239,27 @@ class Schedules:
         # Once the decay is over, lr_final is the current learning rate.
         has_decayed = step >= followed.warmup_steps and rate == followed.final != was_configured.peak
         has_new_final = new.final != was_configured.final and new.final != new.peak
+        is_in_wsd_decay = followed.shape == "wsd" and step > followed.decay_start > 0
         if new == was_configured:
             schedule = followed
         elif new.peak != was_configured.peak:
             schedule = new
+        elif is_in_wsd_decay and new.decay_start > max(was_configured.decay_start, followed.decay_start):
+            checkpoint = directory / DECAY_CHECKPOINT.format(followed.decay_start)
+            raise UserError(
+                f"This run is now planned to hold its learning rate for longer, but its decay began at step "
+                f"{followed.decay_start:,}, and the checkpoint is at step {step:,}.\n"
+                "To extend the run from where the decay began, start it once with:\n"
+                f"  --auto-resume-ckpt-dir=false --ckpt_path={shlex.quote(str(checkpoint))}\n"
+                f"To go on from step {step:,} at the lowered learning rate instead, add --model.lr_type=linear."
+            )
         elif has_decayed and has_new_final and new.final > rate:
             schedule = self._continued(new.final, step)
         elif step < followed.warmup_steps:
             end = new.warmup_steps if step < new.warmup_steps else followed.warmup_steps
             schedule = replace(new, warmup_steps=end, first_step=step, warmup_start=rate / new.peak if rate else 0)
         else:
-            schedule = self._continued(rate, step)
+            schedule = self._continued(rate, step, followed.decay_start if is_in_wsd_decay else None)
         return replace(self, followed=schedule, length=length)
 
     def resumed_at_rate(self, rate: float, step: int) -> "Schedules":
@@ -229,8 +268,11 @@ class Schedules:
         is_unchanged, is_reachable = math.isclose(rate, new.rate(step), rel_tol=1e-9), new.final <= rate <= new.peak
         return replace(self, followed=self._continued(rate, step)) if is_reachable and not is_unchanged else self
 
-    def _continued(self, rate: float, step: int) -> Schedule:
-        """Return the configured decay, without a warm-up, scaled so that it has `rate` at `step`."""
+    def _continued(self, rate: float, step: int, decay_start: int | None = None) -> Schedule:
+        """Return the configured decay, without a warm-up, scaled so that it has `rate` at `step`.
+
+        A wsd decay begins no earlier than `step`, unless it began at `decay_start` already.
+        """
         new = replace(self.configured, warmup_steps=min(step, self.configured.warmup_steps), first_step=step)
         if rate == 0 < new.peak and step < (self.horizon or math.inf) and self.configured.rate(step) > 0:
             raise UserError(
@@ -239,10 +281,14 @@ class Schedules:
             )
         if new.shape == "exponential":
             return replace(new, peak=rate, final=min(rate, new.final))
+        if new.shape == "wsd":
+            new = replace(new, decay_start=decay_start or max(step, new.decay_start))
         if new.remaining(step) == 0:  # The decay's end has been moved to a step that is past.
             new = replace(new, decay_end=self.horizon or 2 * step)
         if new.final == new.peak or new.remaining(step) == 0:
             return replace(new, peak=rate, final=rate)
+        if new.holds(step):
+            return replace(new, peak=rate)
         return replace(new, peak=new.final + (rate - new.final) / new.remaining(step))
 
 

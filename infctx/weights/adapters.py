@@ -16,6 +16,7 @@ from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.adapters import AdapterMethod, unsupported_adapter
 from infctx.model.lora import Lora
+from infctx.model.miss import Miss
 from infctx.model.spec import unsupported_kind
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
@@ -24,14 +25,14 @@ from infctx.weights.write import rounded, save_directory
 
 T = TypeVar("T")
 
-METHODS: tuple[type[AdapterMethod], ...] = (Lora,)
+METHODS: tuple[type[AdapterMethod], ...] = (Lora, Miss)
 
 ADAPTER_VERSION = 2
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PICKLED_TENSOR_FILE = "adapter_model.bin"  # What peft wrote until 2023.
 _PEFT_PREFIX = "base_model.model."
 _WRAPPED = ".base_layer"  # In the name of a targeted layer's own weight or bias, where peft saves that too.
-_PEFT_NAMES = {"ADALORA": "AdaLoRA", "LOHA": "LoHa", "LOKR": "LoKr", "MISS": "MiSS", "BONE": "Bone", "VERA": "VeRA"}
+_PEFT_NAMES = {"ADALORA": "AdaLoRA", "LOHA": "LoHa", "LOKR": "LoKr", "BONE": "Bone", "VERA": "VeRA"}
 
 
 @dataclass(frozen=True)

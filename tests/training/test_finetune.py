@@ -25,6 +25,7 @@ from tests.models import plain_loss, random_sample, relative_error, rwkv_package
 from tests.project import largest_difference, plain_update, slow
 
 LORA, STATE = "--model.lora_r=2", "--model.state_tuning=true"
+MISS = "--model.miss_r=5"  # It does not divide the layers' inputs.
 TOKENS = torch.tensor([[3, 1, 4, 1, 5]])
 
 
@@ -48,6 +49,9 @@ class Tuned:
         for name in [name for name in self.tensors if "lora_A" in name]:
             product = weights.pop(name.replace("lora_A", "lora_B")) @ weights.pop(name)
             weights[name.replace(".lora_A", "")] = weights[name.replace(".lora_A", "")] + self.scale * product
+        for name in [name for name in self.tensors if "miss_block" in name]:
+            block, matrix = weights.pop(name), name.replace("miss_block", "weight")
+            weights[matrix] = weights[matrix] + block[torch.arange(weights[matrix].shape[1]) % len(block)].T
         state = [
             layer._replace(wkv=layer.wkv + weights.pop(f"blocks.{index}.att.time_state", 0))
             for index, layer in enumerate(self.base.empty_state(1, self.base.emb.weight))
@@ -55,11 +59,13 @@ class Tuned:
         return functional_call(self.base, weights, (tokens, state))
 
 
-def check_against_plain_loop(project, *options, base=None, scale=2.0, tolerance=1e-9):
+def check_against_plain_loop(project, *options, base=None, scale=2.0, tolerance=1e-9, state_lr=None):
     """Two steps, since a pair's first matrix gets no gradient in the first."""
     start = saved(project.fit(*options, "--model.lr_init=0", "--trainer.precision=64"))
     tensors = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
-    optimizer = torch.optim.AdamW(tensors.values(), lr=50, eps=100, betas=(0.9, 0.99), weight_decay=0)
+    groups = [{"params": [tensors[name]], "lr": state_lr if state_lr and "state" in name else 50} for name in tensors]
+    options += (f"--model.state_lr={state_lr}",) if state_lr else ()
+    optimizer = torch.optim.AdamW(groups, eps=100, betas=(0.9, 0.99), weight_decay=0)
     for _ in range(2):
         plain_loss(Tuned(base or project.model(), tensors, scale), project.train)[0].backward()
         optimizer.step()
@@ -93,6 +99,35 @@ def test_state_tuning_segmented_or_not(project, arch, layout):
     project.use_model(arch)
     tensors = check_against_plain_loop(project, STATE, layout)
     assert sorted(tensors) == ["blocks.0.att.time_state", "blocks.1.att.time_state"]
+
+
+def test_miss_beside_a_state_with_its_own_rate_goes_to_peft(project, capsys):
+    from peft import PeftModel
+
+    tensors = check_against_plain_loop(project, MISS, STATE, state_lr=300)
+    assert "MiSS of rank 5 and the initial state, at a peak learning rate of 300" in capsys.readouterr().out
+    main(["export", str(project.last_checkpoint), "adapter", "fp32", "--format=adapter"])
+    assert "Only infctx" not in capsys.readouterr().err
+    blocks = {name: tensor for name, tensor in tensors.items() if "miss_block" in name}
+    expected = Tuned(project.model(), blocks, 1.0)(TOKENS)[0]
+    assert relative_error(project.model()(TOKENS)[0], expected) > 0.01
+    assert relative_error(PeftModel.from_pretrained(load_model("model.pth"), "adapter")(TOKENS)[0], expected) < 1e-5
+    assert relative_error(load_model("model.pth", adapter="adapter")(TOKENS)[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([MISS, LORA], "set model.lora_r to 0"),
+        ([MISS, "--model.lora_alpha=4"], "MiSS has no scale"),
+        (["--model.miss_r=17"], "at most 16"),
+        ([MISS, "--model.state_lr=1"], "no state is tuned"),
+        ([STATE, "--model.state_lr=1"], "set model.lr_init instead"),
+        ([MISS, STATE, "--model.state_lr=1", "--model.lr_init=0"], "Set that above 0"),
+    ],
+)
+def test_keys_that_do_not_go_together(project, refusal, options, message):
+    assert message in refusal(project.fit, *options)
 
 
 def test_chosen_layers_and_whole_parts_with_a_state(project):

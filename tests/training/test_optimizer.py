@@ -27,6 +27,15 @@ def test_the_period_defaults_to_the_run_or_ten_epochs():
     assert rates(3, total_steps=None, lr_type="linear") == [10, 9.8, 9.6]
 
 
+def test_wsd_holds_and_then_decays():
+    settings = {"lr_type": "wsd", "lr_decay_ratio": 0.5, "warmup_steps": 2}
+    assert rates(10, **settings) == [2, 6, 10, 10, 10, 8, 6, 4, 2, 2]
+    assert rates(9, lr_final=-1, **settings) == [2, 6, 10, 10, 10, 7.5, 5, 2.5, 0]
+    assert rates(7, total_steps=None, lr_period=1, **settings) == [2, 6, 10, 6, 2, 2, 2]
+    with pytest.raises(UserError, match=r"wsd.*no end"):
+        rates(1, total_steps=None, **settings)
+
+
 def test_constant_rates():
     assert rates(3, lr_final=-1) == [10, 10, 10]
     assert rates(3, lr_period=0) == [2, 2, 2]

@@ -6,6 +6,8 @@ from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.training.schedule import Schedules
 
+WSD = {"lr_type": "wsd", "lr_decay_ratio": 0.5}
+
 
 def schedules(total=8, **settings):
     options = ModelOptions(**{"lr_init": 10, "lr_final": 2, "lr_type": "linear", **settings})
@@ -31,6 +33,10 @@ def rates_from(step, old, new, count=5):
         (4, {}, {"lr_type": "exponential", "lr_gamma": 0.5}, [6, 6, 3, 3, 2]),
         (2, {"warmup_steps": 4}, {"warmup_steps": 6}, [6, 7, 8, 9, 10]),
         (2, {"warmup_steps": 4}, {"warmup_steps": 1}, [6, 8, 10, 8, 6]),
+        (4, WSD, WSD | {"total": 12}, [10, 10, 10, 26 / 3, 22 / 3]),
+        (3, WSD | {"total": 20}, WSD | {"total": 5}, [10, 6, 2, 2, 2]),
+        (5, WSD, WSD | {"total": 7}, [8, 5, 2, 2, 2]),
+        (4, {}, WSD | {"total": 12}, [6, 6, 6, 16 / 3, 14 / 3]),
         # The rate itself has changed.
         (4, {}, {"lr_init": 18}, [10, 8, 6, 4, 2]),
         (8, {}, {"total": 20, "lr_final": 3}, [3] * 5),
@@ -55,6 +61,20 @@ def test_the_rate_never_jumps_and_a_second_stop_changes_nothing(seed):
     assert rates[0] == pytest.approx(old.followed.rate(step))
     assert 2 - 1e-9 <= min(rates) <= max(rates) <= 10 + 1e-9
     assert new.resumed(resumed.saved(), step + 1).followed == resumed.followed
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_an_extended_wsd_schedule_equals_one_that_was_planned_so(seed):
+    draw = random.Random(seed)
+    settings = {"lr_init": draw.uniform(0.5, 1), "lr_final": draw.choice([-1, draw.random() / 2]), "lr_type": "wsd"}
+    settings |= {"lr_decay_ratio": draw.uniform(0.05, 0.8), "warmup_steps": draw.choice([-1, 2])}
+    short, long = schedules(draw.randrange(20, 40), **settings), schedules(draw.randrange(60, 90), **settings)
+    start = short.followed.decay_start
+    extended = long.resumed(short.saved(), start).followed
+    rates = [(short.followed if step < start else extended).rate(step) for step in range(95)]
+    assert rates == [long.followed.rate(step) for step in range(95)]
+    with pytest.raises(UserError, match=f"decay-start-step={start}.ckpt"):
+        long.resumed(short.saved(), start + 1)
 
 
 def test_a_rate_that_has_reached_zero_cannot_go_on():

@@ -71,6 +71,24 @@ def test_an_adapter_merges_as_in_peft(name):
     assert_merges_like(train_with_peft(make("v6"), **VARIANTS[name]))
 
 
+@pytest.mark.parametrize(
+    "settings", [{"r": 4}, {"r": 5}, {"r": 3, "init_weights": "mini", "mini_r": 2}, {"r": 4, "init_weights": "bat"}]
+)
+def test_miss_merges_as_in_peft(settings):
+    tuned = train_with_peft(make("v6"), peft.MissConfig(target_modules=["key", "value"], **settings))
+    assert_merges_like(tuned)
+
+
+def test_miss_trains_further_unless_it_is_a_variant(project, refusal):
+    config = peft.MissConfig(r=5, target_modules=["key", "value"], modules_to_save=["head"])
+    expected, load = logits_of(train_with_peft(infctx.load_model("model.pth"), config)), "--model.load_adapter=adapter"
+    assert_same_logits(logits_of(str(project.fit(load, "--model.lr_init=0").last_checkpoint)), expected)
+    assert "is MiSS. Set the key to 0" in refusal(project.fit, load, "--model.lora_r=5")
+    assert "model.miss_r is 4, but the adapter 'adapter' has 5" in refusal(project.fit, load, "--model.miss_r=4")
+    edit_config(init_weights="bat")
+    assert "can merge it, but not train it" in refusal(project.fit, load)
+
+
 def test_a_pickled_adapter_with_an_edited_alpha():
     train_with_peft(make("v7"))
     torch.save(safetensors.torch.load_file(f"adapter/{TENSOR_FILE}"), "adapter/adapter_model.bin")
@@ -117,7 +135,7 @@ def test_a_variant_that_cannot_be_merged_is_named(refusal, change, name):
     ("config", "name"),
     [
         (lambda: peft.IA3Config(target_modules=["key"], feedforward_modules=[]), "is IA3"),
-        (lambda: peft.MissConfig(r=4, target_modules=["key"]), "is MiSS"),
+        (lambda: peft.LoHaConfig(r=4, target_modules=["key"]), "is LoHa"),
     ],
 )
 def test_another_method_is_named(refusal, config, name):

@@ -19,6 +19,7 @@ from infctx.training.checkpoint.series import SaveSettings, SaveSteps, Series, r
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
 from infctx.training.module import RWKVModule
 from infctx.training.run import RunSetup
+from infctx.training.schedule import DECAY_CHECKPOINT
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class CheckpointCallback(Checkpoint):
         self.resume_directory: Path | None = None
         """The directory that auto-resume searches."""
         self._total_steps: int | None = None
+        self._decay_start: int | None = None
+        """The step at which a wsd schedule begins its decay. Its checkpoint is kept, for the run to be extended."""
         self._epoch = self._first_step = 0
         self._validated_step: int | None = None
         self._pending_validation: dict[str, float] | None = None
@@ -77,6 +80,10 @@ class CheckpointCallback(Checkpoint):
             ranked, key=lambda series: (series not in self._best_series, series.monitor not in watched), default=None
         )
 
+    @property
+    def _decay_path(self) -> Path:
+        return self.main.directory / DECAY_CHECKPOINT.format(self._decay_start)
+
     def check_directories(self, run: RunSetup) -> None:
         """Check that the run may save to its directories. Call it on rank 0, before the data is built."""
         self.directories.overwrites = run.config.overwrite_checkpoints
@@ -106,7 +113,7 @@ class CheckpointCallback(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = RWKVModule.of(pl_module).run
-        self._total_steps = run.total_steps
+        self._total_steps, self._decay_start = run.total_steps, run.schedules.followed.decay_start or None
         for series in self.series:
             if series is not self.main and series.save_last and series.dirpath == self.main.dirpath:
                 series.save_last, self.main.save_last = False, True  # Its last.ckpt might be weights-only.
@@ -125,6 +132,8 @@ class CheckpointCallback(Checkpoint):
         self._timed_saves = dict.fromkeys(self.series, time.monotonic())
         if trainer.is_global_zero:
             self.directories.archive_conflicting(trainer.ckpt_path, trainer.global_step)
+            if trainer.global_step == self._decay_start and not os.path.lexists(self._decay_path):
+                storage.duplicate(Path(str(trainer.ckpt_path)), self._decay_path)
             # Once last.ckpt exists, every save must update it, or it would be mistaken for the latest step.
             self.main.save_last |= os.path.lexists(self.main.last_path)
         if self._pending_validation:
@@ -156,9 +165,11 @@ class CheckpointCallback(Checkpoint):
                 is_due |= trainer.strategy.broadcast(elapsed >= interval.total_seconds())
             if is_due or (steps and step % steps == 0):
                 due.append(series)
-        if due:
-            self._save(trainer, due)
+        if due or step == self._decay_start:
+            self._save(trainer, due, also_last=step == self._decay_start)
             self._timed_saves |= dict.fromkeys(due, time.monotonic())
+        if step == self._decay_start:
+            log.info(f"The learning rate decays from here. To extend the run later, resume from {self._decay_path}")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -228,6 +239,8 @@ class CheckpointCallback(Checkpoint):
             for series in self.series if also_last else due:
                 if series.save_last:
                     targets[series.last_path] = series.settings.save_weights_only
+            if step == self._decay_start:
+                targets[self._decay_path] = False
             if is_stopped:
                 targets[self.main.last_path] = False
             # A full checkpoint is rewritten if this step's validation has changed the state needed for resuming.

@@ -258,7 +258,7 @@ def _export_adapter(saved: Weights, run: Mapping[str, Any], out: _Output) -> Non
     if what := input_at(target, out.inputs) or input_at(tensor_file, out.inputs):
         raise UserError(f"Writing to {str(target)!r} could replace {what}. Name a new directory.")
     if (method := adapters.method_in(run.get("tuning") or {})) is None:
-        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r. Leave --format out.")
+        raise UserError("--format adapter needs a checkpoint of a run with model.lora_r or miss_r. Leave --format out.")
     if target.is_file() or weights_file(target):
         raise UserError(f"An adapter is a directory, and {str(target)!r} is something else. Name a new directory.")
     holds_adapter = tensor_file.exists() or (target / adapters.CONFIG_FILE).exists()
@@ -269,7 +269,7 @@ def _export_adapter(saved: Weights, run: Mapping[str, Any], out: _Output) -> Non
     tensors = {name: saved[name] for name in saved if not is_state_tensor(name)}
     _check_finite(tensors)
     state = _checked_state(saved, beside) if len(tensors) < len(saved) else None
-    if bare := [name for name in tensors if not name.endswith((".weight", ".bias"))]:
+    if bare := [name for name in method.split(tensors)[1] if not name.endswith((".weight", ".bias"))]:
         log.warning(f"Only infctx will read this adapter: peft saves whole layers, and {bare[0]} is none.")
     adapters.write_adapter(adapters.Adapter(method, tensors, run["base_fingerprint"]), target, out.dtype)
     write_metadata(out.metadata, target / adapters.TENSOR_FILE)

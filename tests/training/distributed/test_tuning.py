@@ -9,7 +9,7 @@ from infctx.cli import main
 from infctx.weights.write import save_model
 from tests.project import largest_difference
 from tests.training.distributed.test_exactness import allow_16_bits
-from tests.training.test_finetune import LORA, STATE, saved
+from tests.training.test_finetune import LORA, MISS, STATE, saved
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +23,8 @@ pytestmark = pytest.mark.slow
         ("zero3", [LORA, STATE, "--model.freeze_layers=1"]),
         ("zero2", [LORA, STATE, "--model.lora_modules_to_save=[head]"]),
         ("zero1", [LORA, "--model.quantization=nf4"]),
+        ("zero3", [MISS, STATE, "--model.state_lr=400"]),
+        ("fsdp", [MISS, STATE, "--model.state_lr=400", "--model.quantization=int8"]),
         ("fsdp", [LORA, STATE, "--model.quantization=nf4", "--model.freeze_layers=1"]),
     ],
 )
