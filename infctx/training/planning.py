@@ -115,7 +115,7 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
     if resumed:  # The run continues from the checkpoint's learning rate, with the defaults that it began with.
         defaults = Defaults(**resumed.record.defaults or {})
         if resumed.record.schedules:
-            schedules = schedules.resumed(resumed.record.schedules, resumed.step)
+            schedules = schedules.resumed(resumed.record.schedules, resumed.step, resumed.path.parent)
         elif resumed.learning_rate is not None:
             schedules = schedules.resumed_at_rate(resumed.learning_rate, resumed.step)
     return Run(

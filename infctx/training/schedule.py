@@ -227,11 +227,8 @@ class Schedules:
             "length_steps": self.length.steps if self.length else 0,
         }
 
-    def resumed(self, saved: SavedSchedules, step: int, directory: Path = Path("CHECKPOINTS")) -> "Schedules":
-        """Return the schedules for a run that resumes after `step` from a checkpoint that holds `saved`.
-
-        `directory` is where that checkpoint is.
-        """
+    def resumed(self, saved: SavedSchedules, step: int, directory: Path) -> "Schedules":
+        """Return the schedules for a run that resumes after `step` from a checkpoint in `directory`."""
         was_configured, followed = _schedule(saved["configured"]), _schedule(saved["followed"])
         new, rate, length = self.configured, followed.rate(step), self.length
         if length and saved["length_ratio"] == self.length_ratio and saved["length_steps"]:

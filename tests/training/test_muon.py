@@ -1,8 +1,11 @@
 """`model.optimizer: muon`, against torch's two optimizers in a plain loop."""
 
+import math
+
 import pytest
 import torch
 
+from benchmarks import time_to_loss
 from infctx.config.model import ModelOptions
 from infctx.model.adapters import block_linears
 from infctx.model.spec import ARCHITECTURES
@@ -73,3 +76,18 @@ def test_several_ranks_equal_one_and_resume_exactly(project, strategy, devices):
 
 def test_a_run_without_large_matrices_is_refused(project, refusal):
     assert "Set model.optimizer to adamw" in refusal(project.fit, *MUON, "--model.lora_r=2")
+
+
+@pytest.mark.slow
+def test_deepspeed_is_refused_with_the_alternative(project):
+    assert "Set trainer.strategy to fsdp or ddp" in project.start("zero2", *MUON).wait(2).output
+
+
+@pytest.mark.parametrize("gain", [0.6, 1.1, 2.2])
+def test_the_benchmark_finds_a_known_gain(gain):
+    def run(optimizer, seed, rate, steps):
+        worth, best = (gain, 0.016) if optimizer == "muon" else (1, 0.002)
+        return time_to_loss.Result(9 - math.log(worth * steps) + math.log(rate / best) ** 2, steps, steps, steps)
+
+    rates, _, tokens, *_ = time_to_loss.compare(run, seeds=2, steps=200)
+    assert (rates, tokens) == ("0.002, 0.016", f"{gain:.2f}x ({gain:.2f} to {gain:.2f})")

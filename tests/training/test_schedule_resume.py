@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +7,7 @@ from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.training.schedule import Schedules
 
+DIRECTORY = Path("saved")
 WSD = {"lr_type": "wsd", "lr_decay_ratio": 0.5}
 
 
@@ -15,7 +17,7 @@ def schedules(total=8, **settings):
 
 
 def rates_from(step, old, new, count=5):
-    followed = new.resumed(old.saved(), step).followed
+    followed = new.resumed(old.saved(), step, DIRECTORY).followed
     return pytest.approx([followed.rate(step + index) for index in range(count)])
 
 
@@ -56,11 +58,11 @@ def test_the_rate_never_jumps_and_a_second_stop_changes_nothing(seed):
         return schedules(draw.choice([20, 40, None]), **settings)
 
     old, new, step = any_schedules(), any_schedules(), draw.randrange(1, 20)
-    resumed = new.resumed(old.saved(), step)
+    resumed = new.resumed(old.saved(), step, DIRECTORY)
     rates = [resumed.followed.rate(later) for later in range(step, 70)]
     assert rates[0] == pytest.approx(old.followed.rate(step))
     assert 2 - 1e-9 <= min(rates) <= max(rates) <= 10 + 1e-9
-    assert new.resumed(resumed.saved(), step + 1).followed == resumed.followed
+    assert new.resumed(resumed.saved(), step + 1, DIRECTORY).followed == resumed.followed
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -70,24 +72,24 @@ def test_an_extended_wsd_schedule_equals_one_that_was_planned_so(seed):
     settings |= {"lr_decay_ratio": draw.uniform(0.05, 0.8), "warmup_steps": draw.choice([-1, 2])}
     short, long = schedules(draw.randrange(20, 40), **settings), schedules(draw.randrange(60, 90), **settings)
     start = short.followed.decay_start
-    extended = long.resumed(short.saved(), start).followed
+    extended = long.resumed(short.saved(), start, DIRECTORY).followed
     rates = [(short.followed if step < start else extended).rate(step) for step in range(95)]
     assert rates == [long.followed.rate(step) for step in range(95)]
-    with pytest.raises(UserError, match=f"decay-start-step={start}.ckpt"):
-        long.resumed(short.saved(), start + 1)
+    with pytest.raises(UserError, match=f"saved/decay-start-step={start}.ckpt"):
+        long.resumed(short.saved(), start + 1, DIRECTORY)
 
 
 def test_a_rate_that_has_reached_zero_cannot_go_on():
     finished = schedules(lr_final=0)
     with pytest.raises(UserError, match=r"decayed to 0(.|\n)*--model.lr_final=1,"):
-        schedules(20, lr_final=0).resumed(finished.saved(), 8)
+        schedules(20, lr_final=0).resumed(finished.saved(), 8, DIRECTORY)
     assert rates_from(8, finished, schedules(20, lr_final=1)) == [1] * 5
 
 
 def test_a_longer_run_does_not_cut_its_samples_again():
     old, new = (schedules(total, seq_len_warmup_ratio=0.25) for total in (8, 80))
     assert new.length.limit(4) < 100
-    assert new.resumed(old.saved(), 4).length.limit(4) is None
+    assert new.resumed(old.saved(), 4, DIRECTORY).length.limit(4) is None
 
 
 def test_a_checkpoint_that_holds_only_its_rate():

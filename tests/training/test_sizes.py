@@ -179,7 +179,9 @@ def fail_the_first_trial_on_rank_1():
 def test_sharded_ranks_agree_after_a_trial_pass(project, strategy):
     expected = project.fit().update()
     output = project.start(strategy, *AUTO, before=fail_the_first_trial_on_rank_1).wait().output
-    tried, used = (re.search(rf"{label} +(\d x .* grad_cp \w+)", output)[1] for label in ("A trial pass of", "Segments:"))
+    tried, used = (
+        re.search(rf"{label} +(\d x .* grad_cp \w+)", output)[1] for label in ("A trial pass of", "Segments:")
+    )
     assert used != tried
     assert largest_difference(project.update(), expected) < 1e-5
 

@@ -30,7 +30,7 @@ def test_an_extended_run_ends_with_the_bits_of_one_planned_so(project, refusal, 
     assert project.saved_steps("extended") == {"decay-start-step=4.ckpt": 4, "epoch=1-step=6.ckpt": 6, "last.ckpt": 6}
     longer = ["--trainer.max_steps=10", "--auto-resume-ckpt-dir=auto"]
     message = project.start(strategy, *longer).wait(2).output if strategy else refusal(project.fit, *longer)
-    remedy = re.search("--auto-resume.*", message)[0].replace("CHECKPOINTS", "extended")
+    remedy = re.search("--auto-resume.*", message)[0]
     fit(*longer, *shlex.split(remedy))
     assert largest_difference(project.update("extended"), project.update("planned")) == 0
     assert project.saved_steps("extended")["decay-start-step=7.ckpt"] == 7
