@@ -12,7 +12,7 @@ priced by the launch: host_time.py measures what it really takes.
 import argparse
 import contextlib
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,7 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.launches = 0
-        self.seconds: dict[str, float] = dict.fromkeys(("matmul", "elementwise", "WKV"), 0.0)
+        self.seconds: dict[str, float] = defaultdict(float, matmul=0, elementwise=0, WKV=0)
         self.elementwise: Counter[str] = Counter()
         self.wkv_bytes = 0
 
@@ -121,6 +121,13 @@ class Meter(TorchDispatchMode):
             arithmetic = entries * count * RECURRENT_SECONDS
         self._add("WKV", moved, arithmetic)
 
+    def take_seconds(self) -> float:
+        """Return the card's or the host's time, whichever is longer, and start again from zero."""
+        seconds = max(sum(self.seconds.values()), self.launches * HOST_SECONDS)
+        self.launches = 0
+        self.seconds.clear()
+        return seconds
+
     def _add(self, kind: str, moved: int, arithmetic: float = 0.0) -> None:
         self.seconds[kind] += max(moved / BANDWIDTH, arithmetic, LEAST_SECONDS)
         self.launches += 1
@@ -161,8 +168,19 @@ def _as_on_the_card(meter: Meter) -> Iterator[None]:
             backends.forget_choices()
 
 
-def price(shape: Shape, wkv_backend: str = "auto", fused_kernels: bool = True) -> Price:
-    meter, count = Meter(), shape.rows * shape.length
+class _Slice(Segment):
+    """A segment that is one rank's slice already, since fake tensors cannot be cut by their values."""
+
+    def slice_for(self, group: object) -> Segment:
+        return self
+
+
+@contextlib.contextmanager
+def tracing(
+    shape: Shape, meter: Meter, wkv_backend: str = "auto", fused_kernels: bool = True
+) -> Iterator[tuple[RWKV, Segment]]:
+    """Yield a fake model and a full segment, within a step. Enter the meter to count torch's operators too."""
+    count = shape.rows * shape.length
     tokens = torch.zeros(shape.rows, shape.length, dtype=torch.int64)
     # The sweep reads these two on the host, where they must have values.
     flags = {"resets": tokens.bool().numpy(), "gradient_rows": tokens[:, 0].bool().numpy()}
@@ -171,7 +189,7 @@ def price(shape: Shape, wkv_backend: str = "auto", fused_kernels: bool = True) -
         model = RWKV(spec, wkv_backend=wkv_backend, fused_kernels=fused_kernels, grad_cp=shape.grad_cp)
         for parameter in model.parameters():  # As in every segment of a step but its first.
             parameter.grad = torch.zeros_like(parameter)
-        segment = Segment(
+        segment = _Slice(
             tokens=torch.zeros(tokens.shape, dtype=torch.int64),
             positions=torch.arange(count),
             targets=torch.zeros(count, dtype=torch.int64),
@@ -180,8 +198,14 @@ def price(shape: Shape, wkv_backend: str = "auto", fused_kernels: bool = True) -
             **flags,
         )
         autocast = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
-        with meter, step_weights.one_step(model.parameters(), keeps_copies=True), autocast:
-            Sweep(model).train([segment], 1 / count)
+        with step_weights.one_step(model.parameters(), keeps_copies=True), autocast:
+            yield model, segment
+
+
+def price(shape: Shape, wkv_backend: str = "auto", fused_kernels: bool = True) -> Price:
+    meter, count = Meter(), shape.rows * shape.length
+    with tracing(shape, meter, wkv_backend, fused_kernels) as (model, segment), meter:
+        Sweep(model).train([segment], 1 / count)
     card_seconds, host_seconds = sum(meter.seconds.values()), meter.launches * HOST_SECONDS
     rate, entries = count / max(card_seconds, host_seconds), count * shape.width * shape.layers
     return Price(

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from infctx.bptt.examples import Example
 from infctx.bptt.segment import Segment
 from infctx.ops.backends import Backend
 from infctx.ops.cross_entropy import L2WRAP_STRENGTH, HeadLoss, head_cross_entropy
+
+if TYPE_CHECKING:  # It needs numpy, and the sweep needs only torch.
+    from infctx.bptt.examples import Example
 
 
 class LossSums(NamedTuple):
@@ -69,7 +71,7 @@ class Objective:
     """The strength of the penalty on each token's largest logit."""
 
     def example_weights(
-        self, examples: Sequence[Example], score: Callable[[], Tensor]
+        self, examples: Sequence["Example"], score: Callable[[], Tensor]
     ) -> Tensor | Sequence[float] | None:
         """Return a loss weight for each of the step's examples, or None to weight them equally.
 

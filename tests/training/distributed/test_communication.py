@@ -104,8 +104,8 @@ class PrintTimeout(Callback):
 def add_a_child():
     """Under NCCL a child cannot exit until the rank that waits for it has destroyed the process group too."""
     child = mock.Mock(poll=lambda: None, wait=lambda _: print(f"the child is stuck: {dist.is_initialized()}"))
-    assemble = DistributedCoordinator.assemble
-    DistributedCoordinator.assemble = lambda team, _: assemble(team, [child])
+    wait = DistributedCoordinator.wait_for_ranks
+    DistributedCoordinator.wait_for_ranks = lambda coordinator, _: wait(coordinator, [child])
 
 
 @pytest.mark.slow
