@@ -14,10 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from benchmarks import streaming
 from infctx.config.data import DataOptions
 from infctx.data import parallel
 from infctx.data.sources import blocks
 from infctx.data.sources.json import _Scanner
+from infctx.data.sources.open import open_source
+from infctx.data.sources.row import START
 from infctx.data.stats import DatasetStats
 from infctx.data.streaming import Position, StreamedData
 from infctx.data.transform import SourceRows
@@ -148,6 +151,26 @@ def test_a_position_holds_with_copies_of_the_validation_data(project):
     data = StreamedData(options(project, text_rechunk_size=50, **keys), 256)
     found = [(plain(sample), data.position) for sample in islice(data.samples(1, 0), 60)]
     assert [plain(next(data.samples(1, n, position))) for n, (_, position) in enumerate(found)] == [s for s, _ in found]
+
+
+def test_json_is_cut_only_between_rows(project, monkeypatch):
+    rng = random.Random(0)
+    values = ["}\n{", "好", {"a": {}}, [{"b": 1}, {"c": [{}]}], 1.5]
+    for _ in range(30):
+        monkeypatch.setattr(blocks, "BLOCK_SIZE", rng.randrange(1, 99))
+        rows = [{"text": str(n), "extra": rng.choice(values)} for n in range(20)]
+        written = [json.dumps(row, indent=rng.choice([None, None, 0, 1]), ensure_ascii=False) for row in rows]
+        gaps = rng.choices(["\n", "\n", "\n", "\r\n", " \n\n", "", ",\n", "\n\ufeff"], k=20)
+        project.write("a.jsonl", lines(["a", "b"]) + "".join(map(str.__add__, written, gaps)))
+        source = open_source(options(project))
+        assert [row for block in source.cut(START) for row in block.rows()] == list(source)
+        assert [row.cells["text"] for row in source][2:] == [row["text"] for row in rows]
+
+
+@pytest.mark.slow
+def test_the_benchmark(capsys):
+    streaming.main(["--megabytes=0.1", "--json-rows=200", "--tokenizer=bytes"])
+    assert "400 samples, on one of 8 ranks" in capsys.readouterr().out
 
 
 def test_each_rank_tokenizes_its_share_of_the_rows(project, encoded):

@@ -13,6 +13,7 @@ from huggingface_hub import HfFileSystem
 from infctx import network
 from infctx.config.data import DataOptions
 from infctx.data.sources.open import open_source
+from infctx.data.sources.row import START
 from infctx.errors import UserError
 from tests.data.sources.test_binary_files import parquet
 
@@ -112,6 +113,17 @@ def test_a_stream_goes_on_at_the_same_row(hub, opened, monkeypatch, name, failur
     hub.failure, hub.recovers_after = failure, 300
     assert texts([*read, *stream]) == expected
     assert hub.waited >= 300
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_stream_starts_at_the_place_of_any_block(hub, opened, monkeypatch, name):
+    monkeypatch.setattr("infctx.data.sources.blocks.BLOCK_SIZE", 2000)
+    expected = [f"row {number}" for number in range(600)]
+    hub.publish("me/set", {name: rows(*expected) if name.endswith("l") else parquet(text=expected)})
+    source = opened("me/set", streaming=True)
+    place = list(source.cut(START))[2].place
+    assert 0 < place.row < 600
+    assert texts(row for block in source.cut(place) for row in block.rows()) == expected[place.row :]
 
 
 def test_the_library_s_readers_go_on_at_the_same_row(hub, opened, monkeypatch):
