@@ -39,7 +39,7 @@ class TuningOptions:
     works for RWKV-5 to 7, and can be combined with LoRA or MiSS."""
     state_lr: float | None = None
     """The state's peak learning rate when it is tuned beside LoRA or MiSS. It follows their schedule in proportion.
-    null is lr_init, at which the state hardly moves. Try 0.01."""
+    null is lr_init, at which the state hardly moves. Try 0.01, and compare the validation loss."""
     load_state: str | None = None
     """A file from `infctx export --format state` to train further, instead of starting from zero. It turns
     state_tuning on."""

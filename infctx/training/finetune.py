@@ -205,7 +205,7 @@ def _trainable_adapter(path: str) -> Adapter:
 def _require_model_file(path: str) -> None:
     if CHECKPOINT_KEY in read_file(file := find_file(path), tensors=False):
         raise UserError(
-            "The checkpoints of LoRA and state tuning need model.load_model to stay as it is, and this one is a "
+            "The checkpoints of adapters and state tuning need model.load_model to stay as it is, and this one is a "
             f"checkpoint, which its run may replace. Make a model file of it, and name that:\n"
             f"  infctx export {shlex.quote(str(file))} base.pth fp32"
         )

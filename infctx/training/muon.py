@@ -39,7 +39,8 @@ class Muon(torch.optim.Optimizer):
         **muon_arguments: Any,
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, "fused": fused})
-        muon = torch.optim.Muon(self._groups(of_muon=True), **{"adjust_lr_fn": "match_rms_adamw"} | muon_arguments)
+        muon_arguments.setdefault("adjust_lr_fn", "match_rms_adamw")
+        muon = torch.optim.Muon(self._groups(of_muon=True), **muon_arguments)
         adamw = torch.optim.AdamW(self._groups(of_muon=False), fused=fused)
         self._parts = {muon: ("lr", "weight_decay"), adamw: ("lr", "weight_decay", "betas", "eps")}
 

@@ -133,7 +133,7 @@ def check_state_base(
     if not fingerprint_of(model_file, base).matches(str(tuned_on)):
         fact = f"The state {str(state)!r} was tuned on another model than {str(model)!r}."
     elif record and record.needs_lora and not adapted:
-        fact = f"The state {str(state)!r} was tuned together with LoRA, which {str(model)!r} lacks."
+        fact = f"The state {str(state)!r} was tuned together with LoRA or MiSS, which {str(model)!r} lacks."
     else:
         return
     wanted = "was exported from its run" if record and record.needs_lora else "its run started from"
