@@ -13,13 +13,12 @@ from infctx.model.rwkv import RWKV
 from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.state import State, map_state
 from infctx.ops.backends import Backend
-from infctx.ops.host_memory import trim_heap
+from infctx.ops.host_memory import HeapTrimmer
 from infctx.ops.matmul import compute_dtype
 
 T = TypeVar("T")
 
-_SEGMENTS_PER_RELEASE = 16
-"""How often free heap memory goes back to the system. The next pass has to fault it in again, so this is rare."""
+_heap = HeapTrimmer()  # One for the process, which has one heap.
 
 
 def _no_indices() -> Tensor:
@@ -168,8 +167,8 @@ class Runner:
     def _forward(
         self, segment: Segment, index: int, state: State | None, head_fn: Callable[[Tensor], Any] | None
     ) -> tuple[Any, State]:
-        if self.device.type == "cpu" and (index + 1) % _SEGMENTS_PER_RELEASE == 0:
-            trim_heap()
+        if self.device.type == "cpu":
+            _heap.before_pass()
         # Resetting an empty state at the first token does nothing, and the model is faster without any resets.
         starts_empty = not (segment.needs_state or self.model.spec.has_initial_state or self.group)
         resets = segment.resets[:, 1:] if starts_empty else segment.resets

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MAX_GROWTH = 1.05
 
 
 def reuse_memory() -> None:
@@ -25,6 +26,22 @@ def trim_heap() -> None:
     """Release the heap's free pages. Aligned tensors fragment it, because glibc cannot reuse the gaps they leave."""
     if platform.libc_ver()[0] == "glibc":
         _libc().malloc_trim(0)
+
+
+class HeapTrimmer:
+    """Keeps the heap's gaps from adding up over many passes. A trim makes the next pass fault its memory in again."""
+
+    def __init__(self) -> None:
+        self._needed, self._has_trimmed = 0, False
+
+    def before_pass(self) -> None:
+        """Trim once the process has grown past the most that a single pass has needed after a trim."""
+        resident = resident_memory()
+        if self._has_trimmed:
+            self._needed = max(self._needed, resident)
+        self._has_trimmed = resident > _MAX_GROWTH * self._needed
+        if self._has_trimmed:
+            trim_heap()
 
 
 @cache

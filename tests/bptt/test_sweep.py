@@ -213,12 +213,3 @@ def test_no_segment_is_computed_more_often_than_it_must_be(samples, settings, pa
     model.ln_out.register_forward_hook(lambda *_: with_gradients.append(torch.is_grad_enabled()))
     swept(model, samples, **settings)
     assert (with_gradients.count(False), with_gradients.count(True)) == passes
-
-
-def test_a_long_sample_releases_the_heap_s_gaps_now_and_then(monkeypatch):
-    released = []
-    monkeypatch.setattr("infctx.bptt.segment.trim_heap", lambda: released.append(True))
-    for segments, releases in ((15, 0), (20, 2)):
-        plan = plan_for([random_sample(2 * segments + 1)], 1, ctx_len=2)
-        Sweep(random_model("v4")).train(plan.segments, 1.0)
-        assert len(released) == releases

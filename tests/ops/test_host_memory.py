@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from infctx.ops import host_memory
+
 # In a process of its own, since the setting cannot be undone.
 KEEP_AND_RELEASE = """
 import torch
@@ -17,6 +19,15 @@ kept = resident_memory() - start
 trim_heap()
 print(kept, resident_memory() - start)
 """
+
+
+def test_the_heap_is_trimmed_when_it_grows_and_not_while_it_is_steady(monkeypatch):
+    trimmer, trimmed_at = host_memory.HeapTrimmer(), []
+    for resident in (400, 500, 520, 530, 505, 700, 690, 710, 500, 720, 730, 690, 720):
+        monkeypatch.setattr(host_memory, "resident_memory", lambda now=resident: now)
+        monkeypatch.setattr(host_memory, "trim_heap", lambda now=resident: trimmed_at.append(now))
+        trimmer.before_pass()
+    assert trimmed_at == [400, 530, 700, 730]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
