@@ -67,6 +67,7 @@ class Project:
             "data": {"data_path": "data"},
         }
         self.config["trainer"]["gradient_clip_val"] = 0
+        self.config["trainer"]["num_sanity_val_steps"] = 0
         # Many small passes, whatever `auto` would choose.
         self.config["trainer"]["microbatch_size"], self.config["model"]["grad_cp"] = 1, True
         self.use_model(arch)

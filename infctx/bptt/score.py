@@ -61,19 +61,19 @@ def score(runner: Runner, segments: Iterable[Segment], predict_among: int = 0) -
         run(Segment.dummy(), 0, None, score_tokens)
 
 
-def total_loss(runner: Runner, segments: Iterable[Segment]) -> LossSums:
-    """Return this rank's summed loss on the segments, as validation reports it."""
+def total_loss(runner: Runner, segments: Iterable[Segment], by_example: Tensor | None = None) -> LossSums:
+    """Return this rank's summed loss on the segments, and add each example's cross-entropy to `by_example`."""
     sums = torch.zeros(len(LossSums._fields), dtype=runner.sum_dtype, device=runner.device)
     for segment, losses, _ in score(runner, segments):
         weights = runner.to_device(segment.weights, losses.dtype)
         sums += torch.stack([losses.sum(), (losses * weights).sum(), weights.count_nonzero()])
+        if by_example is not None:  # On the CPU, where index_add_ is deterministic.
+            by_example.index_add_(0, segment.example_ids, losses.to(by_example))
     return LossSums(*sums)
 
 
 def example_losses(runner: Runner, plan: StepPlan, sum_over_ranks: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Return the summed, unweighted cross-entropy of each of `plan.examples`, in float64 on the CPU."""
-    # Summed on the CPU, where index_add_ is deterministic.
     sums = torch.zeros(len(plan.examples), dtype=torch.float64)
-    for segment, losses, _ in score(runner, plan.segments):
-        sums.index_add_(0, segment.example_ids, losses.cpu().double())
+    total_loss(runner, plan.segments, sums)
     return sum_over_ranks(sums.to(runner.device)).cpu() if sum_over_ranks else sums

@@ -26,7 +26,7 @@ def plot(arguments: list[str]) -> None:
         help="steps in the moving average: 1 turns it off; by default 1/30 of a run",
     )
     parser.add_argument(
-        "--from_step", type=number(int, 0), default=1, metavar="STEP", help="leave out the earlier, steeper steps"
+        "--from_step", type=number(int, 0), default=0, metavar="STEP", help="leave out the earlier, steeper steps"
     )
     parser.add_argument("--label", action="append", help="a run's name in the legend; give it once for each run")
     parser.add_argument("--join", action="store_true", help="plot all the logs as one run, in the order given")

@@ -72,6 +72,10 @@ class BatchOptions:
     count unless it is smaller than that. Gradient accumulation is automatic, so a larger batch gives steadier, fewer
     updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1 leaves it to
     accumulate_grad_batches."""
+    target_batch_tokens: int | None = None
+    """The global batch size in tokens, for data of very mixed lengths: each step takes whole samples up to this many
+    tokens, on any hardware. A longer sample is a step by itself. Try 65536 to fine-tune. It replaces
+    target_batch_size, which must then be -1."""
     microbatch_size: int | Literal["auto"] = "auto"
     """How many segments of ctx_len tokens a device computes in one pass. A larger value keeps a GPU busier and needs
     more memory; with target_batch_size set, the result stays the same. auto takes the fastest number that fits, and
@@ -118,14 +122,14 @@ class ValidationOptions:
     """Validate on only this many batches of val_batch_size, or this fraction of them, as in 0.1. Try 20 if validation
     takes too long; its loss is then a rougher estimate. 0 turns it off, and null is all."""
     val_batch_size: int | None = None
-    """Samples per validation batch, which is what limit_val_batches counts. null is the training batch size. Set it to
-    validate on the same rows whatever the training batch is; it costs no memory."""
+    """Samples per validation batch, which is what limit_val_batches counts. null is the training batch size, or 32
+    with target_batch_tokens. Set it to validate on the same rows whatever the batch is; it costs no memory."""
     val_microbatch_size: int | None = None
     """microbatch_size for validation, which stores no activations and so needs less memory. null is the same as in
     training. Try twice that if validation takes long."""
     num_sanity_val_steps: int | None = None
-    """Validation batches to run before training; null is none. Try 2 to learn at once whether validation fits in
-    memory."""
+    """Validation batches to run before the first step. null is a whole validation, which is logged as the baseline that
+    later ones compare with. 0 saves that time, and another number only tests that validation works."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,7 +213,7 @@ class TrainerOptions(
         if self.target_batch_size < 1 and self.target_batch_size != -1:
             raise UserError(f"trainer.target_batch_size is {self.target_batch_size}; it must be at least 1, or -1.")
         sizes = ("microbatch_size", "accumulate_grad_batches", "val_batch_size", "val_microbatch_size")
-        for key in (*sizes, "max_nonfinite_steps", "join_timeout", "sequence_parallel"):
+        for key in (*sizes, "max_nonfinite_steps", "join_timeout", "sequence_parallel", "target_batch_tokens"):
             if isinstance(value := getattr(self, key), int) and value < 1:
                 raise UserError(f"trainer.{key} is {value}; it must be at least 1.")
         if self.target_batch_size > 0 and self.accumulate_grad_batches > 1:
@@ -217,6 +221,12 @@ class TrainerOptions(
                 f"trainer.target_batch_size ({self.target_batch_size}) and trainer.accumulate_grad_batches "
                 f"({self.accumulate_grad_batches}) both set the batch size. "
                 "Keep target_batch_size and remove the other."
+            )
+        if self.target_batch_tokens and (self.target_batch_size > 0 or self.accumulate_grad_batches > 1):
+            key, unset = ("target_batch_size", -1) if self.target_batch_size > 0 else ("accumulate_grad_batches", 1)
+            raise UserError(
+                f"trainer.target_batch_tokens and trainer.{key} both set the batch size. "
+                f"To count tokens, set trainer.{key} to {unset}."
             )
         if not (self.gradient_clip_val or 0) >= 0:
             raise UserError(f"trainer.gradient_clip_val is {self.gradient_clip_val}; it must be 0 or more, or null.")

@@ -98,7 +98,7 @@ class ChannelWkv:
     backend: Backend
 
     def __call__(self, inputs: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
-        return wkv4(*inputs[:4], state, inputs[4], backend=self.backend)  # type: ignore[arg-type, call-arg]
+        return wkv4(*inputs[:4], state, inputs[4], backend=self.backend)  # type: ignore[arg-type, call-arg, misc]
 
     def summarize(self, inputs: Tensors) -> tuple[Tensor, None]:
         k, _, w, _, resets = inputs

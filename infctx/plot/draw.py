@@ -49,7 +49,7 @@ class View:
     by_tokens: bool = False
     window: int | None = None
     """How many steps are averaged. None picks a fraction of each run."""
-    from_step: int = 1
+    from_step: int = 0
 
 
 def draw(runs: Sequence[LoggedRun], labels: Sequence[str], view: View) -> Figure:

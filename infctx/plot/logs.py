@@ -36,7 +36,10 @@ _NAME = re.compile(f"(?:.*-)?({'|'.join(METRICS)})")  # A logger may put its `pr
 
 @dataclass(frozen=True)
 class Curve:
-    """The logged values of one metric. Steps rise, and count from 1 as the progress bar does; the logs count from 0."""
+    """The logged values of one metric. Steps count from 1 as the progress bar does; the logs count from 0.
+
+    The validation before training has step 0 here, and -1 in the logs.
+    """
 
     steps: np.ndarray
     values: np.ndarray

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, islice, repeat, takewhile
+from itertools import chain, count, islice, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from infctx.config.data import DataOptions
 from infctx.data.parallel import Ranks
-from infctx.data.sampler import epoch_steps
+from infctx.data.sampler import epoch_steps, streamed_steps
 from infctx.data.store.dataset import Split
 from infctx.data.streaming import Position, StreamedData
 from infctx.data.types import Item, Sample
@@ -30,8 +30,8 @@ class StepBatch:
 
 
 class _StepLoader:
-    def __init__(self, rows: int, samples_per_step: int, steps: Callable[[], Iterator[list[Sample]]]) -> None:
-        self._length = math.ceil(rows / samples_per_step)
+    def __init__(self, length: int, steps: Callable[[], Iterator[list[Sample]]]) -> None:
+        self._length = length
         self._steps = steps
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class RWKVDataModule(LightningDataModule):
     def __init__(self, run: Run, record: RunRecord) -> None:
         super().__init__()
         self.options, self._run, self._record = run.data_options, run, record
-        self._stream: Iterator[Sample] | None = None
+        self._stream: Iterator[list[Sample]] | None = None
         self._position: Position | None = None
 
     def state_dict(self) -> dict[str, str]:
@@ -65,30 +65,31 @@ class RWKVDataModule(LightningDataModule):
         self._position = Position.from_json(state_dict["stream_position"])
 
     def train_dataloader(self) -> _StepLoader:
-        return _StepLoader(self._run.rows_per_epoch, self._run.batch.samples_per_step, self._rest_of_epoch)
+        return _StepLoader(self._run.available_steps, self._rest_of_epoch)
 
     def val_dataloader(self) -> _StepLoader:
         test, size = self._run.data.test, self._run.batch.val_batch_size
-        return _StepLoader(len(test), size, lambda: self._read(test, epoch_steps(len(test), size)))
+        return _StepLoader(math.ceil(len(test) / size), lambda: self._read(test, epoch_steps(len(test), size)))
 
     def _rest_of_epoch(self) -> Iterator[list[Sample]]:
         assert self.trainer is not None
-        data, size, length = self._run.data, self._run.batch.samples_per_step, self._run.steps_per_epoch
+        data, length = self._run.data, self._run.steps_per_epoch
         epoch, position = divmod(self.trainer.global_step, length)
-        seed = self._record.seed if self._run.shuffles else None
         if isinstance(data, StreamedData):
-            return (self._streamed_step(data, seed, size) for _ in range(position, length))
-        return self._read(data.train, islice(epoch_steps(len(data.train), size, epoch, seed), position, length))
+            return (self._streamed_step(data) for _ in range(position, length))
+        return self._read(data.train, islice(self._run.epoch_steps(epoch, self._record.seed), position, length))
 
-    def _streamed_step(self, data: StreamedData, seed: int | None, size: int) -> list[Sample]:
+    def _streamed_step(self, data: StreamedData) -> list[Sample]:
         """Take a step's samples on the main thread, since the ranks exchange what they have tokenized."""
         assert self.trainer is not None
         if self._stream is None:
-            ranks = _StreamRanks(self.trainer, self.options)
-            self._stream = data.samples(seed, self._record.samples, self._position, ranks)
+            seed, batch = self._record.seed if self._run.shuffles else None, self._run.batch
+            samples = data.samples(seed, self._record.samples, self._position, _StreamRanks(self.trainer, self.options))
+            by_count = (list(islice(samples, batch.samples_per_step)) for _ in count())
+            self._stream = streamed_steps(samples, batch.tokens_per_step) if batch.tokens_per_step else by_count
         # Taken before the step, so that it holds whether or not the step is finished when the run is saved.
         self._position = data.position or self._position
-        return list(islice(self._stream, size))
+        return next(self._stream)
 
     def _read(self, split: Split, steps: Iterator[np.ndarray]) -> Iterator[list[Sample]]:
         def read(rows: np.ndarray) -> list[Sample]:

@@ -1,6 +1,7 @@
 """`train` and `validate`: run a config from start to end. The commands and the Python API both call these."""
 
 import logging
+import math
 import os
 import secrets
 import signal
@@ -182,6 +183,8 @@ def _launched(
             data, path = RWKVDataModule(run, module.record), str(run.resumed.path) if run.resumed else None
             if trains:
                 trainer.epoch_loop.final_validation_step = run.total_steps if run.validates else None
+                if run.validates_at_start:
+                    trainer.num_sanity_val_steps = math.inf
                 if checkpoints := CheckpointCallback.of(trainer):
                     trainer.around_loop = EmergencySave(trainer, module, checkpoints).guarding
                 trainer.fit(module, datamodule=data, ckpt_path=path)

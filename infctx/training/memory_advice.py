@@ -39,7 +39,8 @@ def _flags(config: Config, hardware: Hardware, sizes: Sizes, **change: int) -> s
     """Return the flags for a change of sizes. They also fix those on `auto`, which would take up the freed memory."""
     values, trainer = {key: getattr(sizes, key) for key in free_keys(config)} | change, config.trainer
     flags = [f"--{KEYS[size]}={str(value).lower()}" for size, value in values.items()]
-    if trainer.target_batch_size < 1 and values.get("microbatch_size") not in (None, trainer.samples_per_microbatch):
+    has_target = trainer.target_batch_size > 0 or trainer.target_batch_tokens
+    if not has_target and values.get("microbatch_size") not in (None, trainer.samples_per_microbatch):
         # The samples of a step would otherwise change too.
         flags.append(f"--trainer.target_batch_size={Batch.of(trainer, hardware.topology).samples_per_step}")
         if trainer.accumulate_grad_batches > 1:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from infctx.bptt.examples import Example, documents, training_example, validation_example
 from infctx.bptt.objective import LossSums, Objective
-from infctx.bptt.plan import Counts, StepPlan, plan_step
+from infctx.bptt.plan import StepPlan, plan_step
 from infctx.bptt.score import example_losses, total_loss
 from infctx.bptt.segment import Runner, Segment, no_lockstep
 from infctx.bptt.split import choose_split
@@ -80,7 +80,9 @@ class StepReport(_Report):
 @dataclass
 class ValidationReport(_Report):
     total_sums: LossSums
-    counts: Counts
+    plan: StepPlan
+    example_losses: Tensor
+    """The summed cross-entropy of each of `plan.examples`."""
 
 
 class WeightsLock:
@@ -228,8 +230,10 @@ class RWKVModule(LightningModule):
         # Without gradients there is never a reason to hold more than one segment.
         plan = self._plan(examples, ModelOptions(ctx_len=self.options.ctx_len), rows)
         runner = self._scorer(plan, self._is_told_to_stop)
-        _, total_sums = self._sum_over_ranks(runner, partial(total_loss, runner, plan.segments))
-        return {"report": ValidationReport(total_sums, plan.total)}
+        losses = torch.zeros(len(examples), dtype=torch.float64)
+        _, total_sums = self._sum_over_ranks(runner, partial(total_loss, runner, plan.segments, losses))
+        losses = self.trainer.strategy.reduce(losses.to(runner.device, runner.sum_dtype), reduce_op="sum").cpu()
+        return {"report": ValidationReport(total_sums, plan, losses)}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.save_into(checkpoint, self.model)

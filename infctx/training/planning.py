@@ -89,7 +89,7 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
             raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
         return Run(
             **vars(run),
-            rows_per_epoch=0,
+            available_steps=0,
             steps_per_epoch=1,
             total_steps=0,
             validates=True,
@@ -97,12 +97,13 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
             defaults=Defaults(),
         )
 
-    samples = run.batch.samples_per_step
-    rows = trainer.max_steps * samples if run.train_rows is None else run.train_rows
-    steps_per_epoch = _steps_per_epoch(trainer, math.ceil(rows / samples))
+    batch, available = run.batch, run.steps_in_data or trainer.max_steps
+    steps_per_epoch = _steps_per_epoch(trainer, available)
     total_steps = _total_steps(trainer, steps_per_epoch)
     if resumed := run.resumed:
-        order = resume.SampleOrder(run.data.fingerprint, run.train_rows, samples, run.shuffles)
+        order = resume.SampleOrder(
+            run.data.fingerprint, run.train_rows, batch.samples_per_step, run.shuffles, batch.tokens_per_step
+        )
         resume.check_same_samples(resumed.record, order, resumed.step, total_steps, resumed.path)
     _check_length(trainer, steps_per_epoch, total_steps, can_validate)
     if checkpoints := CheckpointCallback.of(trainer):
@@ -120,7 +121,7 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
             schedules = schedules.resumed_at_rate(resumed.learning_rate, resumed.step)
     return Run(
         **vars(run),
-        rows_per_epoch=rows,
+        available_steps=available,
         steps_per_epoch=steps_per_epoch,
         total_steps=total_steps,
         validates=can_validate and _reaches_validation(trainer, steps_per_epoch, total_steps),

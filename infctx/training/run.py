@@ -1,14 +1,20 @@
 """`Run`: what is decided before Lightning starts. Training, `check`, the plan and the memory estimate all read it."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from infctx.bptt.plan import Topology
 from infctx.config.data import DataOptions
 from infctx.config.load import Config
+from infctx.config.model import DEFAULT_CTX_LEN
 from infctx.config.trainer import TrainerOptions
 from infctx.data.metadata import TokenizerMetadata, metadata_of_prepared, metadata_of_stream
 from infctx.data.resumed import ResumedRun
+from infctx.data.sampler import TokenBatches, epoch_steps
 from infctx.data.store.dataset import Split
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
@@ -22,18 +28,23 @@ from infctx.training.schedule import Schedules
 from infctx.training.starting_model import StartingModel
 from infctx.weights.data_tokenizer import DataTokenizer
 
+_VALIDATION_SAMPLES = 32
+
 
 @dataclass(frozen=True)
 class Batch:
     samples_per_step: int
-    """The total over all data-parallel ranks."""
+    """The total over all data-parallel ranks, or 0 if steps are counted in tokens."""
     val_batch_size: int
     requested: int
     """What the config's keys come to on one device."""
+    tokens_per_step: int | None = None
 
     @classmethod
     def of(cls, options: TrainerOptions, topology: Topology, saved: RunRecord | None = None) -> "Batch":
         """A resumed run keeps the batch of its `saved` record on any number of devices, unless its keys changed."""
+        if options.target_batch_tokens:
+            return cls(0, options.val_batch_size or _VALIDATION_SAMPLES, 0, options.target_batch_tokens)
         requested, ranks = options.target_batch_size, topology.world_size
         if requested > 0:
             samples = requested // ranks * ranks or requested
@@ -82,6 +93,14 @@ class RunSetup:
         return None
 
     @property
+    def typical_samples(self) -> int:
+        """The number of samples in a step, or their mean if steps are counted in tokens."""
+        if not (tokens := self.batch.tokens_per_step):
+            return self.batch.samples_per_step
+        train = self.train_split
+        return math.ceil(tokens / (train.tokens / len(train) if train else self.longest_row or DEFAULT_CTX_LEN))
+
+    @property
     def longest_row(self) -> int | None:
         """The longest row's length in tokens. If no rows are loaded, it is the limit that the options set, if any."""
         if self.train_split is None:
@@ -105,6 +124,24 @@ class LoadedRun(RunSetup):
         return None if self.train_split is None else len(self.train_split)
 
     @cached_property
+    def _token_batches(self) -> TokenBatches | None:
+        train, tokens = self.train_split, self.batch.tokens_per_step
+        return TokenBatches(train.lengths, tokens, self.shuffles) if train and tokens else None
+
+    @property
+    def steps_in_data(self) -> int | None:
+        """The steps of one pass over the training rows, or None for a stream."""
+        if self.train_rows is None:
+            return None
+        return len(self._token_batches or range(0, self.train_rows, self.batch.samples_per_step))
+
+    def epoch_steps(self, epoch: int, seed: int) -> Iterable[np.ndarray]:
+        """Return the training rows of each step of an epoch."""
+        if self._token_batches:
+            return self._token_batches.epoch_steps(epoch, seed)
+        return epoch_steps(self.train_rows or 0, self.batch.samples_per_step, epoch, seed if self.shuffles else None)
+
+    @cached_property
     def tokenizer_metadata(self) -> TokenizerMetadata:
         """The tokenizer and the template that turned the data's text into tokens."""
         if isinstance(self.data, StreamedData):
@@ -118,14 +155,21 @@ class LoadedRun(RunSetup):
 class Run(LoadedRun):
     """A whole run: its setup, its data, and what follows from the two. `build_run` makes one."""
 
-    rows_per_epoch: int
-    """For a stream, the whole run counts as one epoch."""
+    available_steps: int
+    """The steps of an epoch before `limit_train_batches`. For a stream, the whole run counts as one epoch."""
     steps_per_epoch: int
     total_steps: int | None
     """Where the run ends, unless the clock or a callback ends it first. It is 0 if the run only validates."""
     validates: bool
     schedules: Schedules
     defaults: Defaults
+
+    @property
+    def validates_at_start(self) -> bool:
+        """Whether the starting model is validated, as the baseline of the run."""
+        options = self.config.trainer
+        is_wanted = options.num_sanity_val_steps is None and not (options.fast_dev_run or options.barebones)
+        return is_wanted and self.trains and self.validates and not self.resumed
 
     @property
     def adam_eps(self) -> float:
@@ -154,6 +198,7 @@ class Run(LoadedRun):
             start_fingerprint=self.start.additions_fingerprint,
             shuffles=self.shuffles,
             requested_batch=self.batch.requested,
+            tokens_per_step=self.batch.tokens_per_step,
         )
         if self.trains:
             record.schedules, record.defaults = self.schedules.saved(), self.defaults._asdict()

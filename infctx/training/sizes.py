@@ -92,7 +92,7 @@ class Workload:
     def __init__(self, run: RunSetup) -> None:
         self.run, self._options, self._on_cpu = run, run.config.model, run.hardware.device.type == "cpu"
         devices, sharers = run.hardware.topology.world_size, run.config.trainer.sequence_parallel
-        samples, train = run.batch.samples_per_step, run.train_split
+        samples, train = run.typical_samples, run.train_split
         samples = min(samples, len(train)) if train else samples
         self.sharers = max(1, devices // samples) if sharers == "auto" else sharers
         """The number of ranks that share a sample in a typical step."""

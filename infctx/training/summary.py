@@ -17,7 +17,6 @@ from infctx.config.data import DataOptions
 from infctx.config.load import Config
 from infctx.config.model import ModelOptions
 from infctx.console import counted, printable
-from infctx.data.sampler import epoch_steps
 from infctx.data.store.dataset import Split
 from infctx.ops.backends import Backend
 from infctx.training.checkpoint.callback import CheckpointCallback
@@ -36,14 +35,17 @@ _STEPS_TO_PREVIEW = 100
 class ShowPlan(Callback):
     """Prints the plan once the ranks have agreed on their kernels."""
 
+    _is_shown = False
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = RWKVModule.of(pl_module)
+        if self._is_shown:
+            return
+        self._is_shown, module = True, RWKVModule.of(pl_module)
         choice = Choice(module.sizes, module.keeps_weight_copies)
         module.print(describe_run(module.run, InfctxTrainer.of(trainer), module.backend, choice))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "validate":
-            self.on_train_start(trainer, pl_module)
+        self.on_train_start(trainer, pl_module)
 
 
 def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choice: Choice) -> str:
@@ -112,6 +114,10 @@ def _describe_split(split: Split) -> str:
 def _describe_batch(run: Run) -> str:
     options, samples, devices = run.config.trainer, run.batch.samples_per_step, run.hardware.topology.data_size
     step, each = f"{counted(samples, 'sample')} a step", counted(devices, "device")
+    if tokens := run.batch.tokens_per_step:
+        longer = 0 if run.train_split is None else int((run.train_split.lengths > tokens).sum())
+        alone = f"; each longer row ({longer:,} of them) is a step by itself" if longer else ""
+        return f"samples of up to {tokens:,} tokens in all a step, on {each}{alone}"
     if samples != Batch.of(options, run.hardware.topology).samples_per_step:
         return f"{step}, as in the checkpoint, on {each}"
     if samples < devices:
@@ -134,7 +140,7 @@ def _describe_split_samples(run: Run, chosen: Sizes) -> str:
         return ""
     if train is None:
         return "samples over several devices, in any step that this ends sooner (sequence_parallel is auto)"
-    steps = epoch_steps(len(train), run.batch.samples_per_step, 0, run.seed if run.shuffles else None)
+    steps = run.epoch_steps(0, run.seed)
     options = replace(run.config.model, ctx_len=chosen.ctx_len)
     sizes = Counter(
         choose_split(
@@ -187,8 +193,8 @@ def _describe_traffic(run: Run, train: Split, sizes: Sizes) -> str:
     stage, has_small_gradient = strategy.zero_stage, run.start.tuning.leaves_out_base
     if topology.world_size == 1 or not strategy.is_sharded or stage == 1 or (stage == 2 and has_small_gradient):
         return ""
-    tokens = train.tokens * min(1, run.batch.samples_per_step / len(train)) / topology.data_size
-    rows = min(sizes.microbatch_size, -(-run.batch.samples_per_step // topology.data_size))
+    tokens = train.tokens * min(1, run.typical_samples / len(train)) / topology.data_size
+    rows = min(sizes.microbatch_size, -(-run.typical_samples // topology.data_size))
     segments = round(tokens / (rows * sizes.ctx_len))
     if segments < _MANY_SEGMENTS or not options.bptt_learning:
         return ""
@@ -220,8 +226,7 @@ def _describe_steps(run: Run) -> str:
 
 def _describe_tokens(run: Run, train: Split) -> str:
     """Count the tokens of the rows as they are saved, before any shortcut."""
-    fraction = min(1, run.steps_per_epoch * run.batch.samples_per_step / len(train))
-    per_step = train.tokens * fraction / run.steps_per_epoch
+    per_step = train.tokens / run.available_steps
     in_all = "" if run.total_steps is None else f", {per_step * run.total_steps:,.0f} in all"
     return f"about {per_step:,.0f} a step{in_all}"
 

@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -11,12 +12,15 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 
 from infctx.bptt.objective import LossSums
 from infctx.bptt.plan import Counts
+from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError, did_you_mean
 from infctx.ops.host_memory import peak_memory
 from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.flops import TokenFlops, peak_flops
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule, StepReport, ValidationReport
+
+_ENTRY_LOSS = "validation/entry_loss/"
 
 
 class Metrics(Callback):
@@ -54,12 +58,21 @@ class Metrics(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, *_: object, **__: object
     ) -> None:
         report = ValidationReport.in_outputs(outputs)
-        self._validation.add(report.total_sums, report.counts)
+        self._validation.add(report.total_sums, report.plan.total)
+        data = RWKVModule.of(pl_module).run.data
+        if isinstance(data, PreparedData) and (entries := data.test_entries):
+            for example, loss in zip(report.plan.examples, report.example_losses.tolist(), strict=True):
+                name = " ".join(entries[example.row].split())  # A line break would split the log's header.
+                self._validation.entry_losses[name] += loss
+                self._validation.entry_tokens[name] += int(example.trained.sum())
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = self._validation.metrics()
+        module, metrics = RWKVModule.of(pl_module), self._validation.metrics()
         if not trainer.sanity_checking:
-            RWKVModule.of(pl_module).record.validation_loss = metrics["validation/loss"]
+            module.record.validation_loss = metrics["validation/loss"]
+        elif module.run.validates_at_start:
+            for logger in trainer.loggers:  # Lightning logs nothing before training, whose first row is step 0.
+                logger.log_metrics(metrics | {"epoch": 0}, step=-1)
         # The totals are the same on all ranks already; `sync_dist` only keeps Lightning from advising it.
         pl_module.log_dict(metrics, sync_dist=True)
 
@@ -78,7 +91,7 @@ def check_monitors(callbacks: list[Callback]) -> None:
     }
     for callback in callbacks:
         name = getattr(callback, "monitor", None)
-        if name is not None and name not in known and not name.startswith(("perf/", "lr-")):
+        if name is not None and name not in known and not name.startswith(("perf/", "lr-", _ENTRY_LOSS)):
             suggestion = did_you_mean(name, known) or " Try step, train/loss or validation/loss."
             raise UserError(f"{type(callback).__name__} has the monitor {name!r}, which is never logged.{suggestion}")
 
@@ -162,6 +175,9 @@ class ValidationTotals:
     rows: int = 0
     tokens: int = 0
     trained: int = 0
+    entry_losses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The cross-entropy of each datapack entry's rows."""
+    entry_tokens: Counter[str] = field(default_factory=Counter)
 
     def add(self, sums: LossSums, counts: Counts) -> None:
         self.weighted_loss += sums.learned.item()
@@ -175,4 +191,5 @@ class ValidationTotals:
             "validation/loss": self.weighted_loss / self.trained,
             "validation/data_loss": self.data_loss / self.trained,
             "validation/data_ctxlen": self.tokens / self.rows,
+            **{f"{_ENTRY_LOSS}{name}": loss / self.entry_tokens[name] for name, loss in self.entry_losses.items()},
         }

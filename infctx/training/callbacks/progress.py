@@ -114,7 +114,8 @@ def _step_summary(trainer: Trainer) -> str:
 
 
 def _validation_line(trainer: Trainer) -> str:
-    return f"Validation loss after step {trainer.global_step:,}: {trainer.callback_metrics['validation/loss']:.4f}"
+    when = "before training" if trainer.sanity_checking else f"after step {trainer.global_step:,}"
+    return f"Validation loss {when}: {trainer.callback_metrics['validation/loss']:.4f}"
 
 
 class _LineBar(tqdm):

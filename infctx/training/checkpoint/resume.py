@@ -66,6 +66,8 @@ class RunRecord:
     """The microbatch_size, ctx_len and grad_cp in use. Checkpoint format 1 lacks it."""
     sizing_conditions: str | None = None
     """The hardware and the settings that `sizes` were chosen for."""
+    tokens_per_step: int | None = None
+    """Set if steps are counted in tokens. `samples_per_step` is then 0."""
 
     def has_batch_of(self, requested: int, target: int, ranks: int) -> bool:
         """Return whether a config asks for this run's batch. In format 1, a target below the ranks was rounded up."""
@@ -122,6 +124,7 @@ class SampleOrder(NamedTuple):
     train_rows: int | None
     samples_per_step: int
     shuffles: bool
+    tokens_per_step: int | None = None
 
 
 def _random_state() -> dict[str, Any]:
@@ -205,19 +208,20 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
     elif saved.shuffles not in (None, now.shuffles):
         fact = f"The checkpoint {str(path)!r} was trained on {'shuffled rows' if saved.shuffles else 'rows in order'}."
         remedy = f"To resume in the same order, add --data.dataloader_shuffle_training={str(saved.shuffles).lower()}."
-    elif saved.samples_per_step != now.samples_per_step:
-        fact = (
-            f"The checkpoint was trained with {saved.samples_per_step:,} samples a step, "
-            f"and this run has {now.samples_per_step:,}."
+    elif (saved.samples_per_step, saved.tokens_per_step) != (now.samples_per_step, now.tokens_per_step):
+        before, after = (
+            f"{batch.tokens_per_step:,} tokens" if batch.tokens_per_step else f"{batch.samples_per_step:,} samples"
+            for batch in (saved, now)
         )
+        fact = f"The checkpoint was trained with {before} a step, and this run has {after}."
         if now.train_rows is None:
             log.info(f"{fact} The stream continues after its first {saved.samples:,} samples.")
             return
         fact += " Some rows would be repeated or skipped."
-        remedy = (
-            f"Add --trainer.target_batch_size={saved.samples_per_step} --trainer.accumulate_grad_batches=1. "
-            "To save memory, lower trainer.microbatch_size."
-        )
+        flags = f"--trainer.target_batch_size={saved.samples_per_step or -1} --trainer.accumulate_grad_batches=1"
+        if saved.tokens_per_step or now.tokens_per_step:
+            flags += f" --trainer.target_batch_tokens={saved.tokens_per_step or 'null'}"
+        remedy = f"To resume, add {flags}\nTo save memory, lower trainer.microbatch_size."
     else:
         return
     report_mismatch(Mismatch.RESUME_DATA, fact, remedy)

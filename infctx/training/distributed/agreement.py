@@ -50,6 +50,7 @@ def require_same_run(run: Run, record: RunRecord, strategy: Strategy) -> None:
         "the number of training rows": record.train_rows,
         "the data's fingerprint": record.data_fingerprint,
         "the samples per step": record.samples_per_step,
+        "trainer.target_batch_tokens": record.tokens_per_step,
         "the number of steps": run.total_steps,
         "trainer.gradient_clip_val": run.clipping.limit,
         "trainer.sequence_parallel": run.config.trainer.sequence_parallel,

@@ -28,13 +28,16 @@ def check_update(project, steps=None, rate=200):
 
 @pytest.mark.parametrize("strategy", quick("ddp", "fsdp", "zero2_offload", "zero3"))
 def test_two_ranks_give_the_weights_of_one(project, strategy, capsys):
-    output = project.start(strategy, "--trainer.target_batch_size=5").wait().output
+    output = (
+        project.start(strategy, "--trainer.target_batch_size=5", "--trainer.num_sanity_val_steps=null").wait().output
+    )
     check_update(project)
     assert output.count("4 samples a step = 2 per device x 2 devices (target_batch_size is 5)") == 1
     assert not re.search("Warning|Traceback|c10d", output)
     assert project.logged("train/loss")[0] == pytest.approx(plain_loss(project.model(), project.steps[0])[1])
     trained = project.model(project.last_checkpoint)
-    assert project.logged("validation/loss") == [pytest.approx(plain_loss(trained, project.test)[1])]
+    losses = [plain_loss(model, project.test)[1] for model in (project.model(), trained)]
+    assert project.logged("validation/loss") == pytest.approx(losses)
 
     main(["export", f"{project.last_checkpoint}/", "out.pth", "fp32"])
     assert torch.load("out.pth").keys() == torch.load("model.pth").keys()
