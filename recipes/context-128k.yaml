@@ -9,7 +9,8 @@ inherit: base.yaml
 run_name: context-128k
 
 trainer:
-  target_batch_size: 8 # A million tokens per step. Each sample runs on one device, so use at most 8 devices.
+  target_batch_size: 8 # A million tokens per step, on any number of devices.
+  sequence_parallel: auto # Devices share samples when there are not enough to go around.
 
 model:
   # Samples grow to their full length over the first tenth of the run.

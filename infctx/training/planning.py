@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import Timer
 
 from infctx.config.load import Config
 from infctx.data.prepare import prepare_data
+from infctx.data.sampler import TokenBatches
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
@@ -183,7 +184,10 @@ def _load_data(setup: RunSetup) -> LoadedRun:
         data = prepare_data(options, setup.spec.vocab_size, resumed=setup.resumed_data)
         setup.data_tokenizer.check(data, options)
     shuffles = options.dataloader_shuffle_training and not data.is_sorted and not setup.config.trainer.overfit_batches
-    return LoadedRun(**vars(setup), data=data, shuffles=shuffles)
+    by_tokens = None
+    if (tokens := setup.batch.tokens_per_step) and isinstance(data, PreparedData):
+        by_tokens = TokenBatches(data.train.lengths, tokens, shuffles)
+    return LoadedRun(**vars(setup), data=data, shuffles=shuffles, token_batches=by_tokens)
 
 
 def _steps_per_epoch(trainer: InfctxTrainer, available: int) -> int:

@@ -114,6 +114,8 @@ class LoadedRun(RunSetup):
 
     data: PreparedData | StreamedData
     shuffles: bool
+    token_batches: TokenBatches | None
+    """Set if the steps of prepared data are counted in tokens."""
 
     @property
     def train_split(self) -> Split | None:
@@ -123,22 +125,17 @@ class LoadedRun(RunSetup):
     def train_rows(self) -> int | None:
         return None if self.train_split is None else len(self.train_split)
 
-    @cached_property
-    def _token_batches(self) -> TokenBatches | None:
-        train, tokens = self.train_split, self.batch.tokens_per_step
-        return TokenBatches(train.lengths, tokens, self.shuffles) if train and tokens else None
-
     @property
     def steps_in_data(self) -> int | None:
         """The steps of one pass over the training rows, or None for a stream."""
         if self.train_rows is None:
             return None
-        return len(self._token_batches or range(0, self.train_rows, self.batch.samples_per_step))
+        return len(self.token_batches or range(0, self.train_rows, self.batch.samples_per_step))
 
     def epoch_steps(self, epoch: int, seed: int) -> Iterable[np.ndarray]:
         """Return the training rows of each step of an epoch."""
-        if self._token_batches:
-            return self._token_batches.epoch_steps(epoch, seed)
+        if self.token_batches:
+            return self.token_batches.epoch_steps(epoch, seed)
         return epoch_steps(self.train_rows or 0, self.batch.samples_per_step, epoch, seed if self.shuffles else None)
 
     @cached_property

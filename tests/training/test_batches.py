@@ -1,6 +1,7 @@
 """Steps that are counted in tokens, and what validation logs."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -34,11 +35,11 @@ def test_a_run_in_tokens_resumes_to_the_same_bits(project, refusal, streams):
     project.config["trainer"] |= BY_TOKENS | {"max_epochs": None, "max_steps": 6, "limit_val_batches": 0}
     project.save_to("whole", every_n_train_steps=2, save_top_k=-1).fit()
     tokens = [0, *project.logged("train/tok")]
-    assert all(0 < after - before <= 50 for before, after in zip(tokens, tokens[1:], strict=False))  # noqa: RUF007
+    assert all(0 < after - before <= 50 for before, after in pairwise(tokens))
     resume = "--ckpt_path=whole/epoch=0-step=2.ckpt"
     project.save_to("resumed")
     if not streams:
-        message = refusal("fit", *project.arguments(resume, "--trainer.target_batch_tokens=60"))
+        message = refusal(project.fit, resume, "--trainer.target_batch_tokens=60")
         assert "trained with 50 tokens a step, and this run has 60 tokens" in message
     project.fit(resume)
     assert largest_difference(project.update("resumed"), project.update("whole")) == 0
@@ -50,7 +51,10 @@ def test_validation_starts_before_training_and_covers_each_entry_of_a_datapack(p
     for name in ("code", "old, prose"):
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": f"{name} {n}"}) + "\n" for n in range(5)))
         entries.append({"name": name, "source": "json", "source_data_dir": f"{name}.jsonl"})
-    pack = {"datapack": {"data_path": "mixed"}, "default": {"data_path": "parts", "tokenizer": "bytes"}}
+    pack = {
+        "datapack": {"data_path": "mixed", "mixing_mode": "concat"},
+        "default": {"data_path": "parts", "tokenizer": "bytes"},
+    }
     Path("pack.yml").write_text(yaml.safe_dump(pack | {"dataset": entries}))
     project.config["data"] = {"datapack_config_path": "pack.yml"}
     del project.config["trainer"]["num_sanity_val_steps"]
