@@ -17,6 +17,9 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.fused.formula import Tensors
 
+# torch 2.13 has renamed it.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+
 
 class Recurrence(Protocol):
     """How a state passes through a slice. Its methods run without gradients, on the tensors given to `run`."""
@@ -45,7 +48,7 @@ class SequenceGroup:
     def gather(self, tensor: Tensor) -> Tensor:
         """Stack every rank's tensor."""
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather_into_tensor(stacked.flatten(0, 1), tensor.contiguous(), self.process_group)
+        getattr(dist, _ALL_GATHER)(stacked.flatten(0, 1), tensor.contiguous(), self.process_group)
         return stacked
 
     @torch.compiler.disable
