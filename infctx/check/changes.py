@@ -18,6 +18,7 @@ from infctx.training.starting_model import StartingModel
 
 Overrides = dict[str, object]
 """Values by dotted key."""
+_USEFUL_TOKENS = 1024
 
 
 class Change(NamedTuple):
@@ -80,11 +81,15 @@ def _methods(run: RunSetup) -> Iterator[Overrides]:
 
 
 def _first_fit(run: RunSetup, candidates: Iterable[Overrides], room: float) -> Change | None:
+    """Return the first change that fits with passes of a useful size, or else the first that fits at all."""
+    cramped = None
     for overrides in candidates:
         with suppress(UserError):  # The config's other keys rule it out.
             if (change := _try(run, overrides, room)).estimate.total <= room:
-                return change
-    return None
+                if change.sizes.microbatch_size * change.sizes.ctx_len >= _USEFUL_TOKENS:
+                    return change
+                cramped = cramped or change
+    return cramped
 
 
 def _try(run: RunSetup, overrides: Overrides, room: float) -> Change:

@@ -107,6 +107,8 @@ def _disk_uses(run: RunSetup, trainer: InfctxTrainer, estimate: MemoryEstimate) 
         # The oldest is deleted only after the new one is written. last.ckpt adds one unless it is among those kept.
         extra = 1 + (not settings.keeps_latest or settings.save_top_k == 0)
         count = saves if settings.save_top_k < 0 else min(saves, settings.save_top_k + extra)
+        if checkpoints and series is checkpoints.main and isinstance(run, Run) and run.schedules.followed.decay_start:
+            count += 1  # The checkpoint at which the decay starts is kept.
         free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
         uses.append(DiskUse(directory, each, count, each * (count if math.isfinite(count) else 2), free))
     return uses

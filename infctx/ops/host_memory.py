@@ -35,13 +35,17 @@ class HeapTrimmer:
         self._needed, self._has_trimmed = 0, False
 
     def before_pass(self) -> None:
-        """Trim once the process has grown past the most that a single pass has needed after a trim."""
+        """Trim if the process has grown past the most that an earlier pass has needed right after a trim.
+
+        So a larger kind of pass is followed by a trim too: what it leaves, such as gradients, displaces the next one.
+        """
         resident = resident_memory()
+        has_grown = resident > _MAX_GROWTH * self._needed
         if self._has_trimmed:
             self._needed = max(self._needed, resident)
-        self._has_trimmed = resident > _MAX_GROWTH * self._needed
-        if self._has_trimmed:
+        if has_grown:
             trim_heap()
+        self._has_trimmed = has_grown
 
 
 @cache

@@ -110,7 +110,12 @@ class Workload:
         """All the sizes that the config allows, fastest first."""
         free, fixed = free_keys(self.run.config), Sizes().within(self.run.config)
         whole = 64 * math.ceil(self._longest_length / self.sharers / 64)  # The longest sample in one segment.
-        values = {"microbatch_size": _ROWS, "ctx_len": {*_WIDTHS, whole}, "grad_cp": (False, True)}
+        is_bounded = self._options.bptt_learning or self.run.longest_row
+        values = {
+            "microbatch_size": _ROWS if is_bounded else [1],
+            "ctx_len": {*_WIDTHS, whole},
+            "grad_cp": (False, True),
+        }
         axes = [values[key] if key in free else [value] for key, value in fixed._asdict().items()]
         allowed = [Sizes(*sizes) for sizes in product(*axes)]  # type: ignore[arg-type]
         most = max(4096 if self._on_cpu else 65536, min(sizes.microbatch_size * sizes.ctx_len for sizes in allowed))

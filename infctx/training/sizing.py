@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _HEADROOM = 0.25
 """The fraction of the activations that is left free besides. They are the uncertain part of the estimate."""
+_SHARDED_HEADROOM = 0.1
+"""The same for the rest of a sharded run, whose buffers the trial pass does not see, and which cannot redo a step."""
 _SURE_FRACTION = 0.5
 """A run that needs less than this fraction of the free memory gets no trial pass."""
 
@@ -33,10 +35,11 @@ def choose_sizes(workload: Workload, room: float) -> tuple[Sizes, MemoryEstimate
         if estimate.total <= room or workload.smaller(kept) is None:
             return kept, estimate
         log.warning(f"The checkpoint's passes of {kept} do not fit in the memory that is free now.")
-    estimates = {}
+    estimates, is_sharded = {}, workload.run.hardware.strategy.is_sharded
     for sizes in workload.ranked:
         estimate = estimates[sizes] = estimator.estimate(sizes)
-        if estimate.total + _HEADROOM * estimate.device["activations"] <= room:
+        headroom = _HEADROOM * estimate.device["activations"] + is_sharded * _SHARDED_HEADROOM * estimate.held
+        if estimate.total + headroom <= room:
             return sizes, estimate
     return min(estimates.items(), key=lambda entry: entry[1].total)
 

@@ -23,11 +23,11 @@ print(kept, resident_memory() - start)
 
 def test_the_heap_is_trimmed_when_it_grows_and_not_while_it_is_steady(monkeypatch):
     trimmer, trimmed_at = host_memory.HeapTrimmer(), []
-    for resident in (400, 500, 520, 530, 505, 700, 690, 710, 500, 720, 730, 690, 720):
+    for resident in (400, 500, 505, 520, 540, 700, 690, 710, 500, 720, 740, 690, 720):
         monkeypatch.setattr(host_memory, "resident_memory", lambda now=resident: now)
         monkeypatch.setattr(host_memory, "trim_heap", lambda now=resident: trimmed_at.append(now))
         trimmer.before_pass()
-    assert trimmed_at == [400, 530, 700, 730]
+    assert trimmed_at == [400, 500, 540, 700, 740]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
