@@ -63,11 +63,11 @@ class _Result:
     mask: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     bounds: list[int] = field(default_factory=list)
 
-    def documents(self) -> list[Tokenized]:
+    def documents(self) -> Iterator[Tokenized]:
         if self.error:
             raise self.error
         tokens, mask = self.tokens, self.mask
-        return [Tokenized(tokens[start:end], mask[start:end]) for start, end in pairwise(self.bounds)]
+        return (Tokenized(tokens[start:end], mask[start:end]) for start, end in pairwise(self.bounds))
 
 
 class _BlockReader:

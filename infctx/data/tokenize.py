@@ -59,7 +59,7 @@ def tokenize(
         for document in batch:
             if isinstance(document, Spans):
                 row = next(rows)
-                if reply_ends:
+                if reply_ends and len(document.spans) != 1:  # Plain text has no answers.
                     reply_ends.add(document, row.tokens, row.mask)
                 yield row
             elif isinstance(document, Ids):

@@ -131,7 +131,14 @@ def _stock_file() -> Path:
 
 @cache
 def _stock_pieces() -> dict[int, bytes]:
-    return read_world_file(_stock_file())
+    """Read the stock file, whose ids count from 1, without the checks that make `read_world_file` slow."""
+    lines = _stock_file().read_bytes().splitlines()
+    literals = [line[line.index(b" ") + 1 : line.rindex(b" ")] for line in lines]
+    pieces = {token: literal[1:-1] for token, literal in enumerate(literals, 1)}
+    escaped = {token: text for token, text in enumerate(literals, 1) if b"\\" in text or text.startswith(b"b")}
+    for token, value in zip(escaped, ast.literal_eval(b",".join(escaped.values()).decode()), strict=True):
+        pieces[token] = value if isinstance(value, bytes) else value.encode()
+    return pieces
 
 
 @cache

@@ -11,7 +11,7 @@ from rwkv import rwkv_tokenizer
 
 from infctx.cli import main
 from infctx.errors import UserError
-from infctx.tokenizer import load_tokenizer, trie
+from infctx.tokenizer import load_tokenizer, trie, world
 from infctx.weights.metadata import read_metadata
 
 STOCK = Path(rwkv_tokenizer.__file__).with_name("rwkv_vocab_v20230424.txt")
@@ -136,3 +136,7 @@ def test_added_tokens_go_from_training_to_every_command_and_export(project, caps
     main(["export", "folder", "b.gguf"])
     assert gguf.GGUFReader("b.gguf").fields["tokenizer.ggml.tokens"].contents() == tokens
     assert read_metadata("b.gguf").vocabulary == read_metadata(checkpoint).vocabulary
+
+
+def test_the_quick_reading_of_the_stock_file_agrees_with_the_checked_one():
+    assert world._stock_pieces() == world.read_world_file(world._stock_file())

@@ -22,8 +22,6 @@ class ReplyEndCounter:
         self._stop: tuple[str, int | None] | None = None
 
     def add(self, document: Spans, tokens: np.ndarray, mask: np.ndarray) -> None:
-        if len(document.spans) == 1:  # Plain text has no answers.
-            return
         counts, replies, (stop, token) = self._counts, document.replies, self._stop_token()
         # A chat model also learns its paragraphs from answers in other formats.
         answers = [reply.text for reply in replies] or [span.text.strip() for span in document.spans if span.train]
