@@ -2,52 +2,92 @@
 
 import argparse
 import logging
+import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
+from infctx.config.load import Config, load_config
 from infctx.config.precision import LIGHTNING_NAMES
-from infctx.console import encodable, exiting_on_broken_pipe, printable
+from infctx.console import counted, encodable, exiting_on_broken_pipe, printable, without_warnings
 from infctx.errors import UserError
 
 if TYPE_CHECKING:
+    from infctx.data.formats.types import Role
+    from infctx.generate import Sampling
+    from infctx.generate.api import TextModel
     from infctx.generate.chat import Conversation
 
 log = logging.getLogger(__name__)
 
-_NEW = "/new"
+_THINK = {"auto": None, "on": True, "off": False}
+_COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)
+_HELP = """\
+/new                Start a new chat.
+/think on|off|auto  Start each reply with reasoning, or without, or let the model choose.
+/result TEXT        Give the model what its tool call returned.
+/help               Show this list.
+A \\ at the end of a line continues it. Start a message with // for a slash. Ctrl-C stops a reply, and Ctrl-D quits."""
 
 
 def generate(arguments: list[str]) -> None:
     args = _parse(arguments)
 
-    from infctx.generate import continuation
+    from infctx.generate import Penalties, Sampling, continuation
     from infctx.generate.api import REPLY_TOKENS, TEXT_TOKENS, TextModel
     from infctx.generate.chat import Conversation
+    from infctx.generate.rows import tools_in
     from infctx.weights.load import ModelFiles
 
     files = ModelFiles(args.model, args.base, state=args.state)
     model = TextModel(files, tokenizer=args.tokenizer, config=args.config, device=args.device, precision=args.precision)
+    penalties = Penalties(args.presence_penalty, args.frequency_penalty, args.penalty_decay)
+    sampling = Sampling(args.temperature, args.top_p, args.seed, penalties)
+    if args.prompts:
+        _answer_file(args, model, sampling)
+        return
     template = model.template(has_system=bool(args.system)) if args.chat else None
-    generator, max_tokens = model.generator(args.temperature, args.top_p, args.seed), args.max_tokens
+    tools, generator, max_tokens = tools_in(args.tools), model.generator(sampling), args.max_tokens
     if max_tokens is None:
         max_tokens = REPLY_TOKENS if args.chat else TEXT_TOKENS
     with model.explaining_lack_of_memory():
         if template is None:
             pieces = continuation(generator, args.prompt, max_tokens, stop_at_end=not args.ignore_end)
             _show(chain([args.prompt], pieces))
-        elif args.prompt is None:
-            _chat(Conversation(generator, template, args.system), max_tokens, template.has_turns)
+            return
+        conversation = Conversation(generator, template, args.system, tools, _THINK[args.think])
+        if args.prompt is None:
+            _chat(conversation, max_tokens)
         else:
-            _show_reply(Conversation(generator, template, args.system), args.prompt, max_tokens)
+            _show_reply(conversation, args.prompt, max_tokens)
+
+
+def _answer_file(args: argparse.Namespace, model: "TextModel", sampling: "Sampling") -> None:
+    from infctx.evaluate.options import EvaluationConfig
+    from infctx.generate.batch import BATCH_SIZE
+    from infctx.generate.file import write_answers
+    from infctx.generate.rows import PromptReader, tools_in
+
+    with without_warnings():  # The model has read the config already.
+        config = load_config([f"--config={path}" for path in args.config], data_only=True) if args.config else Config()
+    if config.datapack or config.data.datapack_config_path:  # It has no one format, and gives only the template.
+        config = Config()
+    keys = EvaluationConfig.from_config(config, args.prompts).data
+    reader = PromptReader(model, keys, args.chat, args.system, tools_in(args.tools), _THINK[args.think])
+    settings = (sampling, args.max_tokens, not args.ignore_end, args.batch_size or BATCH_SIZE)
+    write_answers(model, prompts := list(reader.prompts()), args.output, *settings)
+    print(f"Wrote {counted(len(prompts), 'answer')} to {args.output}.")
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = ShortErrors(prog="infctx generate", description="Continue a text or chat, printing as it is written.")
+    parser = ShortErrors(prog="infctx generate", description="Continue a text, chat, or answer a file of prompts.")
     parser.add_argument("model", help="a model or a checkpoint")
     parser.add_argument("--prompt", help="the text to continue; with --chat, the one message to answer")
     parser.add_argument(
@@ -56,6 +96,26 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help="answer in the template that training used; without --prompt, each line of input is a message",
     )
     parser.add_argument("--system", help="with --chat, the system prompt")
+    parser.add_argument("--tools", metavar="FILE", help="with --chat, a JSON list of the tools that the model may call")
+    parser.add_argument(
+        "--think",
+        choices=_THINK,
+        default="auto",
+        help="with --chat, start each reply with reasoning or without, as RWKV-7 G1 expects (auto: its own choice)",
+    )
+    parser.add_argument(
+        "--prompts", metavar="FILE", help="answer each row of this file, in any layout that fit reads; needs --output"
+    )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        type=lambda text: Path(text).expanduser(),
+        help="the JSON Lines file to write: each row of --prompts, with its answer as `generated`",
+    )
+    parser.add_argument("--force", action="store_true", help="replace an existing --output")
+    parser.add_argument(
+        "--batch_size", "--batch-size", type=number(int, 1), help="how many of --prompts to answer at once (64)"
+    )
     parser.add_argument(
         "-c",
         "--config",
@@ -79,6 +139,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         default=0.7,
         help="sample from the most likely tokens that together have this probability (0.7)",
     )
+    for name, default, limits, meaning in (
+        ("presence_penalty", 0.0, (-100, 100), "lower the logit of each token that the answer has used by this"),
+        ("frequency_penalty", 0.0, (-100, 100), "and by this for each time that it was used"),
+        ("penalty_decay", 0.996, (0, 1), "multiply those counts by this after each token"),
+    ):
+        flags = (f"--{name}", f"--{name.replace('_', '-')}")
+        parser.add_argument(*flags, type=number(float, *limits), default=default, help=f"{meaning} ({default:g})")
     parser.add_argument("--seed", type=SEED, help="makes the output repeatable")
     parser.add_argument(
         "--tokenizer",
@@ -97,10 +164,15 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--ignore_end", "--ignore-end", action="store_true", help="continue past the end of a document")
     args = parser.parse_args(arguments)
 
-    if args.prompt is None and not args.chat:
-        raise UserError("Give the text to continue as --prompt, or add --chat for a conversation.")
-    if args.system is not None and not args.chat:
-        raise UserError("--system is a part of a chat's template. Add --chat, or put that text in --prompt.")
+    if args.prompts:
+        _check_files(args)
+    elif unused := [flag for flag in ("output", "force", "batch_size") if getattr(args, flag)]:
+        raise UserError(f"--{unused[0]} is for a file of prompts. Name one with --prompts, or remove it.")
+    elif args.prompt is None and not args.chat:
+        raise UserError("Give the text to continue as --prompt, or add --chat for a conversation, or --prompts FILE.")
+    for flag in ("system", "tools", "think"):
+        if getattr(args, flag) != parser.get_default(flag) and not args.chat:
+            raise UserError(f"--{flag} is a part of a chat's template. Add --chat, or put that text in the prompt.")
     if args.chat and args.ignore_end:
         raise UserError("--ignore_end does not go with --chat, where each reply must end. Remove one.")
     if args.chat and args.prompt is not None and not args.prompt.strip():
@@ -108,6 +180,17 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     for flag in ("prompt", "system"):
         _checked(getattr(args, flag) or "", f"--{flag}")
     return args
+
+
+def _check_files(args: argparse.Namespace) -> None:
+    if args.prompt is not None:
+        raise UserError("--prompt is one text, and --prompts a file of them. Remove one.")
+    if not args.output or args.output.suffix != ".jsonl" or args.output.is_dir():
+        raise UserError("--prompts needs a .jsonl file for the answers, as in --output answers.jsonl.")
+    if os.path.realpath(args.output) == os.path.realpath(os.path.expanduser(args.prompts)):
+        raise UserError("--output would replace --prompts. Name a new file.")
+    if args.output.exists() and not args.force:
+        raise UserError(f"{str(args.output)!r} exists. Name a new file, or add --force.")
 
 
 @exiting_on_broken_pipe()
@@ -119,14 +202,14 @@ def _show(pieces: Iterable[str]) -> None:
     print()
 
 
-def _show_reply(conversation: "Conversation", message: str, max_tokens: int) -> None:
-    _show(conversation.reply(message, max_tokens))
+def _show_reply(conversation: "Conversation", message: str, max_tokens: int, role: "Role" = "user") -> None:
+    _show(conversation.reply(message, max_tokens, role))
     if conversation.was_cut:
         log.warning(f"The reply was cut off at --max_tokens, which is {max_tokens:,}.")
 
 
-def _chat(conversation: "Conversation", max_tokens: int, has_turns: bool) -> None:
-    if not has_turns:
+def _chat(conversation: "Conversation", max_tokens: int) -> None:
+    if not conversation.prompter.template.has_turns:
         log.warning("The model was trained on single questions, so each message is answered without those before it.")
     if not sys.stdin.isatty():
         for message in _piped_messages():
@@ -134,20 +217,31 @@ def _chat(conversation: "Conversation", max_tokens: int, has_turns: bool) -> Non
         return
     with suppress(ImportError):  # If available, this module lets `input` edit and recall lines.
         import_module("readline")
-    log.info(
-        f"A \\ at the end of a line continues it, {_NEW} starts a new chat, Ctrl-C stops a reply and Ctrl-D quits."
-    )
+    log.info("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D quits.")
     for message in _typed_messages():
-        if message.strip() == _NEW:
-            conversation.forget()
-            continue
         try:
-            _show_reply(conversation, _checked(message, "The message"), max_tokens)
+            if command := _COMMAND.fullmatch(_checked(message, "The message").strip()):
+                _run_command(conversation, command[1], command[2] or "", max_tokens)
+            else:
+                _show_reply(conversation, message[message.startswith("//") :], max_tokens)
         except KeyboardInterrupt:
             print()
             log.info("Stopped. The model will not remember this exchange.")
         except UserError as error:  # One bad message is no reason to lose the conversation.
             log.warning(str(error))
+
+
+def _run_command(conversation: "Conversation", name: str, argument: str, max_tokens: int) -> None:
+    if name == "new" and not argument:
+        conversation.forget()
+        log.info("This is a new chat.")
+    elif name == "think" and argument in _THINK:
+        conversation.prompter = replace(conversation.prompter, think=_THINK[argument])
+        log.info(f"Thinking is {argument}.")
+    elif name == "result" and argument:
+        _show_reply(conversation, argument, max_tokens, "tool")
+    else:
+        print(_HELP if name in ("help", "?") else f"That is no command, and was not sent.\n{_HELP}")
 
 
 def _typed_messages() -> Iterator[str]:

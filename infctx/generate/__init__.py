@@ -1,6 +1,6 @@
 """Text generation: samples a continuation one token at a time. `infctx.generate.api` starts from a model file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
@@ -77,7 +77,10 @@ class TextGenerator:
 
     def tokens_after(self, prompt: list[int]) -> Iterator[int]:
         """Return an endless iterator of sampled tokens. The model runs only when the next one is requested."""
-        return self._sample(checked_prompt(prompt, self.tokenizer, self.model.spec.vocab_size))
+        # An empty prompt starts where a document does: after the previous end token.
+        prompt = prompt or [self.tokenizer.end_token]
+        check_prompt(prompt, self.tokenizer, self.model.spec.vocab_size)
+        return self._sample(prompt)
 
     def _sample(self, prompt: list[int]) -> Iterator[int]:
         known, state = len(self._prompt), self._state
@@ -126,13 +129,7 @@ def continuation(generator: TextGenerator, prompt: str, max_tokens: int, stop_at
     return tokenizer.stream(takewhile(lambda token: not stop_at_end or token != tokenizer.end_token, tokens))
 
 
-def checked_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    """Return the tokens to read. An empty prompt starts where a document does: after the previous end token."""
-    check_prompt(tokens, tokenizer, vocab_size)
-    return tokens or [tokenizer.end_token]
-
-
-def check_prompt(tokens: list[int], tokenizer: Tokenizer, vocab_size: int) -> None:
+def check_prompt(tokens: Sequence[int], tokenizer: Tokenizer, vocab_size: int) -> None:
     if max(tokens, default=0) >= vocab_size:
         raise UserError(
             f"The tokenizer {tokenizer.name!r} turns the prompt into token {max(tokens)}, but the model knows "

@@ -1,7 +1,7 @@
 """Generation from a model file, with the tokenizer and the chat template that training recorded."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +16,8 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
 from infctx.data.metadata import TokenizerMetadata, metadata_of_config, metadata_of_config_files
 from infctx.errors import UserError
-from infctx.generate import TextGenerator, continuation, sampler
+from infctx.generate import Penalties, Sampling, TextGenerator, continuation, sampler
+from infctx.generate.batch import BATCH_SIZE, Answer, Request, answer_all
 from infctx.generate.chat import Conversation
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
@@ -71,10 +72,14 @@ class TextModel:
         top_p: float = 0.7,
         seed: int | None = None,
         stop_at_end: bool = True,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        think: bool | None = None,
     ) -> str:
         """Return the continuation of a text, without the text itself, or the reply to a list of messages.
 
         `max_tokens` defaults to 200 for a text and 1000 for a reply. A temperature of 0 picks the most likely token.
+        `think` starts a reply with reasoning or without, in the way of RWKV-7 G1.
         """
         if max_tokens is None:
             max_tokens = TEXT_TOKENS if isinstance(prompt, str) else REPLY_TOKENS
@@ -83,15 +88,16 @@ class TextModel:
                 f"max_tokens ({max_tokens}) and temperature ({temperature}) must be at least 0, "
                 f"and top_p ({top_p}) between 0 and 1."
             )
+        sampling = Sampling(temperature, top_p, seed, Penalties(presence_penalty, frequency_penalty))
         if isinstance(prompt, str):
+            if think is not None:
+                raise UserError("think applies to a reply. Pass a list of messages, or leave it out.")
             with self.explaining_lack_of_memory():
-                return "".join(continuation(self.generator(temperature, top_p, seed), prompt, max_tokens, stop_at_end))
+                return "".join(continuation(self.generator(sampling), prompt, max_tokens, stop_at_end))
 
         system, history, message = _split_messages(prompt)
         template = self.template(has_system=bool(system))
-        if history and not template.has_turns:
-            raise UserError(f"The model's {template.format} template has no earlier turns. Pass only the last message.")
-        conversation = Conversation(self.generator(temperature, top_p, seed), template, system)
+        conversation = Conversation(self.generator(sampling), template, system, think=think)
         conversation.history = history
         with self.explaining_lack_of_memory():
             reply = "".join(conversation.reply(message, max_tokens))
@@ -99,10 +105,25 @@ class TextModel:
             log.warning(f"The reply was cut off at max_tokens, which is {max_tokens:,}.")
         return reply
 
-    def generator(self, temperature: float, top_p: float, seed: int | None) -> TextGenerator:
+    def generator(self, sampling: Sampling) -> TextGenerator:
         """Return a generator for `continuation` or `Conversation`, which yield the text as it is sampled."""
         model, autocast = self._loaded
-        return TextGenerator(model, self.tokenizer, sampler(temperature, top_p, seed), autocast=autocast)
+        choose = sampler(sampling.temperature, sampling.top_p, sampling.seed)
+        return TextGenerator(model, self.tokenizer, choose, autocast=autocast, penalties=sampling.penalties)
+
+    def answers(self, requests: Sequence[Request], batch_size: int = BATCH_SIZE) -> Iterator[Answer]:
+        model, autocast = self._loaded
+        problem = (
+            f"Beside the weights, the states of {min(batch_size, len(requests))} prompts (--batch_size) do not fit"
+        )
+        with explaining_lack_of_memory(problem, self._precision, self._device):
+            yield from answer_all(model, self.tokenizer, requests, batch_size, autocast)
+
+    @property
+    def known_template(self) -> Template | None:
+        """The config's template, else the recorded one."""
+        saved = self._configured_template or self._metadata.recorded.template
+        return Template.from_json(saved) if saved else None
 
     def template(self, has_system: bool = False) -> Template:
         """Return the chat template: the config's, else the recorded one, else RWKV's standard one."""
@@ -122,18 +143,17 @@ class TextModel:
         return model.requires_grad_(False), autocast
 
     def _choose_template(self, has_system: bool) -> Template:
-        origin, saved = self._metadata.template_origin, self._metadata.recorded.template
+        origin, template = self._metadata.template_origin, self.known_template
         if self._configured_template:
-            origin, saved = self._config_name, self._configured_template
+            origin = self._config_name
         elif self._config_name:
             log.warning(f"Neither the keys nor the data of {self._config_name} define a template.")
-        if saved is None:
+        if template is None:
             log.warning(
                 "No template is recorded for this model, so RWKV's standard one is used (User: ... Assistant: ...). "
                 "If it was trained with another, name that config with -c."
             )
             return Template()
-        template = Template.from_json(saved)
         if has_system and not template.takes_system:
             raise UserError(
                 f"The {template.format} template of {origin} has no place for --system. Put it in the message."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from infctx.generate import Sampling, TextGenerator, checked_prompt, sampler
+from infctx.generate import Sampling, TextGenerator, check_prompt, sampler
 from infctx.model.rwkv import RWKV
 from infctx.model.state import LayerState, State, map_state
 from infctx.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ BATCH_SIZE = 64
 
 
 class Request(NamedTuple):
-    prompt: list[int]
+    prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     stops: Sequence[str] = ()
@@ -82,7 +82,8 @@ def answer_all(
 
     Each prompt is read by itself, in chunks, so nothing is padded. The next one takes the place of a finished row.
     """
-    prompts = [checked_prompt(request.prompt, tokenizer, model.spec.vocab_size) for request in requests]
+    for request in requests:
+        check_prompt(request.prompt, tokenizer, model.spec.vocab_size)
     forward = TextGenerator(model, tokenizer, sampler(0, 1, 0), autocast=autocast).forward
     waiting, finished, next_index, sampled = iter(range(len(requests))), dict[int, Answer](), 0, 0
     rows: list[_Row] = []
@@ -92,7 +93,7 @@ def answer_all(
             passes = [forward([row.tokens[-1:] for row in rows], state)] if rows else []
             for index in islice(waiting, batch_size - len(rows)):
                 rows.append(_Row(index, requests[index], tokenizer))
-                passes.append(forward([prompts[index]], None))
+                passes.append(forward([list(requests[index].prompt) or [tokenizer.end_token]], None))
             logits, state = [one for logits, _ in passes for one in logits], _joined([state for _, state in passes])
             del passes  # A large model's states take gigabytes.
             for row, its_logits in zip(rows, logits, strict=True):

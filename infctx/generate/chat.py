@@ -1,31 +1,105 @@
 """A conversation with a model, in the template that it was trained with."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 
 from infctx.data.formats.template import ReplyBounds, Template
-from infctx.data.formats.types import Turn
+from infctx.data.formats.types import CHAT, Json, Role, Turn
+from infctx.errors import UserError
 from infctx.generate import TextGenerator
+from infctx.tokenizer import Tokenizer
+
+# How RWKV-7 G1 is told to think or not to. The last > is left to the model, as it may join the text after it.
+_REPLY_STARTS = {None: "", True: "<think", False: "<think></think"}
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Writes the prompt for a reply, and finds the reply in what the model writes after it."""
+
+    template: Template
+    system: str | None = None
+    tools: Sequence[Json] = ()
+    think: bool | None = None
+    """None leaves it to the model."""
+
+    def __post_init__(self) -> None:
+        if self.tools:
+            self._require_tools()
+
+    def tokens(self, turns: Sequence[Turn], tokenizer: Tokenizer, tools: Sequence[Json] = ()) -> list[int]:
+        """Return the prompt after these turns. Their own system turn and `tools` take the place of the default ones."""
+        template, roles = self.template, [turn.role for turn in turns]
+        if tools or "tool" in roles:
+            self._require_tools()
+        if "assistant" in roles and not template.has_turns:
+            raise UserError(f"The model's {template.format} template has no earlier turns. Pass only the last message.")
+        if "system" in roles and not template.takes_system:
+            raise UserError(f"The model's {template.format} template has no system text. Put it in the message.")
+        if self.system and self.system.strip() and "system" not in roles:
+            turns = [Turn.of("system", self.system), *turns]
+        return template.prompt_tokens(turns, tokenizer, tools or self.tools) + self.reply_start(tokenizer)
+
+    def reply_start(self, tokenizer: Tokenizer) -> list[int]:
+        start = _REPLY_STARTS[self.think]
+        return tokenizer.encode(self.template.bounds().opening + start) if start else []
+
+    @cached_property
+    def bounds(self) -> ReplyBounds:
+        if self.think is None:
+            return self.template.bounds()
+        # Reasoning has blank lines, even if no trained reply had one.
+        return self.template.ending_at_labels().bounds()._replace(opening="")
+
+    def reply_in(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Yield the reply in the sampled text: with its reasoning, but without an empty block of it."""
+        pieces = within_bounds(pieces, self.bounds)
+        if self.think is not False:
+            yield from chain([_REPLY_STARTS[True]] if self.think else [], pieces)
+            return
+        start = ""
+        for piece in pieces:
+            start += piece
+            if text := start.removeprefix(">").lstrip():
+                yield text
+                break
+        yield from pieces
+
+    def _require_tools(self) -> None:
+        if self.template.format != CHAT:
+            raise UserError(
+                f"The model's {self.template.format} template has no place for tools. Describe them in the message, "
+                "or name a config with chats in -c."
+            )
 
 
 class Conversation:
     """Before each reply, the history is tokenized as in training, which may differ from the sampled tokens."""
 
-    def __init__(self, generator: TextGenerator, template: Template, system: str | None = None) -> None:
-        self._generator, self._template, self._bounds = generator, template, template.bounds()
-        self._instructions = [Turn.of("system", system)] if system and system.strip() else []
+    def __init__(
+        self,
+        generator: TextGenerator,
+        template: Template,
+        system: str | None = None,
+        tools: Sequence[Json] = (),
+        think: bool | None = None,
+    ) -> None:
+        self._generator = generator
+        self.prompter = Prompter(template, system, tools, think)
         self.history: list[Turn] = []
-        """The earlier user and assistant turns."""
+        """The earlier turns."""
         self.was_cut = False
         """Whether the last reply reached `max_tokens` before its end."""
 
     def forget(self) -> None:
         self.history = []
 
-    def reply(self, message: str, max_tokens: int) -> Iterator[str]:
+    def reply(self, message: str, max_tokens: int, role: Role = "user") -> Iterator[str]:
         """Yield the reply in pieces as it is sampled. It enters the history only if it is read to its end."""
-        tokenizer, turns = self._generator.tokenizer, [*self.history, Turn.of("user", message)]
-        sampled = self._generator.tokens_after(self._template.prompt_tokens([*self._instructions, *turns], tokenizer))
+        tokenizer, turns = self._generator.tokenizer, [*self.history, Turn.of(role, message)]
+        sampled = self._generator.tokens_after(self.prompter.tokens(turns, tokenizer))
         self.was_cut = False
 
         def until_end() -> Iterator[int]:
@@ -36,10 +110,10 @@ class Conversation:
             self.was_cut = True
 
         pieces = []
-        for piece in within_bounds(tokenizer.stream(until_end()), self._bounds):
+        for piece in self.prompter.reply_in(tokenizer.stream(until_end())):
             pieces.append(piece)
             yield piece
-        if self._template.has_turns:
+        if self.prompter.template.has_turns:
             self.history = [*turns, Turn.of("assistant", "".join(pieces))]
 
 

@@ -141,6 +141,25 @@ def test_a_chat_at_a_terminal(project, generated, script, monkeypatch):
     assert prompts == [f"User: {text}\n\nAssistant:" for text in ("one\ntwo", "stopped", "three")]
 
 
+def test_thinking_tools_and_commands_at_a_terminal(project, generated, script, monkeypatch):
+    write_metadata(TokenizerMetadata("bytes", template=Template(separator_ends_reply=True).to_json()), "model.pth")
+    Path("tools.json").write_text('[{"name": "add"}]')
+    typed = ["/help", "Add", "/think off", "/result 3", "/thnik", "/think auto", "/new", "//usr", EOFError]
+    monkeypatch.setattr("builtins.input", mock.Mock(side_effect=typed))
+    monkeypatch.setattr("sys.stdin", mock.Mock())
+    prompts = script(">So.\n\nYes.</think>\nCall\n\nUser:>\n\n> Three\0 Fine\n\n")
+    output = generated("model.pth", "--chat", "--think=on", "--tools=tools.json").out
+    assert output.count("/think on|off|auto") == 2
+    assert "\n<think>So.\n\nYes.</think>\nCall\n\n\n> Three\n" in output
+    assert output.endswith("\nFine\n\n\n")
+    system = 'System: Tools:\n[\n{"name":"add"}\n]\nReturn only a JSON function call.\n\n'
+    assert prompts == [
+        first := f"{system}User: Add\n\nAssistant: <think",
+        f"{first}>So.\n\nYes.</think>\nCall\n\nUser: Function output:\n3\n\nAssistant: <think></think",
+        f"{system}User: /usr\n\nAssistant:",
+    ]
+
+
 def test_what_the_output_cannot_encode_is_spelt_out(project, generated, script):
     project.config["model"] |= {"sample_prompts": ["é"]}
     script(" 好\0好\0")
@@ -174,6 +193,8 @@ def test_the_recorded_tokenizer_is_the_default(project, generated, refusal):
     [
         ([], "--prompt, or add --chat"),
         (["--prompt=a", "--system=b"], "Add --chat"),
+        (["--prompt=a", "--think=on"], "Add --chat"),
+        (["--prompt=a", "--output=a.jsonl"], "Name one with --prompts"),
         (["--chat", "--ignore_end"], "Remove one"),
         (["--chat", "--prompt= "], "is empty"),
         (["--prompt=\udcff"], "UTF-8"),
