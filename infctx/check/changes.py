@@ -72,7 +72,7 @@ def _methods(run: RunSetup) -> Iterator[Overrides]:
     """Yield ever more savings, each on top of the earlier ones."""
     options, overrides = run.config.model, Overrides()
     if run.hardware.device.type == "cuda" and run.hardware.compute_dtype.itemsize > 2:
-        yield (overrides := {"trainer.precision": "bf16"})
+        yield (overrides := overrides | {"trainer.precision": "bf16"})
     if run.start.addition_paths:
         return
     if not (options.uses_lora or options.tunes_state):

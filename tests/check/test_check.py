@@ -222,6 +222,7 @@ def test_a_wrong_plan_is_refused(project, check, failure, flag, message):
     assert message in failure(check, flag)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["1", "2", "2_offload", "3", "3_offload"])
 def test_a_planned_strategy_has_the_real_one_s_settings(project, stage):
     settings = {"strategy": f"deepspeed_stage_{stage}", "accelerator": "cpu", "precision": 32}

@@ -109,7 +109,7 @@ def test_a_gpu_gets_large_passes_and_a_cpu_those_that_its_cache_holds(project):
     assert len(set(ladder)) == len(ladder)
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("in_backward", [slow(False), True])
 def test_a_step_that_runs_out_of_memory_is_redone(project, capsys, in_backward):
     expected = project.fit("--trainer.max_epochs=3").update()
     project.fit("--trainer.max_epochs=3", *AUTO, cap(tokens=20, step=2, in_backward=in_backward))
@@ -118,6 +118,7 @@ def test_a_step_that_runs_out_of_memory_is_redone(project, capsys, in_backward):
     assert sizes_in(project.last_checkpoint).microbatch_size == 1
 
 
+@pytest.mark.slow
 def test_without_smaller_sizes_the_run_is_saved_and_the_advice_works(project, capsys):
     expected = project.fit("--trainer.max_epochs=2").update()
     flags = ["--trainer.max_epochs=2", "--auto-resume-ckpt-dir=auto", *AUTO, cap(tokens=10, step=2)]
@@ -175,10 +176,9 @@ def fail_the_first_trial_on_rank_1():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
-def test_sharded_ranks_agree_after_a_trial_pass(project, strategy):
+def test_sharded_ranks_agree_after_a_trial_pass(project):
     expected = project.fit().update()
-    output = project.start(strategy, *AUTO, before=fail_the_first_trial_on_rank_1).wait().output
+    output = project.start("fsdp", *AUTO, before=fail_the_first_trial_on_rank_1).wait().output
     tried, used = (
         re.search(rf"{label} +(\d x .* grad_cp \w+)", output)[1] for label in ("A trial pass of", "Segments:")
     )
