@@ -1,23 +1,2 @@
-# Teach model.pth to use 131,072 tokens of context. Fill my-long-texts/ with .txt files of about that length or more,
-# such as books: concatenated short texts have no long-range dependencies to learn. ctx_len and the activation memory
-# stay the same, and each sample still gets its exact gradient.
-#
-#   infctx fit -c recipes/context-128k.yaml --auto-resume-ckpt-dir auto
-#   infctx export runs/context-128k/checkpoints context-128k.pth fp32
-
-inherit: base.yaml
-run_name: context-128k
-
-trainer:
-  target_batch_size: 8 # A million tokens per step, on any number of devices.
-  sequence_parallel: auto # Devices share samples when there are not enough to go around.
-
-model:
-  # Samples grow to their full length over the first tenth of the run.
-  seq_len_warmup_ratio: 0.1
-  seq_len_warmup_min: 4096
-
-data:
-  data_path: datapath/context-128k
-  source_data_dir: my-long-texts
-  text_rechunk_size: 131072
+# The recipe ships in the package. `infctx new context-128k` writes a whole copy to edit.
+inherit: ../infctx/recipes/context-128k.yaml

@@ -75,7 +75,7 @@ def test_a_users_files_stay_out_of_the_image(tmp_path):
     from docker.utils import exclude_paths
 
     wanted = {"pyproject.toml", "README.md", "requirements.txt", "infctx/ops/csrc/cuda/wkv4.cu", "recipes/base.yaml"}
-    wanted |= {"benchmarks/kernels.py", "RWKV-v5/lightning_trainer.py"}
+    wanted |= {"benchmarks/kernels.py", "RWKV-v5/lightning_trainer.py", "infctx/recipes/base.yaml"}
     private = {".env", ".git/config", ".venv/bin/python", "model.pth", "RWKV-v5/model.pth", "recipes/my-chats.jsonl"}
     for name in wanted | private | {"infctx/ops/__pycache__/build.pyc"}:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

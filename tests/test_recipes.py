@@ -21,7 +21,7 @@ from tests.models import random_model
 from tests.project import ROOT
 from tests.ranks import Job, lightning_ranks
 
-FOLDERS = {"recipes": "v7", "RWKV-v5": "v5.2"}
+FOLDERS = {"infctx/recipes": "v7", "RWKV-v5": "v5.2"}
 # What the plan must say, by the recipe's name.
 PLANS = {
     "base": r" 0 frozen",
@@ -46,7 +46,7 @@ TOY_RUN = ["--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.target
 @pytest.fixture
 def workplace(project):
     """The files that the recipes ask their user for."""
-    for folder in FOLDERS:
+    for folder in ("recipes", "RWKV-v5"):
         Path(folder).symlink_to(ROOT / folder)
     for name, arch in (("model.pth", "v7"), ("rwkv5.pth", "v5.2")):
         save_model(random_model(arch, vocab_size=256), Path(name), torch.bfloat16)
@@ -62,7 +62,7 @@ def workplace(project):
 
 def commands(recipe):
     """The indented lines of its comment, without the variables that name a user's machines."""
-    for line in re.findall(r"(?m)^#   (\S.*)", (ROOT / recipe).read_text()):
+    for line in re.findall(r"(?m)^#   (\S.*)", recipe.read_text()):
         yield [word for word in shlex.split(line) if not re.match(r"[A-Z_]+=", word)]
 
 
@@ -107,13 +107,18 @@ def check_export(path, start):
     "recipe",
     [
         pytest.param(
-            path, id=str(path), marks=[pytest.mark.slow] * (path.stem == "multi-node" or path.parts[0] != "recipes")
+            path, id=str(path), marks=[pytest.mark.slow] * (path.stem == "multi-node" or path.parts[0] != "infctx")
         )
         for path in RECIPES
     ],
 )
 def test_a_recipe(workplace, recipe, capsys):
     assert recipe.stem in PLANS, "Add this recipe to PLANS."
+    arch = FOLDERS[recipe.parent.as_posix()]
+    if recipe.parts[0] == "infctx":
+        main(["new", recipe.stem])
+        assert read_config(recipe.name) == read_config(ROOT / recipe)
+        recipe = Path(recipe.name)
     config, steps = read_config(str(recipe)), list(commands(recipe))
     assert any("fit" in command and str(recipe) in command for command in steps), "Its comment must train with it."
     output = "".join(run_at_toy_size(command, config) for command in steps) + "".join(capsys.readouterr())
@@ -121,7 +126,7 @@ def test_a_recipe(workplace, recipe, capsys):
     assert not re.search("no effect|SKIPPED|RISE", output)
     assert read_checkpoint(Path("runs", config["run_name"], "checkpoints"))["global_step"] >= 4
     start = config["model"]["load_model"]
-    assert load_spec(start).arch == FOLDERS[recipe.parts[0]]
+    assert load_spec(start).arch == arch
     exports = [Path(command[3]) for command in steps if "export" in command[1]]
     assert exports, "Its comment must export the result."
     for path in exports:
@@ -132,6 +137,13 @@ def test_every_recipe_is_listed_and_has_a_run_folder_of_its_own():
     listed = re.findall(r"\]\((\S+\.ya?ml)\)", (ROOT / "recipes/README.md").read_text())
     assert sorted((ROOT / "recipes" / link).resolve().relative_to(ROOT.resolve()) for link in listed) == RECIPES
     assert len({read_config(str(ROOT / recipe))["run_name"] for recipe in RECIPES}) == len(RECIPES)
+
+
+def test_the_paths_in_a_clone_lead_to_the_packaged_recipes():
+    names = [path.name for path in (ROOT / "recipes").glob("*.yaml")]
+    assert len(names) >= 8
+    for name in names:
+        assert read_config(ROOT / "recipes" / name) == read_config(ROOT / "infctx/recipes" / name)
 
 
 def test_a_config_on_top_of_a_recipe(workplace):

@@ -11,6 +11,7 @@ from infctx.mismatch import allowing
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {
     "demo": ("demo", "train a small model from nothing in a few minutes, on any CPU"),
+    "new": ("new", "write a config from a recipe, such as lora; without a name, list the recipes"),
     "init": ("models", "write a new, untrained model"),
     "preview": ("data", "show a few rows as the model will see them, and what of them is trained"),
     "prepare": ("data", "tokenize a config's data ahead of the run"),
