@@ -43,3 +43,12 @@ class DataOptions(
         """The length that documents are rechunked to, or None if they stay whole."""
         wanted = self.text_rechunk_force or (self.source == "text" and self.text_rechunk_auto)
         return self.text_rechunk_size if wanted and self.text_rechunk_size > 0 else None
+
+    @property
+    def joins_documents(self) -> bool:
+        """Whether a chunk may hold several documents."""
+        return self.chunk_size is not None and self.text_rechunk_join
+
+    def separator(self, end_token: int) -> int | None:
+        """Return the token that separates documents within a row, since a text file may hold many."""
+        return end_token if self.source == "text" else None

@@ -47,6 +47,10 @@ class ShapingOptions:
     how far back the model learns to look, and may exceed model.ctx_len. 0 keeps each document whole. Raise it to the
     longest text that the model is to handle; a step then holds more tokens, and takes longer."""
 
+    text_rechunk_join: bool = True
+    """With false, rechunking cuts each document by itself, so that no sample holds parts of two, and a document's last
+    sample is shorter. Turn it off to teach a long context on books; steps then vary in length."""
+
     text_rechunk_auto: bool = True
     """Rechunk when the source is text. Turn it off if each file must be one sample; steps then vary in length."""
 

@@ -73,10 +73,10 @@ class SourceBuild:
         test = None if source.test is None else _documents(self.rows, is_train=False)
         # The test split, the order and the packs depend on all rows, so the rows go to disk first.
         with spooling(directory / "spool") as spool:
-            if options.chunk_size:
+            if options.joins_documents:
                 sides = split_rechunked(spool, directory, train, test, tokenizer.end_token, options)
             else:
-                sides = split_whole(spool, train, test, options)
+                sides = split_whole(spool, train, test, tokenizer.end_token, options)
             arranged = _arranged(spool, sides.train, tokenizer, options, train.stats)
             orderings = {"train": arranged, "test": RowOrder(sides.test)}
             splits = {

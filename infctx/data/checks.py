@@ -52,9 +52,11 @@ def warn_of_ignored_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
     """Warn of keys that are set but have no effect with this source or tokenizer."""
     ignored = {}
     if options.text_rechunk_size <= 0:
-        ignored["text_rechunk_force"] = f"text_rechunk_size is {options.text_rechunk_size}"
+        reason = f"text_rechunk_size is {options.text_rechunk_size}"
+        ignored["text_rechunk_force"] = ignored["text_rechunk_join"] = reason
     elif options.chunk_size is None:
-        ignored["text_rechunk_size"] = "nothing is rechunked unless text_rechunk_force is true"
+        reason = "nothing is rechunked unless text_rechunk_force is true"
+        ignored["text_rechunk_size"] = ignored["text_rechunk_join"] = reason
     if options.source == "text":
         ignored["disable_prompt_completion_mask"] = "a text file has no prompts"
     if not isinstance(tokenizer, WorldTokenizer):

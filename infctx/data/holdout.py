@@ -85,16 +85,18 @@ class _HeldOutDocuments(NamedTuple):
     """The length of that end."""
 
 
-def split_whole(spool: Spool, train: Documents, test: Documents | None, options: DataOptions) -> Sides:
-    """Fill the spool with a row for each document."""
+def split_whole(spool: Spool, train: Documents, test: Documents | None, end_token: int, options: DataOptions) -> Sides:
+    """Fill the spool with a row for each document, or for each chunk if documents are cut one by one."""
 
     def rows(part: Documents) -> np.ndarray:
-        documents = shaped_documents(part.pieces, options, part.stats)
+        documents = shaped_documents(part.pieces, end_token, options, part.stats)
         return spool.extend_with(training_rows(documents, options, part.stats))
 
     train_rows = _required(rows(train), train.stats, options)
     if test and len(test_rows := rows(test)):
         is_trained = found_in(spool.hashes(test_rows), [spool.hashes(train_rows)])
+        if options.chunk_size:
+            is_trained |= copied_passages(map(spool.row, test_rows), [spool.text(train_rows)])
         return _with_own_test(train_rows, _without(test_rows, is_trained, _OVERLAP, test.stats), test.stats, options)
     _warn_of_empty(test)
     return _split_by_rows(spool, train_rows, train.stats, options)
@@ -104,13 +106,12 @@ def split_rechunked(
     spool: Spool, scratch: Path, train: Documents, test: Documents | None, end_token: int, options: DataOptions
 ) -> Sides:
     """Fill the spool with chunks. Copies of a document are cut at other places, so documents are compared first."""
-    # A text file may hold many documents, with the end token between them.
-    separator = end_token if options.source == "text" else None
+    separator = options.separator(end_token)
     with spooling(scratch / "documents") as documents:
-        numbers = documents.extend_with(shaped_documents(train.pieces, options, train.stats), separator)
+        numbers = documents.extend_with(shaped_documents(train.pieces, end_token, options, train.stats), separator)
         hashes = documents.hashes(_required(numbers, train.stats, options))
         if test:
-            others = documents.extend_with(shaped_documents(test.pieces, options, test.stats), separator)
+            others = documents.extend_with(shaped_documents(test.pieces, end_token, options, test.stats), separator)
             is_trained = found_in(documents.hashes(others), [hashes])
             test.stats.dropped += Counter({"validation documents that are also training data": int(is_trained.sum())})
             test_rows = _chunks(spool, documents.runs(others[~is_trained]), test.stats, options)

@@ -140,7 +140,7 @@ class StreamedData:
             nonlocal tokens
             for place, pieces in shared_documents(self._input, stats, ranks, start.place):
                 blocks.append((tokens, place))
-                pieces = shaped_documents(pieces, options, stats)
+                pieces = shaped_documents(pieces, self._input.tokenizer.end_token, options, stats)
                 for piece in validation.other_documents(pieces, stats) if validation and size else pieces:
                     used, tokens = start.tokens - tokens, tokens + len(piece.tokens)
                     if used <= 0:
@@ -150,7 +150,10 @@ class StreamedData:
 
         rows = training_rows(documents(), options, stats)
         for index, row in enumerate(validation.other_rows(rows, stats) if validation else rows, start.sample):
-            first = start.tokens + (stats.chunks - 1) * size if size else tokens - len(row.tokens)
+            if options.joins_documents:
+                first = start.tokens + (stats.chunks - 1) * options.text_rechunk_size
+            else:
+                first = tokens - len(row.tokens)
             while len(blocks) > 1 and blocks[1][0] <= first:
                 blocks.popleft()
             before, place = blocks[0]
@@ -176,7 +179,7 @@ class _Validation:
         else:
             stats = DatasetStats()
             pieces = source_rows.documents(stats, is_train=False)
-            documents = self._noting(shaped_documents(pieces, options, stats))
+            documents = self._noting(shaped_documents(pieces, source_rows.tokenizer.end_token, options, stats))
             rows = list(islice(training_rows(documents, options, stats), options.streaming_validation_rows))
             if not rows:
                 log.warning(f"There is no validation: nothing is left of its data ({stats.summary()}).")

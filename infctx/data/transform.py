@@ -47,11 +47,11 @@ class SourceRows:
 
     def train(self, stats: DatasetStats) -> Iterator[Tokenized]:
         """Yield the training rows in the source's order, reading the source only as far as needed."""
-        return shape(self.documents(stats, is_train=True), self.options, stats)
+        return shape(self.documents(stats, is_train=True), self.tokenizer.end_token, self.options, stats)
 
     def test(self, stats: DatasetStats) -> Iterator[Tokenized]:
         """Yield the rows of the source's own validation data, if it has any."""
-        return shape(self.documents(stats, is_train=False), self.options, stats)
+        return shape(self.documents(stats, is_train=False), self.tokenizer.end_token, self.options, stats)
 
     def documents(self, stats: DatasetStats, *, is_train: bool) -> Iterator[Tokenized]:
         """Yield the tokenized documents, before size limits and rechunking. A long one comes in pieces."""
@@ -74,28 +74,32 @@ def selected(rows: Iterable[Row], options: DataOptions, stats: DatasetStats) -> 
     yield from remaining
 
 
-def shape(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterator[Tokenized]:
+def shape(
+    pieces: Iterable[Tokenized], end_token: int, options: DataOptions, stats: DatasetStats
+) -> Iterator[Tokenized]:
     """Apply the prefix mask, the size limits and rechunking to documents that may come in pieces."""
-    return training_rows(shaped_documents(pieces, options, stats), options, stats)
+    return training_rows(shaped_documents(pieces, end_token, options, stats), options, stats)
 
 
-def shaped_documents(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterable[Tokenized]:
-    """Mask the start of each document, and drop those outside the size limits."""
+def shaped_documents(
+    pieces: Iterable[Tokenized], end_token: int, options: DataOptions, stats: DatasetStats
+) -> Iterable[Tokenized]:
+    """Mask the start of each document, drop those outside the size limits, and cut those that are not to be joined."""
     if options.data_prefix_skip_mask > 0:
         pieces = _prefix_masked(pieces, options.data_prefix_skip_mask)
     if _has_limits(options) and not _limits_chunks(options):
         pieces = _within_limits(pieces, options, stats, "rows")
+    if options.chunk_size and not options.joins_documents:
+        pieces = _cut_apart(pieces, options.chunk_size, options.separator(end_token), stats)
     return pieces
 
 
 def training_rows(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterator[Tokenized]:
     """Rechunk the documents or join their pieces, and drop the rows that have nothing to train."""
     size, prefix = options.chunk_size, options.data_prefix_skip_mask
-    if size:
-        rows = rechunk(pieces, size, stats)
-        rows = _prefix_masked(rows, prefix) if prefix > 0 else rows
-    else:
-        rows = _whole_documents(pieces)
+    rows = rechunk(pieces, options.text_rechunk_size, stats) if options.joins_documents else _whole_documents(pieces)
+    if size and prefix > 0:
+        rows = _prefix_masked(rows, prefix)
     if _has_limits(options) and _limits_chunks(options):
         rows = _within_limits(rows, options, stats, f"chunks at data.text_rechunk_size {size}")
 
@@ -126,6 +130,21 @@ def rechunk(rows: Iterable[Tokenized], size: int, stats: DatasetStats) -> Iterat
     if pieces:
         stats.chunks += 1
         yield _joined(pieces)
+
+
+def _cut_apart(
+    pieces: Iterable[Tokenized], size: int, separator: int | None, stats: DatasetStats
+) -> Iterator[Tokenized]:
+    """Cut each document every `size` tokens, and yield each chunk as a document of its own."""
+    room = size
+    for tokens, mask, continues, _ in pieces:
+        while len(tokens) or (room < size and not continues):
+            separators = () if separator is None else np.flatnonzero(tokens[:room] == separator)
+            taken = int(separators[0]) + 1 if len(separators) else min(room, len(tokens))
+            ends = len(separators) > 0 or taken == room or not continues
+            stats.chunks += ends
+            yield Tokenized(tokens[:taken], mask[:taken], continues=not ends)
+            tokens, mask, room = tokens[taken:], mask[taken:], size if ends else room - taken
 
 
 def _has_limits(options: DataOptions) -> bool:

@@ -63,12 +63,12 @@ def write_source(project, kind, monkeypatch):
         for name, part in (("a", first), ("b", second)):
             pq.write_table(pa.table({"text": part}), project.source / f"{name}.parquet", row_group_size=4)
         return {"source": "parquet"}
-    if kind == "long texts":
+    if kind in ("long texts", "books"):
         monkeypatch.setattr("infctx.data.sources.readers._MAX_TEXT_IN_MEMORY", 300)
         monkeypatch.setattr("infctx.data.tokenize._PIECE", 600)
         for name, part in enumerate([first[:1], first + second * 2, first[1:2], first[2:3], second]):
             project.write(f"{name}.txt", "".join(part))
-        return {"source": "text", "text_rechunk_size": 90}
+        return {"source": "text", "text_rechunk_size": 90, "text_rechunk_join": kind != "books"}
     project.write("a.jsonl", "\ufeff" + lines(first[:15], "\r\n\n"))
     project.write("b.jsonl.gz", gzip.compress(lines(first[15:]).encode()))
     with pa.CompressedOutputStream(project.source / "c.jsonl.zst", "zstd") as file:
@@ -127,7 +127,8 @@ def on_ranks(count, options, take):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed"), [("rows", 1), ("rows", None), ("chunks", 2), ("range", 3), ("parquet", 4), ("long texts", 5)]
+    ("kind", "seed"),
+    [("rows", 1), ("rows", None), ("chunks", 2), ("range", 3), ("parquet", 4), ("long texts", 5), ("books", 6)],
 )
 def test_the_samples_depend_on_neither_the_ranks_nor_the_position(project, monkeypatch, kind, seed):
     settings = options(project, **write_source(project, kind, monkeypatch))

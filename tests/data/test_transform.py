@@ -21,7 +21,8 @@ DOCUMENTS = st.lists(st.lists(st.lists(st.booleans(), max_size=9), min_size=1, m
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(DOCUMENTS, st.sampled_from([0, 2, 3, 7]), st.integers(0, 4), st.integers(-1, 6), st.sampled_from([-1, 6, 12]))
-def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, prefix, least, most):
+@pytest.mark.parametrize("join", [True, False])
+def test_every_token_is_kept_once_under_its_mask_or_counted(join, documents, size, prefix, least, most):
     pieces, whole, position = [], [], 0
     for masks in documents:
         first = position
@@ -33,24 +34,46 @@ def test_every_token_is_kept_once_under_its_mask_or_counted(documents, size, pre
     rows = [row for row in whole if least <= len(row) and not 0 < most < len(row)]
     outside_limits = len(whole) - len(rows)
     if size:
-        stream = [token for row in rows for token in row]
-        chunks = (stream[start : start + size] for start in range(0, len(stream), size))
+        texts = [[token for row in rows for token in row]] if join else rows
+        chunks = (text[start : start + size] for text in texts for start in range(0, len(text), size))
         rows = [[(token, trained and at >= prefix) for at, (token, trained) in enumerate(chunk)] for chunk in chunks]
     kept = [row for row in rows if any(trained for _, trained in row[1:])]
 
     account = DatasetStats()
     limits = {"min_token_size": least, "max_token_size": most, "data_prefix_skip_mask": prefix}
-    shaped = shape(
-        pieces, DataOptions(data_path="x", text_rechunk_force=True, text_rechunk_size=size, **limits), account
-    )
+    options = DataOptions(text_rechunk_force=True, text_rechunk_size=size, text_rechunk_join=join, **limits)
+    shaped = shape(pieces, 0, options, account)
     assert [list(zip(row.tokens.tolist(), row.mask.tolist(), strict=True)) for row in shaped] == kept
     assert (account.kept, account.dropped.total()) == (len(kept), outside_limits + len(rows) - len(kept))
+
+
+def test_books_are_cut_one_by_one(project):
+    for name, text in enumerate(["abcdefghij", "klm", "nopqr", "stuv", "abcdefghij", "wx"]):
+        project.write(f"{name}.txt", text)
+    keys = {"source": "text", "text_rechunk_size": 4, "text_rechunk_join": False}
+    first = ["abcd", "efgh", "ij$"]
+    assert project.shown(**keys) == [*first, "klm$", "nopq", "r$", "stuv", *first, "wx$"]
+
+
+def test_the_end_token_ends_a_book_within_a_text_file():
+    tokens = np.array([1, 2, 0, 3, 4, 5, 6, 7, 0])
+    options = DataOptions(source="text", text_rechunk_size=4, text_rechunk_join=False)
+    rows = shape([Tokenized(tokens, np.ones(9, bool))], 0, options, DatasetStats())
+    assert [row.tokens.tolist() for row in rows] == [[1, 2, 0], [3, 4, 5, 6], [7, 0]]
+
+
+def test_an_excerpt_of_a_book_is_not_validated_on(project):
+    book = "".join(f"{n} " for n in range(400))
+    project.write("book.txt", book)
+    (held_out := project.root / "held_out.txt").write_text(book[7:307] + "Other text.")
+    keys = {"source": "text", "text_rechunk_size": 300, "text_rechunk_join": False}
+    assert project.show(project.prepare(**keys, validation_data_dir=str(held_out)).test) == ["Other text.$"]
 
 
 def test_an_endless_document_is_rechunked_as_it_arrives():
     pieces = repeat(Tokenized(np.arange(5), np.ones(5, bool), continues=True))
     options = DataOptions(data_path="x", text_rechunk_force=True, text_rechunk_size=7, min_token_size=12)
-    assert next(shape(pieces, options, DatasetStats())).tokens.tolist() == [0, 1, 2, 3, 4, 0, 1]
+    assert next(shape(pieces, 0, options, DatasetStats())).tokens.tolist() == [0, 1, 2, 3, 4, 0, 1]
 
 
 @pytest.mark.parametrize(
