@@ -8,6 +8,7 @@ for top-p sampling. The time covers reading the prompts, of about 20 tokens each
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from speed import SHAPES, TOY_SHAPES
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks.speed import SHAPES, TOY_SHAPES
 from infctx.cli import main as infctx
 from infctx.generate.api import TextModel
 from infctx.generate.batch import Answer, Request

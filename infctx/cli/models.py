@@ -46,7 +46,13 @@ def export(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model, or convert a model.")
     parser.add_argument("checkpoint", help="a .ckpt, a directory that holds a last.ckpt, or any model")
     parser.add_argument("output", nargs="?", help="what to write; by default rwkv_model.pth beside the checkpoint")
-    parser.add_argument("dtype", nargs="?", choices=DTYPES, help="bf16 (default) is half the size; fp32 is exact")
+    parser.add_argument(
+        "dtype",
+        nargs="?",
+        type=str.lower,
+        choices=DTYPES,
+        help="bf16 (default) is half the size; fp32 is exact; q8_0, for GGUF only, halves bf16 again",
+    )
     parser.add_argument("--format", choices=FORMATS, help=_formats_help())
     parser.add_argument(
         "--tokenizer",
@@ -68,8 +74,8 @@ def export(arguments: list[str]) -> None:
     add_mismatch_flag(parser, "tokenizer, base_model")
     parser.add_argument("-d", "--debug", action="store_true", help="list the tensors written")
     args = parser.parse_intermixed_args(arguments)
-    if args.dtype is None and args.output in (*DTYPES, "fp16"):
-        args.output, args.dtype = None, args.output
+    if args.dtype is None and str(args.output).lower() in (*DTYPES, "fp16"):
+        args.output, args.dtype = None, args.output.lower()
 
     flags = {name: getattr(args, name) for name in ("format", "base", "tokenizer", "force", "template")}
     path = api.export(args.checkpoint, args.output, dtype=args.dtype or "bf16", **flags)

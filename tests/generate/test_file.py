@@ -1,6 +1,8 @@
 """generate --prompts: the prompts that rows give, and the file of answers."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -159,3 +161,12 @@ def test_a_mistake_leaves_the_earlier_answers(refusal, rows, flags, message):
     assert message in refusal(answered, rows, *flags)
     assert Path("out.jsonl").read_text() == "earlier"
     assert "--force" in refusal(main, ["generate", "model.pth", "--prompts=in.jsonl", "--output=out.jsonl"])
+
+
+@pytest.mark.slow
+def test_the_benchmark():
+    script = Path(__file__).parents[2] / "benchmarks/generation.py"
+    result = subprocess.run(
+        [sys.executable, script, "--toy", "--prompts=3", "--tokens=2"], capture_output=True, text=True
+    )
+    assert "3 of 3 answers are the same" in result.stdout, result.stdout + result.stderr

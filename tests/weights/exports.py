@@ -35,13 +35,13 @@ def make(arch, name="model.pth", dtype=torch.float32, quiet_heads=False, **sizes
 
 
 @torch.no_grad()
-def make_answering(arch):
-    """A World model that only looks at the last token, and goes from a colon to " Yes", a blank line and "User:"."""
+def make_answering(arch, reply=" Yes"):
+    """A World model that only looks at the last token, and goes from a colon to `reply`, a blank line and "User:"."""
     model = random_model(arch, n_embd=64, head_size=64, vocab_size=65536)
     for name, tensor in model.state_dict().items():
         if name.endswith(("att.output.weight", "ffn.value.weight", "head.weight")):
             tensor.zero_()
-    for token, following in pairwise(load_tokenizer("world").encode(": Yes\n\nUser:")):
+    for token, following in pairwise(load_tokenizer("world").encode(f":{reply}\n\nUser:")):
         model.head.weight[following] = model.ln_out(model.blocks[0].ln0(model.emb.weight[token]))
     save_model(model, Path("model.pth"), torch.float32)
 

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -112,7 +113,9 @@ def test_the_record_of_tokenizer_and_template_goes_along(capsys, refusal):
 @pytest.mark.parametrize(
     ("arch", "sizes", "arguments", "message"),
     [
-        ("v7", {}, "out --format hf", "Use --format fla, gguf, pth or safetensors"),
+        ("v6", {}, "out --format hf", "Use --format fla, gguf, pth or safetensors"),
+        ("v7", {}, "out --format hf", "a head size other than 64"),
+        ("v7", {}, "out.pth q8_0", "Only GGUF holds q8_0"),
         ("v4", {}, "out --format fla", "Use --format hf, pth"),
         ("v5.2", {}, "out.gguf", "this model is RWKV-5.2"),
         ("v7", {"n_layer": 1}, "out --format fla", "a single layer"),
@@ -278,6 +281,36 @@ def test_rwkv7_behind_a_prefix(head_size):
             infctx.load_model("out")
         edit_config("out", group_norm_epsilon=64e-5)
     assert torch.equal(logits_of("out"), logits_of(model))
+
+
+def test_rwkv7_for_transformers():
+    """It needs layer 0's unused value mix, which some models lack."""
+    weights = make("v7", **LLAMA, dim_ffn=96).state_dict()
+    torch.save({name: tensor for name, tensor in weights.items() if not re.search(r"0.att.v\d", name)}, "model.pth")
+    export("model.pth out fp32 --format hf")
+    written, config = (
+        safetensors.torch.load_file("out/model.safetensors"),
+        json.loads(Path("out/config.json").read_text()),
+    )
+    assert written.keys() == {"head.weight"} | {f"rwkv7.{name}" for name in weights if name != "head.weight"}
+    assert (config["architectures"], config["model_type"]) == (["Rwkv7ForCausalLM"], "rwkv7")
+    assert (config["num_heads"], config["head_dim"], config["intermediate_size"]) == (1, 64, 96)
+    for key, letter in {"decay": "w", "a": "a", "v": "v", "gate": "g"}.items():
+        assert written[f"rwkv7.blocks.0.att.{letter}1"].shape == (64, config[f"{key}_low_rank_dim"])
+    assert torch.equal(logits_of("out"), logits_of("model.pth"))
+
+
+def test_an_adapter_is_merged_with_the_state_beside_it(project, refusal):
+    project.use_model("v7", **LLAMA)
+    project.save_to().fit("--model.lora_r=2", "--model.state_tuning=true", "--trainer.max_steps=1")
+    export("saved direct.pth fp32")
+    export("saved tuned fp32 --format adapter")
+    export("tuned merged.pth fp32 --base model.pth")
+    assert largest_difference(torch.load("merged-state.pth"), torch.load("direct-state.pth")) == 0
+    assert "has a tuned state" in refusal(export, "tuned merged.gguf --base model.pth")
+    export("tuned tuned.pth fp32 --base model.pth")  # Its state has the name of the adapter's, and serves both.
+    export("tuned again.pth fp32 --base model.pth")
+    assert largest_difference(torch.load("again-state.pth"), torch.load("direct-state.pth")) == 0
 
 
 def test_what_only_resembles_an_export_is_not_replaced(project, refusal):

@@ -153,10 +153,16 @@ def test_the_trained_models(assets, arch):
 
 @pytest.mark.parametrize("arch", ["v6", "v7"])
 def test_bf16_and_its_quantization_stay_near(arch):
+    from gguf import GGUFReader
+
     tokenizer = load_tokenizer("bytes")
     model = speaking_ascii(make(arch, dtype=torch.bfloat16, n_embd=64, head_size=64, vocab_size=256), tokenizer)
     export("model.pth out.gguf")
-    subprocess.run([PROGRAMS / "llama-quantize", "out.gguf", "q8.gguf", "Q8_0", "1"], check=True, capture_output=True)
+    export("model.pth q8.gguf q8_0")
+    export("model.pth all.gguf fp32")
+    subprocess.run([PROGRAMS / "llama-quantize", "all.gguf", "own.gguf", "Q8_0", "1"], check=True, capture_output=True)
+    ours, theirs = ({one.name: one.data.tobytes() for one in GGUFReader(f).tensors} for f in ("q8.gguf", "own.gguf"))
+    assert ours == theirs
     for file, tolerance in (("out.gguf", 0.1), ("q8.gguf", 0.5)):
         with served(file) as ask:
             tokens, _, scores = continuation(ask, "Hello", 16)

@@ -25,13 +25,15 @@ class Format(NamedTuple):
 FORMATS = {
     "pth": Format("model", "rwkv_model.pth", "for the rwkv package and most RWKV programs"),
     "safetensors": Format("model", "rwkv_model.safetensors", "the same tensors in a safetensors file"),
-    "hf": Format("pretrained", "rwkv_model_hf", "a directory for transformers", ("v4",)),
+    "hf": Format("pretrained", "rwkv_model_hf", "a directory for transformers", ("v4", "v7")),
     "fla": Format("pretrained", "rwkv_model_fla", "a directory for flash-linear-attention", ("v6", "v7")),
-    "gguf": Format("gguf", "rwkv_model.gguf", "a file for llama.cpp", ("v6", "v7")),
+    "gguf": Format("gguf", "rwkv_model.gguf", "a file for llama.cpp, with a Modelfile for Ollama", ("v6", "v7")),
     "adapter": Format(None, "adapter", "only the adapter, as a directory for peft"),
     "state": Format(None, "rwkv_state.pth", "only the tuned state"),
 }
-DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+Q8_0 = "q8_0"
+DTYPES = {"bf16": "bfloat16", "fp32": "float32", Q8_0: "float32"}
+"""The torch dtype that each choice reads the weights in."""
 
 
 def generations(architectures: tuple[str, ...]) -> str:

@@ -40,18 +40,24 @@ def with_template(metadata: TokenizerMetadata | None, choice: str) -> TokenizerM
     return replace(metadata, template=template.to_json())
 
 
-def chat_form(metadata: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: bool = False) -> ChatForm | None:
-    """Return the chat template and log the stop texts. A World model without a template gets RWKV's standard one."""
+def exported_template(metadata: TokenizerMetadata, tokenizer: Tokenizer) -> Template | None:
+    """Return the recorded template. A World model without one gets RWKV's standard one."""
     if metadata.template:
-        template = Template.from_json(metadata.template)
+        return Template.from_json(metadata.template)
+    return Template() if tokenizer.is_world else None
+
+
+def chat_form(metadata: TokenizerMetadata, tokenizer: Tokenizer, follow_converter: bool = False) -> ChatForm | None:
+    """Return the chat template and log the stop texts."""
+    if (template := exported_template(metadata, tokenizer)) is None:
+        return None
+    if metadata.template:
         token, reason = _reply_end_token(template, tokenizer), "as it ended the replies in training"
         if template.version == 1:
             reason = "though the model's older record does not tell whether every reply ended in it"
-    elif tokenizer.is_world:
-        template, token = Template(), _WORLD_BLANK_LINE if follow_converter else None
-        reason = "as llama.cpp's converter does, since nothing is recorded of this model's training"
     else:
-        return None
+        token = _WORLD_BLANK_LINE if follow_converter else None
+        reason = "as llama.cpp's converter does, since nothing is recorded of this model's training"
     stops = " or ".join(map(repr, template.trained_stops()))
     if template.format != CHAT:
         log.warning(

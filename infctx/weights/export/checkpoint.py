@@ -21,7 +21,7 @@ from infctx.model.adapters import is_state_tensor
 from infctx.model.building import empty_model
 from infctx.model.spec import ModelSpec, read_spec
 from infctx.weights import adapters
-from infctx.weights.export import DTYPES, FORMATS, generations
+from infctx.weights.export import DTYPES, FORMATS, Q8_0, generations
 from infctx.weights.export.chat_template import with_template
 from infctx.weights.export.model import ModelExport
 from infctx.weights.lazy import Weights
@@ -45,6 +45,8 @@ from infctx.weights.write import rounded, save_pth
 
 log = logging.getLogger(__name__)
 
+_ADAPTER_STATE = "the state of the adapter"
+
 
 @dataclass(frozen=True)
 class _Output:
@@ -57,6 +59,7 @@ class _Output:
     record: ExportRecord
     inputs: Inputs
     force: bool
+    is_quantized: bool = False
 
     def check_file(self, weights: Mapping[str, Tensor]) -> None:
         """Refuse a path whose file these weights may not replace."""
@@ -92,9 +95,12 @@ def export(
     merged in. `base` is the model that was fine-tuned, if it has moved. `tokenizer` and `template` replace the
     recorded ones. With `force`, the output replaces a model that is no earlier export.
     """
-    format = _choose_format(format, output)
+    is_quantized = dtype == Q8_0
+    format = _choose_format(format, output, "gguf" if is_quantized else "pth")
     if dtype not in DTYPES:
-        raise UserError(f"Exporting as {dtype!r} is not supported; choose {' or '.join(DTYPES)}.")
+        raise UserError(f"Exporting as {dtype!r} is not supported; choose bf16 or fp32, or {Q8_0} for GGUF.")
+    if is_quantized and format != "gguf":
+        raise UserError(f"Only GGUF holds {Q8_0}, and this export is {format}. Name a .gguf file, or choose bf16.")
     is_whole_model, torch_dtype = FORMATS[format].module is not None, getattr(torch, DTYPES[dtype])
     if is_whole_model and ((directory := adapters.adapter_directory(checkpoint)) / adapters.CONFIG_FILE).is_file():
         if base is None:
@@ -106,7 +112,14 @@ def export(
         record = ExportRecord(base_fingerprint=adapter.base_fingerprint)
         inputs: Inputs = {source: "the input", adapters.tensor_file_of(directory): "the input"}
         weights = with_adapter(source, adapter, f"The adapter {str(directory)!r}")
-        _export_model(weights, source, _Output(target, format, torch_dtype, metadata, record, inputs, force))
+        out = _Output(target, format, torch_dtype, metadata, record, inputs, force, is_quantized)
+        if state := _written_state(replace(out, path=directory, format="adapter").state_beside()):
+            log.info(f"The tuned state in {state} was exported with this adapter, and is part of the model.")
+            weights, out = (
+                weights | weights_in(read_file(state), state),
+                replace(out, inputs={**inputs, state: _ADAPTER_STATE}),
+            )
+        _export_model(weights, source, out)
         return target
 
     source = find_file(checkpoint)
@@ -126,7 +139,9 @@ def export(
     needs_lora |= (read_export_record(source) or ExportRecord()).needs_lora
     kind = Kind.STATE if format == "state" else Kind.EXPORT
     record = ExportRecord(kind, base_fingerprint=base_fingerprint_of(source), needs_lora=needs_lora)
-    out = _Output(target, format, torch_dtype, metadata, record, _inputs(source, run, base, target), force)
+    out = _Output(
+        target, format, torch_dtype, metadata, record, _inputs(source, run, base, target), force, is_quantized
+    )
     if format == "adapter":
         _export_adapter(saved, run, out)
     elif format == "state":
@@ -157,7 +172,7 @@ def written_shapes(path: Path, format: str | None = None) -> dict[str, tuple[int
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _choose_format(format: str | None, output: str | Path | None) -> str:
+def _choose_format(format: str | None, output: str | Path | None, default: str = "pth") -> str:
     if format not in (None, *FORMATS):
         raise UserError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
     if format is None and str(output) in FORMATS:
@@ -168,7 +183,7 @@ def _choose_format(format: str | None, output: str | Path | None) -> str:
     if format and implied and FORMATS[format].suffix != suffix:
         wanted = f"a {FORMATS[format].suffix} file" if FORMATS[format].suffix else "a directory"
         raise UserError(f"--format {format} writes {wanted}, and {str(output)!r} is named like something else.")
-    return format or implied or "pth"
+    return format or implied or default
 
 
 def _parent(path: Path) -> Path:
@@ -216,17 +231,21 @@ def _export_model(weights: Weights, source: Path, out: _Output) -> None:
     if FORMATS[out.format].suffix:
         out.check_file(weights)
     _check_format_holds(out.format, spec)
-    state = _checked_state(weights, beside) if spec.has_initial_state else None
+    # The state of an adapter with the same name is in its place already.
+    is_in_place = input_at(beside.path, out.inputs) == _ADAPTER_STATE
+    state = _checked_state(weights, beside) if spec.has_initial_state and not is_in_place else None
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if spec.arch == "v7":  # RWKV-7 programs would ignore a state in the model's file.
         shapes = {name: shape for name, shape in shapes.items() if not is_state_tensor(name)}
     metadata = out.metadata or TokenizerMetadata()
     write = getattr(import_module(f"{__package__}.{FORMATS[out.format].module}"), f"write_{out.format}")
     remove_leftovers(out.path)
-    write(ModelExport(out.path, out.dtype, spec, weights, shapes, metadata, out.record, out.inputs, out.force))
+    settings = (metadata, out.record, out.inputs, out.force, out.is_quantized)
+    write(ModelExport(out.path, out.dtype, spec, weights, shapes, *settings))
     write_metadata(out.metadata, out.path)
     if state:
         _write_state(state, beside)
+    if spec.has_initial_state:
         command = shlex.join(["infctx", "generate", str(out.path), "--state", str(beside.path)])
         if spec.arch == "v7":
             log.info(f"An RWKV-7 file cannot hold the tuned state, so that is in {beside.path}. Use both:\n  {command}")
@@ -296,10 +315,15 @@ def _write_state(state: Mapping[str, Tensor], out: _Output) -> None:
     write_metadata(out.metadata, out.path)
 
 
+def _written_state(beside: _Output) -> Path | None:
+    """Return the state file, if it was written together with the export that it lies beside."""
+    record = read_export_record(beside.path)
+    return beside.path if record and record.beside == beside.record.beside else None
+
+
 def _remove_stale_state(beside: _Output) -> None:
     """Remove the state that was written together with the export that has just been replaced. Any other stays."""
-    record = read_export_record(beside.path)
-    if record and record.beside == beside.record.beside and not input_at(beside.path, beside.inputs):
+    if _written_state(beside) and not input_at(beside.path, beside.inputs):
         with writing(beside.path):
             beside.path.unlink()
         write_metadata(None, beside.path)

@@ -1,8 +1,9 @@
-"""Write RWKV-6 and 7 as a GGUF file, for llama.cpp."""
+"""Write RWKV-6 and 7 as a GGUF file, for llama.cpp and Ollama."""
 
 import importlib.util
 import logging
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,10 @@ from infctx.errors import UserError
 from infctx.files import atomic_file, writing
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer.convert import ChatForm, GgufVocabulary, gguf_vocabulary
-from infctx.weights.export.chat_template import chat_form
+from infctx.weights.export.chat_template import chat_form, exported_template
 from infctx.weights.export.model import ModelExport
-from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION
+from infctx.weights.export.modelfile import SUFFIX, modelfile
+from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION, check_file_target
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -55,18 +57,22 @@ def write_gguf(export: ModelExport) -> None:
         )
     chat = chat_form(export.metadata, tokenizer, follow_converter=export.metadata.tokenizer is None)
     vocabulary = gguf_vocabulary(tokenizer, spec.vocab_size, chat)
-    # llama.cpp takes 16 bits only for matrices. The low-rank ones, which its quantizer skips, stay in fp32 too.
-    weights = export.tensors(needs_fp32=lambda name, shape: not (name.endswith(".weight") and len(shape) == 2))
-    is_bf16 = export.dtype == torch.bfloat16
+    for_ollama = path.with_name(path.name.removesuffix(".gguf") + SUFFIX)
+    check_file_target(for_ollama, export.inputs, SUFFIX, force=export.force)
+    file_type = "MOSTLY_Q8_0" if export.is_quantized else "MOSTLY_BF16" if export.dtype == torch.bfloat16 else "ALL_F32"
     with writing(path), atomic_file(path) as staged:
         writer = gguf.GGUFWriter(staged, f"rwkv{spec.arch[1:]}")
         writer.add_uint32(f"{EXPORT_KEY}.format_version", EXPORT_VERSION)
         writer.add_name(path.stem.encode(errors="replace").decode())
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if is_bf16 else gguf.LlamaFileType.ALL_F32)
+        writer.add_file_type(gguf.LlamaFileType[file_type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_sizes(writer, spec)
         _add_vocabulary(writer, vocabulary, chat)
-        for name, tensor in _tensors(weights, spec):
-            if tensor.dtype == torch.bfloat16:
+        q8_0 = gguf.GGMLQuantizationType.Q8_0
+        for name, tensor, is_large in _tensors(export):
+            if export.is_quantized and is_large and tensor.shape[1] % gguf.GGML_QUANT_SIZES[q8_0][0] == 0:
+                writer.add_tensor(name, gguf.quantize(tensor.numpy(), q8_0), raw_dtype=q8_0)
+            elif tensor.dtype == torch.bfloat16:
                 writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
             else:
                 writer.add_tensor(name, tensor.contiguous().numpy())
@@ -76,6 +82,9 @@ def write_gguf(export: ModelExport) -> None:
             writer.write_tensors_to_file()
         finally:
             writer.close()
+    with writing(for_ollama), atomic_file(for_ollama) as staged:
+        staged.write_bytes(modelfile(path.name, exported_template(export.metadata, tokenizer)).encode(errors="replace"))
+    log.info(f"For Ollama: ollama create NAME -f {shlex.quote(str(for_ollama))}")
 
 
 def gguf_shapes(path: Path) -> dict[str, tuple[int, ...]]:
@@ -139,20 +148,23 @@ def _add_vocabulary(writer: "GGUFWriter", vocabulary: GgufVocabulary, chat: Chat
             writer.add_eot_token_id(chat.reply_end)
 
 
-def _tensors(weights: Mapping[str, Tensor], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors under llama.cpp's names and in its shapes."""
-    weights = dict(weights)
-    if spec.arch == "v7":  # Unused, but required, and in the shapes of a0, a1 and a2.
-        weights |= {f"blocks.0.att.v{part}": torch.zeros_like(weights[f"blocks.0.att.a{part}"]) for part in range(3)}
+def _tensors(export: ModelExport) -> Iterator[tuple[str, Tensor, bool]]:
+    """Read the tensors one at a time. Yield each under llama.cpp's name, in its shape, and whether it is large."""
+    spec, sources = export.spec, {name: name for name in export.shapes}
+    # RWKV-7 has no use for these, but llama.cpp requires them, in the shapes of a0, a1 and a2.
+    unused = {f"blocks.0.att.v{part}": f"blocks.0.att.a{part}" for part in range(3)} if spec.arch == "v7" else {}
     for layer in range(spec.n_layer):
-        lerps = [weights.pop(f"blocks.{layer}.{name}") for name in _LERPS[spec.arch]]
-        yield f"blk.{layer}.time_mix_lerp_fused.weight", torch.stack(lerps)
-    for name, tensor in weights.items():
+        lerps = [export.tensor(sources.pop(f"blocks.{layer}.{name}"), torch.float32) for name in _LERPS[spec.arch]]
+        yield f"blk.{layer}.time_mix_lerp_fused.weight", torch.stack(lerps), False
+    for name, source in (sources | unused).items():
+        # llama.cpp takes 16 bits only for matrices. The low-rank ones, which its quantizer skips, stay in fp32 too.
+        is_large = name.endswith(".weight") and len(export.shapes[source]) == 2
+        tensor = export.tensor(source, export.dtype if is_large else torch.float32)
         if name.endswith(("1", "2")):  # RWKV's own matrices multiply from the right.
             tensor = tensor.mT
         elif not name.endswith((".weight", "time_faaaa")):
             tensor = tensor.flatten()
-        yield _gguf_name(name), tensor
+        yield _gguf_name(name), tensor.zero_() if name in unused else tensor, is_large
 
 
 def _gguf_name(name: str) -> str:

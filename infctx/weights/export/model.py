@@ -1,7 +1,7 @@
 """What a format's writer is given, and the two formats that need nothing but the official tensors."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,13 +36,15 @@ class ModelExport:
     record: ExportRecord
     inputs: Inputs
     force: bool
+    is_quantized: bool = False
+    """Whether the large matrices are to be in Q8_0."""
 
-    def tensors(self, needs_fp32: Callable[[str, torch.Size], bool] = lambda name, shape: False) -> dict[str, Tensor]:
-        """Read the weights, with any adapter merged in, and round them to `dtype` unless they need fp32."""
-        return {
-            name: rounded(self.weights[name].reshape(shape), torch.float32 if needs_fp32(name, shape) else self.dtype)
-            for name, shape in self.shapes.items()
-        }
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: self.tensor(name, self.dtype) for name in self.shapes}
+
+    def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Read a weight, with any adapter merged in, and round it to `dtype`."""
+        return rounded(self.weights[name].reshape(self.shapes[name]), dtype)
 
     def tokenizer(self) -> Tokenizer | None:
         """Load the model's tokenizer to include it in the export. Return None if nothing tells which one it is."""

@@ -1,4 +1,4 @@
-"""Model directories: RWKV-4 for transformers, and RWKV-6 and 7 for flash-linear-attention (fla)."""
+"""Model directories: RWKV-4 and 7 for transformers, and RWKV-6 and 7 for flash-linear-attention (fla)."""
 
 import json
 import logging
@@ -25,12 +25,15 @@ log = logging.getLogger(__name__)
 def write_hf(export: ModelExport) -> None:
     spec = export.spec
     if spec.n_layer == 1:
-        raise UserError("transformers cannot build an RWKV-4 with a single layer. Use --format pth or safetensors.")
+        raise UserError("transformers cannot build an RWKV with a single layer. Use --format pth or safetensors.")
     if spec.dim_att != spec.n_embd:
         raise UserError(
             f"transformers keeps no state for a model whose attention width ({spec.dim_att}) is not its width "
             f"({spec.n_embd}). Use --format pth or safetensors."
         )
+    if spec.arch == "v7":
+        _write_hf_v7(export)
+        return
     config = {
         "architectures": ["RwkvForCausalLM"],
         "model_type": "rwkv",
@@ -44,6 +47,19 @@ def write_hf(export: ModelExport) -> None:
         "rescale_every": 0,
     }
     _write_directory(export, config, _to_hf)
+
+
+def _write_hf_v7(export: ModelExport) -> None:
+    spec = export.spec
+    if spec.head_size != 64:  # Its epsilon grows with the head size, and RWKV's does not.
+        raise UserError(
+            f"Hugging Face's RWKV-7 computes another model at a head size other than 64, and this one's is "
+            f"{spec.head_size}. Use --format fla."
+        )
+    for_fla_only = ("hidden_ratio", "hidden_act", "norm_first", "norm_bias", "fuse_norm")
+    config = {key: value for key, value in _fla_config(spec).items() if key not in for_fla_only}
+    _write_directory(export, config | {"architectures": ["Rwkv7ForCausalLM"]}, _to_hf_v7)
+    log.info("This layout needs Rwkv7ForCausalLM, which transformers 5.27 lacks. With that version, use --format fla.")
 
 
 def write_fla(export: ModelExport) -> None:
@@ -87,6 +103,13 @@ def _to_hf(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
         return name if name == "head.weight" else ".".join(["rwkv", *(HF_PARTS.get(p, p) for p in name.split("."))])
 
     return {renamed(name): tensor for name, tensor in weights.items()}
+
+
+def _to_hf_v7(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
+    unused = {f"blocks.0.att.v{part}": weights[f"blocks.1.att.v{part}"].mul(0) for part in range(3)}
+    return {
+        name if name == "head.weight" else f"rwkv7.{name}": tensor for name, tensor in {**unused, **weights}.items()
+    }
 
 
 def _write_directory(
