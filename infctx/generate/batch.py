@@ -88,7 +88,9 @@ def answer_all(
     waiting, finished, next_index, sampled = iter(range(len(requests))), dict[int, Answer](), 0, 0
     rows: list[_Row] = []
     state: State | None = None
-    with tqdm(total=len(requests), desc="Generating", unit=" prompts", disable=None, leave=False, miniters=0) as bar:
+    # Rows finish in bursts, so the rate is the overall one, and the bar also redraws while none does.
+    style = {"desc": "Generating", "unit": " prompts", "smoothing": 0, "miniters": 0}
+    with tqdm(total=len(requests), disable=None, leave=False, **style) as bar:
         while next_index < len(requests):
             passes = [forward([row.tokens[-1:] for row in rows], state)] if rows else []
             for index in islice(waiting, batch_size - len(rows)):
