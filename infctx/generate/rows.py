@@ -143,7 +143,7 @@ class PromptReader:
         columns = self._reader.multi_column
         if self._options.multi_column_keys and cells.first(columns.names - {columns.answer}):
             template = Template.of(MULTI_COLUMN, self._options)
-            replaced = {columns.answer, template._places["assistant"] if template else columns.answer}
+            replaced = {columns.answer, template.places["assistant"] if template else columns.answer}
             marked = replaced
         elif cells.first(("instruction", "input", "prompt", *QUESTIONS)):
             answers = {name for name in (*CHOSEN, *REPLIES) if name in cells.names}

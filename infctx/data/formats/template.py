@@ -79,7 +79,7 @@ class Template:
         names = [key.name for key in fields(group)] if (group := KEY_GROUPS[format_name]) else []
         keys = {name: getattr(options, name) for name in (*names, "add_end_token") if name not in _READING_KEYS}
         template = cls(format_name, keys)
-        return template if template._places.keys() >= {"user", "assistant"} else None
+        return template if template.places.keys() >= {"user", "assistant"} else None
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Template":
@@ -126,7 +126,7 @@ class Template:
             following = [style.suffix, *(style.turn_ending + style.label(role) for role in next_roles)]
         elif self.has_turns:
             roles: list[Role] = ["user", "system"]
-            chats = ([*exchange, Turn.of(role, _NEXT), exchange[1]] for role in roles if role in self._places)
+            chats = ([*exchange, Turn.of(role, _NEXT), exchange[1]] for role in roles if role in self.places)
             following = [_after_answer(self._spans(turns)) for turns in chats]
         else:
             following = [_after_answer(self._spans(exchange, later_columns=_NEXT))]
@@ -158,7 +158,7 @@ class Template:
 
     @property
     def takes_system(self) -> bool:
-        return "system" in self._places
+        return "system" in self.places
 
     def _prompt(self, turns: Sequence[Turn], tools: Sequence[Json]) -> list[Span]:
         spans = self._spans([*turns, Turn.of("assistant", _ANSWER)], tools)
@@ -169,7 +169,7 @@ class Template:
         return DataOptions(data_path="unused", **self.keys)
 
     @cached_property
-    def _places(self) -> dict[str, str]:
+    def places(self) -> dict[str, str]:
         """The speaker, field or column that holds the text of each role."""
         if self.format == MULTI_COLUMN:
             return _column_places(MultiColumn(self._options))
@@ -179,7 +179,7 @@ class Template:
 
     def _spans(self, turns: list[Turn], tools: Sequence[Json] = (), later_columns: str = "") -> list[Span]:
         """Render turns with the code that training uses. `later_columns` fills the columns after an answer."""
-        options, places, column = self._options, self._places, CONVERSATION_COLUMNS[0]
+        options, places, column = self._options, self.places, CONVERSATION_COLUMNS[0]
         if self.format == CHAT:
             return ChatRenderer(self.style).spans(Conversation(tuple(turns), tuple(tools)), options.add_end_token).spans
         texts = [(str(turn.role), turn.text) for turn in turns]
@@ -199,7 +199,7 @@ class Template:
         return document.spans
 
     def _columns(self, texts: dict[str, str], later_columns: str) -> dict[str, str]:
-        columns, places = MultiColumn(self._options), self._places
+        columns, places = MultiColumn(self._options), self.places
         names = [column.name for column in columns.columns]
         cells = dict.fromkeys(names[names.index(columns.answer) + 1 :], later_columns)
         cells |= {columns.answer: _END}
