@@ -7,10 +7,8 @@ Every function returns its result, logs to standard error, and raises `UserError
 Torch is imported only once the config has been checked, so that `infctx --help` and config errors are fast.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from infctx.config.load import Config, ConfigSource, load_config
 from infctx.console import showing_logs
 from infctx.errors import UserError
+from infctx.evaluate.hardware import Hardware
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -25,8 +24,12 @@ if TYPE_CHECKING:
     from infctx.bptt.objective import Objective
     from infctx.data.sources.in_memory import Rows
     from infctx.data.store.prepared import PreparedData
+    from infctx.data.formats.types import Json
+    from infctx.evaluate.compare import Result
+    from infctx.evaluate.lambada import LambadaResult
     from infctx.evaluate.loss import LossResult
     from infctx.evaluate.passkey import PasskeyResult
+    from infctx.evaluate.tasks import TasksResult
     from infctx.generate.api import Messages, TextModel
     from infctx.model.spec import ModelSpec
     from infctx.training.distributed.coordinator import RunStopped
@@ -35,39 +38,45 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Config",
+    "LambadaResult",
     "LossResult",
     "ModelFiles",
     "Objective",
     "PasskeyResult",
     "PreparedData",
     "RunStopped",
+    "TasksResult",
     "TextModel",
     "TrainResult",
     "UserError",
     "ValidationResult",
+    "compare",
     "evaluate",
     "export",
     "generate",
     "init",
+    "lambada",
     "load_config",
     "passkey",
     "prepare",
+    "tasks",
     "train",
     "validate",
 ]
 
 _IMPORTED_ON_DEMAND = {
+    "LambadaResult": "infctx.evaluate.lambada",
     "LossResult": "infctx.evaluate.loss",
     "ModelFiles": "infctx.weights.load",
     "Objective": "infctx.bptt.objective",
     "PasskeyResult": "infctx.evaluate.passkey",
     "PreparedData": "infctx.data.store.prepared",
     "RunStopped": "infctx.training.distributed.coordinator",
+    "TasksResult": "infctx.evaluate.tasks",
     "TextModel": "infctx.generate.api",
     "TrainResult": "infctx.training.launch",
     "ValidationResult": "infctx.training.launch",
 }
-_SOURCE_KEYS = ("source", "source_data_dir", "validation_data_dir", "datapack_config_path", "skip_datapath_setup")
 
 
 def __getattr__(name: str) -> Any:
@@ -169,6 +178,7 @@ def evaluate(
     max_rows: int | None = None,
     window: int | None = None,
     stride: int | None = None,
+    row_scores: bool = False,
     device: str = "auto",
     precision: str | int | None = None,
     ctx_len: int = 1024,
@@ -186,6 +196,7 @@ def evaluate(
         split: test, train or all.
         max_rows: Score only the first N rows.
         window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
+        row_scores: Also return each document's loss and text.
         precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
         ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
         devices: Split each pass over this many devices, from `device` on. On a CPU, they are processes.
@@ -197,7 +208,7 @@ def evaluate(
         raise UserError(f"data is {data!r:.60}, not the path of a data file. Pass rows as rows=, a config as config=.")
     if rows is not None and (data is not None or isinstance(rows, Mapping)):
         raise UserError("Pass one thing to score: the path of the data, or as rows= one Dataset or one list of rows.")
-    windowing = Window.of(window, stride)
+    windowing, hardware = Window.of(window, stride), Hardware(device, devices, precision, ctx_len, microbatch_size)
     overrides = {f"data.{key}": value for key, value in (data_keys or {}).items()}
     with _applying(config, overrides, data_only=True) as loaded:
         path = data if rows is None else source_keys(rows)["source_data_dir"]
@@ -207,16 +218,7 @@ def evaluate(
         from infctx.evaluate.loss import evaluate_loss
 
         return evaluate_loss(
-            model,
-            settings,
-            split=split,
-            max_rows=max_rows,
-            window=windowing,
-            device=device,
-            precision=precision,
-            ctx_len=ctx_len,
-            microbatch_size=microbatch_size,
-            devices=devices,
+            model, settings, split=split, max_rows=max_rows, window=windowing, row_scores=row_scores, hardware=hardware
         )
 
 
@@ -239,27 +241,69 @@ def passkey(
 
     The tokenizer defaults to the config's, and then to the model's own. `evaluate` describes the last arguments.
     """
-    from infctx.evaluate.options import EvaluationConfig
-
     with _applying(config, data_only=True) as loaded:
-        settings = EvaluationConfig.from_config(loaded)
-
         from infctx.evaluate.passkey import evaluate_passkey
 
-        return evaluate_passkey(
-            model,
-            lengths=lengths,
-            depths=depths,
-            trials=trials,
-            seed=seed,
-            tokenizer=tokenizer,
-            config=settings,
-            device=device,
-            precision=precision,
-            ctx_len=ctx_len,
-            microbatch_size=microbatch_size,
-            devices=devices,
-        )
+        hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
+        return evaluate_passkey(model, lengths, depths, trials, seed, tokenizer, loaded, hardware)
+
+
+def lambada(
+    model: "str | Path | ModelFiles",
+    file: str | Path,
+    *,
+    max_rows: int | None = None,
+    tokenizer: str | None = None,
+    config: ConfigSource | Config = (),
+    device: str = "auto",
+    precision: str | int | None = None,
+    ctx_len: int = 1024,
+    microbatch_size: int | None = None,
+    devices: int = 1,
+) -> "LambadaResult":
+    """Measure how well a model predicts the last word of each `text` in a JSON Lines file, as RWKV-LM does."""
+    with _applying(config, data_only=True) as loaded:
+        from infctx.evaluate.lambada import evaluate_lambada
+
+        hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
+        return evaluate_lambada(model, file, max_rows, tokenizer, loaded, hardware)
+
+
+def tasks(
+    model: "str | Path | ModelFiles",
+    names: Sequence[str | Path],
+    *,
+    include_path: str | Path | None = None,
+    num_fewshot: int | None = None,
+    chat: bool = False,
+    lengths: Sequence[int] = (),
+    metadata: "Mapping[str, Json] | None" = None,
+    max_rows: int | None = None,
+    row_scores: bool = False,
+    batch_size: int | None = None,
+    tokenizer: str | None = None,
+    config: ConfigSource | Config = (),
+    device: str = "auto",
+    precision: str | int | None = None,
+    ctx_len: int = 1024,
+    microbatch_size: int | None = None,
+    devices: int = 1,
+) -> "TasksResult":
+    """Run tasks of lm-evaluation-harness, given by name or as YAML files. The options are those of `--tasks`."""
+    with _applying(config, data_only=True) as loaded:
+        from infctx.evaluate.tasks import TaskOptions, evaluate_tasks
+
+        options = TaskOptions(names, include_path, num_fewshot, chat, lengths, metadata, max_rows, row_scores)
+        hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
+        return evaluate_tasks(model, options, batch_size, tokenizer, loaded, hardware)
+
+
+def compare(results: "Mapping[str, Result]", plot: str | Path | None = None) -> str:
+    """Return a table of several models' results of one kind, given by name. With `plot`, also draw them in one file."""
+    from infctx.evaluate.compare import compare
+
+    with showing_logs():
+        return compare(results, plot)
 
 
 def export(
@@ -331,27 +375,11 @@ def _checked_for_run(config: Config) -> Config:
 
 
 def _with_rows(config: Config, rows: "Rows | None", validation_rows: "Rows | None") -> Config:
-    """Return the config with the rows as its source. Without a `data_path`, they are tokenized in the cache."""
     if rows is None:
         if validation_rows is not None:
             raise UserError("validation_rows needs rows. For a source in the config, set data.validation_data_dir.")
         return config
-    named = [f"data.{key}" for key in _SOURCE_KEYS if getattr(config.data, key)]
-    if named or config.datapack:
-        raise UserError(f"Both rows and {named[0] if named else 'a datapack'} say what to read. Remove one of them.")
 
-    from infctx.data.prepare import uses_saved_data
-    from infctx.data.sources.in_memory import source_keys
+    from infctx.data.rows_config import with_rows
 
-    keys: dict[str, Any] = source_keys(rows, validation_rows)
-    if not (config.data.data_path or config.data.streaming):
-        # Other settings get another directory, so that one run does not rebuild the data under another.
-        settings = repr((keys, config.as_dict(skip_defaults=True).get("data"))).encode()
-        keys["data_path"] = str(Path(keys["source_data_dir"]).with_name(hashlib.sha256(settings).hexdigest()[:32]))
-    data = replace(config.data, **keys)
-    if not data.streaming and uses_saved_data(data):
-        raise UserError(
-            f"data.data_path ({data.data_path!r}) holds a dataset that another program saved, which would be used "
-            "in place of the rows. Remove the key, or name a new directory."
-        )
-    return replace(config, data=data)
+    return with_rows(config, rows, validation_rows)

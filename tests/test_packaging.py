@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parent.parent
-EXTRAS = ("bitsandbytes", "deepspeed", "fla", "gguf", "s3fs", "tensorboard", "wandb")
+EXTRAS = ("bitsandbytes", "deepspeed", "fla", "gguf", "lm_eval", "s3fs", "tensorboard", "wandb")
 TEST_TOOLS = ("peft", "pytest", "transformers")
 
 pytestmark = pytest.mark.slow

@@ -1,1 +1,1 @@
-"""Evaluation: a model's loss on any data (`loss.evaluate_loss`), and the passkey test (`passkey.evaluate_passkey`)."""
+"""Evaluation: the loss on any data, the passkey test, LAMBADA, and the tasks of lm-evaluation-harness."""

@@ -3,10 +3,12 @@
 import logging
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypedDict
 
 import numpy as np
 from tqdm import tqdm
@@ -15,6 +17,7 @@ from infctx.bptt.examples import Example, make_example
 from infctx.console import counted
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
+from infctx.evaluate.hardware import Hardware
 from infctx.evaluate.options import EvaluationConfig, Window
 from infctx.evaluate.rows import Rows, open_rows
 from infctx.evaluate.scorer import Scorer, Setup
@@ -49,6 +52,15 @@ class PositionBin:
         return self.documents < ENOUGH_DOCUMENTS or self.tokens < ENOUGH_TOKENS
 
 
+class DocumentScore(TypedDict):
+    document: int
+    """Counted from 1. Rows that the data's pipeline drops are not counted."""
+    loss: float
+    tokens: int
+    text: str | None
+    """The whole document, with its masked parts. None if the tokenizer is unknown."""
+
+
 @dataclass(frozen=True)
 class LossResult:
     loss: float
@@ -64,10 +76,17 @@ class LossResult:
     """The tokenizer that `bytes` was counted with."""
     setup: Setup | None = field(default=None, repr=False, compare=False)
     """The files, device and precision that were used."""
+    row_scores: list[DocumentScore] = field(default_factory=list, repr=False)
+    """Filled only on request."""
 
     @property
     def perplexity(self) -> float | None:
-        return math.exp(self.loss) if self.loss < math.log(sys.float_info.max) else None
+        return perplexity_of(self.loss)
+
+
+def perplexity_of(loss: float) -> float | None:
+    """Return e to the power of the loss, or None if that is too large for a float."""
+    return math.exp(loss) if loss < math.log(sys.float_info.max) else None
 
 
 def evaluate_loss(
@@ -77,23 +96,32 @@ def evaluate_loss(
     split: str | None,
     max_rows: int | None,
     window: Window | None,
-    device: str,
-    devices: int,
-    precision: str | int | None,
-    ctx_len: int,
-    microbatch_size: int | None,
+    row_scores: bool,
+    hardware: Hardware,
 ) -> LossResult:
     """Check the data, load the model and score it. `api.evaluate` describes the arguments."""
     if split not in (None, "test", "train", "all") or (max_rows is not None and max_rows < 1):
         raise UserError(f"split ({split!r}) must be test, train or all, and max_rows ({max_rows}) at least 1.")
-    setup = Setup.of(model, config, device, precision)
+    setup = Setup.of(model, config, hardware)
     with TemporaryDirectory(prefix="infctx-evaluate-", ignore_cleanup_errors=True) as scratch:
         opened = open_rows(config, setup.metadata, Path(scratch), split, max_rows and min(max_rows, sys.maxsize))
         total = count_tokens(examples_of(opened.read(), window))
-        tokenizer, sizes = _byte_counts(setup.metadata, opened)
-        scorer = setup.load_scorer(_describe(opened.split, max_rows, window), total, ctx_len, microbatch_size, devices)
-        result = measure_loss(scorer, examples_of(opened.read(), window), total, sizes)
-    return replace(result, split=opened.split, tokenizer=tokenizer, setup=setup)
+        name, tokenizer = _data_tokenizer(setup.metadata, opened)
+        sizes = token_bytes(tokenizer, setup.metadata.vocab_size) if tokenizer else None
+        scorer = setup.load_scorer(_describe(opened.split, max_rows, window), total)
+        result = measure_loss(scorer, examples_of(opened.read(), window), total, sizes, row_scores)
+        if row_scores and tokenizer:
+            by_number = {score["document"]: score for score in result.row_scores}
+            for number, (tokens, _) in enumerate(_documents(opened.read()), 1):
+                if score := by_number.get(number):
+                    score["text"] = "".join(tokenizer.stream(tokens)).removesuffix(tokenizer.end_text)
+    return replace(result, split=opened.split, tokenizer=name, setup=setup)
+
+
+def _documents(rows: Iterable[Sample | Tokenized]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the tokens and the mask of each document. A packed row holds several."""
+    for row in rows:
+        yield from zip(np.split(row.tokens, row.starts), np.split(row.mask, row.starts), strict=True)
 
 
 def examples_of(rows: Iterable[Sample | Tokenized], window: Window | None = None) -> Iterator[Example]:
@@ -101,12 +129,7 @@ def examples_of(rows: Iterable[Sample | Tokenized], window: Window | None = None
 
     Every token that a row's mask marks, except the first of a document, is a target in exactly one example.
     """
-    documents = (
-        document
-        for row in rows
-        for document in zip(np.split(row.tokens, row.starts), np.split(row.mask, row.starts), strict=True)
-    )
-    for number, (tokens, mask) in enumerate(documents):
+    for number, (tokens, mask) in enumerate(_documents(rows)):
         size, stride = (window.size, window.stride) if window else (len(tokens), len(tokens))
         start, first_target = 0, 1
         while first_target < len(tokens):
@@ -128,14 +151,21 @@ def count_tokens(examples: Iterable[Example]) -> int:
     return total
 
 
-def measure_loss(scorer: Scorer, examples: Iterable[Example], total: int, sizes: np.ndarray | None) -> LossResult:
+def measure_loss(
+    scorer: Scorer, examples: Iterable[Example], total: int, sizes: np.ndarray | None, row_scores: bool = False
+) -> LossResult:
     """Score the examples. `total` is the result of `count_tokens`, and `sizes` that of `token_bytes`."""
     if not total:
         raise UserError("Nothing is left to score: the rows have no trained token after their first. Add data.")
     tally, loss, text_loss, tokens, text_bytes, unknown = _PositionTally(), 0.0, 0.0, 0, 0, 0
+    by_document: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for targets, documents, positions, losses, _, first_unfinished in scorer.score(examples, total):
         tally.add(documents, positions, losses, first_unfinished)
         loss, tokens = loss + float(losses.sum()), tokens + len(losses)
+        if row_scores:
+            numbers, places, counts = np.unique(documents, return_inverse=True, return_counts=True)
+            for number, *sums in zip(numbers.tolist(), np.bincount(places, losses), counts, strict=True):
+                by_document[number] += sums
         if sizes is not None:
             size = sizes[targets]
             text_loss += float(losses[size > 0].sum())
@@ -149,7 +179,11 @@ def measure_loss(scorer: Scorer, examples: Iterable[Example], total: int, sizes:
     counted = None if sizes is None or unknown else text_bytes
     bits_per_byte = text_loss / math.log(2) / counted if counted else None
     bins = tally.finish()
-    return LossResult(loss / tokens, bits_per_byte, tokens, counted, tally.documents, bins)
+    scores = [
+        DocumentScore(document=number + 1, loss=float(summed / count), tokens=int(count), text=None)
+        for number, (summed, count) in sorted(by_document.items())
+    ]
+    return LossResult(loss / tokens, bits_per_byte, tokens, counted, tally.documents, bins, row_scores=scores)
 
 
 def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
@@ -158,8 +192,8 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
     return np.array([known.get(token, UNKNOWN) for token in range(max(vocab_size, tokenizer.vocab_size))])
 
 
-def _byte_counts(model: ModelMetadata, rows: Rows) -> tuple[str | None, np.ndarray | None]:
-    """Return the name of the data's tokenizer, or else of the model's, and its `token_bytes`."""
+def _data_tokenizer(model: ModelMetadata, rows: Rows) -> tuple[str | None, Tokenizer | None]:
+    """Return the data's tokenizer, or else the model's, with its name."""
     is_known = rows.tokenizer not in (None, "binidx")
     chosen = rows.tokenizer if is_known else model.tokenizer_name
     try:
@@ -172,7 +206,7 @@ def _byte_counts(model: ModelMetadata, rows: Rows) -> tuple[str | None, np.ndarr
         return None, None
     if not is_known:
         log.warning(f"Nothing says which tokenizer made the data. Its bytes are counted with the model's, {chosen!r}.")
-    return chosen, token_bytes(tokenizer, model.vocab_size)
+    return chosen, tokenizer
 
 
 def _describe(split: str, limit: int | None, window: Window | None) -> str:

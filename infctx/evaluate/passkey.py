@@ -1,20 +1,21 @@
 """The passkey test: a number is hidden in filler text, and the model must repeat it at the end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from infctx.bptt.examples import Example, make_example
+from infctx.bptt.examples import Example
+from infctx.config.load import Config
 from infctx.errors import UserError
+from infctx.evaluate.hardware import Hardware
 from infctx.evaluate.options import EvaluationConfig
-from infctx.evaluate.scorer import Scorer, Setup
+from infctx.evaluate.scorer import Scorer, Setup, continuation_example
 from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
-from infctx.weights.metadata import tokenizer_for
 
 _OPENING = "A pass key is hidden in the text below. Remember it.\n\n"
 _FILLER = "The river runs to the sea. The hills are quiet. A cloud goes by. Night follows day. "
@@ -50,31 +51,24 @@ class PasskeyResult:
 
 def evaluate_passkey(
     model: str | Path | ModelFiles,
-    *,
     lengths: Sequence[int],
     depths: Sequence[int],
     trials: int,
     seed: int,
     tokenizer: str | None,
-    config: EvaluationConfig,
-    device: str,
-    devices: int,
-    precision: str | int | None,
-    ctx_len: int,
-    microbatch_size: int | None,
+    config: Config,
+    hardware: Hardware,
 ) -> PasskeyResult:
     """Build the prompts, load the model and score them. `api.passkey` describes the arguments."""
     if not (
         lengths and depths and trials > 0 and seed >= 0 and min(lengths) > 0 and 0 <= min(depths) <= max(depths) <= 100
     ):
         raise UserError("The passkey test needs positive lengths and trials, depths from 0 to 100, and a seed from 0.")
-    setup = Setup.of(model, config, device, precision)
-    name, settings = tokenizer or config.data.get("tokenizer"), config.data.get("autoTokenizer")
-    loaded = tokenizer_for(
-        setup.metadata, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
-    )
+    settings = EvaluationConfig.from_config(config)
+    setup = Setup.of(model, settings, hardware)
+    loaded = setup.load_tokenizer(tokenizer, settings)
     test = PasskeyTest(loaded, setup.metadata.vocab_size, lengths, depths, trials, seed)
-    cells = test.run(setup.load_scorer("Looking for the keys", test.tokens, ctx_len, microbatch_size, devices))
+    cells = test.run(setup.load_scorer("Looking for the keys", test.tokens))
     return PasskeyResult(cells, seed, loaded.name, setup)
 
 
@@ -136,21 +130,15 @@ class PasskeyTest:
         for number, trial in enumerate(self._trials):
             before = round(trial.filler_length * trial.depth / 100)
             filler = np.resize(np.array(self._filler, np.int32), trial.filler_length)
-            parts = [trial.opening, filler[:before], trial.needle, filler[: len(filler) - before], trial.question]
-            tokens = np.concatenate([np.asarray(part, np.int32) for part in (*parts, trial.answer)])
-            scored = np.zeros(len(tokens), bool)
-            scored[trial.length :] = True
-            if example := make_example(tokens, scored):
-                yield replace(example, id=number)
+            parts = (trial.opening, filler[:before], trial.needle, filler[: len(filler) - before], trial.question)
+            if example := continuation_example(number, parts, trial.answer):
+                yield example
 
     def run(self, scorer: Scorer) -> list[PasskeyCell]:
         """Count a key as found if each of its tokens is the most likely one, so that greedy decoding writes it."""
-        losses, misses = np.zeros((2, len(self._trials)))
         # As in generation, the ids that only pad the vocabulary cannot be chosen.
-        for scores in scorer.score(self.examples(), self.tokens, self._tokenizer.vocab_size):
-            np.add.at(losses, scores.example_ids, scores.losses)
-            np.add.at(misses, scores.example_ids, scores.predictions != scores.targets)
-        found, probabilities = (values.reshape(len(self._cells), -1) for values in (misses == 0, np.exp(-losses)))
+        losses, greedy = scorer.totals(self.examples(), len(self._trials), self.tokens, self._tokenizer.vocab_size)
+        found, probabilities = (values.reshape(len(self._cells), -1) for values in (greedy, np.exp(-losses)))
         return [
             PasskeyCell(length, depth, len(hits), int(hits.sum()), float(probability.mean()))
             for (length, depth), hits, probability in zip(self._cells, found, probabilities, strict=True)

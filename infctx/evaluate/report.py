@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from infctx.console import counted
+from infctx.evaluate.lambada import LambadaResult
 from infctx.evaluate.loss import ENOUGH_DOCUMENTS, ENOUGH_TOKENS, LossResult, PositionBin
 from infctx.evaluate.options import Window
 from infctx.evaluate.passkey import PasskeyCell, share_found
+from infctx.evaluate.tasks import TaskScore
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_THIN = f"fewer than {ENOUGH_DOCUMENTS} documents or {ENOUGH_TOKENS} tokens"
+THIN = f"fewer than {ENOUGH_DOCUMENTS} documents or {ENOUGH_TOKENS} tokens"
 _MOST_TICKS = 12
-_TITLE_WIDTH = 60  # matplotlib's own wrapping would read a file name with two $ as a formula.
+TITLE_WIDTH = 60  # matplotlib's own wrapping would read a file name with two $ as a formula.
 
 
 def loss_table(result: LossResult) -> str:
@@ -25,7 +28,7 @@ def loss_table(result: LossResult) -> str:
     text = "" if result.bytes is None else f" ({counted(result.bytes, 'byte')} of text)"
     return (
         f"Loss           {result.loss:.4f}\n"
-        f"Perplexity     {'too large to show' if result.perplexity is None else f'{result.perplexity:,.2f}'}\n"
+        f"Perplexity     {_perplexity_text(result.perplexity)}\n"
         f"Bits per byte  {bits}\n"
         f"Scored         {counted(result.tokens, 'token')}{text} in {counted(result.documents, 'document')}"
     )
@@ -43,8 +46,8 @@ def position_table(bins: Sequence[PositionBin]) -> str:
         ]
         for one in bins
     ]
-    table = _aligned([["Position", "Loss", "Std. error", "Tokens", "Documents", ""], *rows])
-    return f"{table}\n* Rests on {_THIN}." if any(one.is_thin for one in bins) else table
+    table = aligned([["Position", "Loss", "Std. error", "Tokens", "Documents", ""], *rows])
+    return f"{table}\n* Rests on {THIN}." if any(one.is_thin for one in bins) else table
 
 
 def passkey_table(cells: Sequence[PasskeyCell]) -> str:
@@ -56,17 +59,50 @@ def passkey_table(cells: Sequence[PasskeyCell]) -> str:
         found = (f"{cell.found}/{cell.trials}" for cell in own)
         rows.append([f"{length:,}", *found, f"{share_found(own):.0%}", f"{probability:.3g}"])
     found_in_all, trials = sum(cell.found for cell in cells), sum(cell.trials for cell in cells)
-    return f"{_aligned(rows)}\nFound {found_in_all:,} of {counted(trials, 'key')}. At depth 0% a key is furthest away."
+    return f"{aligned(rows)}\nFound {found_in_all:,} of {counted(trials, 'key')}. At depth 0% a key is furthest away."
 
 
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
+def lambada_table(result: LambadaResult) -> str:
+    return (
+        f"Accuracy    {result.accuracy:.2%}\n"
+        f"Perplexity  {_perplexity_text(result.perplexity)}\n"
+        f"Scored      the last word of {counted(result.passages, 'passage')}"
+    )
+
+
+def tasks_table(scores: Sequence[TaskScore]) -> str:
+    rows = [
+        [
+            score.task,
+            score.metric,
+            figure_text(score.value),
+            figure_text(score.standard_error),
+            *("" if count is None else f"{count:,}" for count in (score.rows, score.num_fewshot)),
+        ]
+        for score in scores
+    ]
+    return aligned([["Task", "Metric", "Value", "Std. error", "Rows", "Shots"], *rows], left=2)
+
+
+def figure_text(value: float | None) -> str:
+    return "" if value is None else f"{value:.4e}" if abs(value) >= 1e9 else f"{value:,.4f}"
+
+
+def _perplexity_text(perplexity: float | None) -> str:
+    return "too large to show" if perplexity is None else f"{perplexity:,.2f}"
+
+
+def aligned(rows: list[list[str]], left: int = 0) -> str:
+    """Lay out a table whose first `left` columns are flush left, and the others flush right."""
+    formats = [
+        f"{'<' if index < left else '>'}{max(map(len, column))}" for index, column in enumerate(zip(*rows, strict=True))
+    ]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
 
 def position_figure(bins: Sequence[PositionBin], title: str, window: Window | None = None) -> "Figure":
     """Plot the loss by position, and below it the number of documents that reach each position."""
-    from matplotlib.ticker import MaxNLocator, NullLocator
+    from matplotlib.ticker import MaxNLocator
 
     from infctx.figures import new_figure
 
@@ -79,24 +115,32 @@ def position_figure(bins: Sequence[PositionBin], title: str, window: Window | No
     if not thin.all():
         losses.plot(centers, np.where(thin, math.nan, means), "o-", color="C0", label="mean, with 2 standard errors")
     if thin.any():
-        losses.plot(centers[thin], means[thin], "o", color="0.45", markerfacecolor="white", label=_THIN)
+        losses.plot(centers[thin], means[thin], "o", color="0.45", markerfacecolor="white", label=THIN)
     if window and window.size < bins[-1].last:
         losses.axvline(window.size, color="C1", linestyle="--", label=f"window of {counted(window.size, 'token')}")
     losses.set_ylabel("loss per token")
-    losses.set_title(textwrap.fill(title, _TITLE_WIDTH))
+    losses.set_title(textwrap.fill(title, TITLE_WIDTH))
     losses.ticklabel_format(axis="y", useOffset=False)
     losses.legend()
 
     widths = [one.last + 1 - one.first for one in bins]
     counts = [one.documents for one in bins]
     documents.bar([one.first for one in bins], counts, widths, align="edge", color="0.75", edgecolor="white")
-    documents.set(xscale="log", xlabel="position: tokens before it in its document", ylabel="documents")
+    documents.set_ylabel("documents")
     documents.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    mark_positions(documents, bins)
+    return figure
+
+
+def mark_positions(axes: "Axes", bins: Sequence[PositionBin]) -> None:
+    """Make the x axis logarithmic, with ticks at the edges of the sorted bins."""
+    from matplotlib.ticker import NullLocator
+
+    axes.set(xscale="log", xlabel="position: tokens before it in its document")
     powers = range(bins[0].first.bit_length() - 1, bins[-1].first.bit_length() + 1)
     ticks = [2**power for power in powers[:: math.ceil(len(powers) / _MOST_TICKS)]]
-    documents.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-    documents.xaxis.set_minor_locator(NullLocator())
-    return figure
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def passkey_figure(cells: Sequence[PasskeyCell], title: str) -> "Figure":
@@ -117,5 +161,5 @@ def passkey_figure(cells: Sequence[PasskeyCell], title: str) -> "Figure":
     axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
     axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
     axes.set(xlabel="tokens in the prompt", ylabel="depth of the key (0% is furthest away)")
-    axes.set_title(textwrap.fill(title, _TITLE_WIDTH))
+    axes.set_title(textwrap.fill(title, TITLE_WIDTH))
     return figure

@@ -10,20 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from infctx.bptt.examples import Example
+from infctx.bptt.examples import Example, make_example
 from infctx.bptt.score import TokenScores
 from infctx.bptt.segment import Runner
 from infctx.config.precision import read_precision
 from infctx.errors import UserError
+from infctx.evaluate.hardware import Hardware
 from infctx.evaluate.options import EvaluationConfig
 from infctx.evaluate.workers import Request, Workers
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
 from infctx.ops.host_memory import reuse_memory
+from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
-from infctx.weights.metadata import ModelMetadata
+from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,14 @@ class Scores(NamedTuple):
     predictions: np.ndarray | None
     first_unfinished: int
     """If the examples came in the order of their ids, no lower id appears here or in a later segment."""
+
+
+def continuation_example(number: int, context: Sequence[ArrayLike], continuation: ArrayLike) -> Example | None:
+    """Return an example that reads the parts of `context` and scores `continuation`, or None if that is empty."""
+    parts = [np.asarray(part, np.int32) for part in (*context, continuation)]
+    tokens = np.concatenate(parts)
+    example = make_example(tokens, np.arange(len(tokens)) >= len(tokens) - len(parts[-1]))
+    return example and replace(example, id=number)
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,16 @@ class Scorer:
                         f"({self.ctx_len}), which leaves the result the same."
                     ) from error
 
+    def totals(
+        self, examples: Iterable[Example], count: int, total: int, predict_among: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return, for each id below `count`, the summed loss, and whether greedy decoding would write every target."""
+        losses, misses = np.zeros((2, count))
+        for scores in self.score(examples, total, predict_among):
+            np.add.at(losses, scores.example_ids, scores.losses)
+            np.add.at(misses, scores.example_ids, scores.predictions != scores.targets)
+        return losses, misses == 0
+
     def _joined(self, parts: Sequence[TokenScores], first_unfinished: int) -> Scores:
         """Join the ranks' scores of one segment."""
         segments, losses, predictions = zip(*parts, strict=True)
@@ -98,28 +119,34 @@ class Setup:
     metadata: ModelMetadata
     device: torch.device
     precision: str
+    hardware: Hardware
 
     @classmethod
-    def of(
-        cls, model: str | Path | ModelFiles, config: EvaluationConfig, device: str, precision: str | int | None
-    ) -> "Setup":
-        files, chosen = _with_configured_files(ModelFiles.of(model), config), choose_device(device)
-        precision = usable_precision(read_precision(precision) if precision else config.precision, chosen)
+    def of(cls, model: str | Path | ModelFiles, config: EvaluationConfig, hardware: Hardware) -> "Setup":
+        files, device = _with_configured_files(ModelFiles.of(model), config), choose_device(hardware.device)
+        wanted = read_precision(hardware.precision) if hardware.precision else config.precision
         metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
-        return cls(files, metadata, chosen, precision)
+        return cls(files, metadata, device, usable_precision(wanted, device), hardware)
 
-    def load_scorer(self, task: str, total: int, ctx_len: int, microbatch_size: int | None, devices: int = 1) -> Scorer:
-        if microbatch_size is None:
-            microbatch_size = 1 if self.device.type == "cpu" else 8
-        if min(ctx_len, microbatch_size) < 1:
-            raise UserError(f"ctx_len ({ctx_len}) and microbatch_size ({microbatch_size}) must be at least 1.")
+    def load_tokenizer(self, name: str | None, config: EvaluationConfig) -> Tokenizer:
+        """Load the named tokenizer, else the config's, else the model's own."""
+        name, settings = name or config.data.get("tokenizer"), config.data.get("autoTokenizer")
+        return tokenizer_for(
+            self.metadata, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
+        )
+
+    def load_scorer(self, task: str, total: int | None = None) -> Scorer:
+        """Announce the task with its number of tokens, and load the weights."""
+        devices = self.hardware.devices
+        microbatch_size = self.hardware.microbatch_size or (1 if self.device.type == "cpu" else 8)
         workers = None if devices == 1 else Workers(self.files, self.precision, self.device, devices)
         where = f"{devices} x {self.device.type}" if workers else self.device
-        log.info(f"{task}: {total:,} tokens to read, on {where} at precision {self.precision}.")
+        amount = "" if total is None else f": {total:,} tokens to read"
+        log.info(f"{task}{amount}, on {where} at precision {self.precision}.")
         model, autocast = self.files.load(self.precision, self.device)
         if self.device.type == "cpu":
             reuse_memory()
-        return Scorer(model.requires_grad_(False), ctx_len, microbatch_size, autocast, workers)
+        return Scorer(model.requires_grad_(False), self.hardware.ctx_len, microbatch_size, autocast, workers)
 
 
 def _with_configured_files(files: ModelFiles, config: EvaluationConfig) -> ModelFiles:
