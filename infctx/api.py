@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from infctx.bptt.objective import Objective
+    from infctx.data.formats.types import Json
     from infctx.data.sources.in_memory import Rows
     from infctx.data.store.prepared import PreparedData
-    from infctx.data.formats.types import Json
     from infctx.evaluate.compare import Result
     from infctx.evaluate.lambada import LambadaResult
     from infctx.evaluate.loss import LossResult

@@ -158,6 +158,8 @@ def _draw_bars(axes: "Axes", metric: str, tasks: list[str], columns: list[Mappin
         axes.bar_label(bars, fmt="%.3g", padding=3, fontsize="small")
     axes.set_yticks(range(len(tasks)), tasks)
     axes.set_title(textwrap.fill(f"{int(metric):,} tokens" if metric.isdecimal() else metric, TITLE_WIDTH))
-    axes.margins(x=0.2)
+    axes.margins(x=0.25)
+    if all(score.value >= 0 for column in columns for score in column.values() if score.metric == metric):
+        axes.set_xlim(left=0)
     axes.grid(False, axis="y")
     axes.invert_yaxis()

@@ -1,6 +1,7 @@
 """Runs tasks of lm-evaluation-harness on `harness.HarnessModel`. Only the run itself needs that package."""
 
 import json
+import logging
 import random
 import re
 import sys
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from lm_eval.api.task import Task
     from lm_eval.result_schema import EvalResults
     from lm_eval.tasks.manager import TaskDict
+
+log = logging.getLogger(__name__)
 
 _BOOTSTRAP_ITERATIONS = 1000
 """This gives a standard error to about 2%. The harness's 100,000 can take longer than the task."""
@@ -131,6 +134,7 @@ def _load(options: TaskOptions, tokenizer_directory: str) -> "TaskDict":
     if options.lengths:
         metadata["max_seq_lengths"] = [*sorted(set(options.lengths))]
     include_path = options.include_path and Path(options.include_path).expanduser()
+    log.info(f"Loading {', '.join(names)}.")
     manager = TaskManager(include_path=include_path, include_defaults=needs_index, metadata=metadata)
     for name in names:
         if name not in manager.all_tasks and Path(name) not in files:
@@ -146,9 +150,13 @@ def _load(options: TaskOptions, tokenizer_directory: str) -> "TaskDict":
             "Check the task's file, the packages that it needs, and the connection to its dataset."
         ) from error
     for name, task in loaded["tasks"].items():
-        if task.UNSAFE_CODE or task.MULTIMODAL:
-            need = "runs the code that the model writes" if task.UNSAFE_CODE else "needs a model that reads images"
-            raise UserError(f"The task {name!r} {need}. Leave it out, or see HarnessModel in docs/evaluating.md.")
+        if getattr(task, "UNSAFE_CODE", False):
+            raise UserError(
+                f"The task {name!r} runs the code that the model writes. To allow that, pass HarnessModel to the "
+                "harness yourself, as docs/evaluating.md shows."
+            )
+        if getattr(task, "MULTIMODAL", False):
+            raise UserError(f"The task {name!r} needs a model that reads images or audio. Leave it out.")
         if (own := task.get_config("num_fewshot")) != 0:  # A task that sets 0 takes no examples.
             task.set_config("num_fewshot", (own or 0) if options.num_fewshot is None else options.num_fewshot)
         task.set_fewshot_seed(DEFAULT_OTHER_SEED)
@@ -181,6 +189,6 @@ def _scores(results: "EvalResults") -> Iterator[TaskScore]:
                     metric if filter_name == "none" else f"{metric} ({filter_name})",
                     float(value),
                     float(error) if isinstance(error, Real) else None,
-                    values.get("sample_len"),
+                    None if metric.isdigit() else values.get("sample_len"),  # It counts all lengths together.
                     results["n-shot"].get(task),
                 )

@@ -36,17 +36,6 @@ def work(project, tmp_path_factory, monkeypatch):
     assert not list(scratch.glob("infctx-evaluate*"))
 
 
-@pytest.fixture
-def evaluate(capsys):
-    def call(*arguments, model="model.pth"):
-        capsys.readouterr()
-        main(["evaluate", str(model), "--json", "--device=cpu", *map(str, arguments)])
-        printed, call.notices = capsys.readouterr()
-        return json.loads(printed)
-
-    return call
-
-
 def files(folder="."):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -253,7 +242,7 @@ def test_mistakes(work, evaluate, refusal):
     for arguments, message in (
         ("", "Nothing says what to measure"),
         ("config.yml", "Put -c before the config"),
-        ("model.pth", "is a model, not data"),
+        ("model.pth", "After the models, add a file"),
         ("book.txt book.txt", "a path too many"),
         ("book.txt --windo 3", "Did you mean 'window'?"),
         ("book.txt --device meta", "cannot run on the device"),
