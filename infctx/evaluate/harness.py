@@ -59,7 +59,9 @@ class HarnessModel(LM):
         self.setup = Setup.of(model, settings, Hardware(device, devices, precision, ctx_len, microbatch_size))
         # The harness takes an attribute named `tokenizer` for one of Hugging Face's.
         self.text_tokenizer = self.setup.load_tokenizer(tokenizer, settings)
-        self._config, self._tokenizer_name, self._batch_size = config, tokenizer, batch_size or BATCH_SIZE
+        self._tokenizer_name, self._batch_size = tokenizer or settings.data.get("tokenizer"), batch_size or BATCH_SIZE
+        # --tokenizer arrives in a config, which then says nothing about the template.
+        self._config = config if settings.datapack or settings.data.keys() - {"tokenizer"} else None
         # The harness hands a chat back as text, but training may tokenize its parts separately.
         self._chats: dict[str, _Chat] = {}
 
