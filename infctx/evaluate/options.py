@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
@@ -11,11 +10,8 @@ from infctx.config.data_storage import LoadingOptions, StorageOptions
 from infctx.config.load import Config
 from infctx.config.model import ModelOptions
 from infctx.config.precision import read_precision
-from infctx.data.sources.files import extension, kind_of
-from infctx.data.sources.hub import is_saved
-from infctx.data.sources.local import walk
-from infctx.data.store.manifest import MANIFEST_FILE
-from infctx.errors import UserError, did_you_mean
+from infctx.data.sources.infer import source_keys
+from infctx.errors import UserError
 
 
 def _names(*groups: Any) -> set[str]:
@@ -99,35 +95,11 @@ def _keys_for_path(location: str, configured: dict[str, Any], flags: dict[str, A
         raise UserError(
             f"--data.{ignored[0]} has no effect on {location!r}, which is read as it is. Remove one of them."
         )
-    path = Path(location).expanduser()
-    is_stem = Path(f"{path}.idx").is_file()
-    if not (path.exists() or is_stem):
-        neighbors = map(str, path.parent.glob("*"))
-        hint = did_you_mean(location, neighbors) or " For a Hugging Face dataset, use --data.source=NAME."
-        raise UserError(f"The data {location!r} does not exist.{hint}")
-    if (path / MANIFEST_FILE).is_file():
-        return flags | {"data_path": location, "skip_datapath_setup": True}
-    if is_saved(path):
-        source = {"source": str(path.absolute())}
-    else:
-        kind = flags.get("source") or ("binidx" if is_stem else _kind(path))
-        source = {"source": kind, "source_data_dir": location}
+    source = source_keys(location, flags.get("source"))
+    if "data_path" in source:
+        return flags | source | {"skip_datapath_setup": True}
     shaping = {"text_rechunk_auto": False, "text_rechunk_force": flags.get("text_rechunk_size", 0) > 0}
     formats = {key: value for key, value in configured.items() if key in _FORMAT_KEYS}
     if configured.get("source") == source["source"] and (parameters := configured.get("source_dataset_params")):
         formats["source_dataset_params"] = {key: value for key, value in parameters.items() if key != "data_files"}
     return formats | shaping | flags | source | {"streaming": True}
-
-
-def _kind(path: Path) -> str:
-    try:
-        files = list(walk(path)) if path.is_dir() else [path]
-    except OSError as error:
-        raise UserError(f"The directory {str(path)!r} cannot be read: {error}") from error
-    kinds = {"tsv" if extension(file) == ".tsv" else kind for file in files if (kind := kind_of(file))}
-    if len(kinds) > 1:
-        raise UserError(
-            f"{str(path)!r} holds files of several kinds: {', '.join(sorted(kinds))}. "
-            f"Choose one, as in --data.source={min(kinds)}."
-        )
-    return kinds.pop() if kinds else "text"

@@ -29,7 +29,7 @@ class Copier(nn.Module):
     def backend_on(self, device, dtype):
         return Backend(dtype)
 
-    def forward(self, tokens, state, resets, head_fn, state_only):
+    def forward(self, tokens, state, resets, head_fn, state_only, group):
         kept = torch.zeros(len(tokens), self.memory, dtype=torch.uint8) if state is None else state[0].wkv.clone()
         guesses = torch.zeros_like(tokens)
         for lane, row in enumerate(tokens.tolist()):

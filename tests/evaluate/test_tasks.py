@@ -132,7 +132,8 @@ def test_a_task_like_rulers_gets_the_tokenizer_and_every_length(evaluate):
     assert documents == [(30, 7), (30, 7), (2048, 7), (2048, 7)]
 
 
-def test_from_python_on_two_devices_and_in_a_plot(capsys):
+def test_from_python_on_two_devices_and_in_a_plot(capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     file = task("pick", **CHOICE)
     one, two = (api.tasks("model.pth", [file], ctx_len=8, devices=count, row_scores=True) for count in (1, 2))
     assert_scores(two.row_scores, [answer for row in one.row_scores for answer in row["filtered_resps"]])
