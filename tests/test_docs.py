@@ -121,7 +121,7 @@ def run_commands(page, toy_sizes):
     """Every command of the page's shell blocks but those that install or test."""
     for name in ("recipes", "config-example.yaml"):
         Path(name).symlink_to(ROOT / name)
-    text = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text()))
+    text = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text())).replace("\\\n", "")
     for real, toy in toy_sizes.items():
         assert real in text
         text = text.replace(real, toy)
@@ -158,7 +158,8 @@ def test_the_long_context_commands_at_toy_size(project):
     write_story("my-long-texts")
     write_story("held-out")
     sizes = {"128k.yaml": "128k.yaml --data.text_rechunk_size=512 --model.ctx_len=128 --model.seq_len_warmup_min=64"}
-    run_commands("docs/long-context.md", sizes | {"131072": "512", "4k 16k 64k 128k": "512 --trials 1"})
+    sizes |= {"131072": "512", "4k 16k 64k 128k": "512 --trials 1"}
+    run_commands("docs/long-context.md", sizes | {"1048576": "1024", "128k 512k 1024k": "512", " --devices 8": ""})
     assert {path.name for path in Path().glob("*.png")} == {"before.png", "after.png", "passkey.png"}
 
 
