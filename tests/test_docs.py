@@ -160,7 +160,7 @@ def test_the_long_context_commands_at_toy_size(project):
     sizes = {"128k.yaml": "128k.yaml --data.text_rechunk_size=512 --model.ctx_len=128 --model.seq_len_warmup_min=64"}
     sizes |= {"131072": "512", "4k 16k 64k 128k": "512 --trials 1"}
     run_commands("docs/long-context.md", sizes | {"1048576": "1024", "128k 512k 1024k": "512", " --devices 8": ""})
-    assert {path.name for path in Path().glob("*.png")} == {"before.png", "after.png", "passkey.png"}
+    assert {path.name for path in Path().glob("*.png")} == {"loss.png", "passkey.png"}
 
 
 def test_every_commented_default_in_the_example_is_valid(project):

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from infctx.cli import main
-from infctx.config.load import read_config
+from infctx.config.load import load_config, read_config
+from infctx.data.prepare import prepare_data
 from infctx.weights.adapters import read_adapter
 from infctx.weights.load import load_model, load_spec
 from infctx.weights.read import read_checkpoint
@@ -137,6 +138,13 @@ def test_every_recipe_is_listed_and_has_a_run_folder_of_its_own():
     listed = re.findall(r"\]\((\S+\.ya?ml)\)", (ROOT / "recipes/README.md").read_text())
     assert sorted((ROOT / "recipes" / link).resolve().relative_to(ROOT.resolve()) for link in listed) == RECIPES
     assert len({read_config(str(ROOT / recipe))["run_name"] for recipe in RECIPES}) == len(RECIPES)
+
+
+def test_the_long_context_recipe_cuts_each_book_by_itself(workplace):
+    for letter, length in zip("abc", (200_000, 50_000, 140_000), strict=True):
+        Path("my-long-texts", f"{letter}.txt").write_text(letter * length)
+    data = prepare_data(load_config("recipes/context-128k.yaml", {"data.tokenizer": "bytes"}).data, None)
+    assert [len(row.tokens) for row in data.train] == [131072, 68929, 50001, 131072, 8929]
 
 
 def test_the_paths_in_a_clone_lead_to_the_packaged_recipes():

@@ -9,7 +9,7 @@ inherit: base.yaml
 run_name: context-128k
 
 trainer:
-  target_batch_size: 8 # A million tokens per step, on any number of devices.
+  target_batch_size: 8 # Up to a million tokens per step, on any number of devices.
   sequence_parallel: auto # Devices share samples when there are not enough to go around.
 
 model:
@@ -21,3 +21,4 @@ data:
   data_path: datapath/context-128k
   source_data_dir: my-long-texts
   text_rechunk_size: 131072 # The most tokens in a sample.
+  text_rechunk_join: false # Each text is cut by itself, so that no sample holds parts of two.
