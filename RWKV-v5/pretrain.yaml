@@ -9,4 +9,5 @@ run_name: v5-pretrain
 
 model:
   load_model: v5-new.pth
+  optimizer: adamw # Muon has been compared with it only on RWKV-7.
   adam_eps: 1e-8 # The inherited value is RWKV-7's.

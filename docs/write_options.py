@@ -29,7 +29,7 @@ EXAMPLE_VALUES = {
     "precision": "bf16",
     "max_epochs": "1",
     "target_batch_size": "32",
-    "microbatch_size": "1",
+    "microbatch_size": "auto",
     "gradient_clip_val": "1.0",
     "callbacks": "\n    class_path: lightning.pytorch.callbacks.ModelCheckpoint\n    init_args:",
     "dirpath": "checkpoints",

@@ -125,10 +125,10 @@ def run_commands(page, toy_sizes):
     for real, toy in toy_sizes.items():
         assert real in text
         text = text.replace(real, toy)
-    for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
+    for program, *arguments in (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines()):
         if program == "cp":
             shutil.copy(*arguments)
-        elif program not in ("make", "source"):
+        elif program not in ("make", "source", "llama-cli"):
             main(arguments[1:] if program == "python" else arguments)
 
 
@@ -138,15 +138,16 @@ def write_story(directory):
 
 
 def test_the_readme_commands_at_toy_size(project, capsys, monkeypatch):
-    project.use_model("v7", vocab_size=256)
+    project.use_model("v7", n_layer=1, n_embd=64, head_size=64, vocab_size=256)
     write_story("my-texts")
     chat = re.search(r'`({"messages".*})`', (ROOT / "README.md").read_text())[1]
     Path("my-chats.jsonl").write_text("".join(chat.replace("Hi", f"Hi {n}") + "\n" for n in range(9)))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
     sizes = {"--n_layer 6 --n_embd 512": "--n_layer 1 --n_embd 64", "--chat": "--chat --max_tokens 5"}
+    sizes |= {"--vocab_size world": "--vocab_size 256", "max_epochs=10": "max_epochs=1"}
     run_commands("README.md", sizes | {"--prompt": "--max_tokens 5 --prompt"})
     assert re.search(
-        r"(?s)No problem was found.*Finished at step 2.*Bits per byte.*Wrote tuned.pth.*Wrote trained.pth.*Once upon",
+        r"(?s)Finished at step 2.*Wrote tuned.pth.*No problem was found.*Bits per byte.*tuned.gguf.*best checkpoint.*Once upon",
         capsys.readouterr().out,
     )
     assert Path("infctx-plot.png").exists()

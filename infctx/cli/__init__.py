@@ -19,7 +19,7 @@ _COMMANDS = {
     "fit": ("training", "train: infctx fit -c CONFIG [--model.ctx_len=4096 ...]"),
     "validate": ("training", "measure the loss on a config's test rows"),
     "plot": ("plot", "plot the loss, learning rate, gradient norm and speed of one or more runs"),
-    "evaluate": ("evaluate", "measure a model's loss on any data, by position too, or run a passkey test"),
+    "evaluate": ("evaluate", "measure models' loss on any data, or run benchmarks or a passkey test"),
     "export": ("models", "turn a checkpoint into a .pth file, or another format"),
     "resize": ("models", "grow a model's vocabulary, to make room for new tokens"),
     "generate": ("generate", "continue a text, or chat"),

@@ -19,5 +19,6 @@ trainer:
 
 model:
   load_model: new-1b5.pth
+  optimizer: adamw # DeepSpeed cannot run Muon. For that, use the strategy ddp or fsdp.
   lr_init: 3e-4
   lr_final: 3e-5

@@ -15,6 +15,7 @@ trainer:
 
 model:
   load_model: new.pth
+  optimizer: muon # It needs fewer tokens than adamw, which DeepSpeed and adapters need instead.
   lr_init: 6e-4
   lr_final: 6e-5
   warmup_ratio: 0.01
