@@ -65,6 +65,11 @@ trainer:
   # memory, and so help on one GPU too. See docs/scaling.md.
   strategy: auto
 
+  # Sequence parallelism: how many devices share each sample. They each take one segment of it at a time, and
+  # the gradient stays exact. The number must divide the number of devices. auto splits samples when that ends
+  # a step sooner, as with fewer long samples than devices. 1 keeps each sample on one device.
+  # sequence_parallel: auto
+
   # The dtype of matmuls. Keep bf16; a GPU without it, such as a T4, falls back to 16, which is fp16 with loss
   # scaling. Both are mixed precision: trained weights, the state and gradients stay in fp32. 32 is more exact
   # and needs more time and memory, and 64 is for checks. A CPU uses 32 in place of 16, and in place of bf16
@@ -93,19 +98,24 @@ trainer:
   # ---- Samples per step
 
   # The global batch size: samples per optimizer step over all devices, rounded down to a multiple of the
-  # device count (at least one each). Gradient accumulation is automatic, so a larger batch gives steadier,
-  # fewer updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1
-  # leaves it to accumulate_grad_batches.
+  # device count unless it is smaller than that. Gradient accumulation is automatic, so a larger batch gives
+  # steadier, fewer updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to
+  # pre-train. -1 leaves it to accumulate_grad_batches.
   target_batch_size: 32
 
+  # The global batch size in tokens, for data of very mixed lengths: each step takes whole samples up to this
+  # many tokens, on any hardware. A longer sample is a step by itself. Try 65536 to fine-tune. It replaces
+  # target_batch_size, which must then be -1.
+  # target_batch_tokens: null
+
   # How many segments of ctx_len tokens a device computes in one pass. A larger value keeps a GPU busier and
-  # needs more memory: start with 1, and double it while that fits. With target_batch_size set, the result
-  # stays the same.
-  microbatch_size: 1
+  # needs more memory; with target_batch_size set, the result stays the same. auto takes the fastest number
+  # that fits, and never changes the batch. With dropout, whose masks depend on it, auto is 1.
+  microbatch_size: auto
 
   # Gradient accumulation steps, as an alternative to target_batch_size for configs from other trainers. A
-  # step has this x microbatch_size x devices samples, so the result changes with the hardware. Setting both
-  # is an error.
+  # step has this x microbatch_size (1 for auto) x devices samples, so the result changes with the hardware.
+  # Setting both is an error.
   # accumulate_grad_batches: 1
 
   # Stop with an error, instead of rounding, if the devices do not divide target_batch_size. Turn it on when
@@ -146,16 +156,18 @@ trainer:
   # validation takes too long; its loss is then a rougher estimate. 0 turns it off, and null is all.
   # limit_val_batches: null
 
-  # Samples per validation batch, which is what limit_val_batches counts. null is the training batch size. Set
-  # it to validate on the same rows whatever the training batch is; it costs no memory.
+  # Samples per validation batch, which is what limit_val_batches counts. null is the training batch size, or
+  # 32 with target_batch_tokens. Set it to validate on the same rows whatever the batch is; it costs no
+  # memory.
   # val_batch_size: null
 
   # microbatch_size for validation, which stores no activations and so needs less memory. null is the same as
   # in training. Try twice that if validation takes long.
   # val_microbatch_size: null
 
-  # Validation batches to run before training; null is none. Try 2 to learn at once whether validation fits in
-  # memory.
+  # Validation batches to run before the first step. null is a whole validation, which is logged as the
+  # baseline that later ones compare with. 0 saves that time, and another number only tests that validation
+  # works.
   # num_sanity_val_steps: null
 
   # ---- Logs and progress
@@ -282,14 +294,23 @@ model:
   # or the new tokens learn nothing. Each costs as much memory as in full training.
   # lora_modules_to_save: []
 
+  # The rank of MiSS, the adapter that RWKV-PEFT recommends, to use instead of LoRA. It trains one small
+  # matrix beside each linear layer. Start with 32, which has as many parameters as a lora_r of 16, and an
+  # lr_init of 2e-5. lora_dropout, lora_target_modules and lora_modules_to_save apply to it too.
+  # miss_r: 0
+
   # A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns
-  # LoRA on with the adapter's rank, alpha and layers; if you set those keys too, they must match.
+  # LoRA or MiSS on with the adapter's rank, alpha and layers; if you set those keys too, they must match.
   # load_adapter: null
 
   # Freeze the model and train only the state that every sample starts from, which acts like a learned prompt.
   # It is the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and
-  # lr_final 0.01. It works for RWKV-5 to 7, and can be combined with LoRA.
+  # lr_final 0.01. It works for RWKV-5 to 7, and can be combined with LoRA or MiSS.
   # state_tuning: false
+
+  # The state's peak learning rate when it is tuned beside LoRA or MiSS. It follows their schedule in
+  # proportion. null is lr_init, at which the state hardly moves. Try 0.01, and compare the validation loss.
+  # state_lr: null
 
   # A file from `infctx export --format state` to train further, instead of starting from zero. It turns
   # state_tuning on.
@@ -303,21 +324,22 @@ model:
   # matches any text. This saves their gradients and optimizer state.
   # freeze_patterns: []
 
-  # With LoRA or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the
-  # model does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization
-  # extra.
+  # With an adapter or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it
+  # when the model does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the
+  # quantization extra.
   # quantization: null
 
   # ---- Memory and speed (the result stays the same)
 
   # How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size
-  # and still gets its exact gradient. Lower it if memory runs out; raise it to keep a GPU busy.
+  # and still gets its exact gradient. auto takes the fastest length that fits in memory, or 2048 with
+  # bptt_learning_range, bptt_truncated_learning or ctx_len_cutoffs, whose result depends on it.
   ctx_len: 2048
 
   # Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
-  # activations. This saves most of their memory and costs one more forward pass. Turn it off if the run fits
-  # without it.
-  # grad_cp: true
+  # activations. This saves most of their memory and costs one more forward pass. auto turns it on only where
+  # memory is short.
+  # grad_cp: auto
 
   # Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at
   # once: the gradient is the same, and memory grows with its length. Leave it on.
@@ -359,7 +381,8 @@ model:
   lr_init: 6e-4
 
   # The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with
-  # a tenth of lr_init. A negative value keeps lr_init throughout, and one above lr_init is refused.
+  # a tenth of lr_init. A negative value keeps lr_init throughout, or is 0 with lr_type wsd. One above lr_init
+  # is refused.
   lr_final: 6e-5
 
   # When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is
@@ -370,9 +393,15 @@ model:
   # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
   # lr_period_type: epoch
 
-  # The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. constant stays
-  # at lr_init, for a run that you may want to extend. exponential multiplies by lr_gamma after each epoch.
+  # The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. wsd (warm-up,
+  # stable, decay) holds lr_init and decays linearly at the end. It keeps a checkpoint where the decay begins,
+  # so choose it for a run that you may want to extend. constant stays at lr_init. exponential multiplies by
+  # lr_gamma after each epoch.
   # lr_type: cosine
+
+  # With lr_type wsd, the last share of the run (or of lr_period) that the decay takes. Less leaves fewer
+  # steps to repeat when you extend the run, but under 0.1 the model has little time to settle.
+  # lr_decay_ratio: 0.2
 
   # With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a
   # floor.
@@ -392,9 +421,11 @@ model:
 
   # ---- The optimizer
 
-  # An optimizer to use instead of AdamW, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. It
-  # gets the learning rate and weight_decay from the keys under model:, and beta1, beta2 and adam_eps too
-  # unless its init_args have them. It will usually need a different learning rate.
+  # adamw (the default), muon, or a class, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}.
+  # muon uses Muon for the blocks' large matrices and AdamW for the rest. Try it for pre-training, with
+  # AdamW's learning rate; it does not work with DeepSpeed. A class gets the learning rate and weight_decay
+  # from the keys under model:, and beta1, beta2 and adam_eps too unless its init_args have them. It will
+  # usually need a different learning rate.
   # optimizer: null
 
   # Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react
@@ -405,8 +436,8 @@ model:
   # loss, at the price of noisier updates.
   # beta2: 0.99
 
-  # Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with AdamW, as
-  # in RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed.
+  # Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with adamw or
+  # muon, as in RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed.
   # adam_eps: null
 
   # Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much
@@ -743,6 +774,11 @@ data:
   # Raise it to the longest text that the model is to handle; a step then holds more tokens, and takes longer.
   # text_rechunk_size: 2048
 
+  # With false, rechunking cuts each document by itself, so that no sample holds parts of two, and a
+  # document's last sample is shorter. Turn it off to teach a long context on books; steps then vary in
+  # length.
+  # text_rechunk_join: true
+
   # Rechunk when the source is text. Turn it off if each file must be one sample; steps then vary in length.
   # text_rechunk_auto: true
 
@@ -839,7 +875,8 @@ data:
   # disk; each costs a little memory.
   # dataloader_num_workers: 0
 
-  # How many steps each data loader thread may read ahead. Raise it if the disk stalls now and then.
+  # How many steps each data loader thread may read ahead, or when streaming, how many blocks of half a
+  # megabyte. Raise it if the disk stalls now and then.
   # dataloader_prefetch_factor: 4
 
   # Copy tokens and boundary states to and from a GPU through pinned (page-locked) memory, so that the GPU
