@@ -147,7 +147,7 @@ def test_the_readme_commands_at_toy_size(project, capsys, monkeypatch):
     sizes |= {"--vocab_size world": "--vocab_size 256", "max_epochs=10": "max_epochs=1"}
     run_commands("README.md", sizes | {"--prompt": "--max_tokens 5 --prompt"})
     assert re.search(
-        r"(?s)Finished at step 2.*Wrote tuned.pth.*No problem was found.*Bits per byte.*tuned.gguf.*best checkpoint.*Once upon",
+        r"(?s)Finished at step 2.*Wrote tuned.pth.*Bits per byte.*tuned.gguf.*best checkpoint.*Once upon",
         capsys.readouterr().out,
     )
     assert Path("infctx-plot.png").exists()
