@@ -31,6 +31,7 @@ PLANS = {
     "lora": r"frozen: LoRA of rank 16",
     "lora-nf4": r"in nf4\): LoRA of rank 16",
     "state-tuning": r"frozen: the initial state",
+    "dpo": r"dpo with beta 0.1.*accuracy",
     "context-128k": r"longest 128.*exact gradient over whole samples.*rising to 128",
     "multi-node": r"2 x cpu, deepspeed",
 }
@@ -59,6 +60,8 @@ def workplace(project):
         for n in range(9)
     ]
     Path("my-chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    pairs = [{"prompt": chat[:1], "chosen": chat[1]["content"], "rejected": "No."} for chat in chats]
+    Path("my-pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
 def commands(recipe):

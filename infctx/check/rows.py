@@ -10,7 +10,7 @@ from infctx.config.load import read_config
 from infctx.console import printable, without_warnings
 from infctx.data.datapack.config import read_datapack
 from infctx.data.prepare import holds_data_of, needs_building
-from infctx.data.preview import first_rows, legend, render
+from infctx.data.preview import first_rows, legend, render, render_answers
 from infctx.data.resumed import ResumedRun
 from infctx.data.sources.open import open_source
 from infctx.data.store.dataset import holds_dataset
@@ -50,7 +50,7 @@ def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color:
     except UserError as error:
         return f"No rows are shown, since that needs their tokenizer. {first_line(error)}"
     chosen = np.unique(np.linspace(0, len(data.train) - 1, _ROWS, dtype=int))
-    return _rendered([data.train[int(row)] for row in chosen], tokenizer, vocab_size, color)
+    return _rendered([data.train[int(row)] for row in chosen], tokenizer, vocab_size, color, options)
 
 
 def source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
@@ -62,9 +62,10 @@ def source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
     if (largest := max(int(row.tokens.max()) for row in rows)) >= vocab_size:
         raise UserError(f"The rows hold token {largest}, and the model has {vocab_size}. Check data.tokenizer.")
     omissions = f"\n\nOn the way to these rows: {stats.summary()}." if stats.has_omissions else ""
-    return _rendered(rows, tokenizer, vocab_size, color) + printable(omissions)
+    return _rendered(rows, tokenizer, vocab_size, color, options) + printable(omissions)
 
 
-def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, color: bool) -> str:
+def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, color: bool, options: DataOptions) -> str:
+    show = render_answers if options.preference_rows else render
     sizes = f"The {tokenizer.name} tokenizer has {tokenizer.vocab_size:,} tokens, and the model {vocab_size:,}."
-    return "\n".join([sizes, legend(color), *(f"\n{render(row, tokenizer, color, _TOKENS)}" for row in rows)])
+    return "\n".join([sizes, legend(color), *(f"\n{show(row, tokenizer, color, _TOKENS)}" for row in rows)])

@@ -47,7 +47,7 @@ def preview(arguments: list[str]) -> None:
     expected = data_tokenizer_for(config.model.load_model)
     vocab_size, own = (expected.model.vocab_size, expected.model.tokenizer_name) if expected else (None, None)
 
-    from infctx.data.preview import first_rows, legend, render
+    from infctx.data.preview import first_rows, legend, render, render_answers
 
     print(legend(color))
     for label, options in _sources(config, expected):
@@ -55,7 +55,7 @@ def preview(arguments: list[str]) -> None:
         for number, row in enumerate(rows, 1):
             size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
             print(printable(f"\n--- {label}row {number}: {size} ({tokenizer.name} tokenizer)"))
-            print(render(row, tokenizer, color, flags.tokens))
+            print((render_answers if options.preference_rows else render)(row, tokenizer, color, flags.tokens))
         if not rows:
             raise UserError(f"No row is left to show: {stats.summary()}. Change the setting named, or add data.")
         if stats.has_omissions:

@@ -6,7 +6,17 @@ from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOp
 from infctx.config.data_shaping import PackingOptions, ShapingOptions, SplitOptions
 from infctx.config.data_source import SourceOptions
 from infctx.config.data_storage import LoadingOptions, StorageOptions
+from infctx.config.preference import PreferenceRowOptions
 from infctx.errors import UserError
+
+_NOT_FOR_PREFERENCES = {
+    "streaming": "The rows must be prepared, so that validation shares no prompt with them. Set data.data_path instead",
+    "datapack_config_path": "To use several files, put them in one directory and name that in data.source_data_dir",
+    "packing_enable": "Remove it. For steps of equal size, set trainer.target_batch_tokens",
+    "text_rechunk_force": "It would cut the answers apart. Remove it",
+    "data_prefix_skip_mask": "Only the answers are trained, and all of each. Remove it",
+    "disable_prompt_completion_mask": "Only the answers are trained. Remove it",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +28,7 @@ class DataOptions(
     MultiColumnOptions,
     ChatOptions,
     ConversationOptions,
+    PreferenceRowOptions,
     ShapingOptions,
     PackingOptions,
     SplitOptions,
@@ -29,6 +40,9 @@ class DataOptions(
         for group in DataOptions.__bases__:
             if check := getattr(group, "__post_init__", None):
                 check(self)
+        for key, remedy in _NOT_FOR_PREFERENCES.items() if self.preference_rows else ():
+            if getattr(self, key):
+                raise UserError(f"data.{key} does not work with preference tuning (model.objective). {remedy}.")
 
     def require_data_path(self) -> None:
         """Refuse options that name no place for the tokenized data. A preview needs none."""

@@ -47,6 +47,8 @@ class Config(RunOptions):
             return {name: copy_containers(getattr(options, name)) for name in chosen}
 
         sections = {name: values(getattr(self, name), kind) for name, kind in SECTIONS.items()}
+        if self.model.preference_rows:  # It follows from the objective, which the next reader may override.
+            sections["data"].pop("preference_rows", None)
         return values(self, RunOptions) | {name: keys for name, keys in sections.items() if keys}
 
 
@@ -91,9 +93,14 @@ def load_config(
     if datapack and ignored:
         raise UserError(f"--{ignored[0]} cannot override a datapack. Set the key in the file, under default.")
     _drop_obsolete_logger_arguments(settings.sections["trainer"])
+    model = ModelOptions(**_typed_keys("model", settings.sections["model"]))
+    if model.preference_rows:
+        settings.sections["data"]["preference_rows"] = model.preference_rows
     return Config(
         **_typed_keys("", settings.sections[""]),
-        **{name: kind(**_typed_keys(name, settings.sections[name])) for name, kind in SECTIONS.items()},
+        trainer=TrainerOptions(**_typed_keys("trainer", settings.sections["trainer"])),
+        model=model,
+        data=DataOptions(**_typed_keys("data", settings.sections["data"])),
         datapack=datapack,
         stated=frozenset(f"{name}.{key}".lstrip(".") for name, keys in settings.sections.items() for key in keys),
         overridden=frozenset(settings.overridden),

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from infctx.config.optimizer import OptimizerOptions, RateOptions, refuse
+from infctx.config.preference import PreferenceOptions
 from infctx.config.tuning import TuningOptions
+from infctx.errors import UserError
 
 DEFAULT_CTX_LEN = 2048
 
@@ -157,6 +159,7 @@ class SampleOptions:
 class ModelOptions(
     WeightOptions,
     TuningOptions,
+    PreferenceOptions,
     MemoryOptions,
     RateOptions,
     OptimizerOptions,
@@ -187,6 +190,25 @@ class ModelOptions(
         self.check_tuning()
         self.check_rates()
         self.check_optimizer()
+        self.check_preference()
+        self._check_whole_answers()
+
+    def _check_whole_answers(self) -> None:
+        changes = {
+            "bptt_learning_range": self.bptt_learning_range > 0,
+            "bptt_truncated_learning": self.bptt_truncated_learning,
+            "seq_len_warmup_ratio": self.seq_len_warmup_ratio,
+            "ctx_len_cutoffs": self.ctx_len_cutoffs,
+            "token_loss_threshold": self.token_loss_threshold,
+            "token_dropout_rate": self.token_dropout_rate,
+            "position_loss_bias": self.position_loss_bias != 1,
+        }
+        if self.preference_rows and (keys := [f"model.{key}" for key, is_set in changes.items() if is_set]):
+            raise UserError(
+                f"model.objective {self.objective} compares whole answers, with every token counted alike, so it "
+                f"cannot be used with {' or '.join(keys)}. Remove that. Long rows need no shortcut to fit in memory, "
+                "and data.max_token_size drops those that would take too long."
+            )
 
     def _check_samples(self) -> None:
         if self.sample_tokens < 1:

@@ -14,6 +14,7 @@ from infctx.data.holdout import Documents, split_rechunked, split_whole
 from infctx.data.metadata import stored_template, template_of, tokenizer_settings
 from infctx.data.packing import pack
 from infctx.data.parallel import training_documents
+from infctx.data.preference import with_mismatched_answers
 from infctx.data.sources.open import Source, open_source, validation_files
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import write_dataset
@@ -77,12 +78,17 @@ class SourceBuild:
                 sides = split_rechunked(spool, directory, train, test, tokenizer.end_token, options)
             else:
                 sides = split_whole(spool, train, test, tokenizer.end_token, options)
+            if options.preference_rows == "labels":
+                sides = sides._replace(
+                    train=with_mismatched_answers(spool, sides.train), test=with_mismatched_answers(spool, sides.test)
+                )
             arranged = _arranged(spool, sides.train, tokenizer, options, train.stats)
             orderings = {"train": arranged, "test": RowOrder(sides.test)}
             splits = {
                 name: spool.blocks(ordering, options.processing_max_batch_size) for name, ordering in orderings.items()
             }
-            write_dataset(directory, splits, self.fingerprint, with_starts=arranged.mark_starts)
+            with_starts = arranged.mark_starts or bool(options.preference_rows)
+            write_dataset(directory, splits, self.fingerprint, with_starts=with_starts)
         stats = {"Source data": train.stats} | ({"Source's validation data": test.stats} if test else {})
         return Manifest(
             fingerprint=self.fingerprint,
@@ -95,6 +101,7 @@ class SourceBuild:
             accounts=stats,
             is_sorted=options.keeps_order,
             has_own_test=sides.has_own_test,
+            preference_rows=options.preference_rows,
             source_hashes=self.source_hashes,
             settings_digest=self.settings_digest,
             files=file_sizes(directory),

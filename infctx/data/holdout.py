@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +18,10 @@ import numpy as np
 from infctx.config.data import DataOptions
 from infctx.data.checks import changed_keys
 from infctx.data.overlap import HashSet, copied_passages, found_in
+from infctx.data.preference import prompt_hashes
 from infctx.data.stats import DatasetStats
 from infctx.data.store.spool import Spool, spooling
-from infctx.data.transform import shaped_documents, training_rows
+from infctx.data.transform import shape, shaped_documents, training_rows
 from infctx.data.types import Tokenized
 from infctx.errors import UserError
 
@@ -87,18 +89,22 @@ class _HeldOutDocuments(NamedTuple):
 
 def split_whole(spool: Spool, train: Documents, test: Documents | None, end_token: int, options: DataOptions) -> Sides:
     """Fill the spool with a row for each document, or for each chunk if documents are cut one by one."""
+    hashes = partial(prompt_hashes, spool) if options.preference_rows else spool.hashes
+    overlap = "validation rows whose prompt is also in the training data" if options.preference_rows else _OVERLAP
 
     def rows(part: Documents) -> np.ndarray:
-        documents = shaped_documents(part.pieces, end_token, options, part.stats)
-        return spool.extend_with(training_rows(documents, options, part.stats))
+        return spool.extend_with(shape(part.pieces, end_token, options, part.stats))
 
     train_rows = _required(rows(train), train.stats, options)
     if test and len(test_rows := rows(test)):
-        is_trained = found_in(spool.hashes(test_rows), [spool.hashes(train_rows)])
+        is_trained = found_in(hashes(test_rows), [hashes(train_rows)])
         if options.chunk_size:
             is_trained |= copied_passages(map(spool.row, test_rows), [spool.text(train_rows)])
-        return _with_own_test(train_rows, _without(test_rows, is_trained, _OVERLAP, test.stats), test.stats, options)
+        return _with_own_test(train_rows, _without(test_rows, is_trained, overlap, test.stats), test.stats, options)
     _warn_of_empty(test)
+    if options.preference_rows:  # The other rows with a held-out prompt are no copies, so they validate too.
+        trained = train_rows[split_rows(hashes(train_rows), options)[0]]
+        return _held_out(trained, np.setdiff1d(train_rows, trained), train.stats)
     return _split_by_rows(spool, train_rows, train.stats, options)
 
 

@@ -9,6 +9,7 @@ from itertools import groupby, islice, pairwise
 import numpy as np
 
 from infctx.config.data import DataOptions
+from infctx.data.preference import DOCUMENT_NAMES
 from infctx.data.prepare import prepare_data, uses_saved_data
 from infctx.data.stats import DatasetStats
 from infctx.data.transform import SourceRows
@@ -69,6 +70,13 @@ def render(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str
     gap = f"⟨{tail - head:,} tokens not shown, {int(trained[head:tail].sum()):,} of them trained⟩"
     first = _render_span(row, trained, 0, head, tokenizer, color)
     return "\n".join([first, gap, _render_span(row, trained, tail, size, tokenizer, color)])
+
+
+def render_answers(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str:
+    """Show each document of a row for preference tuning under its name."""
+    documents = map(Tokenized, np.split(row.tokens, row.starts), np.split(row.mask, row.starts))
+    named = [(name, each) for name, each in zip(DOCUMENT_NAMES, documents, strict=False) if each.mask.any()]
+    return "\n".join(f"⟨{name}⟩\n{render(each, tokenizer, color, limit)}" for name, each in named)
 
 
 def _render_span(row: Tokenized, trained: np.ndarray, start: int, stop: int, tokenizer: Tokenizer, color: bool) -> str:

@@ -72,7 +72,8 @@ class DatasetStats:
         phrases = []
         if self.preferences:
             phrases.append(
-                f"trained the chosen answer, and not the rejected one, of {counted(self.preferences, 'row')}"
+                f"trained the chosen answer, and not the rejected one, of {counted(self.preferences, 'row')} "
+                "(model.objective: dpo learns from both)"
             )
         if self.unread:
             phrases.append(f"left unread: {', '.join(self.unread)}")

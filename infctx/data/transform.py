@@ -11,6 +11,7 @@ import numpy as np
 from infctx.config.data import DataOptions
 from infctx.data.checks import check_columns, warn_of_ignored_keys
 from infctx.data.formats.detect import RowLog
+from infctx.data.preference import preference_rows
 from infctx.data.sources.open import effective_options, open_source
 from infctx.data.sources.row import Row, Source
 from infctx.data.stats import DatasetStats
@@ -78,6 +79,8 @@ def shape(
     pieces: Iterable[Tokenized], end_token: int, options: DataOptions, stats: DatasetStats
 ) -> Iterator[Tokenized]:
     """Apply the prefix mask, the size limits and rechunking to documents that may come in pieces."""
+    if options.preference_rows:
+        return preference_rows(pieces, options, stats)
     return training_rows(shaped_documents(pieces, end_token, options, stats), options, stats)
 
 

@@ -84,6 +84,8 @@ def train(config: Config, callbacks: Sequence[Callback] = (), objective: Objecti
         RunStopped: After Ctrl-C or a scheduler's signal, once the run is saved. Like KeyboardInterrupt, it is not an
             `Exception`.
     """
+    if objective and config.model.preference_rows:
+        raise UserError(f"model.objective is {config.model.objective}, and another objective was passed. Remove one.")
     threshold = config.model.token_loss_threshold
     objective = objective or Objective(threshold)
     if threshold not in (0, objective.loss_threshold):

@@ -1,23 +1,22 @@
 """The LightningModule. One `training_step` is one whole optimizer step."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from infctx.bptt.examples import Example, documents, training_example, validation_example
 from infctx.bptt.objective import LossSums, Objective
 from infctx.bptt.plan import StepPlan, plan_step
+from infctx.bptt.preference import Answers
 from infctx.bptt.score import example_losses, total_loss
 from infctx.bptt.segment import Runner, Segment, no_lockstep
 from infctx.bptt.split import choose_split
@@ -31,6 +30,7 @@ from infctx.ops.step_weights import one_step, paused
 from infctx.ops.threads import stop_spinning
 from infctx.training.callbacks.averaging import raw_weights
 from infctx.training.checkpoint import resume
+from infctx.training.checkpoint.weights_lock import WeightsLock
 from infctx.training.datamodule import StepBatch
 from infctx.training.distributed.agreement import common_backend, require_same_run
 from infctx.training.distributed.coordinator import RunStopped
@@ -40,6 +40,8 @@ from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.distributed.step import Lockstep, OptimizerState, OptimizerStep, StepAbandoned, lockstep_vote
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
+from infctx.training.preference import PreferenceTuning
+from infctx.training.reports import StepReport, ValidationReport
 from infctx.training.run import Run
 from infctx.training.sizes import Sizes, Workload
 from infctx.training.sizing import agree_on_sizes, sizing_conditions
@@ -51,60 +53,6 @@ log = logging.getLogger(__name__)
 
 class _OutOfMemory(Exception):
     """Some rank ran out of memory in this step, and all have left it in good order."""
-
-
-class _Report:
-    """What a step returns, and what callbacks find under "report" in their `outputs`."""
-
-    @classmethod
-    def in_outputs(cls, outputs: STEP_OUTPUT) -> Self:
-        assert isinstance(outputs, Mapping)
-        return outputs["report"]
-
-
-@dataclass
-class StepReport(_Report):
-    step: int
-    """The number of steps before this one."""
-    start_time: float
-    plan: StepPlan
-    own_sums: LossSums
-    total_sums: LossSums
-    gradient_norm: float
-    """The norm before clipping. If it is not finite, the step was skipped."""
-    loss_scale: float | None
-    """The step's fp16 loss scale, or None if it cannot be lowered."""
-    rows_without_target: int
-
-
-@dataclass
-class ValidationReport(_Report):
-    total_sums: LossSums
-    plan: StepPlan
-    example_losses: Tensor
-    """The summed cross-entropy of each of `plan.examples`."""
-
-
-class WeightsLock:
-    """Held while the weights change, and while the emergency thread saves them."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.is_changing = False
-        """While this is true, an error leaves weights that must not be saved."""
-        self.changed: torch.cuda.Event | None = None
-
-    def begin_change(self) -> None:
-        if not self.is_changing:
-            self.lock.acquire()
-            self.is_changing = True
-
-    def end_change(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            self.changed = torch.cuda.current_stream(device).record_event()
-        if self.is_changing:
-            self.is_changing = False
-            self.lock.release()
 
 
 class RWKVModule(LightningModule):
@@ -124,6 +72,7 @@ class RWKVModule(LightningModule):
         self._saved_optimizer: tuple[OptimizerState, list[dict[str, Any]]] = {}, []
         self._backward_passes = 0
         self._sequence_groups = SequenceGroups()
+        self._preference = PreferenceTuning(run, self._losses_without_dropout) if self.options.preference_rows else None
 
     @staticmethod
     def of(module: LightningModule) -> "RWKVModule":
@@ -183,14 +132,20 @@ class RWKVModule(LightningModule):
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, StepReport]:
         run, options, stepper, step = self.run, self.options, self.stepper, self.global_step
+        if self._preference:
+            self._preference.score_reference()
         start_time, samples = time.perf_counter(), documents(batch.samples)
         limit = run.schedules.length.limit(step) if run.schedules.length else None
-        examples = [training_example(sample, options, self.record.seed, step, limit) for sample in samples]
+        examples: Sequence[Example | None]
+        if preference := self._preference and self._preference.step(batch.samples):
+            examples = preference.answers.examples
+        else:
+            examples = [training_example(sample, options, self.record.seed, step, limit) for sample in samples]
         kept = [example for example in examples if example]
         while True:
             plan = self._plan(kept, self.options, self.sizes.microbatch_size)
             try:
-                own_sums, total_sums = self._accumulate_gradient(plan, self._dropout_seed(step))
+                own_sums, total_sums = self._accumulate_gradient(plan, preference or self.objective)
                 break
             except _OutOfMemory:
                 self._start_over_smaller()
@@ -205,6 +160,7 @@ class RWKVModule(LightningModule):
         self.record.cut_tokens += sum(len(sample.tokens[limit:]) for sample in samples) if limit else 0
         skipped_rows = len(examples) - len(kept)
         report = StepReport(step, start_time, plan, own_sums, total_sums, gradient_norm, loss_scale, skipped_rows)
+        report.preference = preference.scores if preference else None
         self.record.rows_without_target += skipped_rows
         self.weights_lock.end_change(run.hardware.device)
         self._configure_next_step()
@@ -223,17 +179,30 @@ class RWKVModule(LightningModule):
             require_same_run(self.run, self.record, self.trainer.strategy)
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> dict[str, ValidationReport]:
+        if self._preference:
+            self._preference.score_reference()
+            report = self._score((answers := Answers.of(batch.samples)).examples)
+            report.preference = self._preference.validation_scores(batch.samples, answers, report.example_losses)
+            return {"report": report}
+        examples = (validation_example(sample, self.options) for sample in documents(batch.samples))
+        return {"report": self._score([example for example in examples if example])}
+
+    def _losses_without_dropout(self, examples: list[Example]) -> Tensor:
+        was_training = self.model.training
+        self.model.eval()
+        losses = self._score(examples).example_losses
+        self.model.train(was_training)
+        return losses
+
+    def _score(self, examples: list[Example]) -> ValidationReport:
         rows = self.run.config.trainer.val_microbatch_size or self.sizes.microbatch_size
-        examples = [
-            example for sample in documents(batch.samples) if (example := validation_example(sample, self.options))
-        ]
         # Without gradients there is never a reason to hold more than one segment.
         plan = self._plan(examples, ModelOptions(ctx_len=self.options.ctx_len), rows)
         runner = self._scorer(plan, self._is_told_to_stop)
         losses = torch.zeros(len(examples), dtype=torch.float64)
         _, total_sums = self._sum_over_ranks(runner, partial(total_loss, runner, plan.segments, losses))
-        losses = self.trainer.strategy.reduce(losses.to(runner.device, runner.sum_dtype), reduce_op="sum").cpu()
-        return {"report": ValidationReport(total_sums, plan, losses)}
+        losses = self.trainer.strategy.reduce(losses.to(runner.device), reduce_op="sum").cpu()
+        return ValidationReport(total_sums, plan, losses)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.save_into(checkpoint, self.model)
@@ -241,6 +210,8 @@ class RWKVModule(LightningModule):
         checkpoint["state_dict"] = {key: weights[key] for key in weights if saves(key.removeprefix("model."))}
         if self.run.average:
             self.run.average.save_into(checkpoint)
+        if self._preference:
+            self._preference.save_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Load the tensors by name, since Lightning can only load a checkpoint that the same strategy saved."""
@@ -254,6 +225,8 @@ class RWKVModule(LightningModule):
             if run.average:
                 run.average.resume_from(checkpoint)
         self._fill_model()
+        if self._preference:
+            self._preference.resume_from(checkpoint)
         if run.trains:
             align_loops(checkpoint, run.steps_per_epoch)
             resume.restore_random_state(checkpoint)
@@ -292,16 +265,16 @@ class RWKVModule(LightningModule):
         size = choose_split(requested, map(len, examples), options, batch_rows, topology.world_size)
         return plan_step(examples, options, batch_rows, topology.split(size))
 
-    def _accumulate_gradient(self, plan: StepPlan, dropout_seed: int | None) -> tuple[LossSums, LossSums]:
+    def _accumulate_gradient(self, plan: StepPlan, objective: Objective) -> tuple[LossSums, LossSums]:
         """Run the step's forward and backward passes. Return this rank's loss sums and those of all ranks."""
-        hardware, stepper = self.run.hardware, self.stepper
+        hardware, stepper, dropout_seed = self.run.hardware, self.stepper, self._dropout_seed(self.global_step)
         # Scoring is never abandoned: the other ranks would wait for this one's sums.
         scorer = self._scorer(plan, lambda: False, dropout_seed)
         sum_over_ranks = partial(self.trainer.strategy.reduce, reduce_op="sum")
-        weights = self.objective.example_weights(plan.examples, partial(example_losses, scorer, plan, sum_over_ranks))
+        weights = objective.example_weights(plan.examples, partial(example_losses, scorer, plan, sum_over_ranks))
         sweep = Sweep(
             self.model,
-            self.objective,
+            objective,
             self._backward,
             stepper.loss_scale,
             network=stepper.network,

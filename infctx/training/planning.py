@@ -21,6 +21,7 @@ from infctx.training.checkpoint.resume import ResumedCheckpoint
 from infctx.training.hardware import Hardware
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.optimizer import Defaults
+from infctx.training.preference import check_preference_run, check_same_objective
 from infctx.training.run import Batch, LoadedRun, Run, RunSetup
 from infctx.training.schedule import Schedules, check_learning_rate
 from infctx.training.starting_model import StartingModel, wants_compiling
@@ -61,6 +62,8 @@ def set_up_run(
 
     path = None if spec else _choose_checkpoint(config, trainer)
     resumed = _open_checkpoint(path, start, trains) if path else None
+    if resumed:
+        check_same_objective(resumed, options, trains)
     files = (str(path) if path else None, options.load_adapter, options.load_state, options.load_model)
     vocab_size = start.model.spec.vocab_size
     data_tokenizer = DataTokenizer(ModelMetadata(vocab_size) if spec else ModelMetadata.read(vocab_size, *files))
@@ -82,6 +85,7 @@ def set_up_run(
 def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
     """Load the data, building it if needed, and work out the run's length and schedules."""
     run = _load_data(setup)
+    check_preference_run(run)
     can_validate = bool(trainer.limit_val_batches and len(run.data.test))
     if not run.trains:
         if len(run.data.test) == 0:

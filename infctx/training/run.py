@@ -196,6 +196,7 @@ class Run(LoadedRun):
             shuffles=self.shuffles,
             requested_batch=self.batch.requested,
             tokens_per_step=self.batch.tokens_per_step,
+            objective=self.config.model.objective,
         )
         if self.trains:
             record.schedules, record.defaults = self.schedules.saved(), self.defaults._asdict()

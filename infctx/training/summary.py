@@ -63,6 +63,7 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choi
         "Model": run.spec,
         "Parameters": run.start.tuning,
         "Weights": run.resumed.path if run.resumed else options.load_model,
+        "Objective": _describe_objective(options),
         "Hardware": f"{devices}, precision {_PRECISION_NAMES[hardware.precision]}",
         "Kernels": ", ".join(kernels),
         "Data": f"{_describe_origin(run.data_options)}{tokenizer}",
@@ -97,6 +98,15 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choi
 def as_table(lines: Mapping[str, object]) -> str:
     rows = (f"{label + ':':<13}{text}".replace("\n", "\n" + " " * 13) for label, text in lines.items() if text)
     return printable("\n".join(rows))
+
+
+def _describe_objective(options: ModelOptions) -> str:
+    if not options.preference_rows:
+        return ""
+    margin = f" and margin {options.simpo_margin:g}" if options.objective == "simpo" else ""
+    reference = ", against the model at step 0" if options.needs_reference else ""
+    sample = "a pair of answers" if options.preference_rows == "pairs" else "a labeled answer"
+    return f"{options.objective} with beta {options.beta:g}{margin}{reference}; each row or sample is {sample}"
 
 
 def _describe_origin(options: DataOptions) -> str:

@@ -81,7 +81,7 @@ def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -
         )
     if isinstance(trainer.strategy, ZeroStrategy):
         trainer.strategy.check_setup()
-    check_monitors([*trainer.callbacks, *(settings.stock for settings in saves)])
+    check_monitors([*trainer.callbacks, *(settings.stock for settings in saves)], bool(config.model.preference_rows))
     return trainer
 
 

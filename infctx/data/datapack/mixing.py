@@ -88,6 +88,11 @@ class DatapackBuild:
             log.info(f"Preparing the datapack's {entry.label}.")
             with naming(entry.label):
                 parts.append(Part(entry, data := prepare_entry(entry.options)))
+                if data.preference_rows:
+                    raise UserError(
+                        "Its rows are for preference tuning, which a datapack cannot mix. Put the files in one "
+                        "directory, and name that in data.source_data_dir."
+                    )
             known = _with_known_tokenizer(parts)
             _check_one_tokenizer([(label, each.tokenizer, each.tokenizer_identity) for label, each in known])
             content: object = data.fingerprint

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -73,6 +74,11 @@ class Cells:
         inner.noun, inner.place, inner.read, inner.nested = noun, place, set(), self.nested
         self.nested.append(inner)
         return inner
+
+    def swapped(self, first: str, second: str) -> "Cells":
+        """Return an unread copy of the row in which two columns have exchanged their cells."""
+        cells = self.values | {self.names[first][0]: self.get(second), self.names[second][0]: self.get(first)}
+        return Cells(replace(self._row, cells=cells), self.ignored)
 
     @property
     def has_unread(self) -> bool:

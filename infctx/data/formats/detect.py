@@ -10,6 +10,7 @@ from infctx.data.formats.cells import Cells, is_empty, names_an_answer, plain
 from infctx.data.formats.columns import Conversations, MultiColumn
 from infctx.data.formats.flags import row_flag
 from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, whole
+from infctx.data.formats.preference import read_preference
 from infctx.data.formats.rendering import ChatRenderer
 from infctx.data.formats.row_function import RowFunction
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, Conversation, Document, Dropped, Ids, Span, Spans
@@ -84,8 +85,8 @@ class RowReader:
         """The error to raise if none turns out to have it."""
 
     def documents(self, rows: Iterable[Row], stats: DatasetStats, row_log: RowLog) -> Iterator[Document]:
-        options = self._options
-        detects = not (self.named or self._function or self.conversations or "text" in self._ignored)
+        options, kind = self._options, self._options.preference_rows
+        detects = not (kind or self.named or self._function or self.conversations or "text" in self._ignored)
         for row in rows:
             stats.rows_read += 1
             # The most common row has one possible layout, and nothing else to check.
@@ -99,13 +100,16 @@ class RowReader:
                 if self.custom and not self.has_custom:
                     self.has_custom = self.custom in cells.names
                     self.missing_custom = self.missing_custom or no_custom_column(cells, options)
-                name, reading = self.read(cells)
+                name, reading = read_preference(cells, self.read, kind) if kind else self.read(cells)
+                if kind and isinstance(reading, Dropped):  # Its columns may not have been read.
+                    stats.dropped[reading.reason] += 1
+                    continue
                 if flag := row_flag(cells, has_answer=self.is_answer_judged(name)):
                     stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
                     continue
                 if self.conversations:
                     row_log.unlisted_speakers(cells, self.conversations.mask_key, self.conversations.unlisted)
-                if not cells.read.isdisjoint(CHOSEN) and (rejected := cells.first(REJECTED)):
+                if not (kind or cells.read.isdisjoint(CHOSEN)) and (rejected := cells.first(REJECTED)):
                     stats.preferences += rejected not in self.named and not isinstance(reading, Dropped)
                     cells.read.add(rejected)
                 if (unread := self.new_unread(cells, name)) and len(stats.unread) < MOST_UNREAD_NAMES:
@@ -118,9 +122,10 @@ class RowReader:
                     stats.dropped[reading.reason] += 1
                 else:
                     stats.rows_by_format[name] += 1
-                    if isinstance(reading, Conversation):
-                        reading = self._renderer.spans(reading, options.add_end_token)
-                    yield reading
+                    for each in reading if isinstance(reading, list) else (reading,):
+                        if isinstance(each, Conversation):
+                            each = self._renderer.spans(each, options.add_end_token)
+                        yield each
 
     def cells(self, row: Row) -> list[Cells]:
         """Return the row, or the rows that data.row_function makes of it."""

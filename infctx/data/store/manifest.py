@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from infctx.config.preference import PreferenceRows
 from infctx.data.stats import DatasetStats
 from infctx.errors import UserError
 
@@ -40,6 +41,8 @@ class Manifest:
     """For a datapack, a distinct name for each entry."""
     entry_test_rows: list[int] | None = None
     """For a datapack, how many test rows each entry gave. They are saved in that order. Format 1 lacks both."""
+    preference_rows: PreferenceRows | None = None
+    """Set if the rows are for preference tuning, in the form that `data.preference` describes."""
     format_version: int = FORMAT_VERSION
 
     def write(self, file: Path) -> None:

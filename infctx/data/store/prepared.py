@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from infctx.config.data import DataOptions
+from infctx.config.preference import PreferenceRows
 from infctx.console import counted
 from infctx.data.resumed import swapped_fingerprint, without_overlap_fingerprint
 from infctx.data.stats import DatasetStats
@@ -61,6 +62,10 @@ class PreparedData:
     def stats(self) -> dict[str, DatasetStats]:
         """The statistics of each part of the source, by title. Empty if another program saved the dataset."""
         return self.manifest.accounts if self.manifest else {}
+
+    @property
+    def preference_rows(self) -> PreferenceRows | None:
+        return self.manifest.preference_rows if self.manifest else None
 
     def describe(self) -> str:
         """Return the report that `infctx prepare` prints: rows read and dropped, token counts and row lengths."""

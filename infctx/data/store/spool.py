@@ -63,6 +63,11 @@ class Spool:
     def row(self, number: int) -> np.ndarray:
         return self._tokens[self._offsets[number] : self._offsets[number + 1]]
 
+    def read(self, number: int) -> Tokenized:
+        flags = self._flags[self._offsets[number] : self._offsets[number + 1]]
+        starts = np.flatnonzero(flags == STARTS_DOCUMENT).tolist()
+        return Tokenized(self.row(number), flags == TRAINED, starts=tuple(starts))
+
     def text(self, rows: np.ndarray) -> np.ndarray:
         """Return the tokens of consecutive rows, end to end."""
         return self._tokens[self._offsets[rows[0]] : self._offsets[rows[-1] + 1]]

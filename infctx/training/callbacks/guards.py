@@ -9,7 +9,8 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from infctx.errors import UserError
 from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.datamodule import StepBatch
-from infctx.training.module import RWKVModule, StepReport
+from infctx.training.module import RWKVModule
+from infctx.training.reports import StepReport
 from infctx.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ class StateGradientGuard(Callback):
         options = RWKVModule.of(pl_module).options
         if not options.tunes_state or options.uses_lora:
             return
-        norm, loss = (float(trainer.callback_metrics[f"train/{name}"]) for name in ("grad_norm", "data_loss"))
+        names = ("grad_norm", "loss" if options.preference_rows else "data_loss")
+        norm, loss = (float(trainer.callback_metrics[f"train/{name}"]) for name in names)
         self._vanishing_steps = self._vanishing_steps + 1 if norm < _VANISHING_NORM and loss > _LEARNED_LOSS else 0
         cause = "this model forgets its state before the first trained token. Shorten the prompts, or use model.lora_r."
         if self._vanishing_steps >= _MOST_FAINT_STEPS:

@@ -12,13 +12,16 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 
 from infctx.bptt.objective import LossSums
 from infctx.bptt.plan import Counts
+from infctx.bptt.preference import Scores
 from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError, did_you_mean
 from infctx.ops.host_memory import peak_memory
 from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.flops import TokenFlops, peak_flops
 from infctx.training.lightning_compat import InfctxTrainer
-from infctx.training.module import RWKVModule, StepReport, ValidationReport
+from infctx.training.module import RWKVModule
+from infctx.training.preference import METRICS, preference_metrics
+from infctx.training.reports import StepReport, ValidationReport
 
 _ENTRY_LOSS = "validation/entry_loss/"
 
@@ -47,6 +50,9 @@ class Metrics(Callback):
             | self._speed.end_step(report, trainer.global_rank, module.run.hardware.device)
             | optimizer_metrics(module.run.schedules.followed.rate(report.step), report.gradient_norm)
         )
+        if report.preference:
+            metrics |= preference_metrics("train", [report.preference], module.options)
+            metrics["train/learn_loss"] = metrics["train/loss"]
         with trainer.precision_plugin.train_step_context():  # A run in fp64 logs in fp64.
             module.log_dict(metrics, batch_size=1)
         InfctxTrainer.of(trainer).epoch_loop.set_logged_step(report.step)
@@ -59,6 +65,8 @@ class Metrics(Callback):
     ) -> None:
         report = ValidationReport.in_outputs(outputs)
         self._validation.add(report.total_sums, report.plan.total)
+        if report.preference:
+            self._validation.preference.append(report.preference)
         data = RWKVModule.of(pl_module).run.data
         if isinstance(data, PreparedData) and (entries := data.test_entries):
             for example, loss in zip(report.plan.examples, report.example_losses.tolist(), strict=True):
@@ -68,6 +76,8 @@ class Metrics(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, metrics = RWKVModule.of(pl_module), self._validation.metrics()
+        if self._validation.preference:  # All at once, so that KTO's baseline does not depend on the batches.
+            metrics |= preference_metrics("validation", self._validation.preference, module.options)
         if not trainer.sanity_checking:
             module.record.validation_loss = metrics["validation/loss"]
         elif module.run.validates_at_start:
@@ -77,7 +87,7 @@ class Metrics(Callback):
         pl_module.log_dict(metrics, sync_dist=True)
 
 
-def check_monitors(callbacks: list[Callback]) -> None:
+def check_monitors(callbacks: list[Callback], tunes_preferences: bool = False) -> None:
     """Refuse a monitor that is never logged. Lightning would notice only when it needs it, which may take hours."""
     if not all(type(callback).__module__.startswith(("lightning.", "infctx.")) for callback in callbacks):
         return  # A user's own callback may log anything.
@@ -88,6 +98,7 @@ def check_monitors(callbacks: list[Callback]) -> None:
         *optimizer_metrics(0, 0),
         *ValidationTotals(rows=1, trained=1).metrics(),
         *("step", "epoch"),
+        *(f"{stage}/{name}" for stage in ("train", "validation") for name in METRICS if tunes_preferences),
     }
     for callback in callbacks:
         name = getattr(callback, "monitor", None)
@@ -178,6 +189,7 @@ class ValidationTotals:
     entry_losses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The cross-entropy of each datapack entry's rows."""
     entry_tokens: Counter[str] = field(default_factory=Counter)
+    preference: list[Scores] = field(default_factory=list)
 
     def add(self, sums: LossSums, counts: Counts) -> None:
         self.weighted_loss += sums.learned.item()

@@ -108,14 +108,22 @@ def _print_line(trainer: Trainer, line: str) -> None:
 def _step_summary(trainer: Trainer) -> str:
     logged = trainer.callback_metrics
     return (
-        f"loss {logged['train/loss']:.3f}, lr {logged['trainer/learning_rate']:.2e}, "
+        f"loss {logged['train/loss']:.3f}{_accuracy(trainer, 'train')}, lr {logged['trainer/learning_rate']:.2e}, "
         f"{1000 * logged['perf/cluster/kTokens_per_sec_step']:,.0f} tok/s"
     )
 
 
 def _validation_line(trainer: Trainer) -> str:
     when = "before training" if trainer.sanity_checking else f"after step {trainer.global_step:,}"
-    return f"Validation loss {when}: {trainer.callback_metrics['validation/loss']:.4f}"
+    return (
+        f"Validation loss {when}: {trainer.callback_metrics['validation/loss']:.4f}{_accuracy(trainer, 'validation')}"
+    )
+
+
+def _accuracy(trainer: Trainer, stage: str) -> str:
+    """Only preference tuning has one."""
+    accuracy = trainer.callback_metrics.get(f"{stage}/accuracy")
+    return "" if accuracy is None else f", accuracy {accuracy:.1%}"
 
 
 class _LineBar(tqdm):

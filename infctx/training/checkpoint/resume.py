@@ -68,6 +68,7 @@ class RunRecord:
     """The hardware and the settings that `sizes` were chosen for."""
     tokens_per_step: int | None = None
     """Set if steps are counted in tokens. `samples_per_step` is then 0."""
+    objective: str = "cross_entropy"
 
     def has_batch_of(self, requested: int, target: int, ranks: int) -> bool:
         """Return whether a config asks for this run's batch. In format 1, a target below the ranks was rounded up."""

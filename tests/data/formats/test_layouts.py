@@ -143,7 +143,7 @@ def test_plain_preference_rows_train_the_chosen_text():
         "Instruction:\nI\n\nOutput:\nQ good$",
         *shown({"messages": [user("Why?"), assistant("Q good")]}),
     ]
-    assert "trained the chosen answer, and not the rejected one, of 4 rows" in account.lines()
+    assert "and not the rejected one, of 4 rows (model.objective: dpo learns from both)" in account.summary()
 
 
 def test_steps_and_segments_follow_their_labels():
