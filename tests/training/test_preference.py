@@ -1,11 +1,14 @@
 """Preference tuning through `fit`, against the papers' formulas in float64 on whole samples."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from infctx import api
 from infctx.bptt.examples import documents
@@ -85,6 +88,40 @@ def paper_loss(objective, model, reference, rows):
     return torch.stack(losses).mean(), np.array(margins), 1e-4 / 2 * torch.cat(largest).square().mean()
 
 
+def trl_loss(objective, model, reference, rows):
+    """DPOTrainer's loss on a padded batch, with stand-ins for the trainer and for a transformers model."""
+    trainer_class = pytest.importorskip("trl.trainer.dpo_trainer").DPOTrainer
+
+    def wrapped(network):
+        def call(input_ids, labels, **_):
+            logits = network(input_ids[:, :-1])[0]
+            log_probs = -torch.nn.functional.cross_entropy(logits.mT, labels[:, 1:], reduction="none")
+            return SimpleNamespace(log_probs=log_probs, entropy=log_probs, mean_logits=log_probs, is_top1=log_probs > 0)
+
+        return call
+
+    def same(tensor):
+        return tensor
+
+    trainer = SimpleNamespace(beta=0.1, loss_types=["sigmoid"], loss_weights=[1], f_divergence_type="reverse_kl")
+    trainer.aux_loss_enabled = trainer.precompute_ref_logps = trainer.use_weighting = trainer.ld_alpha = None
+    trainer.model = torch.nn.Module().eval()
+    for name in ("is_activation_checkpointing", "activation_checkpointing_disable", "activation_checkpointing_enable"):
+        setattr(trainer.model, name, None)
+    trainer.args, trainer.ref_model = SimpleNamespace(gradient_checkpointing_kwargs=None), wrapped(reference)
+    trainer.accelerator = SimpleNamespace(device="cpu", gather=same, gather_for_metrics=same)
+    trainer._metrics, trainer._total_train_tokens = {"eval": defaultdict(list)}, 0
+    both = documents(rows)[::2] + documents(rows)[1::2]
+    inputs = {
+        name: pad_sequence([torch.tensor(getattr(each, field)).long() for each in both], batch_first=True)
+        for name, field in (("input_ids", "tokens"), ("completion_mask", "mask"))
+    }
+    loss = trainer_class._compute_loss(trainer, wrapped(model), inputs, False)
+    _, margins, penalty = paper_loss(objective, model, reference, rows)
+    assert trainer._metrics["eval"]["rewards/margins"] == [pytest.approx(margins.mean())]
+    return loss, margins, penalty
+
+
 def use(project, objective):
     project.config["model"] |= {"objective": objective} | (
         {"kto_undesirable_weight": 1.5} if objective == "kto" else {}
@@ -92,14 +129,14 @@ def use(project, objective):
     return project
 
 
-def check_against_the_paper(project):
+def check_against(project, loss_of=paper_loss):
     """The second step counts most: in the first, the model is its own reference."""
     objective, (train, test) = project.config["model"]["objective"], saved_rows(project)
     model, reference, expected = project.model(), project.model(), []
     groups = [{"params": [each], "lr": 10 if name.endswith("w0") else 5} for name, each in model.named_parameters()]
     optimizer = torch.optim.AdamW(groups, eps=100, betas=(0.9, 0.99), weight_decay=0)
     for rows in (train[:4], train[4:8]):
-        loss, margins, penalty = paper_loss(objective, model, reference, rows)
+        loss, margins, penalty = loss_of(objective, model, reference, rows)
         (loss + penalty).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -107,21 +144,26 @@ def check_against_the_paper(project):
     assert worst_error(project.update(), moved(model, reference)) < 1e-9
     logged = np.array([project.logged("train/loss"), project.logged("train/margin")]).T
     assert logged == pytest.approx(np.array(expected), abs=1e-9)
-    loss, margins, _ = paper_loss(objective, model, reference, test)
+    loss, margins, _ = loss_of(objective, model, reference, test)
     assert project.logged("validation/loss")[-1] == pytest.approx(loss.item())
     assert project.logged("validation/accuracy")[-1] == (margins > 0).mean()
 
 
 @pytest.mark.parametrize("objective", quick_only(OBJECTIVES, "dpo", "kto"))
 def test_segments_give_the_loss_and_gradient_of_the_paper(pairs, objective):
-    check_against_the_paper(use(pairs, objective).fit(*EXACT, "--trainer.microbatch_size=3", "--model.ctx_len=12"))
+    check_against(use(pairs, objective).fit(*EXACT, "--trainer.microbatch_size=3", "--model.ctx_len=12"))
+
+
+@pytest.mark.slow
+def test_dpo_has_the_loss_and_gradient_of_trl(pairs):
+    check_against(pairs.fit(*EXACT), trl_loss)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("objective", "strategy", "split"), [("dpo", "fsdp", 1), ("kto", "ddp", 2)])
 def test_two_ranks(pairs, objective, strategy, split):
     use(pairs, objective).start(strategy, *EXACT, f"--trainer.sequence_parallel={split}").wait()
-    check_against_the_paper(pairs)
+    check_against(pairs)
     loss, alone = pairs.logged("validation/loss")[-1], ["--trainer.devices=1", "--trainer.strategy=auto"]
     pairs.validate(*EXACT, *alone, f"--ckpt_path={pairs.last_checkpoint}")  # With the reference that it holds.
     assert pairs.logged("validation/loss") == [pytest.approx(loss)]

@@ -115,9 +115,8 @@ def _step_summary(trainer: Trainer) -> str:
 
 def _validation_line(trainer: Trainer) -> str:
     when = "before training" if trainer.sanity_checking else f"after step {trainer.global_step:,}"
-    return (
-        f"Validation loss {when}: {trainer.callback_metrics['validation/loss']:.4f}{_accuracy(trainer, 'validation')}"
-    )
+    loss = trainer.callback_metrics["validation/loss"]
+    return f"Validation loss {when}: {loss:.4f}{_accuracy(trainer, 'validation')}"
 
 
 def _accuracy(trainer: Trainer, stage: str) -> str:
