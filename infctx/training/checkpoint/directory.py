@@ -157,7 +157,7 @@ def _check_directory(directory: Path, is_resumed: bool, base_model: str, overwri
         raise UserError(
             f"{str(directory)!r} holds the checkpoints of an earlier run.\n"
             "To resume that run, add --auto-resume-ckpt-dir auto. For a new run, set another "
-            "trainer.callbacks.init_args.dirpath, or add --overwrite-checkpoints to have them deleted."
+            "run_name (or dirpath, if the config has one), or add --overwrite-checkpoints to have them deleted."
         )
     base = Path(base_model).expanduser().resolve()
     if base == directory or any(path.resolve() in (base, *base.parents) for path in directory.glob("*.ckpt")):
