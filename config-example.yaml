@@ -329,6 +329,26 @@ model:
   # quantization extra.
   # quantization: null
 
+  # ---- Preference tuning
+
+  # The loss to minimize. cross_entropy teaches the model to write the data. dpo, orpo and simpo teach it to
+  # prefer each row's chosen answer to its rejected one, and kto learns from single answers with a true or
+  # false label. Start with dpo, on a model that already follows instructions: see docs/preference-tuning.md.
+  # objective: cross_entropy
+
+  # For dpo and kto, a higher value keeps the model closer to where it started. For simpo it scales the
+  # rewards, and for orpo it weights the preference against the chosen answer's cross-entropy. null is 2 for
+  # simpo and 0.1 for the others.
+  # preference_beta: null
+
+  # How far simpo wants the chosen answer's reward above the rejected one's. A higher value separates them
+  # further, at some cost in fluency. Try 0.3 to 1.5.
+  # simpo_margin: 0.5
+
+  # The weight in kto's loss of an answer labeled false, where one labeled true has 1. If one kind is much
+  # rarer, set it to the number of true rows divided by the number of false ones.
+  # kto_undesirable_weight: 1.0
+
   # ---- Memory and speed (the result stays the same)
 
   # How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size
@@ -747,6 +767,12 @@ data:
 
   # The text after a turn, by speaker for sender and by field for iopairs. It is always trained.
   # conversation_sender_suffix: null
+
+  # ---- Rows for preference tuning
+
+  # pairs keeps each row's chosen and rejected answer, and labels each answer with its true or false label.
+  # model.objective sets this for you, so you need it only to prepare or preview data without a model section.
+  # preference_rows: null
 
   # ---- Which rows become samples, how long these are, and the order in which they are saved
 
