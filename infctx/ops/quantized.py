@@ -34,7 +34,7 @@ def require_bitsandbytes() -> None:
     if find_spec("bitsandbytes") is None:
         raise UserError(
             "model.quantization needs bitsandbytes, which is not installed. In infctx's directory, run: "
-            'pip install ".[quantization]"'
+            "pip install bitsandbytes"
         )
 
 

@@ -354,7 +354,7 @@ def test_frozen_matrices_stay_in_bf16(project, monkeypatch, capsys):
         ("--model.freeze_layers=3", "the model has 2"),
         (f"{STATE} --model.freeze_layers=2", "nothing to train"),
         ("--model.load_state=model.pth", "The state 'model.pth' has a tensor that has no place"),
-        (f"{LORA} --model.quantization=nf4", 'pip install ".[quantization]"'),
+        (f"{LORA} --model.quantization=nf4", "pip install bitsandbytes"),
     ],
 )
 def test_mistakes(project, refusal, monkeypatch, options, message):
