@@ -63,7 +63,8 @@ class FormatOptions:
     alpaca_as_chat: bool = False
     """Write Alpaca rows (instruction, input, output) and question and answer rows as User and Assistant turns, and
     train only the answers. Turn it on to fine-tune a chat model. With false, Alpaca rows get the headings
-    Instruction:, Input: and Output:. Columns that multi_column_keys names are not affected."""
+    Instruction:, Input: and Output:. In preference tuning it also applies to a prompt that is plain text. Columns that
+    multi_column_keys names are not affected."""
 
     ignore_fields: list[str] | None = None
     """Columns of a row, or fields of a turn, to treat as absent, such as [images, label]. Metadata such as ids and

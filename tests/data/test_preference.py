@@ -61,6 +61,8 @@ def texts(row):
         ({"messages": [*START, assistant("It is so")], **ANSWERS}, {}, CHAT),
         ({"input": {"messages": START}, "preferred_output": "It is so", "non_preferred_output": "It is not"}, {}, CHAT),
         ({"question": "B?", **ANSWERS}, {}, "User: B?\n\nAssistant:"),
+        ({"prompt": "B?", **ANSWERS}, {"alpaca_as_chat": True}, "User: B?\n\nAssistant:"),
+        ({"prompt": CHAT, "chosen": " It is so", "rejected": " It is not"}, {"alpaca_as_chat": True}, CHAT),
         ({"Prompt": "B?", "Chosen": " It is so", "Rejected": " It is not"}, {}, "B?"),
         ({"instruction": "B?", "chosen": " It is so", "rejected": " It is not"}, {}, "Instruction:\nB?\n\nOutput:\n"),
         ({"q": "B?", "chosen": " It is so", "rejected": " It is not"}, {"multi_column_keys": ["q", "chosen"]}, "B?"),
@@ -96,6 +98,13 @@ def test_two_texts_have_their_common_start_as_the_prompt(options, chosen, reject
 )
 def test_kto_reads_labels_and_takes_pairs_apart(options, row, expected):
     assert list(map(texts, first_rows(options([row], "kto"), None, 9)[0])) == expected
+
+
+def test_kto_puts_a_plain_prompt_in_the_template_and_drops_a_chat_without_an_answer(options):
+    rows = [{"prompt": "B?", "completion": "b", "label": True}, {"messages": START, "label": True}]
+    (row,), _, stats = first_rows(options(rows, "kto", alpaca_as_chat=True), None, 9)
+    assert texts(row) == ["User: B?\n\nAssistant:[ b$]", "$"]
+    assert stats.dropped == {"chats with no answer to train after the user's last turn": 1}
 
 
 @pytest.mark.parametrize(

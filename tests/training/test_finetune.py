@@ -253,7 +253,7 @@ def test_a_checkpoint_without_its_base_checks_that(project, refusal):
     assert all("lora_" in name for name in torch.load(checkpoint)["state_dict"])
     expected, resume = project.model(checkpoint).state_dict(), [f"--ckpt_path={checkpoint}", "--trainer.max_epochs=2"]
     assert "model.lora_alpha 4.0, and this run has 8" in refusal(project.fit, *resume, LORA, "--model.lora_alpha=8")
-    assert "is of LoRA or state tuning, and this run is not" in refusal(project.fit, *resume)
+    assert "is of an adapter or state tuning, and this run is not" in refusal(project.fit, *resume)
     assert "--format state needs" in refusal(main, ["export", checkpoint, "--format=state"])
     Path("model.pth").rename("moved.pth")
     assert "--base" in refusal(main, ["export", checkpoint, "out.pth"])

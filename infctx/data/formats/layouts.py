@@ -23,6 +23,7 @@ from infctx.data.formats.chat import (
 from infctx.data.formats.columns import MultiColumn, input_text, reasoning_text
 from infctx.data.formats.content import text_of
 from infctx.data.formats.flags import FLAGS, as_flag, ignoring, is_trained, masked
+from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, SEGMENTS, TEXT, Conversation, Dropped, Span, Spans
 from infctx.data.sources.row import LongText, Number
 
@@ -55,13 +56,14 @@ class Layout(NamedTuple):
 class Layouts:
     def __init__(self, options: DataOptions) -> None:
         self._options, self._chat, self._alpaca = options, ChatReader(options), MultiColumn(options)
+        self._answer_label = ChatStyle.of(options).label("assistant").strip()
         self._enabled = [layout for layout in self.table() if layout.enabled]
         self._candidates = lru_cache(maxsize=256)(self._with_columns)
 
     def table(self) -> list[Layout]:
         """Return every layout. A row takes the first one that it fits."""
         chat_key, as_chat = self._options.chat_key, self._options.alpaca_as_chat
-        alpaca = self._options.multi_column_keys is None
+        alpaca, is_rated = self._options.multi_column_keys is None, bool(self._options.preference_rows)
         chosen, reply = Column(CHOSEN, _is_text), Column((*CHOSEN, *REPLIES), _is_reply)
         asked = Column(("instruction", *QUESTIONS, "prompt", "input"), _is_text)
         prompt, instruction = Column(("prompt",), _is_anything), Column(("instruction",))
@@ -84,6 +86,7 @@ class Layouts:
             Layout(
                 CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_as_chat, as_chat
             ),
+            Layout(CHAT, (Column(("prompt",), _is_text), reply), self._unformatted_prompt, as_chat and is_rated),
             # Alpaca, also as LLaMA-Factory's preference rows
             Layout(MULTI_COLUMN, (instruction, chosen), self._instruction, alpaca),
             Layout(MULTI_COLUMN, (Column(("instruction", "input")), Column(("output",))), self._instruction, alpaca),
@@ -207,6 +210,11 @@ class Layouts:
 
     def _prompt_as_chat(self, cells: Cells, question: str, reply: str) -> Conversation | None:
         return None if cells.first(("completion", *CHOSEN)) else self._exchange(cells, question, reply)
+
+    def _unformatted_prompt(self, cells: Cells, question: str, reply: str) -> Conversation | None:
+        """Preference sets call a bare question a prompt, and also one that is written in the template already."""
+        last_line = cells.text(question).rstrip().rpartition("\n")[2]
+        return None if last_line.startswith(self._answer_label) else self._exchange(cells, question, reply)
 
     def _instruction(self, cells: Cells, _: str, reply: str) -> Spans:
         return self._alpaca.alpaca_spans(cells, reply)

@@ -106,6 +106,8 @@ def _labeled(cells: Cells, read: Reader, label: str) -> tuple[str, list[Answer] 
     if isinstance(reading, Conversation):  # The label is about what follows the user's last turn.
         asked = [number for number, turn in enumerate(reading.turns, 1) if turn.role == "user"]
         answer = _chat_from(reading, max(asked, default=0))
+        if not any(turn.train for turn in answer.turns):
+            return name, Dropped("chats with no answer to train after the user's last turn")
     elif isinstance(reading, Spans) and name in (PAIR, MULTI_COLUMN):  # A column's suffix follows it.
         answer = _spans_from(reading, 1 if name == PAIR else len(reading.spans) - 2)
     else:

@@ -45,7 +45,7 @@ class RunRecord:
     nonfinite_in_a_row: int = 0
     cut_tokens: int = 0
     tuning: dict[str, Any] | None = None
-    """Set if the checkpoint holds only what LoRA or state tuning adds to `base_model`."""
+    """Set if the checkpoint holds only what an adapter or state tuning adds to `base_model`."""
     optimizer: str = "AdamW"
     other_inputs: list[str] = field(default_factory=list)
     """The adapter and the state that the run began with, which an export must not replace."""
@@ -170,8 +170,8 @@ def _check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, pat
     theirs = saved.get("tuning")
     if bool(theirs) != bool(tuning):
         raise UserError(
-            f"The checkpoint {str(path)!r} is {'' if theirs else 'not '}of LoRA or state tuning, and this run is"
-            f"{' not' if theirs else ''}. To start from its weights, export it and give that as model.load_model."
+            f"The checkpoint {str(path)!r} is {'' if theirs else 'not '}of an adapter or state tuning, and this run "
+            f"is{' not' if theirs else ''}. To start from its weights, export it and give that as model.load_model."
         )
     for key, value in (tuning or {}).items():
         if theirs and (saved_value := theirs.get(key, 0)) != value:  # Earlier records lack the later methods' keys.
