@@ -70,7 +70,8 @@ def _strategies(run: RunSetup) -> Iterator[Overrides]:
 
 def _methods(run: RunSetup) -> Iterator[Overrides]:
     """Yield ever more savings, each on top of the earlier ones."""
-    options, overrides = run.config.model, Overrides()
+    options = run.config.model
+    overrides: Overrides = {}
     if run.hardware.device.type == "cuda" and run.hardware.compute_dtype.itemsize > 2:
         yield (overrides := overrides | {"trainer.precision": "bf16"})
     if run.start.addition_paths:
