@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from datasets import disable_progress_bars
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -65,7 +66,7 @@ def priced_seconds(shape: Shape, tokens: int, ranks: int) -> float:
 def print_prices(tokens: int) -> None:
     print(f"1.5B on one sample of {tokens:,} tokens. Priced for the {cost_model.CARD.name}, not measured.\n")
     print("| ctx_len | grad_cp | Seconds on 1 | Seconds on 8 | Speedup |\n|---|---|---|---|---|")
-    for length, grad_cp in ((4096, True), (4096, False), (16384, False)):
+    for length, grad_cp in ((4096, True), (4096, False), (8192, False), (16384, False)):
         one, eight = (priced_seconds(Shape("1.5B", 24, 2048, 1, length, grad_cp), tokens, ranks) for ranks in (1, 8))
         print(
             f"| {length:,} | {'on' if grad_cp else 'off'} | {one:.1f} | {eight:.2f} | {one / eight:.2f} |", flush=True
@@ -101,6 +102,7 @@ def main(arguments: list[str] | None = None) -> None:
     if args.priced:
         return print_prices(args.tokens or 2**20)
     args.tokens = args.tokens or 2**16
+    disable_progress_bars()
     seconds: dict[int, list[float]] = {1: [], args.ranks: []}
     with tempfile.TemporaryDirectory() as directory, torch.no_grad():
         bench = Bench(args, Path(directory))

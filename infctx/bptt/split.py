@@ -8,11 +8,11 @@ from typing import Literal
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 
-# Both are on the high side, so that a step is split only where that clearly pays.
+# Together they are on the high side, so that a step is split only where that clearly pays.
 _SUMMARY_COST = 1.15
 """The factor by which the span summaries lengthen a pass."""
-_EXCHANGE_TOKENS = 256
-"""The time of one segment's exchanges, as the number of tokens that a rank computes in it."""
+EXCHANGE_TOKENS = 768
+"""The time of one segment's exchanges, as the tokens that a GPU computes in it. See benchmarks/sequence_parallel.py."""
 
 
 def check_split(requested: int | Literal["auto"], options: ModelOptions, ranks: int) -> None:
@@ -49,7 +49,7 @@ def choose_split(
         tokens = max(loads) / size
         rows = min(batch_rows, math.ceil(len(longest_first) / len(loads))) or 1
         segments = math.ceil(tokens / (rows * options.segment_length)) if options.bptt_learning else 1
-        return _SUMMARY_COST * tokens + _EXCHANGE_TOKENS * segments
+        return _SUMMARY_COST * tokens + EXCHANGE_TOKENS * segments
 
     return min(_divisors(ranks), key=cost)
 

@@ -45,6 +45,7 @@ class SequenceGroup:
     size: int
     process_group: dist.ProcessGroup | None = None
 
+    @torch.compiler.disable
     def gather(self, tensor: Tensor) -> Tensor:
         """Stack every rank's tensor."""
         stacked = tensor.new_empty(self.size, *tensor.shape)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from infctx.bptt.split import EXCHANGE_TOKENS
 from infctx.config.load import Config
 from infctx.config.model import DEFAULT_CTX_LEN
 from infctx.training.run import RunSetup
@@ -144,8 +145,9 @@ class Workload:
             if (total := int(self._longest.sum())) <= width:
                 return 1, total
             rows = min(rows, math.ceil(2 * total / width))  # Any two batch rows are together more than full.
-        # Each document of a pack may take a batch row.
-        return rows if self.run.data_options.packing_enable else min(rows, self._most_samples), width
+        # Each document of a pack may take a batch row, and a step in tokens may have more samples than a typical one.
+        is_unbounded = self.run.data_options.packing_enable or self.run.batch.tokens_per_step
+        return rows if is_unbounded else min(rows, self._most_samples), width
 
     def boundary_states(self, sizes: Sizes) -> int:
         """Return the most states that this rank holds between segments."""
@@ -159,7 +161,9 @@ class Workload:
         return int((self._typical if self._longest is None else self._longest).max())
 
     def _width(self, sizes: Sizes) -> int:
-        return sizes.ctx_len if self._options.bptt_learning else max(sizes.ctx_len, self._longest_length)
+        if self._options.bptt_learning:
+            return sizes.ctx_len
+        return max(sizes.ctx_len, math.ceil(self._longest_length / self.sharers))
 
     def _time(self, sizes: Sizes) -> float:
         """Estimate a typical step's time, as the FLOPs that the device could do meanwhile."""
@@ -173,12 +177,13 @@ class Workload:
         if self._on_cpu:
             work *= 1 + _CPU_SLOWDOWN * max(0, tokens / passes / _CPU_CACHED_TOKENS - 1)
         launches = (timed_passes + sizes.grad_cp * passes) * layers * self._flops_per_launch
-        return max(work, launches) + timed_passes * self._tokens_per_pass * sum(flops)
+        exchanges = passes * EXCHANGE_TOKENS * (self.sharers > 1 and not self._on_cpu)
+        return max(work, launches) + (timed_passes * self._tokens_per_pass + exchanges) * sum(flops)
 
     def _layout(self, width: int) -> _Layout:
         lengths, samples = self._typical, self._samples
         earlier, last = np.divmod(lengths - 1, width * self.sharers)
-        last = np.minimum(last + 1, width)
+        last = last // self.sharers + 1  # The ranks share the last segment evenly too.
         last_cells = samples * np.where(2 * last > width, 1, last / width).mean()  # Short pieces share a cell.
         return _Layout(
             tokens=samples * (earlier * width + last).mean(),

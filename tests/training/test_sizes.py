@@ -109,6 +109,23 @@ def test_a_gpu_gets_large_passes_and_a_cpu_those_that_its_cache_holds(project):
     assert len(set(ladder)) == len(ladder)
 
 
+def test_a_split_sample_gets_the_widest_segments_that_it_fills(project):
+    project.use_rows([random_sample(8 * 4096 + 1)])
+    flags = [*AUTO, "--model.ctx_len=auto", "--trainer.target_batch_size=1", "--trainer.devices=8"]
+    split = workload(project, *flags, gpu_memory=80e9)
+    assert split.ranked[0] == Sizes(1, 4096, False)
+    assert split._layout(65536).tokens == 4096
+    whole = workload(project, *flags, "--model.bptt_learning=false")
+    assert whole.fullest_segment(Sizes(1, 128)) == (1, 4096)
+
+
+def test_a_step_in_tokens_may_fill_more_rows_than_a_typical_one_has_samples(project):
+    project.use_rows([random_sample(length) for length in (*[16] * 8, 3000)])
+    found = workload(project, "--trainer.target_batch_size=-1", "--trainer.target_batch_tokens=128")
+    assert found.run.typical_samples == 1
+    assert found.fullest_segment(Sizes(8, 16)) == (8, 16)
+
+
 @pytest.mark.parametrize("in_backward", [slow(False), True])
 def test_a_step_that_runs_out_of_memory_is_redone(project, capsys, in_backward):
     expected = project.fit("--trainer.max_epochs=3").update()

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from tests.models import plain_loss, random_sample, worst_error
-from tests.project import clipped, largest_difference, plain_update, slow
-from tests.training.distributed.test_exactness import check_update
+from tests.models import plain_loss, random_sample, relative_error, worst_error
+from tests.project import clipped, joined, largest_difference, plain_update, slow
+from tests.training.distributed.test_exactness import allow_16_bits, check_update
 from tests.training.test_finetune import LORA, STATE, saved
 
 SPLIT = "--trainer.sequence_parallel"
@@ -42,6 +42,17 @@ def test_auto_splits_one_long_sample_and_keeps_the_batch(project):
     assert "each sample over 4 devices in 50% of the steps" in output
     expected = plain_update(project, [[sample] for sample in project.train], [200] * 2, clip=clipped(0.5))
     assert worst_error(project.update(), expected) < 1e-10
+
+
+@pytest.mark.slow
+def test_16_bit_weights_that_are_gathered_again_for_the_backward_pass(project):
+    options = ["--trainer.precision=bf16", "--model.grad_cp=false", "--trainer.max_steps=1"]
+    expected = joined(plain_update(project, project.steps[:1], [200], clip=clipped(0.5)))
+    errors = []
+    for size in (1, 2):
+        project.start("zero3", f"{SPLIT}={size}", *options, before=allow_16_bits).wait()
+        errors.append(relative_error(joined(project.update()), expected))
+    assert 1e-4 < errors[1] < 1.5 * errors[0] < 0.1
 
 
 @pytest.mark.slow
