@@ -24,7 +24,7 @@ class RateOptions:
     lr_period: float = -1
     """When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the
     end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
-    trainer.max_time; later steps use lr_final."""
+    trainer.max_time; later steps use lr_final, which wsd then needs."""
     lr_period_type: Literal["epoch", "step", "run"] = "epoch"
     """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
     lr_type: Literal["cosine", "linear", "wsd", "constant", "exponential"] = "cosine"

@@ -18,14 +18,14 @@ class TuningOptions:
     """LoRA's output is scaled by lora_alpha / lora_r, so a higher value acts like a higher learning rate. null is twice
     lora_r, which rarely needs changing."""
     lora_dropout: float = 0.0
-    """The dropout probability for each LoRA layer's inputs. Try 0.05 if the validation loss rises while the training
+    """The dropout probability for the adapter's inputs. Try 0.05 if the validation loss rises while the training
     loss falls; it costs a little speed."""
     lora_target_modules: list[str] = field(default_factory=list)
-    """The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer layers
+    """The linear layers that get an adapter, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer
     save a little memory and learn less. An empty list selects all of the blocks' linear layers."""
     lora_modules_to_save: list[str] = field(default_factory=list)
-    """Modules that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head], or the
-    new tokens learn nothing. Each costs as much memory as in full training."""
+    """Modules that are trained in full beside an adapter, and saved with it. After `infctx resize`, give [emb, head],
+    or the new tokens learn nothing. Each costs as much memory as in full training."""
     miss_r: int = 0
     """The rank of MiSS, the adapter that RWKV-PEFT recommends, to use instead of LoRA. It trains one small matrix
     beside each linear layer. Start with 32, which has as many parameters as a lora_r of 16, and an lr_init of 2e-5.

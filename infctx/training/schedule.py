@@ -134,7 +134,9 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
     if options.lr_init == 0 >= options.lr_final:
         log.warning("model.lr_init is 0, so the model will not change.")
     if total_steps is not None and warmup_steps >= total_steps > 0:
-        log.warning(f"The run ends after {total_steps:,} steps, within its {warmup_steps:,} model.warmup_steps.")
+        log.warning(
+            f"The run ends after {counted(total_steps, 'step')}, within its {warmup_steps:,} model.warmup_steps."
+        )
     used = {
         "constant": (),
         "exponential": ("lr_final", "lr_gamma"),
@@ -161,6 +163,13 @@ def make_schedule(options: ModelOptions, steps_per_epoch: int, total_steps: int 
         raise UserError(
             f"model.lr_period ends the decay at step {decay_end:g}, but model.warmup_steps is {warmup_steps}. "
             "Shorten the warm-up or lengthen the period."
+        )
+    if options.lr_final < 0 == final < options.lr_init and 0 < decay_end <= (total_steps or math.inf) - 1:
+        raise UserError(
+            f"model.lr_period ends the decay of wsd at step {math.ceil(decay_end):,}, where the learning rate is 0, so "
+            "the run's later steps would teach nothing.\n"
+            f"Raise model.lr_period, end the run there with --trainer.max_steps={math.ceil(decay_end)}, or go on at a "
+            f"low learning rate, as with --model.lr_final={options.lr_init / 10:g}"
         )
     peak = final if options.lr_period == 0 else options.lr_init
     return Schedule(peak, final, warmup_steps, decay_end, options.lr_type, decay_start=decay_start)
@@ -242,14 +251,7 @@ class Schedules:
         elif new.peak != was_configured.peak:
             schedule = new
         elif is_in_wsd_decay and new.decay_start > max(was_configured.decay_start, followed.decay_start):
-            checkpoint = directory / DECAY_CHECKPOINT.format(followed.decay_start)
-            raise UserError(
-                f"This run is now planned to hold its learning rate for longer, but its decay began at step "
-                f"{followed.decay_start:,}, and the checkpoint is at step {step:,}.\n"
-                "To extend the run from where the decay began, start it once with:\n"
-                f"  --auto-resume-ckpt-dir=false --ckpt_path={shlex.quote(str(checkpoint))}\n"
-                f"To go on from step {step:,} at the lowered learning rate instead, add --model.lr_type=linear."
-            )
+            raise _extended_within_decay(followed, step, directory)
         elif has_decayed and has_new_final and new.final > rate:
             schedule = self._continued(new.final, step)
         elif step < followed.warmup_steps:
@@ -287,6 +289,20 @@ class Schedules:
         if new.holds(step):
             return replace(new, peak=rate)
         return replace(new, peak=new.final + (rate - new.final) / new.remaining(step))
+
+
+def _extended_within_decay(followed: Schedule, step: int, directory: Path) -> UserError:
+    checkpoint = directory / DECAY_CHECKPOINT.format(followed.decay_start)
+    # Without an lr_final, linear would never decay. A learning rate that is 0 already needs a new one.
+    final = followed.final if followed.rate(step) else followed.peak / 10
+    return UserError(
+        f"This run is now planned to hold its learning rate for longer, but its decay began at step "
+        f"{followed.decay_start:,}, and the checkpoint is at step {step:,}.\n"
+        "To extend the run from where the decay began, start it once with:\n"
+        f"  --auto-resume-ckpt-dir=false --ckpt_path={shlex.quote(str(checkpoint))}\n"
+        f"To go on from step {step:,} at a low learning rate instead, add:\n"
+        f"  --model.lr_type=linear --model.lr_final={final:g}"
+    )
 
 
 def _schedule(fields: _Fields) -> Schedule:

@@ -34,7 +34,7 @@ class ModelFiles:
     path: str | Path
     """A model file, a checkpoint, a Hugging Face or fla directory, or an address like hf://owner/name/file.pth."""
     base: str | Path | None = None
-    """The model that a LoRA or state-tuning checkpoint started from, if it has moved."""
+    """The model that the checkpoint of an adapter or of state tuning started from, if it has moved."""
     adapter: str | Path | None = None
     """An adapter directory, which is merged into the weights."""
     state: str | Path | None = None
@@ -63,7 +63,7 @@ class ModelFiles:
     def _spec_and_state(self) -> tuple[ModelSpec, dict[str, Tensor] | None]:
         spec, model = interpret_file(self.path, read_spec, self.base), str(self.path)
         if self.base and not tuned_from(find_file(model)):
-            log.warning(f"--base has no effect: {model!r} is a whole model, not a checkpoint of LoRA or state tuning.")
+            log.warning(f"--base has no effect: {model!r} is a whole model, not the checkpoint of an adapter or state.")
         if not self.state:
             return spec, None
         _require_state_alone(str(self.state))
@@ -91,7 +91,7 @@ def load_model(
 
     Call it as `logits, state = model(tokens, state)`, with `tokens` of shape [B, T] and `state=None` at the start.
     `ModelFiles` describes `path`, `base`, `adapter` and `state`. With `allow_mismatch="base_model"`, a state, an
-    adapter or a LoRA checkpoint is used even if it was tuned on another model.
+    adapter or an adapter's checkpoint is used even if it was tuned on another model.
     """
     files = ModelFiles(path, base, adapter, state)
     with allowing(*parse_mismatches(allow_mismatch)):
@@ -116,7 +116,7 @@ def _require_state_alone(path: str) -> None:
     if not any(are_states):
         raise UserError(f"The state {path!r} holds no tuned state. To use its weights, give it as the model instead.")
     raise UserError(
-        f"The state {path!r} holds other weights too, such as LoRA's, and its state suits only those. "
+        f"The state {path!r} holds other weights too, such as an adapter's, and its state suits only those. "
         "Give it as the model, without --state: that uses both."
     )
 
@@ -141,7 +141,7 @@ def check_state_base(
 
 
 def base_fingerprint_of(path: Path) -> str | None:
-    """Return the base model's fingerprint, if `path` is a LoRA or state-tuning checkpoint or an export of one."""
+    """Return the base model's fingerprint, if `path` is the checkpoint of an adapter or state, or its export."""
     record = read_export_record(weights_file(path) or path)
     return record.base_fingerprint if record else tuned_from(path)
 

@@ -101,7 +101,7 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
 def read_weights(path: Path, base: str | Path | None = None, verify: bool = True) -> Weights:
     """Read the weights in a model or a checkpoint, under their official names.
 
-    A checkpoint of LoRA or state tuning is merged into the model that it was trained on: `base`, if that has moved.
+    A checkpoint of an adapter or state is merged into the model that it was trained on: `base`, if that has moved.
     """
     content = read_file(path, verify=verify)
     weights, record = weights_in(content, path), content.get(CHECKPOINT_KEY)
@@ -122,7 +122,7 @@ def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerp
 
 
 def tuned_from(path: Path) -> str | None:
-    """Return the fingerprint of the base model, if `path` is a checkpoint of LoRA or state tuning."""
+    """Return the fingerprint of the base model, if `path` is a checkpoint of an adapter or state tuning."""
     if path.is_dir() and not is_sharded_checkpoint(path):
         return None
     record = read_file(path, tensors=False).get(CHECKPOINT_KEY)

@@ -40,9 +40,9 @@ class ExportRecord:
     files: list[str] = field(default_factory=list)
     """All the files of an exported directory."""
     base_fingerprint: str | None = None
-    """The fingerprint of the model that LoRA or state tuning started from."""
+    """The fingerprint of the model that an adapter or state tuning started from."""
     needs_lora: bool = False
-    """Whether a state was tuned together with LoRA, and so does not suit the base model alone."""
+    """Whether a state was tuned together with an adapter, and so does not suit the base model alone."""
     beside: str | None = None
     """The name of the model or adapter that a state was exported together with."""
 

@@ -105,7 +105,7 @@ def test_miss_beside_a_state_with_its_own_rate_goes_to_peft(project, capsys):
     from peft import PeftModel
 
     tensors = check_against_plain_loop(project, MISS, STATE, state_lr=300)
-    assert "MiSS of rank 5 and the initial state, at a peak learning rate of 300" in capsys.readouterr().out
+    assert "MiSS of rank 5 and the initial state (with its own learning rate, 300)" in capsys.readouterr().out
     main(["export", str(project.last_checkpoint), "adapter", "fp32", "--format=adapter"])
     assert "Only infctx" not in capsys.readouterr().err
     blocks = {name: tensor for name, tensor in tensors.items() if "miss_block" in name}

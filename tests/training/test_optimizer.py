@@ -36,6 +36,15 @@ def test_wsd_holds_and_then_decays():
         rates(1, total_steps=None, **settings)
 
 
+@pytest.mark.parametrize("total_steps", [5, None])
+def test_wsd_does_not_go_on_at_the_rate_0_unasked(total_steps):
+    settings = {"lr_type": "wsd", "lr_decay_ratio": 0.5, "lr_period": 0.9}
+    with pytest.raises(UserError, match=r"teach nothing(.|\n)*--trainer.max_steps=4,"):
+        rates(1, total_steps=total_steps, lr_final=-1, **settings)
+    assert rates(4, total_steps=4, lr_final=-1, **settings) == [10, 10, 10, 3.75]
+    assert rates(5, total_steps=total_steps, lr_final=0, **settings) == [10, 10, 10, 3.75, 0]
+
+
 def test_constant_rates():
     assert rates(3, lr_final=-1) == [10, 10, 10]
     assert rates(3, lr_period=0) == [2, 2, 2]

@@ -1,4 +1,5 @@
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,15 @@ def test_an_extended_wsd_schedule_equals_one_that_was_planned_so(seed):
     assert rates == [long.followed.rate(step) for step in range(95)]
     with pytest.raises(UserError, match=f"saved/decay-start-step={start}.ckpt"):
         long.resumed(short.saved(), start + 1, DIRECTORY)
+
+
+@pytest.mark.parametrize(("step", "expected"), [(6, [5, 4.5, 4]), (8, [1, 1, 1])])
+def test_a_longer_wsd_run_can_go_on_from_its_decay_as_it_is_told(step, expected):
+    short = schedules(lr_final=-1, **WSD)
+    with pytest.raises(UserError) as refusal:
+        schedules(16, lr_final=-1, **WSD).resumed(short.saved(), step, DIRECTORY)
+    lr_type, lr_final = re.search(r"--model.lr_type=(\w+) --model.lr_final=(.+)", str(refusal.value)).groups()
+    assert rates_from(step, short, schedules(16, lr_type=lr_type, lr_final=float(lr_final)), 3) == expected
 
 
 def test_a_rate_that_has_reached_zero_cannot_go_on():
