@@ -13,6 +13,7 @@ from infctx.config.data import DataOptions
 from infctx.config.load import data_options
 from infctx.data.datapack.config import read_datapack
 from infctx.data.formats.template import Template
+from infctx.data.preference import chosen_answers
 from infctx.data.prepare import prepare_data
 from infctx.data.stats import DatasetStats
 from infctx.data.streaming import require_streamable_source
@@ -61,6 +62,9 @@ def open_rows(
         raise UserError(_NO_TEST_ROWS)
     parts = {"test": [data.test], "train": [data.train], "all": [data.train, data.test]}[split]
     name, settings = tokenizer.name_for(data, options), config.data.get("autoTokenizer")
+    if data.preference_rows:
+        log.info("Only the chosen answers are scored. `infctx validate` gives the preference loss and accuracy.")
+        return Rows(lambda: islice(chosen_answers(chain(*parts)), limit), split, name, settings)
     return Rows(lambda: islice(chain(*parts), limit), split, name, settings)
 
 

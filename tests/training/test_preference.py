@@ -1,6 +1,7 @@
 """Preference tuning through `fit`, against the papers' formulas in float64 on whole samples."""
 
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -239,6 +240,13 @@ def test_dpo_raises_held_out_accuracy_in_the_rwkv_package(pairs):
     assert (before > 0).mean() < 0.7
     assert (after > 0).mean() > 0.9
     assert pairs.logged("validation/margin")[-1] == pytest.approx(0.1 * (after - before).mean(), rel=1e-3)
+
+
+def test_evaluate_scores_only_the_chosen_answers(pairs):
+    chosen = [documents([row])[0] for row in saved_rows(pairs)[1]]
+    scored = [log_prob(pairs.model(), each) for each in chosen]
+    expected = -sum(total.item() for total, _, _ in scored) / sum(length for _, length, _ in scored)
+    assert math.isclose(api.evaluate("model.pth", config=load_config(pairs.config)).loss, expected, rel_tol=1e-5)
 
 
 @pytest.mark.parametrize(
