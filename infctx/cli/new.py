@@ -62,7 +62,7 @@ def new(arguments: list[str]) -> None:
 
 def _seen_from(directory: Path, location: str) -> str:
     """A config's paths are relative to where it is run, which is its directory."""
-    if directory.resolve() == Path.cwd() and location.lower() not in ("null", "~"):  # Even quoted, these mean no value.
+    if directory.resolve() == Path.cwd():
         return location
     return str(Path(os.path.expanduser(location)).absolute())
 

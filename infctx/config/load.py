@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]
 _DICTIONARY = "<dictionary>"
-_NULLS = ("null", "Null", "NULL", "~")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,9 +161,7 @@ def _typed_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in ((keys[name], value) for name, value in values.items()):
         name = f"{section}.{key.name}".lstrip(".")
-        if accepts_null(key.type) and value in _NULLS:
-            result[key.name] = None
-        elif value is not None or accepts_null(key.type):
+        if value is not None or accepts_null(key.type):
             result[key.name] = typed(name, value, key.type)
         elif section in ("model", "data") and key.default != "":  # Elsewhere, null stands for the default.
             raise UserError(f"{name} is empty or null. Give it a value, or remove it to get the default.")

@@ -120,7 +120,7 @@ class Settings:
                 check_key(section, key)
             raise UserError(f"{flag} needs a value, as in {flag}=VALUE.")
         read_flag(flag, text)  # Refuses a value that is past the limits.
-        self.override(name, True if text is None else None if text == "null" else text)
+        self.override(name, True if text is None else None if text in ("null", "Null", "NULL") else text)
         self._flag_named_callback |= name.rstrip("+") == "trainer.callbacks" and text != "null"
 
     def _set(self, name: str, value: Any) -> None:

@@ -32,10 +32,7 @@ class Quantized(NamedTuple):
 
 def require_bitsandbytes() -> None:
     if find_spec("bitsandbytes") is None:
-        raise UserError(
-            "model.quantization needs bitsandbytes, which is not installed. In infctx's directory, run: "
-            "pip install bitsandbytes"
-        )
+        raise UserError("model.quantization needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
 
 
 @functools.cache

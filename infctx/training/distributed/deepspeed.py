@@ -47,7 +47,7 @@ def require_deepspeed(on_cpu: bool) -> None:
     """Import DeepSpeed before Lightning does, or say how to install it."""
     if (spec := find_spec("deepspeed")) is None or spec.origin is None:  # A plain directory of that name has no origin.
         raise UserError(
-            "trainer.strategy needs DeepSpeed, which is not installed. In infctx's directory, run: "
+            "trainer.strategy needs DeepSpeed, which is not installed. Run: "
             'pip install "deepspeed~=0.20.3"\nOr use ddp or fsdp, which train the same model without it.'
         )
     if on_cpu:  # DeepSpeed would take a GPU if there is one, and decides as it is imported.
