@@ -76,4 +76,4 @@ def example_losses(runner: Runner, plan: StepPlan, sum_over_ranks: Callable[[Ten
     """Return the summed, unweighted cross-entropy of each of `plan.examples`, in float64 on the CPU."""
     sums = torch.zeros(len(plan.examples), dtype=torch.float64)
     total_loss(runner, plan.segments, sums)
-    return sum_over_ranks(sums.to(runner.device)).cpu() if sum_over_ranks else sums
+    return sum_over_ranks(sums.to(runner.device, runner.sum_dtype)).cpu().double() if sum_over_ranks else sums

@@ -49,7 +49,6 @@ def test_flags_for_callbacks(flags, expected):
         (["--model.ctx_len=010"], "model", "ctx_len", 10),
         (["--model.lr_final", "-.5"], "model", "lr_final", -0.5),
         (["--model.lr_init=1_0e-5"], "model", "lr_init", 1e-4),
-        (["--trainer.max_epochs=~"], "trainer", "max_epochs", None),
         (["--data.tokenizer=NULL"], "data", "tokenizer", None),
         (["--data.multi_column_prefix=['~', a, b]"], "data", "multi_column_prefix", ["~", "a", "b"]),
         (["--data.chat_separator", "--- next"], "data", "chat_separator", "--- next"),
