@@ -201,7 +201,8 @@ class RWKVModule(LightningModule):
         runner = self._scorer(plan, self._is_told_to_stop)
         losses = torch.zeros(len(examples), dtype=torch.float64)
         _, total_sums = self._sum_over_ranks(runner, partial(total_loss, runner, plan.segments, losses))
-        losses = self.trainer.strategy.reduce(losses.to(runner.device), reduce_op="sum").cpu()
+        if self.trainer.world_size > 1:  # Apple's GPU, which is always alone, has no float64.
+            losses = self.trainer.strategy.reduce(losses.to(runner.device), reduce_op="sum").cpu()
         return ValidationReport(total_sums, plan, losses)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -270,7 +271,7 @@ class RWKVModule(LightningModule):
         hardware, stepper, dropout_seed = self.run.hardware, self.stepper, self._dropout_seed(self.global_step)
         # Scoring is never abandoned: the other ranks would wait for this one's sums.
         scorer = self._scorer(plan, lambda: False, dropout_seed)
-        sum_over_ranks = partial(self.trainer.strategy.reduce, reduce_op="sum")
+        sum_over_ranks = partial(self.trainer.strategy.reduce, reduce_op="sum") if self.trainer.world_size > 1 else None
         weights = objective.example_weights(plan.examples, partial(example_losses, scorer, plan, sum_over_ranks))
         sweep = Sweep(
             self.model,

@@ -300,8 +300,8 @@ def _extended_within_decay(followed: Schedule, step: int, directory: Path) -> Us
         f"{followed.decay_start:,}, and the checkpoint is at step {step:,}.\n"
         "To extend the run from where the decay began, start it once with:\n"
         f"  --auto-resume-ckpt-dir=false --ckpt_path={shlex.quote(str(checkpoint))}\n"
-        f"To go on from step {step:,} at a low learning rate instead, add:\n"
-        f"  --model.lr_type=linear --model.lr_final={final:g}"
+        f"To go on from step {step:,} at a low learning rate instead, add "
+        f"--model.lr_type=linear --model.lr_final={final:g}"
     )
 
 
