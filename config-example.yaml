@@ -282,16 +282,16 @@ model:
   # is twice lora_r, which rarely needs changing.
   # lora_alpha: null
 
-  # The dropout probability for each LoRA layer's inputs. Try 0.05 if the validation loss rises while the
-  # training loss falls; it costs a little speed.
+  # The dropout probability for the adapter's inputs. Try 0.05 if the validation loss rises while the training
+  # loss falls; it costs a little speed.
   # lora_dropout: 0.0
 
-  # The linear layers that get LoRA, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer
-  # layers save a little memory and learn less. An empty list selects all of the blocks' linear layers.
+  # The linear layers that get an adapter, by the end of their names, such as [att.key, att.value] or [ffn.*].
+  # Fewer save a little memory and learn less. An empty list selects all of the blocks' linear layers.
   # lora_target_modules: []
 
-  # Modules that are trained in full beside LoRA, and saved with it. After `infctx resize`, give [emb, head],
-  # or the new tokens learn nothing. Each costs as much memory as in full training.
+  # Modules that are trained in full beside an adapter, and saved with it. After `infctx resize`, give [emb,
+  # head], or the new tokens learn nothing. Each costs as much memory as in full training.
   # lora_modules_to_save: []
 
   # The rank of MiSS, the adapter that RWKV-PEFT recommends, to use instead of LoRA. It trains one small
@@ -407,7 +407,7 @@ model:
 
   # When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is
   # the end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
-  # trainer.max_time; later steps use lr_final.
+  # trainer.max_time; later steps use lr_final, which wsd then needs.
   # lr_period: -1
 
   # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
@@ -642,7 +642,8 @@ data:
 
   # Write Alpaca rows (instruction, input, output) and question and answer rows as User and Assistant turns,
   # and train only the answers. Turn it on to fine-tune a chat model. With false, Alpaca rows get the headings
-  # Instruction:, Input: and Output:. Columns that multi_column_keys names are not affected.
+  # Instruction:, Input: and Output:. In preference tuning it also applies to a prompt that is plain text.
+  # Columns that multi_column_keys names are not affected.
   # alpaca_as_chat: false
 
   # Columns of a row, or fields of a turn, to treat as absent, such as [images, label]. Metadata such as ids

@@ -68,7 +68,7 @@ def total_loss(runner: Runner, segments: Iterable[Segment], by_example: Tensor |
         weights = runner.to_device(segment.weights, losses.dtype)
         sums += torch.stack([losses.sum(), (losses * weights).sum(), weights.count_nonzero()])
         if by_example is not None:  # On the CPU, where index_add_ is deterministic.
-            by_example.index_add_(0, segment.example_ids, losses.to(by_example))
+            by_example.index_add_(0, segment.example_ids, losses.cpu().double())
     return LossSums(*sums)
 
 
@@ -76,4 +76,4 @@ def example_losses(runner: Runner, plan: StepPlan, sum_over_ranks: Callable[[Ten
     """Return the summed, unweighted cross-entropy of each of `plan.examples`, in float64 on the CPU."""
     sums = torch.zeros(len(plan.examples), dtype=torch.float64)
     total_loss(runner, plan.segments, sums)
-    return sum_over_ranks(sums.to(runner.device, runner.sum_dtype)).cpu().double() if sum_over_ranks else sums
+    return sum_over_ranks(sums.to(runner.device)).cpu() if sum_over_ranks else sums

@@ -10,14 +10,13 @@ from infctx.config.load import load_config
 from infctx.config.precision import LIGHTNING_NAMES
 from infctx.errors import UserError
 from infctx.training.memory import MemoryEstimate
+from infctx.training.memory_advice import Overrides, as_flags, with_lora, with_strategy
 from infctx.training.optimizer import optimizer_class
 from infctx.training.run import RunSetup
 from infctx.training.sizes import KEYS, Sizes, Workload, configured, dependent_options
 from infctx.training.sizing import choose_sizes
 from infctx.training.starting_model import StartingModel
 
-Overrides = dict[str, object]
-"""Values by dotted key."""
 _USEFUL_TOKENS = 1024
 
 
@@ -28,7 +27,7 @@ class Change(NamedTuple):
 
     @property
     def flags(self) -> str:
-        return " ".join(f"--{key}={str(value).lower()}" for key, value in self.overrides.items())
+        return as_flags(self.overrides)
 
 
 def with_auto(run: RunSetup, room: float) -> Change | None:
@@ -41,8 +40,9 @@ def cheapest_changes(run: RunSetup, room: float) -> dict[str, Change]:
     free = _free_sizes(run)
     if change := _first_fit(run, [free] if free else [], room):
         return {"It fits with the same result": change}
+    same_optimizer = (free | strategy for strategy in _strategies(run) if "model.optimizer" not in strategy)
     changes = {
-        "It fits with the same result, but more slowly": _first_fit(run, (free | x for x in _strategies(run)), room),
+        "It fits with the same result, but more slowly": _first_fit(run, same_optimizer, room),
         "It fits with ANOTHER result": _first_fit(run, (free | x for x in _methods(run)), room),
     }
     return {title: change for title, change in changes.items() if change}
@@ -65,7 +65,7 @@ def _strategies(run: RunSetup) -> Iterator[Overrides]:
     if run.hardware.device.type == "cuda":
         sharding = ["deepspeed_stage_1", "fsdp"] if run.hardware.topology.world_size > 1 else []
         for name in (*sharding, "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"):
-            yield {"trainer.strategy": name}
+            yield with_strategy(run.config.model, name)
 
 
 def _methods(run: RunSetup) -> Iterator[Overrides]:
@@ -74,10 +74,11 @@ def _methods(run: RunSetup) -> Iterator[Overrides]:
     overrides: Overrides = {}
     if run.hardware.device.type == "cuda" and run.hardware.compute_dtype.itemsize > 2:
         yield (overrides := overrides | {"trainer.precision": "bf16"})
+    yield from (overrides | strategy for strategy in _strategies(run) if "model.optimizer" in strategy)
     if run.start.addition_paths:
         return
     if not (options.uses_lora or options.tunes_state):
-        yield (overrides := overrides | {"model.lora_r": 16, "model.lr_init": 2e-4})
+        yield (overrides := overrides | with_lora(options))
     yield overrides | {"model.quantization": "nf4"}
 
 

@@ -218,7 +218,7 @@ def _parser() -> ShortErrors:
     add("--tokenizer", help="a name or path, as data.tokenizer takes it; by default the model's own")
     add_mismatch_flag(parser, "tokenizer, base_model, stale_data")
     add("--state", help="a file from `export --format state` that each document starts from")
-    add("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
+    add("--base", help="the model that a run of LoRA, MiSS or state tuning started from, if it has moved")
     add("--plot", metavar="FILE", help="plot the loss by position, the keys found or the scores, of all models")
     add("--rows", type=number(int, 1), help="score only the first N rows, of each task and length")
     add("--row_scores", "--row-scores", metavar="FILE", help="also write each row's score, as JSON Lines")

@@ -154,7 +154,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     add_mismatch_flag(parser, "tokenizer, base_model")
     parser.add_argument("--state", help="a file from `export --format state` to start from")
-    parser.add_argument("--base", help="the model that a LoRA or state-tuning run started from, if it has moved")
+    parser.add_argument(
+        "--base", help="the model that a run of LoRA, MiSS or state tuning started from, if it has moved"
+    )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
     parser.add_argument(
         "--precision",

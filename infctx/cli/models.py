@@ -66,7 +66,7 @@ def export(arguments: list[str]) -> None:
     )
     parser.add_argument(
         "--base",
-        help="the model that a LoRA or state-tuning run started from, if it has moved; or the one for an adapter",
+        help="the model that a run of LoRA, MiSS or state tuning started from, if it has moved; or an adapter's",
     )
     parser.add_argument(
         "--force", action="store_true", help="replace a model that is no earlier export; export a run that diverged"

@@ -5,12 +5,18 @@ from contextlib import contextmanager
 from functools import partial
 
 from infctx.config.load import Config
+from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.ops.devices import is_out_of_memory
 from infctx.training.distributed.deepspeed_config import sums_in_fp32
 from infctx.training.hardware import Hardware
+from infctx.training.muon import Muon
+from infctx.training.optimizer import optimizer_class
 from infctx.training.run import Batch
 from infctx.training.sizes import KEYS, Sizes, dependent_options, free_keys
+
+Overrides = dict[str, object]
+"""Values by dotted key."""
 
 
 @contextmanager
@@ -48,6 +54,23 @@ def _flags(config: Config, hardware: Hardware, sizes: Sizes, **change: int) -> s
     return " ".join(flags)
 
 
+def with_lora(options: ModelOptions) -> Overrides:
+    """Return the changes that train LoRA in place of the whole model, at the learning rate of its recipe."""
+    return {"model.lora_r": 16, "model.lr_init": 1e-5 if options.preference_rows else 2e-4} | _without_muon(options)
+
+
+def with_strategy(options: ModelOptions, name: str) -> Overrides:
+    return {"trainer.strategy": name} | (_without_muon(options) if name.startswith("deepspeed") else {})
+
+
+def as_flags(overrides: Overrides) -> str:
+    return " ".join(f"--{key}={str(value).lower()}" for key, value in overrides.items())
+
+
+def _without_muon(options: ModelOptions) -> Overrides:
+    return {"model.optimizer": "adamw"} if optimizer_class(options) is Muon else {}
+
+
 def _free_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[str]:
     remedies, options, flags_for = [], config.model, partial(_flags, config, hardware, sizes)
     if (config.trainer.val_microbatch_size or 0) > sizes.microbatch_size:
@@ -76,7 +99,7 @@ def _costly_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[s
     if sizes.ctx_len > 1 and (keys := dependent_options(config)["ctx_len"]):
         remedies.append(f"--model.ctx_len={sizes.ctx_len // 2}. With {' and '.join(keys)} set, this CHANGES the result")
     if not (options.uses_lora or options.tunes_state):
-        remedies.append("--model.lora_r=16 --model.lr_init=2e-4: LoRA trains small matrices beside a frozen model")
+        remedies.append(f"{as_flags(with_lora(options))}: LoRA trains small matrices beside a frozen model")
     elif options.quantization != "nf4":
         remedies.append("--model.quantization=nf4 keeps the frozen model in 4 bits, at some cost in quality")
     if hardware.device.type == "cpu":
@@ -88,5 +111,6 @@ def _costly_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[s
         remedies.append("--trainer.grad_accum_dtype=16-bit shrinks the gradient's sum, which then loses small terms")
     if not offloads_gradient:
         stage = 3 if strategy.offloads_optimizer or strategy.zero_stage == 3 else 2
-        remedies.append(f"--trainer.strategy=deepspeed_stage_{stage}_offload uses the host's memory, and is slower")
+        flags = as_flags(with_strategy(options, f"deepspeed_stage_{stage}_offload"))
+        remedies.append(f"{flags} uses the host's memory, and is slower")
     return remedies

@@ -215,6 +215,13 @@ def test_a_plan_shows_what_auto_would_choose(project, check):
     assert re.search(r"With auto: .*grad_cp=auto\s+gives 1 x 2,048 tokens with grad_cp off", output)
 
 
+def test_a_remedy_that_muon_rules_out_also_changes_the_optimizer(project, check, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        check(*PLANNED, "--size=2.9B", "--model.optimizer=muon")
+    (flags,) = re.findall(r"(?m)^  (--.*)", capsys.readouterr().err)
+    assert re.search(r"--trainer.strategy=deepspeed\w+ --model.optimizer=adamw", flags)
+
+
 @pytest.mark.parametrize(
     ("flag", "message"), [("--size=3B", "one of 0.1B"), ("--gpus=2", "needs --gpu-memory"), ("--gpu-memory=nan", "nan")]
 )
