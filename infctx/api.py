@@ -338,6 +338,9 @@ def generate(
     temperature: float = 1.0,
     top_p: float = 0.7,
     seed: int | None = None,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
+    think: bool | None = None,
     tokenizer: str | None = None,
     config: ConfigSource | Config = (),
     device: str = "auto",
@@ -351,7 +354,9 @@ def generate(
         from infctx.generate.api import TextModel
 
         text_model = TextModel(model, tokenizer=tokenizer, config=loaded, device=device, precision=precision)
-        return text_model.generate(prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+        sampling = {"temperature": temperature, "top_p": top_p}
+        sampling |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
+        return text_model.generate(prompt, max_tokens=max_tokens, seed=seed, stop_at_end=True, think=think, **sampling)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infctx import api
 from infctx.cli.config_flags import read_config_flags
-from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
+from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, check_apart, number
 from infctx.config.precision import LIGHTNING_NAMES
 from infctx.console import counted
 from infctx.errors import UserError
@@ -93,7 +93,7 @@ def _report(args: argparse.Namespace, outcomes: Mapping[str, _Outcome]) -> None:
         records = [_header(name, one.result) | one.record for name, one in outcomes.items()]
         print(json.dumps(records if others else records[0], indent=2), flush=True)
     elif others:
-        print(table, flush=True)
+        print(table + ("\nLower is better." if isinstance(first.result, api.LossResult) else ""), flush=True)
     if args.plot:
         from infctx.evaluate.compare import comparison_figure
         from infctx.figures import save_figure
@@ -179,6 +179,10 @@ def _row_writer(args: argparse.Namespace) -> Iterator[Callable[[Mapping[str, obj
         yield lambda row: None
         return
     path = Path(args.row_scores).expanduser()
+    if path.suffix != ".jsonl":
+        raise UserError("--row_scores writes JSON Lines. Name a .jsonl file, as in --row_scores scores.jsonl.")
+    if source := args.data or args.lambada:
+        check_apart(path, "--row_scores", source)
 
     def write(row: Mapping[str, object]) -> None:
         with writing(path):

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, number
+from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, check_apart, number
 from infctx.config.load import Config, load_config
 from infctx.config.precision import LIGHTNING_NAMES
 from infctx.console import counted, encodable, exiting_on_broken_pipe, printable, without_warnings
@@ -34,7 +33,8 @@ _HELP = """\
 /think on|off|auto  Start each reply with reasoning, or without, or let the model choose.
 /result TEXT        Give the model what its tool call returned.
 /help               Show this list.
-A \\ at the end of a line continues it. Start a message with // for a slash. Ctrl-C stops a reply, and Ctrl-D quits."""
+/exit               Quit, as Ctrl-D does. Ctrl-C only stops a reply.
+A \\ at the end of a line continues it. Start a message with // for a slash."""
 
 
 def generate(arguments: list[str]) -> None:
@@ -82,7 +82,10 @@ def _answer_file(args: argparse.Namespace, model: "TextModel", sampling: "Sampli
     keys = EvaluationConfig.from_config(config, args.prompts).data
     reader = PromptReader(model, keys, args.chat, args.system, tools_in(args.tools), _THINK[args.think])
     settings = (sampling, args.max_tokens, not args.ignore_end, args.batch_size or BATCH_SIZE)
-    write_answers(model, prompts := list(reader.prompts()), args.output, *settings)
+    prompts, template = list(reader.prompts()), model.known_template
+    if template and template.has_turns and any(prompt.prompter is None for prompt in prompts):
+        log.warning("Plain prompts are continued as text. To have this chat model answer them, add --chat.")
+    write_answers(model, prompts, args.output, *settings)
     print(f"Wrote {counted(len(prompts), 'answer')} to {args.output}.")
 
 
@@ -189,8 +192,7 @@ def _check_files(args: argparse.Namespace) -> None:
         raise UserError("--prompt is one text, and --prompts a file of them. Remove one.")
     if not args.output or args.output.suffix != ".jsonl" or args.output.is_dir():
         raise UserError("--prompts needs a .jsonl file for the answers, as in --output answers.jsonl.")
-    if os.path.realpath(args.output) == os.path.realpath(os.path.expanduser(args.prompts)):
-        raise UserError("--output would replace --prompts. Name a new file.")
+    check_apart(args.output, "--output", args.prompts)
     if args.output.exists() and not args.force:
         raise UserError(f"{str(args.output)!r} exists. Name a new file, or add --force.")
 
@@ -221,6 +223,8 @@ def _chat(conversation: "Conversation", max_tokens: int) -> None:
         import_module("readline")
     log.info("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D quits.")
     for message in _typed_messages():
+        if message.strip() in ("/exit", "/quit", "/bye"):
+            return
         try:
             if command := _COMMAND.fullmatch(_checked(message, "The message").strip()):
                 _run_command(conversation, command[1], command[2] or "", max_tokens)

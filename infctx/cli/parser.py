@@ -1,12 +1,23 @@
 """Argument parsers whose complaints are short user errors, with the nearest valid name."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import allow, parse_mismatches
+
+
+def check_apart(output: Path, flag: str, source: str) -> None:
+    """Refuse an output that would replace the data, or be read as a part of it the next time."""
+    data = Path(source).expanduser()
+    if os.path.exists(output) and os.path.exists(data) and output.samefile(data):
+        raise UserError(f"{flag} would replace {source!r}, which is the input. Name a new file.")
+    if Path(os.path.realpath(output)).is_relative_to(os.path.realpath(data)) and os.path.isdir(data):
+        raise UserError(f"{flag} lies in {source!r}, all of which is read as input. Name a file outside it.")
 
 
 class ShortErrors(argparse.ArgumentParser):

@@ -34,8 +34,14 @@ def compare(results: Mapping[str, Result], plot: str | Path | None = None) -> st
     """Return the table, after saving the plot if it is asked for."""
     if not isinstance(results, Mapping) or len(set(map(type, results.values()))) != 1:
         raise UserError("Pass results of one kind by name, as in {'base': result, 'tuned': other_result}.")
-    if len({result.tokenizer for result in _of_kind(results, LossResult).values()}) > 1:
+    losses = _of_kind(results, LossResult).values()
+    if len({result.tokenizer for result in losses}) > 1:
         log.warning("The models have different tokenizers, so only their bits per byte can be compared.")
+    elif len({result.tokens for result in losses}) > 1:
+        log.warning(
+            "The models were scored on different tokens, so their losses cannot be compared. "
+            "To read the data in one template for all, add -c CONFIG."
+        )
     if plot:
         from infctx.figures import save_figure
 

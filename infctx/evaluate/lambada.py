@@ -82,7 +82,7 @@ def _passages(path: Path) -> Iterator[tuple[str, str]]:
         raise UserError(f"There is no file {str(path)!r}. {_SOURCE}")
     for row in read_json(File.at(path)):
         text = row.cells.get("text")
-        context, _, word = text.rpartition(" ") if isinstance(text, str) else ("", "", "")
+        context, _, word = text.rstrip().rpartition(" ") if isinstance(text, str) else ("", "", "")
         if not (context and word):
-            raise row.error(f'Each row needs a "text" that ends in a space and the word to predict. {_SOURCE}')
+            raise row.error(f'Each row needs a "text" with a space before its last word. {_SOURCE}')
         yield context, word

@@ -100,6 +100,7 @@ def _keys_for_path(location: str, configured: dict[str, Any], flags: dict[str, A
         return flags | source | {"skip_datapath_setup": True}
     shaping = {"text_rechunk_auto": False, "text_rechunk_force": flags.get("text_rechunk_size", 0) > 0}
     formats = {key: value for key, value in configured.items() if key in _FORMAT_KEYS}
-    if configured.get("source") == source["source"] and (parameters := configured.get("source_dataset_params")):
+    is_same_kind = configured.get("source") in (None, source["source"])
+    if is_same_kind and (parameters := configured.get("source_dataset_params")):
         formats["source_dataset_params"] = {key: value for key, value in parameters.items() if key != "data_files"}
     return formats | shaping | flags | source | {"streaming": True}

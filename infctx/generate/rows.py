@@ -87,7 +87,10 @@ class PromptReader:
             recorded["conversation_format"] = template.format
         given = recorded | dict(keys) | {"data_path": "unused"}
         if keys["source"] == "text":
-            given.setdefault("source_dataset_params", {"sample_by": "line"})
+            parameters = given.get("source_dataset_params")
+            given["source_dataset_params"] = {"sample_by": "line"} | (
+                parameters if isinstance(parameters, dict) else {}
+            )
         self._options = options = data_options(given)
         # Without masks, a conversation that has no answer yet is kept.
         options = replace(options, conversation_input_key_mask=None, conversation_sender_mask=None)
@@ -97,19 +100,27 @@ class PromptReader:
         self._prompters: dict[str, Prompter | None] = {}
 
     def prompts(self) -> Iterator[Prompt]:
-        source = open_source(self._options, streaming=True)
-        for row in (*source, *(source.test or ())):
-            if self._options.source == "text" and is_empty(row.cells.get("text")):
-                continue
-            for cells in self._reader.cells(row):
-                try:
-                    yield self._prompt(cells, row)
-                except UserError as error:
-                    place = "" if str(error).startswith(row.place) else f"{row.place}: "
-                    keys = (
-                        " Data keys go in a YAML file, as -c FILE." if re.search(r"\bdata[.:]\w*\s", str(error)) else ""
-                    )
-                    raise UserError(f"{place}{error}{keys}") from error
+        try:
+            source = open_source(self._options, streaming=True)
+            for row in (*source, *(source.test or ())):
+                if self._options.source != "text" or not is_empty(row.cells.get("text")):
+                    yield from (self._prompt_or_error(cells, row) for cells in self._reader.cells(row))
+        except UserError as error:
+            if re.search(r"\bdata[.:]\w*:?\s", str(error)):
+                raise UserError(f"{error} Data keys go in a YAML file, as -c FILE.") from error
+            raise
+
+    def _prompt_or_error(self, cells: Cells, row: Row) -> Prompt:
+        try:
+            return self._prompt(cells, row)
+        except UserError as error:
+            problem = str(error).removeprefix(f"{row.place}: ")
+            if problem.startswith("the row has the columns"):  # The rest of that is advice on training.
+                problem = (
+                    f"{problem.partition(', but needs')[0]}, but no prompt. Fill in a column named prompt, question, "
+                    "instruction, text or messages, or name yours as data.custom_text_key instead."
+                )
+            raise UserError(problem if problem.startswith(row.place) else f"{row.place}: {problem}") from error
 
     def _prompt(self, cells: Cells, row: Row) -> Prompt:
         has_own_form = self._reader.named or cells.first(("instruction", "input") if not self._is_chat_model else ())

@@ -32,6 +32,8 @@ def test_the_figures_are_the_rwkv_packages(project, evaluate):
     torch.save({f"blocks.{layer}.att.time_state": torch.randn(2, 8, 8) for layer in range(2)}, "state.pth")
     check(evaluate, "model.pth", PASSAGES, "--state=state.pth", state_file="state.pth")
     assert [row["word"] for row in api.lambada("model.pth", "lambada.jsonl", max_rows=2).row_scores] == ["three", "Maß"]
+    write_rows("spaces.jsonl", [{"text": "a b\n"}, {"text": "a c "}])
+    assert [row["word"] for row in api.lambada("model.pth", "spaces.jsonl").row_scores] == ["b", "c"]
 
 
 @pytest.mark.slow
@@ -56,8 +58,11 @@ def test_mistakes(project, evaluate, refusal):
         ("--lambada good.jsonl --passkey", "separate measurements"),
         ("--lambada good.jsonl --chat", "--chat has no effect with --lambada"),
         ("--lambada good.jsonl --data.source=json", "--data.source has no effect"),
-        ("--lambada good.jsonl --row_scores good.jsonl", "holds no scores"),
-        ("--lambada good.jsonl --row_scores good.jsonl/rows", "Cannot write"),
+        ("--lambada good.jsonl --row_scores good.jsonl", "which is the input"),
+        ("--lambada good.jsonl --row_scores bad.jsonl", "holds no scores"),
+        ("--lambada good.jsonl --row_scores scores.csv", "Name a .jsonl file"),
+        (". --data.source=json --row_scores scores.jsonl", "Name a file outside it"),
+        ("--lambada good.jsonl --row_scores good.jsonl/rows.jsonl", "Cannot write"),
         ("good.jsonl --num_fewshot 0", "Add --tasks"),
     ):
         assert message in refusal(evaluate, *arguments.split()), arguments

@@ -144,14 +144,14 @@ def test_a_chat_at_a_terminal(project, generated, script, monkeypatch):
 def test_thinking_tools_and_commands_at_a_terminal(project, generated, script, monkeypatch):
     write_metadata(TokenizerMetadata("bytes", template=Template(separator_ends_reply=True).to_json()), "model.pth")
     Path("tools.json").write_text('[{"name": "add"}]')
-    typed = ["/help", "Add", "/think off", "/result 3", "/thnik", "/think auto", "/new", "//usr", EOFError]
+    typed = ["/help", "Add", "/think off", "/result 3", "/thnik", "/think auto", "/new", "//usr", "/exit"]
     monkeypatch.setattr("builtins.input", mock.Mock(side_effect=typed))
     monkeypatch.setattr("sys.stdin", mock.Mock())
     prompts = script(">So.\n\nYes.</think>\nCall\n\nUser:>\n\n> Three\0 Fine\n\n")
     output = generated("model.pth", "--chat", "--think=on", "--tools=tools.json").out
     assert output.count("/think on|off|auto") == 2
     assert "\n<think>So.\n\nYes.</think>\nCall\n\n\n> Three\n" in output
-    assert output.endswith("\nFine\n\n\n")
+    assert output.endswith("\nFine\n\n")
     system = 'System: Tools:\n[\n{"name":"add"}\n]\nReturn only a JSON function call.\n\n'
     assert prompts == [
         first := f"{system}User: Add\n\nAssistant: <think",

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from infctx import api
 from infctx.cli import main
 from infctx.data.formats.template import Template
 from infctx.generate.api import TextModel
@@ -130,6 +131,29 @@ def test_a_row_s_seed_gives_its_answer_alone(capsys, flags):
         assert capsys.readouterr().out == row["prompt"] * ("--chat" not in flags) + result["generated"] + "\n"
 
 
+@pytest.mark.parametrize("keys", [{}, {"source": "text"}])
+def test_the_remedy_for_another_encoding_keeps_a_prompt_on_each_line(refusal, keys):
+    Path("in.txt").write_bytes("Größe\r\nMaß\r\n".encode("cp1252"))
+    command = ["generate", "model.pth", "--prompts=in.txt", "--output=out.jsonl", "--max_tokens=1"]
+    assert "-c FILE" in refusal(main, command)
+    Path("keys.yml").write_text(yaml.safe_dump({"data": keys | {"source_dataset_params": {"encoding": "cp1252"}}}))
+    main([*command, "--config=keys.yml"])
+    assert [json.loads(line)["text"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["Größe", "Maß"]
+
+
+def test_a_link_to_the_prompts_is_not_replaced(refusal):
+    Path("in.jsonl").touch()
+    Path("out.jsonl").hardlink_to("in.jsonl")
+    assert "which is the input" in refusal(answered, [{"text": "a"}])
+
+
+def test_the_api_has_the_penalties_and_thinking():
+    flags = ["--think=on", "--presence_penalty=2", "--frequency_penalty=1", "--temperature=0", "--max_tokens=20"]
+    (row,) = answered([{"messages": [USER]}], "--chat", *flags)
+    options = {"think": True, "presence_penalty": 2, "frequency_penalty": 1, "temperature": 0, "max_tokens": 20}
+    assert api.generate("model.pth", [USER], **options) == row["generated"]
+
+
 def test_a_reply_ends_at_the_next_label(monkeypatch, capsys):
     tokens = iter(b" One\n\nUser: Two\n\nThree")
     monkeypatch.setattr("infctx.generate.sample_token", lambda *_: next(tokens))
@@ -148,8 +172,14 @@ def test_a_reply_ends_at_the_next_label(monkeypatch, capsys):
         ([{"text": "a"}, {"prompt": "", "completion": "b"}], [], "in.jsonl, line 2: there is no prompt"),
         ([{"messages": [REPLY]}], [], "no message from the user"),
         ([{"odd": "a"}], [], "-c FILE"),
+        (
+            [{"id": 1, "question": ""}],
+            [],
+            "in.jsonl, line 1: the row has the columns ['id', 'question'], but no prompt",
+        ),
+        ([{"text": "a"}], ["--prompts=."], "Name a file outside it"),
         ([{"input_ids": [300]}], [], "token 300"),
-        ([{"text": "a"}], ["--output=in.jsonl"], "would replace --prompts"),
+        ([{"text": "a"}], ["--output=in.jsonl"], "which is the input"),
         ([{"text": "a"}], ["--output=model.pth"], ".jsonl file"),
         ([{"text": "a"}], ["--prompt=a"], "Remove one"),
         ([{"text": "a"}], ["--chat", "--tools=in.jsonl"], "must list tools"),

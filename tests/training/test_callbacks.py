@@ -192,3 +192,19 @@ def test_a_nan_validation_loss_at_the_end_is_a_failure(project, refusal, monkeyp
 def test_a_run_in_which_no_row_is_trained_fails(project, refusal):
     project.use_rows([random_sample(40, masked=30)])
     assert "learned nothing" in refusal(project.fit, "--model.ctx_len_cutoffs=[20]", "--trainer.max_steps=1")
+
+
+def test_a_run_that_gets_worse_says_so_and_export_names_its_best_step(project, capsys):
+    stopper = {"class_path": "EarlyStopping", "init_args": {"monitor": "validation/loss", "min_delta": 1e9}}
+    project.config["model"] |= {"lr_init": 1.0, "lr_final": -1}
+    project.fit(
+        "--run_name=worse",
+        "--trainer.max_epochs=4",
+        "--trainer.num_sanity_val_steps=null",
+        f"--trainer.callbacks+={stopper}",
+    )
+    assert "(worse than before training)" in capsys.readouterr().out
+    (best,) = Path().rglob("best-*.ckpt")
+    for checkpoint in (best.parent, best):
+        main(["export", str(checkpoint), "out.pth"])
+        assert (f"For the best, export {best}" in capsys.readouterr().err) == (checkpoint != best)

@@ -36,6 +36,7 @@ def test_the_modelfile_has_the_template_and_the_stop_text(refusal, capsys):
     export_with(Template(keys={"chat_user_prefix": "Q> "}))
     assert "Q> {{ .Content }}\n\n" in (text := Path("out.Modelfile").read_text())
     assert text.endswith('PARAMETER stop """\n\nQ>"""\n')
+    assert r"llama-cli -m out.gguf -r '\n\nQ>'" in capsys.readouterr().err
     export_with(Template(keys=ODD))
     assert "cannot hold the stop text" in capsys.readouterr().err
     assert Path("out.Modelfile").read_text().count('"""') == 2

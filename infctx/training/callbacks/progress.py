@@ -24,6 +24,7 @@ class StepProgressBar(ProgressBar):
         self.is_enabled = True
         self._training: tqdm | None = None
         self._validation: tqdm | None = None
+        self._validation_line = _ValidationLine()
 
     def enable(self) -> None:
         self.is_enabled = True
@@ -59,7 +60,7 @@ class StepProgressBar(ProgressBar):
         if self._validation is not None:
             self._validation.close()
         if self.is_enabled and trainer.state.fn == "fit":
-            self.print(_validation_line(trainer))
+            self.print(self._validation_line(trainer))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         for bar in (self._validation, self._training):
@@ -77,6 +78,7 @@ class LossLines(Callback):
     def __init__(self) -> None:
         self._printed_at = -math.inf
         self._unprinted: str | None = None
+        self._validation_line = _ValidationLine()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
         total_steps = RWKVModule.of(pl_module).run.total_steps
@@ -88,7 +90,7 @@ class LossLines(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":
             self._print_step(trainer)
-            _print_line(trainer, _validation_line(trainer))
+            _print_line(trainer, self._validation_line(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._print_step(trainer)
@@ -113,10 +115,17 @@ def _step_summary(trainer: Trainer) -> str:
     )
 
 
-def _validation_line(trainer: Trainer) -> str:
-    when = "before training" if trainer.sanity_checking else f"after step {trainer.global_step:,}"
-    loss = trainer.callback_metrics["validation/loss"]
-    return f"Validation loss {when}: {loss:.4f}{_accuracy(trainer, 'validation')}"
+class _ValidationLine:
+    def __init__(self) -> None:
+        self._before_training = math.inf
+
+    def __call__(self, trainer: Trainer) -> str:
+        when = "before training" if trainer.sanity_checking else f"after step {trainer.global_step:,}"
+        loss = round(float(trainer.callback_metrics["validation/loss"]), 4)
+        if trainer.sanity_checking and trainer.num_sanity_val_steps == math.inf:  # A part would not be comparable.
+            self._before_training = loss
+        verdict = " (worse than before training)" if loss > self._before_training else ""
+        return f"Validation loss {when}: {loss:.4f}{verdict}{_accuracy(trainer, 'validation')}"
 
 
 def _accuracy(trainer: Trainer, stage: str) -> str:

@@ -157,6 +157,9 @@ def export(
         _export_model(weights, source, out)
     if run:
         log.info(f"Exported step {content['global_step']:,} from {source}.")
+        best = next(source.parent.glob("best-*.ckpt"), None) if source.name == "last.ckpt" else None
+        if best and not best.stem.endswith(f"step={content['global_step']}"):
+            log.warning(f"That is the run's last step, not its best. For the best, export {shlex.quote(str(best))}.")
     return target
 
 

@@ -82,8 +82,13 @@ def write_gguf(export: ModelExport) -> None:
             writer.write_tensors_to_file()
         finally:
             writer.close()
+    template = exported_template(export.metadata, tokenizer)
     with writing(for_ollama), atomic_file(for_ollama) as staged:
-        staged.write_bytes(modelfile(path.name, exported_template(export.metadata, tokenizer)).encode(errors="replace"))
+        staged.write_bytes(modelfile(path.name, template).encode(errors="replace"))
+    if chat and template:  # A GGUF file has no place for a stop text.
+        escapes = str.maketrans({"\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+        stops = [word for stop in template.trained_stops() for word in ("-r", stop.translate(escapes))]
+        log.info(f"For llama.cpp: {shlex.join(['llama-cli', '-m', str(path), *stops])}")
     log.info(f"For Ollama: ollama create NAME -f {shlex.quote(str(for_ollama))}")
 
 
