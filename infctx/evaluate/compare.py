@@ -161,7 +161,7 @@ def _draw_bars(axes: "Axes", metric: str, tasks: list[str], columns: list[Mappin
         places = np.arange(len(tasks)) - 0.4 + (index + 0.5) * thickness
         errors = [2 * (score.standard_error or 0) for score in scores]
         bars = axes.barh(places, [score.value for score in scores], thickness, xerr=errors, color=f"C{index}")
-        axes.bar_label(bars, fmt="%.3g", padding=3, fontsize="small")
+        axes.bar_label(bars, fmt="%.4g", padding=3, fontsize="small")
     axes.set_yticks(range(len(tasks)), tasks)
     axes.set_title(textwrap.fill(f"{int(metric):,} tokens" if metric.isdecimal() else metric, TITLE_WIDTH))
     axes.margins(x=0.25)

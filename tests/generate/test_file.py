@@ -95,6 +95,8 @@ def test_messages_go_into_the_model_s_template(prompts):
         == [expected] * 4
     )
     assert prompts("Hi\n\nHi\n", "--chat", file="in.txt") == [ASKED] * 2
+    Path("keys.yml").write_text("data: {custom_text_key: odd}")
+    assert prompts([{"odd": "Hi"}], "--chat", "--config=keys.yml") == [ASKED]
     record("chat", chat_user_prefix="Q> ")
     assert prompts("instruction,output\nHi,SECRET\n", file="in.csv") == ["Q> Hi\n\nAssistant:"]
     record("multi-column", **COLUMNS)
