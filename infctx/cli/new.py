@@ -77,6 +77,8 @@ def _use_model(recipe: Recipe, model: str, directory: Path) -> None:
             hint = did_you_mean(model, map(str, Path(model).parent.glob("*")))
             remedy = hint or " For one on the Hugging Face hub, write hf://owner/repository/file.pth."
             raise UserError(f"The model {model!r} does not exist.{remedy}")
+        if os.path.exists(os.path.expanduser(model)):
+            recipe.comment = [line for line in recipe.comment if "  infctx init " not in line]
         model = _seen_from(directory, model)
     recipe.rename_in_commands(str(recipe.get("model", "load_model")), model)
     recipe.set("model", "load_model", model)

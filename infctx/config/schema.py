@@ -71,7 +71,7 @@ def describe_type(kind: Any) -> str:
     if origin in (Union, UnionType):
         return " or ".join(map(describe_type, arguments))
     if origin is Literal:
-        return f"one of {list(arguments)}"
+        return f"one of {list(arguments)}" if len(arguments) > 1 else str(arguments[0])
     if origin is list:
         return f"list[{describe_type(arguments[0])}]"
     if origin is tuple:

@@ -4,7 +4,7 @@
 # The first export is a whole model, and the second the adapter alone, in the peft library's layout.
 #
 #   infctx fit -c lora.yaml --auto-resume-ckpt-dir auto
-#   infctx export runs/lora/checkpoints lora.pth
+#   infctx export runs/lora/checkpoints tuned.pth
 #   infctx export runs/lora/checkpoints adapter --format adapter
 
 inherit: chat.yaml

@@ -80,7 +80,7 @@ class Schedule:
         if self.shape == "exponential":
             return f"{start}, times {self.factor:g} after each epoch{f', down to {self.final:g}' if self.final else ''}"
         if self.decay_end <= self.warmup_steps:
-            return f"{start}, which leave no time for a decay"
+            return f"{start}, with no time for a decay"
         change = "decay" if self.final < self.peak else "RISE"
         if self.holds(step):
             start += f", held until step {self.decay_start:,}"

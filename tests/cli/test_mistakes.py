@@ -24,7 +24,7 @@ from tests.models import random_sample
         ("--model.ctx_length=8", "Did you mean 'ctx_len'"),
         ("--model.tokenizer=neox", "belongs under `data:`"),
         ("--model.ctx_len=0", "ctx_len is 0; it must be at least 1"),
-        ("--model.ctx_len=long", "model.ctx_len: Expected int. Got value: long"),
+        ("--model.ctx_len=long", "model.ctx_len: Expected int or auto. Got value: long"),
         ("--model.ctx_len=null", "ctx_len is empty or null"),
         ("--model.lr_init=-1", "lr_init is not set"),
         ("--model.lr_type=cos", "lr_type.*cosine.*linear.*cos"),
@@ -138,7 +138,7 @@ def test_data_is_prepared_before_its_model_exists(project, capsys):
     [
         ("--model.ctx_lem=8", "Did you mean 'ctx_len'"),
         ("--model.ctx_len=0", "ctx_len is 0; it must be at least 1"),
-        ("--model.ctx_len=long", "model.ctx_len: Expected int. Got value: long"),
+        ("--model.ctx_len=long", "model.ctx_len: Expected int or auto. Got value: long"),
         ("--trainer.max_epochs=all", "Expected int or null"),
         ("--data.text_rechunk_size=1", "text_rechunk_size is 1"),
     ],
