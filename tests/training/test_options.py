@@ -77,7 +77,7 @@ def test_validation_every_few_steps_with_batches_of_its_own(project, monkeypatch
     monkeypatch.setattr(
         module,
         "total_loss",
-        lambda runner, parts: lanes.append([len(x.tokens) for x in parts]) or total_loss(runner, parts),
+        lambda run, parts, sums: lanes.append([len(x.tokens) for x in parts]) or total_loss(run, parts, sums),
     )
     sizes = ["--trainer.val_batch_size=3", "--trainer.val_microbatch_size=2", "--trainer.limit_val_batches=1"]
     project.fit("--trainer.val_check_interval=3", "--model.lr_init=0", *sizes)
