@@ -3,7 +3,8 @@
     python benchmarks/sequence_parallel.py [--ranks 2] [--device cuda]    measures it, through the real `fit`
     python benchmarks/sequence_parallel.py --priced                       prices it for 8 H100s, without a GPU
 
-On a CPU each rank has one thread. The two runs alternate, and each one's fastest step counts.
+On a CPU each rank has one thread. The runs alternate, and each one's fastest step counts. A third run gives each
+rank a sample of its own, with as many tokens in all. It shows what the machine's cores or GPUs can do together.
 """
 
 import argparse
@@ -73,10 +74,11 @@ def print_prices(tokens: int) -> None:
         )
 
 
-def step_seconds(bench: Bench, args: argparse.Namespace, ranks: int) -> list[float]:
-    flags = bench.flags(args.arch, args.shape, bench.random_data(args.shape, args.tokens), steps=args.steps)
+def step_seconds(bench: Bench, args: argparse.Namespace, ranks: int, split: int) -> list[float]:
+    data = bench.random_data(args.shape, args.tokens * split // ranks, rows=ranks // split)
+    flags = bench.flags(args.arch, args.shape, data, steps=args.steps)
     with tempfile.TemporaryDirectory() as logs:
-        flags += [f"--trainer.devices={ranks}", f"--trainer.sequence_parallel={ranks}"]
+        flags += [f"--trainer.devices={ranks}", f"--trainer.sequence_parallel={split}"]
         command = [sys.executable, "-m", "infctx", "fit", *flags, f"--trainer.default_root_dir={logs}"]
         result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
         if result.returncode:
@@ -92,6 +94,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--priced", action="store_true")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--tokens", type=int, help="65,536, or 1,048,576 with --priced")
+    parser.add_argument("--ctx_len", type=int, default=2048)
     parser.add_argument("--arch", default="v7")
     parser.add_argument("--shape", default="tiny", help="one of speed.py's")
     parser.add_argument("--device", default="cpu")
@@ -103,13 +106,15 @@ def main(arguments: list[str] | None = None) -> None:
         return print_prices(args.tokens or 2**20)
     args.tokens = args.tokens or 2**16
     disable_progress_bars()
-    seconds: dict[int, list[float]] = {1: [], args.ranks: []}
+    runs = {"one rank": (1, 1), "split": (args.ranks, args.ranks), "a sample for each rank": (args.ranks, 1)}
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
     with tempfile.TemporaryDirectory() as directory, torch.no_grad():
         bench = Bench(args, Path(directory))
-        for ranks in [*seconds] * args.repeats:
-            seconds[ranks] += step_seconds(bench, args, ranks)
-            print(f"{ranks} rank(s): {', '.join(f'{step:.1f}' for step in seconds[ranks])} s a step", flush=True)
-    print(f"{args.ranks} ranks are {min(seconds[1]) / min(seconds[args.ranks]):.2f} times as fast as one.")
+        bench.ctx_len = args.ctx_len
+        for name in [*runs] * args.repeats:
+            seconds[name] += step_seconds(bench, args, *runs[name])
+            speedup = min(seconds["one rank"]) / min(seconds[name])
+            print(f"{name}: {min(seconds[name]):.1f} s a step, {speedup:.2f} times as fast as one rank", flush=True)
 
 
 if __name__ == "__main__":
