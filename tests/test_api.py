@@ -45,6 +45,7 @@ def python(*arguments):
     return done
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_page_run(project):
     names = {}
     for example in EXAMPLES:

@@ -99,6 +99,7 @@ def test_the_table_of_other_trainers_names_real_keys():
     assert names - known_keys() - CHECKPOINT_HELP.keys() == set()
 
 
+@pytest.mark.slow
 def test_the_example_of_saving_validating_and_logging(project):
     import wandb
 

@@ -111,7 +111,9 @@ def check_export(path, start):
     "recipe",
     [
         pytest.param(
-            path, id=str(path), marks=[pytest.mark.slow] * (path.stem == "multi-node" or path.parts[0] != "infctx")
+            path,
+            id=str(path),
+            marks=[pytest.mark.slow] * (path.stem not in ("lora", "dpo", "pretrain") or path.parts[0] != "infctx"),
         )
         for path in RECIPES
     ],

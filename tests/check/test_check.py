@@ -177,6 +177,7 @@ def test_it_refuses_what_fit_would(project, check, failure, override, message):
         ({"save_top_k": -1}, "--model.lora_r=64", 5),
     ],
 )
+@pytest.mark.slow
 def test_the_disk_estimate_is_what_a_run_writes(project, check, saver, override, count):
     project.use_model("v6", n_embd=128, vocab_size=500)
     line = table(project.save_to(**saver) and check("--trainer.max_epochs=5", override))["Disk"]

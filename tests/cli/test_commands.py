@@ -168,6 +168,7 @@ def test_help_and_config_errors_need_no_torch(project):
         assert "torch" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_keeps_an_edited_config(project, capsys):
     main(["demo", "my demo: 1", "--steps=12"])
     before, after = map(float, capsys.readouterr().out.split("held-out text: ")[1].split()[0:4:3])

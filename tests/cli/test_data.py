@@ -68,6 +68,7 @@ def test_preview_says_what_it_leaves_out(project, capsys, row, fact):
     assert fact in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_preview_builds_nothing_and_reads_little(project, capsys):
     Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chats(50_000)) + "{broken")
     main(["preview", *project.arguments()[:2], "--rows=2"])

@@ -38,6 +38,7 @@ def assert_falls_back(caplog, reason, **task):
         choose("cuda", **task)
 
 
+@pytest.mark.slow
 def test_the_first_use_may_come_in_any_mode_and_draws_no_random_number(caplog):
     model, tokens = random_model("v4"), torch.randint(50, (1, 5))
     before = torch.get_rng_state()

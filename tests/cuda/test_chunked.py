@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 import infctx
-from infctx.model import v7
+from infctx.model import recurrences
 from infctx.ops import reference
 from infctx.ops.cuda import launch, wkv7_chunked
 from tests.cuda import host_build
@@ -316,7 +316,7 @@ def trained_cases(path, text):
         return y, final_state
 
     tokens = torch.tensor([list(text)])
-    with mock.patch.object(v7, "wkv7", capture):
+    with mock.patch.object(recurrences, "wkv7", capture):
         logits, _ = infctx.load_model(path).requires_grad_()(tokens[:, :-1], None)
         torch.nn.functional.cross_entropy(logits[0], tokens[0, 1:]).backward()
     return cases

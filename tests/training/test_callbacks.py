@@ -145,6 +145,7 @@ def test_check_counts_the_average(project, capsys):
     assert estimate == pytest.approx(Path("saved/last.ckpt").stat().st_size, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_settings_of_averaging(project, capsys):
     every_step(project)
     use(project, {"WeightAveraging": {"device": "cpu"}}, folder="mean", save_weights_only=True).fit()

@@ -89,6 +89,7 @@ def test_a_logger_and_a_saver_from_flags_go_into_the_run_folder(project):
     assert Path("runs/a/checkpoints/mine.ckpt").exists()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_its_wandb_run(project):
     wandb = pytest.importorskip("wandb")
     project.config["trainer"]["logger"] = WANDB

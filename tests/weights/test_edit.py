@@ -106,6 +106,7 @@ def test_resize_refuses(refusal, arguments, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+@pytest.mark.slow
 def test_the_script_averages_in_the_target_s_dtype(project):
     source, target = make("source.pth", seed=1), make("target.pth", dtype=torch.bfloat16, n_layer=3)
     arguments = ["source.pth", "target.pth", "new/out.pth", "--write_mode", "AVERAGE", "--safe-init"]

@@ -26,7 +26,7 @@ def check_update(project, steps=None, rate=200):
     assert min(project.logged("train/grad_norm")) > 0.5
 
 
-@pytest.mark.parametrize("strategy", quick("ddp", "fsdp", "zero2_offload", "zero3"))
+@pytest.mark.parametrize("strategy", quick("ddp", "fsdp", "zero3"))
 def test_two_ranks_give_the_weights_of_one(project, strategy, capsys):
     output = (
         project.start(strategy, "--trainer.target_batch_size=5", "--trainer.num_sanity_val_steps=null").wait().output

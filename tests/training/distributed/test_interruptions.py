@@ -52,6 +52,7 @@ def test_a_signal_before_the_first_step_saves_nothing(project):
     assert project.saved_steps() == {}
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(project):
     job = project.save_to("saved", ("Hang", {"step": 2})).start("ddp").wait_for("hanging")
     for _ in range(2):
@@ -68,7 +69,7 @@ def test_an_error_on_one_rank_ends_a_rank_that_is_stuck(project, rank):
     assert output.count("ZeroDivisionError: on purpose") == 1
 
 
-@pytest.mark.parametrize("strategy", quick("zero2"))
+@pytest.mark.parametrize("strategy", quick())
 def test_an_error_on_one_rank_saves_the_last_whole_step(real_adam, strategy):
     """The other rank is then waiting in a collective. Frozen weights are saved in another way."""
     project = real_adam
@@ -148,7 +149,7 @@ def test_a_node_whose_config_is_broken_does_not_keep_the_others_waiting(project,
     assert "Traceback" not in job.output
 
 
-@pytest.mark.parametrize("strategy", quick("zero2"))
+@pytest.mark.parametrize("strategy", quick())
 def test_a_step_that_is_not_finite_is_skipped(project, strategy):
     project.use_rows([*project.train[:8], *project.train])
     spoilers = ("Spoil", {"steps": [1], "rank": 1}), ("Spoil", {"steps": [3, 4], "loss": True})

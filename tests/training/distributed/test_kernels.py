@@ -25,10 +25,8 @@ def as_on_a_card():
     enter(widening_matmuls())
 
 
-@pytest.mark.parametrize(
-    "strategy",
-    ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp_find_unused_parameters_true", "fsdp"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_find_unused_parameters_true", "fsdp"])
 def test_gradients_that_were_added_in_the_matmul_are_reduced(project, strategy):
     """Each rank has several segments, so its last pass hands autograd no gradient. fp32 sums leave no rounding."""
     project.config["trainer"] |= {"precision": "bf16", "max_steps": 1, "target_batch_size": 2, "limit_val_batches": 0}

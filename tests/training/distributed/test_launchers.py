@@ -1,7 +1,6 @@
 """Runs started as users start them: by Lightning, torchrun, SLURM and MPI."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -187,4 +186,4 @@ def test_without_the_extra(project, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     for strategy in ("deepspeed_stage_1", deepspeed(2)):
         project.config["trainer"]["strategy"] = strategy
-        assert re.search(r'pip install "\.\[deepspeed\]"', refusal(project.fit))
+        assert 'pip install "deepspeed~=' in refusal(project.fit)

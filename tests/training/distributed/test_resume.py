@@ -88,10 +88,8 @@ def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
-@pytest.mark.parametrize(
-    ("strategy", "rank"),
-    [("ddp", "0"), *(pytest.param(name, "1", marks=pytest.mark.slow) for name in ("zero2", "fsdp"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "rank"), [("ddp", "0"), ("zero2", "1"), ("fsdp", "1")])
 def test_a_full_disk_leaves_the_last_good_checkpoint(project, monkeypatch, strategy, rank):
     monkeypatch.setenv("FULL_ON", rank)
     project.save_to(every_n_train_steps=1, save_last=True).start(strategy, "--trainer.max_steps=1").wait()
