@@ -28,6 +28,7 @@ from infctx.errors import UserError, first_line
 from infctx.files import cache_directory
 from infctx.model.building import fill
 from infctx.model.rwkv import RWKV
+from infctx.ops.host_memory import trim_heap
 from infctx.training.checkpoint import storage
 from infctx.training.distributed.deepspeed_config import offloads_optimizer, zero_config
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
@@ -151,6 +152,7 @@ class ZeroStrategy(ShardedStrategy):
             fill(unit, weights, name, self.root_device)
             if self.stage == 3:
                 deepspeed.zero.Init(unit, config_dict_or_path=self.config, dtype=dtype)
+                trim_heap()  # On a CPU, the whole units leave gaps between the shards.
         trains = trainer.state.fn == "fit"
         self.config["gradient_clipping"] = self.clipping.limit
         if trains:
