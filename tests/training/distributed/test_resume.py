@@ -75,7 +75,7 @@ def test_deepspeeds_own_script_reads_the_same_weights(project, refusal):
     assert largest_difference(torch.load("saved/last.ckpt/rwkv_model.pth"), theirs) == 0
 
     shutil.copytree("saved/epoch=0-step=3.ckpt", "copy.ckpt")
-    shard = Path("copy.ckpt/checkpoint/zero_pp_rank_1_mp_rank_00_optim_states.pt")
+    (shard,) = Path("copy.ckpt").glob("*/zero_pp_rank_1_mp_rank_00_optim_states.pt")
     shard.write_bytes(shard.read_bytes()[:1000])
     assert "truncated or damaged" in refusal(main, ["export", "copy.ckpt"])
     shard.unlink()
