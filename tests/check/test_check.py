@@ -325,6 +325,7 @@ def test_another_error_is_not_taken_for_lack_of_memory(project, failure):
         out_of_memory(project, failure, error=RuntimeError("shapes differ"))
 
 
+@pytest.mark.slow
 def test_a_cpu_run_that_will_not_fit_is_warned_and_trains_the_same(project, capsys, monkeypatch):
     expected = project.fit("--model.dropout=0.1").update()
     monkeypatch.setattr(sizing, "free_on", lambda *_: 1000)

@@ -30,6 +30,7 @@ def project(project):
     return project
 
 
+@pytest.mark.slow
 def test_packed_documents_train_as_they_do_unpacked(project):
     project.config["trainer"] |= {"precision": 64, "target_batch_size": 100}
     expected = project.fit().update()

@@ -191,6 +191,7 @@ def test_segmented_equals_unsegmented(arch):
 @pytest.mark.parametrize(
     ("arch", "precision", "tolerance"), [("v7", "32", 1e-4), ("v4", "32", 1e-4), ("v6", "bf16", 0.2)]
 )
+@pytest.mark.slow
 def test_a_whole_fit_step(project, capsys, monkeypatch, arch, precision, tolerance):
     monkeypatch.setattr("infctx.ops.devices.cpu_has_bf16", lambda: True)
     project.use_model(arch, n_embd=64, head_size=64)

@@ -215,6 +215,7 @@ def test_a_tuned_checkpoint_whose_base_has_moved(project, generated, refusal):
     assert "Give it as the model" in refusal(main, ["generate", "moved.pth", f"--state={checkpoint}", *flags])
 
 
+@pytest.mark.slow
 def test_samples_are_what_generate_writes_and_leave_the_run_as_it_is(project, capsys):
     project.config["trainer"] |= {"val_check_interval": 2}
     plain, losses = project.fit().update(), project.logged("validation/loss")

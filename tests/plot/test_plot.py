@@ -339,6 +339,7 @@ def test_a_real_run_that_crashed_and_was_stopped_has_the_curves_of_an_unbroken_o
         assert runs("real")[0].curves[LOSS].values.tolist() == unbroken
 
 
+@pytest.mark.slow
 def test_only_a_resumed_run_keeps_its_id(project):
     project.save_to(None, every_n_train_steps=1).config["trainer"] |= {"target_batch_size": 2, "logger": None}
     Path("config.yml").write_text(yaml.safe_dump(project.config))

@@ -116,6 +116,7 @@ def test_the_other_callbacks_change_nothing_and_resume(project, capsys):
 
 
 @pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.slow), ["--model.lora_r=2"]])
+@pytest.mark.slow
 def test_ema_is_validated_and_exported_and_survives_a_stop(project, flags):
     every_step(project, *flags)
     ema = {"EMAWeightAveraging": {"decay": 0.6}}

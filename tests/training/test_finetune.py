@@ -101,6 +101,7 @@ def test_state_tuning_segmented_or_not(project, arch, layout):
     assert sorted(tensors) == ["blocks.0.att.time_state", "blocks.1.att.time_state"]
 
 
+@pytest.mark.slow
 def test_miss_beside_a_state_with_its_own_rate_goes_to_peft(project, capsys):
     from peft import PeftModel
 
@@ -279,6 +280,7 @@ def test_a_list_can_be_added_to(project):
     assert len(saved(project.fit())) == 4
 
 
+@pytest.mark.slow
 def test_lora_dropout_acts_and_resumes_exactly(project):
     project.config["trainer"]["max_epochs"] = 3
     plain, options = saved(project.fit(LORA)), [LORA, "--model.lora_dropout=0.3"]
@@ -308,6 +310,7 @@ def test_freezing(project, options, frozen, capsys):
 
 
 @pytest.mark.parametrize(("kind", "method", "rounding"), [("int8", STATE, 0.01), ("nf4", LORA, 0.12)])
+@pytest.mark.slow
 def test_a_quantized_base(project, kind, method, rounding):
     rounded = project.model()
     for name, weight in rounded.blocks.named_parameters():

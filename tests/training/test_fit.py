@@ -208,6 +208,7 @@ def test_a_row_without_a_target_is_reported(project, capsys):
     assert "Left out 1 of the 5 rows" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_random_seed_is_printed_and_reproduces_the_run(project, capsys, monkeypatch):
     project.config |= {"seed_everything": True}
     seeds = []

@@ -31,6 +31,7 @@ def test_deepspeed_clips_rwkv7_by_default(project):
     assert worst_error(project.update(), plain_update(project, [project.train], [50], clip=clipped(1))) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_lengthened_run_goes_on_from_its_rate(project, capsys):
     project.config["trainer"] |= {"max_epochs": 4, "limit_val_batches": 0}
     project.config["model"] |= {"lr_init": 10.0, "lr_final": 2.0, "lr_type": "linear"}

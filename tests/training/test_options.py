@@ -95,6 +95,7 @@ class Counting(torch.optim.SGD):
         return super().step(closure)
 
 
+@pytest.mark.slow
 def test_another_optimizer(project, capsys):
     project.config["trainer"] |= {"max_epochs": 3, "precision": 64}
     project.config["model"] |= {"lr_init": 0.1, "layerwise_lr": False}

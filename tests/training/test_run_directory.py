@@ -53,6 +53,7 @@ def test_a_layered_run_is_reproduced_by_its_saved_config_alone(project, refusal)
     assert saved("runs/#007/lightning_logs/version_0/resolved-config.yaml") == saved(record) | {"run_name": "#007"}
 
 
+@pytest.mark.slow
 def test_a_named_run_resumes_and_keeps_each_record(project, capsys, monkeypatch):
     project.config |= {"run_name": "first", "run_dir": "out", "seed_everything": True}
     project.config["trainer"]["logger"] = False

@@ -147,6 +147,7 @@ def test_without_smaller_sizes_the_run_is_saved_and_the_advice_works(project, ca
     assert largest_difference(project.update("saved"), expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_sizes_until_the_settings_change(project):
     flags = [*AUTO, "--auto-resume-ckpt-dir=auto", "--trainer.max_epochs=3"]
     expected = project.save_to("whole").fit(*flags, cap(tokens=20)).update("whole")

@@ -117,6 +117,7 @@ def test_an_export_removes_what_a_killed_one_left_and_takes_names_literally(monk
 
 
 @pytest.mark.parametrize("arch", ["v6", "v7"])
+@pytest.mark.slow
 def test_the_state_is_written_beside_the_model(project, capsys, refusal, arch):
     project.use_model(arch, vocab_size=256)
     checkpoint = project.fit(*BOTH).last_checkpoint
@@ -164,6 +165,7 @@ def test_a_replaced_export_takes_its_state_along_and_no_other(project, target):
     assert Path("chat-state.pth").exists()
 
 
+@pytest.mark.slow
 def test_another_base_stops_unless_it_is_allowed(project, refusal):
     project.use_model("v7", vocab_size=256)
     lora = project.fit("--model.lora_r=2").last_checkpoint

@@ -41,6 +41,7 @@ class Stuck(AtPass):
                 time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_every_kind_of_end_saves_and_the_run_goes_on_exactly(project, capsys, monkeypatch):
     expected = project.save_to("whole").fit().update("whole")
     monkeypatch.setattr("infctx.training.checkpoint.emergency._STUCK_SECONDS", 0.1)

@@ -176,6 +176,7 @@ def test_runs_that_save_nothing(project, capsys):
     assert not list(project.folder.rglob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal, monkeypatch):
     project.save_to(every_n_train_steps=2, save_top_k=-1).fit("--trainer.max_steps=4")
     assert "--overwrite-checkpoints" in refusal(project.fit)

@@ -13,6 +13,7 @@ from tests.training.distributed.test_exactness import allow_16_bits
 
 
 @pytest.mark.parametrize("strategy", quick("ddp"))
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_the_last_whole_step(real_adam, strategy):
     """The step that it arrives in has many more passes, of which none is run but a closing one."""
     project = real_adam
@@ -175,6 +176,7 @@ def test_a_few_in_a_row_stop_the_run(project, strategy):
 @pytest.mark.parametrize(
     "strategy", ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "zero2", "zero3"))]
 )
+@pytest.mark.slow
 def test_fp16_overflows_count_only_at_the_lowest_scale(project, strategy):
     project.use_rows(project.train[3:4] * 4)
     if "zero" not in strategy:

@@ -40,6 +40,7 @@ def test_resuming_is_exact(real_adam, strategy):
         ),
     ],
 )
+@pytest.mark.slow
 def test_resuming_on_other_hardware(real_adam, setups):
     project = real_adam
     project.config["trainer"] |= {"target_batch_size": 6, "max_epochs": -1}
