@@ -114,7 +114,8 @@ def test_scoring(arch):
     model, samples = random_model(arch), [random_sample(50, masked=40), random_sample(9), random_sample(4)]
     if arch == "v7":
         add_initial_state(model)
-        model.blocks[0].att.time_state = torch.nn.Parameter(torch.randn(2, 8, 8))
+        for block in model.blocks:
+            block.att.time_state = torch.nn.Parameter(torch.randn(2, 8, 8))
     parts = on_ranks(model.double(), samples, lambda m, plan, group: example_losses(Runner(m, group=group), plan), 3)
     expected = [plain_loss(model, [sample])[1] * sample.mask[1:].sum() for sample in samples]
     assert sum(parts).tolist() == pytest.approx(expected, rel=EXACT)
