@@ -5,15 +5,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from infctx.config.data import DataOptions
 from infctx.config.inherit import as_list, read_layered
 from infctx.config.model import ModelOptions
 from infctx.config.overrides import SECTIONS, Settings, check_key, check_top_level, split_flags
 from infctx.config.run import DASHED_FLAGS, TEXT_KEYS, RunOptions
-from infctx.config.schema import WrongType, accepts_null, keys_of, typed
+from infctx.config.schema import keys_of
 from infctx.config.trainer import TrainerOptions
+from infctx.config.values import WrongType, typed
 from infctx.config.yaml_text import Extent, copy_containers, read_yaml
 from infctx.errors import UserError
 
@@ -161,7 +162,7 @@ def _typed_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in ((keys[name], value) for name, value in values.items()):
         name = f"{section}.{key.name}".lstrip(".")
-        if value is not None or accepts_null(key.type):
+        if value is not None or type(None) in get_args(key.type):
             result[key.name] = typed(name, value, key.type)
         elif section in ("model", "data") and key.default != "":  # Elsewhere, null stands for the default.
             raise UserError(f"{name} is empty or null. Give it a value, or remove it to get the default.")

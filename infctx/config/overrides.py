@@ -9,8 +9,9 @@ from infctx.config.data import DataOptions
 from infctx.config.inherit import as_list, class_name, merged
 from infctx.config.model import ModelOptions
 from infctx.config.run import RunOptions
-from infctx.config.schema import keys_of, typed
+from infctx.config.schema import keys_of
 from infctx.config.trainer import CLASS_KEYS, TrainerOptions
+from infctx.config.values import typed
 from infctx.config.yaml_text import read_flag, read_yaml
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import parse_mismatches

@@ -1,52 +1,50 @@
-"""Read the option dataclasses as a schema: their keys, the help under each field, and values of the field's type."""
+"""Read the option dataclasses as a schema: their keys, types and ranges, and the help under each field."""
 
 import ast
 import inspect
-import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields
 from functools import cache
 from itertools import pairwise
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from infctx.config.yaml_text import read_flag
 from infctx.errors import UserError
 
-_KEYS_WITH_CREDENTIALS = (
-    *("trainer", "init_args", "dict_kwargs"),
-    *("data", "data_path_storage_options", "source_dataset_params", "autoTokenizer"),
-)
+
+class Range(NamedTuple):
+    """The numbers that a key takes. Put it in the field's `Annotated` type, and `check_ranges` enforces it."""
+
+    wording: str
+    contains: Callable[[float], bool]
+
+
+_NOT_NEGATIVE = Range("0 or more", lambda value: value >= 0)
+PositiveInt = Annotated[int, Range("at least 1", lambda value: value >= 1)]
+NonNegativeInt = Annotated[int, _NOT_NEGATIVE]
+PositiveFloat = Annotated[float, Range("more than 0", lambda value: value > 0)]
+NonNegativeFloat = Annotated[float, _NOT_NEGATIVE]
+Fraction = Annotated[float, Range("between 0 and 1", lambda value: 0 <= value <= 1)]
+FractionAbove0 = Annotated[float, Range("more than 0 and at most 1", lambda value: 0 < value <= 1)]
+FractionBelow1 = Annotated[float, Range("at least 0 and less than 1", lambda value: 0 <= value < 1)]
 
 
 class Key(NamedTuple):
     name: str
-    type: Any
+    type: object
     default: object
+    range: Range | None
     help: str = ""
-
-
-class WrongType(UserError):
-    """A value does not have its key's type."""
-
-    def __init__(self, name: str, value: object, kind: Any) -> None:
-        self.key = name.rpartition(".")[2]
-        self.is_secret = self.key in _KEYS_WITH_CREDENTIALS
-        if self.is_secret:
-            super().__init__(f"{name} must be a mapping of names to values.")
-        else:
-            super().__init__(f"In {name}: Expected {describe_type(kind)}. Got value: {value}")
 
 
 @cache
 def keys_of(options: type) -> dict[str, Key]:
     """Return the keys of an option class by name, in the order in which its groups are listed, without their help."""
-    keys = {}
+    keys, types = {}, get_type_hints(options)
     for field in (field for group in (*options.__bases__, options) if group is not object for field in fields(group)):
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        keys[field.name] = Key(field.name, field.type, default)
+        ranges = (kind.__metadata__[0] for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Annotated)
+        keys[field.name] = Key(field.name, types[field.name], default, next(ranges, None))
     return keys
 
 
@@ -62,11 +60,7 @@ def documented_groups(options: type) -> Iterator[tuple[str, list[Key]]]:
         yield str(group.__doc__).rstrip("."), keys
 
 
-def accepts_null(kind: Any) -> bool:
-    return NoneType in get_args(kind)
-
-
-def describe_type(kind: Any) -> str:
+def describe_type(kind: object) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return " or ".join(map(describe_type, arguments))
@@ -78,45 +72,17 @@ def describe_type(kind: Any) -> str:
         return f"[{', '.join(map(describe_type, arguments))}]"
     if origin is dict:
         return "mapping" if arguments[1] is Any else f"mapping[{describe_type(arguments[1])}]"
-    return "null" if kind is NoneType else str(kind.__name__)
+    return kind.__name__ if isinstance(kind, type) and kind is not NoneType else "null"
 
 
-def typed(name: str, value: object, kind: Any) -> Any:
-    """Return the value of the key `name` as that type. Text is read as YAML only where the type takes no text first."""
-    try:
-        return _convert(name, value, kind)
-    except ValueError:
-        raise WrongType(name, value, kind) from None
+def check_ranges(section: str, options: object) -> None:
+    """Refuse a number outside the `Range` of its field."""
+    for key in keys_of(options.__class__).values():
+        value = getattr(options, key.name)
+        if key.range and isinstance(value, int | float) and not key.range.contains(value):
+            others = map(describe_type, get_args(key.type)[1:])
+            refuse(f"{section}.{key.name}", value, ", or ".join([key.range.wording, *others]))
 
 
-def _convert(name: str, value: object, kind: Any) -> object:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
-        return value
-    if origin in (Union, UnionType):
-        for member in arguments:
-            with suppress(ValueError):
-                return _convert(name, value, member)
-        raise ValueError
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, str) and kind in (int, float) and re.fullmatch(r"[-+]?\d+", value):
-        value = int(value)  # YAML would read 010 as octal.
-    if isinstance(value, str) and kind not in (str, NoneType) and origin is not Literal:
-        value = read_flag(name, value)
-
-    if origin is Literal and value in arguments:
-        return value
-    if origin is list and isinstance(value, list | tuple):
-        return [_convert(name, item, arguments[0]) for item in value]
-    if origin is tuple and isinstance(value, list | tuple):
-        return tuple(_convert(name, item, member) for item, member in zip(value, arguments, strict=True))
-    if origin is dict and isinstance(value, dict):
-        return {key: _convert(name, item, arguments[1]) for key, item in value.items()}
-    if kind in (int, float) and isinstance(value, bool):
-        raise ValueError
-    if kind is float and isinstance(value, int | float):
-        return float(value)
-    if origin is None and isinstance(value, kind):
-        return value
-    raise ValueError
+def refuse(key: str, value: object, requirement: str) -> NoReturn:
+    raise UserError(f"{key} is {value!r}; it must be {requirement}.")
