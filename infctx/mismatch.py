@@ -19,6 +19,8 @@ class Mismatch(StrEnum):
     """An adapter, a state or a checkpoint began from another model than the one that is named."""
     RESUME_DATA = "resume_data"
     """A run resumes on other samples than it was trained on."""
+    OPTIMIZER = "optimizer"
+    """A run resumes with another optimizer than its checkpoint's, which then starts without state."""
     LR_FINAL = "lr_final"
     """The learning rate would rise through the run."""
 

@@ -57,7 +57,8 @@ class NamingOptions:
     """Continue when inputs do not match, which is otherwise an error. The error names the kind to list here: tokenizer
     (it is not the model's), stale_data (a dataset built by RWKV-infctx-trainer is older than its source), base_model
     (an adapter or checkpoint was trained from another model), resume_data (the samples differ from those of the
-    checkpoint's run) or lr_final (it is above lr_init)."""
+    checkpoint's run), optimizer (a run resumes with another one, which starts without state) or lr_final (it is above
+    lr_init)."""
 
 
 @dataclass(frozen=True, kw_only=True)
