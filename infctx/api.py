@@ -7,13 +7,12 @@ Every function returns its result, logs to standard error, and raises `UserError
 Torch is imported only once the config has been checked, so that `infctx --help` and config errors are fast.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from infctx.config.load import Config, ConfigSource, load_config
+from infctx.config.load import Config, ConfigSource, applying, load_config
 from infctx.console import showing_logs
 from infctx.errors import UserError
 from infctx.evaluate.hardware import Hardware
@@ -115,7 +114,7 @@ def prepare(
     config: ConfigSource | Config, *, rows: "Rows | None" = None, validation_rows: "Rows | None" = None
 ) -> "PreparedData":
     """Tokenize the data of a config or a datapack, unless that is done already. `train` describes the rows."""
-    with _applying(config, data_only=True) as loaded:
+    with applying(config, data_only=True) as loaded:
         from infctx.weights.data_for_model import prepare_for_model
 
         return prepare_for_model(_with_rows(loaded, rows, validation_rows))
@@ -143,7 +142,7 @@ def train(
         UserError: If the config, the model or the data cannot be used, or the run diverges.
         RunStopped: After Ctrl-C or a scheduler's signal, once the run is saved.
     """
-    with _applying(config) as loaded:
+    with applying(config) as loaded:
         loaded = _checked_for_run(_with_rows(loaded, rows, validation_rows))
 
         from infctx.training import launch
@@ -159,7 +158,7 @@ def validate(
     callbacks: "Sequence[Callback]" = (),
 ) -> "ValidationResult":
     """Measure the loss on the validation data, exactly as `train` does when it gets the same arguments."""
-    with _applying(config) as loaded:
+    with applying(config) as loaded:
         loaded = _checked_for_run(_with_rows(loaded, rows, validation_rows))
 
         from infctx.training import launch
@@ -210,7 +209,7 @@ def evaluate(
         raise UserError("Pass one thing to score: the path of the data, or as rows= one Dataset or one list of rows.")
     windowing, hardware = Window.of(window, stride), Hardware(device, devices, precision, ctx_len, microbatch_size)
     overrides = {f"data.{key}": value for key, value in (data_keys or {}).items()}
-    with _applying(config, overrides, data_only=True) as loaded:
+    with applying(config, overrides, data_only=True) as loaded:
         path = data if rows is None else source_keys(rows)["source_data_dir"]
         settings = EvaluationConfig.from_config(loaded, None if path is None else str(path))
         settings.require_data()
@@ -241,7 +240,7 @@ def passkey(
 
     The tokenizer defaults to the config's, and then to the model's own. `evaluate` describes the last arguments.
     """
-    with _applying(config, data_only=True) as loaded:
+    with applying(config, data_only=True) as loaded:
         from infctx.evaluate.passkey import evaluate_passkey
 
         hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
@@ -262,7 +261,7 @@ def lambada(
     devices: int = 1,
 ) -> "LambadaResult":
     """Measure how well a model predicts the last word of each `text` in a JSON Lines file, as RWKV-LM does."""
-    with _applying(config, data_only=True) as loaded:
+    with applying(config, data_only=True) as loaded:
         from infctx.evaluate.lambada import evaluate_lambada
 
         hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
@@ -290,7 +289,7 @@ def tasks(
     devices: int = 1,
 ) -> "TasksResult":
     """Run tasks of lm-evaluation-harness, given by name or as YAML files. The options are those of `--tasks`."""
-    with _applying(config, data_only=True) as loaded:
+    with applying(config, data_only=True) as loaded:
         from infctx.evaluate.tasks import TaskOptions, evaluate_tasks
 
         options = TaskOptions(names, include_path, num_fewshot, chat, lengths, metadata, max_rows, row_scores)
@@ -322,7 +321,7 @@ def export(
 
     The arguments are those of `infctx export`. Only `log_level` and `allow_mismatch` are taken from the config.
     """
-    with _applying(config, data_only=True):
+    with applying(config, data_only=True):
         from infctx.weights.export.checkpoint import export
 
         return export(
@@ -350,27 +349,13 @@ def generate(
 
     The tokenizer and the chat template are the config's if it has data keys, and otherwise those that training used.
     """
-    with _applying(config, data_only=True) as loaded:
+    with applying(config, data_only=True) as loaded:
         from infctx.generate.api import TextModel
 
         text_model = TextModel(model, tokenizer=tokenizer, config=loaded, device=device, precision=precision)
         sampling = {"temperature": temperature, "top_p": top_p}
         sampling |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
         return text_model.generate(prompt, max_tokens=max_tokens, seed=seed, stop_at_end=True, think=think, **sampling)
-
-
-@contextmanager
-def _applying(
-    source: ConfigSource | Config, overrides: Mapping[str, Any] | None = None, data_only: bool = False
-) -> Iterator[Config]:
-    """Load a config, unless `load_config` made it, and apply its `log_level` and `allow_mismatch` within the block."""
-    if isinstance(source, Config) and source.stated and not overrides:
-        config = source
-    else:
-        with showing_logs():
-            config = load_config(source, overrides, data_only=data_only)
-    with config.applied():
-        yield config
 
 
 def _checked_for_run(config: Config) -> Config:

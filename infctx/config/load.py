@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
@@ -16,6 +17,7 @@ from infctx.config.schema import keys_of
 from infctx.config.trainer import TrainerOptions
 from infctx.config.values import WrongType, typed
 from infctx.config.yaml_text import Extent, copy_containers, read_yaml
+from infctx.console import showing_logs
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -105,6 +107,20 @@ def load_config(
         stated=frozenset(f"{name}.{key}".lstrip(".") for name, keys in settings.sections.items() for key in keys),
         overridden=frozenset(settings.overridden),
     )
+
+
+@contextmanager
+def applying(
+    source: ConfigSource | Config, overrides: Mapping[str, object] | None = None, data_only: bool = False
+) -> Iterator[Config]:
+    """Load a config, unless `load_config` made it, and apply its `log_level` and `allow_mismatch` within the block."""
+    if isinstance(source, Config) and source.stated and not overrides:
+        config = source
+    else:
+        with showing_logs():
+            config = load_config(source, overrides, data_only=data_only)
+    with config.applied():
+        yield config
 
 
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
