@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from infctx.config.load import Config, ConfigSource, applying, load_config
 from infctx.console import showing_logs
-from infctx.errors import UserError
+from infctx.errors import RunStopped, UserError
 from infctx.evaluate.hardware import Hardware
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from infctx.evaluate.tasks import TasksResult
     from infctx.generate.api import Messages, TextModel
     from infctx.model.spec import ModelSpec
-    from infctx.training.distributed.coordinator import RunStopped
     from infctx.training.launch import TrainResult, ValidationResult
     from infctx.weights.load import ModelFiles
 
@@ -70,7 +69,6 @@ _IMPORTED_ON_DEMAND = {
     "Objective": "infctx.bptt.objective",
     "PasskeyResult": "infctx.evaluate.passkey",
     "PreparedData": "infctx.data.store.prepared",
-    "RunStopped": "infctx.training.distributed.coordinator",
     "TasksResult": "infctx.evaluate.tasks",
     "TextModel": "infctx.generate.api",
     "TrainResult": "infctx.training.launch",

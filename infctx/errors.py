@@ -1,6 +1,7 @@
-"""The one exception for a user's mistake."""
+"""The exceptions for a user's mistake and for a stopped run."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -9,6 +10,17 @@ class UserError(Exception):
 
     The text names the key, file or row, quotes the bad value and gives the remedy.
     """
+
+
+class RunStopped(BaseException):
+    """A signal has stopped the run, on all ranks and between two steps. Like KeyboardInterrupt, it is not an error."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)  # Unpickling calls the class with these arguments.
+        self.signal = signal.Signals(signal_number)
+
+    def __str__(self) -> str:
+        return f"The run was stopped by {self.signal.name}."
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -19,10 +19,9 @@ from infctx.console import encodable, printable
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
 from infctx.data.metadata import on_this_machine
-from infctx.errors import UserError
+from infctx.errors import RunStopped, UserError
 from infctx.generate import Sampler, TextGenerator, check_prompt, continuation, sampler
 from infctx.generate.chat import Conversation
-from infctx.training.distributed.coordinator import RunStopped
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
 from infctx.training.run import Run

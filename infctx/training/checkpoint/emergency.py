@@ -16,12 +16,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from infctx.errors import first_line
+from infctx.errors import RunStopped, first_line
 from infctx.files import discard, writing
 from infctx.network import Unreachable
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.callback import CheckpointCallback
-from infctx.training.distributed.coordinator import RunStopped
 from infctx.training.distributed.sharded import ShardedStrategy
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule

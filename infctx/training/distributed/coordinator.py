@@ -25,6 +25,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from infctx import network
 from infctx.console import error_text
+from infctx.errors import RunStopped as RunStopped
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -277,17 +278,6 @@ class DistributedCoordinator(Coordinator):
         if not self._is_ready and threading.current_thread() is not self._watcher:
             sys.exit(status)
         os._exit(status)  # Python's cleanup may wait for a collective that will never finish.
-
-
-class RunStopped(BaseException):
-    """All ranks raise this at the same point, between two steps. Like KeyboardInterrupt, it is not an error."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(signal_number)  # Unpickling calls the class with these arguments.
-        self.signal = signal.Signals(signal_number)
-
-    def __str__(self) -> str:
-        return f"The run was stopped by {self.signal.name}."
 
 
 def stop_signals() -> list[int]:
