@@ -196,7 +196,7 @@ def test_a_run_in_which_no_row_is_trained_fails(project, refusal):
     assert "learned nothing" in refusal(project.fit, "--model.ctx_len_cutoffs=[20]", "--trainer.max_steps=1")
 
 
-def test_a_run_that_gets_worse_says_so_and_export_names_its_best_step(project, capsys):
+def test_a_run_that_gets_worse_says_so(project, capsys):
     stopper = {"class_path": "EarlyStopping", "init_args": {"monitor": "validation/loss", "min_delta": 1e9}}
     project.config["model"] |= {"lr_init": 1.0, "lr_final": -1}
     project.fit(
@@ -206,7 +206,5 @@ def test_a_run_that_gets_worse_says_so_and_export_names_its_best_step(project, c
         f"--trainer.callbacks+={stopper}",
     )
     assert "(worse than before training)" in capsys.readouterr().out
-    (best,) = Path().rglob("best-*.ckpt")
-    for checkpoint in (best.parent, best):
-        main(["export", str(checkpoint), "out.pth"])
-        assert (f"For the best, export {best}" in capsys.readouterr().err) == (checkpoint != best)
+    last = next(Path().rglob("last.ckpt"))
+    assert last.with_name(read_checkpoint(last)["callbacks"]["CheckpointCallback"]["result"]).match("best-*.ckpt")

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from infctx.errors import UserError
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.directory import RunDirectories
+from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.checkpoint.series import SaveSettings, SaveSteps, Series, rankings_of_format_1, restore_rankings
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
 from infctx.training.module import RWKVModule
@@ -99,7 +100,11 @@ class CheckpointCallback(Checkpoint):
                 series.place(trainer.strategy.broadcast(_default_dirpath(trainer)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"series": [series.state() for series in self.series], "unvalidated": self._pending_validation}
+        series = [series.state() for series in self.series]
+        state: dict[str, Any] = {"series": series, "unvalidated": self._pending_validation}
+        if any(map(why_stopped, self._stoppers)) and (best := self.best):  # The run's directory then means this one.
+            state["result"] = os.path.relpath(best.best_model_path, self.main.directory)
+        return state
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and self.directories.contain(trainer.ckpt_path):
