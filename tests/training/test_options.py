@@ -96,7 +96,7 @@ class Counting(torch.optim.SGD):
 
 
 @pytest.mark.slow
-def test_another_optimizer(project, capsys):
+def test_another_optimizer(project, refusal):
     project.config["trainer"] |= {"max_epochs": 3, "precision": 64}
     project.config["model"] |= {"lr_init": 0.1, "layerwise_lr": False}
     project.config["model"]["optimizer"] = {"class_path": f"{__name__}.Counting", "init_args": {"momentum": 0.9}}
@@ -110,8 +110,7 @@ def test_another_optimizer(project, capsys):
     resume = f"--ckpt_path={project.fit('--trainer.max_epochs=2').last_checkpoint}"
     assert worst_error(project.fit(resume).update(), moved(model, project.model())) < 1e-10
     del project.config["model"]["optimizer"]
-    project.fit(resume)
-    assert "trained with Counting, so AdamW starts without its state" in capsys.readouterr().err
+    assert "set model.optimizer back to Counting" in refusal(project.fit, resume)
 
 
 def test_adams_keys_reach_another_optimizer_unless_it_has_its_own(project):

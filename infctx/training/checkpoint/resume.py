@@ -17,9 +17,10 @@ from infctx.training.distributed.step import OptimizerState
 from infctx.training.finetune import Tuning
 from infctx.training.optimizer import saved_learning_rate
 from infctx.training.schedule import SavedSchedules
+from infctx.training.starting_model import StartingModel
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, weights_in
+from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint, weights_in
 
 log = logging.getLogger(__name__)
 
@@ -141,11 +142,36 @@ def restore_random_state(checkpoint: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"].clone())
 
 
+def open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCheckpoint:
+    """Read the checkpoint that a run starts from, and make all the checks that need no data."""
+    checkpoint = read_checkpoint(path)
+    check_same_parameters(checkpoint, start.tuning, path)
+    resumed = ResumedCheckpoint.of(path, checkpoint)
+    if trains:
+        require_optimizer_state(checkpoint, path)
+    if trains or resumed.record.tuning:
+        check_same_start(resumed.record, start.fingerprint, start.additions_fingerprint, path)
+    if trains:
+        _check_same_optimizer(resumed.record.optimizer, start.optimizer_class.__name__)
+    return resumed
+
+
+def _check_same_optimizer(saved: str, own: str) -> None:
+    if saved != own:
+        is_named = saved in ("AdamW", "Muon")
+        remedy = f"add --model.optimizer={saved.lower()}" if is_named else f"set model.optimizer back to {saved}"
+        report_mismatch(
+            Mismatch.OPTIMIZER,
+            f"The checkpoint was trained with {saved}, so {own} would start without its state.",
+            f"To resume as if the run had never stopped, {remedy}",
+        )
+
+
 def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimizer: str) -> OptimizerState:
     """Return the saved state by parameter name. The file indexes it by number, with the names in the groups."""
     saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY]["optimizer"]
     if optimizer != own_optimizer:
-        log.warning(f"The checkpoint was trained with {optimizer}, so {own_optimizer} starts without its state.")
+        _check_same_optimizer(optimizer, own_optimizer)
         return {}
     names = [name for group in saved.get("param_groups", []) for name in group["param_names"]]
     states = {

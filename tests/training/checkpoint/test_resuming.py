@@ -137,6 +137,19 @@ def test_another_model_or_other_samples_stop_a_resumed_run(project, refusal):
     assert project.fit(AUTO, "--trainer.max_steps=3", *allowed).logged("global_step") == [2]
 
 
+def test_another_optimizer_stops_a_resumed_run(project, refusal, capsys):
+    project.config["trainer"]["max_steps"] = 2
+    expected = project.save_to("whole", every_n_train_steps=1, save_top_k=-1).fit().update("whole")
+    resume = "--ckpt_path=whole/epoch=0-step=1.ckpt"
+    project.config["model"]["optimizer"] = "muon"
+    message = refusal(project.save_to().fit, resume)
+    assert "trained with AdamW, so Muon would start without its state" in message
+    old_optimizer, allowed = advised_flags(message)
+    assert worst_error(project.fit(resume, old_optimizer).update("saved"), expected) == 0
+    assert project.save_to("switched").fit(resume, allowed).logged("global_step") == [1]
+    assert "would start without its state" in capsys.readouterr().err
+
+
 def test_another_starting_state_stops_a_resumed_run(project, refusal):
     project.save_to().fit("--model.state_tuning=true", "--trainer.max_steps=1")
     main(["export", "saved", "state.pth", "--format=state"])
