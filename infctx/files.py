@@ -49,6 +49,17 @@ def locked(lock_file: Path, waiting_message: str | None = None) -> Iterator[None
         lock.release()
 
 
+def why_unwritable(directory: Path) -> str | None:
+    """Return why no file could be made in a directory, which need not exist yet, or None. This creates nothing."""
+    try:
+        nearest = next(path for path in (directory, *directory.parents) if path.exists() or path.is_symlink())
+    except OSError as error:
+        return error.strerror
+    if not nearest.is_dir():
+        return f"{str(nearest)!r} is a {'file' if nearest.exists() else 'broken link'}"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else f"{str(nearest)!r} is read-only"
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk, or any other failure to write, into a UserError that names `path`."""
