@@ -7,7 +7,7 @@ Every function returns its result, logs to standard error, and raises `UserError
 Torch is imported only once the config has been checked, so that `infctx --help` and config errors are fast.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,20 +15,18 @@ from typing import TYPE_CHECKING, Any
 from infctx.config.load import Config, ConfigSource, applying, load_config
 from infctx.console import showing_logs
 from infctx.errors import RunStopped, UserError
-from infctx.evaluate.hardware import Hardware
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from infctx.bptt.objective import Objective
-    from infctx.data.formats.types import Json
     from infctx.data.sources.in_memory import Rows
     from infctx.data.store.prepared import PreparedData
-    from infctx.evaluate.compare import Result
-    from infctx.evaluate.lambada import LambadaResult
-    from infctx.evaluate.loss import LossResult
-    from infctx.evaluate.passkey import PasskeyResult
-    from infctx.evaluate.tasks import TasksResult
+    from infctx.evaluate.compare import compare
+    from infctx.evaluate.lambada import LambadaResult, lambada
+    from infctx.evaluate.loss import LossResult, evaluate
+    from infctx.evaluate.passkey import PasskeyResult, passkey
+    from infctx.evaluate.tasks import TasksResult, tasks
     from infctx.generate.api import Messages, TextModel
     from infctx.model.spec import ModelSpec
     from infctx.training.launch import TrainResult, ValidationResult
@@ -73,6 +71,11 @@ _IMPORTED_ON_DEMAND = {
     "TextModel": "infctx.generate.api",
     "TrainResult": "infctx.training.launch",
     "ValidationResult": "infctx.training.launch",
+    "compare": "infctx.evaluate.compare",
+    "evaluate": "infctx.evaluate.loss",
+    "lambada": "infctx.evaluate.lambada",
+    "passkey": "infctx.evaluate.passkey",
+    "tasks": "infctx.evaluate.tasks",
 }
 
 
@@ -162,145 +165,6 @@ def validate(
         from infctx.training import launch
 
         return launch.validate(loaded, callbacks)
-
-
-def evaluate(
-    model: "str | Path | ModelFiles",
-    data: str | Path | None = None,
-    *,
-    rows: "Rows | None" = None,
-    config: ConfigSource | Config = (),
-    data_keys: Mapping[str, Any] | None = None,
-    split: str | None = None,
-    max_rows: int | None = None,
-    window: int | None = None,
-    stride: int | None = None,
-    row_scores: bool = False,
-    device: str = "auto",
-    precision: str | int | None = None,
-    ctx_len: int = 1024,
-    microbatch_size: int | None = None,
-    devices: int = 1,
-) -> "LossResult":
-    """Measure a model's loss. Each document is scored whole, from an empty state or the model's tuned one.
-
-    Args:
-        model: A model file or checkpoint. `ModelFiles` adds a base model, an adapter or a state.
-        data: A file or directory, all of which is scored.
-        rows: A `datasets.Dataset` or a list of dictionaries, in place of `data`.
-        config: A config or datapack whose test split is scored. With `data` or `rows`, it gives only their format.
-        data_keys: Values for `data:` keys, like the command's `--data.KEY` flags, as in {"tokenizer": "world"}.
-        split: test, train or all.
-        max_rows: Score only the first N rows.
-        window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
-        row_scores: Also return each document's loss and text.
-        precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
-        ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
-        devices: Split each pass over this many devices, from `device` on. On a CPU, they are processes.
-    """
-    from infctx.data.sources.in_memory import source_keys
-    from infctx.evaluate.options import EvaluationConfig, Window
-
-    if not isinstance(data, str | Path | None) or str(data).endswith((".yml", ".yaml")):
-        raise UserError(f"data is {data!r:.60}, not the path of a data file. Pass rows as rows=, a config as config=.")
-    if rows is not None and (data is not None or isinstance(rows, Mapping)):
-        raise UserError("Pass one thing to score: the path of the data, or as rows= one Dataset or one list of rows.")
-    windowing, hardware = Window.of(window, stride), Hardware(device, devices, precision, ctx_len, microbatch_size)
-    overrides = {f"data.{key}": value for key, value in (data_keys or {}).items()}
-    with applying(config, overrides, data_only=True) as loaded:
-        path = data if rows is None else source_keys(rows)["source_data_dir"]
-        settings = EvaluationConfig.from_config(loaded, None if path is None else str(path))
-        settings.require_data()
-
-        from infctx.evaluate.loss import evaluate_loss
-
-        return evaluate_loss(
-            model, settings, split=split, max_rows=max_rows, window=windowing, row_scores=row_scores, hardware=hardware
-        )
-
-
-def passkey(
-    model: "str | Path | ModelFiles",
-    *,
-    lengths: Sequence[int] = (512, 1024, 2048, 4096, 8192),
-    depths: Sequence[int] = (0, 25, 50, 75, 100),
-    trials: int = 5,
-    seed: int = 0,
-    tokenizer: str | None = None,
-    config: ConfigSource | Config = (),
-    device: str = "auto",
-    precision: str | int | None = None,
-    ctx_len: int = 1024,
-    microbatch_size: int | None = None,
-    devices: int = 1,
-) -> "PasskeyResult":
-    """Hide `trials` keys at each depth (in percent) of prompts of each length, and count those that the model finds.
-
-    The tokenizer defaults to the config's, and then to the model's own. `evaluate` describes the last arguments.
-    """
-    with applying(config, data_only=True) as loaded:
-        from infctx.evaluate.passkey import evaluate_passkey
-
-        hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
-        return evaluate_passkey(model, lengths, depths, trials, seed, tokenizer, loaded, hardware)
-
-
-def lambada(
-    model: "str | Path | ModelFiles",
-    file: str | Path,
-    *,
-    max_rows: int | None = None,
-    tokenizer: str | None = None,
-    config: ConfigSource | Config = (),
-    device: str = "auto",
-    precision: str | int | None = None,
-    ctx_len: int = 1024,
-    microbatch_size: int | None = None,
-    devices: int = 1,
-) -> "LambadaResult":
-    """Measure how well a model predicts the last word of each `text` in a JSON Lines file, as RWKV-LM does."""
-    with applying(config, data_only=True) as loaded:
-        from infctx.evaluate.lambada import evaluate_lambada
-
-        hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
-        return evaluate_lambada(model, file, max_rows, tokenizer, loaded, hardware)
-
-
-def tasks(
-    model: "str | Path | ModelFiles",
-    names: Sequence[str | Path],
-    *,
-    include_path: str | Path | None = None,
-    num_fewshot: int | None = None,
-    chat: bool = False,
-    lengths: Sequence[int] = (),
-    metadata: "Mapping[str, Json] | None" = None,
-    max_rows: int | None = None,
-    row_scores: bool = False,
-    batch_size: int | None = None,
-    tokenizer: str | None = None,
-    config: ConfigSource | Config = (),
-    device: str = "auto",
-    precision: str | int | None = None,
-    ctx_len: int = 1024,
-    microbatch_size: int | None = None,
-    devices: int = 1,
-) -> "TasksResult":
-    """Run tasks of lm-evaluation-harness, given by name or as YAML files. The options are those of `--tasks`."""
-    with applying(config, data_only=True) as loaded:
-        from infctx.evaluate.tasks import TaskOptions, evaluate_tasks
-
-        options = TaskOptions(names, include_path, num_fewshot, chat, lengths, metadata, max_rows, row_scores)
-        hardware = Hardware(device, devices, precision, ctx_len, microbatch_size)
-        return evaluate_tasks(model, options, batch_size, tokenizer, loaded, hardware)
-
-
-def compare(results: "Mapping[str, Result]", plot: str | Path | None = None) -> str:
-    """Return a table of several models' results of one kind, given by name. With `plot`, also draw them in one file."""
-    from infctx.evaluate.compare import compare
-
-    with showing_logs():
-        return compare(results, plot)
 
 
 def export(

@@ -4,12 +4,13 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, fields
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING
 
 from infctx import api
 from infctx.cli.config_flags import read_config_flags
@@ -20,10 +21,7 @@ from infctx.errors import UserError
 from infctx.files import atomic_file, writing
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from infctx.evaluate.compare import Result
-    from infctx.weights.load import ModelFiles
+    from infctx.evaluate.results import Result
 
 log = logging.getLogger(__name__)
 
@@ -41,168 +39,119 @@ _ROW_OF_SCORES = re.compile(rb'{"model": ".*?", "(document": \d+, "loss|row": \d
 _LONGEST_PASSKEY = 2**27
 
 
-class _Outcome(NamedTuple):
-    result: "Result"
-    record: dict[str, object]
-    """The part of the JSON output that is particular to the mode."""
-    table: str
-    figure: "Callable[[], Figure] | None" = None
-    """Draws a more detailed plot than `api.compare`, for a single model."""
-
-
 def evaluate(arguments: list[str]) -> None:
     own, for_data = _split_data_flags(arguments)
-    parser = _parser()
-    args, others = parser.parse_known_intermixed_args(own)
-    if others:
-        parser.error(f"unrecognized arguments: {others[0]}")
+    args = _parser().parse_intermixed_args(own)
     mode = _mode(args, for_data)
     models, args.data = _split_paths(args.model, mode, has_data_keys=bool(args.config or for_data))
 
-    from infctx.evaluate.options import EvaluationConfig, Window
+    from infctx.evaluate.options import Window, keys_to_read
 
+    # These report mistakes before torch is imported.
     Window.of(args.window, args.stride)
     config = _read_config(args, for_data)
-    EvaluationConfig.from_config(config, args.data)  # Reports a wrong path before torch is imported.
+    keys_to_read(config, args.data)
     if args.plot:
         from infctx.figures import check_plot_path
 
         check_plot_path(args.plot)
+    scores_path = args.row_scores and _checked_scores_path(args.row_scores, args.data or args.lambada)
 
-    from infctx.weights.load import ModelFiles
+    from infctx.evaluate.compare import compare, save_plot
 
-    every_model = [ModelFiles(model, args.base, state=args.state) for model in models]
-    for files in every_model:
+    every_model = {name: api.ModelFiles(name, args.base, state=args.state) for name in models}
+    for files in every_model.values():
         files.spec()  # A mistake in the last model should not wait for the others' results.
-    measure, outcomes = {"loss": _loss, "passkey": _passkey, "lambada": _lambada, "tasks": _tasks}[mode], {}
-    with _row_writer(args) as write_row:
-        for name, files in zip(models, every_model, strict=True):
-            outcomes[name] = outcome = measure(args, files, config)
-            if not args.json:
-                print(outcome.table if len(models) == 1 else f"{name}\n{outcome.table}\n", flush=True)
-            for row in getattr(outcome.result, "row_scores", ()):
-                write_row({"model": name, **row})
-    _report(args, outcomes)
+    results = {}
+    for name, files in every_model.items():
+        results[name] = result = _measure(mode, args, files, config)
+        if not args.json:
+            table = result.table()
+            if args.by_position and isinstance(result, api.LossResult):
+                table += f"\n\n{result.position_table()}"
+            print(table if len(models) == 1 else f"{name}\n{table}\n", flush=True)
 
-
-def _report(args: argparse.Namespace, outcomes: Mapping[str, _Outcome]) -> None:
-    """Print and plot what covers all the models. Printing comes first, so that a failed plot loses no result."""
-    results, (first, *others) = {name: one.result for name, one in outcomes.items()}, outcomes.values()
-    table = api.compare(results)
+    # Printing comes first, so that a failure to write a file loses no result.
+    comparison = compare(results)
     if args.json:
-        records = [_header(name, one.result) | one.record for name, one in outcomes.items()]
-        print(json.dumps(records if others else records[0], indent=2), flush=True)
-    elif others:
-        print(table + ("\nLower is better." if isinstance(first.result, api.LossResult) else ""), flush=True)
+        records = [_record(name, result, args.config) for name, result in results.items()]
+        print(json.dumps(records if len(models) > 1 else records[0], indent=2, default=asdict), flush=True)
+    elif len(models) > 1:
+        print(comparison + ("\nLower is better." if mode == "loss" else ""), flush=True)
+    if scores_path:
+        _write_row_scores(results, scores_path)
     if args.plot:
-        from infctx.evaluate.compare import comparison_figure
-        from infctx.figures import save_figure
-
-        figure = first.figure() if first.figure and not others else comparison_figure(results)
-        log.info(f"Wrote {save_figure(figure, args.plot)}.")
+        save_plot(results, args.plot)
 
 
-def _loss(args: argparse.Namespace, files: "ModelFiles", config: api.Config) -> _Outcome:
-    from infctx.evaluate.options import Window
-    from infctx.evaluate.report import loss_table, position_figure, position_table
-
-    flags, window = _given(args, "split", "window", "stride", *_HARDWARE_FLAGS), Window.of(args.window, args.stride)
-    result = api.evaluate(
-        files, args.data, config=config, max_rows=args.rows, row_scores=bool(args.row_scores), **flags
-    )
-    record = {"data": args.data, "configs": args.config, "split": result.split, "row_limit": args.rows}
-    record |= {"window": args.window, "stride": window and window.stride}
-    record |= {
-        key: getattr(result, key) for key in ("perplexity", "loss", "bits_per_byte", "tokens", "bytes", "documents")
-    }
-    record["by_position"] = [asdict(one) | {"thin": one.is_thin} for one in result.by_position]
-    if (args.by_position or args.plot) and all(one.is_thin for one in result.by_position):
+def _measure(mode: str, args: argparse.Namespace, files: "api.ModelFiles", config: api.Config) -> "Result":
+    """Call the mode's function with the flags that were given. Most have the name of its argument."""
+    given = {name: value for name in (*_MODE_FLAGS[mode], *_HARDWARE_FLAGS) if (value := vars(args)[name]) is not None}
+    given |= {name: list(chain(*given[name])) for name in given.keys() & {"lengths", "depths"}}
+    given.pop("by_position", None)
+    if "rows" in given:
+        given["max_rows"] = given.pop("rows")
+    row_scores = bool(given.pop("row_scores", None))
+    if mode == "passkey":
+        return api.passkey(files, config=config, **given)
+    if mode == "lambada":
+        return api.lambada(files, args.lambada, config=config, **given)
+    if mode == "tasks":
+        names = [name for part in args.tasks for name in ([part] if Path(part).is_file() else part.split(",")) if name]
+        return api.tasks(files, names, config=config, row_scores=row_scores, **given)
+    result = api.evaluate(files, args.data, config=config, row_scores=row_scores, **given)
+    if (args.by_position or args.plot) and all(one.thin for one in result.by_position):
         log.warning(
             f"With {counted(result.documents, 'document')}, the loss by position says more about the text than about "
             "the model. Add documents, or cut a long file into many: "
             "infctx evaluate MODEL FILE --data.text_rechunk_size=4096"
         )
-    table = loss_table(result) + (f"\n\n{position_table(result.by_position)}" if args.by_position else "")
-    rows = "all rows" if result.split == "all" else f"the {result.split} rows"
-    title = f"Loss by position: {Path(files.path).name} on {Path(args.data).absolute().name if args.data else rows}"
-    return _Outcome(result, record, table, lambda: position_figure(result.by_position, title, window))
+    return result
 
 
-def _passkey(args: argparse.Namespace, files: "ModelFiles", config: api.Config) -> _Outcome:
-    from infctx.evaluate.report import passkey_figure, passkey_table
-
-    flags = _lists(args, "lengths", "depths") | _given(args, "trials", "seed", *_HARDWARE_FLAGS)
-    result, title = api.passkey(files, config=config, **flags), f"Passkey test: {Path(files.path).name}"
-    record = {"seed": result.seed, "share_found": result.share_found, "cells": list(map(asdict, result.cells))}
-    return _Outcome(result, record, passkey_table(result.cells), lambda: passkey_figure(result.cells, title))
+def _record(model: str, result: "Result", configs: list[str]) -> dict[str, object]:
+    figures = {field.name: getattr(result, field.name) for field in fields(result) if field.repr}
+    return {"format_version": JSON_VERSION, "model": model, "configs": configs, **result.settings, **figures}
 
 
-def _lambada(args: argparse.Namespace, files: "ModelFiles", config: api.Config) -> _Outcome:
-    from infctx.evaluate.report import lambada_table
-
-    result = api.lambada(files, args.lambada, max_rows=args.rows, config=config, **_given(args, *_HARDWARE_FLAGS))
-    record = {"data": args.lambada} | {key: getattr(result, key) for key in ("accuracy", "perplexity", "passages")}
-    return _Outcome(result, record, lambada_table(result))
-
-
-def _tasks(args: argparse.Namespace, files: "ModelFiles", config: api.Config) -> _Outcome:
-    from infctx.evaluate.report import tasks_table
-
-    names = [name for part in args.tasks for name in ([part] if Path(part).is_file() else part.split(",")) if name]
-    flags = _given(args, "include_path", "num_fewshot", "chat", "metadata", "batch_size", *_HARDWARE_FLAGS)
-    flags |= _lists(args, "lengths")
-    result = api.tasks(files, names, max_rows=args.rows, row_scores=bool(args.row_scores), config=config, **flags)
-    record = {"tasks": names, "chat": bool(args.chat), "row_limit": args.rows, "scores": [*map(asdict, result.scores)]}
-    return _Outcome(result, record, tasks_table(result.scores))
-
-
-def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-
-
-def _lists(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: list(chain(*parts)) for name, parts in _given(args, *names).items()}
-
-
-def _header(model: str, result: "Result") -> dict[str, object]:
-    setup = result.setup
-    assert setup is not None
-    files = {"model": model, "adapter": setup.files.adapter, "state": setup.files.state}
-    settings = {"tokenizer": result.tokenizer, "device": str(setup.device), "precision": setup.precision}
-    return {"format_version": JSON_VERSION, **files, **settings}
-
-
-@contextmanager
-def _row_writer(args: argparse.Namespace) -> Iterator[Callable[[Mapping[str, object]], object]]:
-    """Open --row_scores before the work starts. It replaces nothing but an earlier file of scores."""
-    if not args.row_scores:
-        yield lambda row: None
-        return
-    path = Path(args.row_scores).expanduser()
+def _checked_scores_path(name: str, source: str | None) -> Path:
+    """Check --row_scores before the work starts. It replaces nothing but an earlier file of scores."""
+    path = Path(name).expanduser()
     if path.suffix != ".jsonl":
         raise UserError("--row_scores writes JSON Lines. Name a .jsonl file, as in --row_scores scores.jsonl.")
-    if source := args.data or args.lambada:
+    if source:
         check_apart(path, "--row_scores", source)
+    with writing(path):
+        if path.exists():
+            with path.open("rb") as file:
+                if not _ROW_OF_SCORES.match(file.read(8192)):
+                    raise UserError(f"--row_scores would replace {name!r}, which holds no scores. Name a new file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
+    return path
 
-    def write(row: Mapping[str, object]) -> None:
-        with writing(path):
-            print(json.dumps(row, ensure_ascii=False), file=file)
 
-    with ExitStack() as stack:
-        with writing(path):
-            if path.exists() and not _holds_scores(path):
-                raise UserError(f"--row_scores would replace {str(path)!r}, which holds no scores. Name a new file.")
-            temporary = stack.enter_context(atomic_file(path))
-            file = stack.enter_context(temporary.open("w", encoding="utf-8", errors="backslashreplace"))
-        yield write
-        with writing(path):
-            stack.close()
+def _write_row_scores(results: Mapping[str, "Result"], path: Path) -> None:
+    rows = ({"model": name, **row} for name, result in results.items() for row in result.row_scores)
+    with writing(path), atomic_file(path) as new, new.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     log.info(f"Wrote {path}.")
 
 
-def _holds_scores(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_ROW_OF_SCORES.match(file.read(8192)))
+def flag_adder(parser: argparse.ArgumentParser, heading: str | None = None) -> Callable[..., argparse.Action]:
+    """Return a function that adds a flag with its help, spelled both with underscores and with dashes."""
+    add = (parser.add_argument_group(heading) if heading else parser).add_argument
+    return lambda flag, help, **settings: add(*dict.fromkeys([flag, flag.replace("_", "-")]), help=help, **settings)
+
+
+def add_model_flags(parser: argparse.ArgumentParser, config_help: str) -> None:
+    """Add the flags that `evaluate` and `generate` share."""
+    parser.add_argument("-c", "--config", action="append", default=[], help=config_help)
+    add = flag_adder(parser)
+    add("--tokenizer", "neox, world, bytes, a vocabulary file, or a Hugging Face name or path (the model's own)")
+    add("--state", "a file from `export --format state` that each text starts from")
+    add("--base", "the model that a run of LoRA, MiSS or state tuning started from, if it has moved")
+    add("--device", "cpu, cuda, cuda:1, ...; by default a GPU if there is one", default="auto")
 
 
 def _parser() -> ShortErrors:
@@ -215,61 +164,44 @@ def _parser() -> ShortErrors:
         epilog="Any data key of a config can be given as a flag, as in --data.custom_text_key=code. "
         "`infctx prepare --help` lists them.",
     )
-    add = parser.add_argument
-    add("model", metavar="MODEL", nargs="+", help="a model file or a checkpoint; several are compared")
-    add("data", metavar="DATA", nargs="?", help="a file or directory, all of which is scored, as whole documents")
-    add("-c", "--config", action="append", default=[], help="a training config or a datapack file, for its data")
-    add("--tokenizer", help="a name or path, as data.tokenizer takes it; by default the model's own")
+    add, positive = flag_adder(parser), number(int, 1)
+    add("model", "a model file or a checkpoint; several are compared", metavar="MODEL", nargs="+")
+    add("data", "a file or directory, all of which is scored, as whole documents", metavar="DATA", nargs="?")
+    add_model_flags(parser, "a training config or a datapack file, for its data")
     add_mismatch_flag(parser, "tokenizer, base_model, stale_data")
-    add("--state", help="a file from `export --format state` that each document starts from")
-    add("--base", help="the model that a run of LoRA, MiSS or state tuning started from, if it has moved")
-    add("--plot", metavar="FILE", help="plot the loss by position, the keys found or the scores, of all models")
-    add("--rows", type=number(int, 1), help="score only the first N rows, of each task and length")
-    add("--row_scores", "--row-scores", metavar="FILE", help="also write each row's score, as JSON Lines")
-    add("--json", action="store_true", help="print the results as JSON")
-    add("--log_level", "--log-level", help="debug, info, warning or error")
+    add("--plot", "plot the loss by position, the keys found or the scores, of all models", metavar="FILE")
+    add("--rows", "score only the first N rows, of each task and length", type=positive)
+    add("--row_scores", "also write each row's score, as JSON Lines", metavar="FILE")
+    add("--json", "print the results as JSON", action="store_true")
+    add("--log_level", "debug, info, warning or error")
 
-    add = parser.add_argument_group("loss").add_argument
-    add("--split", choices=["test", "train", "all"], help="which of a config's rows to score (test)")
-    add("--by_position", "--by-position", action="store_true", default=None, help="also list the loss by position")
-    add("--window", type=number(int, 1), help="predict from at most this many tokens, not the whole document")
-    add("--stride", type=number(int, 1), help="tokens from one window's start to the next (half a window)")
+    add = flag_adder(parser, "loss")
+    add("--split", "which of a config's rows to score (test, the validation rows)", choices=["test", "train", "all"])
+    add("--by_position", "also list the loss by position", action="store_true", default=None)
+    add("--window", "predict from at most this many tokens, not the whole document", type=positive)
+    add("--stride", "tokens from one window's start to the next (half a window)", type=positive)
 
-    add = parser.add_argument_group("benchmarks").add_argument
-    add("--lambada", metavar="FILE", help="predict the last word of each passage in RWKV-LM's lambada_test.jsonl")
-    add("--tasks", metavar="TASK", nargs="+", help="tasks of lm-evaluation-harness, by name or as YAML files")
-    add("--include_path", "--include-path", metavar="DIR", help="a directory of further tasks, to name in --tasks")
-    add(
-        "--num_fewshot", "--num-fewshot", metavar="N", type=number(int, 0), help="examples in a prompt (the task's own)"
-    )
-    add("--chat", action="store_true", default=None, help="ask the tasks in the model's chat template")
-    add("--metadata", metavar="JSON", type=_json_object, help="settings for tasks that make their own data")
-    add("--batch_size", "--batch-size", metavar="N", type=number(int, 1), help="answers generated at once (64)")
+    add = flag_adder(parser, "benchmarks")
+    add("--lambada", "predict the last word of each passage in RWKV-LM's lambada_test.jsonl", metavar="FILE")
+    add("--tasks", "tasks of lm-evaluation-harness, by name or as YAML files", metavar="TASK", nargs="+")
+    add("--include_path", "a directory of further tasks, to name in --tasks", metavar="DIR")
+    add("--num_fewshot", "examples in a prompt (the task's own)", metavar="N", type=number(int, 0))
+    add("--chat", "ask the tasks in the model's chat template", action="store_true", default=None)
+    add("--metadata", "settings for tasks that make their own data", metavar="JSON", type=_json_object)
+    add("--batch_size", "answers generated at once (64)", metavar="N", type=positive)
 
-    add = parser.add_argument_group("passkey test").add_argument
-    add("--passkey", action="store_true", help="hide a number in filler text, and ask for it at the end")
-    add("--lengths", type=_lengths, nargs="+", help="tokens in the prompt, for RULER too; 4k is 4096 (512 1k 2k 4k 8k)")
-    add("--depths", type=_depths, nargs="+", help="where the key lies, from 0, the start, to 100 (0 25 50 75 100)")
-    add("--trials", type=number(int, 1, 10_000), help="keys for each length and depth (5)")
-    add("--seed", type=SEED, help="the random seed of the keys (0)")
+    add = flag_adder(parser, "passkey test")
+    add("--passkey", "hide a number in filler text, and ask for it at the end", action="store_true")
+    add("--lengths", "tokens in the prompt, for RULER too; 4k is 4096 (512 1k 2k 4k 8k)", type=_lengths, nargs="+")
+    add("--depths", "where the key lies, from 0, the start, to 100 (0 25 50 75 100)", type=_depths, nargs="+")
+    add("--trials", "keys for each length and depth (5)", type=number(int, 1, 10_000))
+    add("--seed", "the random seed of the keys (0)", type=SEED)
 
-    add = parser.add_argument_group("speed and memory").add_argument
-    add("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
-    add("--devices", type=number(int, 1, 1024), help="split even one document over this many GPUs or processes (1)")
-    add("--precision", choices=LIGHTNING_NAMES, help="by default the config's; without one, 16 bits on a GPU, else 32")
-    add(
-        "--ctx_len",
-        "--ctx-len",
-        type=number(int, 1, 2**20),
-        default=1024,
-        help="tokens in each row of a forward pass (1024)",
-    )
-    add(
-        "--microbatch_size",
-        "--microbatch-size",
-        type=number(int, 1, 1024),
-        help="batch rows in a forward pass (1 on a CPU, else 8)",
-    )
+    add = flag_adder(parser, "speed and memory")
+    add("--devices", "split even one document over this many GPUs or processes (1)", type=number(int, 1, 1024))
+    add("--precision", "by default the config's; without one, 16 bits on a GPU, else 32", choices=LIGHTNING_NAMES)
+    add("--ctx_len", "tokens in each row of a forward pass (1024)", type=number(int, 1, 2**20), default=1024)
+    add("--microbatch_size", "batch rows in a forward pass (1 on a CPU, else 8)", type=number(int, 1, 1024))
     return parser
 
 
@@ -309,7 +241,8 @@ def _mode(args: argparse.Namespace, for_data: list[str]) -> str:
     mode, *others = [name for name in _MODE_FLAGS if getattr(args, name, None)] or ["loss"]
     if others:
         raise UserError(f"--{mode} and --{others[0]} are separate measurements. Run one at a time.")
-    ignored = [name for name in _given(args, *chain(*_MODE_FLAGS.values())) if name not in _MODE_FLAGS[mode]]
+    given = [name for name in chain(*_MODE_FLAGS.values()) if getattr(args, name) is not None]
+    ignored = [name for name in given if name not in _MODE_FLAGS[mode]]
     if mode == "loss" and ignored:
         modes = " or ".join(f"--{name}" for name, flags in _MODE_FLAGS.items() if ignored[0] in flags)
         raise UserError(f"--{ignored[0]} has no effect on the loss. Add {modes}, or remove it.")

@@ -12,16 +12,15 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from infctx.cli.evaluate import add_model_flags, flag_adder
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, check_apart, number
 from infctx.config.load import Config, load_config
 from infctx.config.precision import LIGHTNING_NAMES
-from infctx.console import counted, encodable, exiting_on_broken_pipe, printable, without_warnings
+from infctx.console import counted, exiting_on_broken_pipe, printable, without_warnings
 from infctx.errors import UserError
 
 if TYPE_CHECKING:
     from infctx.data.formats.types import Role
-    from infctx.generate import Sampling
-    from infctx.generate.api import TextModel
     from infctx.generate.chat import Conversation
 
 log = logging.getLogger(__name__)
@@ -41,132 +40,72 @@ def generate(arguments: list[str]) -> None:
     args = _parse(arguments)
 
     from infctx.generate import Penalties, Sampling, continuation
-    from infctx.generate.api import REPLY_TOKENS, TEXT_TOKENS, TextModel
+    from infctx.generate.api import TextModel, token_limit
     from infctx.generate.chat import Conversation
-    from infctx.generate.rows import tools_in
+    from infctx.generate.file import write_answers
+    from infctx.generate.rows import PromptReader, tools_in
     from infctx.weights.load import ModelFiles
 
     files = ModelFiles(args.model, args.base, state=args.state)
     model = TextModel(files, tokenizer=args.tokenizer, config=args.config, device=args.device, precision=args.precision)
     penalties = Penalties(args.presence_penalty, args.frequency_penalty, args.penalty_decay)
     sampling = Sampling(args.temperature, args.top_p, args.seed, penalties)
+    settings = (args.system, tools_in(args.tools), _THINK[args.think])
     if args.prompts:
-        _answer_file(args, model, sampling)
+        prompts = list(PromptReader(model, _prompt_keys(args), args.chat, *settings).prompts())
+        write_answers(model, prompts, args.output, sampling, args.max_tokens, not args.ignore_end, args.batch_size)
+        print(f"Wrote {counted(len(prompts), 'answer')} to {args.output}.")
         return
     template = model.template(has_system=bool(args.system)) if args.chat else None
-    tools, generator, max_tokens = tools_in(args.tools), model.generator(sampling), args.max_tokens
-    if max_tokens is None:
-        max_tokens = REPLY_TOKENS if args.chat else TEXT_TOKENS
+    generator, max_tokens = model.generator(sampling), token_limit(args.max_tokens, is_reply=args.chat)
     with model.explaining_lack_of_memory():
         if template is None:
-            pieces = continuation(generator, args.prompt, max_tokens, stop_at_end=not args.ignore_end)
-            _show(chain([args.prompt], pieces))
-            return
-        conversation = Conversation(generator, template, args.system, tools, _THINK[args.think])
-        if args.prompt is None:
-            _chat(conversation, max_tokens)
+            _show(chain([args.prompt], continuation(generator, args.prompt, max_tokens, not args.ignore_end)))
+        elif args.prompt is None:
+            _chat(Conversation(generator, template, *settings), max_tokens)
         else:
-            _show_reply(conversation, args.prompt, max_tokens)
+            _show_reply(Conversation(generator, template, *settings), args.prompt, max_tokens)
 
 
-def _answer_file(args: argparse.Namespace, model: "TextModel", sampling: "Sampling") -> None:
-    from infctx.evaluate.options import EvaluationConfig
-    from infctx.generate.batch import BATCH_SIZE
-    from infctx.generate.file import write_answers
-    from infctx.generate.rows import PromptReader, tools_in
+def _prompt_keys(args: argparse.Namespace) -> dict[str, object]:
+    from infctx.evaluate.options import keys_to_read
 
     with without_warnings():  # The model has read the config already.
-        config = load_config([f"--config={path}" for path in args.config], data_only=True) if args.config else Config()
-    if config.datapack or config.data.datapack_config_path:  # It has no one format, and gives only the template.
-        config = Config()
-    keys = EvaluationConfig.from_config(config, args.prompts).data
-    reader = PromptReader(model, keys, args.chat, args.system, tools_in(args.tools), _THINK[args.think])
-    settings = (sampling, args.max_tokens, not args.ignore_end, args.batch_size or BATCH_SIZE)
-    prompts, template = list(reader.prompts()), model.known_template
-    if template and template.has_turns and any(prompt.prompter is None for prompt in prompts):
-        log.warning("Plain prompts are continued as text. To have this chat model answer them, add --chat.")
-    write_answers(model, prompts, args.output, *settings)
-    print(f"Wrote {counted(len(prompts), 'answer')} to {args.output}.")
+        config = load_config([f"--config={path}" for path in args.config], data_only=True)
+    is_datapack = config.datapack or config.data.datapack_config_path  # It has no one format, only a template.
+    return keys_to_read(Config() if is_datapack else config, args.prompts)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = ShortErrors(prog="infctx generate", description="Continue a text, chat, or answer a file of prompts.")
-    parser.add_argument("model", help="a model or a checkpoint")
-    parser.add_argument("--prompt", help="the text to continue; with --chat, the one message to answer")
-    parser.add_argument(
-        "--chat",
-        action="store_true",
-        help="answer in the template that training used; without --prompt, each line of input is a message",
-    )
-    parser.add_argument("--system", help="with --chat, the system prompt")
-    parser.add_argument("--tools", metavar="FILE", help="with --chat, a JSON list of the tools that the model may call")
-    parser.add_argument(
-        "--think",
-        choices=_THINK,
-        default="auto",
-        help="with --chat, start each reply with reasoning or without, as RWKV-7 G1 expects (auto: its own choice)",
-    )
-    parser.add_argument(
-        "--prompts", metavar="FILE", help="answer each row of this file, in any layout that fit reads; needs --output"
-    )
-    parser.add_argument(
-        "--output",
-        metavar="FILE",
-        type=lambda text: Path(text).expanduser(),
-        help="the JSON Lines file to write: each row of --prompts, with its answer as `generated`",
-    )
-    parser.add_argument("--force", action="store_true", help="replace an existing --output")
-    parser.add_argument(
-        "--batch_size", "--batch-size", type=number(int, 1), help="how many of --prompts to answer at once (64)"
-    )
-    parser.add_argument(
-        "-c",
-        "--config",
-        action="append",
-        default=[],
-        help="take the template and the tokenizer from this training config, not from the model's record",
-    )
-    parser.add_argument(
-        "--max_tokens",
-        "--max-tokens",
-        type=number(int, 0),
-        help="the most tokens to generate (200, or 1000 for each reply in a chat)",
-    )
-    parser.add_argument(
-        "--temperature", type=number(float, 0), default=1.0, help="0 always picks the most likely token (1)"
-    )
-    parser.add_argument(
-        "--top_p",
-        "--top-p",
-        type=number(float, 0, 1),
-        default=0.7,
-        help="sample from the most likely tokens that together have this probability (0.7)",
-    )
-    for name, default, limits, meaning in (
-        ("presence_penalty", 0.0, (-100, 100), "lower the logit of each token that the answer has used by this"),
-        ("frequency_penalty", 0.0, (-100, 100), "and by this for each time that it was used"),
-        ("penalty_decay", 0.996, (0, 1), "multiply those counts by this after each token"),
-    ):
-        flags = (f"--{name}", f"--{name.replace('_', '-')}")
-        parser.add_argument(*flags, type=number(float, *limits), default=default, help=f"{meaning} ({default:g})")
-    parser.add_argument("--seed", type=SEED, help="makes the output repeatable")
-    parser.add_argument(
-        "--tokenizer",
-        help="neox, world, bytes, an RWKV vocabulary file, or a Hugging Face name or path; by default training's, or"
-        " else the vocabulary's size decides",
-    )
+    add = flag_adder(parser)
+    add("model", "a model or a checkpoint")
+    add("--prompt", "the text to continue; with --chat, the one message to answer")
+    add_model_flags(parser, "a training config, for its template and tokenizer in place of the recorded ones")
     add_mismatch_flag(parser, "tokenizer, base_model")
-    parser.add_argument("--state", help="a file from `export --format state` to start from")
-    parser.add_argument(
-        "--base", help="the model that a run of LoRA, MiSS or state tuning started from, if it has moved"
-    )
-    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
-    parser.add_argument(
-        "--precision",
-        choices=LIGHTNING_NAMES,
-        help="by default bf16 on a GPU, 16 on one without bf16, and 32 on a CPU; 16 bits take half the memory",
-    )
-    parser.add_argument("--ignore_end", "--ignore-end", action="store_true", help="continue past the end of a document")
+    add("--precision", "16 bits take half the memory (bf16 or else 16 on a GPU, 32 on a CPU)", choices=LIGHTNING_NAMES)
+
+    add = flag_adder(parser, "chat")
+    add("--chat", "answer in training's template; without --prompt, each input line is a message", action="store_true")
+    add("--system", "the system prompt")
+    add("--tools", "a JSON list of the tools that the model may call", metavar="FILE")
+    add("--think", "start each reply with reasoning or without, as RWKV-7 G1 expects", choices=_THINK, default="auto")
+
+    add = flag_adder(parser, "a file of prompts")
+    add("--prompts", "answer each row of this file, in any layout that fit reads; needs --output", metavar="FILE")
+    add("--output", "the .jsonl file for the rows and answers", metavar="FILE", type=lambda to: Path(to).expanduser())
+    add("--force", "replace an existing --output", action="store_true")
+    add("--batch_size", "how many prompts to answer at once (64)", type=number(int, 1))
+
+    add, penalty, fraction = flag_adder(parser, "sampling"), number(float, -100, 100), number(float, 0, 1)
+    add("--max_tokens", "the most tokens to generate (200, or 1000 for each reply in a chat)", type=number(int, 0))
+    add("--temperature", "0 always picks the most likely token (1)", type=number(float, 0), default=1.0)
+    add("--top_p", "sample from the most likely tokens, up to this total probability (0.7)", type=fraction, default=0.7)
+    add("--presence_penalty", "lower the logit of each token in the answer by this (0)", type=penalty, default=0.0)
+    add("--frequency_penalty", "and by this for each time that it was used (0)", type=penalty, default=0.0)
+    add("--penalty_decay", "multiply those counts by this after each token (0.996)", type=fraction, default=0.996)
+    add("--seed", "makes the output repeatable", type=SEED)
+    add("--ignore_end", "continue past the end of a document", action="store_true")
     args = parser.parse_args(arguments)
 
     if args.prompts:
@@ -202,7 +141,7 @@ def _show(pieces: Iterable[str]) -> None:
     """Print the text as it arrives. Control characters are escaped at a terminal, but not in a pipe."""
     is_terminal = sys.stdout.isatty()
     for piece in pieces:
-        print(encodable(printable(piece) if is_terminal else piece), end="", flush=True)
+        print(printable(piece) if is_terminal else piece, end="", flush=True)
     print()
 
 
@@ -239,7 +178,7 @@ def _chat(conversation: "Conversation", max_tokens: int) -> None:
 
 def _run_command(conversation: "Conversation", name: str, argument: str, max_tokens: int) -> None:
     if name == "new" and not argument:
-        conversation.forget()
+        conversation.history = []
         log.info("This is a new chat.")
     elif name == "think" and argument in _THINK:
         conversation.prompter = replace(conversation.prompter, think=_THINK[argument])

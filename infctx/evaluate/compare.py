@@ -1,20 +1,22 @@
-"""The results of one or more models, side by side in a table and in one plot."""
+"""The results of one or more models, side by side in a table and in one plot. Only plotting imports matplotlib."""
 
 import logging
 import math
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import astuple
+from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from infctx.console import counted, showing_logs
 from infctx.errors import UserError
-from infctx.evaluate.lambada import LambadaResult
-from infctx.evaluate.loss import LossResult
-from infctx.evaluate.passkey import PasskeyResult, share_found
-from infctx.evaluate.report import THIN, TITLE_WIDTH, aligned, figure_text, mark_positions
-from infctx.evaluate.tasks import TaskScore, TasksResult
+from infctx.evaluate.loss import THIN, LossResult
+from infctx.evaluate.passkey import PasskeyResult
+from infctx.evaluate.results import Result, Score, aligned, score_text
+from infctx.evaluate.rows import SPLIT_NAMES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,150 +24,154 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Result: TypeAlias = LossResult | PasskeyResult | LambadaResult | TasksResult
-Kind = TypeVar("Kind", bound=Result)
-Key = TypeVar("Key")
-
 _MARKERS = "osD^vP"
 _PANELS_PER_ROW = 3
+_MOST_TICKS = 12
+_TITLE_WIDTH = 60  # matplotlib's own wrapping would read a file name with two $ as a formula.
 
 
 def compare(results: Mapping[str, Result], plot: str | Path | None = None) -> str:
-    """Return the table, after saving the plot if it is asked for."""
+    """Return a table of several models' results of one kind, given by name. With `plot`, also draw them in one file."""
     if not isinstance(results, Mapping) or len(set(map(type, results.values()))) != 1:
         raise UserError("Pass results of one kind by name, as in {'base': result, 'tuned': other_result}.")
-    losses = _of_kind(results, LossResult).values()
-    if len({result.tokenizer for result in losses}) > 1:
-        log.warning("The models have different tokenizers, so only their bits per byte can be compared.")
-    elif len({result.tokens for result in losses}) > 1:
-        log.warning(
-            "The models were scored on different tokens, so their losses cannot be compared. "
-            "To read the data in one template for all, add -c CONFIG."
-        )
-    if plot:
-        from infctx.figures import save_figure
-
-        log.info(f"Wrote {save_figure(comparison_figure(results), plot)}.")
-    columns = [_scores(result) for result in results.values()]
+    losses = [result for result in results.values() if isinstance(result, LossResult)]
+    with showing_logs():
+        if len({result.tokenizer for result in losses}) > 1:
+            log.warning("The models have different tokenizers, so only their bits per byte can be compared.")
+        elif len({result.tokens for result in losses}) > 1:
+            log.warning(
+                "The models were scored on different tokens, so their losses cannot be compared. "
+                "To read the data in one template for all, add -c CONFIG."
+            )
+        if plot:
+            save_plot(results, plot)
     rows = [
-        [" ".join(key).strip(), *(figure_text(column[key].value if key in column else None) for column in columns)]
-        for key in _distinct(key for column in columns for key in column)
+        [" ".join(key).strip(), *(score_text(scores[name].value) if name in scores else "" for name in results)]
+        for key, scores in _side_by_side(results).items()
     ]
     return aligned([["", *results], *rows], left=1)
 
 
+def save_plot(results: Mapping[str, Result], path: str | Path) -> None:
+    from infctx.figures import save_figure
+
+    log.info(f"Wrote {save_figure(comparison_figure(results), path)}.")
+
+
 def comparison_figure(results: Mapping[str, Result]) -> "Figure":
-    if losses := _of_kind(results, LossResult):
+    if losses := {name: result for name, result in results.items() if isinstance(result, LossResult)}:
         return _position_curves(losses)
-    if passkeys := _of_kind(results, PasskeyResult):
-        return _recall_curves(passkeys)
-    return _bars({name: _scores(result) for name, result in results.items()})
+    if passkeys := {name: result for name, result in results.items() if isinstance(result, PasskeyResult)}:
+        return _recall_curves(passkeys) if len(passkeys) > 1 else _heat_map(*passkeys.popitem())
+    return _bars(results)
 
 
-def _of_kind(results: Mapping[str, Result], kind: type[Kind]) -> dict[str, Kind]:
-    return {name: result for name, result in results.items() if isinstance(result, kind)}
-
-
-def _distinct(items: Iterable[Key]) -> list[Key]:
-    return list(dict.fromkeys(items))
-
-
-def _scores(result: Result) -> dict[tuple[str, str], TaskScore]:
-    """Return the main figures of a result, by task and metric."""
-    if isinstance(result, TasksResult):
-        return {(score.task, score.metric): score for score in result.scores}
-    if isinstance(result, LossResult):
-        task, values = "", {"Loss": result.loss, "Perplexity": result.perplexity, "Bits per byte": result.bits_per_byte}
-    elif isinstance(result, LambadaResult):
-        task, values = "LAMBADA", {"accuracy": result.accuracy, "perplexity": result.perplexity}
-    else:
-        task, values = "Recall at", {f"{length:,} tokens": share for length, share in _recall(result).items()}
-    return {(task, name): TaskScore(task, name, value) for name, value in values.items() if value is not None}
-
-
-def _recall(result: PasskeyResult) -> dict[int, float]:
-    lengths = _distinct(cell.length for cell in result.cells)
-    return {length: share_found([cell for cell in result.cells if cell.length == length]) for length in lengths}
+def _side_by_side(results: Mapping[str, Result]) -> dict[tuple[str, str], dict[str, Score]]:
+    """Return the scores by task and metric, and then by model."""
+    scores: dict[tuple[str, str], dict[str, Score]] = {}
+    for name, result in results.items():
+        for score in result.main_scores():
+            scores.setdefault((score.task, score.metric), {})[name] = score
+    return scores
 
 
 def _position_curves(results: Mapping[str, LossResult]) -> "Figure":
+    """Plot the loss by position, and below it the number of documents that reach each position."""
     from infctx.figures import new_figure
 
-    figure, axes = new_figure()
-    lines = []
-    for index, result in enumerate(results.values()):
-        bins, style = result.by_position, {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
-        centers = np.sqrt([one.first * (one.last + 1.0) for one in bins])
-        axes.plot(centers, [one.loss for one in bins], ":", markerfacecolor="white", **style)
-        lines += axes.plot(centers, [math.nan if one.is_thin else one.loss for one in bins], **style)
-        errors = [2 * (one.standard_error or math.nan) for one in bins]
-        axes.errorbar(centers, [one.loss for one in bins], errors, fmt="none", ecolor=f"C{index}", alpha=0.5, capsize=3)
-    bins = sorted((one for result in results.values() for one in result.by_position), key=lambda one: one.first)
-    mark_positions(axes, bins)
-    hollow = f"\nHollow: {THIN}" if any(one.is_thin for one in bins) else ""
-    axes.set(ylabel="loss per token", title=f"Loss by position, with 2 standard errors{hollow}")
-    axes.legend(lines, list(results))
+    figure, (axes, below) = new_figure(nrows=2, sharex=True, height_ratios=[4, 1], figsize=(8, 5.5))
+    legend = {}
+    for index, (name, result) in enumerate(results.items()):
+        first, last, _, documents, loss, error, thin = np.array([*map(astuple, result.by_position)], float).T
+        centers, style = np.sqrt(first * (last + 1)), {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
+        axes.errorbar(centers, loss, 2 * error, linestyle=":", markerfacecolor="white", capsize=3, **style)
+        (legend[name],) = axes.plot(centers, np.where(thin, math.nan, loss), **style)
+        below.bar(first, documents, last + 1 - first, align="edge", color=f"C{index}", alpha=0.3, edgecolor="white")
+    bins = sorted((one for result in results.values() for one in result.by_position), key=lambda one: one.last)
+    if result.window and result.window < bins[-1].last:
+        legend[f"window of {counted(result.window, 'token')}"] = axes.axvline(result.window, color="0.4", ls="--")
+    data = Path(result.data).absolute().name if result.data else SPLIT_NAMES[result.split]
+    title = textwrap.fill(f"Loss by position on {data}, with 2 standard errors", _TITLE_WIDTH)
+    axes.set(ylabel="loss per token", title=f"{title}\nHollow: {THIN}" if any(one.thin for one in bins) else title)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.legend(legend.values(), legend.keys())
+
+    below.set(ylabel="documents", xlabel="position: tokens before it in its document")
+    below.locator_params(axis="y", nbins=3, integer=True)
+    powers = range(bins[0].first.bit_length() - 1, bins[-1].first.bit_length() + 1)
+    _set_log_ticks(below, [2**power for power in powers[:: math.ceil(len(powers) / _MOST_TICKS)]])
+    return figure
+
+
+def _heat_map(name: str, result: PasskeyResult) -> "Figure":
+    from infctx.figures import new_figure
+
+    lengths, depths = list(result.by_length()), sorted({cell.depth for cell in result.cells})
+    figure, axes = new_figure(figsize=(max(7, 2.5 + 0.75 * len(lengths)), max(4, 1.5 + 0.35 * len(depths))))
+    percent = np.zeros((len(depths), len(lengths)))
+    for cell in result.cells:
+        row, column = depths.index(cell.depth), lengths.index(cell.length)
+        percent[row, column] = 100 * cell.found / cell.trials
+        color = "white" if percent[row, column] < 50 else "black"
+        axes.text(column, row, f"{cell.found}/{cell.trials}", ha="center", va="center", color=color)
+    figure.colorbar(axes.imshow(percent, cmap="viridis", vmin=0, vmax=100, aspect="auto"), label="% of keys found")
+    axes.grid(False)
+    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
+    axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
+    axes.set(xlabel="tokens in the prompt", ylabel="depth of the key (0% is furthest away)")
+    axes.set_title(textwrap.fill(f"Passkey test: {Path(name).name}", _TITLE_WIDTH))
     return figure
 
 
 def _recall_curves(results: Mapping[str, PasskeyResult]) -> "Figure":
-    from matplotlib.ticker import NullLocator
-
     from infctx.figures import new_figure
 
     figure, axes = new_figure()
-    for index, recall in enumerate(map(_recall, results.values())):
-        # Hollow markers of several shapes stay visible where the curves coincide.
-        marker = _MARKERS[index % len(_MARKERS)]
+    recalls = [result.recall() for result in results.values()]
+    # Hollow markers of several shapes stay visible where the curves coincide.
+    for recall, marker in zip(recalls, cycle(_MARKERS)):
         axes.plot(list(recall), [100 * share for share in recall.values()], marker=marker, fillstyle="none", ms=9)
-    axes.set(
-        xscale="log", xlabel="tokens in the prompt", ylabel="% of keys found", ylim=(-4, 104), title="Passkey test"
-    )
-    lengths = sorted({cell.length for result in results.values() for cell in result.cells})
-    axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
-    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set(xlabel="tokens in the prompt", ylabel="% of keys found", ylim=(-4, 104), title="Passkey test")
+    _set_log_ticks(axes, sorted({length for recall in recalls for length in recall}))
     axes.legend(axes.lines, list(results))
     return figure
 
 
-def _bars(columns: Mapping[str, Mapping[tuple[str, str], TaskScore]]) -> "Figure":
-    """Draw a panel for each metric, since their scales differ, with a group of bars for each task."""
-    from matplotlib.patches import Patch
+def _set_log_ticks(axes: "Axes", ticks: list[int]) -> None:
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.minorticks_off()
 
+
+def _bars(results: Mapping[str, Result]) -> "Figure":
+    """Draw a panel for each metric, since their scales differ, with a group of bars for each task."""
     from infctx.figures import new_figure
 
-    keys = _distinct(key for column in columns.values() for key in column)
-    if not (metrics := _distinct(metric for _, metric in keys)):
+    scores = _side_by_side(results)
+    if not (tasks := {metric: [task for task, own in scores if own == metric] for _, metric in scores}):
         raise UserError("The tasks have no numeric metric to plot. Remove --plot.")
-    tasks = {metric: [task for task, own in keys if own == metric] for metric in metrics}
-    across = min(len(metrics), _PANELS_PER_ROW)
-    down = math.ceil(len(metrics) / across)
-    height = 0.9 + max(map(len, tasks.values())) * (0.15 + 0.25 * len(columns))
-    size = (max(7, 4.5 * across), 1 + down * height)
+    across, down = min(len(tasks), _PANELS_PER_ROW), math.ceil(len(tasks) / _PANELS_PER_ROW)
+    height = 0.9 + max(map(len, tasks.values())) * (0.15 + 0.25 * len(results))
+    size, thickness = (max(7, 4.5 * across), 1 + down * height), 0.8 / len(results)
     figure, panels = new_figure(nrows=down, ncols=across, squeeze=False, figsize=size)
-    for axes, metric in zip(panels.flat, metrics, strict=False):
-        _draw_bars(axes, metric, tasks[metric], list(columns.values()))
-    for axes in panels.flat[len(metrics) :]:
+    legend = {}
+    for axes, (metric, names) in zip(panels.flat, tasks.items(), strict=False):
+        for index, model in enumerate(results):
+            own = [scores[task, metric].get(model, Score(task, metric, math.nan)) for task in names]
+            places = np.arange(len(names)) - 0.4 + (index + 0.5) * thickness
+            values, errors = [score.value for score in own], [2 * (score.standard_error or 0) for score in own]
+            legend[model] = bars = axes.barh(places, values, thickness, xerr=errors, color=f"C{index}")
+            axes.bar_label(bars, fmt="%.4g", padding=3, fontsize="small")
+        axes.set_yticks(range(len(names)), names)
+        axes.set_title(textwrap.fill(f"{int(metric):,} tokens" if metric.isdecimal() else metric, _TITLE_WIDTH))
+        axes.margins(x=0.25)
+        if all(score.value >= 0 for task in names for score in scores[task, metric].values()):
+            axes.set_xlim(left=0)
+        axes.grid(False, axis="y")
+        axes.invert_yaxis()
+    for axes in panels.flat[len(tasks) :]:
         axes.remove()
-    patches = [Patch(color=f"C{index}") for index in range(len(columns))]
-    figure.legend(patches, list(columns), loc="outside lower center", ncols=across)
-    has_errors = any(score.standard_error for column in columns.values() for score in column.values())
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=across)
+    has_errors = any(score.standard_error for row in scores.values() for score in row.values())
     figure.suptitle("Scores, with 2 standard errors" if has_errors else "Scores")
     return figure
-
-
-def _draw_bars(axes: "Axes", metric: str, tasks: list[str], columns: list[Mapping[tuple[str, str], TaskScore]]) -> None:
-    thickness = 0.8 / len(columns)
-    for index, column in enumerate(columns):
-        scores = [column.get((task, metric), TaskScore(task, metric, math.nan)) for task in tasks]
-        places = np.arange(len(tasks)) - 0.4 + (index + 0.5) * thickness
-        errors = [2 * (score.standard_error or 0) for score in scores]
-        bars = axes.barh(places, [score.value for score in scores], thickness, xerr=errors, color=f"C{index}")
-        axes.bar_label(bars, fmt="%.4g", padding=3, fontsize="small")
-    axes.set_yticks(range(len(tasks)), tasks)
-    axes.set_title(textwrap.fill(f"{int(metric):,} tokens" if metric.isdecimal() else metric, TITLE_WIDTH))
-    axes.margins(x=0.25)
-    if all(score.value >= 0 for column in columns for score in column.values() if score.metric == metric):
-        axes.set_xlim(left=0)
-    axes.grid(False, axis="y")
-    axes.invert_yaxis()

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
@@ -15,9 +15,8 @@ from infctx.config.load import Config
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import Role, Turn
 from infctx.errors import UserError
-from infctx.evaluate.hardware import Hardware, require_positive
-from infctx.evaluate.options import EvaluationConfig
-from infctx.evaluate.scorer import Scorer, Setup, continuation_example
+from infctx.evaluate.options import keys_to_read, require_positive
+from infctx.evaluate.scorer import Hardware, Scorer, Setup, continuation_example
 from infctx.generate import Sampling, check_prompt
 from infctx.generate.api import TextModel
 from infctx.generate.batch import BATCH_SIZE, Request, answer_all
@@ -47,21 +46,17 @@ class HarnessModel(LM):
         tokenizer: str | None = None,
         config: Config | None = None,
         batch_size: int | None = None,
-        device: str = "auto",
-        devices: int = 1,
-        precision: str | int | None = None,
-        ctx_len: int = 1024,
-        microbatch_size: int | None = None,
+        **hardware: Unpack[Hardware],
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size)
-        settings = EvaluationConfig.from_config(config) if config else EvaluationConfig()
-        self.setup = Setup.of(model, settings, Hardware(device, devices, precision, ctx_len, microbatch_size))
+        config = config or Config()
+        self.setup, self._batch_size = Setup(model, config, **hardware), batch_size or BATCH_SIZE
         # The harness takes an attribute named `tokenizer` for one of Hugging Face's.
-        self.text_tokenizer = self.setup.load_tokenizer(tokenizer, settings)
-        self._tokenizer_name, self._batch_size = tokenizer or settings.data.get("tokenizer"), batch_size or BATCH_SIZE
+        self.text_tokenizer = self.setup.load_tokenizer(tokenizer)
+        self._tokenizer_name = tokenizer or config.data.tokenizer
         # --tokenizer arrives in a config, which then says nothing about the template.
-        self._config = config if settings.datapack or settings.data.keys() - {"tokenizer"} else None
+        self._config = config if config.datapack or keys_to_read(config).keys() - {"tokenizer"} else None
         # The harness hands a chat back as text, but training may tokenize its parts separately.
         self._chats: dict[str, _Chat] = {}
 
@@ -93,7 +88,7 @@ class HarnessModel(LM):
             return [self._reply(context, answer.text) for context, answer in zip(contexts, answers, strict=True)]
 
     def require_one_device(self) -> None:
-        if self.setup.hardware.devices != 1:
+        if self.setup.workers:
             raise UserError("Tasks that generate text run on one device. Remove --devices, or run them separately.")
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:

@@ -1,79 +1,79 @@
 """LAMBADA by RWKV-LM's protocol: the model reads token 0 and a passage, and must predict the passage's last word."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import Unpack
 
-import numpy as np
-
-from infctx.config.load import Config
+from infctx.config.load import Config, ConfigSource, applying
 from infctx.console import counted
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
 from infctx.errors import UserError
-from infctx.evaluate.hardware import Hardware, require_positive
-from infctx.evaluate.loss import perplexity_of
-from infctx.evaluate.options import EvaluationConfig
-from infctx.evaluate.scorer import Setup, continuation_example
+from infctx.evaluate.options import require_positive
+from infctx.evaluate.results import Result, Score, perplexity_of, perplexity_text, scores_of
+from infctx.evaluate.scorer import Hardware, Setup, continuation_example
 from infctx.generate import check_prompt
 from infctx.weights.load import ModelFiles
 
 _SOURCE = "LAMBADA's passages are in RWKV-LM's repository, as RWKV-v7/misc/lambada_test.jsonl."
 
 
-class PassageScore(TypedDict):
-    row: int
-    """Counted from 1."""
-    word: str
-    log_probability: float
-    correct: bool
-
-
 @dataclass(frozen=True)
-class LambadaResult:
+class LambadaResult(Result):
     accuracy: float
-    """The share of the passages in which each token of the last word is the most likely one."""
+    """The fraction of the passages in which each token of the last word is the most likely one."""
     perplexity: float | None
     """Per word, not per token. None if it is too large for a float."""
     passages: int
-    tokenizer: str
-    row_scores: list[PassageScore] = field(repr=False)
-    setup: Setup = field(repr=False, compare=False)
-    """The files, device and precision that were used."""
+
+    def table(self) -> str:
+        return (
+            f"Accuracy    {self.accuracy:.2%}\n"
+            f"Perplexity  {perplexity_text(self.perplexity)}\n"
+            f"Scored      the last word of {counted(self.passages, 'passage')}"
+        )
+
+    def main_scores(self) -> list[Score]:
+        return scores_of("LAMBADA", {"accuracy": self.accuracy, "perplexity": self.perplexity})
 
 
-def evaluate_lambada(
+def lambada(
     model: str | Path | ModelFiles,
     file: str | Path,
-    max_rows: int | None,
-    tokenizer_name: str | None,
-    config: Config,
-    hardware: Hardware,
+    *,
+    max_rows: int | None = None,
+    tokenizer: str | None = None,
+    config: ConfigSource | Config = (),
+    **hardware: Unpack[Hardware],
 ) -> LambadaResult:
-    """Read the passages, load the model and score it. `api.lambada` describes the arguments."""
+    """Measure how well a model predicts the last word of each `text` in a JSON Lines file, as RWKV-LM does."""
     require_positive(max_rows=max_rows)
-    if not (passages := list(_passages(Path(file).expanduser()))[:max_rows]):
-        raise UserError(f"{str(file)!r} is empty. {_SOURCE}")
-    settings = EvaluationConfig.from_config(config)
-    setup = Setup.of(model, settings, hardware)
-    tokenizer, vocab_size = setup.load_tokenizer(tokenizer_name, settings), setup.metadata.vocab_size
-    examples = []
-    for number, (context, word) in enumerate(passages):
-        before, target = tokenizer.encode_batch([context, f" {word}"])
-        check_prompt(before + target, tokenizer, vocab_size)
-        if not (example := continuation_example(number, [[tokenizer.end_token], before], target)):
-            raise UserError(f"The tokenizer {tokenizer.name!r} has no token for {word!r}. Name the model's own.")
-        examples.append(example)
-    total = sum(map(len, examples))
-    scorer = setup.load_scorer(f"Scoring {counted(len(examples), 'passage')}", total)
-    losses, correct = scorer.totals(examples, len(examples), total, vocab_size)
-    scores = [
-        PassageScore(row=index + 1, word=word, log_probability=-float(losses[index]), correct=bool(correct[index]))
-        for index, (_, word) in enumerate(passages)
-    ]
-    perplexity = perplexity_of(float(np.mean(losses)))
-    return LambadaResult(float(correct.mean()), perplexity, len(scores), tokenizer.name, scores, setup)
+    with applying(config, data_only=True) as config:
+        if not (passages := list(_passages(Path(file).expanduser()))[:max_rows]):
+            raise UserError(f"{str(file)!r} is empty. {_SOURCE}")
+        setup = Setup(model, config, **hardware)
+        encoder, vocab_size, examples = setup.load_tokenizer(tokenizer), setup.metadata.vocab_size, []
+        for number, (context, word) in enumerate(passages):
+            before, target = encoder.encode_batch([context, f" {word}"])
+            check_prompt(before + target, encoder, vocab_size)
+            if not (example := continuation_example(number, [[encoder.end_token], before], target)):
+                raise UserError(f"The tokenizer {encoder.name!r} has no token for {word!r}. Name the model's own.")
+            examples.append(example)
+        total = sum(map(len, examples))
+        scorer = setup.load_scorer(f"Scoring {counted(len(examples), 'passage')}", total)
+        losses, correct = scorer.totals(examples, len(examples), total, vocab_size)
+    return LambadaResult(
+        accuracy=float(correct.mean()),
+        perplexity=perplexity_of(losses.mean()),
+        passages=len(passages),
+        tokenizer=encoder.name,
+        settings=setup.settings(data=file),
+        row_scores=[
+            {"row": index + 1, "word": word, "log_probability": -float(losses[index]), "correct": bool(correct[index])}
+            for index, (_, word) in enumerate(passages)
+        ],
+    )
 
 
 def _passages(path: Path) -> Iterator[tuple[str, str]]:

@@ -4,30 +4,33 @@ import logging
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypedDict
+from typing import Unpack
 
 import numpy as np
 from tqdm import tqdm
 
 from infctx.bptt.examples import Example, make_example
+from infctx.config.load import Config, ConfigSource, applying
 from infctx.console import counted
+from infctx.data.formats.types import Json
+from infctx.data.sources import in_memory
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
-from infctx.evaluate.hardware import Hardware
-from infctx.evaluate.options import EvaluationConfig, Window
-from infctx.evaluate.rows import Rows, open_rows
-from infctx.evaluate.scorer import Scorer, Setup
-from infctx.tokenizer import Tokenizer, load_tokenizer
+from infctx.evaluate.options import Window, require_positive
+from infctx.evaluate.results import Result, Score, aligned, perplexity_of, perplexity_text, score_text, scores_of
+from infctx.evaluate.rows import SPLIT_NAMES, open_rows
+from infctx.evaluate.scorer import Hardware, Scorer, Setup
+from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
-from infctx.weights.metadata import ModelMetadata
 
 log = logging.getLogger(__name__)
 
-ENOUGH_DOCUMENTS, ENOUGH_TOKENS = 10, 100
+_ENOUGH_DOCUMENTS, _ENOUGH_TOKENS = 10, 100
+THIN = f"fewer than {_ENOUGH_DOCUMENTS} documents or {_ENOUGH_TOKENS} tokens"
 UNKNOWN = -1
 """The size in bytes of a token whose text is not known."""
 
@@ -45,77 +48,106 @@ class PositionBin:
     loss: float
     standard_error: float | None
     """Estimated from the variance between documents, whose tokens are correlated. None with too few documents."""
-
-    @property
-    def is_thin(self) -> bool:
-        """Whether the bin has too little data to be reliable."""
-        return self.documents < ENOUGH_DOCUMENTS or self.tokens < ENOUGH_TOKENS
-
-
-class DocumentScore(TypedDict):
-    document: int
-    """Counted from 1. Rows that the data's pipeline drops are not counted."""
-    loss: float
-    tokens: int
-    text: str | None
-    """The whole document, with its masked parts. None if the tokenizer is unknown."""
+    thin: bool
+    """Whether the bin has too little data to be reliable."""
 
 
 @dataclass(frozen=True)
-class LossResult:
+class LossResult(Result):
     loss: float
     """In nats, the mean over the scored tokens."""
+    perplexity: float | None
     bits_per_byte: float | None
     """Over the scored tokens that stand for text. None if their bytes cannot be counted."""
     tokens: int
     bytes: int | None
     documents: int
     by_position: list[PositionBin]
+    data: str | None = None
     split: str = "all"
-    tokenizer: str | None = None
-    """The tokenizer that `bytes` was counted with."""
-    setup: Setup | None = field(default=None, repr=False, compare=False)
-    """The files, device and precision that were used."""
-    row_scores: list[DocumentScore] = field(default_factory=list, repr=False)
-    """Filled only on request."""
+    window: int | None = None
+    stride: int | None = None
 
-    @property
-    def perplexity(self) -> float | None:
-        return perplexity_of(self.loss)
+    def table(self) -> str:
+        text = "" if self.bytes is None else f" ({counted(self.bytes, 'byte')} of text)"
+        return (
+            f"Loss           {self.loss:.4f}\n"
+            f"Perplexity     {perplexity_text(self.perplexity)}\n"
+            f"Bits per byte  {score_text(self.bits_per_byte) or 'unknown'}\n"
+            f"Scored         {counted(self.tokens, 'token')}{text} in {counted(self.documents, 'document')}"
+        )
+
+    def position_table(self) -> str:
+        rows = [["Position", "Loss", "Std. error", "Tokens", "Documents", ""]]
+        for one in self.by_position:
+            span = f"{one.first:,}" if one.first == one.last else f"{one.first:,} - {one.last:,}"
+            figures = (score_text(one.loss), score_text(one.standard_error), f"{one.tokens:,}", f"{one.documents:,}")
+            rows.append([span, *figures, "*" if one.thin else ""])
+        return aligned(rows) + (f"\n* Rests on {THIN}." if any(one.thin for one in self.by_position) else "")
+
+    def main_scores(self) -> list[Score]:
+        return scores_of("", {"Loss": self.loss, "Perplexity": self.perplexity, "Bits per byte": self.bits_per_byte})
 
 
-def perplexity_of(loss: float) -> float | None:
-    """Return e to the power of the loss, or None if that is too large for a float."""
-    return math.exp(loss) if loss < math.log(sys.float_info.max) else None
-
-
-def evaluate_loss(
+def evaluate(
     model: str | Path | ModelFiles,
-    config: EvaluationConfig,
+    data: str | Path | None = None,
     *,
-    split: str | None,
-    max_rows: int | None,
-    window: Window | None,
-    row_scores: bool,
-    hardware: Hardware,
+    rows: in_memory.Rows | None = None,
+    config: ConfigSource | Config = (),
+    data_keys: Mapping[str, object] | None = None,
+    split: str | None = None,
+    max_rows: int | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    row_scores: bool = False,
+    **hardware: Unpack[Hardware],
 ) -> LossResult:
-    """Check the data, load the model and score it. `api.evaluate` describes the arguments."""
-    if split not in (None, "test", "train", "all") or (max_rows is not None and max_rows < 1):
-        raise UserError(f"split ({split!r}) must be test, train or all, and max_rows ({max_rows}) at least 1.")
-    setup = Setup.of(model, config, hardware)
-    with TemporaryDirectory(prefix="infctx-evaluate-", ignore_cleanup_errors=True) as scratch:
-        opened = open_rows(config, setup.metadata, Path(scratch), split, max_rows and min(max_rows, sys.maxsize))
-        total = count_tokens(examples_of(opened.read(), window))
-        name, tokenizer = _data_tokenizer(setup.metadata, opened)
+    """Measure a model's loss. Each document is scored whole, from an empty state or the model's tuned one.
+
+    Args:
+        model: A model file or checkpoint. `ModelFiles` adds a base model, an adapter or a state.
+        data: A file or directory, all of which is scored.
+        rows: A `datasets.Dataset` or a list of dictionaries, in place of `data`.
+        config: A config or datapack whose validation rows are scored. With `data` or `rows`, only their format.
+        data_keys: Values for `data:` keys, like the command's `--data.KEY` flags, as in {"tokenizer": "world"}.
+        split: test, for the validation rows, train or all.
+        max_rows: Score only the first N rows.
+        window: Predict each token from at most this many tokens. Windows start every `stride` tokens (half a window).
+        row_scores: Also return each document's loss and text.
+        device: cpu, cuda, cuda:1 and so on. By default a GPU if there is one.
+        devices: Split each pass over this many devices, from `device` on. On a CPU, they are processes.
+        precision: bf16, 16, 32 or 64. By default the config's; without one, 16-bit on a GPU and 32 on a CPU.
+        ctx_len: With `microbatch_size`, the size of one forward pass. They affect only speed and memory.
+    """
+    if not isinstance(data, str | Path | None) or str(data).endswith((".yml", ".yaml")):
+        raise UserError(f"data is {data!r:.60}, not the path of a data file. Pass rows as rows=, a config as config=.")
+    if rows is not None and (data is not None or isinstance(rows, Mapping)):
+        raise UserError("Pass one thing to score: the path of the data, or as rows= one Dataset or one list of rows.")
+    if split not in (None, *SPLIT_NAMES):
+        raise UserError(f"split ({split!r}) must be test, train or all.")
+    require_positive(max_rows=max_rows)
+    windows, data = Window.of(window, stride), None if data is None else str(data)
+    overrides = {f"data.{key}": value for key, value in (data_keys or {}).items()}
+    with (
+        applying(config, overrides, data_only=True) as config,
+        TemporaryDirectory(prefix="infctx-evaluate-", ignore_cleanup_errors=True) as scratch,
+    ):
+        path = data if rows is None else in_memory.source_keys(rows)["source_data_dir"]
+        setup, limit = Setup(model, config, **hardware), max_rows and min(max_rows, sys.maxsize)
+        read, split, tokenizer = open_rows(config, path, setup.metadata, Path(scratch), split, limit)
+        total = count_tokens(examples_of(read(), windows))
         sizes = token_bytes(tokenizer, setup.metadata.vocab_size) if tokenizer else None
-        scorer = setup.load_scorer(_describe(opened.split, max_rows, window), total)
-        result = measure_loss(scorer, examples_of(opened.read(), window), total, sizes, row_scores)
+        scorer = setup.load_scorer(_describe(split, max_rows, windows), total)
+        result = measure_loss(scorer, examples_of(read(), windows), total, sizes, row_scores)
         if row_scores and tokenizer:
             by_number = {score["document"]: score for score in result.row_scores}
-            for number, (tokens, _) in enumerate(_documents(opened.read()), 1):
+            for number, (tokens, _) in enumerate(_documents(read()), 1):
                 if score := by_number.get(number):
                     score["text"] = "".join(tokenizer.stream(tokens)).removesuffix(tokenizer.end_text)
-    return replace(result, split=opened.split, tokenizer=name, setup=setup)
+    name, settings = tokenizer.name if tokenizer else None, setup.settings(row_limit=max_rows)
+    window, stride = windows or (None, None)
+    return replace(result, tokenizer=name, settings=settings, data=data, split=split, window=window, stride=stride)
 
 
 def _documents(rows: Iterable[Sample | Tokenized]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -159,15 +191,16 @@ def measure_loss(
         raise UserError("Nothing is left to score: the rows have no trained token after their first. Add data.")
     tally, loss, text_loss, tokens, text_bytes, unknown = _PositionTally(), 0.0, 0.0, 0, 0, 0
     by_document: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for targets, documents, positions, losses, _, first_unfinished in scorer.score(examples, total):
-        tally.add(documents, positions, losses, first_unfinished)
+    for scores, first_unfinished in scorer.score(examples, total):
+        segment, losses = scores.segment, scores.losses.numpy()
+        tally.add(segment.example_ids.numpy(), segment.target_indices.numpy(), losses, first_unfinished)
         loss, tokens = loss + float(losses.sum()), tokens + len(losses)
         if row_scores:
-            numbers, places, counts = np.unique(documents, return_inverse=True, return_counts=True)
+            numbers, places, counts = np.unique(segment.example_ids.numpy(), return_inverse=True, return_counts=True)
             for number, *sums in zip(numbers.tolist(), np.bincount(places, losses), counts, strict=True):
                 by_document[number] += sums
         if sizes is not None:
-            size = sizes[targets]
+            size = sizes[segment.targets.numpy()]
             text_loss += float(losses[size > 0].sum())
             text_bytes += int(size[size > 0].sum())
             unknown += int((size == UNKNOWN).sum())
@@ -176,14 +209,15 @@ def measure_loss(
             f"Bits per byte is left out: the tokenizer has no text for {unknown:,} of the scored tokens, "
             "which are its unknown token or lie outside its vocabulary."
         )
-    counted = None if sizes is None or unknown else text_bytes
-    bits_per_byte = text_loss / math.log(2) / counted if counted else None
-    bins = tally.finish()
-    scores = [
-        DocumentScore(document=number + 1, loss=float(summed / count), tokens=int(count), text=None)
+    known_bytes = None if sizes is None or unknown else text_bytes
+    bits_per_byte = text_loss / math.log(2) / known_bytes if known_bytes else None
+    mean, bins = loss / tokens, tally.finish()
+    rows: list[dict[str, Json]] = [
+        {"document": number + 1, "loss": float(summed / count), "tokens": int(count), "text": None}
         for number, (summed, count) in sorted(by_document.items())
     ]
-    return LossResult(loss / tokens, bits_per_byte, tokens, counted, tally.documents, bins, row_scores=scores)
+    figures = (mean, perplexity_of(mean), bits_per_byte)
+    return LossResult(*figures, tokens, known_bytes, tally.documents, bins, row_scores=rows)
 
 
 def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
@@ -192,28 +226,8 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
     return np.array([known.get(token, UNKNOWN) for token in range(max(vocab_size, tokenizer.vocab_size))])
 
 
-def _data_tokenizer(model: ModelMetadata, rows: Rows) -> tuple[str | None, Tokenizer | None]:
-    """Return the data's tokenizer, or else the model's, with its name."""
-    is_known = rows.tokenizer not in (None, "binidx")
-    chosen = rows.tokenizer if is_known else model.tokenizer_name
-    try:
-        if chosen is None:
-            raise UserError("Name it with --tokenizer.")
-        auto_tokenizer = rows.auto_tokenizer or model.settings_for(chosen).get("auto_tokenizer")
-        tokenizer = load_tokenizer(chosen, auto_tokenizer=auto_tokenizer)
-    except UserError as error:
-        log.warning(f"Bits per byte is left out, since it needs the data's tokenizer. {error}")
-        return None, None
-    if not is_known:
-        log.warning(f"Nothing says which tokenizer made the data. Its bytes are counted with the model's, {chosen!r}.")
-    return chosen, tokenizer
-
-
 def _describe(split: str, limit: int | None, window: Window | None) -> str:
-    if limit:
-        rows = f"up to {counted(limit, 'row' if split == 'all' else f'{split} row')}"
-    else:
-        rows = "all rows" if split == "all" else f"the {split} rows"
+    rows = f"up to {limit:,} of {SPLIT_NAMES[split]}" if limit else SPLIT_NAMES[split]
     windows = f", in windows of {counted(window.size, 'token')} at a stride of {window.stride:,}" if window else ""
     return f"Scoring {rows}{windows}"
 
@@ -253,8 +267,9 @@ class _PositionTally:
     def _bin(self, power: int) -> PositionBin:
         documents, loss, count, loss_loss, loss_count, count_count = self._sums[:, power].tolist()
         mean, error = loss / count, None
-        if documents >= ENOUGH_DOCUMENTS:
+        if documents >= _ENOUGH_DOCUMENTS:
             # The sum over the documents of (loss - mean x count)^2.
             spread = max(0.0, loss_loss - 2 * mean * loss_count + mean**2 * count_count)
             error = math.sqrt(spread * documents / (documents - 1)) / count
-        return PositionBin(2**power, min(2 ** (power + 1) - 1, self._furthest), int(count), int(documents), mean, error)
+        last, thin = min(2 ** (power + 1) - 1, self._furthest), error is None or count < _ENOUGH_TOKENS
+        return PositionBin(2**power, last, int(count), int(documents), mean, error, thin)

@@ -1,19 +1,20 @@
 """The passkey test: a number is hidden in filler text, and the model must repeat it at the end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import product, takewhile
+from dataclasses import dataclass
+from itertools import groupby, product, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Unpack
 
 import numpy as np
 
 from infctx.bptt.examples import Example
-from infctx.config.load import Config
+from infctx.config.load import Config, ConfigSource, applying
+from infctx.console import counted
 from infctx.errors import UserError
-from infctx.evaluate.hardware import Hardware
-from infctx.evaluate.options import EvaluationConfig
-from infctx.evaluate.scorer import Scorer, Setup, continuation_example
+from infctx.evaluate.results import Result, Score, aligned, scores_of
+from infctx.evaluate.scorer import Hardware, Scorer, Setup, continuation_example
+from infctx.generate import check_prompt
 from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
 
@@ -21,7 +22,6 @@ _OPENING = "A pass key is hidden in the text below. Remember it.\n\n"
 _FILLER = "The river runs to the sea. The hills are quiet. A cloud goes by. Night follows day. "
 _NEEDLE = "\nThe pass key is {key}. Remember it: the pass key is {key}.\n"
 _QUESTION = "\n\nWhat is the pass key? The pass key is "
-_KEYS = (10_000, 100_000)
 
 
 @dataclass(frozen=True)
@@ -36,125 +36,112 @@ class PasskeyCell:
 
 
 @dataclass(frozen=True)
-class PasskeyResult:
+class PasskeyResult(Result):
+    seed: int
+    share_found: float
     cells: list[PasskeyCell]
     """One for each length and depth, sorted by length and then by depth."""
-    seed: int
-    tokenizer: str
-    setup: Setup = field(repr=False, compare=False)
-    """The files, device and precision that were used."""
 
-    @property
-    def share_found(self) -> float:
-        return share_found(self.cells)
+    def by_length(self) -> dict[int, list[PasskeyCell]]:
+        return {length: list(cells) for length, cells in groupby(self.cells, lambda cell: cell.length)}
+
+    def recall(self) -> dict[int, float]:
+        """Return the fraction of the keys found at each length."""
+        return {length: _share_found(cells) for length, cells in self.by_length().items()}
+
+    def table(self) -> str:
+        depths = sorted({cell.depth for cell in self.cells})
+        rows = [["Tokens", *(f"depth {depth}%" for depth in depths), "all depths", "key's probability"]]
+        for length, cells in self.by_length().items():
+            probability = sum(cell.key_probability for cell in cells) / len(cells)
+            counts = (f"{cell.found}/{cell.trials}" for cell in cells)
+            rows.append([f"{length:,}", *counts, f"{_share_found(cells):.0%}", f"{probability:.3g}"])
+        found, trials = sum(cell.found for cell in self.cells), sum(cell.trials for cell in self.cells)
+        return f"{aligned(rows)}\nFound {found:,} of {counted(trials, 'key')}. At depth 0% a key is furthest away."
+
+    def main_scores(self) -> list[Score]:
+        return scores_of("Recall at", {f"{length:,} tokens": share for length, share in self.recall().items()})
 
 
-def evaluate_passkey(
+def passkey(
     model: str | Path | ModelFiles,
-    lengths: Sequence[int],
-    depths: Sequence[int],
-    trials: int,
-    seed: int,
-    tokenizer: str | None,
-    config: Config,
-    hardware: Hardware,
+    *,
+    lengths: Sequence[int] = (512, 1024, 2048, 4096, 8192),
+    depths: Sequence[int] = (0, 25, 50, 75, 100),
+    trials: int = 5,
+    seed: int = 0,
+    tokenizer: str | None = None,
+    config: ConfigSource | Config = (),
+    **hardware: Unpack[Hardware],
 ) -> PasskeyResult:
-    """Build the prompts, load the model and score them. `api.passkey` describes the arguments."""
-    if not (
-        lengths and depths and trials > 0 and seed >= 0 and min(lengths) > 0 and 0 <= min(depths) <= max(depths) <= 100
-    ):
+    """Hide `trials` keys at each depth (in percent) of prompts of each length, and count those that the model finds.
+
+    The tokenizer defaults to the config's, and then to the model's own. `evaluate` describes the `hardware` arguments.
+    """
+    if not (lengths and depths and min(trials, *lengths) > 0 and min(seed, *depths) >= 0 and max(depths) <= 100):
         raise UserError("The passkey test needs positive lengths and trials, depths from 0 to 100, and a seed from 0.")
-    settings = EvaluationConfig.from_config(config)
-    setup = Setup.of(model, settings, hardware)
-    loaded = setup.load_tokenizer(tokenizer, settings)
-    test = PasskeyTest(loaded, setup.metadata.vocab_size, lengths, depths, trials, seed)
-    cells = test.run(setup.load_scorer("Looking for the keys", test.tokens))
-    return PasskeyResult(cells, seed, loaded.name, setup)
+    with applying(config, data_only=True) as config:
+        setup = Setup(model, config, **hardware)
+        test = PasskeyTest(setup.load_tokenizer(tokenizer), setup.metadata.vocab_size, lengths, depths, trials, seed)
+        cells = test.run(setup.load_scorer("Looking for the keys", test.tokens))
+    return PasskeyResult(seed, _share_found(cells), cells, tokenizer=test.tokenizer.name, settings=setup.settings())
 
 
-def share_found(cells: Sequence[PasskeyCell]) -> float:
+def _share_found(cells: Sequence[PasskeyCell]) -> float:
     return sum(cell.found for cell in cells) / sum(cell.trials for cell in cells)
 
 
-class _Trial(NamedTuple):
-    length: int
-    depth: int
-    opening: list[int]
-    needle: list[int]
-    question: list[int]
-    answer: list[int]
-
-    @property
-    def filler_length(self) -> int:
-        return self.length - len(self.opening) - len(self.needle) - len(self.question)
-
-
+@dataclass
 class PasskeyTest:
     """Builds and scores the prompts. A key depends only on the seed, the length, the depth and the trial's number."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        lengths: Sequence[int],
-        depths: Sequence[int],
-        trials: int,
-        seed: int,
-    ) -> None:
-        self._tokenizer, self._filler = tokenizer, _repeatable(_FILLER, tokenizer)
-        self._cells = list(product(sorted(set(lengths)), sorted(set(depths))))
-        self._trials = [
-            self._trial(length, depth, int(np.random.default_rng([seed, length, depth, number]).integers(*_KEYS)))
-            for length, depth in self._cells
-            for number in range(trials)
-        ]
-        if (tightest := min(self._trials, key=lambda trial: trial.filler_length)).filler_length < 0:
-            needed = max(trial.length - trial.filler_length for trial in self._trials)
-            raise UserError(
-                f"--lengths has {tightest.length}, but the key and the question alone take {needed} tokens. "
-                "Choose longer ones."
-            )
-        parts = (part for trial in self._trials for part in (trial.opening, trial.needle, trial.question, trial.answer))
-        if (largest := max(map(max, [self._filler, *parts]))) >= vocab_size:
-            raise UserError(
-                f"The tokenizer {tokenizer.name!r} turns the test into token {largest}, but the model knows only "
-                f"{vocab_size} tokens. Name the model's own with --tokenizer."
-            )
+    tokenizer: Tokenizer
+    vocab_size: int
+    lengths: Sequence[int]
+    depths: Sequence[int]
+    trials: int
+    seed: int
 
-    @property
-    def tokens(self) -> int:
-        return sum(trial.length + len(trial.answer) - 1 for trial in self._trials)
+    def __post_init__(self) -> None:
+        self._cells = list(product(sorted(set(self.lengths)), sorted(set(self.depths))))
+        # When the filler is repeated, its last space may join the next copy's first word.
+        once, twice = self.tokenizer.encode_batch([_FILLER.strip(), (2 * _FILLER).strip()])
+        self._filler = twice[len(once) :]
+        self.tokens = sum(map(len, self.examples()))  # This also checks every prompt before the model is loaded.
 
     def examples(self) -> Iterator[Example]:
         """Yield each trial's prompt, of exactly its length, followed by the key. Only the key is scored."""
-        for number, trial in enumerate(self._trials):
-            before = round(trial.filler_length * trial.depth / 100)
-            filler = np.resize(np.array(self._filler, np.int32), trial.filler_length)
-            parts = (trial.opening, filler[:before], trial.needle, filler[: len(filler) - before], trial.question)
-            if example := continuation_example(number, parts, trial.answer):
+        for number, ((length, depth), trial) in enumerate(product(self._cells, range(self.trials))):
+            key = int(np.random.default_rng([self.seed, length, depth, trial]).integers(10_000, 100_000))
+            opening, needle, question, answer = self._encode(key)
+            if length < (needed := len(opening + needle + question)):
+                raise UserError(
+                    f"--lengths has {length}, but the key and the question alone take {needed} tokens. "
+                    "Choose longer ones."
+                )
+            filler = np.resize(np.array(self._filler, np.int32), length - needed)
+            before = round(len(filler) * depth / 100)
+            parts = (opening, filler[:before], needle, filler[: len(filler) - before], question)
+            if example := continuation_example(number, parts, answer):
                 yield example
 
     def run(self, scorer: Scorer) -> list[PasskeyCell]:
         """Count a key as found if each of its tokens is the most likely one, so that greedy decoding writes it."""
         # As in generation, the ids that only pad the vocabulary cannot be chosen.
-        losses, greedy = scorer.totals(self.examples(), len(self._trials), self.tokens, self._tokenizer.vocab_size)
-        found, probabilities = (values.reshape(len(self._cells), -1) for values in (greedy, np.exp(-losses)))
+        totals = scorer.totals(self.examples(), len(self._cells) * self.trials, self.tokens, self.tokenizer.vocab_size)
+        losses, found = (values.reshape(-1, self.trials) for values in totals)
         return [
-            PasskeyCell(length, depth, len(hits), int(hits.sum()), float(probability.mean()))
-            for (length, depth), hits, probability in zip(self._cells, found, probabilities, strict=True)
+            PasskeyCell(*cell, self.trials, int(found[index].sum()), float(np.exp(-losses[index]).mean()))
+            for index, cell in enumerate(self._cells)
         ]
 
-    def _trial(self, length: int, depth: int, key: int) -> _Trial:
-        texts = [_OPENING, _NEEDLE.format(key=key), _QUESTION, f"{_QUESTION}{key}"]
-        opening, needle, question, answered = self._tokenizer.encode_batch(texts)
+    def _encode(self, key: int) -> list[list[int]]:
+        """Return the tokens of the opening, the sentences with the key, the question and the answer."""
+        tokenizer, texts = self.tokenizer, [_OPENING, _NEEDLE.format(key=key), _QUESTION, f"{_QUESTION}{key}"]
+        opening, needle, question, answered = tokenizer.encode_batch(texts)
+        check_prompt(self._filler + opening + needle + answered, tokenizer, self.vocab_size)
         # Encoded together, since the space before the key may be part of its first token.
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(question, answered, strict=False))))
-        if str(key) not in "".join(self._tokenizer.stream(answered[shared:])).replace(" ", ""):
-            raise UserError(f"The tokenizer {self._tokenizer.name!r} cannot write the digits of a key such as {key}.")
-        return _Trial(length, depth, opening, needle, answered[:shared], answered[shared:])
-
-
-def _repeatable(text: str, tokenizer: Tokenizer) -> list[int]:
-    """Return the tokens of `text` when it is repeated, where its last space may join the next copy's first word."""
-    once, twice = tokenizer.encode_batch([text.strip(), (2 * text).strip()])
-    return twice[len(once) :]
+        if str(key) not in "".join(tokenizer.stream(answered[shared:])).replace(" ", ""):
+            raise UserError(f"The tokenizer {tokenizer.name!r} cannot write the digits of a key such as {key}.")
+        return [opening, needle, answered[:shared], answered[shared:]]

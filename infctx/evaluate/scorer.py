@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -16,14 +16,15 @@ from tqdm import tqdm
 from infctx.bptt.examples import Example, make_example
 from infctx.bptt.score import TokenScores
 from infctx.bptt.segment import Runner
+from infctx.config.load import Config
+from infctx.config.model import ModelOptions
 from infctx.config.precision import read_precision
 from infctx.errors import UserError
-from infctx.evaluate.hardware import Hardware
-from infctx.evaluate.options import EvaluationConfig
+from infctx.evaluate.options import require_positive
 from infctx.evaluate.workers import Request, Workers
+from infctx.generate.api import load_frozen
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
-from infctx.ops.host_memory import reuse_memory
 from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
@@ -33,19 +34,7 @@ log = logging.getLogger(__name__)
 _SEGMENTS_PER_GROUP = 16
 """Examples are packed in groups that fill about this many segments."""
 _SECONDS_BETWEEN_LOG_LINES = 30
-_PROGRESS = "{desc} {n_fmt}/{total_fmt} tokens |{bar}| {elapsed}, {remaining} left, {rate_noinv_fmt}"
-
-
-class Scores(NamedTuple):
-    """One segment's scores, in host memory. Each array has an entry for each scored token."""
-
-    targets: np.ndarray
-    example_ids: np.ndarray
-    target_indices: np.ndarray
-    losses: np.ndarray
-    predictions: np.ndarray | None
-    first_unfinished: int
-    """If the examples came in the order of their ids, no lower id appears here or in a later segment."""
+_PROGRESS = "Reading {n_fmt}/{total_fmt} tokens |{bar}| {elapsed}, {remaining} left, {rate_noinv_fmt}"
 
 
 def continuation_example(number: int, context: Sequence[ArrayLike], continuation: ArrayLike) -> Example | None:
@@ -65,8 +54,13 @@ class Scorer:
     workers: Workers | None = None
     """The further devices, over which each segment is split."""
 
-    def score(self, examples: Iterable[Example], total: int, predict_among: int = 0) -> Iterator[Scores]:
-        """Run `score` on the examples as they arrive. `total` is their summed length, for the progress bar."""
+    def score(
+        self, examples: Iterable[Example], total: int, predict_among: int = 0
+    ) -> Iterator[tuple[TokenScores, int]]:
+        """Yield each segment's scores in host memory, and the lowest example id that can appear from there on.
+
+        The examples are read as they are needed. `total` is their summed length, for the progress bar.
+        """
         width = self.ctx_len * (self.workers.ranks if self.workers else 1)
         with self.workers.started() if self.workers else nullcontext() as ranks, _Progress(total) as progress:
             runner = Runner(self.model, group=ranks)
@@ -75,9 +69,9 @@ class Scorer:
                 if self.workers:
                     self.workers.send(request)
                 try:
-                    for parts in request.score(runner, self.autocast):
-                        yield self._joined(parts, group[0].id)
-                        progress.add(read := min(unread, sum(part.segment.tokens.numel() for part in parts)))
+                    for scores in request.score(runner, self.autocast):
+                        yield self._checked(scores), group[0].id
+                        progress.add(read := min(unread, scores.segment.tokens.numel()))
                         unread -= read
                 except torch.OutOfMemoryError as error:
                     raise UserError(
@@ -89,69 +83,77 @@ class Scorer:
         self, examples: Iterable[Example], count: int, total: int, predict_among: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return, for each id below `count`, the summed loss, and whether greedy decoding would write every target."""
-        losses, misses = np.zeros((2, count))
-        for scores in self.score(examples, total, predict_among):
-            np.add.at(losses, scores.example_ids, scores.losses)
-            np.add.at(misses, scores.example_ids, scores.predictions != scores.targets)
-        return losses, misses == 0
+        sums, is_greedy = np.zeros(count), np.ones(count, bool)
+        for (segment, losses, predictions), _ in self.score(examples, total, predict_among):
+            np.add.at(sums, segment.example_ids.numpy(), losses.numpy())
+            if predictions is not None:
+                is_greedy[segment.example_ids[predictions != segment.targets].numpy()] = False
+        return sums, is_greedy
 
-    def _joined(self, parts: Sequence[TokenScores], first_unfinished: int) -> Scores:
-        """Join the ranks' scores of one segment."""
-        segments, losses, predictions = zip(*parts, strict=True)
-        if not torch.cat(losses).isfinite().all():
+    def _checked(self, scores: TokenScores) -> TokenScores:
+        if not scores.losses.isfinite().all():
             remedy = "Try --precision 32." if self.autocast else "Its weights may be damaged: try an earlier save."
             raise UserError(f"The model's output is infinite or not a number. {remedy}")
-        return Scores(
-            np.concatenate([segment.targets for segment in segments]),
-            np.concatenate([segment.example_ids for segment in segments]),
-            np.concatenate([segment.target_indices for segment in segments]),
-            torch.cat(losses).double().numpy(),
-            None if predictions[0] is None else np.concatenate(predictions),
-            first_unfinished,
-        )
+        return scores
 
 
-@dataclass(frozen=True)
+class Hardware(TypedDict, total=False):
+    """The arguments that all measurements share. `api.evaluate` describes them, and `Setup` has their defaults."""
+
+    device: str
+    devices: int
+    precision: str | int | None
+    ctx_len: int
+    microbatch_size: int | None
+
+
 class Setup:
     """The model under evaluation and how it runs. The weights are loaded last, after everything else is checked."""
 
-    files: ModelFiles
-    metadata: ModelMetadata
-    device: torch.device
-    precision: str
-    hardware: Hardware
+    def __init__(
+        self,
+        model: str | Path | ModelFiles,
+        config: Config,
+        device: str = "auto",
+        devices: int = 1,
+        precision: str | int | None = None,
+        ctx_len: int = 1024,
+        microbatch_size: int | None = None,
+    ) -> None:
+        require_positive(ctx_len=ctx_len, microbatch_size=microbatch_size)
+        self.files = files = _with_configured_files(ModelFiles.of(model), config.model)
+        self.device = choose_device(device)
+        # A config that has only data keys says nothing about the precision.
+        if not precision and any(name.startswith(("model.", "trainer.")) for name in config.stated):
+            precision = config.trainer.precision
+        self.metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
+        self.precision = usable_precision(read_precision(precision) if precision else None, self.device)
+        self.workers = None if devices == 1 else Workers(files, self.precision, self.device, devices)
+        self._data, self._sizes = config.data, (ctx_len, microbatch_size or (1 if self.device.type == "cpu" else 8))
 
-    @classmethod
-    def of(cls, model: str | Path | ModelFiles, config: EvaluationConfig, hardware: Hardware) -> "Setup":
-        files, device = _with_configured_files(ModelFiles.of(model), config), choose_device(hardware.device)
-        wanted = read_precision(hardware.precision) if hardware.precision else config.precision
-        metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
-        return cls(files, metadata, device, usable_precision(wanted, device), hardware)
+    def settings(self, **others: object) -> dict[str, object]:
+        """Return the `settings` of a result."""
+        files = {"adapter": self.files.adapter, "state": self.files.state}
+        return {**files, "device": str(self.device), "precision": self.precision, **others}
 
-    def load_tokenizer(self, name: str | None, config: EvaluationConfig) -> Tokenizer:
+    def load_tokenizer(self, name: str | None) -> Tokenizer:
         """Load the named tokenizer, else the config's, else the model's own."""
-        name, settings = name or config.data.get("tokenizer"), config.data.get("autoTokenizer")
+        name, settings = name or self._data.tokenizer, self._data.autoTokenizer
         return tokenizer_for(
             self.metadata, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
         )
 
     def load_scorer(self, task: str, total: int | None = None) -> Scorer:
         """Announce the task with its number of tokens, and load the weights."""
-        devices = self.hardware.devices
-        microbatch_size = self.hardware.microbatch_size or (1 if self.device.type == "cpu" else 8)
-        workers = None if devices == 1 else Workers(self.files, self.precision, self.device, devices)
-        where = f"{devices} x {self.device.type}" if workers else self.device
+        where = f"{self.workers.ranks} x {self.device.type}" if self.workers else self.device
         amount = "" if total is None else f": {total:,} tokens to read"
         log.info(f"{task}{amount}, on {where} at precision {self.precision}.")
-        model, autocast = self.files.load(self.precision, self.device)
-        if self.device.type == "cpu":
-            reuse_memory()
-        return Scorer(model.requires_grad_(False), self.hardware.ctx_len, microbatch_size, autocast, workers)
+        model, autocast = load_frozen(self.files, self.precision, self.device)
+        return Scorer(model, *self._sizes, autocast, self.workers)
 
 
-def _with_configured_files(files: ModelFiles, config: EvaluationConfig) -> ModelFiles:
+def _with_configured_files(files: ModelFiles, options: ModelOptions) -> ModelFiles:
     """Add the config's adapter and state if the model is its `load_model`. A checkpoint of the run holds its own."""
-    options = config.model
     if options.quantization:
         log.warning(
             f"model.quantization is not applied: {str(files.path)!r} is measured as it is, so `infctx validate` "
@@ -184,9 +186,7 @@ class _Progress(tqdm):
     """A progress bar at a terminal, and an occasional log line elsewhere."""
 
     def __init__(self, total: int) -> None:
-        super().__init__(
-            desc="Reading", total=total, unit=" tok", unit_scale=True, bar_format=_PROGRESS, disable=None, leave=False
-        )
+        super().__init__(total=total, unit=" tok", unit_scale=True, bar_format=_PROGRESS, disable=None, leave=False)
         self._done = 0
         self._started = self._logged = time.monotonic()
 

@@ -23,8 +23,8 @@ from infctx.bptt.score import TokenScores, score
 from infctx.bptt.segment import Runner
 from infctx.console import without_warnings
 from infctx.errors import UserError
+from infctx.generate.api import load_frozen
 from infctx.model.sequence_parallel import SequenceGroup
-from infctx.ops.host_memory import reuse_memory
 from infctx.weights.load import ModelFiles
 
 _POLL_SECONDS = 0.05
@@ -39,18 +39,18 @@ class Request:
     batch_rows: int
     predict_among: int
 
-    def score(self, runner: Runner, autocast: torch.dtype | None) -> Iterator[list[TokenScores]]:
-        """Yield each segment's scores on the host, from every rank. Only rank 0's lists are filled."""
+    def score(self, runner: Runner, autocast: torch.dtype | None) -> Iterator[TokenScores]:
+        """Yield each segment's scores on the host, with losses in float64. Rank 0 also gets the other ranks' slices."""
         segments = lay_out(self.examples, self.width, self.batch_rows)
         results = score(runner, segments, self.predict_among)
         for _ in range(len(segments)):
             with torch.autocast(runner.device.type, autocast, enabled=autocast is not None):
                 segment, losses, predictions = next(results)
-            parts = [TokenScores(segment, losses.cpu(), None if predictions is None else predictions.cpu())]
-            if group := runner.group:
-                own, parts = parts[0], parts * group.size
-                dist.gather_object(own, parts if group.rank == 0 else None)
-            yield parts
+            own = TokenScores(segment, losses.cpu().double(), None if predictions is None else predictions.cpu())
+            slices = [own] * (runner.group.size if runner.group else 1)
+            if runner.group:
+                dist.gather_object(own, slices if runner.group.rank == 0 else None)
+            yield from slices
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,10 @@ class Workers:
     ranks: int
 
     def __post_init__(self) -> None:
-        if self.device.type == "cuda" and (needed := self.first_index + self.ranks) > torch.cuda.device_count():
+        if self.device.type == "cuda" and (needed := self._device_of(self.ranks).index) > torch.cuda.device_count():
             raise UserError(f"--devices {self.ranks} needs {needed} GPUs, and there are {torch.cuda.device_count()}.")
         if self.ranks < 1 or self.device.type not in ("cpu", "cuda"):
             raise UserError(f"--devices is {self.ranks}, but it must be at least 1, and just 1 on a Mac's GPU.")
-
-    @property
-    def first_index(self) -> int:
-        return self.device.index or 0
 
     @contextmanager
     def started(self) -> Iterator[SequenceGroup]:
@@ -104,20 +100,17 @@ class Workers:
 
     def serve(self, directory: Path, rank: int, threads: int) -> None:
         """Score what rank 0 sends, until it ends this process or goes away."""
-        device = self._device_of(rank)
         with without_warnings():  # Rank 0 has given them.
-            model, autocast = self.files.load(self.precision, device)
-        if device.type == "cpu":
-            reuse_memory()
+            model, autocast = load_frozen(self.files, self.precision, self._device_of(rank))
         (directory / f"ready-{rank}").touch()
-        runner = Runner(model.requires_grad_(False), group=self._join(directory, rank, threads))
+        runner = Runner(model, group=self._join(directory, rank, threads))
         while True:
             dist.broadcast_object_list(received := [Request((), 0, 0, 0)], 0)
             for _ in received[0].score(runner, autocast):
                 pass
 
     def _device_of(self, rank: int) -> torch.device:
-        return torch.device("cuda", self.first_index + rank) if self.device.type == "cuda" else self.device
+        return torch.device("cuda", (self.device.index or 0) + rank) if self.device.type == "cuda" else self.device
 
     def _join(self, directory: Path, rank: int, threads: int) -> SequenceGroup:
         backend = "gloo"

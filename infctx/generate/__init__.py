@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
-from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +63,7 @@ class TextGenerator:
     model: RWKV
     tokenizer: Tokenizer
     choose: Sampler
-    network: Callable[..., Any] | None = None
+    network: Callable[..., tuple[Tensor, State]] | None = None
     """The model as a distributed strategy has wrapped it. If set, it is called instead of `model`."""
     chunk: int = 1024
     autocast: torch.dtype | None = None
@@ -118,9 +117,8 @@ def generate_text(
     stop_at_end: bool = True,
 ) -> Iterator[str]:
     """Yield the continuation of `prompt` as it is sampled, in pieces of whole characters."""
-    return continuation(
-        TextGenerator(model, tokenizer, sampler(temperature, top_p, seed)), prompt, max_tokens, stop_at_end
-    )
+    generator = TextGenerator(model, tokenizer, sampler(temperature, top_p, seed))
+    return continuation(generator, prompt, max_tokens, stop_at_end)
 
 
 def continuation(generator: TextGenerator, prompt: str, max_tokens: int, stop_at_end: bool = True) -> Iterator[str]:

@@ -17,7 +17,7 @@ from infctx.data.formats.types import Turn
 from infctx.data.metadata import TokenizerMetadata, metadata_of_config, metadata_of_config_files
 from infctx.errors import UserError
 from infctx.generate import Penalties, Sampling, TextGenerator, continuation, sampler
-from infctx.generate.batch import BATCH_SIZE, Answer, Request, answer_all
+from infctx.generate.batch import Answer, Request, answer_all
 from infctx.generate.chat import Conversation
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
@@ -27,8 +27,6 @@ from infctx.weights.load import ModelFiles
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
-
-TEXT_TOKENS, REPLY_TOKENS = 200, 1000
 
 Messages = Sequence[Mapping[str, str]]
 """A chat, as in [{"role": "user", "content": "Hello"}]."""
@@ -50,18 +48,17 @@ class TextModel:
         device: str = "auto",
         precision: str | int | None = None,
     ) -> None:
-        self._files, self._device = ModelFiles.of(model), choose_device(device)
-        wanted = read_precision(precision) if precision else None
+        self._files = files = ModelFiles.of(model)
+        self._device, wanted = choose_device(device), read_precision(precision) if precision else None
         self._precision = usable_precision(wanted, self._device, token_by_token=True)
-        files = self._files
         self._metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
-        configured, self._config_name = _configured_metadata(config)
-        self._configured_template = configured.template
-        if configured.tokenizer and tokenizer in (None, configured.tokenizer):
-            self.tokenizer = tokenizer_for(self._metadata, configured.tokenizer, configured.tokenizer_settings)
-        else:
-            self.tokenizer = tokenizer_for(self._metadata, tokenizer)
-        self._templates: dict[bool, Template] = {}
+        self._configured, self._config_name = _configured_metadata(config)
+        name = tokenizer or self._configured.tokenizer
+        is_configured = name and name == self._configured.tokenizer
+        self.tokenizer = tokenizer_for(
+            self._metadata, name, self._configured.tokenizer_settings if is_configured else None
+        )
+        self._announced: set[bool] = set()
 
     def generate(
         self,
@@ -81,25 +78,22 @@ class TextModel:
         `max_tokens` defaults to 200 for a text and 1000 for a reply. A temperature of 0 picks the most likely token.
         `think` starts a reply with reasoning or without, in the way of RWKV-7 G1.
         """
-        if max_tokens is None:
-            max_tokens = TEXT_TOKENS if isinstance(prompt, str) else REPLY_TOKENS
+        max_tokens = token_limit(max_tokens, is_reply=not isinstance(prompt, str))
         if not (max_tokens >= 0 and temperature >= 0 and 0 <= top_p <= 1):
             raise UserError(
                 f"max_tokens ({max_tokens}) and temperature ({temperature}) must be at least 0, "
                 f"and top_p ({top_p}) between 0 and 1."
             )
         sampling = Sampling(temperature, top_p, seed, Penalties(presence_penalty, frequency_penalty))
-        if isinstance(prompt, str):
-            if think is not None:
-                raise UserError("think applies to a reply. Pass a list of messages, or leave it out.")
-            with self.explaining_lack_of_memory():
-                return "".join(continuation(self.generator(sampling), prompt, max_tokens, stop_at_end))
-
-        system, history, message = _split_messages(prompt)
-        template = self.template(has_system=bool(system))
-        conversation = Conversation(self.generator(sampling), template, system, think=think)
-        conversation.history = history
+        if isinstance(prompt, str) and think is not None:
+            raise UserError("think applies to a reply. Pass a list of messages, or leave it out.")
         with self.explaining_lack_of_memory():
+            if isinstance(prompt, str):
+                return "".join(continuation(self.generator(sampling), prompt, max_tokens, stop_at_end))
+            system, history, message = _split_messages(prompt)
+            template = self.template(bool(system))
+            conversation = Conversation(self.generator(sampling), template, system, think=think)
+            conversation.history = history
             reply = "".join(conversation.reply(message, max_tokens))
         if conversation.was_cut:
             log.warning(f"The reply was cut off at max_tokens, which is {max_tokens:,}.")
@@ -111,40 +105,34 @@ class TextModel:
         choose = sampler(sampling.temperature, sampling.top_p, sampling.seed)
         return TextGenerator(model, self.tokenizer, choose, autocast=autocast, penalties=sampling.penalties)
 
-    def answers(self, requests: Sequence[Request], batch_size: int = BATCH_SIZE) -> Iterator[Answer]:
+    def answers(self, requests: Sequence[Request], batch_size: int) -> Iterator[Answer]:
         model, autocast = self._loaded
-        problem = (
-            f"Beside the weights, the states of {min(batch_size, len(requests))} prompts (--batch_size) do not fit"
-        )
-        with explaining_lack_of_memory(problem, self._precision, self._device):
+        with self.explaining_lack_of_memory(f"the states of {min(batch_size, len(requests))} prompts (--batch_size)"):
             yield from answer_all(model, self.tokenizer, requests, batch_size, autocast)
 
-    @property
+    def template(self, has_system: bool = False) -> Template:
+        """Return the known template, or else RWKV's standard one. The first call says which it is."""
+        if has_system not in self._announced:
+            self._announce_template(has_system)
+            self._announced.add(has_system)
+        return self.known_template or Template()
+
+    def explaining_lack_of_memory(self, what: str = "the activations") -> AbstractContextManager[None]:
+        return explaining_lack_of_memory(f"Beside the weights, {what} do not fit", self._precision, self._device)
+
+    @cached_property
     def known_template(self) -> Template | None:
         """The config's template, else the recorded one."""
-        saved = self._configured_template or self._metadata.recorded.template
+        saved = self._configured.template or self._metadata.recorded.template
         return Template.from_json(saved) if saved else None
-
-    def template(self, has_system: bool = False) -> Template:
-        """Return the chat template: the config's, else the recorded one, else RWKV's standard one."""
-        if has_system not in self._templates:  # So that it is announced only once.
-            self._templates[has_system] = self._choose_template(has_system)
-        return self._templates[has_system]
-
-    def explaining_lack_of_memory(self) -> AbstractContextManager[None]:
-        problem = "Beside the weights, the activations do not fit"
-        return explaining_lack_of_memory(problem, self._precision, self._device)
 
     @cached_property
     def _loaded(self) -> tuple[RWKV, torch.dtype | None]:
-        model, autocast = self._files.load(self._precision, self._device, as_exported=True)
-        if self._device.type == "cpu":
-            reuse_memory()
-        return model.requires_grad_(False), autocast
+        return load_frozen(self._files, self._precision, self._device, as_exported=True)
 
-    def _choose_template(self, has_system: bool) -> Template:
+    def _announce_template(self, has_system: bool) -> None:
         origin, template = self._metadata.template_origin, self.known_template
-        if self._configured_template:
+        if self._configured.template:
             origin = self._config_name
         elif self._config_name:
             log.warning(f"Neither the keys nor the data of {self._config_name} define a template.")
@@ -153,7 +141,7 @@ class TextModel:
                 "No template is recorded for this model, so RWKV's standard one is used (User: ... Assistant: ...). "
                 "If it was trained with another, name that config with -c."
             )
-            return Template()
+            return
         if has_system and not template.takes_system:
             raise UserError(
                 f"The {template.format} template of {origin} has no place for --system. Put it in the message."
@@ -162,7 +150,21 @@ class TextModel:
         example = template.prompt_text([*instructions, Turn.of("user", "MESSAGE")])
         ending = f" As in its data, {template.turn_ending!r} ends a reply." if template.separator_ends_reply else ""
         log.info(f"Using the {template.format} template of {origin}: {example!r}.{ending}")
-        return template
+
+
+def token_limit(max_tokens: int | None, is_reply: bool) -> int:
+    default = 1000 if is_reply else 200
+    return default if max_tokens is None else max_tokens
+
+
+def load_frozen(
+    files: ModelFiles, precision: str, device: torch.device, as_exported: bool = False
+) -> tuple[RWKV, torch.dtype | None]:
+    """Load a model for inference, and return it with its autocast dtype."""
+    model, autocast = files.load(precision, device, as_exported=as_exported)
+    if device.type == "cpu":
+        reuse_memory()
+    return model.requires_grad_(False), autocast
 
 
 def _configured_metadata(config: Config | Sequence[str]) -> tuple[TokenizerMetadata, str]:

@@ -93,9 +93,6 @@ class Conversation:
         self.was_cut = False
         """Whether the last reply reached `max_tokens` before its end."""
 
-    def forget(self) -> None:
-        self.history = []
-
     def reply(self, message: str, max_tokens: int, role: Role = "user") -> Iterator[str]:
         """Yield the reply in pieces as it is sampled. It enters the history only if it is read to its end."""
         tokenizer, turns = self._generator.tokenizer, [*self.history, Turn.of(role, message)]

@@ -15,8 +15,8 @@ from infctx.data.sources.row import LongText
 from infctx.errors import UserError
 from infctx.files import writing
 from infctx.generate import Sampling
-from infctx.generate.api import REPLY_TOKENS, TEXT_TOKENS, TextModel
-from infctx.generate.batch import Request
+from infctx.generate.api import TextModel, token_limit
+from infctx.generate.batch import BATCH_SIZE, Request
 from infctx.generate.rows import Prompt
 
 log = logging.getLogger(__name__)
@@ -29,25 +29,21 @@ def write_answers(
     sampling: Sampling,
     max_tokens: int | None,
     stop_at_end: bool,
-    batch_size: int,
+    batch_size: int | None,
 ) -> None:
     """Write each line as soon as those before it are done, so that a run that is stopped keeps its answers."""
     if not prompts:
         raise UserError("--prompts has no rows. Name a file with a prompt in each.")
+    if (template := model.known_template) and template.has_turns and not all(prompt.prompter for prompt in prompts):
+        log.warning("Plain prompts are continued as text. To have this chat model answer them, add --chat.")
     first = "".join(model.tokenizer.stream(prompts[0].tokens))
     shown = first if len(first) < 400 else f"{first[:200]} [...] {first[-200:]}"
     log.info(f"The first of {counted(len(prompts), 'prompt')}: {shown!r}")
-    requests = [
-        Request(
-            tokens,
-            (REPLY_TOKENS if prompter else TEXT_TOKENS) if max_tokens is None else max_tokens,
-            sampling.for_row(index),
-            prompter.bounds.stops if prompter else (),
-            stop_at_end or prompter is not None,
-        )
-        for index, (_, tokens, prompter) in enumerate(prompts)
-    ]
-    start, answers = time.monotonic(), iter(model.answers(requests, batch_size))
+    requests = []
+    for index, (_, tokens, prompter) in enumerate(prompts):
+        stops, limit = prompter.bounds.stops if prompter else (), token_limit(max_tokens, is_reply=bool(prompter))
+        requests.append(Request(tokens, limit, sampling.for_row(index), stops, stop_at_end or bool(prompter)))
+    start, answers = time.monotonic(), iter(model.answers(requests, batch_size or BATCH_SIZE))
     # An earlier file stays until there is an answer to replace it with.
     answers, cut, sampled = chain([next(answers)], answers), 0, 0
     with writing(output):

@@ -1,20 +1,17 @@
 """Read prompts from the rows of a dataset. A row's prompt is what training would put before its last answer."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from infctx.config.data import DataOptions
 from infctx.config.load import data_options
 from infctx.data.formats.cells import Cells, is_empty, parsed, plain
 from infctx.data.formats.chat import holds_turns
 from infctx.data.formats.content import read_tools
 from infctx.data.formats.detect import RowReader
-from infctx.data.formats.layouts import CHOSEN, QUESTIONS, REPLIES
+from infctx.data.formats.layouts import CHOSEN, QUESTIONS, REPLIES, Reading
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import (
     CHAT,
@@ -71,83 +68,82 @@ class PromptReader:
         self,
         model: TextModel,
         keys: Mapping[str, object],
-        chat: bool = False,
-        system: str | None = None,
-        tools: Sequence[Json] = (),
-        think: bool | None = None,
+        chat: bool,
+        system: str | None,
+        tools: Sequence[Json],
+        think: bool | None,
     ) -> None:
         if "source" not in keys:
-            raise UserError(
-                "--prompts names a prepared dataset, whose rows may be packed. Name the files it was built of."
-            )
+            raise UserError("--prompts names a prepared dataset, whose rows may be packed. Name its source files.")
         self._model, self._chat, self._settings = model, chat, (system, tools, think)
-        template, known = model.known_template, {field.name for field in fields(DataOptions)}
-        recorded = {key: value for key, value in template.keys.items() if key in known} if template else {}
+        template = model.known_template
+        recorded = dict(template.keys) if template else {}
         if template and template.format in ("iopairs", "sender"):
             recorded["conversation_format"] = template.format
-        given = recorded | dict(keys) | {"data_path": "unused"}
-        if keys["source"] == "text":
-            parameters = given.get("source_dataset_params")
-            given["source_dataset_params"] = {"sample_by": "line"} | (
-                parameters if isinstance(parameters, dict) else {}
-            )
-        self._options = options = data_options(given)
+        self._options = options = data_options({**recorded, **keys, "data_path": "unused"})
         # Without masks, a conversation that has no answer yet is kept.
         options = replace(options, conversation_input_key_mask=None, conversation_sender_mask=None)
-        self._chat_reader = RowReader(replace(options, alpaca_as_chat=True))
+        self._reader, self._chat_reader = RowReader(options), RowReader(replace(options, alpaca_as_chat=True))
         self._is_chat_model = template.format == CHAT if template else chat
-        self._reader = RowReader(options)
-        self._prompters: dict[str, Prompter | None] = {}
+        self._prompters: dict[str, Prompter] = {}
 
     def prompts(self) -> Iterator[Prompt]:
+        for row, cells, name, reading in self._readings():
+            try:
+                yield self._prompt(cells, name, reading)
+            except UserError as error:
+                raise row.error(str(error)) from error
+
+    def _readings(self) -> Iterator[tuple[Row, Cells, str, Reading | Ids]]:
+        """Yield each row with its cells, and with the format and the content that training would find in them."""
+        options, is_text = self._options, self._options.source == "text"
+        if is_text:
+            parameters = {"sample_by": "line", **(options.source_dataset_params or {})}
+            options = replace(options, source_dataset_params=parameters)
         try:
-            source = open_source(self._options, streaming=True)
+            source = open_source(options, streaming=True)
             for row in (*source, *(source.test or ())):
-                if self._options.source != "text" or not is_empty(row.cells.get("text")):
-                    yield from (self._prompt_or_error(cells, row) for cells in self._reader.cells(row))
+                if not (is_text and is_empty(row.cells.get("text"))):
+                    yield from ((row, cells, *self._read(row, cells)) for cells in self._reader.cells(row))
         except UserError as error:
-            if re.search(r"\bdata[.:]\w*:?\s", str(error)):
-                raise UserError(f"{error} Data keys go in a YAML file, as -c FILE.") from error
-            raise
+            raise UserError(f"{error}\nTo set data keys, save them as YAML and add -c FILE.") from error
 
-    def _prompt_or_error(self, cells: Cells, row: Row) -> Prompt:
+    def _read(self, row: Row, cells: Cells) -> tuple[str, Reading | Ids]:
+        own_forms = ("prompt",) if self._is_chat_model else ("prompt", "instruction", "input")
+        reader = self._reader if self._reader.named or cells.first(own_forms) else self._chat_reader
+        answered = self._with_answer(cells)
         try:
-            return self._prompt(cells, row)
-        except UserError as error:
-            problem = str(error).removeprefix(f"{row.place}: ")
-            if problem.startswith("the row has the columns"):  # The rest of that is advice on training.
-                problem = (
-                    f"{problem.partition(', but needs')[0]}, but no prompt. Fill in a column named prompt, question, "
-                    "instruction, text or messages, or name yours as data.custom_text_key instead."
-                )
-            raise UserError(problem if problem.startswith(row.place) else f"{row.place}: {problem}") from error
+            return reader.read(Cells(replace(row, cells=answered), cells.ignored))
+        except UserError as error:  # Its advice is about training.
+            if "the row has the columns" not in str(error):
+                raise
+            raise row.error(
+                f"the row has the columns {list(answered)}, but no prompt. Fill in a column named prompt, question, "
+                "instruction, text or messages, or name yours as data.custom_text_key instead."
+            ) from error
 
-    def _prompt(self, cells: Cells, row: Row) -> Prompt:
-        has_own_form = self._reader.named or cells.first(("instruction", "input") if not self._is_chat_model else ())
-        reader = self._reader if has_own_form or cells.first(("prompt",)) else self._chat_reader
-        name, reading = reader.read(Cells(replace(row, cells=self._with_answer(cells)), cells.ignored))
+    def _prompt(self, cells: Cells, name: str, reading: Reading | Ids) -> Prompt:
+        tokenizer = self._model.tokenizer
         if isinstance(reading, Dropped) or (name == PAIR and not cells.first(("prompt",))):
             raise UserError("there is no prompt in this row. Fill it in, or remove the row.")
         if isinstance(reading, Ids):
             if self._chat:
                 raise UserError("this row holds tokens, and no message for a template. Leave out --chat.")
-            return Prompt(cells.values, self._before_answer(reading))
+            return Prompt(cells.values, _before_trained_ids(reading, tokenizer.end_token))
         if isinstance(reading, Conversation):
             turns = reading.turns[:-1] if reading.turns and reading.turns[-1].role == "assistant" else reading.turns
             if not any(turn.role == "user" for turn in turns):
                 raise UserError("this chat has no message from the user to answer. Add one, or remove the row.")
             return self._reply_to(cells, turns, reading.tools)
         spans = [Span("".join(reading.pieces()), True)] if isinstance(reading, LongText) else reading.spans
-        if prompter := self._prompter_of(name):
-            spans = self._before_reply(spans, prompter.template)
-        else:
-            spans = _before_trained_end(spans) if name == SEGMENTS else _before_marked_answer(spans)
-            if self._chat:
-                return self._reply_to(cells, [Turn.of("user", "".join(span.text for span in spans))])
-        tokens = next(tokenize([Spans(spans)], self._model.tokenizer, add_end_token=False)).tokens.tolist()
-        return Prompt(
-            cells.values, tokens + (prompter.reply_start(self._model.tokenizer) if prompter else []), prompter
-        )
+        if name in (MULTI_COLUMN, self._options.conversation_format):  # These bring their own labels.
+            prompter = self._prompter(name)
+            tokens = self._tokens(_before_reply(spans, prompter.template)) + prompter.reply_start(tokenizer)
+            return Prompt(cells.values, tokens, prompter)
+        spans = _before_trained_end(spans) if name == SEGMENTS else _before_marked_answer(spans)
+        if self._chat:
+            return self._reply_to(cells, [Turn.of("user", "".join(span.text for span in spans))])
+        return Prompt(cells.values, self._tokens(spans))
 
     def _with_answer(self, cells: Cells) -> dict[str, object]:
         """Return the row with a mark in place of an answer that has, or would have, a column of its own."""
@@ -166,37 +162,41 @@ class PromptReader:
         kept = {name: value for name, value in cells.values.items() if plain(name) not in replaced}
         return kept | dict.fromkeys(marked, _ANSWER)
 
-    @cached_property
-    def _prompter(self) -> Prompter:
-        return Prompter(self._model.template(has_system=bool(self._settings[0])), *self._settings)
+    def _tokens(self, spans: list[Span]) -> list[int]:
+        return next(tokenize([Spans(spans)], self._model.tokenizer, add_end_token=False)).tokens.tolist()
 
     def _reply_to(self, cells: Cells, turns: Sequence[Turn], tools: Sequence[Json] = ()) -> Prompt:
-        return Prompt(cells.values, self._prompter.tokens(turns, self._model.tokenizer, tools), self._prompter)
+        prompter = self._prompter(CHAT)
+        return Prompt(cells.values, prompter.tokens(turns, self._model.tokenizer, tools), prompter)
 
-    def _prompter_of(self, format: str) -> Prompter | None:
-        """Return the prompter of a format that brings its own labels, or None for any other."""
-        if format not in (MULTI_COLUMN, self._options.conversation_format):
-            return None
-        if format not in self._prompters:
+    def _prompter(self, name: str) -> Prompter:
+        """Return the prompter for rows of this format. Chats go into the model's template, whichever that is."""
+        if name not in self._prompters:
             system, tools, think = self._settings
-            if system or tools:
-                raise UserError(f"a {format} row is a whole prompt. Put --system and --tools in the rows.")
-            self._prompters[format] = Prompter(Template.of(format, self._options) or Template(PAIR), think=think)
-        return self._prompters[format]
+            if name == CHAT:
+                template = self._model.template(has_system=bool(system))
+            elif system or tools:
+                raise UserError(f"a {name} row is a whole prompt. Put --system and --tools in the rows.")
+            else:
+                template = Template.of(name, self._options) or Template(PAIR)
+            self._prompters[name] = Prompter(template, system, tools, think)
+        return self._prompters[name]
 
-    def _before_reply(self, spans: list[Span], template: Template) -> list[Span]:
-        if any(_ANSWER in span.text for span in spans):
-            return _before_marked_answer(spans)
-        # A conversation has a prefix, a text and a suffix for each turn, and then its ending.
-        label = template.prompt_text([]) if template.has_turns else spans[-4].text
-        return spans[:-3] if spans[-4].text == label else [*spans[:-1], Span(label, True)]
 
-    def _before_answer(self, row: Ids) -> list[int]:
-        """Return the tokens up to the last masked one, or else all but an end token."""
-        tokens, masked = row.tokens.tolist(), (~row.mask[1:]).nonzero()[0]
-        if len(masked):
-            return tokens[: masked[-1] + 2]
-        return tokens[:-1] if tokens[-1:] == [self._model.tokenizer.end_token] else tokens
+def _before_reply(spans: list[Span], template: Template) -> list[Span]:
+    if any(_ANSWER in span.text for span in spans):
+        return _before_marked_answer(spans)
+    # A conversation has a prefix, a text and a suffix for each turn, and then its ending.
+    label = template.prompt_text([]) if template.has_turns else spans[-4].text
+    return spans[:-3] if spans[-4].text == label else [*spans[:-1], Span(label, True)]
+
+
+def _before_trained_ids(row: Ids, end_token: int) -> list[int]:
+    """Return the tokens up to the last masked one, or else all but an end token."""
+    tokens, masked = row.tokens.tolist(), (~row.mask[1:]).nonzero()[0]
+    if len(masked):
+        return tokens[: masked[-1] + 2]
+    return tokens[:-1] if tokens[-1:] == [end_token] else tokens
 
 
 def _before_marked_answer(spans: list[Span]) -> list[Span]:

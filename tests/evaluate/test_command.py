@@ -252,7 +252,7 @@ def test_mistakes(work, evaluate, refusal):
         ("ids.jsonl", "sample 2 holds the token id 256"),
         ("book.txt --data.data_path built", "--data.data_path has no effect"),
         ("book.txt --data.sorce=text", "Did you mean 'source'?"),
-        ("book.txt --split test", "no test rows"),
+        ("book.txt --split test", "no validation rows"),
         ("book.txt --stride 4", "--stride needs --window"),
         ("book.txt --window 4 --stride 5", "would skip tokens"),
         ("book.txt --trials 3", "Add --passkey"),

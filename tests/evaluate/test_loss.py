@@ -101,13 +101,13 @@ def test_the_bins_by_position(model, window):
         losses, count = np.concatenate(list(documents.values())), len(documents)
         assert (one.tokens, one.documents) == (len(losses), count)
         assert one.loss == pytest.approx(losses.mean(), abs=1e-11)
-        assert one.is_thin == (count < 10 or len(losses) < 100)
+        assert one.thin == (count < 10 or len(losses) < 100)
         if count < 10:
             assert one.standard_error is None
         else:
             residuals = [sum(loss - losses.mean() for loss in own) for own in documents.values()]
             assert one.standard_error == pytest.approx(np.std(residuals, ddof=1) * count**0.5 / len(losses))
-    assert {one.is_thin for one in bins} == {True, False}
+    assert {one.thin for one in bins} == {True, False}
 
 
 def test_no_tensor_grows_with_the_length_and_short_rows_share_a_call(model, monkeypatch):

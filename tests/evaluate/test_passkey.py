@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from infctx.errors import UserError
-from infctx.evaluate.passkey import PasskeyTest
-from infctx.evaluate.report import passkey_figure, passkey_table
+from infctx.evaluate.compare import comparison_figure
+from infctx.evaluate.passkey import PasskeyResult, PasskeyTest
 from infctx.evaluate.scorer import Scorer
 from infctx.model.layers import Head
 from infctx.model.state import LayerState
@@ -54,8 +54,9 @@ def test_a_model_finds_the_keys_within_its_memory_and_no_others():
     found = {(200, 0): 2, (200, 50): 2, (200, 100): 2, (600, 0): 0, (600, 50): 2, (600, 100): 2}
     assert {(cell.length, cell.depth): cell.found for cell in cells} == found
     assert [cell.key_probability for cell in cells] == pytest.approx([count / 2 for count in found.values()], abs=1e-6)
-    assert passkey_table(cells).splitlines()[2].split() == ["600", "0/2", "2/2", "2/2", "67%", "0.667"]
-    plot = passkey_figure(cells, "title").axes[0]
+    result = PasskeyResult(0, 10 / 12, cells)
+    assert result.table().splitlines()[2].split() == ["600", "0/2", "2/2", "2/2", "67%", "0.667"]
+    plot = comparison_figure({"copier": result}).axes[0]
     assert plot.images[0].get_array().tolist() == [[100, 0], [100, 100], [100, 100]]
 
 
