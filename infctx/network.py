@@ -10,6 +10,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from time import monotonic
@@ -18,7 +19,6 @@ from typing import IO, TypeVar
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
-
 
 T = TypeVar("T")
 
@@ -43,10 +43,10 @@ _TRANSIENT_CLIENT_TYPES = {
 }
 _PERMANENT_TYPES = {"OfflineModeIsEnabled", "SSLCertVerificationError"}
 
-_stop_requested = threading.Event()
-
-
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_stop_requested = threading.Event()
+_pause = _stop_requested.wait
+"""Sleeps, and returns whether `stop_waiting` was called."""
 
 
 class Unreachable(UserError):
@@ -58,38 +58,25 @@ def is_transient(error: BaseException) -> bool:
     return _transient_cause(error) is not None
 
 
-class Outage:
-    """Exponential backoff between the attempts at one request. Messages call the requested thing `what`."""
-
-    def __init__(self, what: str, is_first_request: bool = False) -> None:
-        self._what = what
-        self._patience = START_PATIENCE_SECONDS if is_first_request else PATIENCE_SECONDS
-        self._start, self._failures = 0.0, 0
-
-    def wait(self, error: Exception) -> None:
-        """Pause before the next attempt. Raise `error` if it is permanent, and Unreachable when time is up."""
-        if (cause := _transient_cause(error)) is None:
-            raise error
-        if not self._failures:
-            self._start = monotonic()
-            log.warning(f"{self._what} cannot be reached ({cause}). Retrying for {self._patience / 60:g} minutes.")
-        self._failures += 1
-        waited = monotonic() - self._start
-        if waited >= self._patience or _pause(min(2 ** (self._failures - 1), _LONGEST_PAUSE_SECONDS)):
-            raise Unreachable(
-                f"{self._what} could not be reached for {waited:.0f} seconds ({cause}).\n"
-                "Check the connection, and run the same command again."
-            ) from None  # The error's text may quote credentials.
-
-
 def retrying(what: str, request: Callable[[], T], is_first_request: bool = False) -> T:
-    """Return the result of `request`, retrying transient errors as `Outage` does."""
-    outage = Outage(what, is_first_request)
+    """Return the result of `request`, with exponential backoff after a transient error. Messages call it `what`."""
+    patience = START_PATIENCE_SECONDS if is_first_request else PATIENCE_SECONDS
+    start, pause = None, 1
     while True:
         try:
             return request()
         except Exception as error:
-            outage.wait(error)
+            if (cause := _transient_cause(error)) is None:
+                raise
+        if start is None:
+            start = monotonic()
+            log.warning(f"{what} cannot be reached ({cause}). Retrying for {patience / 60:g} minutes.")
+        if (waited := monotonic() - start) >= patience or _pause(pause):
+            raise Unreachable(  # Without the error's text, which may quote credentials.
+                f"{what} could not be reached for {waited:.0f} seconds ({cause}).\n"
+                "Check the connection, and run the same command again."
+            )
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def stop_waiting() -> None:
@@ -107,10 +94,10 @@ def interruptible() -> Iterator[None]:
 
 
 class RetryingFile(io.RawIOBase):
-    """A remote file that is opened again after an outage, at the same byte."""
+    """A remote file that is opened again at the same byte whenever `retry` repeats a read."""
 
-    def __init__(self, what: str, open_file: Callable[[], IO[bytes]]) -> None:
-        self._what, self._open_file = what, open_file
+    def __init__(self, retry: Callable, open_file: Callable[[], IO[bytes]]) -> None:
+        self._retry, self._open_file = retry, open_file
         self._file: IO[bytes] | None = None
         self._position = 0
 
@@ -144,12 +131,7 @@ class RetryingFile(io.RawIOBase):
             result, self._file = action(file), file
             return result
 
-        return retrying(self._what, attempt)
-
-
-def _pause(seconds: float) -> bool:
-    """Sleep, and return whether `stop_waiting` was called."""
-    return _stop_requested.wait(seconds)
+        return self._retry(attempt)
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -183,6 +165,7 @@ def _transient_cause(error: BaseException) -> str | None:
     return None
 
 
+@dataclass
 class HubRepository:
     """Downloads files of one model repository with `hf_hub_download`, all from the same commit.
 
@@ -190,56 +173,52 @@ class HubRepository:
     retried through an outage. `snapshot_download` has no such timeout.
     """
 
-    def __init__(
-        self,
-        name: str,
-        revision: str = "main",
-        subfolder: str = "",
-        cache_dir: str | None = None,
-        local_files_only: bool = False,
-    ) -> None:
-        self._name, self._revision, self._subfolder, self._cache_dir = name, revision, subfolder, cache_dir
-        self._is_online = False if local_files_only else None
-        self._has_file = False
+    name: str
+    revision: str = "main"
+    subfolder: str = ""
+    cache_dir: str | None = None
+    local_files_only: bool = False
 
-    def get(self, file_name: str) -> Path:
-        """Return the cached path of a file. Raise the hub client's EntryNotFoundError if there is no such file."""
-        return self._fetch(PurePosixPath(self._subfolder, file_name))
+    def __post_init__(self) -> None:
+        self._is_online = False if self.local_files_only else None
+        self._has_file = False
 
     def find(self, file_name: str) -> Path | None:
         """Return the cached path of an optional file, or None if the repository lacks it."""
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
-            return self._fetch(PurePosixPath(self._subfolder, file_name))
+            return self.get(file_name)
         except LocalEntryNotFoundError:
             if self._is_online is not False:  # The client reports a refusal as a cache miss.
                 raise
-            log.warning(f"Whether {self._name} has a {file_name} is unknown without the hub. Going on without it.")
+            log.warning(f"Whether {self.name} has a {file_name} is unknown without the hub. Going on without it.")
         except EntryNotFoundError:
             pass
         return None
 
-    def _fetch(self, path: PurePosixPath) -> Path:
+    def get(self, file_name: str) -> Path:
+        """Return the cached path of a file. Raise the hub client's EntryNotFoundError if there is no such file."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
 
+        path = PurePosixPath(self.subfolder, file_name)
         # A path, None if the cache knows nothing, or a marker if it knows that the file does not exist.
-        cached = try_to_load_from_cache(self._name, str(path), self._cache_dir, self._revision)
-        is_settled = cached is not None and bool(_COMMIT.fullmatch(self._revision))
+        cached = try_to_load_from_cache(self.name, str(path), self.cache_dir, self.revision)
+        is_settled = cached is not None and bool(_COMMIT.fullmatch(self.revision))
         if self._is_online is None and not is_settled and (isinstance(cached, str) or self._has_file):
             self._is_online = self._answers(path)
         is_local = is_settled or self._is_online is False
         if is_local and cached is not None and not isinstance(cached, str):
-            raise EntryNotFoundError(f"{self._name} has no file {path}.")
-        arguments = {"revision": self._revision, "cache_dir": self._cache_dir, "local_files_only": is_local}
-        download = partial(hf_hub_download, self._name, str(path), **arguments)
-        file = Path(retrying(f"{self._name} on the Hugging Face hub", download, not self._is_online))
+            raise EntryNotFoundError(f"{self.name} has no file {path}.")
+        arguments = {"revision": self.revision, "cache_dir": self.cache_dir, "local_files_only": is_local}
+        download = partial(hf_hub_download, self.name, str(path), **arguments)
+        file = Path(retrying(f"{self.name} on the Hugging Face hub", download, not self._is_online))
         if not is_local:
             self._is_online = True
         self._has_file = True
         # The snapshot directory is named after the commit.
-        self._revision = file.parents[len(path.parts) - 1].name
+        self.revision = file.parents[len(path.parts) - 1].name
         return file
 
     def _answers(self, path: PurePosixPath) -> bool:
@@ -248,11 +227,11 @@ class HubRepository:
         from huggingface_hub.errors import EntryNotFoundError
 
         try:
-            url = hf_hub_url(self._name, str(path), revision=self._revision)
+            url = hf_hub_url(self.name, str(path), revision=self.revision)
             get_hf_file_metadata(url, timeout=PROBE_SECONDS)
         except EntryNotFoundError:
             pass
         except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
-            log.info(f"The hub does not serve {self._name} now ({type(error).__name__}), so the cached copy is used.")
+            log.info(f"The hub does not serve {self.name} now ({type(error).__name__}), so the cached copy is used.")
             return False
         return True

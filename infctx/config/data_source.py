@@ -27,7 +27,8 @@ class SourceOptions:
     For a Hugging Face dataset, these are arguments of load_dataset, such as {name: main} to choose a subset."""
 
     source_dataset_split: str = "train"
-    """The split of a Hugging Face dataset to train on. A range of its rows may follow the name, as in train[:1000]."""
+    """The split of a Hugging Face dataset to train on. A range of its rows may follow the name, as in train[:1000].
+    With all, no split or file is held out for its name."""
 
     source_validation_split: str | None = None
     """The split of a Hugging Face dataset to validate on, which is never trained on. By default it is the split named

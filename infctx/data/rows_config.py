@@ -1,22 +1,19 @@
-"""Makes rows in memory the source of a config."""
+"""Make rows in memory the source of a config."""
 
 import hashlib
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from infctx.config.load import Config
 from infctx.data.prepare import uses_saved_data
-from infctx.data.sources.in_memory import source_keys
+from infctx.data.sources.in_memory import Rows, source_keys
 from infctx.errors import UserError
-
-if TYPE_CHECKING:
-    from infctx.data.sources.in_memory import Rows
 
 _SOURCE_KEYS = ("source", "source_data_dir", "validation_data_dir", "datapack_config_path", "skip_datapath_setup")
 
 
-def with_rows(config: Config, rows: "Rows", validation_rows: "Rows | None") -> Config:
+def with_rows(config: Config, rows: Rows, validation_rows: Rows | None) -> Config:
     """Return the config with the rows as its source. Without a `data_path`, they are tokenized in the cache."""
     named = [f"data.{key}" for key in _SOURCE_KEYS if getattr(config.data, key)]
     if named or config.datapack:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import partial
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -19,17 +19,20 @@ from infctx.data.sources.row import (
     AS_TYPED,
     MAX_NESTING,
     MAX_ROW_SIZE,
-    START,
+    TOO_DEEP,
     Block,
     Number,
     Place,
     Row,
     column_key,
+    error_at,
     repeated,
-    too_deep,
     too_long,
 )
 from infctx.errors import UserError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 1 << 22
@@ -37,45 +40,33 @@ _WORST_BATCH_BYTES = 1 << 25
 _LONG_STRING_BYTES = 1 << 18
 _BYTES_PER_CHARACTER = 4  # At most, in UTF-8.
 # Without a buffer size, a whole row group is read at once, and that may be the whole file.
-_BUFFERING = {"buffer_size": 1 << 20, "pre_buffer": False}
-
-
-def read_parquet(file: File) -> Iterator[Row]:
-    for block in parquet_blocks(file, START):
-        yield from block.rows()
-
-
-def parquet_blocks(file: File, start: Place) -> Iterator[Block]:
-    """Yield each Arrow batch from `start` on as a block. Earlier row groups are not read."""
-    with file.open(seekable=True) as stream:
-        if stream.read(4) != b"PAR1":
-            raise UserError(f"{file} is not a Parquet file. Check data.source, or copy or download the file again.")
-        for batch in parquet_batches(stream, str(file), start.row):
-            yield Block(start, batch.nbytes, partial(table_rows, [batch], str(file), start.row + 1))
-            start = start._replace(row=start.row + len(batch))
+_open_parquet = partial(pq.ParquetFile, buffer_size=1 << 20, pre_buffer=False)
 
 
 def read_arrow(file: File) -> Iterator[Row]:
     with file.open() as stream:
-        yield from table_rows(pa.ipc.open_stream(stream), str(file))
+        yield from _table_rows(pa.ipc.open_stream(stream), str(file))
 
 
-def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str, number: int = 1) -> Iterator[Row]:
-    """Yield the rows of Arrow batches. Error messages call the table `name`, and its first row `number`."""
+def dataset_rows(dataset: "Dataset | IterableDataset", name: str) -> Iterator[Row]:
+    """Read a dataset as Arrow, like a saved one. Iterating over it would pad structs with None and widen float32."""
+    return _table_rows(dataset.with_format("arrow").iter(batch_size=_BATCH_ROWS), name)
+
+
+def _table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str, number: int = 1) -> Iterator[Row]:
+    """Error messages call the table `name`, and its first row `number`."""
     for batch in batches:
         names = batch.schema.names
         if twice := repeated(names):
             raise UserError(f"{name}: the column {twice!r} appears twice. Rename or remove one.")
         if any(_depth(column.type) >= MAX_NESTING for column in batch.schema):
-            raise Row({}, name, number, "row").error(too_deep())
-        is_tokenized = "input_ids" in map(column_key, names)
+            raise error_at(name, number, TOO_DEEP, "row")
+        keys = list(map(column_key, names))
+        hold_tokens = ["input_ids" in keys and key in TOKEN_COLUMNS for key in keys]
         for start in range(0, len(batch), _BATCH_ROWS):
             part = batch.slice(start, _BATCH_ROWS)
             try:
-                columns = [
-                    _cells(column, as_arrays=is_tokenized and column_key(title) in TOKEN_COLUMNS)
-                    for title, column in zip(names, part.columns, strict=True)
-                ]
+                columns = list(map(_cells, part.columns, hold_tokens))
             except (ValueError, OverflowError, RecursionError) as error:
                 raise UserError(
                     f"{name}, rows {number} to {number + len(part) - 1}: a cell cannot be read ({error}). Fix it."
@@ -83,28 +74,29 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str, number: 
             may_be_too_long = part.nbytes > MAX_ROW_SIZE
             for cells in zip(*columns, strict=True):
                 row = Row(dict(zip(names, cells, strict=True)), name, number, "row")
-                if may_be_too_long and _characters(cells) > MAX_ROW_SIZE:
-                    raise row.error(f"{too_long()} Divide it.")
+                if may_be_too_long and cell_size([c for c in cells if not isinstance(c, np.ndarray)]) > MAX_ROW_SIZE:
+                    raise row.error(too_long())
                 yield row
                 number += 1
 
 
-def _cells(column: pa.Array | pa.ChunkedArray, as_arrays: bool) -> list[Any]:
+def _cells(column: pa.Array | pa.ChunkedArray, holds_tokens: bool) -> list[object]:
     kind = column.type
-    if as_arrays and _is_list(kind) and pa.types.is_integer(kind.value_type):
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if holds_tokens and is_list and pa.types.is_integer(kind.value_type):
         return [_token_array(cell.values) for cell in column]
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+    if kind in (pa.string(), pa.large_string()):
         return column.to_pylist()
     return [_as_typed(value, kind) for value in column.to_pylist()]
 
 
-def _token_array(values: pa.Array | None) -> np.ndarray | list[Any] | None:
+def _token_array(values: pa.Array | None) -> np.ndarray | list[int | None] | None:
     if values is None:
         return None
     return values.to_pylist() if values.null_count else values.to_numpy(zero_copy_only=False, writable=True)
 
 
-def _as_typed(value: Any, kind: pa.DataType) -> Any:
+def _as_typed(value: object, kind: pa.DataType) -> object:
     """Convert a value to the cell that a JSON file would give, with numbers and dates as their text."""
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
         return json.loads(value, **AS_TYPED)
@@ -134,52 +126,46 @@ def _as_typed(value: Any, kind: pa.DataType) -> Any:
     return Number(text) if isinstance(value, int | float | Decimal) else text
 
 
-def _field(value: Any, kind: pa.DataType) -> Any:
+def _field(value: object, kind: pa.DataType) -> object:
     """Convert a struct field. 7.0 becomes 7, because Arrow widens integers if another row has a float there."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return Number(int(value)) if is_whole else _as_typed(value, kind)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return Number(int(value))
+    return _as_typed(value, kind)
 
 
 def _depth(kind: pa.DataType) -> int:
     return max((1 + _depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
 
 
-def _characters(cells: tuple[object, ...]) -> int:
-    return sum(cell_size(cell) for cell in cells if not isinstance(cell, np.ndarray))
-
-
-def parquet_batches(stream: IO[bytes], name: str, skip: int = 0) -> Iterator[pa.RecordBatch]:
-    """Yield batches of bounded size in memory, without the first `skip` rows.
-
-    Parquet's metadata counts each repeated string once, so a tiny file can decode to gigabytes.
-    """
-    parquet = pq.ParquetFile(stream, **_BUFFERING)
-    first_row = 1
-    for index in range(parquet.num_row_groups):
-        group = parquet.metadata.row_group(index)
-        if first_row + group.num_rows - 1 <= skip:
-            first_row += group.num_rows
-            continue
-        rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-        largest_row = sum(
-            _largest_cell(stream, parquet.metadata, index, group.column(column), Row({}, name, first_row, "row"))
-            for column in range(group.num_columns)
-        )
-        rows = min(rows, 1 + _WORST_BATCH_BYTES // max(1, largest_row))
-        for batch in parquet.iter_batches(rows, row_groups=[index], use_threads=False):
-            if len(wanted := batch.slice(min(len(batch), max(0, skip + 1 - first_row)))):
-                yield wanted
-            first_row += len(batch)
+def parquet_blocks(file: File, start: Place) -> Iterator[Block]:
+    """Yield each batch from `start` on as a block of bounded size in memory. Earlier row groups are not read."""
+    with file.open(seekable=True) as stream:
+        if stream.read(4) != b"PAR1":
+            raise UserError(f"{file} is not a Parquet file. Check data.source, or copy or download the file again.")
+        parquet, done = _open_parquet(stream), 0
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
+            if done + group.num_rows <= start.row:
+                done += group.num_rows
+                continue
+            # The metadata counts each repeated string once, so a tiny file can decode to gigabytes.
+            columns = map(group.column, range(group.num_columns))
+            largest = sum(_largest_cell(file, stream, parquet.metadata, index, column, done) for column in columns)
+            usual_rows = 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
+            rows = min(_BATCH_ROWS, usual_rows, 1 + _WORST_BATCH_BYTES // max(1, largest))
+            for batch in parquet.iter_batches(rows, [index], use_threads=False):
+                first = max(done, start.row)
+                if len(part := batch[first - done :]):
+                    yield Block(
+                        start._replace(row=first), part.nbytes, partial(_table_rows, [part], str(file), first + 1)
+                    )
+                done += len(batch)
 
 
 def _largest_cell(
-    stream: IO[bytes], metadata: pq.FileMetaData, group: int, column: pq.ColumnChunkMetaData, first_row: Row
+    file: File, stream: IO[bytes], metadata: pq.FileMetaData, group: int, column: pq.ColumnChunkMetaData, done: int
 ) -> int:
-    """Estimate how many bytes repeated strings can add to one row of this column."""
+    """Estimate how many bytes repeated strings can add to one row of this column. `done` rows precede the group."""
     size, rows = column.total_uncompressed_size, metadata.row_group(group).num_rows
     if column.physical_type != "BYTE_ARRAY" or size * column.num_values <= _WORST_BATCH_BYTES:
         return 0
@@ -188,12 +174,11 @@ def _largest_cell(
     if not column.has_dictionary_page:
         return 0
     # Reading the column as a dictionary keeps one copy of each string.
-    parquet = pq.ParquetFile(stream, metadata=metadata, read_dictionary=[column.path_in_schema], **_BUFFERING)
-    largest = done = 0
+    parquet, largest = _open_parquet(stream, metadata=metadata, read_dictionary=[column.path_in_schema]), 0
     for batch in parquet.iter_batches(_BATCH_ROWS, [group], [column.path_in_schema], use_threads=False):
         sizes, longest_string = _cell_sizes(batch.column(0))
         if len(long := np.flatnonzero(sizes > MAX_ROW_SIZE * _BYTES_PER_CHARACTER)):
-            raise Row({}, first_row.file, first_row.line + done + long[0], "row").error(f"{too_long()} Divide it.")
+            raise error_at(file, done + long[0] + 1, too_long(), "row")
         largest, done = max(largest, longest_string, int(sizes.max())), done + len(batch)
         # The first batch has the whole dictionary. Further batches matter only for lists of long strings.
         if longest_string and (longest_string < _LONG_STRING_BYTES or column.num_values == rows):

@@ -2,11 +2,12 @@
 
 import struct
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from infctx.data.sources.row import MAX_ROW_SIZE, Row, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, Source, all_rows, error_at, too_long
 from infctx.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of an id, items, documents.
@@ -15,21 +16,25 @@ _ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _ITEMS_AT_ONCE = 1 << 16
 
 
-def binidx_files(path: Path) -> list[Path]:
-    """Return the index and the data file, given the path of either or from the path without an extension."""
-    is_stem = path.suffix not in (".idx", ".bin") or Path(f"{path}.idx").is_file()
-    stem = path if is_stem else path.with_suffix("")
-    files = [Path(f"{stem}.idx"), Path(f"{stem}.bin")]
-    for file in files:
-        if not file.is_file():
-            raise UserError(
-                f"{file} does not exist. binidx data is two files, NAME.idx and NAME.bin. "
-                f"Paths are relative to {Path.cwd()}."
-            )
-    return files
+def is_stem(path: Path) -> bool:
+    """Return whether `path` names a pair without its extensions."""
+    return Path(f"{path}.idx").is_file()
 
 
-def read_binidx(index: Path, data: Path) -> Iterator[Row]:
+def binidx_source(paths: list[Path]) -> Source:
+    """Each path names a pair by either of its files, or without an extension."""
+    stems = [path if is_stem(path) or path.suffix not in (".idx", ".bin") else path.with_suffix("") for path in paths]
+    pairs = [(Path(f"{stem}.idx"), Path(f"{stem}.bin")) for stem in dict.fromkeys(stems)]
+    files = [file for pair in pairs for file in pair]
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(
+            f"{missing[0]} does not exist. binidx data is two files, NAME.idx and NAME.bin. "
+            f"Paths are relative to {Path.cwd()}."
+        )
+    return Source(files, partial(all_rows, [partial(_read_pair, *pair) for pair in pairs]))
+
+
+def _read_pair(index: Path, data: Path) -> Iterator[Row]:
     id_type, count = _read_header(index)
     _check_items(index, data, id_type, count)
     with data.open("rb") as stream:
@@ -66,8 +71,8 @@ def _check_items(index: Path, data: Path, id_type: np.dtype, count: int) -> None
         if len(wrong := np.flatnonzero((sizes < 0) | (offsets != ends - lengths))):
             raise _damaged(index, f"item {first + wrong[0] + 1} does not lie right after the one before it")
         if len(long := np.flatnonzero(sizes > MAX_ROW_SIZE)):
-            row = Row({}, data, first + int(long[0]) + 1, "item")
-            raise row.error(f"{too_long('tokens')} Make the pair again from shorter documents.")
+            remedy = "Make the pair again from shorter documents."
+            raise error_at(data, first + long[0] + 1, too_long(remedy, "tokens"), "item")
         end = int(ends[-1])
     if (size := data.stat().st_size) != end:
         raise _damaged(data, f"it has {size:,} bytes, but {index.name} describes {end:,}")

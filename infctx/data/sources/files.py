@@ -16,11 +16,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
-from infctx.data.sources.row import MAX_ROW_SIZE, WarningOnce, line_error, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, WarningOnce, error_at, too_long
 from infctx.errors import UserError
 
 EXTENSIONS = {
@@ -32,27 +32,25 @@ EXTENSIONS = {
     "binidx": (".idx", ".bin"),
 }
 SYSTEM_PREFIXES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
-BLOCK_SIZE = 1 << 16
-"""The most characters in one of `File.blocks`."""
+PIECE_SIZE = 1 << 16
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 # By magic number, because downloads often have the wrong extension.
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pa.CompressedInputStream, compression="zstd"),
 }
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_OFFICE = "a spreadsheet or an office document. Save it as CSV or as plain text."
 _OTHER_FORMATS = {
     rb"PAR1\x15": "a Parquet file. Set `source: parquet`.",
     rb"MMIDIDX\x00": "a binidx index. Set `source: binidx`.",
-    rb"\xd0\xcf\x11\xe0": "a spreadsheet or an office document. Save it as CSV or as plain text.",
+    rb"\xd0\xcf\x11\xe0": _OFFICE,
     rb"%PDF-\d|\{\\rtf1": "a PDF or rich-text document. Save it as plain text.",
     rb"(?s:.{257})ustar(\x00|  \x00)|7z\xbc\xaf|Rar!\x1a|PK\x03\x04": "an archive. Unpack it first.",
     rb"version https://git-lfs\S+\s+oid ": "only a Git LFS pointer to the data. Fetch the data with `git lfs pull`.",
 }
-_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _ENCODING_REMEDY = (
     "Save the file as plain text in UTF-8, or name its encoding, as in data.source_dataset_params: {encoding: cp1252}. "
     "Others are gb18030 and utf-16-le."
@@ -70,15 +68,14 @@ class File:
     open_stored: Callable[[], IO[bytes]]
     """Opens the stored bytes, which may be compressed, as a seekable stream."""
     member: str | None = None
-    """The name within the archive, if `name` is a zip archive."""
     encoding: str | None = None
     first_line: int = 1
     """The number of its first line, if it is a part of a longer file."""
     warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
     @classmethod
-    def at(cls, path: Path, encoding: str | None = None, member: str | None = None) -> "File":
-        return cls(str(path), partial(_open_binary, path), member, encoding)
+    def at(cls, path: Path) -> "File":
+        return cls(str(path), partial(path.open, "rb"))
 
     def __str__(self) -> str:
         return f"{self.name}/{self.member}" if self.member else self.name
@@ -86,48 +83,53 @@ class File:
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
         """Open the decompressed bytes. With `seekable`, compressed content is copied to a temporary file first."""
-        with self._user_errors(), ExitStack() as stack:
-            stream = stored = stack.enter_context(self.open_stored())
-            if self.member:
-                stream = stack.enter_context(self._open_member(stack.enter_context(zipfile.ZipFile(stream))))
+        with self._stored() as stored, ExitStack() as stack:
+            try:
+                stream = stack.enter_context(zipfile.ZipFile(stored).open(self.member)) if self.member else stored
+            except RuntimeError as error:  # A password, or a method that Python lacks.
+                raise UserError(f"{self} cannot be unpacked ({error}). Unpack the archive first.") from error
             start = stream.read(16)
             stream.seek(0)
             for magic, decompress in _DECOMPRESSORS.items():
                 if re.match(magic, start):
                     stream = stack.enter_context(decompress(stream))
             if seekable and stream is not stored:
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(stream, copy)
-                copy.seek(0)
-                stream = copy
+                packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(packed, stream)
+                stream.seek(0)
             yield stream
 
-    def blocks(self) -> Iterator[str]:
-        """Yield the text in blocks that may end anywhere, without a byte-order mark and with LF line breaks."""
+    def pieces(self) -> Iterator[str]:
+        """Yield the text in pieces that may end anywhere, without a byte-order mark and with LF line breaks."""
         with self.open() as stream:
             text, line = self._as_text(stream), self.first_line
             # json.detect_encoding gets the byte order wrong if a file without a mark starts with a character such as
             # U+4E00. Each line feed then reads as U+0A00, which is no character.
-            faults = ("\0", "\u0a00") if text.encoding in ("utf-16-le", "utf-16-be") else ("\0",)
+            faults = "\0\u0a00" if text.encoding in ("utf-16-le", "utf-16-be") else "\0"
             try:
-                block = text.read(BLOCK_SIZE).lstrip("\ufeff")
-                while block:
-                    if found := [block.index(fault) for fault in faults if fault in block]:
-                        raise self._not_text(text.encoding, line, block[: min(found)])
-                    yield block
-                    line += block.count("\n")
-                    block = text.read(BLOCK_SIZE)
-            except UnicodeError as error:  # The stated encoding needs a byte-order mark.
-                raise line_error(self, line, f"{error}. {_ENCODING_REMEDY}") from error
+                piece = text.read(PIECE_SIZE).lstrip("\ufeff")
+                while piece:
+                    if found := [piece.index(fault) for fault in faults if fault in piece]:
+                        *above, before = piece[: min(found)].split("\n")
+                        line += len(above)
+                        where = f"after {before[-30:]!r}" if before else "at the start of the line"
+                        raise UnicodeError(
+                            f"the bytes {where} are not {text.encoding.removesuffix('-sig').upper()} text"
+                        )
+                    yield piece
+                    line += piece.count("\n")
+                    piece = text.read(PIECE_SIZE)
+            except UnicodeError as error:  # The decoder raises it too, if it needs a byte-order mark.
+                raise error_at(self, line, f"{error}. {_ENCODING_REMEDY}") from error
 
     def lines(self) -> Iterator[str]:
         """Yield each line with its line feed. Unlike str.splitlines, this splits at no other character."""
         rest, line = "", 1
-        for block in self.blocks():
-            parts = block.split("\n")
+        for piece in self.pieces():
+            parts = piece.split("\n")
             parts[0] = rest + parts[0]
             if len(parts[0]) > MAX_ROW_SIZE:
-                raise line_error(self, line, f"{too_long()} Divide it into several lines.")
+                raise error_at(self, line, too_long("Divide it into several lines."))
             rest = parts.pop()
             yield from [part + "\n" for part in parts]
             line += len(parts)
@@ -138,12 +140,12 @@ class File:
         """Return the files of this kind in a zip archive, or just this file if it is not one."""
         if self.member:
             return [self]
-        with self._user_errors(), self.open_stored() as stream:
+        with self._stored() as stream:
             if stream.read(4) not in (b"PK\x03\x04", b"PK\x05\x06"):
                 return [self]
             names = sorted(entry.filename for entry in zipfile.ZipFile(stream).infolist() if not entry.is_dir())
         if "[Content_Types].xml" in names or "mimetype" in names:
-            raise UserError(f"{self} is a spreadsheet or an office document. Save it as CSV or as plain text.")
+            raise UserError(f"{self} is {_OFFICE}")
         if len(set(names)) < len(names):
             raise UserError(f"{self} holds two files of the same name. Unpack it and keep those that you want.")
         names = [name for name in names if not any(part.startswith(SYSTEM_PREFIXES) for part in PurePath(name).parts)]
@@ -158,41 +160,25 @@ class File:
             self.warn(f"Not read from {self}: {others}.")
         return [replace(self, member=name) for name in chosen]
 
-    def _as_text(self, stream: Any) -> io.TextIOWrapper:
-        buffered = io.BufferedReader(stream)
+    def _as_text(self, stream: IO[bytes]) -> io.TextIOWrapper:
+        buffered = io.BufferedReader(stream)  # type: ignore[type-var]
         start = buffered.peek()
         for magic, what in _OTHER_FORMATS.items():
             if re.match(magic, start):
                 raise UserError(f"{self} is {what}")
         detected = json.detect_encoding(start)
-        encoding = detected if detected in _ENCODINGS_WITH_BOM else self.encoding or detected
-        return io.TextIOWrapper(buffered, encoding, errors="infctx.nul")
-
-    def _not_text(self, encoding: str, line: int, before: str) -> UserError:
-        """`before` is the text from the start of a block, which is on `line`, to the fault."""
-        context = before.rpartition("\n")[2][-30:]
-        where = f"after {context!r}" if context else "at the start of the line"
-        problem = f"the bytes {where} are not {encoding.removesuffix('-sig').upper()} text."
-        return line_error(self, line + before.count("\n"), f"{problem} {_ENCODING_REMEDY}")
-
-    def _open_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
-        try:
-            return archive.open(str(self.member))
-        except RuntimeError as error:  # A password, or a method that Python lacks.
-            raise UserError(f"{self} cannot be unpacked ({error}). Unpack the archive first.") from error
+        has_mark = detected in ("utf-8-sig", "utf-16", "utf-32")
+        return io.TextIOWrapper(buffered, detected if has_mark else self.encoding or detected, errors="infctx.nul")
 
     @contextmanager
-    def _user_errors(self) -> Iterator[None]:
+    def _stored(self) -> Iterator[IO[bytes]]:
         try:
-            yield
-        except _READ_ERRORS as error:
+            with self.open_stored() as stream:
+                yield stream
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
             raise UserError(
                 f"{self} cannot be read: {error}\nIf it is damaged or incomplete, copy or download it again."
             ) from error
-
-
-def _open_binary(path: Path) -> IO[bytes]:
-    return path.open("rb")
 
 
 def extension(name: str | PurePath) -> str:

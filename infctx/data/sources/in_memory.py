@@ -12,11 +12,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from infctx.data.sources.arrow import table_rows
+from infctx.data.sources.arrow import dataset_rows
 from infctx.data.sources.row import Number
 from infctx.data.sources.splits import HELD_OUT_SPLITS
 from infctx.errors import UserError, first_line
@@ -24,7 +23,7 @@ from infctx.files import cache_directory, discard, fsync, staging_path, writing
 
 log = logging.getLogger(__name__)
 
-Rows = Iterable[Mapping[str, Any]]
+Rows = Iterable[Mapping[str, object]]
 """A `datasets.Dataset`, or a list or other finite iterable of dictionaries."""
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -87,13 +86,11 @@ def _save(rows: Rows, purpose: str) -> Path:
         discard(staged)
 
 
-def _dictionaries(rows: Any, purpose: str) -> Iterable[object]:
-    """Read a Dataset as Arrow, like a saved one. Iterating over it would pad structs with None and widen float32."""
+def _dictionaries(rows: Rows, purpose: str) -> Iterable[object]:
     datasets = sys.modules.get("datasets")  # It is slow to import, and whoever has a Dataset has imported it.
-    if datasets is None or not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
-        return rows
-    batches = rows.with_format("arrow").iter(batch_size=256)
-    return (row.cells for row in table_rows(batches, f"The {purpose} dataset"))
+    if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
+        return (row.cells for row in dataset_rows(rows, f"The {purpose} dataset"))
+    return rows
 
 
 def _line(row: object, place: str) -> bytes:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from infctx.data.sources.binidx import is_stem
 from infctx.data.sources.files import extension, kind_of
-from infctx.data.sources.hub import is_saved
-from infctx.data.sources.local import walk
+from infctx.data.sources.local import is_saved, walk
 from infctx.data.store.manifest import MANIFEST_FILE
 from infctx.errors import UserError, did_you_mean
 
@@ -12,8 +12,7 @@ from infctx.errors import UserError, did_you_mean
 def source_keys(location: str, kind: str | None = None) -> dict[str, str]:
     """Return the `data:` keys that name this file or directory. For a prepared dataset that is only data_path."""
     path = Path(location).expanduser()
-    is_stem = Path(f"{path}.idx").is_file()
-    if not (path.exists() or is_stem):
+    if not (path.exists() or is_stem(path)):
         neighbors = map(str, path.parent.glob("*"))
         hint = did_you_mean(location, neighbors) or " For a Hugging Face dataset, use --data.source=NAME."
         raise UserError(f"The data {location!r} does not exist.{hint}")
@@ -21,7 +20,7 @@ def source_keys(location: str, kind: str | None = None) -> dict[str, str]:
         return {"data_path": location}
     if is_saved(path):
         return {"source": str(path.absolute())}
-    return {"source": kind or ("binidx" if is_stem else _kind(path)), "source_data_dir": location}
+    return {"source": kind or ("binidx" if is_stem(path) else _kind(path)), "source_data_dir": location}
 
 
 def _kind(path: Path) -> str:

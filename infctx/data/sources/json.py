@@ -11,52 +11,57 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from infctx.data.sources import blocks
-from infctx.data.sources.files import File
+from infctx.data.sources.files import PIECE_SIZE, File
 from infctx.data.sources.row import (
     AS_TYPED,
     MAX_NESTING,
     MAX_ROW_SIZE,
+    TOO_DEEP,
     Block,
     Number,
     Place,
     Row,
     column_key,
-    line_error,
+    error_at,
     repeated,
-    too_deep,
     too_long,
 )
 from infctx.errors import UserError, did_you_mean
 
-_NOT_SPACE = re.compile("[^ \t\n\ufeff]")  # Concatenating files leaves their byte-order marks between the rows.
+_SPACE = re.compile("[ \t\n\ufeff]*")  # Concatenating files leaves their byte-order marks between the rows.
 _END = "\0"  # Ends the buffer. It is invalid anywhere in JSON, so a row that is cut off fails right there.
 _LONGEST_TOKEN = len(r"\ud83d\ude00")  # A word, number or escape that is cut off fails at its start.
 # No JSON value holds this: a string has no raw line break, and two objects within a value have a comma between them.
 _BETWEEN_ROWS = re.compile(rb"\}[ \t\r\n]*\n(?=\{)")
 _CONTAINERS = frozenset((dict, list))
 _FIELD_REMEDY = "name its key, as in data.source_dataset_params: {{field: {}}}."
+_LENGTH_REMEDY = f"Divide it. If it holds the list of all rows, {_FIELD_REMEDY.format('data')}"
+_CAUSES = {
+    "\n": "a quote is not closed; a line break within a text must be written \\n",
+    _END: "the file ends before the row does",
+}
 
 
 def read_json(file: File, known: frozenset[str] = frozenset(), field: str | None = None) -> Iterator[Row]:
     """Yield the objects of a JSON Lines file, of an array, or of the array under the key `field`."""
     scanner = _Scanner(file)
     is_first = True
-    while scanner.peek():
-        if field is None and not is_first:
-            yield from scanner.plain_rows()
+    while character := scanner.peek():
         if field is not None:
-            yield from _field_rows(scanner, field)
-        elif scanner.peek() == "[":
-            yield from _array_rows(scanner)
+            yield from scanner.field_rows(field)
+        elif character == "[":
+            yield from scanner.array_rows()
         else:
             row = scanner.row()
             scanner.take(",")
             if is_first and not scanner.peek():
                 _refuse_wrapper(row, known)
             yield row
+            yield from scanner.plain_rows()
         is_first = False
 
 
@@ -71,6 +76,11 @@ def is_json_lines(file: File) -> bool:
 
 def json_lines_blocks(file: File, start: Place) -> Iterator[Block]:
     """Cut the bytes between two rows, without decoding or parsing them."""
+
+    def block(content: bytes) -> Block:
+        part = File(str(file), partial(io.BytesIO, content), first_line=start.row + 1)
+        return Block(start, len(content), partial(read_json, part))
+
     with file.open() as stream:
         if stream.seekable():
             stream.seek(start.byte)
@@ -82,42 +92,9 @@ def json_lines_blocks(file: File, start: Place) -> Iterator[Block]:
             rest += more
             while found := _BETWEEN_ROWS.search(rest, blocks.BLOCK_SIZE):
                 part, rest = rest[: found.end()], rest[found.end() :]
-                yield _block(file, start, part)
+                yield block(part)
                 start = start._replace(row=start.row + part.count(b"\n"), byte=start.byte + len(part))
-        yield _block(file, start, rest)
-
-
-def _block(file: File, place: Place, content: bytes) -> Block:
-    part = File(str(file), partial(io.BytesIO, content), first_line=place.row + 1)
-    return Block(place, len(content), partial(read_json, part))
-
-
-def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
-    scanner.expect("[", "a list of rows")
-    while not scanner.take("]"):
-        yield scanner.row()
-        if scanner.peek() != "]":
-            scanner.expect(",", "a comma or the closing ]")
-
-
-def _field_rows(scanner: "_Scanner", field: str) -> Iterator[Row]:
-    scanner.expect("{", f"an object with the key {field!r}, which data.source_dataset_params.field names")
-    keys = []
-    while not scanner.take("}"):
-        if scanner.peek() != '"':
-            raise scanner.unexpected("a key")
-        keys.append(scanner.value())
-        scanner.expect(":", "a colon")
-        if keys[-1] == field:
-            yield from _array_rows(scanner)
-        else:
-            scanner.value()
-        if scanner.peek() != "}":
-            scanner.expect(",", "a comma or the closing }")
-    if field not in keys:
-        raise scanner.error(
-            f"data.source_dataset_params.field is {field!r}, but the keys are {keys}.{did_you_mean(field, keys)}"
-        )
+        yield block(rest)
 
 
 def _refuse_wrapper(row: Row, known: frozenset[str]) -> None:
@@ -130,18 +107,18 @@ def _refuse_wrapper(row: Row, known: frozenset[str]) -> None:
 
 
 class _Scanner:
-    """A position in a file's text. The buffer holds the current row and the rest of its last block."""
+    """A position in a file's text. The buffer holds the current row and the rest of the last piece that was read."""
 
     def __init__(self, file: File) -> None:
-        self._name, self._blocks = str(file), file.blocks()
+        self._name, self._pieces = str(file), file.pieces()
         self._text, self._position, self._line = _END, 0, file.first_line
-        self._decoder = json.JSONDecoder(object_pairs_hook=self._object, **AS_TYPED)
+        self._decode = json.JSONDecoder(object_pairs_hook=self._object, **AS_TYPED).raw_decode
 
     def peek(self) -> str:
         """Skip whitespace and return the next character, or an empty string at the end of the file."""
         while (character := self._text[self._position]) in " \t\n\ufeff\0":
             if character != _END:
-                self._advance(_NOT_SPACE.search(self._text, self._position).start())  # type: ignore[union-attr]
+                self._advance(_SPACE.match(self._text, self._position).end())  # type: ignore[union-attr]
             elif not self._read_more():
                 return ""
         return character
@@ -151,22 +128,17 @@ class _Scanner:
             self._position += 1
         return found
 
-    def expect(self, character: str, description: str) -> None:
-        if not self.take(character):
-            raise self.unexpected(description)
-
     def row(self) -> Row:
-        if self.peek() != "{":
-            raise self.unexpected('a row such as {"text": "..."}')
+        self._expect("{", 'a row such as {"text": "..."}')
         line = self._line
-        return Row(self.value(), self._name, line)
+        return Row(self._value(), self._name, line)
 
     def plain_rows(self) -> Iterator[Row]:
         """Yield rows more quickly than `row` does, while each is valid and the next starts on the line after it."""
-        text, decode = self._text, self._decoder.raw_decode
+        text = self._text
         while text[start := self._position] == "{":
             try:
-                cells, end = decode(text, start)
+                cells, end = self._decode(text, start)
             except (json.JSONDecodeError, RecursionError):
                 return
             if end - start > MAX_ROW_SIZE or text.find("\n", start) != end or text[end + 1] != "{":
@@ -176,51 +148,76 @@ class _Scanner:
             yield Row(cells, self._name, self._line)
             self._position, self._line = end + 1, self._line + 1
 
-    def value(self) -> Any:
+    def array_rows(self) -> Iterator[Row]:
+        return (self.row() for _ in self._items("[", "]", "a list of rows"))
+
+    def field_rows(self, field: str) -> Iterator[Row]:
+        keys = []
+        for _ in self._items(
+            "{", "}", f"an object with the key {field!r}, which data.source_dataset_params.field names"
+        ):
+            self._expect('"', "a key")
+            keys.append(self._value())
+            self._expect(":", "a colon")
+            self.take(":")
+            if keys[-1] == field:
+                yield from self.array_rows()
+            else:
+                self._value()
+        if field not in keys:
+            raise self._error(
+                f"data.source_dataset_params.field is {field!r}, but the keys are {keys}.{did_you_mean(field, keys)}"
+            )
+
+    def _items(self, opening: str, closing: str, description: str) -> Iterator[None]:
+        """Pass the brackets and commas of an array or an object, and pause for the caller to read each item."""
+        self._expect(opening, description)
+        self.take(opening)
+        while not self.take(closing):
+            yield
+            if not self.take(","):
+                self._expect(closing, f"a comma or the closing {closing}")
+
+    def _expect(self, character: str, description: str) -> None:
+        if self.peek() != character:
+            found = self._text[self._position : self._position + 40].removesuffix(_END).partition("\n")[0]
+            raise self._error(
+                f"expected {description}, but found {repr(found) if found else 'the end of the file'}.\n"
+                "With source: json, a file holds one array of objects, or one object on each line."
+            )
+
+    def _value(self) -> Any:
         self.peek()
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._position)
+                value, end = self._decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 if not self._read_more_near(error.pos):
                     raise self._invalid(error) from error
             except RecursionError as error:
-                raise self.error(too_deep()) from error
+                raise self._error(TOO_DEEP) from error
             else:
                 if not (isinstance(value, Number) and self._read_more_near(end)):  # Half of a number also parses.
                     break
         if end - self._position > MAX_ROW_SIZE:
-            raise self._too_long()
+            raise self._error(too_long(_LENGTH_REMEDY))
         if _is_too_deep(value):
-            raise self.error(too_deep())
+            raise self._error(TOO_DEEP)
         self._advance(end)
         return value
 
-    def error(self, message: str) -> UserError:
-        return line_error(self._name, self._line, message)
-
-    def unexpected(self, expected: str) -> UserError:
-        found = self._text[self._position : self._position + 40].removesuffix(_END).partition("\n")[0]
-        return self.error(
-            f"expected {expected}, but found {repr(found) if self.peek() else 'the end of the file'}.\n"
-            "With source: json, a file holds one array of objects, or one object on each line."
-        )
-
-    def _too_long(self) -> UserError:
-        return self.error(f"{too_long()} Divide it. If it holds the list of all rows, {_FIELD_REMEDY.format('data')}")
+    def _error(self, message: str) -> UserError:
+        return error_at(self._name, self._line, message)
 
     def _invalid(self, error: json.JSONDecodeError) -> UserError:
         line = self._line + self._text.count("\n", self._position, error.pos)
-        cause = {
-            "\n": "a quote is not closed; a line break within a text must be written \\n",
-            _END: "the file ends before the row does",
-        }.get(self._text[error.pos], error.msg.removesuffix(" at"))
+        cause = _CAUSES.get(self._text[error.pos], error.msg.removesuffix(" at"))
         where = "" if line == self._line else f" The fault shows on line {line}."
-        return self.error(f"the row is not valid JSON ({cause}).{where} Fix or remove it.")
+        return self._error(f"the row is not valid JSON ({cause}).{where} Fix or remove it.")
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _object(self, pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(members := dict(pairs)) < len(pairs):
-            raise self.error(f"the key {repeated(key for key, _ in pairs)!r} appears twice. Remove one.")
+            raise self._error(f"the key {repeated(key for key, _ in pairs)!r} appears twice. Remove one.")
         return members
 
     def _advance(self, position: int) -> None:
@@ -234,15 +231,11 @@ class _Scanner:
         """Extend the buffer, and return False at the end of the file."""
         unread = self._text[self._position : -1]
         if len(unread) > MAX_ROW_SIZE:
-            raise self._too_long()
+            raise self._error(too_long(_LENGTH_REMEDY))
         # Doubling the buffer keeps the repeated attempts at one long row linear in total.
-        wanted, more = min(len(unread), MAX_ROW_SIZE - len(unread)), []
-        for block in self._blocks:
-            more.append(block)
-            if (wanted := wanted - len(block)) < 0:
-                break
-        if more:
-            self._text, self._position = "".join([unread, *more, _END]), 0
+        wanted = min(len(unread), MAX_ROW_SIZE - len(unread))
+        if more := "".join(islice(self._pieces, 1 + wanted // PIECE_SIZE)):
+            self._text, self._position = unread + more + _END, 0
         return bool(more)
 
 

@@ -1,97 +1,101 @@
-"""Find the local files of a source, and group them into splits."""
+"""Find the local files of a source, or those of a dataset that `save_to_disk` wrote, and group them into splits."""
 
+import json
 import logging
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
 
-from infctx.data.sources.binidx import binidx_files, read_binidx
+from infctx.config.data import DataOptions
+from infctx.data.sources.arrow import read_arrow
+from infctx.data.sources.binidx import is_stem
 from infctx.data.sources.files import EXTENSIONS, SYSTEM_PREFIXES, File, extension, is_of_kind, kind_of, listed
-from infctx.data.sources.readers import bad_parameter, cut_files, read_files, reader_for
-from infctx.data.sources.row import Row, Source
-from infctx.data.sources.splits import TRAIN, group_by_split, names_held_out_data
+from infctx.data.sources.readers import Reader, bad_parameter
+from infctx.data.sources.row import Source, all_rows
+from infctx.data.sources.splits import ALL, TRAIN, group_by_split, names_held_out_data
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
 
-
-def local_source(kind: str, key: str, location: str, parameters: dict[str, Any], known: frozenset[str]) -> Source:
-    """Return all the files at `location` as one source. Messages call the location `data.KEY`."""
-    return _source(kind, _find(kind, key, location, parameters, []), parameters, known)
+_VALIDATION_KEY = "validation_data_dir"
 
 
-def local_splits(
-    kind: str, key: str, location: str, parameters: dict[str, Any], known: frozenset[str], held_out: list[Path]
-) -> dict[str, Source]:
-    """Return the files at `location`, except those in `held_out`, grouped by the split in their names."""
-    root = Path(location).expanduser()
-    reader_for(kind, parameters, known)  # A bad parameter is named before any complaint about the files.
-    files = _find(kind, key, location, parameters, held_out)
-    whole = {TRAIN: _source(kind, files, parameters, known)}
-    if _chooses_files(parameters.get("data_files")):
-        return whole
-    parts = [part for file in files for part in (file.members(kind) if _is_archive(file) else [file])]
-    paths = [PurePath(Path(part.name).relative_to(root), part.member or "") for part in parts]
-    splits = group_by_split(parts, paths, kind)
-    if set(splits) == {TRAIN}:
-        return whole
-    training = set(splits.get(TRAIN, ()))
-    not_trained = [path for path, part in zip(paths, parts, strict=True) if part not in training]
-    log.info(
-        f"Test or validation data by name: {listed(not_trained)}. "
-        "To train on such a file, list it with the others in data.source_dataset_params: {data_files: [...]}."
-    )
-    return {split: _source(kind, files, parameters, known) for split, files in splits.items()}
+def validation_source(reader: Reader, location: str) -> Source:
+    return reader.source(_find(reader, _VALIDATION_KEY, location))
 
 
-def _find(kind: str, key: str, location: str, parameters: dict[str, Any], held_out: list[Path]) -> list[File]:
-    root = Path(location).expanduser()
-    if kind == "binidx" and (not root.is_dir() or Path(f"{root}.idx").is_file()):
-        return [File.at(root)]
+def local_splits(reader: Reader, key: str, options: DataOptions, test: Source | None) -> dict[str, Source]:
+    """Return the files that `data.KEY` names, except those of `test`, grouped by the split in their names."""
+    location, data_files = getattr(options, key), reader.parameters.get("data_files")
+    root, held_out = Path(location).expanduser(), {file.resolve() for file in test.files} if test else set()
+    if data_files is not None and root.is_file():
+        raise bad_parameter("data_files", data_files, f"left out when data.{key} is a single file")
+    files = _find(reader, key, location, held_out)
+    whole = reader.source(files)
+    if held_out and not held_out.isdisjoint(map(Path.resolve, whole.files)):
+        raise UserError(
+            f"data.validation_data_dir ({options.validation_data_dir}) holds the file that is trained on. "
+            "Name another, or remove the key so that data.test_split holds out some rows."
+        )
+    if options.source_dataset_split == ALL:
+        return {ALL: whole}
+    # data_files may ask for held-out files on purpose, which a pattern such as *.jsonl does not.
+    if not names_held_out_data(str(data_files)) and len(splits := group_by_split(files, str(root), reader.kind)) > 1:
+        not_trained = [os.path.relpath(str(file), root) for name in splits if name != TRAIN for file in splits[name]]
+        log.info(
+            f"Test or validation data by name: {listed(not_trained)}. "
+            "To train on such a file, list it with the others in data.source_dataset_params: {data_files: [...]}."
+        )
+        return {split: reader.source(files) for split, files in splits.items()}
+    if options.source_dataset_split != TRAIN or options.source_validation_split:
+        key = "source_validation_split" if options.source_validation_split else "source_dataset_split"
+        raise UserError(
+            f"data.{key} is {getattr(options, key)!r}, but these {reader.kind} files have no splits. Remove it, "
+            "and name the files in data.source_data_dir and data.validation_data_dir."
+        )
+    return {TRAIN: whole}
+
+
+def _find(reader: Reader, key: str, location: str, excluded: Collection[Path] = ()) -> list[File]:
+    root, kind, pattern = Path(location).expanduser(), reader.kind, reader.parameters.get("data_files")
     # Every other reader fails on a file of the wrong kind. This one would train on its brackets and commas.
-    if kind == "text" and root.is_file() and kind_of(root) in ("json", "csv") and "sample_by" not in parameters:
+    if kind == "text" and root.is_file() and kind_of(root) in ("json", "csv") and "sample_by" not in reader.parameters:
         raise UserError(
             f"data.source is 'text', but {root.name} is named as {kind_of(root)}. Set `source: {kind_of(root)}`.\n"
             "To train on its characters as they are, set data.source_dataset_params: {sample_by: document}."
         )
+    if root.is_file() or (kind == "binidx" and (is_stem(root) or not root.is_dir())):
+        return [File.at(root)]
     if not root.exists():
         raise UserError(
             f"data.{key} is {location!r}, which does not exist. Paths are relative to {Path.cwd()}.\n"
             "To use data that is already built without its source, set data.skip_datapath_setup: true."
         )
-    if not (root.is_dir() or root.is_file()):
+    if not root.is_dir():
         raise UserError(f"data.{key} is {location!r}, which is not a regular file. Save it as one.")
-    excluded = {file.resolve() for file in held_out}
-    paths = _in_directory(kind, key, root, parameters.get("data_files"), excluded) if root.is_dir() else [root]
-    return [File.at(path, parameters.get("encoding")) for path in paths]
 
-
-def _source(kind: str, files: list[File], parameters: dict[str, Any], known: frozenset[str]) -> Source:
-    paths = list(dict.fromkeys(Path(file.name) for file in files))
-    if kind == "binidx":
-        pairs = list(dict.fromkeys(tuple(binidx_files(path)) for path in paths))
-        return Source([file for pair in pairs for file in pair], partial(_binidx_rows, pairs))
-    members = "|".join(file.member for file in files if file.member)
-    read = partial(read_files, files, kind, reader_for(kind, parameters, known))
-    return Source(paths, read, members, cut=partial(cut_files, files, kind, parameters, known))
-
-
-def _binidx_rows(pairs: list[tuple[Path, ...]]) -> Iterator[Row]:
-    for index, data in pairs:
-        yield from read_binidx(index, data)
-
-
-def _is_archive(file: File) -> bool:
-    return file.name.lower().endswith(".zip")
-
-
-def _chooses_files(data_files: object) -> bool:
-    """Return whether data_files asks for held-out files on purpose, which a pattern such as *.jsonl does not."""
-    patterns = [str(pattern) for pattern in (data_files if isinstance(data_files, list) else [data_files])]
-    return data_files is not None and any(map(names_held_out_data, patterns))
+    present = [file for file in walk(root) if not excluded or file.resolve() not in excluded]
+    # The pattern is meant for the training files. Validation files use it only if none has an extension of the kind.
+    by_extension = pattern is None or (key == _VALIDATION_KEY and any(_has_kind(file, kind) for file in present))
+    if by_extension:
+        wanted = f"files that end in {', '.join(EXTENSIONS[kind])}"
+        chosen = {file for file in present if _has_kind(file, kind)}
+        _refuse_copies(sorted(chosen))
+    else:
+        wanted = f"files that match {pattern!r}"
+        chosen = _matches(root, pattern, must_each_match=key != _VALIDATION_KEY)
+    others = listed([file.relative_to(root) for file in present if file not in chosen])
+    if chosen.isdisjoint(present):
+        raise UserError(
+            f"data.{key} ({root}) has no {wanted}{', validation_data_dir aside' if excluded else ''}; "
+            f"it holds {others or 'no visible file'}.\n"
+            "Check data.source, name one file, or give a pattern: source_dataset_params: {data_files: '**/*.py'}."
+        )
+    if others and by_extension:
+        log.warning(f"Not read from {root}: {others}. The source is the {wanted}, README.md aside.")
+    return [File.at(file) for file in present if file in chosen]
 
 
 def walk(directory: Path, visited: set[Path] | None = None) -> Iterator[Path]:
@@ -110,95 +114,83 @@ def walk(directory: Path, visited: set[Path] | None = None) -> Iterator[Path]:
             yield path
 
 
-def _in_directory(kind: str, key: str, root: Path, pattern: object, excluded: set[Path]) -> list[Path]:
-    present = [file for file in walk(root) if not excluded or file.resolve() not in excluded]
-    # The pattern is meant for the training files. Validation files use it only if none has an extension of the kind.
-    if key == "validation_data_dir" and any(_has_kind(file, kind) for file in present):
-        pattern = None
-    if pattern is None:
-        wanted = f"files that end in {', '.join(EXTENSIONS[kind])}"
-        chosen = {file for file in present if _has_kind(file, kind)}
-        _refuse_copies(chosen)
-    else:
-        wanted = f"files that match {pattern!r}"
-        chosen = _matches(root, pattern, must_each_match=key != "validation_data_dir")
-    files = [file for file in present if file in chosen]
-    others = listed([file.relative_to(root) for file in present if file not in chosen])
-    if not files:
-        raise UserError(
-            f"data.{key} ({root}) has no {wanted}{', validation_data_dir aside' if excluded else ''}; "
-            f"it holds {others or 'no visible file'}.\n"
-            "Check data.source, name one file, or give a pattern: source_dataset_params: {data_files: '**/*.py'}."
-        )
-    if others and pattern is None:
-        log.warning(f"Not read from {root}: {others}. The source is the {wanted}, README.md aside.")
-    return files
-
-
 def _has_kind(file: Path, kind: str) -> bool:
     """Return whether the file has an extension of the kind, or is an archive such as data.zip that holds one."""
-    if file.suffix.lower() != ".zip" or kind_of(file) or kind == "binidx":
+    if kind_of(file) or kind == "binidx" or file.suffix.lower() != ".zip":
         return is_of_kind(file, kind)
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return any(is_of_kind(name, kind) for name in archive.namelist())
-    except (OSError, zipfile.BadZipFile):
-        return True  # Reading it will report the error.
+    members = _members(file)
+    return members is None or any(is_of_kind(member.filename, kind) for member in members)
 
 
-def _refuse_copies(files: set[Path]) -> None:
-    """Raise if a file is there twice: compressed, in a zip archive, or through a link."""
-    by_name: dict[Path, Path] = {}
-    by_target: dict[Path, Path] = {}
-    for file in sorted(files):
-        unpacked = file.with_suffix("") if file.suffix.lower() != extension(file) else file
-        for other in (by_name.setdefault(unpacked, file), by_target.setdefault(file.resolve(), file)):
-            if other != file:
-                raise _trained_twice(file, other)
-    for archive in sorted(file for file in files if file.suffix.lower() == ".zip"):
-        for member in _members(archive):
-            name = Path(member.filename)
-            # Some programs unpack in place, and others into a directory named after the archive.
-            for place in (archive.parent / name, archive.with_suffix("") / name, archive.parent / name.name):
-                loose = by_name.get(place)
-                if loose is None or loose == archive or not loose.is_file():
-                    continue
-                if loose != place or loose.stat().st_size == member.file_size:
-                    raise _trained_twice(archive, loose)
-
-
-def _members(file: Path) -> list[zipfile.ZipInfo]:
+def _members(file: Path) -> list[zipfile.ZipInfo] | None:
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.infolist()
     except (OSError, zipfile.BadZipFile):
-        return []  # Reading it will report the error.
+        return None  # Reading it will report the error.
 
 
-def _trained_twice(file: Path, other: Path) -> UserError:
-    return UserError(
-        f"{file} lies beside {os.path.relpath(other, file.parent)}, so its rows would probably be trained twice. "
-        "Move one of them away, or pick the files with data.source_dataset_params: {data_files: PATTERN}."
-    )
+def _refuse_copies(files: list[Path]) -> None:
+    for file, other in _same_content(files):
+        if file != other:
+            raise UserError(
+                f"{file} lies beside {os.path.relpath(other, file.parent)}, so its rows would probably be trained "
+                "twice.\nMove one away, or pick the files with data.source_dataset_params: {data_files: PATTERN}."
+            )
+
+
+def _same_content(files: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """Pair each file with itself, or with one that it repeats: compressed, in a zip archive, or through a link."""
+    by_name: dict[Path, Path] = {}
+    by_target: dict[Path, Path] = {}
+    for file in files:
+        yield file, by_name.setdefault(file.with_suffix("") if file.suffix.lower() != extension(file) else file, file)
+        yield file, by_target.setdefault(file.resolve(), file)
+    for archive in (file for file in files if file.suffix.lower() == ".zip"):
+        for member in _members(archive) or ():
+            name = Path(member.filename)
+            # Some programs unpack in place, and others into a directory named after the archive.
+            for place in (archive.parent / name, archive.with_suffix("") / name, archive.parent / name.name):
+                loose = by_name.get(place)
+                if loose and loose.is_file() and (loose != place or loose.stat().st_size == member.file_size):
+                    yield archive, loose
 
 
 def _matches(root: Path, pattern: object, must_each_match: bool) -> set[Path]:
     found: set[Path] = set()
     for each in pattern if isinstance(pattern, list) else [pattern]:
-        if not isinstance(each, str) or not each or Path(each).is_absolute() or ".." in Path(each).parts:
-            raise bad_parameter(
-                "data_files",
-                pattern,
-                "a pattern within data.source_data_dir, such as '**/*.py', or a list of them. "
-                "Test files go in data.validation_data_dir",
-            )
         try:
-            matches = set(root.glob(each))
-        except ValueError as error:
-            raise bad_parameter("data_files", pattern, f"a valid pattern ({error})") from error
-        if must_each_match and isinstance(pattern, list) and not any(match.is_file() for match in matches):
+            matches = set(root.glob(each)) if isinstance(each, str) and ".." not in Path(each).parts else None
+        except (ValueError, NotImplementedError):  # It is empty, malformed or absolute.
+            matches = None
+        if matches is None:
+            expected = "a pattern within data.source_data_dir, such as '**/*.py', or a list of them"
+            raise bad_parameter("data_files", pattern, f"{expected}. Test files go in data.validation_data_dir")
+        if must_each_match and isinstance(pattern, list) and not any(map(Path.is_file, matches)):
             raise UserError(
                 f"No file in {root} matches {each!r} of data.source_dataset_params.data_files. Correct or remove it."
             )
         found |= matches
     return found
+
+
+def is_saved(directory: Path) -> bool:
+    is_single = (directory / "state.json").is_file() and (directory / "dataset_info.json").is_file()
+    return is_single or (directory / "dataset_dict.json").is_file()
+
+
+def saved_splits(directory: Path) -> dict[str, Source]:
+    """Return the splits of a `save_to_disk` directory. A single Dataset counts as the split `train`."""
+    try:
+        if not (directory / "dataset_dict.json").is_file():
+            return {TRAIN: _saved_split(directory)}
+        names = json.loads((directory / "dataset_dict.json").read_bytes())["splits"]
+        return {name: _saved_split(directory / name) for name in names}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"The dataset saved in {directory} is damaged: {error}\nCopy or save it again.") from error
+
+
+def _saved_split(directory: Path) -> Source:
+    entries = json.loads((directory / "state.json").read_bytes())["_data_files"]
+    files = [directory / entry["filename"] for entry in entries]
+    return Source(files, partial(all_rows, [partial(read_arrow, File.at(file)) for file in files]))

@@ -1,6 +1,7 @@
 """The rows that every reader yields, the `Source` that groups them, and the limits on one row."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 MAX_ROW_SIZE = 32_000_000
 """In characters, or in tokens for a row that is already tokenized."""
 MAX_NESTING = 100
+TOO_DEEP = f"the row is nested too deeply; the limit is {MAX_NESTING} levels. Flatten it."
 
 
 class Number(str):
@@ -28,6 +30,14 @@ def _constant(word: str) -> Number | None:
 
 AS_TYPED: dict[str, Any] = {"parse_int": Number, "parse_float": Number, "parse_constant": _constant}
 """Arguments that make a JSON decoder return each number as a `Number`."""
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A cell whose text may be too long to hold in memory."""
+
+    pieces: Callable[[], Iterator[str]]
+    """Reads the text from its start, in pieces that may end anywhere."""
 
 
 @dataclass(slots=True)  # Not frozen, which would make reading short rows much slower.
@@ -62,12 +72,16 @@ START = Place()
 
 
 class Block(NamedTuple):
+    """Rows that any process can parse, and that can be found again without reading those before them."""
+
     place: Place
-    size: int
+    size: float
     rows: Callable[[], Iterable[Row]]
-    """Parses the rows, if they are not parsed yet. It can be pickled, unless the block `is_long`."""
-    is_long: bool = False
-    """Whether it is a single row with a `LongText`, whose tokens may not fit in memory."""
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it is a single row with a `LongText`, which cannot be sent to another process."""
+        return self.size == math.inf
 
 
 class WarningOnce:
@@ -99,9 +113,8 @@ class Source:
     is_text: bool = False
     """Whether the rows are the text files of a Hugging Face dataset, to be rechunked like those of `source: text`."""
     version_1_identity: str | None = None
-    """What `identity` was in version 1 of the pipeline, if it has changed although the training rows have not."""
+    """What `identity` was in version 1 of the pipeline, if the training rows are still the same."""
     version_1_files: list[Path] | None = None
-    """What `files` was in version 1, under the same condition."""
     cut: Callable[[Place], Iterator[Block]] | None = None
     """Yields the rows from a place on as blocks, if the source can go there without reading all rows before it."""
     convert: Callable[[Iterable[Row], WarningOnce], Iterator[Row]] | None = None
@@ -112,16 +125,17 @@ class Source:
         return self.read()
 
 
-def line_error(file: object, line: int, message: str) -> UserError:
-    return Row({}, str(file), line).error(message)
+def all_rows(parts: Iterable[Callable[[], Iterable[Row]]]) -> Iterator[Row]:
+    for read in parts:
+        yield from read()
 
 
-def too_long(unit: str = "characters") -> str:
-    return f"the row is longer than the limit of {MAX_ROW_SIZE:,} {unit}."
+def error_at(file: object, line: int, message: str, unit: str = "line") -> UserError:
+    return Row({}, str(file), line, unit).error(message)
 
 
-def too_deep() -> str:
-    return f"the row is nested too deeply; the limit is {MAX_NESTING} levels. Flatten it."
+def too_long(remedy: str = "Divide it.", unit: str = "characters") -> str:
+    return f"the row is longer than the limit of {MAX_ROW_SIZE:,} {unit}. {remedy}"
 
 
 def column_key(name: str) -> str:
@@ -132,11 +146,3 @@ def column_key(name: str) -> str:
 def repeated(names: Iterable[str]) -> str | None:
     """Return the first name that occurs more than once."""
     return next((name for name, count in Counter(names).items() if count > 1), None)
-
-
-@dataclass(frozen=True)
-class LongText:
-    """A cell whose text may be too long to hold in memory."""
-
-    pieces: Callable[[], Iterator[str]]
-    """Reads the text from its start, in pieces that may end anywhere."""

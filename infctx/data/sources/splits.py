@@ -1,6 +1,7 @@
 """Tell a file's split from its name, and choose the training and validation splits."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,18 +9,18 @@ from functools import partial
 from itertools import islice
 from math import inf
 from pathlib import PurePath
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from infctx.config.data import DataOptions
-from infctx.data.sources.files import kind_of
-from infctx.data.sources.row import Source
+from infctx.data.sources.files import File, kind_of
+from infctx.data.sources.row import Source, all_rows
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
+ALL = "all"  # As in load_dataset, which lets no split have this name.
+HELD_OUT_SPLITS = (VALIDATION, "valid", "val", "dev", "eval", TEST)  # In order of preference.
 
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training", "训练"), TRAIN),
@@ -30,16 +31,25 @@ _GENERIC_WORDS = ("data", "dataset", "set", "split", "part", "shard", "of", "")
 _SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_OF_WORD)})(?:{'|'.join(_GENERIC_WORDS)})")
 # A word ends at a non-letter, or at a capital as in myTestData. Chinese words have no boundaries.
 _WORD = re.compile("[A-Z]?[a-zß-ÿ]+|[A-Z]+(?![a-z])|训练|验证|测试")
-
-
 _CHOICE = re.compile(r"([\w.-]+)(?:\[(\d*):(\d*)\])?")
-HELD_OUT_SPLITS = (VALIDATION, "valid", "val", "dev", "eval", TEST)  # In order of preference.
 
 
 class _Name(NamedTuple):
     splits: tuple[str, ...]
     """The splits that the name mentions, in order."""
     other_words: tuple[str, ...]
+
+
+def group_by_split(files: list[File], root: str, kind: str, most_archives: float = inf) -> dict[str, list[File]]:
+    """Group the files, and the members of zip archives, by the splits in their names below `root`."""
+    archives = {file.name for file in files if file.name.lower().endswith(".zip")}
+    opened = archives if len(archives) <= most_archives else ()
+    parts = [part for file in files for part in (file.members(kind) if file.name in opened else [file])]
+    paths = [PurePath(os.path.relpath(part.name, root), part.member or "") for part in parts]
+    groups: dict[str, list[File]] = {}
+    for part, split in zip(parts, splits_by_name(paths, kind), strict=True):
+        groups.setdefault(split, []).append(part)
+    return {TRAIN: files} if list(groups) == [TRAIN] else groups
 
 
 def splits_by_name(paths: Sequence[PurePath], kind: str) -> list[str]:
@@ -56,14 +66,6 @@ def splits_by_name(paths: Sequence[PurePath], kind: str) -> list[str]:
         if set(splits := _splits(names, has_titles=kind == "text")) != {TRAIN}:
             return splits
     return [TRAIN] * len(paths)
-
-
-def group_by_split(parts: Sequence[T], paths: Sequence[PurePath], kind: str) -> dict[str, list[T]]:
-    """Group `parts` by the splits of their `paths`, in order of first appearance."""
-    groups: dict[str, list[T]] = {}
-    for part, split in zip(parts, splits_by_name(paths, kind), strict=True):
-        groups.setdefault(split, []).append(part)
-    return groups
 
 
 def names_held_out_data(name: str) -> bool:
@@ -98,27 +100,33 @@ def _parse(name: str) -> _Name:
 
 class _Choice(NamedTuple):
     split: str
-    start: int
-    stop: int | None
+    start: int = 0
+    stop: int | None = None
 
     def overlaps(self, other: "_Choice") -> bool:
         return self.split == other.split and self.start < (other.stop or inf) and other.start < (self.stop or inf)
 
+    def of(self, splits: dict[str, Source]) -> Source:
+        whole = splits[self.split]
+        if self.start or self.stop:
+            return replace(whole, read=partial(islice, whole, self.start, self.stop), cut=None)
+        return whole
 
-def choose_splits(splits: dict[str, Source], options: DataOptions, dataset: str) -> Source:
-    """Return the training split with the validation split as its `test`. Messages use the name `dataset`."""
-    train = _choice("source_dataset_split", options.source_dataset_split, splits, dataset)
-    test = version_1_test = None
+
+def choose_splits(splits: dict[str, Source], own_test: Source | None, options: DataOptions, dataset: str) -> Source:
+    """Return the training split, with `own_test` or the validation split as its `test`. `dataset` is for messages."""
+    if options.source_dataset_split == ALL and ALL not in splits:
+        splits = {ALL: _joined(list(splits.values()))}
+    train, test = _choice("source_dataset_split", options, splits, dataset), None
     if options.source_validation_split:
-        test = version_1_test = _choice("source_validation_split", options.source_validation_split, splits, dataset)
+        test = _choice("source_validation_split", options, splits, dataset)
         if test.overlaps(train):
             raise UserError(
                 f"data.source_validation_split ({options.source_validation_split!r}) has rows that "
                 f"data.source_dataset_split ({options.source_dataset_split!r}) trains on. Name another, or none."
             )
-    elif not options.validation_data_dir:
-        others = {name: _Choice(name, 0, None) for name in HELD_OUT_SPLITS if name in splits and name != train.split}
-        test, version_1_test = next(iter(others.values()), None), others.get(TEST)
+    elif not own_test:
+        test = next((_Choice(name) for name in HELD_OUT_SPLITS if name in splits and name != train.split), None)
     if test:
         log.info(f"Of {dataset}, the split {train.split!r} is trained on and {test.split!r} is held out.")
     if unused := [name for name in splits if name not in (train.split, test and test.split)]:
@@ -126,24 +134,15 @@ def choose_splits(splits: dict[str, Source], options: DataOptions, dataset: str)
             f"These splits of {dataset} are not used: {', '.join(unused)}. "
             "data.source_dataset_split and data.source_validation_split choose the splits."
         )
-    source = with_test(_chosen(splits, train), _chosen(splits, test) if test else None)
-    if test == version_1_test:
-        return source
-    old = with_test(splits[train.split], splits[version_1_test.split] if version_1_test else None)
-    return replace(source, version_1_identity=old.version_1_identity or old.identity, version_1_files=old.files)
+    held_out = old_held_out = test.of(splits) if test else own_test
+    if not (own_test or options.source_validation_split):  # Version 1 chose no split but this one.
+        old_held_out = splits.get(TEST) if train.split != TEST else None
+    old = _with_test(_in_version_1(splits[train.split]), old_held_out and _in_version_1(old_held_out))
+    return replace(_with_test(train.of(splits), held_out), version_1_identity=old.identity, version_1_files=old.files)
 
 
-def with_test(train: Source, test: Source | None) -> Source:
-    if test is None:
-        return train
-    # The count marks where the test files start, so that moving one across is a change.
-    middle = f"|test, {len(test.files)} files: "
-    version_1 = train.version_1_identity and f"{train.version_1_identity}{middle}{test.version_1_identity or ''}"
-    identity = f"{train.identity}{middle}{test.identity}"
-    return replace(train, files=train.files + test.files, identity=identity, test=test, version_1_identity=version_1)
-
-
-def _choice(key: str, text: str, splits: dict[str, Source], dataset: str) -> _Choice:
+def _choice(key: str, options: DataOptions, splits: dict[str, Source], dataset: str) -> _Choice:
+    text = getattr(options, key)
     match = _CHOICE.fullmatch(str(text).replace(" ", ""))
     if not match:
         raise UserError(
@@ -161,7 +160,18 @@ def _choice(key: str, text: str, splits: dict[str, Source], dataset: str) -> _Ch
     return _Choice(name, int(start or 0), int(stop) if stop else None)
 
 
-def _chosen(splits: dict[str, Source], choice: _Choice) -> Source:
-    whole = splits[choice.split]
-    cut = None if choice.start or choice.stop else whole.cut
-    return replace(whole, read=partial(islice, whole, choice.start, choice.stop), cut=cut)
+def _joined(parts: list[Source]) -> Source:
+    files, identity = [file for part in parts for file in part.files], "|".join(part.identity for part in parts)
+    return Source(files, partial(all_rows, [part.read for part in parts]), identity, is_text=parts[0].is_text)
+
+
+def _with_test(train: Source, test: Source | None) -> Source:
+    if test is None:
+        return train
+    # The count marks where the test files start, so that moving one across is a change.
+    identity = f"{train.identity}|test, {len(test.files)} files: {test.identity}"
+    return replace(train, files=train.files + test.files, identity=identity, test=test)
+
+
+def _in_version_1(source: Source) -> Source:
+    return replace(source, identity=source.version_1_identity or source.identity)

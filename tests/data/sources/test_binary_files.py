@@ -1,6 +1,5 @@
 import datetime
 import gzip
-import io
 import json
 import struct
 
@@ -10,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from infctx.data.sources import binidx
-from infctx.data.sources.arrow import parquet_batches
+from infctx.data.sources.arrow import parquet_blocks
+from infctx.data.sources.files import File
+from infctx.data.sources.row import START
 from infctx.errors import UserError
 
 ITEMS = [[1, 2, 100], [], [7, 0]]
@@ -77,24 +78,24 @@ def test_parquet_faults(read, limit_rows):
 
 
 @pytest.mark.parametrize("layout", ["flat", "turns", "delta"])
-def test_a_repeated_long_string_is_not_unpacked_all_at_once(layout):
+def test_a_repeated_long_string_is_not_unpacked_all_at_once(tmp_path, layout):
     long = pa.DictionaryArray.from_arrays([0] * 40, ["a" * 2_000_000])
     column = pa.concat_arrays([pa.array(["short"] * 300), long.cast(pa.string())])
     if layout == "turns":
         column = pa.ListArray.from_arrays(range(341), pa.StructArray.from_arrays([column], ["content"]))
     settings = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"} if layout == "delta" else {}
-    pq.write_table(pa.table({"text": column}), file := io.BytesIO(), compression="zstd", **settings)
-    sizes = [(len(batch), batch.nbytes) for batch in parquet_batches(file, "file")]
+    pq.write_table(pa.table({"text": column}), tmp_path / "file", compression="zstd", **settings)
+    sizes = [(len(list(block.rows())), block.size) for block in parquet_blocks(File.at(tmp_path / "file"), START)]
     assert sum(rows for rows, _ in sizes) == 340
     assert max(size for _, size in sizes) < 40_000_000
 
 
-def test_a_row_of_repeated_strings_is_refused_before_it_is_unpacked():
+def test_a_row_of_repeated_strings_is_refused_before_it_is_unpacked(tmp_path):
     strings = pa.DictionaryArray.from_arrays([0] * 2001, ["a" * 1_000_000])
     table = pa.table({"turns": pa.ListArray.from_arrays([0, 1, 2001], strings)})
-    pq.write_table(table, file := io.BytesIO(), store_schema=False)
+    pq.write_table(table, tmp_path / "file", store_schema=False)
     with pytest.raises(UserError, match="file, row 2: the row is longer than the limit"):
-        next(parquet_batches(file, "file"))
+        next(parquet_blocks(File.at(tmp_path / "file"), START))
 
 
 def test_struct_padding_is_left_out(read):

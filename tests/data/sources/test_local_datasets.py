@@ -117,6 +117,12 @@ def test_splits_of_a_saved_dataset(saved, opened, caplog, keys, train, test):
     assert "are not used" in caplog.text
 
 
+def test_all_joins_the_splits(saved, opened, caplog):
+    source = opened(saved, {"source_dataset_split": "all"})
+    assert (texts(source), source.test) == (list("abcvt"), None)
+    assert "are not used" not in caplog.text
+
+
 def test_a_saved_dataset_validates_on_other_data(saved, opened, project):
     for location, expected in ((project.write_texts("x"), ["x"]), (saved / "validation", ["v"])):
         assert texts(opened(saved, {"validation_data_dir": str(location)}).test) == expected

@@ -106,7 +106,7 @@ def test_json_is_the_same_wherever_the_blocks_end(tmp_path_factory, rows, block,
     file = tmp_path_factory.getbasetemp() / "blocks.json"
     file.write_text("[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "BLOCK_SIZE", block)
+        patch.setattr(files, "PIECE_SIZE", block)
         assert [(row.line, row.cells) for row in read_json(File.at(file))] == list(enumerate(rows, start=1))
         assert list(File.at(file).lines()) == file.read_text().splitlines(keepends=True)
 

@@ -61,6 +61,7 @@ def test_which_names_are_held_out(training, held_out):
         ({}, {"data_files": "*.json"}, ["a.json", "train.json"], ["val.json"]),
         ({"source_validation_split": "test"}, {}, ["a.json", "train.json"], ["test.json"]),
         ({}, {"data_files": ["train.json", "test.json"]}, ["test.json", "train.json"], None),
+        ({"source_dataset_split": "all"}, {}, ["a.json", "test.json", "train.json", "val.json"], None),
     ],
 )
 def test_validation_is_preferred_and_test_is_not_trained(directory, keys, parameters, train, test):

@@ -7,7 +7,7 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from infctx.data.sources.files import BLOCK_SIZE
+from infctx.data.sources.files import PIECE_SIZE
 from infctx.errors import UserError
 
 PAIRS = [{"prompt": "a, b", "completion": "c; d"}, {"prompt": "007", "completion": ""}]
@@ -165,7 +165,7 @@ def test_a_long_file_comes_in_pieces_even_if_it_is_small_on_disk(read):
     for _ in range(2):
         pieces = list(cells["text"].pieces())
         assert "".join(pieces) == "é😀\n" * 400_000
-        assert max(map(len, pieces)) <= BLOCK_SIZE
+        assert max(map(len, pieces)) <= PIECE_SIZE
 
 
 @pytest.mark.parametrize(
