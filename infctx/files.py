@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from infctx.errors import UserError
@@ -26,9 +26,8 @@ _SILENT_SECONDS = 1
 
 def cache_directory() -> Path:
     """Return the directory for files that infctx can make again. It may not exist yet."""
-    if chosen := os.environ.get("INFCTX_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "infctx").absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "infctx")
+    return Path(os.path.expanduser(os.environ.get("INFCTX_CACHE_DIR") or default)).absolute()
 
 
 @contextmanager
@@ -38,15 +37,13 @@ def locked(lock_file: Path, waiting_message: str | None = None) -> Iterator[None
 
     lock = FileLock(lock_file)
     try:
-        lock.acquire(timeout=_SILENT_SECONDS)
+        acquired = lock.acquire(timeout=_SILENT_SECONDS)
     except Timeout:
         if waiting_message:
             log.info(waiting_message)
-        lock.acquire(timeout=-1)
-    try:
+        acquired = lock.acquire(timeout=-1)
+    with acquired:
         yield
-    finally:
-        lock.release()
 
 
 def why_unwritable(directory: Path) -> str | None:
@@ -163,10 +160,10 @@ def discard(path: Path) -> None:
             path.unlink()
 
 
-def link_or_copy(source: str | Path, target: str | Path) -> None:
+def link_or_copy(source: str | Path, target: str | Path, src_dir_fd: int | None = None) -> None:
     """Make a hard link, or a copy on a file system that has none."""
     try:
-        os.link(source, target)
+        os.link(source, target, src_dir_fd=src_dir_fd)
     except OSError:
         shutil.copyfile(source, target)
         fsync(Path(target))
@@ -174,16 +171,12 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 def fsync(path: Path) -> None:
     """Write a file's content or a directory's entries to disk, so that a power cut cannot keep a later rename alone."""
-    is_directory = path.is_dir()
-    try:
+    with suppress(OSError) if path.is_dir() else nullcontext():  # Not every system can sync a directory.
         descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    except OSError:
-        if not is_directory:  # Not every system can sync a directory.
-            raise
 
 
 def _staging_prefix(path: Path) -> str:
@@ -193,11 +186,13 @@ def _staging_prefix(path: Path) -> str:
 @contextmanager
 def _temporary_file(path: Path) -> Iterator[Path]:
     """Yield an empty file on the file system of `path`. On Linux it has no name, so even SIGKILL leaves nothing."""
-    if (descriptor := _open_unnamed(path.parent)) is not None:
-        try:
+    descriptor = None
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
+        with suppress(OSError):  # NFS, for one, has no unnamed files.
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    if descriptor is not None:
+        with open(descriptor, "rb"):  # This closes it afterward.
             yield _DESCRIPTORS / str(descriptor)
-        finally:
-            os.close(descriptor)
         return
     staged = staging_path(path)
     with _unwinding_on_termination():
@@ -208,27 +203,14 @@ def _temporary_file(path: Path) -> Iterator[Path]:
             discard(staged)
 
 
-def _open_unnamed(directory: Path) -> int | None:
-    if not (hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir()):
-        return None
-    try:
-        return os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o666)
-    except OSError:  # NFS, for one, has no unnamed files.
-        return None
-
-
 def _publish(temporary: Path, path: Path) -> None:
     if temporary.parent != _DESCRIPTORS:
         temporary.replace(path)
         return
     named = staging_path(path)  # A link cannot replace a file, but a rename can.
     try:
-        try:
-            # With a directory descriptor, which the absolute path overrides, Python calls linkat and follows the link.
-            os.link(temporary, named, src_dir_fd=int(temporary.name))
-        except OSError:
-            shutil.copyfile(temporary, named)
-            fsync(named)
+        # With a directory descriptor, which the absolute path overrides, Python calls linkat and follows the link.
+        link_or_copy(temporary, named, src_dir_fd=int(temporary.name))
         named.replace(path)
     finally:
         discard(named)

@@ -13,16 +13,14 @@ from concurrent.futures.process import BrokenProcessPool
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
-from typing import NamedTuple
 
 import numpy as np
 
-from infctx.config.data import DataOptions
 from infctx.data.formats.detect import RowLog, RowReader, require_custom_column
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.reply_ends import ReplyEndCounter
 from infctx.data.sources.blocks import merged, parsed_blocks
-from infctx.data.sources.row import START, Block, Place, Source, WarningOnce
+from infctx.data.sources.row import START, Block, Place, WarningOnce
 from infctx.data.stats import DatasetStats
 from infctx.data.tokenize import tokenize
 from infctx.data.transform import SourceRows, selected
@@ -72,15 +70,15 @@ class _Result:
 
 class _BlockReader:
     def __init__(self, rows: SourceRows, tokenizer: Tokenizer) -> None:
-        self._source, self._options, self._tokenizer = rows.source, rows.options, tokenizer
+        self._options, self._tokenizer = rows.options, tokenizer
+        self._convert = rows.source.convert if _is_cut(rows) else None
         self._reader, self._warn = RowReader(rows.options), WarningOnce(is_quiet=True)
         self._log = RowLog(self._warn)
 
     def pieces(self, block: Block, result: _Result) -> Iterator[Tokenized]:
         """Yield the block's documents, a long one in pieces, and note in `result` what reading them finds."""
-        rows, reader, stats = block.rows(), self._reader, result.stats
-        if self._source.convert and _is_cut(self._source, self._options):
-            rows = self._source.convert(rows, self._warn)
+        rows = self._convert(block.rows(), self._warn) if self._convert else block.rows()
+        reader, stats = self._reader, result.stats
         reply_ends = ReplyEndCounter(ChatStyle.of(self._options), self._tokenizer, stats.reply_ends)
         documents = reader.documents(rows, stats, self._log)
         yield from tokenize(documents, self._tokenizer, self._options.add_end_token, reply_ends)
@@ -101,10 +99,8 @@ class _BlockReader:
         return result
 
 
-class _Done(NamedTuple):
-    block: Block
-    result: _Result | None
-    """None for a long text, which is tokenized while it is used."""
+_Done = tuple[Block, _Result | None]
+"""A long text has no result yet. It is tokenized while it is used."""
 
 
 def shared_documents(
@@ -119,7 +115,7 @@ def shared_documents(
             own = turn[ranks.rank] if ranks.rank < len(turn) else None
             yield turn, reader.read(own) if own and not own.is_long else None
 
-    done = (each for turn, own in ranks.ahead(own_work()) for each in map(_Done, turn, ranks.gather(own)))
+    done = (each for turn, own in ranks.ahead(own_work()) for each in zip(turn, ranks.gather(own), strict=False))
     return _in_order(rows, done, stats, _sharing(rows.tokenizer, ranks), is_whole=start == START)
 
 
@@ -140,15 +136,14 @@ def _has_many_short_rows(rows: SourceRows) -> bool:
 
 
 def _blocks(rows: SourceRows, stats: DatasetStats, start: Place = START) -> Iterator[Block]:
-    source, options = rows.source, rows.options
-    if source.cut and _is_cut(source, options):
-        return merged(source.cut(start))
-    return parsed_blocks(selected(source, options, stats), start)
+    if rows.source.cut and _is_cut(rows):
+        return merged(rows.source.cut(start))
+    return parsed_blocks(selected(rows.source, rows.options, stats), start)
 
 
-def _is_cut(source: Source, options: DataOptions) -> bool:
+def _is_cut(rows: SourceRows) -> bool:
     """Return whether the source cuts its own blocks. It cannot where rows must be counted from the first."""
-    return bool(source.cut) and not (options.dataset_offset > 0 or options.dataset_length > 0)
+    return bool(rows.source.cut) and rows.options.dataset_offset <= 0 and rows.options.dataset_length <= 0
 
 
 def _in_order(
@@ -205,7 +200,7 @@ def _in_processes(reader: _BlockReader, blocks: Iterator[Block], processes: int)
             if not pending:
                 return
             block, future = pending.popleft()
-            yield _Done(block, future.result() if future else None)
+            yield block, future.result() if future else None
     except BrokenProcessPool as error:
         raise UserError("A tokenizing process was killed, perhaps for lack of memory. Free some and retry.") from error
     finally:

@@ -72,16 +72,16 @@ class StreamedData:
         self._input = rows = SourceRows.open(options, vocab_size)
         self._options, self._vocab_size = rows.options, vocab_size
         self.tokenizer: str | None = rows.tokenizer.name
-        self._validation = _Validation(rows)
-        self.test = self._validation.split
+        validation = _Validation(rows)
+        self.test = validation.split
+        self._validation = validation if self.test else None
         check_token_ids(self.test, vocab_size, self.tokenizer)
         marks = [*map(partial_hash, rows.source.files), rows.source.identity]
         self.fingerprint: str | None = stream_fingerprint(fingerprint(marks, rows.tokenizer, rows.options), options)
-        self._skips_validation_data = True
         differs = resumed and resumed.trains and resumed.fingerprint != self.fingerprint
         if resumed and differs and (source := format_1.resumed_stream(rows, resumed)):
             self.fingerprint, self._input = resumed.fingerprint, replace(rows, source=source)
-            self._skips_validation_data = False
+            self._validation = None  # Format 1 trained on copies of the validation rows.
         self.stats = DatasetStats()
         """The statistics of the current pass over the source."""
         self.position: Position | None = None
@@ -130,8 +130,7 @@ class StreamedData:
 
     def _in_source_order(self, start: Position, ranks: Ranks, positions: dict[int, Position]) -> Iterator[Sample]:
         """Yield the rest of a pass, and note the position of each sample under its index."""
-        options, stats, size = self._options, self.stats, self._options.chunk_size
-        validation = self._validation if self._skips_validation_data and self.test else None
+        options, stats, validation = self._options, self.stats, self._validation
         # Tokens are counted from `start.place` on, in the documents that reach `training_rows`.
         blocks: deque[tuple[int, Place]] = deque()
         tokens = 0
@@ -141,7 +140,7 @@ class StreamedData:
             for place, pieces in shared_documents(self._input, stats, ranks, start.place):
                 blocks.append((tokens, place))
                 pieces = shaped_documents(pieces, self._input.tokenizer.end_token, options, stats)
-                for piece in validation.other_documents(pieces, stats) if validation and size else pieces:
+                for piece in validation.other_documents(pieces, stats) if validation and options.chunk_size else pieces:
                     used, tokens = start.tokens - tokens, tokens + len(piece.tokens)
                     if used <= 0:
                         yield piece
@@ -167,19 +166,19 @@ class StreamedData:
 
 
 class _Validation:
-    """A stream's test rows. The stream cannot be searched ahead, so their copies are skipped as they come."""
+    """A stream's validation rows. The stream cannot be searched ahead, so their copies are skipped as they come."""
 
     def __init__(self, source_rows: SourceRows) -> None:
-        self._options = options = source_rows.options
+        options, self._warn = source_rows.options, source_rows.source.warn
         self._hashes: set[int] = set()
-        self._has_warned = False
         rows: list[Tokenized] = []
         if source_rows.source.test is None:
             log.warning("There is no validation: a stream needs data.validation_data_dir or a test split for that.")
         else:
             stats = DatasetStats()
             pieces = source_rows.documents(stats, is_train=False)
-            documents = self._noting(shaped_documents(pieces, source_rows.tokenizer.end_token, options, stats))
+            documents = shaped_documents(pieces, source_rows.tokenizer.end_token, options, stats)
+            documents = self._noting(documents) if options.chunk_size else documents
             rows = list(islice(training_rows(documents, options, stats), options.streaming_validation_rows))
             if not rows:
                 log.warning(f"There is no validation: nothing is left of its data ({stats.summary()}).")
@@ -198,7 +197,7 @@ class _Validation:
 
     def _noting(self, documents: Iterable[Tokenized]) -> Iterator[Tokenized]:
         for piece, key in _with_document_hashes(documents):
-            if key is not None and self._options.chunk_size:
+            if key is not None:
                 self._hashes.add(key)
             yield piece
 
@@ -211,9 +210,7 @@ class _Validation:
 
     def _count(self, stats: DatasetStats) -> None:
         stats.dropped[COPIES] += 1
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning("The stream holds copies of validation rows. They are not trained, and each pass counts them.")
+        self._warn("The stream holds copies of validation rows. They are not trained, and each pass counts them.")
 
 
 def _with_document_hashes(pieces: Iterable[Tokenized]) -> Iterator[tuple[Tokenized, int | None]]:
