@@ -21,7 +21,7 @@ from infctx.errors import UserError
 from infctx.files import atomic_file, writing
 
 if TYPE_CHECKING:
-    from infctx.evaluate.results import Result
+    from infctx.evaluate.measurement import Result
 
 log = logging.getLogger(__name__)
 

@@ -42,8 +42,7 @@ def generate(arguments: list[str]) -> None:
     from infctx.generate import Penalties, Sampling, continuation
     from infctx.generate.api import TextModel, token_limit
     from infctx.generate.chat import Conversation
-    from infctx.generate.file import write_answers
-    from infctx.generate.rows import PromptReader, tools_in
+    from infctx.generate.prompts import PromptReader, tools_in, write_answers
     from infctx.weights.load import ModelFiles
 
     files = ModelFiles(args.model, args.base, state=args.state)

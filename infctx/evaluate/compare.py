@@ -14,8 +14,8 @@ import numpy as np
 from infctx.console import counted, showing_logs
 from infctx.errors import UserError
 from infctx.evaluate.loss import THIN, LossResult
+from infctx.evaluate.measurement import Result, Score, aligned, score_text
 from infctx.evaluate.passkey import PasskeyResult
-from infctx.evaluate.results import Result, Score, aligned, score_text
 from infctx.evaluate.rows import SPLIT_NAMES
 
 if TYPE_CHECKING:

@@ -15,8 +15,9 @@ from infctx.config.load import Config
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import Role, Turn
 from infctx.errors import UserError
+from infctx.evaluate.measurement import Hardware, Setup
 from infctx.evaluate.options import keys_to_read, require_positive
-from infctx.evaluate.scorer import Hardware, Scorer, Setup, continuation_example
+from infctx.evaluate.scorer import Scorer, continuation_example
 from infctx.generate import Sampling, check_prompt
 from infctx.generate.api import TextModel
 from infctx.generate.batch import BATCH_SIZE, Request, answer_all

@@ -10,9 +10,9 @@ from infctx.console import counted
 from infctx.data.sources.files import File
 from infctx.data.sources.json import read_json
 from infctx.errors import UserError
+from infctx.evaluate.measurement import Hardware, Result, Score, Setup, perplexity_of, perplexity_text, scores_of
 from infctx.evaluate.options import require_positive
-from infctx.evaluate.results import Result, Score, perplexity_of, perplexity_text, scores_of
-from infctx.evaluate.scorer import Hardware, Setup, continuation_example
+from infctx.evaluate.scorer import continuation_example
 from infctx.generate import check_prompt
 from infctx.weights.load import ModelFiles
 

@@ -20,10 +20,20 @@ from infctx.data.formats.types import Json
 from infctx.data.sources import in_memory
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
+from infctx.evaluate.measurement import (
+    Hardware,
+    Result,
+    Score,
+    Setup,
+    aligned,
+    perplexity_of,
+    perplexity_text,
+    score_text,
+    scores_of,
+)
 from infctx.evaluate.options import Window, require_positive
-from infctx.evaluate.results import Result, Score, aligned, perplexity_of, perplexity_text, score_text, scores_of
 from infctx.evaluate.rows import SPLIT_NAMES, open_rows
-from infctx.evaluate.scorer import Hardware, Scorer, Setup
+from infctx.evaluate.scorer import Scorer
 from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
 

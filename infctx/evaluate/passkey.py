@@ -12,8 +12,8 @@ from infctx.bptt.examples import Example
 from infctx.config.load import Config, ConfigSource, applying
 from infctx.console import counted
 from infctx.errors import UserError
-from infctx.evaluate.results import Result, Score, aligned, scores_of
-from infctx.evaluate.scorer import Hardware, Scorer, Setup, continuation_example
+from infctx.evaluate.measurement import Hardware, Result, Score, Setup, aligned, scores_of
+from infctx.evaluate.scorer import Scorer, continuation_example
 from infctx.generate import check_prompt
 from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles

@@ -1,39 +1,40 @@
-"""Scores any number of examples of any length in constant memory, with a progress bar."""
+"""Scores any number of examples of any length in constant memory, on one device or several."""
 
 import logging
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from infctx.bptt.examples import Example, make_example
-from infctx.bptt.score import TokenScores
+from infctx.bptt.plan import lay_out
+from infctx.bptt.score import TokenScores, score
 from infctx.bptt.segment import Runner
-from infctx.config.load import Config
-from infctx.config.model import ModelOptions
-from infctx.config.precision import read_precision
+from infctx.console import without_warnings
 from infctx.errors import UserError
-from infctx.evaluate.options import require_positive
-from infctx.evaluate.workers import Request, Workers
 from infctx.generate.api import load_frozen
 from infctx.model.rwkv import RWKV
-from infctx.ops.devices import choose_device, usable_precision
-from infctx.tokenizer import Tokenizer
+from infctx.model.sequence_parallel import SequenceGroup
 from infctx.weights.load import ModelFiles
-from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
 
 _SEGMENTS_PER_GROUP = 16
 """Examples are packed in groups that fill about this many segments."""
 _SECONDS_BETWEEN_LOG_LINES = 30
+_POLL_SECONDS = 0.05
 _PROGRESS = "Reading {n_fmt}/{total_fmt} tokens |{bar}| {elapsed}, {remaining} left, {rate_noinv_fmt}"
 
 
@@ -43,6 +44,78 @@ def continuation_example(number: int, context: Sequence[ArrayLike], continuation
     tokens = np.concatenate(parts)
     example = make_example(tokens, np.arange(len(tokens)) >= len(tokens) - len(parts[-1]))
     return example and replace(example, id=number)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A process for each further device. They get each group of examples, and compute their slices of its segments."""
+
+    files: ModelFiles
+    precision: str
+    device: torch.device
+    """Rank 0's device. On GPUs, the other ranks take the following ones."""
+    ranks: int
+
+    def __post_init__(self) -> None:
+        if self.device.type == "cuda" and (needed := self._device_of(self.ranks).index) > torch.cuda.device_count():
+            raise UserError(f"--devices {self.ranks} needs {needed} GPUs, and there are {torch.cuda.device_count()}.")
+        if self.ranks < 1 or self.device.type not in ("cpu", "cuda"):
+            raise UserError(f"--devices is {self.ranks}, but it must be at least 1, and just 1 on a Mac's GPU.")
+
+    @contextmanager
+    def started(self) -> Iterator[SequenceGroup]:
+        """Run the workers within the block, on rank 0."""
+        if dist.is_initialized():
+            raise UserError("This process is already one of several ranks, so it cannot start more. Use devices=1.")
+        threads = torch.get_num_threads()
+        with tempfile.TemporaryDirectory() as name:
+            directory, processes = Path(name), []
+            (directory / "workers").write_bytes(pickle.dumps((self, threads)))
+            try:
+                for rank in range(1, self.ranks):
+                    processes.append(subprocess.Popen([sys.executable, "-m", __name__, name, str(rank)]))
+                # Joining would wait until its timeout for a worker that has failed.
+                while len(list(directory.glob("ready-*"))) < len(processes):
+                    _require_running(processes)
+                    time.sleep(_POLL_SECONDS)
+                yield self._join(directory, 0, threads)
+            except RuntimeError:
+                _require_running(processes)
+                raise
+            finally:
+                for process in processes:
+                    process.kill()
+                    process.wait()
+                torch.set_num_threads(threads)
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+
+    def send(self, request: "Request") -> None:
+        dist.broadcast_object_list([request], 0)
+
+    def serve(self, directory: Path, rank: int, threads: int) -> None:
+        """Score what rank 0 sends, until it ends this process or goes away."""
+        with without_warnings():  # Rank 0 has given them.
+            model, autocast = load_frozen(self.files, self.precision, self._device_of(rank))
+        (directory / f"ready-{rank}").touch()
+        runner = Runner(model, group=self._join(directory, rank, threads))
+        while True:
+            dist.broadcast_object_list(received := [Request((), 0, 0, 0)], 0)
+            for _ in received[0].score(runner, autocast):
+                pass
+
+    def _device_of(self, rank: int) -> torch.device:
+        return torch.device("cuda", (self.device.index or 0) + rank) if self.device.type == "cuda" else self.device
+
+    def _join(self, directory: Path, rank: int, threads: int) -> SequenceGroup:
+        backend = "gloo"
+        if self.device.type == "cuda":
+            backend = "cpu:gloo,cuda:nccl"
+            torch.cuda.set_device(self._device_of(rank))
+        else:
+            torch.set_num_threads(max(1, threads // self.ranks))
+        dist.init_process_group(backend, (directory / "store").as_uri(), world_size=self.ranks, rank=rank)
+        return SequenceGroup(rank, self.ranks)
 
 
 @dataclass(frozen=True)
@@ -97,75 +170,27 @@ class Scorer:
         return scores
 
 
-class Hardware(TypedDict, total=False):
-    """The arguments that all measurements share. `api.evaluate` describes them, and `Setup` has their defaults."""
+@dataclass(frozen=True)
+class Request:
+    """Examples to score, and the layout that all ranks give them."""
 
-    device: str
-    devices: int
-    precision: str | int | None
-    ctx_len: int
-    microbatch_size: int | None
+    examples: Sequence[Example]
+    width: int
+    batch_rows: int
+    predict_among: int
 
-
-class Setup:
-    """The model under evaluation and how it runs. The weights are loaded last, after everything else is checked."""
-
-    def __init__(
-        self,
-        model: str | Path | ModelFiles,
-        config: Config,
-        device: str = "auto",
-        devices: int = 1,
-        precision: str | int | None = None,
-        ctx_len: int = 1024,
-        microbatch_size: int | None = None,
-    ) -> None:
-        require_positive(ctx_len=ctx_len, microbatch_size=microbatch_size)
-        self.files = files = _with_configured_files(ModelFiles.of(model), config.model)
-        self.device = choose_device(device)
-        # A config that has only data keys says nothing about the precision.
-        if not precision and any(name.startswith(("model.", "trainer.")) for name in config.stated):
-            precision = config.trainer.precision
-        self.metadata = ModelMetadata.read(files.spec().vocab_size, files.state, files.adapter, files.path)
-        self.precision = usable_precision(read_precision(precision) if precision else None, self.device)
-        self.workers = None if devices == 1 else Workers(files, self.precision, self.device, devices)
-        self._data, self._sizes = config.data, (ctx_len, microbatch_size or (1 if self.device.type == "cpu" else 8))
-
-    def settings(self, **others: object) -> dict[str, object]:
-        """Return the `settings` of a result."""
-        files = {"adapter": self.files.adapter, "state": self.files.state}
-        return {**files, "device": str(self.device), "precision": self.precision, **others}
-
-    def load_tokenizer(self, name: str | None) -> Tokenizer:
-        """Load the named tokenizer, else the config's, else the model's own."""
-        name, settings = name or self._data.tokenizer, self._data.autoTokenizer
-        return tokenizer_for(
-            self.metadata, None if name == "binidx" else name, {"auto_tokenizer": settings} if settings else None
-        )
-
-    def load_scorer(self, task: str, total: int | None = None) -> Scorer:
-        """Announce the task with its number of tokens, and load the weights."""
-        where = f"{self.workers.ranks} x {self.device.type}" if self.workers else self.device
-        amount = "" if total is None else f": {total:,} tokens to read"
-        log.info(f"{task}{amount}, on {where} at precision {self.precision}.")
-        model, autocast = load_frozen(self.files, self.precision, self.device)
-        return Scorer(model, *self._sizes, autocast, self.workers)
-
-
-def _with_configured_files(files: ModelFiles, options: ModelOptions) -> ModelFiles:
-    """Add the config's adapter and state if the model is its `load_model`. A checkpoint of the run holds its own."""
-    if options.quantization:
-        log.warning(
-            f"model.quantization is not applied: {str(files.path)!r} is measured as it is, so `infctx validate` "
-            "gives a slightly different loss."
-        )
-    if Path(str(options.load_model)).expanduser().resolve() != Path(files.path).expanduser().resolve():
-        return files
-    for name in ("adapter", "state"):
-        if (path := getattr(options, f"load_{name}")) and not getattr(files, name):
-            log.info(f"Applying the config's model.load_{name}, {path!r}.")
-            files = replace(files, **{name: path})
-    return files
+    def score(self, runner: Runner, autocast: torch.dtype | None) -> Iterator[TokenScores]:
+        """Yield each segment's scores on the host, with losses in float64. Rank 0 also gets the other ranks' slices."""
+        segments = lay_out(self.examples, self.width, self.batch_rows)
+        results = score(runner, segments, self.predict_among)
+        for _ in range(len(segments)):
+            with torch.autocast(runner.device.type, autocast, enabled=autocast is not None):
+                segment, losses, predictions = next(results)
+            own = TokenScores(segment, losses.cpu().double(), None if predictions is None else predictions.cpu())
+            slices = [own] * (runner.group.size if runner.group else 1)
+            if runner.group:
+                dist.gather_object(own, slices if runner.group.rank == 0 else None)
+            yield from slices
 
 
 def _groups(examples: Iterable[Example], ctx_len: int, batch_rows: int) -> Iterator[list[Example]]:
@@ -196,3 +221,18 @@ class _Progress(tqdm):
         if self.disable and self._done and (now := time.monotonic()) - self._logged >= _SECONDS_BETWEEN_LOG_LINES:
             seconds_left, self._logged = (now - self._started) * (self.total - self._done) / self._done, now
             log.info(f"Read {self._done:,} of {self.total:,} tokens; {self.format_interval(seconds_left)} left.")
+
+
+def _require_running(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    for rank, process in enumerate(processes, 1):
+        if process.poll() is not None:
+            raise UserError(
+                f"The process for device {rank} ended with status {process.returncode}. Its output above may say why. "
+                "If memory ran out, lower --microbatch_size, --ctx_len or --devices."
+            )
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0 gets the same Ctrl-C, and ends this process.
+    workers, threads = pickle.loads(Path(sys.argv[1], "workers").read_bytes())
+    workers.serve(Path(sys.argv[1]), int(sys.argv[2]), threads)

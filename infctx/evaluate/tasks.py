@@ -20,9 +20,8 @@ import numpy as np
 from infctx.config.load import Config, ConfigSource, applying
 from infctx.data.formats.types import Json
 from infctx.errors import UserError, did_you_mean, first_line
+from infctx.evaluate.measurement import Hardware, Result, Score, aligned, score_text
 from infctx.evaluate.options import require_positive
-from infctx.evaluate.results import Result, Score, aligned, score_text
-from infctx.evaluate.scorer import Hardware
 from infctx.tokenizer.convert import tokenizer_files
 from infctx.weights.load import ModelFiles
 

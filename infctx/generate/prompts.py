@@ -1,17 +1,24 @@
-"""Read prompts from the rows of a dataset. A row's prompt is what training would put before its last answer."""
+"""Answer the rows of a dataset, as JSON Lines. A row's prompt is what training would put before its last answer."""
 
 import json
+import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from infctx.config.load import data_options
+from infctx.console import counted
 from infctx.data.formats.cells import Cells, is_empty, parsed, plain
 from infctx.data.formats.chat import holds_turns
 from infctx.data.formats.content import read_tools
 from infctx.data.formats.detect import RowReader
 from infctx.data.formats.layouts import CHOSEN, QUESTIONS, REPLIES, Reading
+from infctx.data.formats.rendering import json_text
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import (
     CHAT,
@@ -30,8 +37,13 @@ from infctx.data.sources.open import open_source
 from infctx.data.sources.row import LongText, Row
 from infctx.data.tokenize import tokenize
 from infctx.errors import UserError
-from infctx.generate.api import TextModel
+from infctx.files import writing
+from infctx.generate import Sampling
+from infctx.generate.api import TextModel, token_limit
+from infctx.generate.batch import BATCH_SIZE, Request
 from infctx.generate.chat import Prompter
+
+log = logging.getLogger(__name__)
 
 _ANSWER = "\ue000\ue001"  # It stands in for a row's answer, so that the layout is recognized and the place is found.
 
@@ -205,3 +217,57 @@ def _before_marked_answer(spans: list[Span]) -> list[Span]:
 
 def _before_trained_end(spans: list[Span]) -> list[Span]:
     return spans[: max((index + 1 for index, span in enumerate(spans) if not span.train), default=None)]
+
+
+def write_answers(
+    model: TextModel,
+    prompts: Sequence[Prompt],
+    output: Path,
+    sampling: Sampling,
+    max_tokens: int | None,
+    stop_at_end: bool,
+    batch_size: int | None,
+) -> None:
+    """Write each line as soon as those before it are done, so that a run that is stopped keeps its answers."""
+    if not prompts:
+        raise UserError("--prompts has no rows. Name a file with a prompt in each.")
+    if (template := model.known_template) and template.has_turns and not all(prompt.prompter for prompt in prompts):
+        log.warning("Plain prompts are continued as text. To have this chat model answer them, add --chat.")
+    first = "".join(model.tokenizer.stream(prompts[0].tokens))
+    shown = first if len(first) < 400 else f"{first[:200]} [...] {first[-200:]}"
+    log.info(f"The first of {counted(len(prompts), 'prompt')}: {shown!r}")
+    requests = []
+    for index, (_, tokens, prompter) in enumerate(prompts):
+        stops, limit = prompter.bounds.stops if prompter else (), token_limit(max_tokens, is_reply=bool(prompter))
+        requests.append(Request(tokens, limit, sampling.for_row(index), stops, stop_at_end or bool(prompter)))
+    start, answers = time.monotonic(), iter(model.answers(requests, batch_size or BATCH_SIZE))
+    # An earlier file stays until there is an answer to replace it with.
+    answers, cut, sampled = chain([next(answers)], answers), 0, 0
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        # A lone surrogate in another column becomes its JSON escape.
+        with output.open("w", buffering=1, encoding="utf-8", errors="backslashreplace") as file:
+            for (cells, _, prompter), request, answer in zip(prompts, requests, answers, strict=True):
+                added = {
+                    "generated": "".join(prompter.reply_in([answer.text + answer.stop])) if prompter else answer.text,
+                    "generated_tokens": answer.tokens,
+                    "generated_seed": request.sampling.seed,
+                    "finish_reason": "length" if answer.was_cut else "stop",
+                }
+                file.write(json_text(_as_json({**cells, **added}), (", ", ": ")) + "\n")
+                cut, sampled = cut + (answer.was_cut and prompter is not None), sampled + answer.tokens
+    log.info(f"Generated {counted(sampled, 'token')} in {time.monotonic() - start:,.1f} s.")
+    if cut:
+        log.warning(f"--max_tokens cut off {cut:,} of the replies. Their finish_reason is length.")
+
+
+def _as_json(cell: object) -> Json:
+    if isinstance(cell, Mapping):
+        return {str(name): _as_json(value) for name, value in cell.items()}
+    if isinstance(cell, np.ndarray):
+        return cell.tolist()
+    if isinstance(cell, list | tuple):
+        return list(map(_as_json, cell))
+    if isinstance(cell, LongText):
+        return "".join(cell.pieces())
+    return cell if cell is None or isinstance(cell, str | int | float) else str(cell)
