@@ -3,7 +3,6 @@
 import logging
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -199,16 +198,10 @@ def measure_loss(
     """Score the examples. `total` is the result of `count_tokens`, and `sizes` that of `token_bytes`."""
     if not total:
         raise UserError("Nothing is left to score: the rows have no trained token after their first. Add data.")
-    tally, loss, text_loss, tokens, text_bytes, unknown = _PositionTally(), 0.0, 0.0, 0, 0, 0
-    by_document: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    tally, text_loss, text_bytes, unknown = _Tally(row_scores), 0.0, 0, 0
     for scores, first_unfinished in scorer.score(examples, total):
         segment, losses = scores.segment, scores.losses.numpy()
         tally.add(segment.example_ids.numpy(), segment.target_indices.numpy(), losses, first_unfinished)
-        loss, tokens = loss + float(losses.sum()), tokens + len(losses)
-        if row_scores:
-            numbers, places, counts = np.unique(segment.example_ids.numpy(), return_inverse=True, return_counts=True)
-            for number, *sums in zip(numbers.tolist(), np.bincount(places, losses), counts, strict=True):
-                by_document[number] += sums
         if sizes is not None:
             size = sizes[segment.targets.numpy()]
             text_loss += float(losses[size > 0].sum())
@@ -221,13 +214,12 @@ def measure_loss(
         )
     known_bytes = None if sizes is None or unknown else text_bytes
     bits_per_byte = text_loss / math.log(2) / known_bytes if known_bytes else None
-    mean, bins = loss / tokens, tally.finish()
-    rows: list[dict[str, Json]] = [
-        {"document": number + 1, "loss": float(summed / count), "tokens": int(count), "text": None}
-        for number, (summed, count) in sorted(by_document.items())
-    ]
-    figures = (mean, perplexity_of(mean), bits_per_byte)
-    return LossResult(*figures, tokens, known_bytes, tally.documents, bins, row_scores=rows)
+    bins = tally.finish()
+    tokens = sum(one.tokens for one in bins)
+    loss = sum(one.loss * one.tokens for one in bins) / tokens
+    return LossResult(
+        loss, perplexity_of(loss), bits_per_byte, tokens, known_bytes, tally.documents, bins, row_scores=tally.rows
+    )
 
 
 def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
@@ -242,31 +234,30 @@ def _describe(split: str, limit: int | None, window: Window | None) -> str:
     return f"Scoring {rows}{windows}"
 
 
-class _PositionTally:
+class _Tally:
     """Sums the loss in bins that double in width. A cell, one bin of one document, is kept until that is finished."""
 
-    def __init__(self) -> None:
-        self._sums = np.zeros((6, _BINS))
-        self._open_cells: np.ndarray = np.zeros(0, np.int64)
-        self._open_losses: np.ndarray = np.zeros(0)
-        self._open_counts: np.ndarray = np.zeros(0)
-        self._furthest = 0
+    def __init__(self, keeps_rows: bool) -> None:
+        self._keeps_rows, self._sums, self._furthest = keeps_rows, np.zeros((6, _BINS)), 0
+        self._open = np.zeros((3, 0))
+        """The unfinished cells' numbers, summed losses and token counts."""
         self.documents = 0
+        self.rows: list[dict[str, Json]] = []
 
     def add(self, documents: np.ndarray, positions: np.ndarray, losses: np.ndarray, first_unfinished: float) -> None:
         """Add tokens, and close the documents whose number is below `first_unfinished`."""
         self._furthest = int(positions.max(initial=self._furthest))
-        new_cells = documents * _BINS + np.frexp(positions)[1] - 1
-        cells, cell_of = np.unique(np.concatenate([self._open_cells, new_cells]), return_inverse=True)
-        loss = np.bincount(cell_of, np.concatenate([self._open_losses, losses]))
-        count = np.bincount(cell_of, np.concatenate([self._open_counts, np.ones(len(losses))]))
-        is_open = cells // _BINS >= first_unfinished
-        self._open_cells, self._open_losses, self._open_counts = cells[is_open], loss[is_open], count[is_open]
+        tokens = np.stack([documents * _BINS + np.frexp(positions)[1] - 1, losses, np.ones(len(losses))])
+        sums = _summed_by_key(*np.hstack([self._open, tokens]))
+        is_open = sums[0] // _BINS >= first_unfinished
+        self._open, (cells, loss, count) = sums[:, is_open], sums[:, ~is_open]
 
-        cells, loss, count = cells[~is_open], loss[~is_open], count[~is_open]
-        self.documents += len(np.unique(cells // _BINS))
         terms = (np.ones(len(cells)), loss, count, loss * loss, loss * count, count * count)
-        self._sums += [np.bincount(cells % _BINS, term, _BINS) for term in terms]
+        self._sums += [np.bincount(cells.astype(int) % _BINS, term, _BINS) for term in terms]
+        closed = _summed_by_key(cells // _BINS, loss, count).T
+        self.documents += len(closed)
+        for number, total, size in closed.tolist() if self._keeps_rows else ():
+            self.rows.append({"document": int(number) + 1, "loss": total / size, "tokens": int(size), "text": None})
 
     def finish(self) -> list[PositionBin]:
         """Return the bins that hold at least one token."""
@@ -283,3 +274,9 @@ class _PositionTally:
             error = math.sqrt(spread * documents / (documents - 1)) / count
         last, thin = min(2 ** (power + 1) - 1, self._furthest), error is None or count < _ENOUGH_TOKENS
         return PositionBin(2**power, last, int(count), int(documents), mean, error, thin)
+
+
+def _summed_by_key(keys: np.ndarray, *values: np.ndarray) -> np.ndarray:
+    """Return a row with the distinct keys in order, and for each array of values a row with their sums."""
+    distinct, places = np.unique(keys, return_inverse=True)
+    return np.stack([distinct, *(np.bincount(places, one) for one in values)])

@@ -90,9 +90,6 @@ class Workers:
                 if dist.is_initialized():
                     dist.destroy_process_group()
 
-    def send(self, request: "Request") -> None:
-        dist.broadcast_object_list([request], 0)
-
     def serve(self, directory: Path, rank: int, threads: int) -> None:
         """Score what rank 0 sends, until it ends this process or goes away."""
         with without_warnings():  # Rank 0 has given them.
@@ -100,8 +97,8 @@ class Workers:
         (directory / f"ready-{rank}").touch()
         runner = Runner(model, group=self._join(directory, rank, threads))
         while True:
-            dist.broadcast_object_list(received := [Request((), 0, 0, 0)], 0)
-            for _ in received[0].score(runner, autocast):
+            dist.broadcast_object_list(request := [[], 0, 0, 0], 0)
+            for _ in _score_group(runner, autocast, *request):
                 pass
 
     def _device_of(self, rank: int) -> torch.device:
@@ -138,11 +135,11 @@ class Scorer:
         with self.workers.started() if self.workers else nullcontext() as ranks, _Progress(total) as progress:
             runner = Runner(self.model, group=ranks)
             for group in _groups(examples, width, self.microbatch_size):
-                request, unread = Request(group, width, self.microbatch_size, predict_among), sum(map(len, group))
+                request, unread = (group, width, self.microbatch_size, predict_among), sum(map(len, group))
                 if self.workers:
-                    self.workers.send(request)
+                    dist.broadcast_object_list(list(request), 0)
                 try:
-                    for scores in request.score(runner, self.autocast):
+                    for scores in _score_group(runner, self.autocast, *request):
                         yield self._checked(scores), group[0].id
                         progress.add(read := min(unread, scores.segment.tokens.numel()))
                         unread -= read
@@ -170,27 +167,20 @@ class Scorer:
         return scores
 
 
-@dataclass(frozen=True)
-class Request:
-    """Examples to score, and the layout that all ranks give them."""
-
-    examples: Sequence[Example]
-    width: int
-    batch_rows: int
-    predict_among: int
-
-    def score(self, runner: Runner, autocast: torch.dtype | None) -> Iterator[TokenScores]:
-        """Yield each segment's scores on the host, with losses in float64. Rank 0 also gets the other ranks' slices."""
-        segments = lay_out(self.examples, self.width, self.batch_rows)
-        results = score(runner, segments, self.predict_among)
-        for _ in range(len(segments)):
-            with torch.autocast(runner.device.type, autocast, enabled=autocast is not None):
-                segment, losses, predictions = next(results)
-            own = TokenScores(segment, losses.cpu().double(), None if predictions is None else predictions.cpu())
-            slices = [own] * (runner.group.size if runner.group else 1)
-            if runner.group:
-                dist.gather_object(own, slices if runner.group.rank == 0 else None)
-            yield from slices
+def _score_group(
+    runner: Runner, autocast: torch.dtype | None, examples: list[Example], width: int, rows: int, predict_among: int
+) -> Iterator[TokenScores]:
+    """Yield each segment's scores on the host, with losses in float64. Rank 0 also gets the other ranks' slices."""
+    segments = lay_out(examples, width, rows)
+    results = score(runner, segments, predict_among)
+    for _ in range(len(segments)):
+        with torch.autocast(runner.device.type, autocast, enabled=autocast is not None):
+            segment, losses, predictions = next(results)
+        own = TokenScores(segment, losses.cpu().double(), None if predictions is None else predictions.cpu())
+        slices = [own] * (runner.group.size if runner.group else 1)
+        if runner.group:
+            dist.gather_object(own, slices if runner.group.rank == 0 else None)
+        yield from slices
 
 
 def _groups(examples: Iterable[Example], ctx_len: int, batch_rows: int) -> Iterator[list[Example]]:

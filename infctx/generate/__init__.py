@@ -51,6 +51,9 @@ class Sampling:
     seed: int | None = None
     penalties: Penalties = Penalties()
 
+    def sampler(self) -> Sampler:
+        return sampler(self.temperature, self.top_p, self.seed)
+
     def for_row(self, index: int) -> "Sampling":
         """Return a copy with a seed of the row's own. Adding the index would repeat a seed in the next run."""
         return replace(self, seed=int(np.random.SeedSequence(self.seed, spawn_key=(index,)).generate_state(1)[0]))

@@ -16,7 +16,7 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
 from infctx.data.metadata import TokenizerMetadata, metadata_of_config, metadata_of_config_files
 from infctx.errors import UserError
-from infctx.generate import Penalties, Sampling, TextGenerator, continuation, sampler
+from infctx.generate import Penalties, Sampling, TextGenerator, continuation
 from infctx.generate.batch import Answer, Request, answer_all
 from infctx.generate.chat import Conversation
 from infctx.model.rwkv import RWKV
@@ -102,8 +102,7 @@ class TextModel:
     def generator(self, sampling: Sampling) -> TextGenerator:
         """Return a generator for `continuation` or `Conversation`, which yield the text as it is sampled."""
         model, autocast = self._loaded
-        choose = sampler(sampling.temperature, sampling.top_p, sampling.seed)
-        return TextGenerator(model, self.tokenizer, choose, autocast=autocast, penalties=sampling.penalties)
+        return TextGenerator(model, self.tokenizer, sampling.sampler(), autocast=autocast, penalties=sampling.penalties)
 
     def answers(self, requests: Sequence[Request], batch_size: int) -> Iterator[Answer]:
         model, autocast = self._loaded

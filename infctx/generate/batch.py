@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -41,10 +42,7 @@ class _Row:
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
         self.index, self._request, self._tokenizer = index, request, tokenizer
-        sampling = request.sampling
-        self._choose = sampling.penalties.applied(
-            sampler(sampling.temperature, sampling.top_p, sampling.seed), tokenizer
-        )
+        self._choose = request.sampling.penalties.applied(request.sampling.sampler(), tokenizer)
         self.tokens: list[int] = []
         # A token has at least one byte. The extra ones complete a character.
         self._tail = 4 + max((len(stop.encode()) for stop in request.stops), default=0)
@@ -106,7 +104,7 @@ def answer_all(
             bar.set_postfix_str(f"{sampled:,} tokens", refresh=False)
             bar.update(len(rows) - len(kept))
             if len(kept) < len(rows):
-                rows, state = [rows[place] for place in kept], _selected(state, kept)
+                rows, state = [rows[place] for place in kept], map_state(itemgetter(kept), state)
             while next_index in finished:
                 yield finished.pop(next_index)
                 next_index += 1
@@ -116,7 +114,3 @@ def _joined(states: list[State]) -> State:
     if len(states) == 1:
         return states[0]
     return tuple(LayerState(*map(torch.cat, zip(*layers, strict=True))) for layers in zip(*states, strict=True))
-
-
-def _selected(state: State, rows: list[int]) -> State:
-    return map_state(lambda tensor: tensor[rows], state)
