@@ -74,7 +74,8 @@ def evaluate(arguments: list[str]) -> None:
     # Printing comes first, so that a failure to write a file loses no result.
     comparison = compare(results)
     if args.json:
-        records = [_record(name, result, args.config) for name, result in results.items()]
+        configs = {"configs": args.config} if mode == "loss" else {}
+        records = [_record(name, result) | configs for name, result in results.items()]
         print(json.dumps(records if len(models) > 1 else records[0], indent=2, default=asdict), flush=True)
     elif len(models) > 1:
         print(comparison + ("\nLower is better." if mode == "loss" else ""), flush=True)
@@ -109,9 +110,9 @@ def _measure(mode: str, args: argparse.Namespace, files: "api.ModelFiles", confi
     return result
 
 
-def _record(model: str, result: "Result", configs: list[str]) -> dict[str, object]:
+def _record(model: str, result: "Result") -> dict[str, object]:
     figures = {field.name: getattr(result, field.name) for field in fields(result) if field.repr}
-    return {"format_version": JSON_VERSION, "model": model, "configs": configs, **result.settings, **figures}
+    return {"format_version": JSON_VERSION, "model": model, **result.settings, **figures}
 
 
 def _checked_scores_path(name: str, source: str | None) -> Path:

@@ -85,7 +85,7 @@ def _position_curves(results: Mapping[str, LossResult]) -> "Figure":
         first, last, _, documents, loss, error, thin = np.array([*map(astuple, result.by_position)], float).T
         centers, style = np.sqrt(first * (last + 1)), {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
         axes.errorbar(centers, loss, 2 * error, linestyle=":", markerfacecolor="white", capsize=3, **style)
-        (legend[name],) = axes.plot(centers, np.where(thin, math.nan, loss), **style)
+        (legend[name],) = axes.plot(centers, np.where(thin, math.nan, loss), zorder=3, **style)
         below.bar(first, documents, last + 1 - first, align="edge", color=f"C{index}", alpha=0.3, edgecolor="white")
     bins = sorted((one for result in results.values() for one in result.by_position), key=lambda one: one.last)
     if result.window and result.window < bins[-1].last:

@@ -229,7 +229,7 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
 
 
 def _describe(split: str, limit: int | None, window: Window | None) -> str:
-    rows = f"up to {limit:,} of {SPLIT_NAMES[split]}" if limit else SPLIT_NAMES[split]
+    rows = SPLIT_NAMES[split] + (f" (at most {limit:,})" if limit else "")
     windows = f", in windows of {counted(window.size, 'token')} at a stride of {window.stride:,}" if window else ""
     return f"Scoring {rows}{windows}"
 
