@@ -11,11 +11,10 @@ from typing import Any, get_args
 from infctx.config.data import DataOptions
 from infctx.config.inherit import as_list, read_layered
 from infctx.config.model import ModelOptions
-from infctx.config.overrides import SECTIONS, Settings, check_key, check_top_level, split_flags
+from infctx.config.overrides import SECTIONS, Settings, WrongType, check_key, check_top_level, split_flags, typed
 from infctx.config.run import DASHED_FLAGS, TEXT_KEYS, RunOptions
 from infctx.config.schema import keys_of
 from infctx.config.trainer import TrainerOptions
-from infctx.config.values import WrongType, typed
 from infctx.config.yaml_text import Extent, copy_containers, read_yaml
 from infctx.console import showing_logs
 from infctx.errors import UserError

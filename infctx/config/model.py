@@ -2,14 +2,178 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NoReturn
 
-from infctx.config.optimizer import OptimizerOptions, RateOptions, refuse
 from infctx.config.preference import PreferenceOptions
-from infctx.config.tuning import TuningOptions
 from infctx.errors import UserError
 
 DEFAULT_CTX_LEN = 2048
+
+
+def refuse(options: object, key: str, requirement: str) -> NoReturn:
+    raise UserError(f"model.{key} is {getattr(options, key)!r}; it must be {requirement}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateOptions:
+    """Learning rate: warm-up, then decay, then constant"""
+
+    lr_init: float = -1.0
+    """The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model and
+    1e-5 to fine-tune a large one. If the loss jumps or climbs, lower it."""
+    lr_final: float = -1.0
+    """The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with a
+    tenth of lr_init. A negative value keeps lr_init throughout, or is 0 with lr_type wsd. One above lr_init is
+    refused."""
+    lr_period: float = -1
+    """When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is the
+    end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
+    trainer.max_time; later steps use lr_final, which wsd then needs."""
+    lr_period_type: Literal["epoch", "step", "run"] = "epoch"
+    """The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it."""
+    lr_type: Literal["cosine", "linear", "wsd", "constant", "exponential"] = "cosine"
+    """The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. wsd (warm-up, stable,
+    decay) holds lr_init and decays linearly at the end. It keeps a checkpoint where the decay begins, so choose it for
+    a run that you may want to extend. constant stays at lr_init. exponential multiplies by lr_gamma after each
+    epoch."""
+    lr_decay_ratio: float = 0.2
+    """With lr_type wsd, the last share of the run (or of lr_period) that the decay takes. Less leaves fewer steps to
+    repeat when you extend the run, but under 0.1 the model has little time to settle."""
+    lr_gamma: float = 0.85
+    """With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a floor."""
+    warmup_steps: int = -1
+    """Learning rate warm-up: rise from a fifth of the learning rate to its full value over the first N steps. Start
+    with 10, and raise it if the loss jumps early on. -1 turns it off."""
+    warmup_ratio: float = 0.0
+    """The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try 0.03."""
+    layerwise_lr: bool = True
+    """Train the state's decay at twice the learning rate, and RWKV-4's time_first at three times, as RWKV-LM does. Turn
+    it off only to match a trainer that has one learning rate for all."""
+
+    def check_rates(self) -> None:
+        if not 0 <= self.warmup_ratio <= 1:
+            refuse(self, "warmup_ratio", "a fraction of the run, between 0 and 1")
+        if self.lr_period_type == "run" and self.lr_period > 1:
+            refuse(self, "lr_period", "at most 1 with lr_period_type run")
+        if self.warmup_ratio and self.warmup_steps > 0:
+            refuse(self, "warmup_ratio", f"0 while model.warmup_steps is {self.warmup_steps}. Set one of them")
+        for key in ("lr_gamma", "lr_decay_ratio"):
+            if not 0 < getattr(self, key) <= 1:
+                refuse(self, key, "more than 0 and at most 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    """The optimizer"""
+
+    optimizer: dict[str, Any] | None = None
+    """adamw (the default), muon, or a class, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}. muon uses
+    Muon for the blocks' large matrices and AdamW for the rest. Try it for pre-training, with AdamW's learning rate; it
+    does not work with DeepSpeed. A class gets the learning rate and weight_decay from the keys under model:, and beta1,
+    beta2 and adam_eps too unless its init_args have them. It will usually need a different learning rate."""
+    beta1: float = 0.9
+    """Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react later.
+    Rarely changed."""
+    beta2: float = 0.99
+    """Adam's beta2, the decay of its running average of the squared gradient. Try 0.95 against spikes in the loss, at
+    the price of noisier updates."""
+    adam_eps: float | None = None
+    """Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with adamw or muon, as
+    in RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed."""
+    weight_decay: float = 0.01
+    """Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much makes the
+    model forget."""
+
+    def check_optimizer(self) -> None:
+        for key in ("beta1", "beta2"):
+            if not 0 <= getattr(self, key) < 1:
+                refuse(self, key, "at least 0 and less than 1")
+        if self.weight_decay < 0:
+            refuse(self, "weight_decay", "0 or more")
+        if self.adam_eps is not None and self.adam_eps <= 0:
+            refuse(self, "adam_eps", "more than 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningOptions:
+    """Fine-tuning only a part of the model"""
+
+    lora_r: int = 0
+    """The LoRA rank. Above 0, the model is frozen, and low-rank matrices A and B are trained beside each linear layer
+    of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less. Start with 16
+    and an lr_init of 2e-4; raise it to teach much new material. 0 trains the full model."""
+    lora_alpha: float | None = None
+    """LoRA's output is scaled by lora_alpha / lora_r, so a higher value acts like a higher learning rate. null is twice
+    lora_r, which rarely needs changing."""
+    lora_dropout: float = 0.0
+    """The dropout probability for the adapter's inputs. Try 0.05 if the validation loss rises while the training
+    loss falls; it costs a little speed."""
+    lora_target_modules: list[str] = field(default_factory=list)
+    """The linear layers that get an adapter, by the end of their names, such as [att.key, att.value] or [ffn.*]. Fewer
+    save a little memory and learn less. An empty list selects all of the blocks' linear layers."""
+    lora_modules_to_save: list[str] = field(default_factory=list)
+    """Modules that are trained in full beside an adapter, and saved with it. After `infctx resize`, give [emb, head],
+    or the new tokens learn nothing. Each costs as much memory as in full training."""
+    miss_r: int = 0
+    """The rank of MiSS, the adapter that RWKV-PEFT recommends, to use instead of LoRA. It trains one small matrix
+    beside each linear layer. Start with 32, which has as many parameters as a lora_r of 16, and an lr_init of 2e-5.
+    lora_dropout, lora_target_modules and lora_modules_to_save apply to it too."""
+    load_adapter: str | None = None
+    """A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns LoRA or
+    MiSS on with the adapter's rank, alpha and layers; if you set those keys too, they must match."""
+    state_tuning: bool = False
+    """Freeze the model and train only the state that every sample starts from, which acts like a learned prompt. It is
+    the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. It
+    works for RWKV-5 to 7, and can be combined with LoRA or MiSS."""
+    state_lr: float | None = None
+    """The state's peak learning rate when it is tuned beside LoRA or MiSS. It follows their schedule in proportion.
+    null is lr_init, at which the state hardly moves. Try 0.01, and compare the validation loss."""
+    load_state: str | None = None
+    """A file from `infctx export --format state` to train further, instead of starting from zero. It turns
+    state_tuning on."""
+    freeze_layers: int = 0
+    """Freeze the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it saves
+    their backward pass too. Try half of them on little data."""
+    freeze_patterns: list[str] = field(default_factory=list)
+    """Freeze the modules or parameters with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; * matches
+    any text. This saves their gradients and optimizer state."""
+    quantization: Literal["int8", "nf4"] | None = None
+    """With an adapter or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it when the
+    model does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the quantization extra."""
+
+    @property
+    def uses_lora(self) -> bool:
+        """Whether the run trains an adapter, of LoRA or of MiSS."""
+        return self.lora_r > 0 or self.miss_r > 0 or bool(self.load_adapter)
+
+    @property
+    def tunes_state(self) -> bool:
+        return self.state_tuning or bool(self.load_state)
+
+    def check_tuning(self) -> None:
+        for key in ("lora_r", "miss_r", "freeze_layers"):
+            if getattr(self, key) < 0:
+                raise UserError(f"model.{key} is {getattr(self, key)}; it must be 0 or more.")
+        for key in ("lora_alpha", "state_lr"):
+            if getattr(self, key) is not None and not getattr(self, key) > 0:
+                raise UserError(f"model.{key} is {getattr(self, key)}; it must be more than 0, or null.")
+        if self.miss_r and self.lora_r:
+            raise UserError("model.miss_r and model.lora_r are both set. For MiSS, set model.lora_r to 0.")
+        if self.miss_r and self.lora_alpha:
+            raise UserError("model.lora_alpha is set, but MiSS has no scale. Set the key to null.")
+        if self.state_lr and not self.tunes_state:
+            raise UserError("model.state_lr is set, but no state is tuned. Set model.state_tuning, or remove the key.")
+        if self.state_lr and not self.uses_lora:
+            raise UserError("model.state_lr is for a state beside an adapter. Without one, set model.lr_init instead.")
+        # A warning would not do: without the rank, the whole model would be trained at LoRA's learning rate.
+        for key in ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"):
+            if getattr(self, key) and not self.uses_lora:
+                raise UserError(f"model.{key} is set, but LoRA is off. Set model.lora_r (try 16), or remove the key.")
+        if self.quantization and not (self.uses_lora or self.tunes_state):
+            raise UserError(
+                f"model.quantization is {self.quantization!r}, and quantized weights cannot be trained. "
+                "Set model.lora_r or model.state_tuning, or remove the key."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from infctx.config.optimizer import refuse
+from infctx.config.schema import refuse
 from infctx.errors import UserError
 
 PreferenceRows = Literal["pairs", "labels"]
@@ -45,11 +45,11 @@ class PreferenceOptions:
 
     def check_preference(self) -> None:
         if self.preference_beta is not None and self.preference_beta <= 0:
-            refuse(self, "preference_beta", "more than 0, or null")
+            refuse("model.preference_beta", self.preference_beta, "more than 0, or null")
         if self.kto_undesirable_weight <= 0:
-            refuse(self, "kto_undesirable_weight", "more than 0")
+            refuse("model.kto_undesirable_weight", self.kto_undesirable_weight, "more than 0")
         if self.simpo_margin < 0:
-            refuse(self, "simpo_margin", "0 or more")
+            refuse("model.simpo_margin", self.simpo_margin, "0 or more")
         for key, objectives in (
             ("preference_beta", list(_DEFAULT_BETAS)),
             ("simpo_margin", ["simpo"]),

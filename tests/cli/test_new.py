@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from infctx.cli import main
-from infctx.config import recipe
+from infctx.cli import main, new
 from infctx.config.load import load_config, read_config
 from infctx.data.prepare import prepare_data
 
@@ -22,19 +21,19 @@ def prepared(config, **keys):
     return prepare_data(load_config(config, {"data.tokenizer": "bytes"} | keys).data, None)
 
 
-@pytest.mark.parametrize("name", recipe.recipe_names())
+@pytest.mark.parametrize("name", new.recipe_names())
 def test_the_config_is_whole_and_short(name, capsys):
     main(["new"])
     assert f"  {name} " in capsys.readouterr().out
     main(["new", name])
     text = Path(f"{name}.yaml").read_text()
-    assert read_config(f"{name}.yaml") == read_config(recipe.RECIPES / f"{name}.yaml")
+    assert read_config(f"{name}.yaml") == read_config(new.RECIPES / f"{name}.yaml")
     assert "inherit" not in text
     assert "recipes/" not in text
     assert "monitor: step # Keep the two latest." in text
     assert text.count("\n") < 60
     assert f"infctx fit -c {name}.yaml" in capsys.readouterr().out
-    assert recipe.Recipe.read(name).summary.endswith("."), "The first line must be a whole sentence."
+    assert new.Recipe.read(name).summary.endswith("."), "The first line must be a whole sentence."
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,7 @@ def test_any_file_name_stays_text(name):
     config = load_config("state-tuning.yaml")
     assert Path(config.model.load_model).samefile(name)
     assert Path(config.data.source_data_dir).samefile(name)
-    assert read_config("state-tuning.yaml").keys() == read_config(recipe.RECIPES / "state-tuning.yaml").keys()
+    assert read_config("state-tuning.yaml").keys() == read_config(new.RECIPES / "state-tuning.yaml").keys()
 
 
 def test_the_commands_name_the_users_model(capsys):
