@@ -2,18 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, get_args
+from operator import attrgetter
 
 from infctx.config.data import DataOptions
-from infctx.config.inherit import as_list, read_layered
+from infctx.config.inherit import Content, as_list, layers_of, merged
 from infctx.config.model import ModelOptions
-from infctx.config.overrides import SECTIONS, Settings, WrongType, check_key, check_top_level, split_flags, typed
+from infctx.config.overrides import KEYS, SECTIONS, Settings, check_key, check_top_level, split_flags
 from infctx.config.run import DASHED_FLAGS, TEXT_KEYS, RunOptions
-from infctx.config.schema import keys_of
 from infctx.config.trainer import TrainerOptions
 from infctx.config.yaml_text import Extent, copy_containers, read_yaml
 from infctx.console import showing_logs
@@ -21,7 +19,8 @@ from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]
+FileOrContent = str | os.PathLike[str] | Mapping[str, object]
+ConfigSource = FileOrContent | Sequence[str]
 _DICTIONARY = "<dictionary>"
 
 
@@ -32,29 +31,27 @@ class Config(RunOptions):
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     data: DataOptions = field(default_factory=DataOptions)
-    datapack: dict[str, Any] | None = field(default=None, repr=False)
+    datapack: Content | None = field(default=None, repr=False)
     """The content of a datapack file that was given in place of a config."""
     stated: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The dotted names of the keys that a file, a flag or an override has set."""
     overridden: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """Those of them that a flag or an override has set."""
 
-    def as_dict(self, skip_defaults: bool = False) -> dict[str, Any]:
-        """Return the keys in the form that `load_config` reads."""
-
-        def values(options: object, kind: type) -> dict[str, Any]:
-            keys = keys_of(kind).values()
-            chosen = (key.name for key in keys if not skip_defaults or getattr(options, key.name) != key.default)
-            return {name: copy_containers(getattr(options, name)) for name in chosen}
-
-        sections = {name: values(getattr(self, name), kind) for name, kind in SECTIONS.items()}
-        if self.model.preference_rows:  # It follows from the objective, which the next reader may override.
-            sections["data"].pop("preference_rows", None)
-        return values(self, RunOptions) | {name: keys for name, keys in sections.items() if keys}
+    def as_dict(self, skip_defaults: bool = False, names: Iterable[str] = KEYS) -> Content:
+        """Return the keys with these dotted names, in the form that `load_config` reads."""
+        content: Content = {}
+        for name in names:
+            value, (section, _, key) = attrgetter(name)(self), name.rpartition(".")
+            if name == "data.preference_rows" and self.model.preference_rows:
+                continue  # It follows from the objective, which the next reader may override.
+            if not skip_defaults or value != KEYS[name].default:
+                (content.setdefault(section, {}) if section else content)[key] = copy_containers(value)
+        return content
 
 
 def load_config(
-    source: ConfigSource | Config = (), overrides: Mapping[str, Any] | None = None, *, data_only: bool = False
+    source: ConfigSource | Config = (), overrides: Mapping[str, object] | None = None, *, data_only: bool = False
 ) -> Config:
     """Load and check a config.
 
@@ -64,48 +61,50 @@ def load_config(
         overrides: Values that win over the source, by dotted name, as in `{"model.ctx_len": 4096}`.
         data_only: Accept a datapack file too, and skip unknown top-level keys, as commands that do not train do.
     """
-    flags: list[tuple[str, str | None]] = []
+    notes: list[str] = []  # They wait for the config's own log_level.
+    files, flags = [], []
     if isinstance(source, Config):
-        files = [source.as_dict(skip_defaults=True), *filter(None, [source.datapack])]
+        files = [source.as_dict(skip_defaults=True), source.datapack or {}]
     elif isinstance(source, str | os.PathLike | Mapping):
-        files = [read_config(source)]
+        files = [read_config(source, notes.append)]
     else:
-        files = []
-        for name, value in split_flags(source):
-            if name in ("-c", "--config") and value is not None:
-                files.append(read_config(value))
-            elif name in ("-c", "--config"):
-                raise UserError(f"{name} needs the path of a config.")
+        for flag, text in split_flags(source):
+            if flag in ("-c", "--config") and text is not None:
+                files.append(read_config(text, notes.append))
             else:
-                flags.append((name, value))
+                flags.append((flag, text))
 
     settings, datapack = Settings(), None
     for content in files:
         if data_only:
             datapack = content if is_datapack(content) else datapack
-            content = {key: value for key, value in content.items() if key in SECTIONS or key in keys_of(RunOptions)}
+            content = {name: value for name, value in content.items() if name in SECTIONS or name in KEYS}
         settings.update(content)
-    for name, value in flags:
-        settings.apply_flag(name, value)
+    for flag, text in flags:
+        settings.apply_flag(flag, text)
     for name, value in (overrides or {}).items():
         settings.override(name, copy_containers(value))
 
     ignored = sorted(key for key in settings.overridden - {"data.skip_datapath_setup"} if key.startswith("data."))
     if datapack and ignored:
         raise UserError(f"--{ignored[0]} cannot override a datapack. Set the key in the file, under default.")
-    _drop_obsolete_logger_arguments(settings.sections["trainer"])
-    model = ModelOptions(**_typed_keys("model", settings.sections["model"]))
+    model = ModelOptions(**settings.typed_section("model"))
     if model.preference_rows:
-        settings.sections["data"]["preference_rows"] = model.preference_rows
-    return Config(
-        **_typed_keys("", settings.sections[""]),
-        trainer=TrainerOptions(**_typed_keys("trainer", settings.sections["trainer"])),
+        settings.values["data.preference_rows"] = model.preference_rows
+    config = Config(
+        **settings.typed_section(""),
+        trainer=TrainerOptions(**settings.typed_section("trainer")),
         model=model,
-        data=DataOptions(**_typed_keys("data", settings.sections["data"])),
+        data=DataOptions(**settings.typed_section("data")),
         datapack=datapack,
-        stated=frozenset(f"{name}.{key}".lstrip(".") for name, keys in settings.sections.items() for key in keys),
+        stated=frozenset(settings.values),
         overridden=frozenset(settings.overridden),
     )
+    with showing_logs(config.log_level):
+        for note in notes:
+            log.debug(note)
+        _drop_obsolete_logger_arguments(config.trainer)
+    return config
 
 
 @contextmanager
@@ -113,79 +112,68 @@ def applying(
     source: ConfigSource | Config, overrides: Mapping[str, object] | None = None, data_only: bool = False
 ) -> Iterator[Config]:
     """Load a config, unless `load_config` made it, and apply its `log_level` and `allow_mismatch` within the block."""
-    if isinstance(source, Config) and source.stated and not overrides:
-        config = source
-    else:
-        with showing_logs():
-            config = load_config(source, overrides, data_only=data_only)
-    with config.applied():
-        yield config
+    if not isinstance(source, Config) or not source.stated or overrides:
+        source = load_config(source, overrides, data_only=data_only)
+    with source.applied():
+        yield source
 
 
-def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+def read_config(source: FileOrContent, report: Callable[[str], None] = log.debug) -> Content:
     """Return the content of a config or datapack file, merged with what it inherits. Only key names are checked."""
-    given = copy_containers(dict(source)) if isinstance(source, Mapping) else None
-    path = _DICTIONARY if isinstance(source, Mapping) else os.fspath(source)
-    config = read_layered(path, partial(_read_layer, given=given, total=Extent()))
+    total = Extent()
+
+    def read(path: str) -> Content:
+        if isinstance(source, Mapping) and path == _DICTIONARY:
+            return _checked_layer(path, copy_containers(dict(source)))
+        return _checked_layer(path, read_yaml(path, ("inherit", *TEXT_KEYS), total))
+
+    config: Content = {}
+    for path, layer in layers_of(_DICTIONARY if isinstance(source, Mapping) else os.fspath(source), read):
+        report(f"Applying the config {path}")
+        # A section whose lines are all commented out is null, and is not meant to clear the inherited one.
+        kept = {key: value for key, value in layer.items() if value is not None or type(config.get(key)) is not dict}
+        try:
+            config = merged(config, kept)
+        except UserError as error:
+            raise UserError(f"In {path}: {error}") from None
     return {key: value for key, value in config.items() if value or key not in SECTIONS}
 
 
-def is_datapack(config: Mapping[str, Any]) -> bool:
+def _checked_layer(path: str, content: object) -> Content:
+    """Check the names of one file's keys, while the file is known. Another file may yet replace the values."""
+    if not isinstance(content, dict):
+        raise UserError(f"{path!r} is not a config: it should hold the sections trainer, model and data.")
+    layer: Content = {}
+    for name, value in content.items():
+        section, _, key = str(name).partition(".")
+        if section not in SECTIONS:
+            check_top_level(section)
+            layer[name.replace("-", "_") if name in DASHED_FLAGS else name] = value
+            continue
+        keys = {key: value} if key else value
+        if not isinstance(keys, dict | None):
+            raise UserError(f"In {path}, `{section}:` is {keys!r}. It takes indented `key: value` lines.")
+        for key in keys or {}:
+            check_key(section, str(key))
+        layer[section] = layer.get(section, {}) | (keys or {})
+    return layer
+
+
+def is_datapack(config: Mapping[str, object]) -> bool:
     return "datapack" in config or "dataset" in config
 
 
-def data_options(keys: Mapping[str, Any]) -> DataOptions:
+def data_options(keys: Mapping[str, object]) -> DataOptions:
     """Return the options for `data:` keys that come from elsewhere than a config, such as a datapack entry."""
     settings = Settings()
     settings.update({"data": copy_containers(dict(keys))})
-    try:
-        options = DataOptions(**_typed_keys("data", settings.sections["data"]))
-    except WrongType as error:
-        value = "" if error.is_secret else f" is {keys.get(error.key)!r}, which"
-        raise UserError(
-            f"{error.key}{value} has the wrong type. `infctx prepare --help` gives the right one."
-        ) from None
+    options = DataOptions(**settings.typed_section("data"))
     options.require_data_path()
     return options
 
 
-def _read_layer(path: str, given: dict[str, Any] | None, total: Extent) -> dict[str, Any]:
-    """Read one file. Names are checked here, where the file is known; another file may yet replace the values."""
-    content = given if path == _DICTIONARY else read_yaml(path, ("inherit", *TEXT_KEYS), total)
-    if not isinstance(content, dict):
-        raise UserError(f"{path!r} is not a config: it should hold the sections trainer, model and data.")
-    layer: dict[str, Any] = {}
-    for name, value in content.items():
-        section, _, key = str(name).partition(".")
-        check_top_level(section)
-        if section not in SECTIONS:
-            layer[name.replace("-", "_") if name in DASHED_FLAGS else name] = value
-            continue
-        keys = {key: value} if key else {} if value is None else value
-        if not isinstance(keys, dict):
-            raise UserError(
-                f"In {path}, `{section}:` is {keys!r}. It should be followed by indented `key: value` lines."
-            )
-        for key in keys:
-            check_key(section, str(key))
-        layer[section] = layer.get(section, {}) | keys
-    return layer
-
-
-def _typed_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
-    keys = keys_of(SECTIONS.get(section, RunOptions))
-    result: dict[str, Any] = {}
-    for key, value in ((keys[name], value) for name, value in values.items()):
-        name = f"{section}.{key.name}".lstrip(".")
-        if value is not None or type(None) in get_args(key.type):
-            result[key.name] = typed(name, value, key.type)
-        elif section in ("model", "data") and key.default != "":  # Elsewhere, null stands for the default.
-            raise UserError(f"{name} is empty or null. Give it a value, or remove it to get the default.")
-    return result
-
-
-def _drop_obsolete_logger_arguments(trainer: dict[str, Any]) -> None:
-    for logger in as_list(trainer.get("logger")):
+def _drop_obsolete_logger_arguments(trainer: TrainerOptions) -> None:
+    for logger in as_list(trainer.logger):
         arguments = logger.get("init_args") if isinstance(logger, dict) else None
         if isinstance(arguments, dict) and "magic" in arguments:
             del arguments["magic"]
