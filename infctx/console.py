@@ -5,9 +5,8 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import NoReturn, TextIO, cast
 
 # All control characters but the line break and the tab, and the bytes of a file name that is not UTF-8.
@@ -126,29 +125,12 @@ def exiting_on_broken_pipe() -> Iterator[None]:
 @contextmanager
 def ignoring_output_errors() -> Iterator[None]:
     """Keep a run going when its pipe or terminal closes. Nothing is escaped, so that progress bars can redraw."""
-    with _standard_output(_GuardedStream(sys.stdout), is_result=False), _ignoring_hangup():
+    with _standard_output(_GuardedStream(sys.stdout), is_result=False), ExitStack() as restore:
+        # Without a terminal, SIGHUP is a request to stop, which torchrun follows with SIGKILL.
+        with suppress(OSError, ValueError):  # There is no terminal, or this is not the main thread.
+            os.close(os.open("/dev/tty", os.O_RDONLY))
+            restore.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
         yield
-
-
-@contextmanager
-def _ignoring_hangup() -> Iterator[None]:
-    """Ignore SIGHUP if there is a terminal. Otherwise it is a request to stop, which torchrun follows with SIGKILL."""
-    if not _has_controlling_terminal() or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGHUP, handler)
-
-
-def _has_controlling_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
 
 
 class _LogHandler(logging.Handler):

@@ -13,12 +13,11 @@ from matplotlib.text import Text
 
 from infctx.console import printable
 from infctx.errors import UserError
-from infctx.files import atomic_file, writing
+from infctx.files import atomic_file, why_unwritable, writing
 
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-_DOTS_PER_INCH = 130
 # Common fonts with Chinese, Japanese and Korean on Linux, macOS and Windows. They follow the user's `font.family`.
 _FALLBACK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "WenQuanYi Zen Hei", "Droid Sans Fallback"),
@@ -27,10 +26,9 @@ _FALLBACK_FONTS = (
 )
 
 
-def new_figure(**arguments: Any) -> tuple[Figure, Any]:
+def new_figure(figsize: tuple[float, float] = (8, 4.5), **arguments: Any) -> tuple[Figure, Any]:
     """Return a figure and its axes as `pyplot.subplots` does, with a light grid and a layout that fits the labels."""
-    own = {"figsize": (8, 4.5), "layout": "constrained", "dpi": _DOTS_PER_INCH}
-    figure = Figure(**{key: arguments.pop(key, default) for key, default in own.items()})
+    figure = Figure(figsize, dpi=130, layout="constrained")
     axes = figure.subplots(**arguments)
     for panel in figure.axes:
         panel.grid(color="0.9")
@@ -46,10 +44,8 @@ def check_plot_path(path: str | Path) -> Path:
         raise UserError(f"{str(path)!r} is a directory. Name a file for the plot, such as {str(path / 'plot.png')!r}.")
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{str(path)!r} is not a name for a plot. End it in one of {', '.join(SUFFIXES)}.")
-    nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
-        cause = "is read-only" if os.path.isdir(nearest) else "is not a directory"
-        raise UserError(f"Cannot write the plot {str(path)!r}: {str(nearest)!r} {cause}. Choose another path.")
+    if cause := why_unwritable(path.parent):
+        raise UserError(f"Cannot write the plot {str(path)!r}: {cause}. Choose another path.")
     return path
 
 

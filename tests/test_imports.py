@@ -26,7 +26,7 @@ BELOW = {
     "network": ["errors"],
     "ops": ["native_build"],
     "native_build": ["files", "console"],
-    "config": ["mismatch", "console"],
+    "config": ["mismatch", "console", "files"],
     "mismatch": ["errors"],
     "figures": ["files", "console"],
     "files": ["errors"],

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from infctx.console import error_text, guarded_streams, showing_logs
-from infctx.errors import UserError, did_you_mean
+from infctx.errors import RunStopped, UserError, did_you_mean
 from infctx.mismatch import allowing
 
 # Each runs the function of its own name in the module given here, which is imported only then.
@@ -13,11 +13,11 @@ _COMMANDS = {
     "demo": ("demo", "train a small model from nothing in a few minutes, on any CPU"),
     "new": ("new", "write a config from a recipe, such as lora; without a name, list the recipes"),
     "init": ("models", "write a new, untrained model"),
-    "preview": ("data", "show a few rows as the model will see them, and what of them is trained"),
-    "prepare": ("data", "tokenize a config's data ahead of the run"),
+    "preview": ("training", "show a few rows as the model will see them, and what of them is trained"),
+    "prepare": ("training", "tokenize a config's data ahead of the run"),
     "check": ("training", "try everything short of training, and estimate the memory and disk that a run needs"),
     "fit": ("training", "train: infctx fit -c CONFIG [--model.ctx_len=4096 ...]"),
-    "validate": ("training", "measure the loss on a config's test rows"),
+    "validate": ("training", "measure the loss on a config's validation rows"),
     "plot": ("plot", "plot the loss, learning rate, gradient norm and speed of one or more runs"),
     "evaluate": ("evaluate", "measure models' loss on any data, or run benchmarks or a passkey test"),
     "export": ("models", "turn a checkpoint into a .pth file, or another format"),
@@ -43,6 +43,8 @@ def run(command: Callable[[list[str]], None], arguments: list[str]) -> None:
             sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(130)
+        except RunStopped as stopped:  # The status that the signal would have given tells a scheduler to run it again.
+            sys.exit(128 + stopped.signal)
 
 
 def import_from_working_directory() -> None:

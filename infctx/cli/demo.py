@@ -1,6 +1,7 @@
 """`infctx demo`: the whole workflow on text that every Python installation has."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -8,10 +9,10 @@ from infctx import api
 from infctx.cli.generate import generate
 from infctx.cli.models import export, init
 from infctx.cli.parser import ShortErrors, number
-from infctx.cli.training import exiting_when_stopped
 from infctx.config.load import load_config
 from infctx.console import ignoring_output_errors
 from infctx.errors import UserError
+from infctx.files import atomic_file, writing
 
 _PROMPT = "A class definition "
 _CONFIG = """\
@@ -61,17 +62,15 @@ def demo(arguments: list[str]) -> None:
 
     print("\n[2/4] Training")
     settings = load_config(config)
-    with exiting_when_stopped():
-        result = api.train(load_config(settings, {"trainer.max_steps": args.steps} if args.steps else {}))
+    result = api.train(load_config(settings, {"trainer.max_steps": args.steps} if args.steps else {}))
     if result.last_checkpoint is None:
         raise UserError(f"{config} turns checkpoints off, so there is nothing to export. Delete it to start afresh.")
 
     print("\n[3/4] Export")
     export([str(result.last_checkpoint), str(trained)])
     quiet = {"verbose": False, "log_level": "warning", "trainer.logger": False, "trainer.enable_progress_bar": False}
-    with exiting_when_stopped():
-        before = api.validate(load_config(settings, quiet)).loss
-        after = api.validate(load_config(settings, quiet | {"model.load_model": trained})).loss
+    before = api.validate(load_config(settings, quiet)).loss
+    after = api.validate(load_config(settings, quiet | {"model.load_model": trained})).loss
     print(f"Loss on held-out text: {before:.3f} before training, {after:.3f} after (lower is better).")
 
     print("\n[4/4] What the model writes")
@@ -88,12 +87,9 @@ def _write_inputs(directory: Path, config: Path, model: Path) -> None:
     paragraphs = dict.fromkeys(part for _, topic in sorted(topics.items()) for part in topic.split("\n\n"))
     paths = {"directory": directory, "config": config, "model": model, "text": text, "data": directory / "demo-data"}
     quoted = {name: json.dumps(str(path), ensure_ascii=False) for name, path in paths.items()}
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        for path, content in ((text, "\n\n".join(paragraphs)), (config, _CONFIG.format(steps=_STEPS, **quoted))):
-            if path.exists():
-                print(f"{path} exists, so it was kept.")
-            else:
-                path.write_text(content, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write to {str(directory)!r}: {error.strerror}. Name another directory.") from error
+    for path, content in ((text, "\n\n".join(paragraphs)), (config, _CONFIG.format(steps=_STEPS, **quoted))):
+        if os.path.exists(path):
+            print(f"{path} exists, so it was kept.")
+        else:
+            with writing(path), atomic_file(path) as temporary:
+                temporary.write_text(content, encoding="utf-8")

@@ -1,9 +1,10 @@
 """The scripts of RWKV-infctx-trainer whose arguments differ from the `infctx` command that does their work."""
 
-from infctx.cli import data, import_from_working_directory
+from infctx.cli import import_from_working_directory
 from infctx.cli.generate import generate
 from infctx.cli.models import init
 from infctx.cli.parser import ShortErrors
+from infctx.cli.training import prepare
 
 _DRAGON_PROMPT = "\nThe survey team reached the hidden valley at dawn and found, to their amazement, a herd of dragons."
 
@@ -16,7 +17,7 @@ def preload_datapath(arguments: list[str]) -> None:
     import_from_working_directory()
     has_bare_path = bool(arguments) and not arguments[0].startswith("-")
     # The script always builds: configs set skip_datapath_setup to keep `fit` from doing so.
-    data.prepare([*(["-c"] if has_bare_path else []), *arguments, "--data.skip_datapath_setup=false"])
+    prepare([*(["-c"] if has_bare_path else []), *arguments, "--data.skip_datapath_setup=false"])
 
 
 def dragon_test(arguments: list[str]) -> None:

@@ -98,7 +98,7 @@ def new(arguments: list[str]) -> None:
     add("--data", help="a file or directory to train on")
     add("--data.source", dest="source", help="a Hugging Face dataset, or the files' kind if their names do not tell it")
     add("--force", action="store_true", help="replace a config of that name")
-    args = parser.parse_intermixed_args(arguments)
+    args = parser.parse_args(arguments)
     if "" in (args.model, args.data, args.source):
         raise UserError("--model, --data and --data.source cannot be empty. Give a value, or leave the flag out.")
     if args.recipe is None:

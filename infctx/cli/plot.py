@@ -1,7 +1,7 @@
 """The `infctx plot` command."""
 
 from infctx.cli.parser import ShortErrors, number
-from infctx.console import counted, encodable, printable
+from infctx.console import counted
 from infctx.errors import UserError
 
 
@@ -10,27 +10,15 @@ def plot(arguments: list[str]) -> None:
         prog="infctx plot",
         description="Plot the loss, validation loss, learning rate, gradient norm and speed of runs, finished or not.",
     )
-    parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run_name, a directory with logs in or below it, or a metrics.csv"
-    )
-    parser.add_argument(
-        "-o", "--output", default="infctx-plot.png", help="a .png, .svg, .pdf or .jpg; by default infctx-plot.png"
-    )
-    parser.add_argument(
-        "--x", choices=["steps", "tokens"], default="steps", help="steps (default), or tokens to compare batch sizes"
-    )
-    parser.add_argument(
-        "--smooth",
-        type=number(int, 0),
-        metavar="STEPS",
-        help="steps in the moving average: 1 turns it off; by default 1/30 of a run",
-    )
-    parser.add_argument(
-        "--from_step", type=number(int, 0), default=0, metavar="STEP", help="leave out the earlier, steeper steps"
-    )
-    parser.add_argument("--label", action="append", help="a run's name in the legend; give it once for each run")
-    parser.add_argument("--join", action="store_true", help="plot all the logs as one run, in the order given")
-    args = parser.parse_intermixed_args(arguments)
+    add, steps = parser.add_argument, number(int, 0)
+    add("runs", nargs="+", metavar="RUN", help="a run_name, a directory with logs in or below it, or a metrics.csv")
+    add("-o", "--output", default="infctx-plot.png", help="a .png, .svg, .pdf or .jpg; by default infctx-plot.png")
+    add("--x", choices=["steps", "tokens"], default="steps", help="steps (default), or tokens to compare batch sizes")
+    add("--smooth", type=steps, metavar="STEPS", help="the moving average's width; 1 is off, the default 1/30 of a run")
+    add("--from_step", type=steps, default=0, metavar="STEP", help="leave out the earlier, steeper steps")
+    add("--label", action="append", help="a run's name in the legend; give it once for each run")
+    add("--join", action="store_true", help="plot all the logs as one run, in the order given")
+    args = parser.parse_args(arguments)
 
     from infctx.figures import check_plot_path, save_figure
     from infctx.plot.draw import View, draw
@@ -51,6 +39,6 @@ def plot(arguments: list[str]) -> None:
 
     labels = args.label or names
     save_figure(draw(runs, labels, View(args.x == "tokens", args.smooth, args.from_step)), output)
-    lines = [line for run, label in zip(runs, labels, strict=True) for line in describe(run, label)]
-    for line in (*lines, f"Wrote {output}."):
-        print(encodable(printable(line)))
+    for run, label in zip(runs, labels, strict=True):
+        print(*describe(run, label), sep="\n")
+    print(f"Wrote {output}.")

@@ -10,7 +10,7 @@ from infctx.cli import run
 from infctx.cli.parser import ShortErrors
 from infctx.errors import UserError
 from infctx.native_build import BuildError, cache_library, cache_target
-from infctx.ops.cuda.compiler import Program
+from infctx.ops.cuda import compiler
 
 USUAL_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 _X86_CAPABILITIES = ("DEFAULT", "AVX2", "AVX512")
@@ -30,26 +30,18 @@ def prebuild(arguments: list[str]) -> None:
     )
     args = parser.parse_args(arguments)
     try:
-        architectures = [] if args.cuda is None else _choose_architectures(_read_architectures(args.cuda))
-        for what, path in _build(architectures):
+        for what, path in _build([] if args.cuda is None else _choose_architectures(args.cuda)):
             print(f"{what}: {path}", flush=True)
     except BuildError as error:
         raise UserError(f"The kernels cannot be built ahead: {error}.") from error
 
 
-def _read_architectures(arguments: list[str]) -> list[str]:
-    """Parse architecture names. One argument may hold several, as a Docker build argument does."""
-    names = []
-    for text in re.findall(r"[^\s,;]+", " ".join(arguments)):
+def _choose_architectures(arguments: list[str]) -> list[str]:
+    named = []
+    for text in re.findall(r"[^\s,;]+", " ".join(arguments)):  # A Docker build argument holds several names.
         if not (match := re.fullmatch(r"sm_(\d{2,3})|(\d{1,2}\.\d)", text)):
             raise UserError(f"--cuda takes architectures such as sm_90 or 9.0, not {text!r}.")
-        names.append(f"sm_{match[1] or match[2].replace('.', '')}")
-    return names
-
-
-def _choose_architectures(named: list[str]) -> list[str]:
-    from infctx.ops.cuda import compiler
-
+        named.append(f"sm_{match[1] or match[2].replace('.', '')}")
     known = [f"sm_{number}" for number in compiler.known_architectures()]
     wanted = list(dict.fromkeys(named or USUAL_ARCHITECTURES))
     chosen = [name for name in wanted if name in known]
@@ -64,7 +56,6 @@ def _choose_architectures(named: list[str]) -> list[str]:
 
 def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
     from infctx.ops import cpu_library
-    from infctx.ops.cuda import compiler
     from infctx.tokenizer import trie
 
     # These come first, since they need no C++ compiler.
@@ -81,7 +72,7 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
     yield "World tokenizer", Path(trie.load()._name)
 
 
-def _cuda_programs(capability: tuple[int, int]) -> list[Program]:
+def _cuda_programs(capability: tuple[int, int]) -> list[compiler.Program]:
     """List the programs that do not depend on a model's sizes."""
     import torch
 

@@ -1,54 +1,53 @@
-"""The commands that run Lightning: fit, validate and check. They read the config before importing it."""
+"""The commands that work on a config: preview, prepare, check, fit and validate. They read it before torch loads."""
 
-import argparse
-import sys
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from infctx import api
 from infctx.cli.config_flags import ConfigParser
 from infctx.cli.parser import number
-from infctx.config.load import Config
-from infctx.console import exiting_on_broken_pipe, ignoring_output_errors, wants_color
+from infctx.config.data import DataOptions
+from infctx.config.load import Config, read_config
+from infctx.console import counted, exiting_on_broken_pipe, ignoring_output_errors, printable, wants_color
 from infctx.errors import UserError
 
-_CHECK_HELP = """\
-usage: infctx check -c CONFIG [--gpu-memory GB [--gpus N]] [--size SIZE] [--model.ctx_len=4096 ...]
+if TYPE_CHECKING:
+    from infctx.weights.data_tokenizer import DataTokenizer
 
-Try everything short of training: this machine and its kernels, the config, the model against the tokenizer, a few
-rows, the plan, and the memory and disk that the run will need. It takes the arguments of `infctx fit`, and ends with
-status 2 if that would fail. Data of up to 50 MB is built, which `fit` then reuses.
+log = logging.getLogger(__name__)
 
-To plan for a machine or a model that you do not have yet:
-  --gpu-memory GB  estimate for GPUs with this much memory each, in place of this machine
-  --gpus N         how many of them a node has (default: trainer.devices, or 1)
-  --size SIZE      a published RWKV-7 in place of model.load_model: 0.1B, 0.4B, 1.5B, 2.9B, 7.2B or 13.3B"""
+_NO_DATA_PATH = "(not set)"  # For preview, which builds nothing. A config may get its data_path later.
 
 
 @ignoring_output_errors()
 def fit(arguments: list[str]) -> None:
-    config, _ = _read(ConfigParser("fit", "Train a model."), arguments)
-    with exiting_when_stopped():
-        api.train(config)
+    config, _ = ConfigParser("fit", "Train a model.").read(arguments)
+    api.train(config)
 
 
 @ignoring_output_errors()
 def validate(arguments: list[str]) -> None:
-    config, _ = _read(ConfigParser("validate", "Measure the loss on a config's test rows."), arguments)
-    with exiting_when_stopped():
-        api.validate(config)
+    config, _ = ConfigParser("validate", "Measure the loss on a config's validation rows.").read(arguments)
+    api.validate(config)
 
 
 @exiting_on_broken_pipe()
 def check(arguments: list[str]) -> None:
-    if {"-h", "--help"} & set(arguments):
-        print(_CHECK_HELP)
-        sys.exit(0)
-    parser = ConfigParser("check", "")
-    parser.add_argument("--gpu-memory", type=number(float, 1, 10_000))
-    parser.add_argument("--gpus", type=number(int, 1, 1024))
-    parser.add_argument("--size")
-    config, own = _read(parser, arguments)
+    description = (
+        "Try everything short of training: this machine and its kernels, the config, the model against the tokenizer, "
+        "a few rows, the plan, and the memory and disk that the run will need. It takes the arguments of `infctx fit`, "
+        "and ends with status 2 if that would fail. Data of up to 50 MB is built, which `fit` then reuses."
+    )
+    parser = ConfigParser("check", description, lists_keys=False)
+    add = parser.add_argument_group("to plan for a machine or a model that you do not have yet").add_argument
+    add("--gpu-memory", metavar="GB", type=number(float, 1, 10_000), help="estimate for GPUs with this much each")
+    add("--gpus", metavar="N", type=number(int, 1, 1024), help="how many a node has; by default trainer.devices, or 1")
+    add("--size", help="a published RWKV-7 in place of model.load_model: 0.1B, 0.4B, 1.5B, 2.9B, 7.2B or 13.3B")
+    config, own = parser.read(arguments)
+    config.data.require_data_path()
+    config.check_directory()
     if own.gpus and not own.gpu_memory:
         raise UserError("--gpus needs --gpu-memory, as in --gpu-memory 24. For this machine, set trainer.devices.")
 
@@ -66,26 +65,59 @@ def check(arguments: list[str]) -> None:
         print("No problem was found. To train, run the same command with `fit` in place of `check`.")
 
 
-@contextmanager
-def exiting_when_stopped() -> Iterator[None]:
-    """Exit with the status that the signal would have given, so that a scheduler sees that the run is unfinished."""
-    try:
-        yield
-    except api.RunStopped as stopped:
-        sys.exit(128 + stopped.signal)
+def prepare(arguments: list[str]) -> None:
+    description = "Tokenize a config's or a datapack's data, if that is not done yet, and print its statistics."
+    config, _ = ConfigParser("prepare", description, data_only=True).read(arguments)
+    data = api.prepare(config)
+    print(data.describe())
+    print(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
 
 
-def _read(parser: ConfigParser, arguments: list[str]) -> tuple[Config, argparse.Namespace]:
-    config, own = parser.read(arguments)
-    if own.print_config is None:
-        config.data.require_data_path()
-        config.check_directory()
-        return config, own
+@exiting_on_broken_pipe()
+def preview(arguments: list[str]) -> None:
+    description = "Show the first rows as the model will see them. Nothing is built."
+    parser = ConfigParser("preview", description, data_only=True)
+    parser.add_argument("--rows", type=number(int, 1), default=3, help="how many to show, of each entry in a datapack")
+    parser.add_argument("--tokens", type=int, default=300, help="how many tokens of each row to show; 0 shows all")
+    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="colors, or brackets")
+    config, flags = parser.read(arguments)
 
-    from infctx.training.classes import TrainerClasses
-    from infctx.training.launch import lightning_context
+    from infctx.data.preview import first_rows, legend, render, render_answers
+    from infctx.weights.data_for_model import data_tokenizer_for
 
-    with lightning_context(config):
-        resolved = TrainerClasses(config).resolved_config()
-    parser.print_config(config if own.print_config == "skip_default" else resolved, own)
-    sys.exit(0)
+    color = flags.color == "always" or (flags.color == "auto" and wants_color())
+    expected = data_tokenizer_for(config.model.load_model)
+    vocab_size, own = (expected.model.vocab_size, expected.model.tokenizer_name) if expected else (None, None)
+    print(legend(color))
+    for label, options in _sources(config, expected):
+        rows, tokenizer, stats = first_rows(options, vocab_size, flags.rows, own)
+        for position, row in enumerate(rows, 1):
+            size = f"{len(row.tokens):,} tokens, {int(row.mask[1:].sum()):,} trained"
+            print(printable(f"\n--- {label}row {position}: {size} ({tokenizer.name} tokenizer)"))
+            print((render_answers if options.preference_rows else render)(row, tokenizer, color, flags.tokens))
+        if not rows:
+            raise UserError(f"No row is left to show: {stats.summary()}. Change the setting named, or add data.")
+        if stats.has_omissions:
+            log.warning(f"On the way to these rows: {stats.summary()}.")
+
+
+def _sources(config: Config, tokenizer: "DataTokenizer | None") -> Iterator[tuple[str, DataOptions]]:
+    """Yield a label and the options for the config's one source, or for each entry of its datapack."""
+    from infctx.data.datapack.config import read_datapack
+
+    datapack, options = config.datapack, config.data
+    # With skip_datapath_setup, training takes the saved mix whatever its entries say now.
+    if datapack is None and options.datapack_config_path and not options.skip_datapath_setup:
+        datapack = read_config(options.datapack_config_path)
+    if datapack is None:
+        if options.source and not options.data_path:
+            options = replace(options, data_path=_NO_DATA_PATH, skip_datapath_setup=False)
+        options.require_data_path()
+        yield "", tokenizer.suit(options) if tokenizer else options
+        return
+    for name in ("datapack", "default"):
+        if isinstance(section := datapack.get(name) or {}, dict) and not section.get("data_path"):
+            datapack = datapack | {name: section | {"data_path": f"{_NO_DATA_PATH}/{name}"}}
+    if tokenizer:
+        tokenizer.check_datapack(datapack, skip_setup=False)
+    yield from ((f"{entry.label}, ", entry.options) for entry in read_datapack(datapack).entries)

@@ -7,6 +7,7 @@ import re
 import struct
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 import pyarrow
 import pyarrow.csv
 
-from infctx.errors import UserError
+from infctx.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +30,16 @@ TOKENS = "train/tok"
 METRICS = (LOSS, VALIDATION_LOSS, LEARNING_RATE, GRADIENT_NORM, KILOTOKENS_PER_SECOND, TOKENS)
 
 CSV_FILE, EVENT_FILE_PREFIX = "metrics.csv", "events.out.tfevents."
-_RUN_ID_FILE = "run-id.json"
 _BLOCK_BYTES = 1 << 24
 _NAME = re.compile(f"(?:.*-)?({'|'.join(METRICS)})")  # A logger may put its `prefix` and a hyphen first.
+
+_Points = dict[str, array]
+"""For each metric, its logged steps and values in turn."""
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The logged values of one metric. Steps count from 1 as the progress bar does; the logs count from 0.
-
-    The validation before training has step 0 here, and -1 in the logs.
-    """
+    """One metric. Steps count from 1, as the progress bar does, and the validation before training has step 0."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -47,7 +47,7 @@ class Curve:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __getitem__(self, chosen: slice | np.ndarray) -> "Curve":
+    def __getitem__(self, chosen: np.ndarray) -> "Curve":
         return Curve(self.steps[chosen], self.values[chosen])
 
 
@@ -57,8 +57,8 @@ class RunRecord(NamedTuple):
     id: str
     starts: list[str]
     """The time of each call of `fit` that led to this log's weights. The last one wrote this log."""
-    resumed_at: int
-    checkpoint_dir: str | None
+    resumed_at: int | None = None
+    checkpoint_dir: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,36 +76,41 @@ class Log:
         return self.path.suffix.lower() == ".csv"
 
     @property
+    def is_copy(self) -> bool:
+        return self.is_csv and self.path.name != CSV_FILE
+
+    @property
     def name(self) -> str:
         return self.path.parent.name if self.path.name == CSV_FILE else self.path.name
 
     @cached_property
-    def record(self) -> RunRecord | None:
-        """The run id, or None for a log without one. A CSV file under another name is a copy, and has none."""
-        if self.is_csv and self.path.name != CSV_FILE:
-            return None
-        try:
-            saved = json.loads((self.directory / _RUN_ID_FILE).read_bytes())
-            return RunRecord(*(saved[name] for name in RunRecord._fields))
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+    def record(self) -> RunRecord:
+        """A log without a run id is a run of its own, identified by its path."""
+        if not self.is_copy:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                saved = json.loads((self.directory / "run-id.json").read_bytes())
+                return RunRecord(*(saved[name] for name in RunRecord._fields))
+        return RunRecord(str(self.path), [str(self.path)])
+
+    @property
+    def start(self) -> str:
+        return self.record.starts[-1]
 
     @cached_property
     def curves(self) -> dict[str, Curve]:
         """A curve for each of METRICS, which may be empty. The files may still be growing."""
-        steps, values = {name: array("d") for name in METRICS}, {name: array("d") for name in METRICS}
-        read = _read_csv if self.is_csv else _read_events
+        points = {name: array("d") for name in METRICS}
         try:
             for file in sorted(self.path.glob(f"{EVENT_FILE_PREFIX}*")) if self.path.is_dir() else [self.path]:
-                read(file, steps, values)
+                (_read_csv if self.is_csv else _read_events)(file, points)
         except OSError as error:
             raise UserError(f"Cannot read {str(self.path)!r}: {error.strerror}.") from error
-        return {name: _curve(np.array(steps[name]), np.array(values[name])) for name in METRICS}
+        return {name: _curve(np.array(points[name])) for name in METRICS}
 
     @property
     def first_step(self) -> int:
         """The first step that was trained or, without a run id, the first that was logged."""
-        return self.record.resumed_at + 1 if self.record else int(self.curves[LOSS].steps[0])
+        return int(self.curves[LOSS].steps[0]) if self.record.resumed_at is None else self.record.resumed_at + 1
 
     @property
     def last_step(self) -> int:
@@ -119,18 +124,18 @@ class Log:
 
     @property
     def is_resumed(self) -> bool:
-        return self.first_step > (1 if self.record else self.interval)
+        return self.first_step > (self.interval if self.record.resumed_at is None else 1)
 
 
-def _curve(logged_steps: np.ndarray, values: np.ndarray) -> Curve:
-    """Return the curve of these rows. Where the steps go back, later rows replace earlier ones."""
-    steps = logged_steps.astype(np.int64) + 1
+def _curve(points: np.ndarray) -> Curve:
+    """Where the steps go back, later points replace earlier ones."""
+    steps = points[::2].astype(np.int64) + 1  # The logs count from 0.
     kept = np.ones(len(steps), bool)
     kept[:-1] = steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:]
-    return Curve(steps, values)[kept]
+    return Curve(steps, points[1::2])[kept]
 
 
-def _read_csv(file: Path, steps: dict[str, array], values: dict[str, array]) -> None:
+def _read_csv(file: Path, points: _Points) -> None:
     broken_rows = []
 
     def skip(row: pyarrow.csv.InvalidRow) -> str:
@@ -138,11 +143,11 @@ def _read_csv(file: Path, steps: dict[str, array], values: dict[str, array]) -> 
         return "skip"
 
     with file.open("rb") as content:
-        first_line = content.readline(1 << 20)
-        if not first_line.endswith(b"\n") and file.name == CSV_FILE:
+        heading = content.readline(1 << 20)
+        if not heading.endswith(b"\n") and file.name == CSV_FILE:
             return
         try:
-            header = next(csv.reader([first_line.decode("utf-8-sig")]), [])
+            header = next(csv.reader([heading.decode("utf-8-sig")]), [])
             if "step" not in header:
                 raise ValueError("it has no column `step`")
             columns = {match[1]: column for column in header if (match := _NAME.fullmatch(column))}
@@ -158,16 +163,14 @@ def _read_csv(file: Path, steps: dict[str, array], values: dict[str, array]) -> 
                 table = pyarrow.csv.read_csv(pyarrow.BufferReader(lines + b"\n"), *options)
                 for name, column in columns.items():
                     logged = table.select(["step", column]).drop_null()
-                    steps[name].frombytes(logged["step"].to_numpy().tobytes())
-                    values[name].frombytes(logged[column].to_numpy().tobytes())
+                    points[name].frombytes(np.column_stack(logged.columns).tobytes())
         except (ValueError, csv.Error) as error:
-            cause = ascii(str(error))[1:-1][:200]
-            raise UserError(f"{str(file)!r} is damaged, or is not a run's {CSV_FILE}: {cause}.") from error
+            raise UserError(f"{str(file)!r} is damaged, or is not a run's {CSV_FILE}: {first_line(error)}.") from error
     if broken_rows:
         log.warning(f"{len(broken_rows):,} damaged row(s) of {str(file)!r} are left out.")
 
 
-def _read_events(file: Path, steps: dict[str, array], values: dict[str, array]) -> None:
+def _read_events(file: Path, points: _Points) -> None:
     try:
         from google.protobuf.message import DecodeError
         from tensorboard.compat.proto.event_pb2 import Event
@@ -179,8 +182,7 @@ def _read_events(file: Path, steps: dict[str, array], values: dict[str, array]) 
         for event in map(Event.FromString, filter(is_wanted, _records(file))):
             for scalar in event.summary.value:
                 if (match := _NAME.fullmatch(scalar.tag)) and scalar.HasField("simple_value"):
-                    steps[match[1]].append(event.step)
-                    values[match[1]].append(scalar.simple_value)
+                    points[match[1]].extend((event.step, scalar.simple_value))
     except DecodeError:
         log.warning(f"{str(file)!r} is damaged, so only its first part is drawn.")
 

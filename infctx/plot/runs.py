@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,47 +54,34 @@ def find_runs(names: Sequence[str], join: bool = False) -> list[LoggedRun]:
     named = [one for group in groups for one in group]
     if join:
         return [LoggedRun(tuple(_by_start(named).values()))]
-    resumed_in = {one.directory.parent for one in named if one.record and one.is_resumed}
-    nearby = [Log(path) for parent in sorted(resumed_in) for path in _search(parent, depth=1)]
-    history = {start for one in named for start in _earlier_starts(one)}
-    earlier = [one for one in nearby if one.record and _start(one) in history and one not in named]
-    known = _by_start(named + _with_training_steps(earlier, is_required=False))
+    history = {start for one in named for start in one.record.starts[:-1]}
+    parents = sorted({one.directory.parent for one in named if len(one.record.starts) > 1})
+    nearby = [Log(path) for parent in parents for path in _search(parent, depth=1)]
+    earlier = [one for one in nearby if one.start in history and one not in named]
+    known = _by_start(named + _with_training_steps(earlier))
 
-    ends, abandoned = [], []
+    ends: list[Log] = []
     for group in groups:
-        last = [one for start, one in _by_start(group).items() if start not in history]
-        newest = {one.record.id: one for one in sorted(last, key=_start) if one.record}
-        ends += [one for one in last if not one.record or one in newest.values()]
-        abandoned += [one for one in last if one.record and one not in newest.values()]
+        last = [one for one in _by_start(group).values() if one.start not in history]
+        newest = {one.record.id: one for one in sorted(last, key=lambda one: one.start)}
+        ends += [one for one in last if one in newest.values()]
     shown = _by_start(ends)
+    abandoned = [one for start, one in known.items() if start not in history and start not in shown]
     return [
         LoggedRun(
-            (*(known[start] for start in _earlier_starts(end) if start in known), end),
-            tuple(one for one in abandoned if _id(one) == _id(end) and _start(one) not in shown),
+            (*(known[start] for start in end.record.starts[:-1] if start in known), end),
+            tuple(one for one in abandoned if one.record.id == end.record.id),
         )
         for end in shown.values()
     ]
-
-
-def _id(one: Log) -> str | None:
-    return one.record.id if one.record else None
-
-
-def _start(one: Log) -> str:
-    """Return a key for the call of `fit` that wrote this log."""
-    return one.record.starts[-1] if one.record else str(one.path)
-
-
-def _earlier_starts(one: Log) -> list[str]:
-    return one.record.starts[:-1] if one.record else []
 
 
 def _by_start(logs: Sequence[Log]) -> dict[str, Log]:
     """Keep one log for each call of `fit`. Where it had several loggers, prefer the CSV file."""
     unique: dict[str, Log] = {}
     for one in logs:
-        if _start(one) not in unique or (one.is_csv and not unique[_start(one)].is_csv):
-            unique[_start(one)] = one
+        if one.start not in unique or (one.is_csv and not unique[one.start].is_csv):
+            unique[one.start] = one
     return unique
 
 
@@ -110,26 +96,23 @@ def _find_logs(name: str) -> list[Log]:
         suggestion = did_you_mean(places[0].name, known) or " Name a run's directory, its run_name or a metrics.csv."
         raise UserError(f"There is no run at {' or '.join(repr(str(place)) for place in places)}.{suggestion}")
     paths = next(filter(None, map(_paths_at, existing)), [])
-    if not paths:
+    logs = [Log(path) for path in paths if path.suffix != _WANDB_SUFFIX]
+    if len(logs) < len(paths):
+        advice = f"{name!r} has runs with only wandb logs. View them at https://wandb.ai; `wandb sync` uploads them."
+        if not logs:
+            raise UserError(advice)
+        log.warning(advice)
+    if not logs:
         raise UserError(
             f"{name!r} has no {CSV_FILE} or TensorBoard log. Name the directory that `fit` printed after `Logs:`. "
             "A run with trainer.logger false writes no logs."
         )
-    logs = [Log(path) for path in paths if path.suffix != _WANDB_SUFFIX]
-    if len(logs) < len(paths):
-        advice = (
-            f"has runs with only wandb logs and no {CSV_FILE}, which cannot be plotted. View them at https://wandb.ai. "
-            "To upload an offline run first: wandb sync wandb/offline-run-..."
-        )
-        if not logs:
-            raise UserError(f"{name!r} {advice}")
-        log.warning(f"{name!r} also {advice}")
     if trained := _with_training_steps(logs, is_required=True):
         return trained
     raise UserError(f"The logs of {name!r} hold no training step yet. Try again once `fit` has logged one.")
 
 
-def _with_training_steps(logs: Sequence[Log], is_required: bool) -> list[Log]:
+def _with_training_steps(logs: Sequence[Log], is_required: bool = False) -> list[Log]:
     """Drop logs without steps, as `validate` leaves. An unreadable one is a warning, unless no required log is left."""
     trained, errors = [], []
     for one in logs:
@@ -161,7 +144,7 @@ def _paths_of_checkpoints(directory: Path) -> list[Path]:
     if directory.name.startswith("set-aside-"):
         directory = directory.parent
     nearby, real = _search(directory.parent), os.path.realpath(directory)
-    own = [path for path in nearby if (record := Log(path).record) and record.checkpoint_dir == real]
+    own = [path for path in nearby if Log(path).record.checkpoint_dir == real]
     return own or (nearby if directory.name == "checkpoints" else [])  # The run directory may have been renamed.
 
 
@@ -192,15 +175,9 @@ def _entries(directory: Path) -> list[Path]:
 def names_of(runs: Sequence[LoggedRun]) -> list[str]:
     """Name each run by the shortest end of its path that tells the runs apart."""
     logs = [run.logs[-1] for run in runs]
-    homes = [
-        one.directory.parent if re.fullmatch(r"version_\d+", one.directory.name) else one.directory for one in logs
-    ]
+    homes = [Path(re.sub(r"[/\\]version_\d+$", "", str(one.directory))) for one in logs]
     parts = [[part for part in home.parts if part != _LOG_DIRECTORY] for home in homes]
-    counts = Counter(homes)
-    endings = [
-        one.name if counts[home] > 1 or (one.is_csv and one.path.name != CSV_FILE) else ""
-        for one, home in zip(logs, homes, strict=True)
-    ]
+    endings = [one.name if one.is_copy or homes.count(home) > 1 else "" for one, home in zip(logs, homes, strict=True)]
     for depth in range(1, max(map(len, parts)) + 1):
         names = [Path(*own[-depth:], ending).as_posix() for own, ending in zip(parts, endings, strict=True)]
         if len(set(names)) == len(names):

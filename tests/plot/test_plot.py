@@ -286,7 +286,7 @@ class TestFigures:
             save_figure(new_figure()[0], "plot.svg")
         assert {path.name: path.read_text() for path in Path().iterdir()} == {"plot.svg": "old"}
 
-    @pytest.mark.parametrize(("path", "message"), [(".", "is a directory"), ("file/a/b.png", "is not a directory")])
+    @pytest.mark.parametrize(("path", "message"), [(".", "is a directory"), ("file/a/b.png", "is a file")])
     def test_a_path_is_checked_beforehand(self, path, message):
         Path("file").touch()
         with pytest.raises(UserError, match=message):
