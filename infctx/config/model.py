@@ -317,7 +317,8 @@ class ModelOptions(
         if not self.uses_lora:
             adapter_keys = ["lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"]
             self._forbid(adapter_keys, "LoRA is off. Set model.lora_r (try 16)")
-            self._forbid(["state_lr"], "there is no adapter. Make it null and set model.lr_init instead")
+        if self.state_lr and not self.uses_lora:
+            raise UserError("model.state_lr is for a state beside an adapter. Without one, set model.lr_init instead.")
         if not (self.uses_lora or self.tunes_state):
             self._forbid(
                 ["quantization"], "quantized weights cannot be trained. Set model.lora_r or model.state_tuning"

@@ -10,7 +10,7 @@ from typing import Literal
 from infctx.config.schema import refuse
 from infctx.console import showing_logs
 from infctx.errors import UserError
-from infctx.files import why_unwritable, writing
+from infctx.files import why_unwritable
 from infctx.mismatch import allowing, parse_mismatches
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -104,10 +104,14 @@ class RunOptions(NamingOptions, CommandOptions):
     def check_directory(self) -> None:
         """Check that it can be written. Create nothing, so that a run that fails at once leaves no trace."""
         if self.directory and (cause := why_unwritable(self.directory)):
-            directory = str(self.directory)
-            raise UserError(f"Cannot write to the run directory {directory!r}: {cause}. Change run_dir or run_name.")
+            raise self._unwritable(cause)
 
     def make_directory(self) -> None:
-        if self.directory:
-            with writing(self.directory):
+        try:
+            if self.directory:
                 self.directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unwritable(error.strerror) from error
+
+    def _unwritable(self, cause: str | None) -> UserError:
+        return UserError(f"Cannot write to the run directory '{self.directory}': {cause}. Change run_dir or run_name.")
