@@ -44,7 +44,7 @@ def layers_of(top: str, read: Callable[[str], Content]) -> list[tuple[str, Conte
     return layers
 
 
-def _parents(path: str, entries: object) -> list[str]:
+def _parents(path: str, entries: Any) -> list[str]:
     if not isinstance(entries, list):
         entries = [] if entries is None else [entries]
     for entry in entries:

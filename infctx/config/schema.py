@@ -43,7 +43,7 @@ def keys_of(options: type) -> dict[str, Key]:
     keys, types = {}, get_type_hints(options)
     for field in (field for group in (*options.__bases__, options) if group is not object for field in fields(group)):
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        ranges = (kind.__metadata__[0] for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Annotated)
+        ranges = (get_args(kind)[1] for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Annotated)
         keys[field.name] = Key(field.name, types[field.name], default, next(ranges, None))
     return keys
 
@@ -77,7 +77,8 @@ def describe_type(kind: object) -> str:
 
 def check_ranges(section: str, options: object) -> None:
     """Refuse a number outside the `Range` of its field."""
-    for key in keys_of(options.__class__).values():
+    kind: type = type(options)
+    for key in keys_of(kind).values():
         value = getattr(options, key.name)
         if key.range and isinstance(value, int | float) and not key.range.contains(value):
             others = map(describe_type, get_args(key.type)[1:])
