@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback, callbacks
 
 from infctx.cli import main
+from infctx.training.callbacks.metrics import check_monitors
 from infctx.weights.read import read_checkpoint
 from tests.models import random_sample
 from tests.project import SAVER, largest_difference
@@ -208,3 +209,10 @@ def test_a_run_that_gets_worse_says_so(project, capsys):
     assert "(worse than before training)" in capsys.readouterr().out
     last = next(Path().rglob("last.ckpt"))
     assert last.with_name(read_checkpoint(last)["callbacks"]["CheckpointCallback"]["result"]).match("best-*.ckpt")
+
+
+def test_every_logged_metric_can_be_monitored(project):
+    project.fit("--trainer.max_steps=1")
+    names = next(Path().rglob("metrics.csv")).read_text().partition("\n")[0].split(",")
+    assert {"train/loss", "validation/loss"} < set(names)
+    check_monitors([callbacks.EarlyStopping(name) for name in names])

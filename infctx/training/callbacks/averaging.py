@@ -32,6 +32,7 @@ class WeightAverage(Callback):
     def __init__(self, settings: WeightAveraging) -> None:
         self._settings = settings
         self._device, self._arguments = averaging_arguments(settings)
+        self.is_on_host = str(self._device) == "cpu"
         self._parameters: dict[str, nn.Parameter] = {}
         self._saved: tuple[dict[str, Tensor], Tensor] | None = None
         self._raw: dict[str, Tensor] = {}
@@ -40,10 +41,6 @@ class WeightAverage(Callback):
             self._average = self._new_average([torch.zeros(1)])
         except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts that a device is available.
             raise UserError(f"In the init_args of {type(settings).__name__}: {first_line(error)}") from error
-
-    @property
-    def is_on_host(self) -> bool:
-        return str(self._device) == "cpu"
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         if _AVERAGING_STATE in checkpoint:
@@ -60,8 +57,20 @@ class WeightAverage(Callback):
 
     def warn_if_slow(self, total_steps: int | None) -> None:
         """Warn if an exponential average would still be close to its first weights when the run ends."""
-        if isinstance(self._settings, EMAWeightAveraging) and total_steps is not None:
-            _warn_if_slow(self._settings, self._average, total_steps)
+        settings, combine = self._settings, self._average.avg_fn
+        if not isinstance(settings, EMAWeightAveraging) or total_steps is None or settings.update_every_n_steps < 1:
+            return
+        assert combine is not None
+        decay = float(combine(torch.ones(()).double(), torch.zeros(()).double(), 1))  # Only that function has it.
+        updates = len(range(settings.update_starting_at_step or 0, total_steps, settings.update_every_n_steps))
+        if updates == 0:
+            log.warning(f"EMAWeightAveraging has no effect: it starts after the last step, {total_steps:,}.")
+        elif updates > 1 and (fraction := decay ** (updates - 1)) > _MAX_INITIAL_FRACTION:
+            advised = _ADVISED_INITIAL_FRACTION ** (1 / (updates - 1))
+            log.warning(
+                f"With the decay {decay:g} and {updates:,} updates, the first weights will still make up "
+                f"{fraction:.0%} of the average, which is what gets exported. Try a decay of {advised:.6g}."
+            )
 
     def update(self, step: int, finished_epoch: int | None) -> None:
         """Add the new weights to the average. This is part of the step, so no checkpoint can miss it."""
@@ -80,7 +89,7 @@ class WeightAverage(Callback):
             checkpoint[_AVERAGING_STATE] = {"n_averaged": self._average.n_averaged}
         checkpoint["state_dict"] |= self._averages()
 
-    def use_average(self) -> None:
+    def _use_average(self, *_: object, **__: object) -> None:
         """Point the parameters at the average. No value is overwritten, so a save is right at any moment."""
         if self._raw or not self._average.n_averaged:
             return
@@ -89,28 +98,22 @@ class WeightAverage(Callback):
             for name, average in self._averages().items():
                 self._parameters[name].data = average.to(self._raw[name].device)
 
-    def use_raw_weights(self) -> None:
+    def _use_raw_weights(self, *_: object, **__: object) -> None:
         for name, raw in self._raw.items():
             self._parameters[name].data = raw
         self._raw = {}
 
+    on_validation_start = on_train_end = _use_average
+    on_validation_end = _use_raw_weights
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Give the model its averaged weights within the block, outside a validation."""
-        self.use_average()
+        self._use_average()
         try:
             yield
         finally:
-            self.use_raw_weights()
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.use_average()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.use_raw_weights()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.use_average()
+            self._use_raw_weights()
 
     def _new_average(self, weights: list[Tensor]) -> AveragedModel:
         placed = nn.ParameterList(weight.detach().to(device=self._device) for weight in weights)
@@ -124,19 +127,3 @@ class WeightAverage(Callback):
 def raw_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return the entry with the weights that training resumes from, whether or not it still averages them."""
     return {"state_dict": checkpoint.get(_RAW_WEIGHTS, {})}
-
-
-def _warn_if_slow(settings: EMAWeightAveraging, average: AveragedModel, total_steps: int) -> None:
-    if settings.update_every_n_steps < 1:
-        return
-    assert average.avg_fn is not None
-    decay = float(average.avg_fn(torch.ones(()).double(), torch.zeros(()).double(), 1))  # Only that function has it.
-    updates = len(range(settings.update_starting_at_step or 0, total_steps, settings.update_every_n_steps))
-    if updates == 0:
-        log.warning(f"EMAWeightAveraging has no effect: the run ends after {total_steps:,} steps, before it starts.")
-    elif updates > 1 and (fraction := decay ** (updates - 1)) > _MAX_INITIAL_FRACTION:
-        advised = _ADVISED_INITIAL_FRACTION ** (1 / (updates - 1))
-        log.warning(
-            f"With the decay {decay:g} and {updates:,} updates, the first weights will still make up {fraction:.0%} "
-            f"of the average, which is what gets exported. Try a decay of {advised:.6g}."
-        )

@@ -11,12 +11,11 @@ from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.datamodule import StepBatch
 from infctx.training.module import RWKVModule
 from infctx.training.reports import StepReport
-from infctx.training.run import Run
 
 log = logging.getLogger(__name__)
 
 _ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and resume from an earlier checkpoint."
-_FP16_ADVICE = "The model may overflow in fp16, whatever the learning rate. Try --trainer.precision=32 first."
+_FP16_ADVICE = "The model may overflow in fp16, whatever the learning rate. Try --trainer.precision=32 first.\n"
 _LISTED_ROWS = 64
 _VANISHING_NORM = 1e-6
 _MOST_FAINT_STEPS = 50
@@ -30,49 +29,39 @@ class StepGuard(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: StepBatch, batch_idx: int
     ) -> None:
         module, report = RWKVModule.of(pl_module), StepReport.in_outputs(outputs)
-        _warn_of_rows_without_target(module.record, report)
-        _count_skipped_step(module.run, module.record, report, batch)
-
-
-def _warn_of_rows_without_target(record: RunRecord, report: StepReport) -> None:
-    """Warn at the first step that has any."""
-    if (rows := report.rows_without_target) and rows == record.rows_without_target:
-        log.warning(
-            f"Step {report.step + 1} skips {rows} of its rows: the length warm-up, the BPTT range or the cutoffs leave "
-            "them no trained token. Such rows are counted as train/skipped_rows."
-        )
-
-
-def _count_skipped_step(run: Run, record: RunRecord, report: StepReport, batch: StepBatch) -> None:
-    step, loss, loss_scale = report.step, report.total_sums.data.item(), report.loss_scale
-    if math.isfinite(report.gradient_norm):
-        record.nonfinite_in_a_row = 0
-        return
-    record.skipped_steps += 1
-    if loss_scale is not None and math.isfinite(loss):
-        log.warning(
-            f"Step {step + 1} overflowed in fp16 at the loss scale {loss_scale:g}, "
-            f"so it is skipped ({record.skipped_steps:,} so far) and the scale lowered. A few are normal."
-        )
-        return
-    record.nonfinite_in_a_row += 1
-    rows = ", ".join(str(sample.row) for sample in batch.samples[:_LISTED_ROWS])
-    more = f" and {len(batch.samples) - _LISTED_ROWS:,} more" if len(batch.samples) > _LISTED_ROWS else ""
-    fault = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
-    log.warning(f"Step {step + 1} is SKIPPED, because its {fault} (training rows {rows}{more}).")
-    if record.nonfinite_in_a_row >= run.config.trainer.max_nonfinite_steps:
-        overflow = f"{_FP16_ADVICE}\n" if run.hardware.precision == "16-mixed" else ""
-        raise UserError(
-            f"The run stops at step {step + 1}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
-            f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{overflow}{_ADVICE}"
-        )
+        record, step, loss = module.record, report.step + 1, report.total_sums.data.item()
+        if (skipped_rows := report.rows_without_target) and skipped_rows == record.rows_without_target:  # The first.
+            log.warning(
+                f"Step {step} skips {skipped_rows} of its rows: the length warm-up, the BPTT range or the cutoffs "
+                "leave them no trained token. Such rows are counted as train/skipped_rows."
+            )
+        if math.isfinite(report.gradient_norm):
+            record.nonfinite_in_a_row = 0
+            return
+        record.skipped_steps += 1
+        if report.loss_scale is not None and math.isfinite(loss):
+            log.warning(
+                f"Step {step} overflowed in fp16 at the loss scale {report.loss_scale:g}, "
+                f"so it is skipped ({record.skipped_steps:,} so far) and the scale lowered. A few are normal."
+            )
+            return
+        record.nonfinite_in_a_row += 1
+        rows = ", ".join(str(sample.row) for sample in batch.samples[:_LISTED_ROWS])
+        more = f" and {len(batch.samples) - _LISTED_ROWS:,} more" if len(batch.samples) > _LISTED_ROWS else ""
+        fault = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+        log.warning(f"Step {step} is SKIPPED, because its {fault} (training rows {rows}{more}).")
+        if record.nonfinite_in_a_row >= module.run.config.trainer.max_nonfinite_steps:
+            overflow = _FP16_ADVICE if trainer.precision == "16-mixed" else ""
+            raise UserError(
+                f"The run stops at step {step}: {record.nonfinite_in_a_row} step(s) in a row had a loss or gradient "
+                f"that is not finite (trainer.max_nonfinite_steps). None reached the weights.\n{overflow}{_ADVICE}"
+            )
 
 
 class StateGradientGuard(Callback):
     """Ends a run that tunes only the initial state, if the loss does not depend on that state."""
 
-    def __init__(self) -> None:
-        self._vanishing_steps = 0
+    _vanishing_steps = 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
         options = RWKVModule.of(pl_module).options
@@ -102,6 +91,6 @@ def require_finite_validation(record: RunRecord, precision: str, has_trained: bo
     """Fail a run whose last validation loss is not finite. Call it when the run is over and saved."""
     if record.validation_loss is None or math.isfinite(record.validation_loss):
         return
-    overflow = f"{_FP16_ADVICE}\n" if precision == "16-mixed" else ""
+    overflow = _FP16_ADVICE if precision == "16-mixed" else ""
     advice = f"The checkpoints are kept. {_ADVICE}" if has_trained else "Use an earlier checkpoint."
     raise UserError(f"The validation loss is {record.validation_loss}: the model has diverged.\n{overflow}{advice}")

@@ -24,10 +24,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from infctx.errors import UserError, first_line
 from infctx.files import atomic_file
+from infctx.training.lightning_compat import InfctxTrainer
 
 log = logging.getLogger(__name__)
 
-_RUN_ID_FILE = "run-id.json"
 _METHODS = ("log_metrics", "log_hyperparams", "log_graph", "log_text", "after_save_checkpoint", "save", "finalize")
 # A call that fails slowly, as on a dead network, is skipped for this many times as long as it took.
 _PAUSE_FACTOR = 20
@@ -41,12 +41,12 @@ class RunId(Callback):
     each call of `fit` that led to the current weights. The last one is this call.
     """
 
-    def __init__(self, run_name: str | None, checkpoint_dir: str | Path | None = None) -> None:
+    def __init__(self, run_name: str | None, checkpoint_dir: str | None) -> None:
         self._run_name, self._checkpoint_dir = run_name, checkpoint_dir
         self._id = secrets.token_hex(8)
         self._starts = [datetime.now(UTC).isoformat(timespec="microseconds")]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"id": self._id, "run_name": self._run_name, "starts": self._starts}
 
     def continue_from(self, callback_states: Mapping[str, Any]) -> None:
@@ -58,20 +58,19 @@ class RunId(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        checkpoint_dir = self._checkpoint_dir and os.path.realpath(os.path.expanduser(self._checkpoint_dir))
-        record = self.state_dict() | {"resumed_at": trainer.global_step, "checkpoint_dir": checkpoint_dir}
+        record = self.state_dict() | {"resumed_at": trainer.global_step, "checkpoint_dir": self._checkpoint_dir}
         for logger in trainer.loggers:
             if isinstance(logger, CSVLogger | TensorBoardLogger):
-                path = os.path.join(logger.log_dir, _RUN_ID_FILE)
+                path = os.path.join(logger.log_dir, "run-id.json")
                 try:
                     get_filesystem(path).pipe_file(path, json.dumps(record, indent=2).encode())
                 except OSError as error:
                     log.warning(f"Cannot write {path!r}, so `infctx plot` will need --join. {first_line(error)}")
 
 
-def check_log_directories(trainer: Trainer) -> None:
+def check_log_directories(trainer: InfctxTrainer) -> None:
     """Check that each local log directory can be written to, without creating it."""
-    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+    if trainer.fast_dev_run:
         return
     names = [logger.root_dir or logger.save_dir for logger in trainer.loggers]
     if not (names and names[0]) or _lacks_csv_logger(trainer):  # The saved config or metrics.csv then goes here.

@@ -5,8 +5,6 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -79,7 +77,7 @@ class WandbRun(Callback):
         if self._logger and run_name and not (wandb_arguments(self._logger)["name"] or os.environ.get("WANDB_NAME")):
             set_wandb_arguments(self._logger, wandb_arguments(self._logger) | {"name": run_name})
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Return the id. A run that resumes without wandb passes on the one that it found."""
         run_id = self._logger.version if self._logger else self._resumed_id
         return {"id": run_id, "run_name": self._run_name} if run_id else {}
@@ -122,24 +120,15 @@ class WandbRun(Callback):
 
 
 def _try_start(logger: WandbLogger, **changes: str | None) -> Exception | None:
-    arguments = wandb_arguments(logger)
+    arguments, command_line = wandb_arguments(logger), sys.argv
     set_wandb_arguments(logger, arguments | changes)
+    if any(key in argument for argument in command_line for key in _KEYS_WITH_CREDENTIALS):
+        sys.argv = command_line[:1]  # wandb records it as it starts.
     try:
-        with _hiding_credentials():
-            _started_wandb_runs.append(logger.experiment)
+        _started_wandb_runs.append(logger.experiment)
     except Exception as error:  # wandb's own classes, and those of the libraries that check its settings.
         set_wandb_arguments(logger, arguments)
         return error
-    return None
-
-
-@contextmanager
-def _hiding_credentials() -> Iterator[None]:
-    """Hide a command line that holds credentials from wandb, which records it as it starts."""
-    arguments = sys.argv
-    if any(key in argument for argument in arguments for key in _KEYS_WITH_CREDENTIALS):
-        sys.argv = arguments[:1]
-    try:
-        yield
     finally:
-        sys.argv = arguments
+        sys.argv = command_line
+    return None

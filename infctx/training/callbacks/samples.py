@@ -5,8 +5,7 @@ import os
 import textwrap
 from contextlib import nullcontext, suppress
 from dataclasses import fields
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -20,7 +19,7 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
 from infctx.data.metadata import on_this_machine
 from infctx.errors import RunStopped, UserError
-from infctx.generate import Sampler, TextGenerator, check_prompt, continuation, sampler
+from infctx.generate import TextGenerator, check_prompt, continuation, sampler
 from infctx.generate.chat import Conversation
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
@@ -28,13 +27,6 @@ from infctx.training.run import Run
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)
-
-SAMPLES_FILE = "samples.txt"
-
-
-class Generation(NamedTuple):
-    prompt: str
-    text: str
 
 
 def make_samples(run: Run) -> "Samples | None":
@@ -48,7 +40,7 @@ def make_samples(run: Run) -> "Samples | None":
     if not run.validates:
         log.warning(
             "model.sample_prompts has no effect: samples are written after each validation, and this run has none. "
-            "It needs test rows, a trainer.limit_val_batches above 0, and an interval that is within the run."
+            "It needs validation rows, a trainer.limit_val_batches above 0, and an interval that is within the run."
         )
         return None
     return Samples(run)
@@ -87,11 +79,13 @@ class Samples(Callback):
         # Compiling for passes of one token would take longer than they do.
         eager = torch.compiler.set_stance("force_eager") if run.compiles else nullcontext()
         with eager, run.average.in_use() if run.average else nullcontext(), trainer.precision_plugin.val_step_context():
-            samples = [Generation(prompt, self._generate(module, prompt)) for prompt in self._options.sample_prompts]
+            samples = [(prompt, self._generate(module, prompt)) for prompt in self._options.sample_prompts]
         if not trainer.is_global_zero:
             return
         step = trainer.global_step if run.trains else run.first_step
-        body = "\n".join(map(self._shown, samples))
+        labels = ("Prompt: ", "Reply:  " if self._template else "Model:  ")
+        parts = (label + printable(text) for sample in samples for label, text in zip(labels, sample, strict=True))
+        body = "\n".join("  " + part.replace("\n", "\n" + " " * 10) for part in parts)
         report = f"Samples {f'after step {step:,}' if step else 'of the starting model'}:\n{body}\n"
         module.print(encodable(report))
         if not trainer.fast_dev_run:
@@ -103,40 +97,33 @@ class Samples(Callback):
                     logger.experiment.add_text("samples", textwrap.indent(body, "    "), logged_step)
             elif isinstance(logger, WandbLogger):
                 rows: list[list[Any]] = [[step, *sample] for sample in samples]
-                logger.log_text("samples", columns=["step", *Generation._fields], data=rows, step=logged_step)
+                logger.log_text("samples", columns=["step", "prompt", "text"], data=rows, step=logged_step)
 
     def _generate(self, module: RWKVModule, prompt: str) -> str:
         options, trainer = self._options, InfctxTrainer.of(module.trainer)
-        choose = partial(
-            _common_token, trainer, sampler(options.sample_temperature, options.sample_top_p, module.record.seed)
-        )
+        sample = sampler(options.sample_temperature, options.sample_top_p, module.record.seed)
+
+        def choose(logits: Tensor) -> int:
+            """Return the first rank's token, since rounding may differ between devices. All ranks stop if one must."""
+            # Logits that have overflowed must not end the run: the next step may yet be skipped.
+            token = sample(logits.float().nan_to_num()) if trainer.is_global_zero else 0
+            votes = torch.tensor([token, trainer.coordinator.stop_signal], device=trainer.strategy.root_device)
+            token, stop = trainer.strategy.reduce(votes, reduce_op="max").tolist()
+            if stop:
+                raise RunStopped(stop)
+            return token
+
         generator = TextGenerator(module.model, self._tokenizer, choose, module.stepper.network, module.sizes.ctx_len)
         if self._template is None:
             return "".join(continuation(generator, prompt, options.sample_tokens))
         return "".join(Conversation(generator, self._template).reply(prompt, options.sample_tokens))
-
-    def _shown(self, sample: Generation) -> str:
-        labels = ("Prompt: ", "Reply:  " if self._template else "Model:  ")
-        texts = (printable(text).replace("\n", "\n" + " " * 10) for text in sample)
-        return "\n".join(f"  {label}{text}" for label, text in zip(labels, texts, strict=True))
-
-
-def _common_token(trainer: InfctxTrainer, choose: Sampler, logits: Tensor) -> int:
-    """Return the first rank's token, since rounding may differ between devices. All ranks stop if one must."""
-    # Logits that have overflowed must not end the run: the next step may yet be skipped.
-    token = choose(logits.float().nan_to_num()) if trainer.is_global_zero else 0
-    votes = torch.tensor([token, trainer.coordinator.stop_signal], device=trainer.strategy.root_device)
-    token, stop = trainer.strategy.reduce(votes, reduce_op="max").tolist()
-    if stop:
-        raise RunStopped(stop)
-    return token
 
 
 def _append(text: str, directory: str) -> None:
     try:
         files = get_filesystem(directory)
         files.makedirs(directory, exist_ok=True)
-        with files.open(os.path.join(directory, SAMPLES_FILE), "ab") as file:
+        with files.open(os.path.join(directory, "samples.txt"), "ab") as file:
             file.write(text.encode())
     except OSError as error:  # This must not end the run.
         log.warning(f"The samples could not be saved in {directory!r}: {error.strerror or error}.")

@@ -27,8 +27,6 @@ _REFUSED: dict[type[Callback], str] = {
     stock.StochasticWeightAveraging: "it takes over the learning rate schedule. "
     "Replace it with WeightAveraging, without init_args, for an equal-weight average, or with EMAWeightAveraging.",
 }
-_BASE_CLASSES = (stock.Checkpoint, stock.ProgressBar)
-_NEED_A_LOGGER = (stock.DeviceStatsMonitor, stock.LearningRateMonitor)
 
 
 def adapt_callbacks(callbacks: list[Callback], is_sharded: bool, has_logger: bool, on_cpu: bool) -> list[Callback]:
@@ -43,9 +41,9 @@ def adapt_callbacks(callbacks: list[Callback], is_sharded: bool, has_logger: boo
 
 
 def _reason_to_refuse(callback: Callback, is_sharded: bool, has_logger: bool, on_cpu: bool) -> str | None:
-    if type(callback) in _BASE_CLASSES:
+    if type(callback) in (stock.Checkpoint, stock.ProgressBar):
         return "it is only a base class. Remove it."
-    if isinstance(callback, _NEED_A_LOGGER) and not has_logger:
+    if isinstance(callback, stock.DeviceStatsMonitor | stock.LearningRateMonitor) and not has_logger:
         return "trainer.logger is false. Remove one of the two."
     if isinstance(callback, stock.DeviceStatsMonitor):
         wanted = wants_cpu_stats(callback)
@@ -55,14 +53,10 @@ def _reason_to_refuse(callback: Callback, is_sharded: bool, has_logger: bool, on
     if isinstance(callback, stock.WeightAveraging):
         if is_sharded:
             return "averaging needs whole weights on each device. Set trainer.strategy to ddp, or remove it."
-        if hooks := _overridden_hooks(callback):
-            return f"infctx does the averaging itself, and would not call {hooks[0]}. Move that to another callback."
+        for hook in vars(Callback):
+            if not hook.startswith("_") and getattr(type(callback), hook) is not getattr(stock.WeightAveraging, hook):
+                return f"infctx does the averaging itself, and would not call {hook}. Move that to another callback."
     return next((reason for kind, reason in _REFUSED.items() if isinstance(callback, kind)), None)
-
-
-def _overridden_hooks(callback: stock.WeightAveraging) -> list[str]:
-    hooks = (name for name in vars(Callback) if not name.startswith("_"))
-    return [name for name in hooks if getattr(type(callback), name) is not getattr(stock.WeightAveraging, name)]
 
 
 def _exclusive_kind(callback: Callback) -> str | None:
