@@ -10,21 +10,19 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 
 from infctx.errors import UserError
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.directory import RunDirectories
 from infctx.training.checkpoint.early_stop import why_stopped
-from infctx.training.checkpoint.series import SaveSettings, SaveSteps, Series, rankings_of_format_1, restore_rankings
+from infctx.training.checkpoint.series import DIRPATH_KEY, SaveSettings, SaveSteps, Series, real_path, restore_rankings
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
 from infctx.training.module import RWKVModule
 from infctx.training.run import RunSetup
 from infctx.training.schedule import DECAY_CHECKPOINT
 
 log = logging.getLogger(__name__)
-
-_VERIFIED_PER_SAVE = 2
 
 _Targets = dict[Path, bool]
 """The paths that a step is saved to, each with its `weights_only` flag."""
@@ -87,8 +85,7 @@ class CheckpointCallback(Checkpoint):
 
     def check_directories(self, run: RunSetup) -> None:
         """Check that the run may save to its directories. Call it on rank 0, before the data is built."""
-        self.directories.overwrites = run.config.overwrite_checkpoints
-        self.directories.check(run.resumed.path if run.resumed else None, str(run.config.model.load_model))
+        self.directories.check(run)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.place(trainer)
@@ -97,21 +94,22 @@ class CheckpointCallback(Checkpoint):
         """Give Lightning's default directory to each series that has none."""
         for series in self.series:
             if series.dirpath is None:
-                series.place(trainer.strategy.broadcast(_default_dirpath(trainer)))
+                series.dirpath = real_path(trainer.strategy.broadcast(_default_dirpath(trainer)))
 
-    def state_dict(self) -> dict[str, Any]:
-        series = [series.state() for series in self.series]
-        state: dict[str, Any] = {"series": series, "unvalidated": self._pending_validation}
+    def state_dict(self) -> dict[str, object]:
+        state: dict[str, object] = {
+            "series": [one.state() for one in self.series],
+            "unvalidated": self._pending_validation,
+        }
         if any(map(why_stopped, self._stoppers)) and (best := self.best):  # The run's directory then means this one.
             state["result"] = os.path.relpath(best.best_model_path, self.main.directory)
         return state
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and self.directories.contain(trainer.ckpt_path):
-            state = checkpoint["callbacks"].get(self.state_key)
-            restore_rankings(self.series, state["series"] if state else rankings_of_format_1(checkpoint))
-            run = RWKVModule.of(pl_module).run
-            if state and state.get("unvalidated") and run.validates:
+            run, state = RWKVModule.of(pl_module).run, checkpoint["callbacks"].get(self.state_key, {})
+            restore_rankings(self.series, state.get("series"), checkpoint)
+            if state.get("unvalidated") and run.validates:
                 self._pending_validation = state["unvalidated"]
                 InfctxTrainer.of(trainer).epoch_loop.starts_with_validation = True
                 align_loops(checkpoint, run.steps_per_epoch, before_validation=True)
@@ -123,8 +121,7 @@ class CheckpointCallback(Checkpoint):
             if series is not self.main and series.save_last and series.dirpath == self.main.dirpath:
                 series.save_last, self.main.save_last = False, True  # Its last.ckpt might be weights-only.
         if trainer.is_global_zero:
-            for start in filter(None, (run.config.model.load_model, run.config.model.load_state)):
-                self.directories.check(trainer.ckpt_path, start)
+            self.directories.check(run)  # Some have only now been placed.
             self.directories.claim()
             if run.resumed and self.directories.contain(trainer.ckpt_path):
                 needs_last = self.main.save_last or run.resumed.step == self._total_steps or trainer.should_stop
@@ -136,7 +133,7 @@ class CheckpointCallback(Checkpoint):
         self._first_step = self.saved_step = trainer.global_step
         self._timed_saves = dict.fromkeys(self.series, time.monotonic())
         if trainer.is_global_zero:
-            self.directories.archive_conflicting(trainer.ckpt_path, trainer.global_step)
+            self.directories.archive_conflicting(RWKVModule.of(pl_module).run)
             if trainer.global_step == self._decay_start and not os.path.lexists(self._decay_path):
                 storage.duplicate(Path(str(trainer.ckpt_path)), self._decay_path)
             # Once last.ckpt exists, every save must update it, or it would be mistaken for the latest step.
@@ -155,10 +152,11 @@ class CheckpointCallback(Checkpoint):
             paths = (resumed.parent.resolve() / resumed.name, self.main.last_path)
             self._written = {path: False for path in paths if path.parent in self.directories.paths and path.exists()}
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         step, due = trainer.global_step, []
         self._epoch = trainer.current_epoch  # By the end of the run, Lightning has moved on to the next.
-        needs_validation = self._stoppers or step == self._total_steps or any(map(_ranks_by_validation, self.series))
+        is_ranked = any(series.ranks_by_validation for series in self.series)
+        needs_validation = self._stoppers or is_ranked or step == self._total_steps
         self._pending_validation = None
         if needs_validation and InfctxTrainer.of(trainer).epoch_loop.validates_next:
             self._pending_validation = {name: float(value) for name, value in trainer.callback_metrics.items()}
@@ -213,11 +211,10 @@ class CheckpointCallback(Checkpoint):
             return "To resume, run the same command again."
         return f"To resume, run the same command with:\n  --auto-resume-ckpt-dir {shlex.quote(str(self.directory))}"
 
-    def teardown(self, *_: Any, **__: Any) -> None:
+    def teardown(self, *_: object, **__: object) -> None:
         self.directories.release()
 
-    def on_exception(self, *_: Any, **__: Any) -> None:
-        self.directories.release()
+    on_exception = teardown
 
     def _due_by_epoch(self, trainer: Trainer, at_epoch_end: bool) -> list[Series]:
         return [
@@ -235,30 +232,26 @@ class CheckpointCallback(Checkpoint):
             return
         if step != self._written_step:
             self._written, self._written_step = {}, step
-        metrics = trainer.callback_metrics | {"epoch": torch.tensor(self._epoch), "step": torch.tensor(step)}
-        targets: _Targets = {}
-        stale: list[bool] = []
-        if trainer.is_global_zero:
-            named = self._rank(due, metrics)
-            targets = self._written | named
-            for series in self.series if also_last else due:
-                if series.save_last:
-                    targets[series.last_path] = series.settings.save_weights_only
-            if step == self._decay_start:
-                targets[self._decay_path] = False
-            if is_stopped:
-                targets[self.main.last_path] = False
-            # A full checkpoint is rewritten if this step's validation has changed the state needed for resuming.
-            is_outdated = bool(named) or self._validation_outcome(trainer) != self._written_outcome
-            current = {
-                kind for path, kind in self._written.items() if targets[path] == kind and (kind or not is_outdated)
-            }
-            stale = sorted(set(targets.values()) - current)
+        named = self._rank(trainer, due) if trainer.is_global_zero else {}
+        targets = self._written | named
+        for series in self.series if also_last else due:
+            if series.save_last:
+                targets[series.last_path] = series.settings.save_weights_only
+        if step == self._decay_start:
+            targets[self._decay_path] = False
+        if is_stopped:
+            targets[self.main.last_path] = False
+
         # One full and one weights-only file are written, unless they exist. The other paths are links to them.
-        first = {
-            kind: path for path, kind in [*reversed(targets.items()), *self._written.items()] if targets[path] == kind
-        }
-        to_write = trainer.strategy.broadcast({kind: first[kind] for kind in stale})
+        existing = {kind: path for path, kind in self._written.items() if targets[path] == kind}
+        sources = {kind: path for path, kind in reversed(targets.items())} | existing
+        # The full one is rewritten if this step's validation has changed what a resumed run depends on.
+        is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
+        outcome = repr([is_finite, self._pending_validation is None, *(one.state_dict() for one in self._stoppers)])
+        if named or outcome != self._written_outcome:
+            existing.pop(False, None)
+        to_write = trainer.strategy.broadcast({kind: sources[kind] for kind in sorted(sources.keys() - existing)})
+
         self.is_saving = True
         for weights_only, path in to_write.items():
             trainer.save_checkpoint(path, weights_only=weights_only)
@@ -266,59 +259,44 @@ class CheckpointCallback(Checkpoint):
             self.saved_step = step
         if trainer.is_global_zero and (to_write or targets != self._written):
             for path, kind in targets.items():
-                if path != first[kind] and (kind in to_write or self._written.get(path) != kind):
-                    storage.duplicate(first[kind], path)
-            self._written, self._written_outcome = targets, self._validation_outcome(trainer)
+                if path != sources[kind] and (kind in to_write or self._written.get(path) != kind):
+                    storage.duplicate(sources[kind], path)
+            self._written, self._written_outcome = targets, outcome
             self._after_save(trainer, due)
         self.is_saving = False
 
-    def _validation_outcome(self, trainer: Trainer) -> str:
-        """Summarize the results of validation that a resumed run depends on."""
-        is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
-        return repr(
-            [is_finite, self._pending_validation is None, *(stopper.state_dict() for stopper in self._stoppers)]
-        )
-
-    def _rank(self, due: list[Series], metrics: dict[str, torch.Tensor]) -> _Targets:
+    def _rank(self, trainer: Trainer, due: list[Series]) -> _Targets:
         """Return the paths under which the due series keep this step."""
-        step = int(metrics["step"])
+        step, is_validated = trainer.global_step, self._validated_step == trainer.global_step
+        metrics = trainer.callback_metrics | {"epoch": torch.tensor(self._epoch), "step": torch.tensor(step)}
         named: _Targets = {}
         for series in due:
             if series.ranked_step == step or series.save_top_k == 0:
                 continue
             monitor, path = series.monitor or "step", None
-            is_validated = self._validated_step == step
-            series.awaits_validation = monitor not in metrics or (_ranks_by_validation(series) and not is_validated)
-            if series.awaits_validation and is_validated and series.settings.epoch_interval:
+            series.awaits_validation = monitor not in metrics or (series.ranks_by_validation and not is_validated)
+            if not series.awaits_validation:
+                series.ranked_step = step
+                if 0 < series.save_top_k <= len(series.kept):
+                    self.directories.drop_damaged(series)
+                path = series.admit(float(metrics[monitor]), metrics, taken=named)
+                if series.settings.verbose:
+                    outcome = f"saved as {path}" if path else f"not among the best {series.save_top_k}"
+                    log.info(f"Step {step:,}, with {monitor} {series.current_score:.5g}, is {outcome}.")
+            elif is_validated and series.settings.epoch_interval:
                 raise UserError(
                     f"ModelCheckpoint has the monitor {monitor!r}, which is never logged. "
                     f"Choose one of {', '.join(sorted(metrics))}."
                 )
-            if not series.awaits_validation:
-                series.ranked_step = step
-                if series.is_full:
-                    self._drop_damaged(series)
-                path = series.admit(float(metrics[monitor]), metrics, taken=named)
             if path:
                 named[path] = series.settings.save_weights_only
             elif series is self.main:  # A crash must not lose every step since the best one.
                 series.save_last = True
-            if series.settings.verbose and not series.awaits_validation:
-                outcome = f"saved as {path}" if path else f"not among the best {series.save_top_k}"
-                log.info(f"Step {step:,}, with {monitor} {series.current_score:.5g}, is {outcome}.")
         return named
 
-    def _drop_damaged(self, series: Series) -> None:
-        """Verify the checkpoint to be deleted next and the best unverified ones. Verifying all could take minutes."""
-        series.forget_missing()
-        paths = [series.directory / name for name in series.ranking]
-        unverified = [path for path in paths if not self.directories.is_verified(path)]
-        to_delete = [path for path in paths[series.save_top_k - 1 :] if path in unverified]
-        self.directories.archive_damaged(list(dict.fromkeys([*unverified[:_VERIFIED_PER_SAVE], *to_delete])))
-        series.forget_missing()
-
     def _after_save(self, trainer: Trainer, due: list[Series]) -> None:
-        self.directories.record_saved(list(self._written))
+        """Delete the checkpoints that this step has pushed out of the rankings, and tell the loggers."""
+        self.directories.record_saved(self._written)
         for series in due:
             for name in series.surplus:
                 del series.kept[name]
@@ -326,7 +304,7 @@ class CheckpointCallback(Checkpoint):
                 if not is_shared and series.directory / name not in self._written:
                     storage.remove(series.directory / name)
             for logger in trainer.loggers:
-                logger.after_save_checkpoint(cast(Any, series))
+                logger.after_save_checkpoint(cast(ModelCheckpoint, series))
 
 
 def _early_stopping_entries(
@@ -341,10 +319,6 @@ def _early_stopping_entries(
         if (entry.monitor, entry.mode) == (monitor, mode) and entry.save_top_k and ranks_every_validation:
             return []
     return [SaveSettings(main.dirpath, "best-{epoch}-{step}", monitor, mode, save_weights_only=weights_only)]
-
-
-def _ranks_by_validation(series: Series) -> bool:
-    return (series.monitor or "").startswith("validation/")
 
 
 def _saves_at_epoch_end(settings: SaveSettings, trainer: Trainer) -> bool:
@@ -363,8 +337,7 @@ def _default_dirpath(trainer: Trainer) -> Path:
     root = str(logger.save_dir or trainer.default_root_dir)
     if "://" in root:
         raise UserError(
-            f"Checkpoints cannot go beside the logs in {root!r}. "
-            "Set trainer.callbacks.init_args.dirpath to a local or mounted directory."
+            f"Checkpoints cannot go beside the logs in {root!r}. Set {DIRPATH_KEY} to a local or mounted directory."
         )
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     return Path(root, str(logger.name), version, "checkpoints")

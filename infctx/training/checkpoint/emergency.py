@@ -39,6 +39,7 @@ class EmergencySave:
     def __init__(self, trainer: InfctxTrainer, module: RWKVModule, checkpoints: CheckpointCallback) -> None:
         self._trainer, self._checkpoints = trainer, checkpoints
         self._record, self._weights = module.record, module.weights_lock
+        self._sharded = trainer.strategy if isinstance(trainer.strategy, ShardedStrategy) else None
         self._failed_mid_update = self._has_failed = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rescue", daemon=True)
@@ -69,10 +70,6 @@ class EmergencySave:
             coordinator.before_exit = None
             self._wake.set()
         self._finish()
-
-    @property
-    def _sharded(self) -> ShardedStrategy | None:
-        return strategy if isinstance(strategy := self._trainer.strategy, ShardedStrategy) else None
 
     def _finish(self, saves: bool = False) -> None:
         self._has_failed |= saves
@@ -110,60 +107,52 @@ class EmergencySave:
         self._wait(lambda: False, _SAVE_SECONDS)  # Exiting now would end the ranks that are still writing.
 
     def _save_if_consistent(self, step: int) -> bool:
-        trainer = self._trainer
+        trainer, checkpoints, lock = self._trainer, self._checkpoints, self._weights.lock
+
+        def is_between_updates() -> bool:
+            return trainer.global_step >= step and lock.acquire(blocking=False)
+
         # A rank may be a moment behind the one that failed, or in the middle of its update.
-        if not self._wait(
-            lambda: (
-                self._failed_mid_update or (trainer.global_step >= step and self._weights.lock.acquire(blocking=False))
-            ),
-            _UPDATE_SECONDS,
-        ):
+        if not self._wait(lambda: self._failed_mid_update or is_between_updates(), _UPDATE_SECONDS):
             return False
         if self._failed_mid_update:
             log.warning("The error came in the middle of an update, so this step cannot be saved.")
             return False
         try:
-            record = self._record
-            if (self._sharded and trainer.global_step != step) or self._checkpoints.saved_step is None:
+            is_ahead, step = trainer.global_step != step, trainer.global_step
+            if (self._sharded and is_ahead) or checkpoints.saved_step is None or step == self._record.skipped_steps:
                 return False
-            if (step := trainer.global_step) == record.skipped_steps:
-                return False
-            paths = self._checkpoints.paths_after_failure(step, has_diverged=record.nonfinite_in_a_row > 0)
-            is_new = step != self._checkpoints.saved_step
-            if is_new and not self._write(paths):
+            paths = checkpoints.paths_after_failure(step, has_diverged=self._record.nonfinite_in_a_row > 0)
+            if (is_new := step != checkpoints.saved_step) and not self._write(paths[0]):
                 return False
             if trainer.is_global_zero:
-                self._report(step, paths if is_new else [])
+                if is_new:
+                    for path in paths[1:]:
+                        storage.duplicate(paths[0], path)
+                    checkpoints.directories.record_saved(paths)
+                name = f", as {paths[-1]}" if is_new else ""
+                log.warning(f"The run is saved up to step {step:,}{name}. {checkpoints.how_to_resume(trainer)}")
             return True
         finally:
-            self._weights.lock.release()
+            lock.release()
 
-    def _write(self, paths: list[Path]) -> bool:
+    def _write(self, path: Path) -> bool:
         trainer, coordinator = self._trainer, self._trainer.coordinator
-        with self._own_cuda_stream(), torch.no_grad():
+        with self._weights.reading(trainer.strategy.root_device), torch.no_grad():
             checkpoint = trainer.dump_checkpoint()
             if self._sharded is None:
-                trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, paths[0])
+                trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
                 return True
-            staged = paths[0].with_name(".rescue.ckpt.shards.tmp")
-            with writing(paths[0]):
+            staged = path.with_name(".rescue.ckpt.shards.tmp")
+            with writing(path):
                 self._sharded.write_own_shard(checkpoint, staged)
         coordinator.count(_WRITTEN, 1)
-        if not trainer.is_global_zero:
-            return True
-        if not self._wait(lambda: coordinator.count(_WRITTEN) == trainer.world_size, _SAVE_SECONDS):
-            discard(staged)
-            return False
-        storage.publish(staged, paths[0])
+        if trainer.is_global_zero:
+            if not self._wait(lambda: coordinator.count(_WRITTEN) == trainer.world_size, _SAVE_SECONDS):
+                discard(staged)
+                return False
+            storage.publish(staged, path)
         return True
-
-    def _report(self, step: int, paths: list[Path]) -> None:
-        for path in paths[1:]:
-            storage.duplicate(paths[0], path)
-        if paths:
-            self._checkpoints.directories.record_saved(paths)
-        name = f", as {paths[-1]}" if paths else ""
-        log.warning(f"The run is saved up to step {step:,}{name}. {self._checkpoints.how_to_resume(self._trainer)}")
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
         """Return False if the time runs out, or the save has ended, before the condition holds."""
@@ -173,14 +162,3 @@ class EmergencySave:
                 return False
             time.sleep(_POLL_SECONDS / 10)
         return True
-
-    @contextlib.contextmanager
-    def _own_cuda_stream(self) -> Iterator[None]:
-        """Use a new stream: the main thread's may be waiting for a collective, and copies would queue behind it."""
-        if self._weights.changed is None:
-            yield
-            return
-        device = self._trainer.strategy.root_device
-        with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream(device)):
-            stream.wait_event(self._weights.changed)
-            yield

@@ -19,7 +19,7 @@ from infctx.training.optimizer import saved_learning_rate
 from infctx.training.schedule import SavedSchedules
 from infctx.training.starting_model import StartingModel
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.lazy import LazyTensor, Weights
+from infctx.weights.lazy import LazyTensor
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint, weights_in
 
 log = logging.getLogger(__name__)
@@ -57,14 +57,14 @@ class RunRecord:
     """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
     validation_loss: float | None = None
     """The latest validation loss. If it is not finite, the run has failed."""
+    # Checkpoint format 1 lacks the fields from here on.
     start_fingerprint: str | None = None
-    """The fingerprint of `other_inputs`, or empty if there are none. Checkpoint format 1 lacks it."""
+    """The fingerprint of `other_inputs`, or empty if there are none."""
     shuffles: bool | None = None
-    """Whether the rows are shuffled. Checkpoint format 1 lacks it."""
     requested_batch: int | None = None
-    """The batch size that the config's keys came to on one device. Checkpoint format 1 lacks it."""
+    """The batch size that the config's keys came to on one device."""
     sizes: tuple[int, int, bool] | None = None
-    """The microbatch_size, ctx_len and grad_cp in use. Checkpoint format 1 lacks it."""
+    """The microbatch_size, ctx_len and grad_cp in use."""
     sizing_conditions: str | None = None
     """The hardware and the settings that `sizes` were chosen for."""
     tokens_per_step: int | None = None
@@ -188,22 +188,25 @@ def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimi
 
 def check_same_parameters(checkpoint: dict[str, Any], tuning: Tuning, path: object) -> None:
     """Refuse a checkpoint of another fine-tuning method, or with other tensors than this run saves."""
-    _check_same_tuning(checkpoint[CHECKPOINT_KEY], tuning.record(), path)
-    _check_same_shapes(weights_in(checkpoint, path), tuning.shapes, path)
-
-
-def _check_same_tuning(saved: dict[str, Any], tuning: dict[str, Any] | None, path: object) -> None:
-    theirs = saved.get("tuning")
-    if bool(theirs) != bool(tuning):
+    subject = f"The checkpoint {str(path)!r}"
+    theirs, own = checkpoint[CHECKPOINT_KEY].get("tuning") or {}, tuning.record() or {}
+    if bool(theirs) != bool(own):
         raise UserError(
-            f"The checkpoint {str(path)!r} is {'' if theirs else 'not '}of an adapter or state tuning, and this run "
+            f"{subject} is {'' if theirs else 'not '}of an adapter or state tuning, and this run "
             f"is{' not' if theirs else ''}. To start from its weights, export it and give that as model.load_model."
         )
-    for key, value in (tuning or {}).items():
-        if theirs and (saved_value := theirs.get(key, 0)) != value:  # Earlier records lack the later methods' keys.
+    for key, value in own.items():
+        if (saved := theirs.get(key, 0)) != value:  # Earlier records lack the later methods' keys.
             raise UserError(
-                f"The checkpoint {str(path)!r} was trained with model.{key} {saved_value}, and this run has {value}. "
+                f"{subject} was trained with model.{key} {saved}, and this run has {value}. "
                 "Undo the change, or start a new run from an export of the checkpoint."
+            )
+    shapes = {key: tuple(stored.shape) for key, stored in weights_in(checkpoint, path).stored.items()}
+    for key in sorted(shapes | tuning.shapes):
+        if shapes.get(key) != tuning.shapes.get(key):
+            raise UserError(
+                f"{subject} is of another model than this config's: {key} is "
+                f"{shapes.get(key, 'absent')} in one and {tuning.shapes.get(key, 'absent')} in the other."
             )
 
 
@@ -256,16 +259,6 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
         raise UserError(
             f"{fact} The run now has {total_steps:,} steps, and the checkpoint is at step {step:,}.\n"
             "Undo the change, lengthen the run, or start a new one with the checkpoint as model.load_model."
-        )
-
-
-def _check_same_shapes(weights: Weights, loaded: dict[str, tuple[int, ...]], path: object) -> None:
-    saved = {key: tuple(stored.shape) for key, stored in weights.stored.items()}
-    if differing := sorted(key for key in saved.keys() | loaded.keys() if saved.get(key) != loaded.get(key)):
-        key = differing[0]
-        raise UserError(
-            f"The checkpoint {str(path)!r} is of another model than this config's: {key} is "
-            f"{saved.get(key, 'absent')} in one and {loaded.get(key, 'absent')} in the other."
         )
 
 

@@ -1,6 +1,5 @@
 """The settings of each `ModelCheckpoint` entry, and the names and ranking of the checkpoints that it keeps."""
 
-import itertools
 import math
 import os
 import re
@@ -8,7 +7,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from functools import cached_property
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path, PurePath
 from typing import Any, NotRequired, TypedDict
 
@@ -20,6 +19,7 @@ from infctx.errors import UserError
 from infctx.training.schedule import steps_in_fraction
 
 LAST_NAME = "last.ckpt"
+DIRPATH_KEY = "trainer.callbacks.init_args.dirpath"
 _FORMAT_1_STATE_KEY = re.compile(r"ModelCheckpoint\{.*'mode': '(min|max)'")
 
 
@@ -45,10 +45,7 @@ class SaveSettings:
 
     def __post_init__(self) -> None:
         if "://" in str(self.dirpath or "").removeprefix("file://"):
-            raise UserError(
-                f"trainer.callbacks.init_args.dirpath is {self.dirpath!r}, but checkpoints need atomic renames. "
-                + REMOTE_ADVICE
-            )
+            raise UserError(f"{DIRPATH_KEY} is {self.dirpath!r}, but checkpoints need atomic renames. {REMOTE_ADVICE}")
         try:
             self.stock.format_checkpoint_name({})
         except (ValueError, KeyError, IndexError) as error:
@@ -124,9 +121,7 @@ class Series:
 
     def __init__(self, settings: SaveSettings) -> None:
         self.settings = settings
-        self.dirpath: Path | None = None
-        if settings.dirpath:
-            self.place(str(settings.dirpath).removeprefix("file://"))
+        self.dirpath = real_path(settings.dirpath) if settings.dirpath else None
         self.monitor, self.save_top_k = settings.monitor, settings.save_top_k
         self.mode = "max" if settings.keeps_latest else settings.mode
         self.save_last = bool(settings.save_last)
@@ -135,9 +130,7 @@ class Series:
         self.current_score: float | None = None
         self.ranked_step = 0
         self.awaits_validation = False
-
-    def place(self, directory: str | Path) -> None:
-        self.dirpath = Path(os.path.realpath(os.path.expanduser(directory)))
+        self.ranks_by_validation = (self.monitor or "").startswith("validation/")
 
     @property
     def directory(self) -> Path:
@@ -155,10 +148,6 @@ class Series:
         return sorted(self.kept, key=lambda name: math.inf if math.isnan(self.kept[name]) else sign * self.kept[name])
 
     @property
-    def is_full(self) -> bool:
-        return 0 < self.save_top_k <= len(self.kept)
-
-    @property
     def surplus(self) -> list[str]:
         return self.ranking[self.save_top_k :] if self.save_top_k > 0 else []
 
@@ -167,9 +156,9 @@ class Series:
         self.current_score = self.kept[""] = score
         surplus = self.surplus
         del self.kept[""]
-        if self.save_top_k == 0 or "" in surplus:
+        if "" in surplus:
             return None
-        for version in itertools.count():
+        for version in count():
             name = self.settings.stock.format_checkpoint_name(dict(metrics), ver=version or None)
             # A name with train/loss in it would make a subdirectory, where nothing looks for checkpoints.
             path = self.directory / name.replace("/", "_")
@@ -224,9 +213,13 @@ class Series:
         return str(self.last_path) if self.save_last else ""
 
 
-def restore_rankings(all_series: list[Series], states: list[SeriesState]) -> None:
+def real_path(directory: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(str(directory).removeprefix("file://"))))
+
+
+def restore_rankings(all_series: list[Series], saved: list[SeriesState] | None, checkpoint: dict[str, Any]) -> None:
     """Restore each series from the state with its settings, or else from the only other state that ranks alike."""
-    unmatched, states = [], list(states)
+    unmatched, states = [], list(saved or _rankings_of_format_1(checkpoint))
     for series in all_series:
         if state := next((state for state in states if state["key"] == series.settings.stock.state_key), None):
             series.restore(state)
@@ -239,7 +232,7 @@ def restore_rankings(all_series: list[Series], states: list[SeriesState]) -> Non
             candidates[0].restore(state)
 
 
-def rankings_of_format_1(checkpoint: dict[str, Any]) -> list[SeriesState]:
+def _rankings_of_format_1(checkpoint: dict[str, Any]) -> list[SeriesState]:
     """Read the rankings that format 1 kept in the state of Lightning's `ModelCheckpoint` callbacks."""
     states = []
     for key, state in checkpoint.get("callbacks", {}).items():

@@ -15,6 +15,8 @@ from infctx.weights.sharded import POINTER, content_directory, is_sharded_checkp
 
 CONTENT = "checkpoint"
 """The usual name of the subdirectory with the content."""
+STEP_MARKER = "step={}"
+"""The name of an empty file in it that records the step."""
 _RECOVERY_SCRIPTS = "zero_to_*.py"
 _publishing = threading.Lock()  # The emergency thread and the main thread may both be saving.
 

@@ -15,9 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from datetime import timedelta
-from types import TracebackType
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -39,7 +37,7 @@ _LAUNCHER_PID = "INFCTX_LAUNCHER_PID"
 _REPEAT_SECONDS = 0.2
 
 
-class Coordinator:
+class Coordinator(contextlib.AbstractContextManager[None]):
     """Coordinates a single-process run, and defines the interface of `DistributedCoordinator`."""
 
     stop_signal = 0
@@ -49,10 +47,7 @@ class Coordinator:
     def __init__(self) -> None:
         self._values: dict[str, int] = {}
 
-    def __enter__(self) -> "Coordinator":
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
         pass
 
     def wait_for_ranks(self, children: list[subprocess.Popen]) -> None:
@@ -81,20 +76,21 @@ class Coordinator:
 class DistributedCoordinator(Coordinator):
     """An error that leaves this context on one rank is printed once and ends every rank."""
 
+    _store: dist.Store
+
     def __init__(self, environment: ClusterEnvironment, timeout: timedelta, devices: int, join_seconds: int) -> None:
         self._devices, self._join_seconds = devices, join_seconds
         self._start = time.monotonic()
-        self._has_joined = self._has_logged_wait = False
+        self._is_connected = self._has_joined = self._has_logged_wait = False
         self._environment, self._timeout = environment, timeout
         self._rank, self._size = environment.global_rank(), environment.world_size()
-        self._store: dist.Store | None = None
         self._children: list[subprocess.Popen] = []
         self._launcher_pid = int(os.environ.get(_LAUNCHER_PID, 0))
         self._is_ready = self._is_exiting = False
         self._watch_ended = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
-    def __enter__(self) -> "DistributedCoordinator":
+    def __enter__(self) -> None:
         environment = self._environment
         if not environment.creates_processes_externally:
             os.environ[_LAUNCHER_PID] = str(os.getpid())
@@ -116,11 +112,11 @@ class DistributedCoordinator(Coordinator):
             ) from error
         store.set_timeout(self._timeout)
         self._store = dist.PrefixStore(f"infctx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._is_connected = True
         if not self._launcher_pid:  # A launcher joins for the ranks that it will start once the data is built.
             self.count("joined", 1 if environment.creates_processes_externally else self._devices)
-        return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
         if error is not None:
             self._stop_watching()
             self._fail(error)
@@ -149,19 +145,13 @@ class DistributedCoordinator(Coordinator):
         with contextlib.suppress(dist.DistError):
             self.post("stop", signal_number)
 
-    def abort(self, status: int, text: str) -> NoReturn:
-        self._report(self._rank, status, text)
-
     def count(self, key: str, amount: int = 0) -> int:
-        assert self._store is not None
         return self._store.add(key, amount)
 
     def post(self, key: str, value: int) -> None:
-        assert self._store is not None
         self._store.compare_set(key, "", str(value))
 
     def peek(self, key: str) -> int | None:
-        assert self._store is not None
         return int(self._store.get(key)) if self._store.check([key]) else None
 
     def _barrier(self, key: str) -> None:
@@ -194,7 +184,7 @@ class DistributedCoordinator(Coordinator):
 
     def _poll(self) -> None:
         try:
-            if self._store is not None:
+            if self._is_connected:
                 self._end_if_failed()
                 self.stop_signal = self.stop_signal or self.peek("stop") or 0
                 if not self._is_ready:
@@ -209,16 +199,16 @@ class DistributedCoordinator(Coordinator):
             if (code := child.poll()) and (code < 0 or not self._is_exiting):
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
                 hint = _KILLED_HINT if code == -signal.SIGKILL else ""
-                self._report(self._rank + offset, 1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n")
+                self.abort(1, f"Error: Rank {self._rank + offset} {cause}.{hint}\n", offset)
 
     def _poll_joining(self) -> None:
         """A node that fails before it has read its config cannot tell the others, so joining has a time limit."""
-        joined, waited = 0 if self._store is None else self.count("joined"), time.monotonic() - self._start
+        joined, waited = self.count("joined") if self._is_connected else 0, time.monotonic() - self._start
         self._has_joined = joined >= self._size
         if self._has_joined:
             return
         absent = f"{self._size - joined} of the {self._size} ranks"
-        if self._store is None:
+        if not self._is_connected:
             absent = f"Rank 0 at {self._environment.main_address}:{self._environment.main_port}"
         if waited > self._join_seconds:
             self._end(
@@ -247,9 +237,9 @@ class DistributedCoordinator(Coordinator):
             time.sleep(2 * _POLL_SECONDS)
             self._poll()
             status, text = 1, "".join(traceback.format_exception(error))
-        self._report(self._rank, status, text)
+        self.abort(status, text)
 
-    def _report(self, culprit: int, status: int, text: str) -> NoReturn:
+    def abort(self, status: int, text: str, child: int = 0) -> NoReturn:
         """Print the error if this is the first rank to fail, and exit. Later errors are the same, or follow from it."""
         with contextlib.suppress(dist.DistError):
             if self.count("failures", 1) > 1:
@@ -259,7 +249,7 @@ class DistributedCoordinator(Coordinator):
                 self._end_if_failed()
             print(text, end="", file=sys.stderr, flush=True)
             text = ""
-            self.post("culprit", culprit)
+            self.post("culprit", self._rank + child)
             self.post("status", status)
             if self._rank == 0:  # It may host the store, which the others have yet to read.
                 time.sleep(4 * _POLL_SECONDS)
@@ -287,7 +277,7 @@ def stop_signals() -> list[int]:
     return [signal.SIGTERM, signal.SIGINT, *fatal]
 
 
-@contextmanager
+@contextlib.contextmanager
 def catching(signals: Sequence[int], coordinator: Coordinator) -> Iterator[None]:
     """Turn signals into requests to stop. A thread does so, as the main one may be in a kernel or a collective."""
     if threading.current_thread() is not threading.main_thread():

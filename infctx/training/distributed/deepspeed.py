@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy
@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from infctx.errors import UserError, first_line
-from infctx.files import cache_directory
+from infctx.files import cache_directory, locked
 from infctx.model.building import fill
 from infctx.model.rwkv import RWKV
 from infctx.ops.host_memory import trim_heap
@@ -56,7 +56,7 @@ def require_deepspeed(on_cpu: bool) -> None:
     import_deepspeed()
 
 
-def import_deepspeed() -> Any:
+def import_deepspeed() -> ModuleType:
     """Import DeepSpeed quietly, and without the operator that it would compile at the start of every run on a CPU."""
     with contextlib.redirect_stdout(io.StringIO()):
         import deepspeed
@@ -72,28 +72,22 @@ class ZeroPrecision(Precision):
 
     engine: Any
 
-    def __init__(self, precision: Any) -> None:
-        super().__init__()
-        self.precision = precision
-
-    def backward(self, tensor: Tensor, *_: Any, **__: Any) -> None:
+    def backward(self, tensor: Tensor, *_: object, **__: object) -> None:
         self.engine.backward(tensor)
 
-    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **_: Any) -> None:  # type: ignore[override]
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], object], **_: object
+    ) -> None:
         run_closure(self, model, optimizer, closure)
         self.engine.step()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(scaler, name) for name in _SCALER_STATE} if (scaler := self._dynamic_scaler) else {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._dynamic_scaler:
-            vars(self._dynamic_scaler).update(state_dict)
-
-    @property
-    def _dynamic_scaler(self) -> Any:
+    def state_dict(self) -> dict[str, float]:
         scaler = getattr(self.engine.optimizer, "loss_scaler", None)
-        return scaler if getattr(scaler, "dynamic", False) else None
+        return {name: getattr(scaler, name) for name in _SCALER_STATE if getattr(scaler, "dynamic", False)}
+
+    def load_state_dict(self, state_dict: dict[str, float]) -> None:
+        if self.state_dict():  # Only a dynamic loss scale has any.
+            vars(self.engine.optimizer.loss_scaler).update(state_dict)
 
 
 class ZeroStrategy(ShardedStrategy):
@@ -103,7 +97,8 @@ class ZeroStrategy(ShardedStrategy):
         self, stock: DeepSpeedStrategy, precision: str, clip_norm: float, fp32_accumulation: bool, **cluster: Any
     ) -> None:
         self.config = zero_config(stock, precision, clip_norm, fp32_accumulation)
-        self._precision = ZeroPrecision(precision)
+        self._precision = ZeroPrecision()
+        self._precision.precision = precision  # type: ignore[assignment]
         super().__init__(precision_plugin=self._precision, **cluster)
         self.stage: int = self.config["zero_optimization"]["stage"]
         offloads = offloads_optimizer(self.config)
@@ -171,7 +166,7 @@ class ZeroStrategy(ShardedStrategy):
 
     def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
         run = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        leaves_out_base, saved = self.start.tuning.leaves_out_base, self.saved_tensors()
+        leaves_out_base, saved = self.start.tuning.leaves_out_base, self.saved_tensors
         if leaves_out_base:
             untrained = (name for name, tensor in saved.items() if not tensor.requires_grad)
             run[ZERO_UNTRAINED] = {name: self.gather(saved[name]) for name in untrained}
@@ -180,20 +175,17 @@ class ZeroStrategy(ShardedStrategy):
         )
 
     def own_shard(self) -> Shard:
-        stepper, shapes = cast(_ZeroStep, self.stepper), self.start.tuning.shapes
-        weights, states, whole = {}, {}, {}
+        stepper, weights, states = cast(_ZeroStep, self.stepper), {}, {}
         for name, _, vector, span in stepper.fragments(with_empty=True):
             weights[name] = vector.data[span]
             states[name] = {
                 key: value[span] if isinstance(value, Tensor) and value.dim() else value
                 for key, value in stepper.optimizer.state.get(vector, {}).items()
             }
-        for name, tensor in self.saved_tensors().items():
+        for name, tensor in self.saved_tensors.items():
             if name not in weights and hasattr(tensor, "ds_tensor"):  # Frozen, under stage 3.
                 weights[name] = tensor.ds_tensor.data
-            elif name not in weights:
-                whole[name] = tensor.data
-        return Shard(weights, states, {name: torch.Size(shapes[name]) for name in weights}, whole)
+        return weights, states
 
     def gather(self, parameter: Tensor) -> Tensor:
         deepspeed = import_deepspeed()
@@ -299,12 +291,9 @@ def cpu_adam(groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
     try:
         _load_operator()
     except Exception as error:  # Compilers, ninja and DeepSpeed's own checks all fail in their own ways.
-        reason = first_line(error)
-        log.warning(f"DeepSpeed's CPU Adam did not build ({reason}). torch's AdamW does the same, a little slower.")
+        log.warning(f"DeepSpeed's CPU Adam did not build ({first_line(error)}). torch's AdamW takes its place.")
         return None
-    from deepspeed.ops.adam import DeepSpeedCPUAdam
-
-    optimizer = DeepSpeedCPUAdam(groups)
+    optimizer = import_deepspeed().ops.adam.DeepSpeedCPUAdam(groups)
     optimizer.register_step_pre_hook(_reset_beta_powers)
     return optimizer
 
@@ -319,10 +308,7 @@ def _load_operator() -> None:
     directory = cache_directory() / "deepspeed" / hashlib.sha256(repr(target).encode()).hexdigest()[:16]
     directory.mkdir(parents=True, exist_ok=True)
     search_path = os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()])
-    with (
-        FileLock(directory / "build.lock"),
-        environment_variables(TORCH_EXTENSIONS_DIR=str(directory), PATH=search_path),
-    ):
+    with locked(directory / "build.lock"), environment_variables(TORCH_EXTENSIONS_DIR=str(directory), PATH=search_path):
         # torch's own lock outlives a killed build, and the next one would wait for it forever.
         for stale in directory.glob("*/lock"):
             with contextlib.suppress(OSError):
@@ -332,7 +318,7 @@ def _load_operator() -> None:
         CPUAdamBuilder().load()
 
 
-def _reset_beta_powers(optimizer: Any, *_: Any) -> None:
+def _reset_beta_powers(optimizer: Any, *_: object) -> None:
     """Make the kernel recompute beta^step. Its running product would differ in the last bit after resuming."""
     dummies = [torch.zeros(1) for _ in range(4)]
     optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 0, 0.0, 0.5, 0.5, 1.0, 0.0, False, *dummies)

@@ -1,8 +1,8 @@
 """Build DeepSpeed's config from a named strategy or the user's JSON, adding the settings that exact training needs."""
 
-import copy
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ _DECIDED_BY = {
     "prescale_gradients": "infctx",
     "managed_gradient_accumulation": "infctx",
 }
-# These change the result, or the layout of the shards.
 _REFUSED = ("elasticity", "pipeline", "tensor_parallel", "compression_training", "sparse_gradients")
 _REFUSED_IN_ZERO = (
     "zero_quantized_weights",
@@ -52,27 +51,24 @@ def zero_config(stock: DeepSpeedStrategy, precision: str, clip_norm: float, fp32
     """Return the engine's config, from the one that Lightning's strategy has made or read."""
     if precision == "64-true":
         raise UserError("DeepSpeed has no 64-bit training. Set trainer.precision to 32, or use ddp or fsdp.")
-    config = _without_auto(copy.deepcopy(stock.config))
+    config = _without_auto(stock.config)
     zero = config.get("zero_optimization")
-    _check_supported(config, zero)
+    if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
+        raise UserError("The DeepSpeed config needs a zero_optimization.stage of 1, 2 or 3. For none, use ddp.")
+    if refused := next(_unsupported(config, zero), None):
+        raise UserError(f"The DeepSpeed settings ask for {refused}, which infctx does not support. Remove it.")
     if "gradient_clipping" in config and not clip_norm:
         clip_norm = config.pop("gradient_clipping")
-    ours = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": clip_norm,
-    }
-    for key, decider in _DECIDED_BY.items():
-        if key in config and config.pop(key) != ours.get(key):
-            log.warning(f"{key} in the DeepSpeed config has no effect: {decider} decides that.")
-    for key in ("bf16", "fp16"):
-        section = config[key] = config.get(key, {})
-        is_used = precision == {"bf16": "bf16-mixed", "fp16": "16-mixed"}[key]
-        if section.get("enabled", is_used) != is_used:
-            log.warning(f"{key}.enabled in the DeepSpeed config has no effect: trainer.precision decides that.")
-        section["enabled"] = is_used
+    ours = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": clip_norm}
+    ignored = {key: owner for key, owner in _DECIDED_BY.items() if key in config and config.pop(key) != ours.get(key)}
+    for key, is_used in (("bf16", precision == "bf16-mixed"), ("fp16", precision == "16-mixed")):
+        if config.setdefault(key, {}).get("enabled", is_used) != is_used:
+            ignored[f"{key}.enabled"] = "trainer.precision"
+        config[key]["enabled"] = is_used
     if any(config.pop("activation_checkpointing", {}).values()):
-        log.warning("activation_checkpointing in the DeepSpeed config has no effect: model.grad_cp decides that.")
+        ignored["activation_checkpointing"] = "model.grad_cp"
+    for key, owner in ignored.items():
+        log.warning(f"{key} in the DeepSpeed config has no effect: {owner} decides that.")
 
     scaling = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
     config["fp16"] = {name: getattr(stock, name) for name in scaling} | config["fp16"]
@@ -113,26 +109,24 @@ def bucket_bytes(config: dict[str, Any], trained_sizes: list[int], itemsize: int
 
 
 def _without_auto(settings: Any) -> Any:
-    """Drop the "auto" values that configs for the Hugging Face Trainer have."""
+    """Return a copy without the "auto" values that configs for the Hugging Face Trainer have."""
     if not isinstance(settings, dict):
         return settings
     return {key: _without_auto(value) for key, value in settings.items() if value != "auto"}
 
 
-def _check_supported(config: dict[str, Any], zero: Any) -> None:
-    if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
-        raise UserError("The DeepSpeed config needs a zero_optimization.stage of 1, 2 or 3. For none, use ddp.")
-    refused = [key for key in _REFUSED if config.get(key)] + [key for key in _REFUSED_IN_ZERO if zero.get(key)]
+def _unsupported(config: dict[str, Any], zero: dict[str, Any]) -> Iterator[str]:
+    """Yield the settings that change the result, or the layout of the shards."""
+    yield from filter(config.get, _REFUSED)
+    yield from filter(zero.get, _REFUSED_IN_ZERO)
     if zero.get("mics_shard_size", -1) > 0:
-        refused.append("mics_shard_size")
-    refused += [key for key in config.get("bf16", {}) | config.get("fp16", {}) if "master_weights" in key]
+        yield "mics_shard_size"
+    yield from (key for key in config.get("bf16", {}) | config.get("fp16", {}) if "master_weights" in key)
     for key in ("offload_optimizer", "offload_param"):
         offload = zero.get(key) or {}
-        asked = {
-            f"{key} to NVMe": offload.get("device") == "nvme",
-            f"{key}.super_offload": offload.get("super_offload"),
-            f"{key}.ratio": offload.get("ratio", 1) != 1,
-        }
-        refused += [name for name, is_asked in asked.items() if is_asked]
-    if refused:
-        raise UserError(f"The DeepSpeed settings ask for {refused[0]}, which infctx does not support. Remove it.")
+        if offload.get("device") == "nvme":
+            yield f"{key} to NVMe"
+        if offload.get("super_offload"):
+            yield f"{key}.super_offload"
+        if offload.get("ratio", 1) != 1:
+            yield f"{key}.ratio"

@@ -1,9 +1,7 @@
 """`strategy: fsdp`, on torch's `fully_shard`. The shards are fp32, and matrices are gathered in the matmuls' dtype."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,28 +37,18 @@ class FsdpStrategy(ShardedStrategy):
         fill_quantized(model, weights, "", self.root_device)
         if trainer.compute_dtype.itemsize == 2:
             _gather_matrices_in(model, trainer.compute_dtype)
-        self._sharded = self.saved_tensors()  # During a pass, the model holds gathered parameters in their place.
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         return _FsdpStep(trainer.lightning_module, model, self.clipping)
 
     def own_shard(self) -> Shard:
-        state = self.optimizers[0].state
-        parameters = {name: tensor for name, tensor in self._sharded.items() if isinstance(tensor, DTensor)}
-        return Shard(
-            weights={name: _local_shard(parameter).detach() for name, parameter in parameters.items()},
-            state={
-                name: {key: _local_shard(value) for key, value in state[parameter].items()}
-                for name, parameter in parameters.items()
-                if parameter in state
-            },
-            shapes={name: parameter.shape for name, parameter in parameters.items()},
-            whole={name: tensor for name, tensor in self._sharded.items() if name not in parameters},
-        )
-
-    def saved_tensors(self) -> dict[str, Tensor]:
-        self.start.model.head.reshard()  # type: ignore[operator]
-        return super().saved_tensors()
+        weights, states, optimizer_state = {}, {}, self.optimizers[0].state
+        for name, tensor in self.saved_tensors.items():
+            if isinstance(tensor, DTensor):
+                weights[name] = tensor.to_local().detach()
+            if tensor in optimizer_state:
+                states[name] = {key: _local_shard(value) for key, value in optimizer_state[tensor].items()}
+        return weights, states
 
     def gather(self, parameter: Tensor) -> Tensor:
         return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
@@ -95,7 +83,8 @@ def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
         for parameter in group.fsdp_params if group else ():
             owner = parameter._module_info
             if id(getattr(owner.module, owner.param_name)) in chosen:
-                parameter.init_dtype_attrs = partial(_with_policy, parameter.init_dtype_attrs, policy)  # type: ignore[method-assign]
+                with_our_policy = partial(lambda init, _: init(policy), parameter.init_dtype_attrs)
+                parameter.init_dtype_attrs = with_our_policy  # type: ignore[method-assign]
         # The gathered parameters are made once and then refilled, so they keep this setting.
         unit.unshard()
         for gathered in unit.parameters():
@@ -104,13 +93,7 @@ def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
         unit.reshard()
 
 
-def _with_policy(
-    init_dtypes: Callable[[MixedPrecisionPolicy], None], own: MixedPrecisionPolicy, of_unit: MixedPrecisionPolicy
-) -> None:
-    init_dtypes(own)
-
-
-def _local_shard(value: Any) -> Any:
+def _local_shard(value: Tensor) -> Tensor:
     return value.to_local() if isinstance(value, DTensor) else value
 
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 
 from infctx.files import discard, staging_path, writing
 from infctx.training.checkpoint import storage
-from infctx.training.checkpoint.listing import STEP_MARKER
-from infctx.training.distributed.step import Clipping, OptimizerStep
+from infctx.training.distributed.step import Clipping, OptimizerState, OptimizerStep
 from infctx.training.hardware import StrategyTraits
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.starting_model import StartingModel
@@ -21,21 +20,14 @@ from infctx.weights.lazy import Weights
 from infctx.weights.sharded import FSDP_RUN, FSDP_SHARD
 from infctx.weights.write import save_durably
 
-
-class Shard(NamedTuple):
-    """One rank's part of a checkpoint. Concatenating the flattened pieces in rank order gives the full tensors."""
-
-    weights: dict[str, Tensor]
-    state: dict[str, dict[str, Any]]
-    shapes: dict[str, torch.Size]
-    whole: dict[str, Tensor]
-    """The tensors that are replicated on every rank."""
+Shard = tuple[dict[str, Tensor], OptimizerState]
+"""One rank's pieces of the weights and of their optimizer state. Flattened and in rank order, they form the tensors."""
 
 
 def _make_content(directory: Path, checkpoint: dict[str, Any]) -> Path:
     content = directory / storage.CONTENT
     content.mkdir(parents=True, exist_ok=True)
-    (content / STEP_MARKER.format(checkpoint["global_step"])).touch()
+    (content / storage.STEP_MARKER.format(checkpoint["global_step"])).touch()
     return content
 
 
@@ -44,6 +36,8 @@ class ShardedStrategy(DDPStrategy):
 
     traits: StrategyTraits
     stepper: OptimizerStep
+    saved_tensors: dict[str, Tensor]
+    """The parameters and buffers of a checkpoint. During a pass, the model may hold gathered ones in their place."""
 
     def attach(self, start: StartingModel, clipping: Clipping) -> None:
         """Give the strategy the run's model, before Lightning sets it up."""
@@ -63,10 +57,12 @@ class ShardedStrategy(DDPStrategy):
 
     def write_own_shard(self, checkpoint: dict[str, Any], directory: Path) -> None:
         """Write this rank's files of a checkpoint in FSDP's layout, without waiting for any other rank."""
-        shard, content = self.own_shard(), _make_content(directory, checkpoint)
-        save_durably({"weights": shard.weights, "state": shard.state}, content / FSDP_SHARD.format(self.global_rank))
+        (weights, state), content = self.own_shard(), _make_content(directory, checkpoint)
+        save_durably({"weights": weights, "state": state}, content / FSDP_SHARD.format(self.global_rank))
         if self.is_global_zero:
-            layout = {"ranks": self.world_size, "shapes": shard.shapes, "buffers": shard.whole}
+            shapes = {name: torch.Size(self.start.tuning.shapes[name]) for name in weights}
+            whole = {name: tensor.data for name, tensor in self.saved_tensors.items() if name not in weights}
+            layout = {"ranks": self.world_size, "shapes": shapes, "buffers": whole}
             save_durably(checkpoint | layout, content / FSDP_RUN)
 
     @abstractmethod
@@ -78,6 +74,8 @@ class ShardedStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         trainer = InfctxTrainer.of(trainer)
         self.stepper = self.shard(trainer, self.start.take_weights(trainer.compute_dtype))
+        tensors = dict(self.start.model.named_parameters()) | dict(self.start.model.named_buffers())
+        self.saved_tensors = {name: tensors[name] for name in self.start.tuning.shapes}
 
     def teardown(self) -> None:
         """Skip Lightning's move of the model and the optimizer to the CPU, which does not work on shards."""
@@ -90,7 +88,7 @@ class ShardedStrategy(DDPStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return {}
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
         path = Path(self.broadcast(filepath))
         if "optimizer_states" not in checkpoint:
             super().save_checkpoint(checkpoint | {"state_dict": self._weights_on_first_rank()}, path)
@@ -110,14 +108,8 @@ class ShardedStrategy(DDPStrategy):
     @torch.no_grad()
     def _weights_on_first_rank(self) -> dict[str, Tensor]:
         weights = {}
-        for name, tensor in self.saved_tensors().items():
+        for name, tensor in self.saved_tensors.items():
             whole = self.gather(tensor) if isinstance(tensor, nn.Parameter) else tensor
             if self.is_global_zero:
                 weights[f"model.{name}"] = whole.to("cpu", copy=True)
         return weights
-
-    def saved_tensors(self) -> dict[str, Tensor]:
-        """Return the parameters and buffers that belong in a checkpoint."""
-        model = self.start.model
-        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-        return {name: tensors[name] for name in self.start.tuning.shapes}
