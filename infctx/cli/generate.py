@@ -72,7 +72,7 @@ def _prompt_keys(args: argparse.Namespace) -> dict[str, object]:
     with without_warnings():  # The model has read the config already.
         config = load_config([f"--config={path}" for path in args.config], data_only=True)
     is_datapack = config.datapack or config.data.datapack_config_path  # It has no one format, only a template.
-    return keys_to_read(Config() if is_datapack else config, args.prompts)
+    return keys_to_read(Config() if is_datapack else config, args.prompts, "all")
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

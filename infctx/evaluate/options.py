@@ -44,7 +44,7 @@ def require_positive(**values: int | None) -> None:
             raise UserError(f"{name} ({value}) must be at least 1.")
 
 
-def keys_to_read(config: Config, path: str | None = None) -> dict[str, object]:
+def keys_to_read(config: Config, path: str | None = None, split: str | None = None) -> dict[str, object]:
     """Return the data keys that the config has set. With a path, return keys that read all of it as whole documents.
 
     Only the config's format keys then apply, and the overrides.
@@ -70,4 +70,7 @@ def keys_to_read(config: Config, path: str | None = None) -> dict[str, object]:
     if data.source in (None, source["source"]) and (parameters := data.source_dataset_params):
         keys["source_dataset_params"] = {key: value for key, value in parameters.items() if key != "data_files"}
     keys |= {"text_rechunk_auto": False, "text_rechunk_force": flags.get("text_rechunk_size", 0) > 0}
+    # By default, only a saved dataset holds rows out. A file's name does not.
+    if (split == "all" or (not split and "source_data_dir" in source)) and "source_validation_split" not in flags:
+        keys["source_dataset_split"] = "all"
     return keys | flags | source | {"streaming": True}

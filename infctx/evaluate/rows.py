@@ -42,7 +42,7 @@ def open_rows(
     config: Config, path: str | None, model: ModelMetadata, scratch: Path, split: str | None, limit: int | None
 ) -> Rows:
     """Open the first `limit` rows of a split. A dataset that is missing or stale is built under `scratch`."""
-    keys, tokenizer, options = keys_to_read(config, path), DataTokenizer(model, FLAG), None
+    keys, tokenizer, options = keys_to_read(config, path, split), DataTokenizer(model, FLAG), None
     adjust_entry = partial(tokenizer.suit, in_datapack=True)
     prepare = partial(prepare_data, vocab_size=model.vocab_size, scratch=scratch, adjust_entry=adjust_entry)
     if config.datapack:

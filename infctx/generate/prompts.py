@@ -113,8 +113,7 @@ class PromptReader:
             parameters = {"sample_by": "line", **(options.source_dataset_params or {})}
             options = replace(options, source_dataset_params=parameters)
         try:
-            source = open_source(options, streaming=True)
-            for row in (*source, *(source.test or ())):
+            for row in open_source(options, streaming=True):
                 if not (is_text and is_empty(row.cells.get("text"))):
                     yield from ((row, cells, *self._read(row, cells)) for cells in self._reader.cells(row))
         except UserError as error:

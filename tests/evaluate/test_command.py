@@ -63,6 +63,14 @@ def test_a_file_is_one_document_and_nothing_is_left_behind(work, evaluate):
     assert files() == before
 
 
+def test_every_file_of_a_directory_is_scored(work, evaluate):
+    Path("set").mkdir()
+    for name in ("train", "val", "test"):
+        Path(f"set/{name}.jsonl").write_text(json.dumps({"text": name}))
+    scored = [evaluate("set", *flags)["tokens"] for flags in ([], ["--split=all"], ["--split=test"])]
+    assert scored == [len("trainvaltest"), len("trainvaltest"), len("val")]
+
+
 def test_a_state_starts_every_document(work, evaluate):
     torch.save({f"blocks.{layer}.att.time_state": torch.randn(2, 8, 8) for layer in range(2)}, "state.pth")
     Path("texts").mkdir()

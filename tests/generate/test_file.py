@@ -143,6 +143,13 @@ def test_the_remedy_for_another_encoding_keeps_a_prompt_on_each_line(refusal, ke
     assert [json.loads(line)["text"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["Größe", "Maß"]
 
 
+def test_every_file_of_a_directory_is_answered(prompts):
+    Path("set").mkdir()
+    for name in ("train", "val", "test"):
+        Path(f"set/{name}.jsonl").write_text(json.dumps({"text": name}))
+    assert prompts([], "--prompts=set") == ["test", "train", "val"]
+
+
 def test_a_link_to_the_prompts_is_not_replaced(refusal):
     Path("in.jsonl").touch()
     Path("out.jsonl").hardlink_to("in.jsonl")
