@@ -18,7 +18,7 @@ from infctx.console import without_warnings
 from infctx.data import format_1
 from infctx.data.checks import may_build
 from infctx.data.datapack.config import read_datapack
-from infctx.data.formats import reply_ends
+from infctx.data.formats.reply_ends import reply_ends
 from infctx.data.formats.template import KEY_GROUPS, Template
 from infctx.data.formats.types import CHAT
 from infctx.data.sources.open import open_source
@@ -31,9 +31,9 @@ from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
 from infctx.tokenizer import Tokenizer, load_tokenizer, portable_name
 from infctx.tokenizer.base import VocabularyHash
+from infctx.tokenizer.huggingface import given_settings
 
 log = logging.getLogger(__name__)
-
 
 METADATA_VERSION = 2
 
@@ -188,38 +188,29 @@ def mixed_template(parts: Iterable[tuple[Manifest | None, float]]) -> Template |
     known = [(manifest, weight) for manifest, weight in parts if manifest and manifest.tokenizer != "binidx"]
     entries = [(Template.from_json(each.template), each, weight) for each, weight in known if each.template]
 
+    def form(template: Template) -> object:
+        return template.style if template.format == CHAT else (template.format, template.keys)
+
     def rank(chosen: Template) -> tuple[bool, float]:
-        alike = [(manifest, weight) for other, manifest, weight in entries if _writes_alike(other, chosen)]
+        alike = [(manifest, weight) for other, manifest, weight in entries if form(other) == form(chosen)]
         rows = sum(weight * _answered_rows(manifest.accounts.values())[chosen.format] for manifest, weight in alike)
         return chosen.format == CHAT, rows
 
-    template = max((template for template, _, _ in entries), key=rank, default=None)
-    if template:
-        # Chats with another turn ending say nothing about this one.
-        ending = template.turn_ending
-        counted = [(other, each) for other, each, _ in entries if other.format != CHAT or other.turn_ending == ending]
-        template = _with_reply_ends(template, [stats for _, each in counted for stats in each.accounts.values()])
-        if any(other.version == 1 for other, _ in counted):  # Nothing was counted in those.
-            template = template.ending_at_labels()
-    return template
-
-
-def _writes_alike(one: Template, other: Template) -> bool:
-    if one.format == other.format == CHAT:
-        return one.style == other.style
-    return (one.format, one.keys) == (other.format, other.keys)
+    if not entries:
+        return None
+    template = max((template for template, _, _ in entries), key=rank)
+    ending = template.turn_ending  # Chats with another turn ending say nothing about this one.
+    counted = [(other, each) for other, each, _ in entries if other.format != CHAT or other.turn_ending == ending]
+    template = _with_reply_ends(template, [stats for _, each in counted for stats in each.accounts.values()])
+    # Nothing was counted in version 1.
+    return template.ending_at_labels() if any(other.version == 1 for other, _ in counted) else template
 
 
 def _with_reply_ends(template: Template, all_stats: list[DatasetStats]) -> Template:
     if template.format != CHAT:
         return template
-    counts = sum((stats.reply_ends for stats in all_stats), Counter[str]())
-    return replace(
-        template,
-        separator_ends_reply=reply_ends.separator_ends_reply(counts),
-        reply_end_token=reply_ends.reply_end_token(counts),
-        next_roles=reply_ends.next_roles(counts),
-    )
+    ends_reply, token, roles = reply_ends(sum((stats.reply_ends for stats in all_stats), Counter[str]()))
+    return replace(template, separator_ends_reply=ends_reply, reply_end_token=token, next_roles=roles)
 
 
 def tokenizer_settings(options: DataOptions) -> dict[str, Any]:
@@ -237,8 +228,8 @@ def on_this_machine(settings: dict[str, Any], options: DataOptions) -> dict[str,
 
 
 def _among(options: DataOptions, keys: Iterable[str]) -> dict[str, Any]:
-    given = {key: value for part in (options.autoTokenizer or {}).values() for key, value in (part or {}).items()}
-    return {key: given[key] for key in keys if given.get(key) is not None}
+    given = given_settings(options.autoTokenizer)
+    return {key: given[key] for key in keys if key in given}
 
 
 def _answered_rows(all_stats: Iterable[DatasetStats]) -> Counter[str]:

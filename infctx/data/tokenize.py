@@ -37,11 +37,7 @@ def configured_tokenizer(options: DataOptions, vocab_size: int | None) -> Tokeni
 
 
 def tokenized_documents(
-    rows: Iterable[Row],
-    tokenizer: Tokenizer,
-    options: DataOptions,
-    stats: DatasetStats,
-    row_log: RowLog | None = None,
+    rows: Iterable[Row], tokenizer: Tokenizer, options: DataOptions, stats: DatasetStats, row_log: RowLog | None = None
 ) -> Iterator[Tokenized]:
     """Tokenize each row that has something to train, in order, and count the others in `stats`."""
     reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, stats.reply_ends)
@@ -192,9 +188,10 @@ def _encode_together(groups: list[list[Span]], tokenizer: Tokenizer) -> Iterator
             if cut < len(starts) and starts[cut] == border:
                 continue
             before, after = group[number : number + 2]
+            spaces = before.text[len(before.text.rstrip()) :]
             if after.starts_reply:
                 crossed_prompts.append(number + 1)
-            elif cut and (before.train or border - starts[cut - 1] <= tokenizer.measure(_last_spaces(before.text))):
+            elif cut and (before.train or border - starts[cut - 1] <= tokenizer.measure(spaces)):
                 cuts[number] -= 1
         if crossed_prompts:  # The model gets the prompt alone, so the text on either side is encoded apart.
             smaller = [group[start:stop] for start, stop in pairwise([0, *crossed_prompts, len(group)])]
@@ -202,10 +199,6 @@ def _encode_together(groups: list[list[Span]], tokenizer: Tokenizer) -> Iterator
         else:
             places = pairwise([0, *accumulate(cuts, max), len(tokens)])
             yield [(tokens[start:stop], span.train) for span, (start, stop) in zip(group, places, strict=True)]
-
-
-def _last_spaces(text: str) -> str:
-    return text[len(text.rstrip()) :]
 
 
 class _Piece(NamedTuple):
@@ -262,18 +255,13 @@ def _pieces(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:
     for text in texts:
         rest, start = rest + text, 0
         while len(rest) - start >= _PIECE + _CONTEXT + 2 * _TRIES:
-            cut, context_tokens = _likely_cut(rest, start + _PIECE, tokenizer)
+            first = max(start + _PIECE, rest.find(" ", start + _PIECE, start + _PIECE + _TRIES))
+            for cut in range(first, first + _TRIES):  # Look for a cut that is likely to hold.
+                (context_tokens,) = tokenizer.encode_arrays([rest[cut - _CONTEXT : cut]])
+                (around,) = tokenizer.encode_arrays([rest[cut - _CONTEXT : cut + _CONTEXT // 4]])
+                if _starts_with(around, context_tokens):
+                    break
             yield piece._replace(text=rest[start:cut])
             piece, start = _Piece("", rest[cut - _CONTEXT : cut], context_tokens), cut
         rest = rest[start:]
     yield piece._replace(text=rest)
-
-
-def _likely_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, np.ndarray]:
-    first = max(near, text.find(" ", near, near + _TRIES))
-    for cut in range(first, first + _TRIES):
-        (context,) = tokenizer.encode_arrays([text[cut - _CONTEXT : cut]])
-        (around,) = tokenizer.encode_arrays([text[cut - _CONTEXT : cut + _CONTEXT // 4]])
-        if _starts_with(around, context):
-            break
-    return cut, context

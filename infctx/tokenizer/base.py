@@ -6,6 +6,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -34,21 +35,28 @@ class Tokenizer(ABC):
     """Whether `end_text` within a text becomes the end token."""
     identity: str
     """Differs between any two tokenizers that may encode a text differently."""
+    pieces: Mapping[int, bytes] = MappingProxyType({})
+    """The bytes of each token in the vocabulary, by id."""
+    is_world: bool = False
+    """Whether this is RWKV's World tokenizer, with or without added tokens."""
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
-    @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return the ids of each text, without special tokens or truncation."""
-
-    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Return the ids of each text as a read-only int32 array."""
-        return [int32_array(ids) for ids in self.encode_batch(texts)]
+        return [ids.tolist() for ids in self.encode_arrays(texts)]
 
     @abstractmethod
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Return the ids of each text as a read-only int32 array, without special tokens or truncation."""
+
     def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return the ids of each text and the offset of each token, in the unit of `measure`."""
+        return [(ids, (sizes := self._sizes[ids]).cumsum() - sizes) for ids in self.encode_arrays(texts)]
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.array([len(self.pieces.get(token, b"")) for token in range(self.vocab_size)])
 
     def survives_fork(self) -> bool:
         """Return whether a forked process can encode, which a library's pool of threads rules out."""
@@ -64,19 +72,9 @@ class Tokenizer(ABC):
         return codecs.iterdecode((pieces.get(int(token), unknown) for token in tokens), "utf-8", "replace")
 
     @cached_property
-    @abstractmethod
-    def pieces(self) -> Mapping[int, bytes]:
-        """The bytes of each token in the vocabulary, by id."""
-
-    @cached_property
     def end_as_text(self) -> "Tokenizer":
         """This tokenizer, except that `end_text` within a text is encoded as ordinary text."""
         return self
-
-    @cached_property
-    def is_world(self) -> bool:
-        """Whether this is RWKV's World tokenizer, with or without added tokens."""
-        return False
 
     def text_sizes(self) -> Mapping[int, int]:
         """Return how many bytes of text each id stands for: 0 for a special token, and no entry if unknown."""
@@ -101,7 +99,7 @@ class NoTokenizer(Tokenizer):
     name = identity = "binidx"
     vocab_size = 0
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         if texts:
             raise UserError(
                 "The tokenizer 'binidx' is for a source that holds tokens already, and cannot encode text.\n"
@@ -109,37 +107,21 @@ class NoTokenizer(Tokenizer):
             )
         return []
 
-    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(ids, ids) for ids in self.encode_arrays(texts)]
-
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         return (f"<{token}>" for token in tokens)
-
-    @cached_property
-    def pieces(self) -> Mapping[int, bytes]:
-        return {}
 
 
 class ByteTokenizer(Tokenizer):
     name = identity = "bytes"
     vocab_size = 256
     end_text = "\0"
+    pieces = MappingProxyType({byte: bytes([byte]) for byte in range(256)})
 
     def survives_fork(self) -> bool:
         return True
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [list(text.encode()) for text in texts]
-
     def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
-
-    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(ids, np.arange(len(ids))) for ids in self.encode_arrays(texts)]
-
-    @cached_property
-    def pieces(self) -> Mapping[int, bytes]:
-        return {byte: bytes([byte]) for byte in range(self.vocab_size)}
 
 
 def int32_array(numbers: list[int]) -> np.ndarray:

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import groupby, takewhile
 from operator import eq, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from infctx.errors import UserError
 from infctx.tokenizer.base import ByteTokenizer, Tokenizer
@@ -16,8 +15,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 _ESCAPES = {byte: f"\\x{byte:02x}" for byte in range(256) if not 0x20 <= byte < 0x7F or byte == ord("\\")}
 
 
-@dataclass(frozen=True)
-class GgufVocabulary:
+class GgufVocabulary(NamedTuple):
     model: str
     tokens: list[tuple[str, str]]
     """For each row of the embedding, its text and the name of its `gguf.TokenType`."""
@@ -25,8 +23,7 @@ class GgufVocabulary:
     end_token: int
 
 
-@dataclass(frozen=True)
-class ChatForm:
+class ChatForm(NamedTuple):
     """The chat template of an exported model, and its stop token."""
 
     jinja: str

@@ -5,8 +5,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,12 @@ import numpy as np
 from infctx.errors import UserError, did_you_mean, first_line
 from infctx.network import HubRepository
 from infctx.tokenizer.base import END_OF_TEXT, REPLACEMENT, Tokenizer, int32_array
-from infctx.tokenizer.world import holds_stock_vocabulary
+from infctx.tokenizer.world import holds_stock_vocabulary, is_world_file
 
 log = logging.getLogger(__name__)
 
-
 _BUILT_IN = ("neox", "world", "bytes")
+_NEOX = ("EleutherAI/pythia-70m", "a39f36b100fe8a5377810d56c3f4789b9c53ac42")
 _DOWNLOAD = {"revision": str, "subfolder": str, "cache_dir": str, "local_files_only": bool}
 _SUPPORTED = {**_DOWNLOAD, "eos_token": str, "add_prefix_space": bool}
 # None of these changes the ids of a text that is neither padded nor cut.
@@ -29,7 +28,6 @@ _HARMLESS = {
     *("pad_token", "pad_token_id", "padding_side", "truncation_side", "model_max_length"),
     *("use_fast", "trust_remote_code", "clean_up_tokenization_spaces", "chat_template"),
 }
-
 
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 BYTE_LETTERS = {byte: chr(0x100 + index) for index, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
@@ -41,39 +39,17 @@ _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "
 _USUAL_UNKNOWN_TOKENS = ("<unk>", "[UNK]")
 
 
-@dataclass(frozen=True)
-class HubSettings:
-    """The supported part of `data.autoTokenizer`."""
-
-    download: dict[str, Any] = field(default_factory=dict)
-    """Arguments for `HubRepository`."""
-    eos_token: str | None = None
-    add_prefix_space: bool | None = None
-
-    def apply(self, definition: dict[str, Any]) -> None:
-        """Change the content of a tokenizer.json in place."""
-        if self.add_prefix_space is None:
-            return
-        step = definition.get("pre_tokenizer") or {}
-        steps = [step for step in step.get("pretokenizers", [step]) if step.get("type") == "ByteLevel"]
-        if not steps:
-            raise UserError("data.autoTokenizer sets add_prefix_space, which this tokenizer does not have. Remove it.")
-        for step in steps:
-            step["add_prefix_space"] = self.add_prefix_space
+Settings = dict[str, Any]
+"""The entries of `data.autoTokenizer`, whether they stand under kwargs or under props."""
 
 
-def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str, is_hugging_face: bool) -> HubSettings:
-    """Return the settings that apply to the tokenizer `name`. Warn of harmless others, and raise for the rest."""
+def given_settings(auto_tokenizer: Mapping[str, Settings | None] | None) -> Settings:
     given = {key: value for part in (auto_tokenizer or {}).values() for key, value in (part or {}).items()}
-    given = {key: value for key, value in given.items() if value is not None}
-    if not is_hugging_face:
-        ignored = set(given)
-    else:
-        ignored = set(_HARMLESS)
-        if name == "neox" or (path := Path(name).expanduser()).is_file():
-            ignored |= set(_DOWNLOAD)
-        elif path.is_dir():
-            ignored |= set(_DOWNLOAD) - {"subfolder"}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def applied_settings(given: Settings, name: str, ignored: Container[str]) -> Settings:
+    """Warn of the settings that the tokenizer `name` ignores, and return the others if they are supported."""
     if names := [str(key) for key in given if key in ignored]:
         log.warning(f"In data.autoTokenizer, these have no effect with the tokenizer {name!r}: {', '.join(names)}.")
     applied = {key: value for key, value in given.items() if key not in ignored}
@@ -87,21 +63,37 @@ def read_settings(auto_tokenizer: Mapping[str, Any] | None, name: str, is_huggin
         if not isinstance(value, _SUPPORTED[key]):
             wanted = "true or false" if _SUPPORTED[key] is bool else "text, in quotes"
             raise UserError(f"data.autoTokenizer sets {key} to {value!r}, but it must be {wanted}.")
-    download = {key: value for key, value in applied.items() if key in _DOWNLOAD}
-    return HubSettings(download, applied.get("eos_token"), applied.get("add_prefix_space"))
+    return applied
 
 
-def download(name: str, repository: HubRepository, with_settings: bool = True) -> tuple[Path, Path | None]:
-    """Download the repository's tokenizer.json, and its tokenizer_config.json if it has one."""
+def load_hugging_face(name: str, given: Settings) -> "HuggingFaceTokenizer":
+    """Load neox, a tokenizer.json, a directory that holds one, or a repository on the hub."""
+    path, ignored = Path(name).expanduser(), set(_HARMLESS)
+    if name == "neox" or path.exists():
+        ignored |= _DOWNLOAD.keys() - ({"subfolder"} if name != "neox" and path.is_dir() else set())
+    settings = applied_settings(given, name, ignored)
+    if name != "neox" and path.exists():
+        file = path / settings.get("subfolder", "") / "tokenizer.json" if path.is_dir() else path
+        if not file.exists() and (found := next(filter(is_world_file, sorted(file.parent.glob("*.txt"))), None)):
+            raise UserError(f"The tokenizer {name!r} has no tokenizer.json. Name its vocabulary instead: {found}")
+        return HuggingFaceTokenizer(name, file, file.with_name("tokenizer_config.json"), settings)
+    if name.startswith((".", "/", "~")) or name.endswith((".json", ".txt")):
+        raise UserError(f"The tokenizer {name!r} does not exist. Paths are relative to {Path.cwd()}.")
+    if name != "neox" and name.lower() in _BUILT_IN:
+        raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")
+    arguments = {key: value for key, value in settings.items() if key in _DOWNLOAD}
+    repository = HubRepository(*_NEOX) if name == "neox" else HubRepository(name, **arguments)
     try:
-        return repository.get("tokenizer.json"), repository.find("tokenizer_config.json") if with_settings else None
+        file = repository.get("tokenizer.json")
+        settings_file = None if name == "neox" else repository.find("tokenizer_config.json")
     except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
-        hint = "" if name in _BUILT_IN else did_you_mean(name, _BUILT_IN)
+        hint = "" if name == "neox" else did_you_mean(name, _BUILT_IN)
         raise UserError(
             f"The tokenizer {name!r} could not be loaded: downloading its tokenizer.json from the Hugging Face hub "
             f"failed ({first_line(error)}){hint}\n"
             "Check the name and the connection, or copy that file here and give its path as the tokenizer."
         ) from error
+    return HuggingFaceTokenizer(name, file, settings_file, settings)
 
 
 def _declared_end_token(settings_file: Path | None) -> str | None:
@@ -115,28 +107,31 @@ def _declared_end_token(settings_file: Path | None) -> str | None:
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, file: Path, settings_file: Path | None, settings: HubSettings) -> None:
-        self.name = name
+    def __init__(self, name: str, file: Path, settings_file: Path | None, settings: Settings) -> None:
+        self.name, eos_token, prefix_space = name, settings.get("eos_token"), settings.get("add_prefix_space")
         try:
             content = file.read_bytes()
             # The post-processor adds start tokens, and moves a token's offsets past its spaces.
             definition = {**json.loads(content), "padding": None, "truncation": None, "post_processor": None}
-            settings.apply(definition)
+            splitter = definition.get("pre_tokenizer") or {}
+            steps = [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") == "ByteLevel"]
+            for step in steps if prefix_space is not None else ():
+                step["add_prefix_space"] = prefix_space
             self._backend = _load_backend(definition)
-        except UserError:
-            raise
         except Exception as error:  # The library raises plain Exception.
             raise UserError(
                 f"The tokenizer {name!r} cannot be read from {file}: {first_line(error)}\n"
                 "It must be a tokenizer.json, as Hugging Face's save_pretrained writes it, or a vocabulary in RWKV's "
                 "format, such as rwkv_vocab_v20230424.txt."
             ) from error
+        if prefix_space is not None and not steps:
+            raise UserError("data.autoTokenizer sets add_prefix_space, which this tokenizer does not have. Remove it.")
         vocabulary = self._backend.get_vocab()
         self._known_ids = set(vocabulary.values())
         self.vocab_size = max(self._known_ids, default=0) + 1
-        if settings.eos_token is not None and settings.eos_token not in vocabulary:
-            raise UserError(f"data.autoTokenizer sets eos_token to {settings.eos_token!r}, but {name!r} lacks it.")
-        declared = settings.eos_token or _declared_end_token(settings_file)
+        if eos_token is not None and eos_token not in vocabulary:
+            raise UserError(f"data.autoTokenizer sets eos_token to {eos_token!r}, but {name!r} lacks it.")
+        declared = eos_token or _declared_end_token(settings_file)
         if found := [vocabulary[end] for end in (declared, *_USUAL_END_TOKENS) if end in vocabulary]:
             self.end_token = found[0]
         else:
@@ -146,8 +141,8 @@ class HuggingFaceTokenizer(Tokenizer):
             )
         self.end_text = self._backend.id_to_token(self.end_token) or END_OF_TEXT
         self.identity = f"{hashlib.sha256(content).hexdigest()}, end token {self.end_token}"
-        if settings.add_prefix_space is not None:
-            self.identity += f", {settings.add_prefix_space=}"
+        if prefix_space is not None:
+            self.identity += f", settings.add_prefix_space={prefix_space}"
 
     def definition(self) -> dict[str, Any]:
         """Return its tokenizer.json as training uses it: without a start token, padding or truncation."""
@@ -198,6 +193,9 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)  # It skips the offsets.
         return [encoding.ids for encoding in encode(list(texts), add_special_tokens=False)]
+
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [int32_array(ids) for ids in self.encode_batch(texts)]
 
     def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)

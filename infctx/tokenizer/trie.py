@@ -30,15 +30,8 @@ class Trie:
         """Return the ids of each text as a read-only int32 array."""
         content, offsets = b"".join(texts), _offsets(texts)
         tokens, bounds = np.empty(len(content), np.int32), np.empty_like(offsets)
-        load().trie_encode(
-            self._slots.ctypes.data,
-            content,
-            offsets.ctypes.data,
-            len(texts),
-            tokens.ctypes.data,
-            bounds.ctypes.data,
-            self._threads,
-        )
+        results = tokens.ctypes.data, bounds.ctypes.data
+        load().trie_encode(self._slots.ctypes.data, content, offsets.ctypes.data, len(texts), *results, self._threads)
         tokens = tokens[: bounds[-1]].copy()  # A view would keep the unused capacity alive.
         tokens.flags.writeable = False
         return [tokens[start:end] for start, end in pairwise(bounds.tolist())]

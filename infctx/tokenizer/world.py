@@ -23,10 +23,7 @@ from infctx.tokenizer.trie import Trie
 
 log = logging.getLogger(__name__)
 
-
 _STOCK_SIZE = 65530
-
-
 _MAX_IDS = 1 << 23  # A slot of the trie has 23 bits for the id.
 _LINE = re.compile(r"""\s*(\d{1,9})\s+(b?(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"))\s+(\d{1,9})\s*""")
 _FORM = "Each line holds an id, the token in quotes, and its length in bytes, as in: 65530 '<|tool|>' 8"
@@ -43,9 +40,6 @@ class WorldTokenizer(Tokenizer):
             if not (self.vocab_size == _STOCK_SIZE and self.is_world and self.end_text == END_OF_TEXT):
                 self.identity += f", {self.vocabulary_hash().digest}, {self.end_text}"
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [ids.tolist() for ids in self.encode_arrays(texts)]
-
     def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         if not texts:
             return []
@@ -55,9 +49,6 @@ class WorldTokenizer(Tokenizer):
         encoded = iter(self._encode([part for parts in parts_by_text for part in parts]))
         end = int32_array([self.end_token])
         return [np.concatenate([ids for _ in parts for ids in (end, next(encoded))][1:]) for parts in parts_by_text]
-
-    def encode_located(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(ids, self._sizes[ids].cumsum() - self._sizes[ids]) for ids in self.encode_arrays(texts)]
 
     @cached_property
     def pieces(self) -> Mapping[int, bytes]:
@@ -97,10 +88,6 @@ class WorldTokenizer(Tokenizer):
         ids = {piece[:size]: 0 for token, piece in self.pieces.items() if token for size in range(1, len(piece))}
         ids |= {piece: token for token, piece in self.pieces.items() if token}
         return lambda texts: [int32_array(_longest_matches(text.encode(), ids)) for text in texts]
-
-    @cached_property
-    def _sizes(self) -> np.ndarray:
-        return np.array([len(self.pieces.get(token, b"")) for token in range(self.vocab_size)])
 
 
 def holds_stock_vocabulary(pieces: Mapping[int, bytes]) -> bool:
@@ -164,6 +151,7 @@ def read_world_file(file: Path) -> dict[int, bytes]:
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"The vocabulary {file} cannot be read: {error}. Save it as UTF-8.") from error
     pieces: dict[int, bytes] = {}
+    ids: dict[bytes, int] = {}
     with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, and keeps the backslash.
         # splitlines would also split at characters that a token may hold.
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
@@ -172,10 +160,17 @@ def read_world_file(file: Path) -> dict[int, bytes]:
                     token, piece = _entry(line)
                     if token in pieces:
                         raise ValueError(f"an earlier line has the id {token}. Give it an id that is free.")
+                    if token and (other := ids.setdefault(piece, token)) != token:
+                        raise ValueError(f"it is there twice, as id {other} and as id {token}. Keep the trained one.")
                 except ValueError as error:
                     raise UserError(f"The vocabulary {file} has {line[:80]!a} on line {number}: {error}") from error
                 pieces[token] = piece
-    _check_coverage(pieces, file)
+    needed = (bytes([byte]) for byte in (*range(0xC0), *range(0xC2, 0xF5)))  # The others never occur in UTF-8.
+    if missing := [byte for byte in needed if byte not in ids]:
+        raise UserError(
+            f"The vocabulary {file} lacks {len(missing)} of the single bytes, so some texts have no tokens.\n"
+            f"Add a line for each, such as: {max(pieces, default=0) + 1} {missing[0]!r} 1"
+        )
     return pieces
 
 
@@ -199,21 +194,3 @@ def _entry(line: str) -> tuple[int, bytes]:
     if token == 0 and piece.decode(errors="ignore").encode() != piece:
         raise ValueError("id 0 is the end token, and its name must be text. Start the other ids at 1.")
     return token, piece
-
-
-def _check_coverage(pieces: dict[int, bytes], file: Path) -> None:
-    """Check that no token appears twice, and that any text can be encoded."""
-    ids = {piece: token for token, piece in pieces.items() if token}
-    if len(ids) < len(pieces.keys() - {0}):
-        token = next(token for token, piece in pieces.items() if token and ids[piece] != token)
-        raise UserError(
-            f"The vocabulary {file} has the token {pieces[token]!r} twice, as id {token} and as id "
-            f"{ids[pieces[token]]}. Remove the line of the one that the model has not learned."
-        )
-    # The other bytes never occur in UTF-8.
-    needed = (bytes([byte]) for byte in (*range(0xC0), *range(0xC2, 0xF5)))
-    if missing := [byte for byte in needed if byte not in ids]:
-        raise UserError(
-            f"The vocabulary {file} lacks {len(missing)} of the single bytes, so some texts have no tokens.\n"
-            f"Add a line for each, such as: {max(pieces, default=0) + 1} {missing[0]!r} 1"
-        )

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -13,8 +12,12 @@ from infctx.errors import UserError
 Value = TypeVar("Value")
 
 ANSWER_NAMES = ("answer", "response", "output", "completion", "target", "solution", "summary", "chosen")
+SPEAKER_FIELDS = ("role", "from", "speaker", "author", "sender")
+TURN_IDS = ("name", "id", "tool_call_id")
 
-_TURN_METADATA = frozenset(("role", "from", "speaker", "author", "sender", "type", "name", "id", "tool_call_id"))
+as_json = json.JSONEncoder(ensure_ascii=False).encode
+
+_TURN_METADATA = frozenset((*SPEAKER_FIELDS, *TURN_IDS, "type"))
 _NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _JSON_START = re.compile(r"\s*[\[{]")
 # Ignoring a column named text must not also empty the turns.
@@ -45,8 +48,14 @@ def by_plain_name(key: str, mapping: Mapping[str, Value] | None) -> dict[str, Va
     return result
 
 
+def adding(**keys: object) -> str:
+    """Return the end of a remedy: the config lines that set these keys."""
+    return "add this under data:" + "".join(f"\n  {key}: {as_json(value)}" for key, value in keys.items())
+
+
 @lru_cache(maxsize=256)
-def _spellings(names: tuple[str, ...], hidden: frozenset[str]) -> dict[str, list[str]]:
+def _spellings(names: tuple[str, ...], ignored: frozenset[str], is_nested: bool) -> dict[str, list[str]]:
+    hidden = ignored - _NEVER_HIDDEN_IN_TURNS if is_nested else ignored
     spellings: dict[str, list[str]] = {}
     for name in names:
         if plain(name) not in hidden:
@@ -55,30 +64,24 @@ def _spellings(names: tuple[str, ...], hidden: frozenset[str]) -> dict[str, list
 
 
 class Cells:
-    """A row, or an object within one. Methods take plain names, and note which fields have been read."""
+    """A row, or the object `values` at a `place` in it. Methods take plain names, and note which have been read."""
 
-    __slots__ = ("_row", "ignored", "names", "nested", "noun", "place", "read", "values")
+    __slots__ = ("_row", "ignored", "names", "nested", "place", "read", "values")
 
-    def __init__(self, row: Row, ignored: frozenset[str] = frozenset()) -> None:
-        self._row, self.ignored, self.values = row, ignored, row.cells
-        self.names = _spellings(tuple(self.values), ignored)
-        self.noun, self.place = "row", ""
+    def __init__(
+        self, row: Row, ignored: frozenset[str] = frozenset(), values: dict[str, Any] | None = None, place: str = ""
+    ) -> None:
+        self._row, self.ignored, self.place = row, ignored, place
+        self.values = row.cells if values is None else values
+        self.names = _spellings(tuple(self.values), ignored, place != "")
         self.read: set[str] = set()
         self.nested: list[Cells] = []
         """Every object of the row that has been opened, at any depth."""
 
-    def _open(self, values: dict[str, Any], noun: str, place: str) -> "Cells":
-        inner = object.__new__(Cells)
-        inner._row, inner.ignored, inner.values = self._row, self.ignored, values
-        inner.names = _spellings(tuple(values), self.ignored and self.ignored - _NEVER_HIDDEN_IN_TURNS)
-        inner.noun, inner.place, inner.read, inner.nested = noun, place, set(), self.nested
-        self.nested.append(inner)
-        return inner
-
     def swapped(self, first: str, second: str) -> "Cells":
         """Return an unread copy of the row in which two columns have exchanged their cells."""
-        cells = self.values | {self.names[first][0]: self.get(second), self.names[second][0]: self.get(first)}
-        return Cells(replace(self._row, cells=cells), self.ignored)
+        values = self.values | {self.names[first][0]: self.get(second), self.names[second][0]: self.get(first)}
+        return Cells(self._row, self.ignored, values)
 
     @property
     def has_unread(self) -> bool:
@@ -92,15 +95,23 @@ class Cells:
     def error(self, message: str) -> UserError:
         return self._row.error(f"in {self.place}, {message}" if self.place else message)
 
+    def unreadable(self, problem: str) -> UserError:
+        return self.error(f"{problem}. Correct it, or convert the rows with data.row_function.")
+
+    def ignoring(self, *names: str) -> str:
+        """Return the remedy that ignores these fields as well as those that are ignored already."""
+        return adding(ignore_fields=sorted({*self.ignored, *names}))
+
+    def called(self, name: str) -> str:
+        return f"the {'field' if self.place else 'column'} {self.names[name][0]!r}"
+
     def get(self, name: str) -> Any:
         spellings = self.names.get(name)
         if spellings is None:
             return None
         if len(spellings) > 1:
-            raise self.error(
-                f"{spellings[0]!r} and {spellings[1]!r} differ only in letter case or spaces, so either could be "
-                "meant. Rename or remove one."
-            )
+            first, second, *_ = spellings
+            raise self.error(f"{first!r} and {second!r} differ only in letter case or spaces. Rename or remove one.")
         return self.values[spellings[0]]
 
     def take(self, name: str) -> Any:
@@ -123,58 +134,48 @@ class Cells:
                 return name
         return None
 
+    def has_any(self, names: Iterable[str]) -> bool:
+        return not self.names.keys().isdisjoint(names)
+
     def text(self, name: str) -> str:
         cell = self.take(name)
-        if type(cell) is str:
-            return self.checked(name, cell)
-        if cell is None:
-            return ""
-        if isinstance(cell, bool | int | float):
-            return json.dumps(cell)
-        if not isinstance(cell, str):
-            kind = "an object" if isinstance(cell, dict) else "a list"
-            raise self.error(
-                f"{self.called(name)} holds {kind}, but only plain text can be trained. Write it as a string, "
-                "or convert the rows with data.row_function."
-            )
-        return self.checked(name, str(cell))
+        if isinstance(cell, str):
+            return self.checked(name, str(cell))
+        if cell is None or isinstance(cell, bool | int | float):
+            return "" if cell is None else json.dumps(cell)
+        kind = "an object" if isinstance(cell, dict) else "a list"
+        raise self.unreadable(f"{self.called(name)} holds {kind}, but only a string can be trained")
 
     def checked(self, name: str, text: str) -> str:
+        """Return a cell's text, or raise if it is not valid Unicode."""
         if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise self.error(
-                    f"{self.called(name)} holds {text[error.start]!a}, which is half of a character "
-                    "(a cut emoji, perhaps). Remove it."
-                ) from error
+                half = f"{text[error.start]!a}, which is half of a character (a cut emoji, perhaps)"
+                raise self.error(f"{self.called(name)} holds {half}. Remove it.") from error
         return text
 
     def objects(self, name: str, noun: str) -> list["Cells"]:
         """Open the objects in a list, which a table holds as JSON text. `noun` is their name in errors."""
-        items = self.take(name)
-        if isinstance(items, str) and items.strip():
+        items, fault = self.take(name), ""
+        if isinstance(items, str):
             try:
                 items = json.loads(items, strict=False, **AS_TYPED)
             except (ValueError, RecursionError) as error:
-                raise self.error(
-                    f"{self.called(name)} must hold a list of {noun}s in JSON, with double quotes, "
-                    f"but holds {items[:60]!r} ({error})."
-                ) from error
+                fault = f" ({error}). JSON is written with double quotes"
         if is_empty(items):
             return []
-        if isinstance(items, dict):
-            items = [items]
+        items = [items] if isinstance(items, dict) else items
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise self.error(
-                f"{self.called(name)} must hold a list of {noun}s, each an object in braces, "
-                f"but holds {str(items)[:60]!r}."
-            )
+            wanted = f"a list of {noun}s, each an object in braces"
+            raise self.error(f"{self.called(name)} must hold {wanted}, but holds {str(items)[:60]!r}{fault}.")
         within = self.place or repr(self.names[name][0])
-        return [self._open(item, noun, f"{noun} {number} of {within}") for number, item in enumerate(items, start=1)]
-
-    def called(self, name: str) -> str:
-        return f"the {'field' if self.place else 'column'} {self.names[name][0]!r}"
+        opened = [Cells(self._row, self.ignored, item, f"{noun} {n} of {within}") for n, item in enumerate(items, 1)]
+        self.nested += opened
+        for each in opened:
+            each.nested = self.nested
+        return opened
 
 
 def is_empty(cell: object) -> bool:

@@ -1,40 +1,44 @@
 """Read lists of messages, in any of the usual spellings, as typed turns."""
 
-import json
-from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import cycle
 
 from infctx.config.data_format import ChatOptions
-from infctx.data.formats.cells import Cells, by_plain_name, is_empty, is_filled, parsed, plain
-from infctx.data.formats.content import (
-    TOOL_COLUMNS,
-    Content,
-    calls_in_text,
-    is_part_type,
-    read_calls,
-    read_tools,
-    text_of,
+from infctx.data.formats.cells import (
+    SPEAKER_FIELDS,
+    TURN_IDS,
+    Cells,
+    adding,
+    by_plain_name,
+    is_empty,
+    is_filled,
+    parsed,
+    plain,
 )
-from infctx.data.formats.flags import FLAGS, MASK_LISTS, as_flag, is_trained, mask_meaning, masked, with_row_masks
-from infctx.data.formats.types import Conversation, Json, Part, Role, Turn
+from infctx.data.formats.content import PART_KINDS, Content, calls_in_text, read_calls, read_tools, text_of
+from infctx.data.formats.flags import FLAGS, MASK_LISTS, TRAINS_WHEN, as_flag, is_trained
+from infctx.data.formats.types import Conversation, Json, Role, Span, Turn
 from infctx.errors import UserError, did_you_mean
 
 USUAL_COLUMNS = ("messages", "conversations", "conversation")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
+_CALLERS = ("function_call", "tool_call")
 SPEAKERS_BY_ROLE: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call", "tool_call"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", *_CALLERS),
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
-_SPEAKER_FIELDS = ("role", "from", "speaker", "author", "sender")
+ROLES = {speaker: role for role, speakers in SPEAKERS_BY_ROLE.items() for speaker in speakers}
+
 _CONTENT_FIELDS = ("content", "value", "parts", "text", "message", "refusal")
 _CALL_FIELDS = ("tool_calls", "function_call", "function_calls")
-_CALLERS = ("function_call", "tool_call")
-_ROW_FIELDS = frozenset((*SYSTEM_COLUMNS, *TOOL_COLUMNS, *MASK_LISTS))
-_BODY_FIELDS = frozenset((*_CONTENT_FIELDS, *_CALL_FIELDS, *REASONING_FIELDS, *TOOL_COLUMNS))
+_TOOL_FIELDS = ("tools", "functions", "toolconfig")
+_ROW_FIELDS = frozenset((*SYSTEM_COLUMNS, *_TOOL_FIELDS, *MASK_LISTS))
+_BODY_FIELDS = frozenset((*_CONTENT_FIELDS, *_CALL_FIELDS, *REASONING_FIELDS, *_TOOL_FIELDS))
+_TEXTLESS_FIELDS = frozenset((*SPEAKER_FIELDS, *TURN_IDS, *FLAGS))
 # An item without a speaker may hold a question and its answer.
 _EXCHANGES = (
     ("input", "output"),
@@ -55,7 +59,7 @@ def holds_turns(cell: object) -> bool:
     if not isinstance(first, dict):
         return False
     names = set(map(plain, first))
-    return "parts" in names or not (names.isdisjoint(_SPEAKER_FIELDS) or names.isdisjoint(_BODY_FIELDS))
+    return "parts" in names or not (names.isdisjoint(SPEAKER_FIELDS) or names.isdisjoint(_BODY_FIELDS))
 
 
 def is_pairs(cell: object) -> bool:
@@ -65,31 +69,28 @@ def is_pairs(cell: object) -> bool:
     )
 
 
-def text_turn(role: Role, text: str, reasoning: str = "") -> Turn:
-    return Turn(role, (Part(text),), role == "assistant" and not is_empty(text), reasoning)
+def pair_texts(cells: Cells, name: str) -> list[str]:
+    return [cells.checked(name, str(text)) for pair in parsed(cells.take(name)) for text in pair]
 
 
 class ChatReader:
     def __init__(self, options: ChatOptions) -> None:
         self._role_map = options.chat_role_map or {}
-        self._roles = {speaker: role for role, speakers in SPEAKERS_BY_ROLE.items() for speaker in speakers}
         named = by_plain_name("chat_role_map", self._role_map)
-        self._roles |= {speaker: self._roles[role] for speaker, role in named.items()}
+        self._roles = ROLES | {speaker: ROLES[role] for speaker, role in named.items()}
 
     def read(self, cells: Cells, column: str) -> Conversation:
         """Read a column of messages as they stand, with the tools that they list."""
         cell = cells.get(column)
         if isinstance(cell, list) and (turns := self._plain_turns(cells, column, cell)):
             return Conversation(turns)
-        if is_pairs(pairs := cell if isinstance(cell, str) and cell.startswith("[{") else parsed(cell)):
-            cells.read.add(column)
-            roles: tuple[Role, Role] = ("user", "assistant")
-            texts = (each for pair in pairs for each in zip(roles, pair, strict=True))
-            return Conversation(tuple(text_turn(role, cells.checked(column, str(text))) for role, text in texts))
+        if is_pairs(cell if isinstance(cell, str) and cell.startswith("[{") else parsed(cell)):
+            roles: list[Role] = ["user", "assistant"]
+            return Conversation(tuple(map(Turn.of, cycle(roles), pair_texts(cells, column))))
         messages, tools = cells.objects(column, "turn"), list[Json]()
         groups = [self._turns(message, messages, tools) for message in messages]
         if any("mask" in message.names for message in messages):
-            groups = _with_bare_masks(messages, groups)
+            _apply_bare_masks(messages, groups)
         return Conversation(tuple([turn for group in groups for turn in group]), tuple(tools))
 
     def _plain_turns(self, cells: Cells, column: str, items: list[object]) -> tuple[Turn, ...]:
@@ -98,26 +99,22 @@ class ChatReader:
         for item in items:
             if not isinstance(item, dict) or len(item) != 2:
                 return ()
-            speaker = item.get("role") or item.get("from")
-            text = item.get("content") or item.get("value")
-            if type(text) is not str or type(speaker) is not str or speaker in _CALLERS:
+            speaker, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
+            if type(text) is not str or type(speaker) is not str or speaker in _CALLERS or speaker not in self._roles:
                 return ()
-            if (role := self._roles.get(speaker)) is None:
-                return ()
-            turns.append(Turn(role, (Part(cells.checked(column, text)),), role == "assistant" and not text.isspace()))
+            turns.append(Turn.of(self._roles[speaker], cells.checked(column, text)))
         cells.read.add(column)
         return tuple(turns)
 
     def _turns(self, message: Cells, chat: list[Cells], tools: list[Json]) -> list[Turn]:
-        field = message.first(_SPEAKER_FIELDS)
+        field = message.first(SPEAKER_FIELDS)
         if field is None and "parts" not in message.names:
             return _without_speaker(message)
         speaker = plain(message.text(field)) if field else "user"  # Gemini's default.
-        role = self._roles.get(speaker)
-        if role is None:
+        if (role := self._roles.get(speaker)) is None:
             raise self._unknown_speaker(message, speaker, chat)
-        if _BODY_FIELDS.isdisjoint(message.names) and _hides_its_text(message):
-            raise _not_a_turn(message)
+        if _BODY_FIELDS.isdisjoint(map(plain, message.values)) and not _TEXTLESS_FIELDS.issuperset(message.names):
+            raise _not_a_turn(message)  # Its text may be under an unknown name.
         body, content = message.first(_CONTENT_FIELDS) or "content", Content()
         if role == "tool" and body != "parts":
             content.add_result(message, body)
@@ -125,8 +122,8 @@ class ChatReader:
             content.calls += read_calls(message, body)
         else:
             content.add_field(message, body)
-        if speaker in _CALLERS and (found := calls_in_text(content.text)):
-            content = Content(reasoning=[found[0]] if found[0] else [], calls=found[1])
+        if speaker in _CALLERS:
+            content = calls_in_text(content.text) or content
         if not message.read.issuperset(message.names):
             _add_other_fields(content, message, role)
         tools += content.tools
@@ -137,35 +134,20 @@ class ChatReader:
         guesses: dict[str, str] = {}
         last = "assistant"
         for each in chat:
-            name = plain(each.text(each.first(_SPEAKER_FIELDS) or "role"))
+            name = plain(each.text(each.first(SPEAKER_FIELDS) or "role"))
             if name and name not in self._roles and name not in guesses:
                 near = get_close_matches(name, self._roles, n=1, cutoff=0.8)
-                guesses[name] = self._roles[near[0]] if near else "assistant" if last in ("user", "tool") else "user"
+                in_turn = "assistant" if last in ("user", "tool") else "user"
+                guesses[name] = self._roles[near[0]] if near else in_turn
             last = self._roles.get(name) or guesses.get(name, last)
         return message.error(
-            f"the speaker {speaker!r} is not known.{did_you_mean(speaker, self._roles)}\n"
-            "Say whether it is system, user, assistant or tool. If this guess is right, add it under data:\n"
-            f"  chat_role_map: {json.dumps(self._role_map | guesses, ensure_ascii=False)}"
+            f"the speaker {speaker!r} is not known.{did_you_mean(speaker, self._roles)}\nSay whether it is system, "
+            f"user, assistant or tool. If this guess is right, {adding(chat_role_map=self._role_map | guesses)}"
         )
 
 
-def conversation(cells: Cells, *pieces: Conversation) -> Conversation:
-    """Join a row's turns, and add what the row keeps in columns of its own: masks, the system text and tools."""
-    turns = [turn for piece in pieces for turn in piece.turns]
-    tools = [tool for piece in pieces for tool in piece.tools]
-    if not _ROW_FIELDS.isdisjoint(cells.names):
-        turns = _with_system(with_row_masks(turns, cells), cells)
-        if column := cells.first(TOOL_COLUMNS):
-            cell = cells.get(column)
-            if not (isinstance(cell, str) and turns and turns[0].role == "system" and cell in turns[0].text):
-                tools += [tool for tool in read_tools(cells, column) if tool not in tools]
-    if tools and turns and turns[0].role == "system" and is_empty(turns[0].text):
-        del turns[0]  # It was there only to list the tools.
-    return Conversation(tuple(_with_calls_merged(turns)), tuple(tools))
-
-
 def _add_other_fields(content: Content, message: Cells, role: Role) -> None:
-    if name := message.first(TOOL_COLUMNS):
+    if name := message.first(_TOOL_FIELDS):
         content.tools += read_tools(message, name)
     if role != "assistant":
         return
@@ -180,43 +162,33 @@ def _add_other_fields(content: Content, message: Cells, role: Role) -> None:
 
 def _as_turns(content: Content, message: Cells, role: Role) -> list[Turn]:
     """Convert a message to turns. Tool results inside a user's message, as Anthropic has them, get their own."""
-    results = [Turn("tool", (Part(text),)) for text in content.results]
-    parts = tuple(content.parts) or (Part(""),)
     if role != "assistant":
         if content.calls or content.reasoning:
-            raise message.error(
-                f"a {role} turn holds a tool call or reasoning, which only the assistant's turns can. Correct the "
-                "speaker, or convert the rows with data.row_function."
-            )
+            raise message.unreadable(f"a {role} turn holds a call or reasoning, which only the assistant's turns can")
         is_trained(message, strict=False)  # These turns are never trained, so their flags are met.
-        return results if results and is_empty(content.text) else [*results, Turn(role, (Part(content.text),))]
-    has_text = any(part.train and not is_empty(part.text) for part in parts)
-    if results or (content.has_masked_call and has_text):
-        problem = "a tool's result" if results else "an untrained call or reasoning beside trained text"
+        results = [Turn.of("tool", text) for text in content.results]
+        return results if results and is_empty(content.text) else [*results, Turn.of(role, content.text)]
+    has_text = any(part.train and not is_empty(part.text) for part in content.parts)
+    if content.results or (content.has_masked_call and has_text):
+        problem = "a tool's result" if content.results else "an untrained call or reasoning beside trained text"
         raise message.error(f"the answer holds {problem}. Split it into several turns with data.row_function.")
     has_answer = has_text or bool(content.reasoning or content.calls)
     train = is_trained(message) and has_answer and not content.has_masked_call
-    return [Turn(role, parts, train, "\n".join(content.reasoning), tuple(content.calls))]
+    return [Turn(role, tuple(content.parts) or (Span(""),), train, "\n".join(content.reasoning), tuple(content.calls))]
 
 
 def _without_speaker(message: Cells) -> list[Turn]:
-    if is_part_type(message.get("type")):  # OpenAI's Responses API lists calls and results beside the messages.
+    if plain(message.get("type") or "") in PART_KINDS:  # OpenAI's Responses API lists calls and results as items.
         content = Content()
         content.add_part(message)
         if content.results or not content.parts:
             return _as_turns(content, message, "tool" if content.results else "assistant")
     for question, answer in _EXCHANGES:
         if question in message.names and answer in message.names:
-            system = [text_turn("system", message.text("system"))] if message.first(("system",)) else []
-            reply = text_turn("assistant", message.text(answer))
-            return [*system, text_turn("user", message.text(question)), reply if is_trained(message) else masked(reply)]
+            system = [Turn.of("system", message.text("system"))] if message.first(("system",)) else []
+            reply = Turn.of("assistant", message.text(answer))
+            return [*system, Turn.of("user", message.text(question)), reply if is_trained(message) else reply.masked()]
     raise _not_a_turn(message)
-
-
-def _hides_its_text(message: Cells) -> bool:
-    """Return whether a message without content may have its text under an unknown name."""
-    others = message.names.keys() - {*_SPEAKER_FIELDS, *FLAGS, "name", "id", "tool_call_id"}
-    return bool(others) and _BODY_FIELDS.isdisjoint(map(plain, message.values))
 
 
 def _not_a_turn(message: Cells) -> UserError:
@@ -227,57 +199,82 @@ def _not_a_turn(message: Cells) -> UserError:
     )
 
 
-def _with_bare_masks(messages: list[Cells], groups: list[list[Turn]]) -> list[list[Turn]]:
+def _mask_meaning(flags: list[tuple[Turn, bool | None]]) -> bool | None:
+    """Return the value of a bare `mask` that trains a turn, or None if the turns' roles do not show it.
+
+    Tools disagree on whether true keeps a turn or hides it. The value that the user's turns have is the untrained one.
+    """
+    asked, answered = ({flag for turn, flag in flags if turn.role == role} for role in ("user", "assistant"))
+    return next((value for value in (True, False) if asked == {not value} and value in answered), None)
+
+
+def _apply_bare_masks(messages: list[Cells], groups: list[list[Turn]]) -> None:
     flags = [as_flag(message.get("mask")) for message in messages]
-    trains_when = mask_meaning([(group[-1].role, flag) for group, flag in zip(groups, flags, strict=True)])
-    if trains_when is None:
-        return groups
-    result = []
+    trains_when = _mask_meaning([(group[-1], flag) for group, flag in zip(groups, flags, strict=True)])
     for message, flag, group in zip(messages, flags, groups, strict=True):
-        if flag is not None:
+        if None not in (flag, trains_when):
             message.read.add("mask")
-        result.append(group if flag in (None, trains_when) else [*map(masked, group)])
-    return result
+            group[:] = group if flag == trains_when else map(Turn.masked, group)
+
+
+def conversation(cells: Cells, *pieces: Conversation) -> Conversation:
+    """Join a row's turns, and add what the row keeps in columns of its own: masks, the system text and tools."""
+    turns = [turn for piece in pieces for turn in piece.turns]
+    tools = [tool for piece in pieces for tool in piece.tools]
+    if not _ROW_FIELDS.isdisjoint(cells.names):
+        for name in filter(MASK_LISTS.__contains__, cells.names):
+            _apply_mask_list(turns, cells, name)
+        system = turns.pop(0).text if turns and turns[0].role == "system" else None
+        if (text := system_text(cells)) and (system is None or text.strip() not in system):
+            system = f"{text}\n{system}" if system else text
+        if system is not None:
+            turns.insert(0, Turn.of("system", system))
+        column = cells.first(_TOOL_FIELDS)
+        if column and not (system and isinstance(cell := cells.get(column), str) and cell in system):
+            tools += [tool for tool in read_tools(cells, column) if tool not in tools]
+    if tools and turns and turns[0].role == "system" and is_empty(turns[0].text):
+        del turns[0]  # It was there only to list the tools.
+    return Conversation(_with_calls_merged(turns), tuple(tools))
+
+
+def _apply_mask_list(turns: list[Turn], cells: Cells, name: str) -> None:
+    """Apply a list that has a flag for each turn, or for each answer. Any other cell stays unread."""
+    if not isinstance(values := parsed(cells.get(name)), list):
+        return
+    flags = [as_flag(value, numbers=name not in ("label", "labels")) for value in values]
+    places = [index for index, turn in enumerate(turns) if len(flags) == len(turns) or turn.role == "assistant"]
+    if None in flags or len(flags) != len(places):
+        return
+    by_turn = dict(zip(places, flags, strict=True))
+    trains_when = TRAINS_WHEN.get(name, _mask_meaning([(turns[index], flag) for index, flag in by_turn.items()]))
+    if trains_when is not None:
+        cells.read.add(name)
+        turns[:] = [turn if by_turn.get(index) == trains_when else turn.masked() for index, turn in enumerate(turns)]
 
 
 def system_text(cells: Cells) -> str:
     """Read the row's system column, which holds text, text parts or one message."""
     column = cells.first(SYSTEM_COLUMNS)
-    if column is None:
-        return ""
-    if isinstance(cell := cells.get(column), dict) and holds_turns(cell):
+    if column and isinstance(cell := cells.get(column), dict) and holds_turns(cell):
         (message,) = cells.objects(column, "turn")
-        message.read.update(_SPEAKER_FIELDS)
+        message.read.update(SPEAKER_FIELDS)
         return text_of(message, message.first(_CONTENT_FIELDS) or "content")
-    return text_of(cells, column)
+    return text_of(cells, column) if column else ""
 
 
-def _with_system(turns: list[Turn], cells: Cells) -> list[Turn]:
-    text = system_text(cells)
-    if not text:
-        return turns
-    if not turns or turns[0].role != "system":
-        return [text_turn("system", text), *turns]
-    if text.strip() in turns[0].text:
-        return turns
-    return [text_turn("system", "\n".join(filter(None, (text, turns[0].text)))), *turns[1:]]
-
-
-def _with_calls_merged(turns: Sequence[Turn]) -> list[Turn]:
+def _with_calls_merged(turns: list[Turn]) -> tuple[Turn, ...]:
     """Merge the messages of one answer. Some layouts give each call, or the reasoning, its own message."""
-    merged: list[Turn] = []
-    for turn in turns:
-        if merged and turn.role == merged[-1].role == "assistant":
-            last = merged[-1]
-            if not (last.text or last.calls or last.reasoning) and turn.calls:
-                merged[-1] = turn
-                continue
-            if last.train == turn.train and not turn.reasoning:
-                if turn.calls and not turn.text:
-                    merged[-1] = last._replace(calls=last.calls + turn.calls)
-                    continue
-                if last.reasoning and not (last.text or last.calls):
-                    merged[-1] = turn._replace(reasoning=last.reasoning)
-                    continue
-        merged.append(turn)
-    return merged
+    merged = turns[:1]
+    for turn in turns[1:]:
+        last = merged[-1]
+        is_answer = turn.role == last.role == "assistant"
+        continues = is_answer and last.train == turn.train and not turn.reasoning
+        if is_answer and turn.calls and not (last.text or last.calls or last.reasoning):
+            merged[-1] = turn
+        elif continues and turn.calls and not turn.text:
+            merged[-1] = last._replace(calls=last.calls + turn.calls)
+        elif continues and last.reasoning and not (last.text or last.calls):
+            merged[-1] = turn._replace(reasoning=last.reasoning)
+        else:
+            merged.append(turn)
+    return tuple(merged)

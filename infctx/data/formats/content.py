@@ -1,41 +1,37 @@
 """Read the content of one message: text, reasoning and tool use, as OpenAI, Anthropic, Gemini and others write it."""
 
-import json
 import re
 from dataclasses import dataclass, field
 
-from infctx.data.formats.cells import Cells, is_filled, parsed, plain
-from infctx.data.formats.flags import ignoring, is_trained
+from infctx.data.formats.cells import Cells, as_json, is_filled, parsed, plain
+from infctx.data.formats.flags import is_trained
 from infctx.data.formats.rendering import json_text
-from infctx.data.formats.types import Json, Part, ToolCall
+from infctx.data.formats.types import Json, Span, ToolCall
 
 # Each kind of part, by its `type` or, where parts have none, by the name of its one field.
 _KINDS = {
-    "text": ("text", "input_text", "output_text", "refusal", "summary_text", "json"),
-    "reasoning": ("thinking", "reasoning", "reasoning_text", "reasoningcontent", "reasoningtext"),
-    "call": ("tool_use", "tool_call", "function_call", "functioncall", "tooluse"),
-    "result": (
-        *("tool_result", "tool_response", "function_call_output", "function_response"),
-        *("functionresponse", "toolresult"),
-    ),
-    "tools": ("tools",),
-    "nothing": ("redacted_thinking", "cachepoint"),
+    "text": "text input_text output_text refusal summary_text json",
+    "reasoning": "thinking reasoning reasoning_text reasoningcontent reasoningtext",
+    "call": "tool_use tool_call function_call functioncall tooluse",
+    "result": "tool_result tool_response function_call_output function_response functionresponse toolresult",
+    "tools": "tools",
+    "nothing": "redacted_thinking cachepoint",
 }
-_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
+PART_KINDS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 _PAYLOADS = ("text", "value", "content", "output", "response", "summary")
 _MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video", "input_file")
 
-TOOL_COLUMNS = ("tools", "functions", "toolconfig")
 _WRAPPERS = ("function", "functionDeclarations", "function_declarations", "toolSpec", "tools")
-_SCHEMA_NAMES = ("input_schema", "inputSchema", "parametersJsonSchema")
+_SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
 _ARGUMENT_NAMES = ("arguments", "args", "input", "parameters")
+_CALL_METADATA = {"name", "type", "id", "call_id", "index"}
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 @dataclass
 class Content:
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Span] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
@@ -43,8 +39,12 @@ class Content:
     has_masked_call: bool = False
     """Whether a call or the reasoning is marked as untrained. Those are masked only with their whole turn."""
 
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts])
+
     def add_text(self, text: str, train: bool = True) -> None:
-        self.parts.append(Part(f"\n{text}" if self.parts else text, train))
+        self.parts.append(Span(f"\n{text}" if self.parts else text, train))
 
     def add_field(self, cells: Cells, name: str) -> None:
         """Add a field that holds text, a list of texts, or parts."""
@@ -60,14 +60,12 @@ class Content:
     def add_result(self, cells: Cells, name: str) -> None:
         """Add a field that holds what a tool returned, which may be any JSON value."""
         cell = cells.get(name)
-        if isinstance(cell, list) and cell and all(map(_is_result_part, cell)):
-            self.results.append(text_of(cells, name))
-        else:
-            self.results.append(cells.checked(name, result_text(cells.take(name))))
+        has_parts = isinstance(cell, list) and cell and all(map(_is_result_part, cell))
+        self.results.append(text_of(cells, name) if has_parts else _as_text(cells, name))
 
     def add_part(self, part: Cells) -> None:
-        label = plain(part.text("type")) or part.first(_KIND_OF) or ("text" if "text" in part.names else "")
-        kind, payload = _KIND_OF.get(label), part.first((label, *_PAYLOADS))
+        label = plain(part.text("type")) or part.first(PART_KINDS) or ("text" if "text" in part.names else "")
+        kind, payload = PART_KINDS.get(label), part.first((label, *_PAYLOADS))
         if kind is None:
             _skip_or_refuse(part, label)
             return
@@ -79,15 +77,15 @@ class Content:
             part.read.update(part.names)
         elif kind == "call" and "name" in part.names:
             call = {name: part.take(name) for name in ("name", "arguments", "args", "input")}
-            self.calls += checked_calls(part, "name", call)
+            self.calls += read_calls(part, "name", call)
+        elif kind == "result" and payload:
+            holder = part.objects(label, "part")[0] if payload == label else part
+            self.add_result(holder, holder.first(_PAYLOADS) or "content")
+        elif kind == "result":
+            self.results.append("")
         elif payload is None:
-            if kind == "result":
-                self.results.append("")
-            elif any(is_filled(part.get(name)) for name in part.names if name not in (*part.read, "id", "signature")):
-                raise part.error(
-                    f"the fields are {list(part.values)}, but a part needs its content in text or value. Convert the "
-                    "rows with data.row_function."
-                )
+            if any(is_filled(part.get(name)) for name in part.names if name not in (*part.read, "id", "signature")):
+                raise part.unreadable(f"a part needs its content in text or value, but has {list(part.values)}")
         elif kind == "call":
             self.calls += read_calls(part, payload)
         elif kind == "tools":
@@ -99,17 +97,8 @@ class Content:
             else:
                 inner.add_field(part, payload)
             self.reasoning += [*inner.reasoning, *filter(None, [inner.text])]
-        elif kind == "result":
-            holder = part.objects(payload, "part")[0] if payload == label else part
-            self.add_result(holder, holder.first(_PAYLOADS) or "content")
-        elif label == "json":
-            self.add_text(part.checked(payload, result_text(part.take(payload))), train)
         else:
-            self.add_text(part.text(payload), train)
-
-    @property
-    def text(self) -> str:
-        return "".join([part.text for part in self.parts])
+            self.add_text(_as_text(part, payload) if label == "json" else part.text(payload), train)
 
 
 def text_of(cells: Cells, name: str) -> str:
@@ -117,15 +106,14 @@ def text_of(cells: Cells, name: str) -> str:
     content = Content()
     content.add_field(cells, name)
     if content.calls or content.results or content.reasoning or content.tools:
-        raise cells.error(
-            f"{cells.called(name)} holds reasoning or tool use where only text can be read. Convert the rows to chats "
-            "in messages with data.row_function."
-        )
+        raise cells.unreadable(f"{cells.called(name)} holds reasoning or tool use, which only a chat's messages can")
     return content.text
 
 
-def is_part_type(value: object) -> bool:
-    return isinstance(value, str) and plain(value) in _KIND_OF
+def _as_text(cells: Cells, name: str) -> str:
+    """Read any JSON value as text, with its numbers as they were typed."""
+    value = cells.take(name)
+    return cells.checked(name, json_text(value, (", ", ": "))) if isinstance(value, list | dict) else cells.text(name)
 
 
 def _is_result_part(item: object) -> bool:
@@ -137,15 +125,13 @@ def _is_result_part(item: object) -> bool:
 
 def _skip_or_refuse(part: Cells, label: str) -> None:
     """Handle a part that is not text, such as an image. It is left out only if the config says so."""
-    filled = [plain(name) for name, value in part.values.items() if is_filled(parsed(value))]
-    names = [label] if label else filled
+    names = [label] if label else [plain(name) for name, value in part.values.items() if is_filled(parsed(value))]
     if not part.ignored.issuperset(names):
         raise part.error(
             f"there is {', '.join(map(repr, names))}, but only text can be trained. Drop such rows with "
-            f"data.row_function. Or, to train them without such parts, add this under data:\n"
-            f"  {ignoring(part, *names)}"
+            f"data.row_function. Or, to train them without such parts, {part.ignoring(*names)}"
         )
-    part.read.update(name for name in part.names if name != label)
+    part.read.update(part.names.keys() - {label})
 
 
 def read_tools(cells: Cells, name: str) -> list[Json]:
@@ -153,7 +139,7 @@ def read_tools(cells: Cells, name: str) -> list[Json]:
     cell = parsed(cells.get(name))
     if name == "toolconfig" and not (isinstance(cell, dict) and "tools" in cell):
         return []  # Bedrock lists its tools here, and Gemini only settings.
-    cells.checked(name, json.dumps(cells.take(name), ensure_ascii=False))
+    cells.checked(name, as_json(cells.take(name)))
     return _tools(cell)
 
 
@@ -169,7 +155,7 @@ def _tools(value: Json) -> list[Json]:
         return _tools(value[wrapper])
     tool: dict[str, Json] = {}
     for key, item in value.items():
-        if key in _SCHEMA_NAMES or key == "parameters":
+        if key in _SCHEMA_NAMES:
             schema = parsed(item)
             tool["parameters"] = schema["json"] if isinstance(schema, dict) and list(schema) == ["json"] else schema
         elif (key, item) != ("type", "function"):
@@ -177,54 +163,34 @@ def _tools(value: Json) -> list[Json]:
     return [tool]
 
 
-def read_calls(cells: Cells, name: str) -> list[ToolCall]:
-    """Read a field that holds one call or a list of them, as objects or as JSON text."""
-    return checked_calls(cells, name, cells.take(name))
+def read_calls(cells: Cells, name: str, value: Json = None) -> list[ToolCall]:
+    """Read one call or a list of them, as objects or as JSON text, from `value` or else from the field `name`."""
+    value = value or cells.take(name)
+    cells.checked(name, as_json(value))
+    if None in (calls := _calls(value)):
+        raise cells.unreadable(f"a tool call needs a name and arguments, but one is {str(value)[:60]!r}")
+    return [*filter(None, calls)]
 
 
-def checked_calls(cells: Cells, name: str, value: Json) -> list[ToolCall]:
-    cells.checked(name, json.dumps(value, ensure_ascii=False))
-    calls = _calls(value)
-    if calls is None:
-        raise cells.error(
-            f"a tool call needs a name and arguments, but one is {str(value)[:60]!r}. Correct it, or convert the rows "
-            "with data.row_function."
-        )
-    return calls
-
-
-def calls_in_text(text: str) -> tuple[str, list[ToolCall]] | None:
+def calls_in_text(text: str) -> Content | None:
     """Read the text of ShareGPT's function_call turn as reasoning and calls. Return None if it holds anything else."""
     thinking = _THINKING.match(text)
-    rest = text[thinking.end() :] if thinking else text
-    is_tagged = not _TAGGED_CALL.sub("", rest).strip()
-    calls = _calls(_TAGGED_CALL.findall(rest) if is_tagged else rest)
-    return (thinking[1] if thinking else "", calls) if calls else None
+    rest, reasoning = (text[thinking.end() :], thinking[1]) if thinking else (text, "")
+    calls = _calls(rest if _TAGGED_CALL.sub("", rest).strip() else _TAGGED_CALL.findall(rest))
+    if not calls or None in calls:
+        return None
+    return Content(reasoning=[reasoning] if reasoning else [], calls=[*filter(None, calls)])
 
 
-def _calls(value: Json) -> list[ToolCall] | None:
+def _calls(value: Json) -> list[ToolCall | None]:
+    """Return the calls at any depth, with None for anything else."""
     value = parsed(value)
     if isinstance(value, list):
-        calls: list[ToolCall] = []
-        for item in value:
-            if (found := _calls(item)) is None:
-                return None
-            calls += found
-        return calls
+        return [call for item in value for call in _calls(item)]
     if not isinstance(value, dict):
-        return None
+        return [None]
     if isinstance(value.get("function"), dict):
         return _calls(value["function"])
-    if not isinstance(name := value.get("name"), str) or not name:
-        return None
-    arguments = next((value[key] for key in _ARGUMENT_NAMES if value.get(key)), None)
-    if arguments is None and any(
-        is_filled(value[key]) for key in value.keys() - {"name", "type", "id", "call_id", "index"}
-    ):
-        return None  # The arguments are under a name that is not known.
-    return [ToolCall(str(name), parsed(arguments or {}))]
-
-
-def result_text(value: Json) -> str:
-    """Return a tool's result as text. An object becomes JSON, with its numbers as they were typed."""
-    return "" if value is None else str(value) if isinstance(value, str) else json_text(value, (", ", ": "))
+    name, arguments = value.get("name"), next(filter(None, map(value.get, _ARGUMENT_NAMES)), {})
+    hides_arguments = not arguments and any(is_filled(value[key]) for key in value.keys() - _CALL_METADATA)
+    return [ToolCall(str(name), parsed(arguments)) if name and isinstance(name, str) and not hides_arguments else None]

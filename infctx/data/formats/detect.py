@@ -11,10 +11,10 @@ from infctx.data.formats.columns import Conversations, MultiColumn
 from infctx.data.formats.flags import row_flag
 from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, whole
 from infctx.data.formats.preference import read_preference
-from infctx.data.formats.rendering import ChatRenderer
+from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.row_function import RowFunction
-from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, Conversation, Document, Dropped, Ids, Span, Spans
-from infctx.data.formats.unread import RowKind, UnreadFields, no_layout
+from infctx.data.formats.types import MULTI_COLUMN, TEXT, TOKENS, Conversation, Document, Dropped, Ids, Span, Spans
+from infctx.data.formats.unread import UNANSWERED, UnreadFields, no_layout
 from infctx.data.sources.row import Row, WarningOnce
 from infctx.data.stats import MOST_UNREAD_NAMES, DatasetStats
 from infctx.errors import UserError, did_you_mean
@@ -23,11 +23,13 @@ log = logging.getLogger(__name__)
 
 LOOK_AHEAD = 10_000
 TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")
-_TOKENS = "tokens"
 
 
 class RowLog:
-    """Logs each message about rows once, however often the rows are read."""
+    """Logs each message about rows once, however often the rows are read.
+
+    A stream's statistics may never be printed, so its unread fields are logged as they appear.
+    """
 
     def __init__(self, warn: WarningOnce, is_stream: bool = False) -> None:
         self._warn, self.is_stream = warn, is_stream
@@ -49,11 +51,6 @@ class RowLog:
 def documents(
     rows: Iterable[Row], options: DataOptions, stats: DatasetStats, row_log: RowLog | None = None
 ) -> Iterator[Document]:
-    """Yield each row that has something to train, and count the others.
-
-    A stream passes `row_log`, the same on each pass. Unread fields are then logged as they appear, since its
-    statistics may never be printed.
-    """
     reader = RowReader(options)
     yield from reader.documents(rows, stats, row_log or RowLog(WarningOnce()))
     if not reader.has_custom:
@@ -68,31 +65,34 @@ def require_custom_column(error: UserError | None, stats: DatasetStats) -> None:
 
 class RowReader:
     def __init__(self, options: DataOptions) -> None:
-        self._options, self._layouts = options, Layouts(options)
-        self._unread, self._renderer = UnreadFields(), ChatRenderer(options)
+        self._options, self._layouts, self._style = options, Layouts(options), ChatStyle.of(options)
+        self._unread, self.multi_column = UnreadFields(options), MultiColumn(options)
         self._function = RowFunction(options.row_function) if options.row_function else None
+        self._conversations = Conversations(options) if options.conversation_format else None
         self.custom = plain(options.custom_text_key) if options.custom_text_key else None
-        self.custom_name = str(options.custom_text_key)
-        self.conversations = Conversations(options) if options.conversation_format else None
-        self.multi_column = MultiColumn(options)
         keys = (options.custom_text_key, options.chat_key, options.conversation_key, *(options.multi_column_keys or ()))
         self.named = frozenset(plain(key) for key in keys if key)
         """The columns that the config names."""
         self._ignored = frozenset(map(plain, options.ignore_fields or ())) - self.named
+        # In these formats, a boolean `label` is a class. In the others, it rates the answer.
+        self._unrated = {*UNANSWERED, options.custom_text_key} - {MULTI_COLUMN}
+        if not names_an_answer(self.multi_column.answer):
+            self._unrated.add(MULTI_COLUMN)
         self.has_custom = False
         """Whether any row so far had the column that data.custom_text_key names."""
         self.missing_custom: UserError | None = None
         """The error to raise if none turns out to have it."""
 
     def documents(self, rows: Iterable[Row], stats: DatasetStats, row_log: RowLog) -> Iterator[Document]:
+        """Yield each row that has something to train, and count the others."""
         options, kind = self._options, self._options.preference_rows
-        detects = not (kind or self.named or self._function or self.conversations or "text" in self._ignored)
+        detects = not (kind or self.named or self._function or self._conversations or "text" in self._ignored)
         for row in rows:
             stats.rows_read += 1
             # The most common row has one possible layout, and nothing else to check.
             if detects and len(row.cells) == 1 and type(text := row.cells.get("text")) is str and not is_empty(text):
                 stats.rows_by_format[TEXT] += 1
-                yield Spans([Span(text if text.isascii() else Cells(row).text("text"), True)])
+                yield Spans([Span(text if text.isascii() else Cells(row).text("text"))])
                 continue
             if not (mapped := self.cells(row)):
                 stats.dropped["rows for which data.row_function returned nothing"] += 1
@@ -101,31 +101,25 @@ class RowReader:
                     self.has_custom = self.custom in cells.names
                     self.missing_custom = self.missing_custom or no_custom_column(cells, options)
                 name, reading = read_preference(cells, self.read, kind) if kind else self.read(cells)
-                if kind and isinstance(reading, Dropped):  # Its columns may not have been read.
-                    stats.dropped[reading.reason] += 1
-                    continue
-                if flag := row_flag(cells, has_answer=self.is_answer_judged(name)):
-                    stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
-                    continue
-                if self.conversations:
-                    row_log.unlisted_speakers(cells, self.conversations.mask_key, self.conversations.unlisted)
-                if not (kind or cells.read.isdisjoint(CHOSEN)) and (rejected := cells.first(REJECTED)):
-                    stats.preferences += rejected not in self.named and not isinstance(reading, Dropped)
-                    cells.read.add(rejected)
-                if (unread := self.new_unread(cells, name)) and len(stats.unread) < MOST_UNREAD_NAMES:
-                    stats.unread += [label for label in unread if label not in stats.unread]
-                    if row_log.is_stream:
-                        row_log.unread_fields(stats.unread)
+                if not (kind and isinstance(reading, Dropped)):  # The columns of such a row may not have been read.
+                    if flag := row_flag(cells, has_answer=name not in self._unrated):
+                        stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
+                        continue
+                    if not (kind or cells.read.isdisjoint(CHOSEN)) and (rejected := cells.first(REJECTED)):
+                        stats.preferences += rejected not in self.named and not isinstance(reading, Dropped)
+                        cells.read.add(rejected)
+                    if self._conversations:
+                        row_log.unlisted_speakers(cells, self._conversations.mask_key, self._conversations.unlisted)
+                    if cells.nested or cells.has_unread:
+                        self._check_unread(cells, name, stats, row_log)
                 if isinstance(reading, Conversation) and not any(turn.train for turn in reading.turns):
                     reading = Dropped("chats with no assistant turn to train")
                 if isinstance(reading, Dropped):
                     stats.dropped[reading.reason] += 1
-                else:
-                    stats.rows_by_format[name] += 1
-                    for each in reading if isinstance(reading, list) else (reading,):
-                        if isinstance(each, Conversation):
-                            each = self._renderer.spans(each, options.add_end_token)
-                        yield each
+                    continue
+                stats.rows_by_format[name] += 1
+                for each in reading if isinstance(reading, list) else (reading,):
+                    yield self._style.spans(each, options.add_end_token) if isinstance(each, Conversation) else each
 
     def cells(self, row: Row) -> list[Cells]:
         """Return the row, or the rows that data.row_function makes of it."""
@@ -133,24 +127,24 @@ class RowReader:
 
     def read(self, cells: Cells) -> tuple[str, Reading | Ids]:
         """Return the name of the row's format, which is empty if it has nothing to read, and what it holds."""
-        options, names = self._options, cells.names
-        if "input_ids" in names and isinstance(cells.get("input_ids"), np.ndarray):
-            return _TOKENS, _ids(cells)
-        if self.custom in names:  # Named, so the other columns are not wanted in its place.
-            return self.custom_name, whole(cells, self.custom) if cells.first((self.custom,)) else EMPTY
-        if self.conversations and (document := self.conversations.spans(cells)):
-            return self.conversations.name, document
-        joined = self.multi_column.spans(cells) if options.multi_column_keys else None
+        options, columns = self._options, self.multi_column
+        if "input_ids" in cells.names and isinstance(cells.get("input_ids"), np.ndarray):
+            return TOKENS, _ids(cells)
+        if self.custom in cells.names:  # Named, so the other columns are not wanted in its place.
+            return str(options.custom_text_key), whole(cells, self.custom) if cells.first((self.custom,)) else EMPTY
+        if self._conversations and (document := self._conversations.spans(cells)):
+            return self._conversations.name, document
+        joined = columns.spans(cells) if options.multi_column_keys else None
         if isinstance(joined, Spans):
             return MULTI_COLUMN, joined
         found = self._layouts.read(cells)
         if found and found[0] != TEXT and not isinstance(found[1], Dropped):
             return found
-        if options.multi_column_keys is None and not self.multi_column.names.isdisjoint(names):
-            joined = None if cells.first(REPLIES) else self.multi_column.spans(cells)
+        if options.multi_column_keys is None and cells.has_any(columns.names) and not cells.first(REPLIES):
+            joined = columns.spans(cells)
         if joined:  # A text column beside these would hold the same question, with no answer either.
             cells.forget_reads()
-            cells.read.update(self.multi_column.names)
+            cells.read.update(columns.names)
             return MULTI_COLUMN, joined
         return found or ("", self._nothing_to_read(cells))
 
@@ -158,34 +152,20 @@ class RowReader:
         if cells.first(self.multi_column.names):
             return TOO_FEW
         is_pair = "prompt" in cells.names and "completion" in cells.names
-        has_conversation = self.conversations and not cells.names.keys().isdisjoint(self.conversations.columns)
-        if is_pair or has_conversation or self._layouts.has_empty_layout(cells):
+        is_chat = self._conversations and cells.has_any(self._conversations.columns)
+        if is_pair or is_chat or self._layouts.has_empty_layout(cells) or all(map(is_empty, cells.values.values())):
             return EMPTY
-        if all(map(is_empty, cells.values.values())):
-            return EMPTY
-        if not self.multi_column.names.isdisjoint(cells.names):
+        if cells.has_any(self.multi_column.names):
             return TOO_FEW
         raise no_layout(cells, self._options)
 
-    def is_answer_judged(self, name: str) -> bool:
-        """Return whether a boolean `label` rates the answer in this format. In other formats it is a class."""
-        if name == MULTI_COLUMN:
-            return names_an_answer(self.multi_column.answer)
-        return name not in (TEXT, _TOKENS, "") and not (self.custom and name == self.custom_name)
-
-    def new_unread(self, cells: Cells, name: str) -> list[str]:
-        """Return the fields that `read` has left unread for the first time, or raise if one bears on training."""
-        if not (cells.nested or cells.has_unread):
-            return []
-        options = self._options
-        is_described = name in (self.custom and self.custom_name, options.conversation_format)
-        is_described |= name in (MULTI_COLUMN, "") and bool(options.multi_column_keys)
-        is_named = is_described or (name == CHAT and bool(options.chat_key))
-        is_named |= name == TEXT and options.multi_column_keys == []  # That asks for the text in place of the others.
+    def _check_unread(self, cells: Cells, name: str, stats: DatasetStats, row_log: RowLog) -> None:
         if not name:  # The columns of a dropped row are accounted for by the reason for dropping it.
-            cells.read.update(self.multi_column.names, self._layouts.columns(cells))
-        kind = RowKind(name not in (TEXT, _TOKENS, ""), name == CHAT, name == _TOKENS, is_named, is_described)
-        return self._unread.check(cells, kind)
+            cells.read.update(self.multi_column.names, *(column.names for column in self._layouts.columns(cells)))
+        if (unread := self._unread.check(cells, name)) and len(stats.unread) < MOST_UNREAD_NAMES:
+            stats.unread += [label for label in unread if label not in stats.unread]
+            if row_log.is_stream:
+                row_log.unread_fields(stats.unread)
 
 
 def _ids(cells: Cells) -> Ids:

@@ -1,30 +1,17 @@
-"""The table of the row layouts that are recognized without settings. Each reads a row as turns or as spans.
+"""The table of the row layouts that are recognized without settings. Each reads a row as turns or as spans."""
 
-To add a layout, add a `Layout` to `Layouts.table`. This one reads two columns as a question and its answer:
-
-    Layout(CHAT, (Column(("ask",)), Column(("reply",))), self._exchange)
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from infctx.config.data import DataOptions
 from infctx.data.formats.cells import Cells, is_empty, is_filled, parsed, plain
-from infctx.data.formats.chat import (
-    USUAL_COLUMNS,
-    ChatReader,
-    conversation,
-    holds_turns,
-    is_pairs,
-    system_text,
-    text_turn,
-)
+from infctx.data.formats.chat import USUAL_COLUMNS, ChatReader, conversation, holds_turns, is_pairs, system_text
 from infctx.data.formats.columns import MultiColumn, input_text, reasoning_text
 from infctx.data.formats.content import text_of
-from infctx.data.formats.flags import FLAGS, as_flag, ignoring, is_trained, masked
+from infctx.data.formats.flags import FLAGS, as_flag, is_trained
 from infctx.data.formats.rendering import ChatStyle
-from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, SEGMENTS, TEXT, Conversation, Dropped, Span, Spans
+from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, SEGMENTS, TEXT, Conversation, Dropped, Span, Spans, Turn
 from infctx.data.sources.row import LongText, Number
 
 EMPTY = Dropped("rows whose text is empty")
@@ -57,8 +44,8 @@ class Layouts:
     def __init__(self, options: DataOptions) -> None:
         self._options, self._chat, self._alpaca = options, ChatReader(options), MultiColumn(options)
         self._answer_label = ChatStyle.of(options).label("assistant").strip()
-        self._enabled = [layout for layout in self.table() if layout.enabled]
         self._candidates = lru_cache(maxsize=256)(self._with_columns)
+        self._enabled = [layout for layout in self.table() if layout.enabled]
 
     def table(self) -> list[Layout]:
         """Return every layout. A row takes the first one that it fits."""
@@ -83,10 +70,8 @@ class Layouts:
             Layout(CHAT, (asked, Column(reply.names, _is_message_object)), self._exchange),
             # data.alpaca_as_chat
             Layout(CHAT, (Column(("instruction", *QUESTIONS, "input")), reply), self._instruction_as_chat, as_chat),
-            Layout(
-                CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_as_chat, as_chat
-            ),
-            Layout(CHAT, (Column(("prompt",), _is_text), reply), self._unformatted_prompt, as_chat and is_rated),
+            Layout(CHAT, (Column(("prompt",)), Column(("output", "response", "answer"))), self._prompt_chat, as_chat),
+            Layout(CHAT, (Column(("prompt",), self._is_bare_question), reply), self._exchange, as_chat and is_rated),
             # Alpaca, also as LLaMA-Factory's preference rows
             Layout(MULTI_COLUMN, (instruction, chosen), self._instruction, alpaca),
             Layout(MULTI_COLUMN, (Column(("instruction", "input")), Column(("output",))), self._instruction, alpaca),
@@ -121,15 +106,12 @@ class Layouts:
                 cells.forget_reads()
         return None
 
-    def has_empty_layout(self, cells: Cells) -> bool:
-        """Return whether the row has the columns of some layout, and one of them is empty."""
-        columns = (column for layout in self._candidates(tuple(cells.names)) for column in layout.columns)
-        return any(fits is not _is_anything and not cells.first(names) for names, fits in columns)
+    def columns(self, cells: Cells) -> list[Column]:
+        """Return the columns of each layout of which the row has all columns, filled or not."""
+        return [column for layout in self._candidates(tuple(cells.names)) for column in layout.columns]
 
-    def columns(self, cells: Cells) -> set[str]:
-        """Return the row's columns that belong to a layout of which it has all columns, filled or not."""
-        layouts = self._candidates(tuple(cells.names))
-        return {name for layout in layouts for column in layout.columns for name in column.names}
+    def has_empty_layout(self, cells: Cells) -> bool:
+        return any(fits is not _is_anything and not cells.first(names) for names, fits in self.columns(cells))
 
     def _with_columns(self, names: tuple[str, ...]) -> list[Layout]:
         """Return the layouts that a row with these columns could have, each narrowed to those columns."""
@@ -142,11 +124,12 @@ class Layouts:
 
     def _messages(self, cells: Cells, column: str) -> Conversation:
         chat = self._chat.read(cells, column)
-        is_open = bool(chat.turns) and chat.turns[-1].role != "assistant"
-        for name in (*CHOSEN, *REPLIES) if is_open else () if self._options.chat_key else CHOSEN:
-            if name in cells.names and name != column and _is_reply(cell := cells.get(name)):
-                if name in CHOSEN and isinstance(cell, Number):  # An index or a score.
-                    continue
+        replies: tuple[str, ...] = () if self._options.chat_key else CHOSEN
+        if chat.turns and chat.turns[-1].role != "assistant":
+            replies = (*CHOSEN, *REPLIES)
+        for name in replies:
+            is_reply = name in cells.names and name != column and _is_reply(cells.get(name))
+            if is_reply and not (name in CHOSEN and isinstance(cells.get(name), Number)):  # An index or a score.
                 return self._answered(cells, chat, name)
         return conversation(cells, chat)
 
@@ -161,8 +144,8 @@ class Layouts:
 
     def _answered(self, cells: Cells, prompt: Conversation, column: str) -> Conversation:
         """Train only the reply, as TRL and LLaMA-Factory do: earlier answers are part of its prompt."""
-        reply, turns = self._reply(cells, column), list(prompt.turns)
-        if reply.turns[: len(turns)] == prompt.turns and len(reply.turns) > len(turns):  # It repeats its prompt.
+        reply, turns = self._reply(cells, column), prompt.turns
+        if reply.turns[: len(turns)] == turns and len(reply.turns) > len(turns):  # It repeats its prompt.
             reply = reply._replace(turns=reply.turns[len(turns) :])
         elif turns and turns[-1].role == "assistant" and column in CHOSEN:
             rejected = cells.first(REJECTED)
@@ -170,70 +153,62 @@ class Layouts:
             if all(turns[-1].text.strip() != answer.turns[-1].text.strip() for answer in answers):
                 raise cells.error(
                     f"the chat ends with an answer, and {cells.called(column)} holds another. Choose one with "
-                    f"data.row_function. Or, to train the chat as it is, add this under data:\n"
-                    f"  {ignoring(cells, column)}"
+                    f"data.row_function. Or, to train the chat as it is, {cells.ignoring(column)}"
                 )
-            del turns[-1]
-        return conversation(cells, Conversation(tuple(map(masked, turns)), prompt.tools), reply)
+            turns = turns[:-1]
+        return conversation(cells, Conversation(turns, prompt.tools).masked_before(len(turns)), reply)
 
     def _reply(self, cells: Cells, column: str) -> Conversation:
         if holds_turns(cells.get(column)):
             return self._chat.read(cells, column)
         text = text_of(cells, column)
-        return Conversation((text_turn("assistant", text, reasoning_text(cells, text)),))
+        return Conversation((Turn.of("assistant", text, reasoning_text(cells, text)),))
 
     def _preferred_chat(self, cells: Cells, column: str) -> Conversation | None:
         chat = self._chat.read(cells, column)
         if chat.turns[0].role not in ("system", "user"):
             return None
-        shared = 0
         if (rejected := cells.first(REJECTED)) and holds_turns(cells.get(rejected)):
-            others = self._chat.read(cells, rejected).turns
-            while shared < min(len(chat.turns) - 1, len(others)) and chat.turns[shared] == others[shared]:
-                shared += 1
-        turns = (*map(masked, chat.turns[:shared]), *chat.turns[shared:])
-        return conversation(cells, Conversation(turns, chat.tools))
+            chat = chat.masked_before(shared_length(chat.turns[:-1], self._chat.read(cells, rejected).turns))
+        return conversation(cells, chat)
 
     def _exchange(self, cells: Cells, question: str, reply: str, *_: str) -> Conversation:
         """Read a question and its answer in columns of their own, after the row's history."""
-        history = Conversation(())
+        history = Conversation()
         if is_filled(cell := cells.get("history")) and (is_pairs(parsed(cell)) or holds_turns(cell)):
             history = self._chat.read(cells, "history")
         if reply in CHOSEN:
-            history = history._replace(turns=tuple(map(masked, history.turns)))
+            history = history.masked_before(len(history.turns))
         text = cells.text(question)
-        asked = text_turn("user", "\n".join(filter(None, [text, input_text(cells, text, "\n")])))
+        asked = Turn.of("user", "\n".join(filter(None, [text, input_text(cells, text, "\n")])))
         return conversation(cells, history, Conversation((asked,)), self._reply(cells, reply))
 
     def _instruction_as_chat(self, cells: Cells, question: str, reply: str) -> Conversation | None:
         return None if reply == "completion" and "prompt" in cells.names else self._exchange(cells, question, reply)
 
-    def _prompt_as_chat(self, cells: Cells, question: str, reply: str) -> Conversation | None:
+    def _prompt_chat(self, cells: Cells, question: str, reply: str) -> Conversation | None:
         return None if cells.first(("completion", *CHOSEN)) else self._exchange(cells, question, reply)
 
-    def _unformatted_prompt(self, cells: Cells, question: str, reply: str) -> Conversation | None:
-        """Preference sets call a bare question a prompt, and also one that is written in the template already."""
-        last_line = cells.text(question).rstrip().rpartition("\n")[2]
-        return None if last_line.startswith(self._answer_label) else self._exchange(cells, question, reply)
+    def _is_bare_question(self, cell: object) -> bool:
+        """Rule out a prompt that is written in the template already. Preference datasets have both kinds."""
+        return _is_text(cell) and not str(cell).rstrip().rpartition("\n")[2].startswith(self._answer_label)
 
     def _instruction(self, cells: Cells, _: str, reply: str) -> Spans:
         return self._alpaca.alpaca_spans(cells, reply)
 
-    def _instruction_without_text(self, cells: Cells, instruction: str, reply: str) -> Spans | None:
-        text = cells.get("text")
-        is_written_out = isinstance(text, str) and cells.text(reply).strip() in text
-        return None if is_written_out else self._instruction(cells, instruction, reply)
+    def _instruction_without_text(self, cells: Cells, _: str, reply: str) -> Spans | None:
+        is_written_out = isinstance(text := cells.get("text"), str) and cells.text(reply).strip() in text
+        return None if is_written_out else self._alpaca.alpaca_spans(cells, reply)
 
-    def _prompt_spans(self, cells: Cells, column: str) -> list[Span]:
+    def _prompt(self, cells: Cells, column: str) -> Span:
         prompt, system = cells.text(column), system_text(cells) if len(cells.names) > 2 else ""
         text = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
-        return [Span(text, self._options.disable_prompt_completion_mask)]
+        return Span(text, self._options.disable_prompt_completion_mask)
 
     def _pair(self, cells: Cells, prompt: str, reply: str) -> Spans | Dropped | None:
         if is_empty(cells.get(reply)):
-            cells.read.add(prompt)
-            return Dropped("rows whose completion is empty") if cells.first((prompt,)) else None
-        return Spans([*self._prompt_spans(cells, prompt), Span(cells.text(reply), True)])
+            return None if is_empty(cells.take(prompt)) else Dropped("rows whose completion is empty")
+        return Spans([self._prompt(cells, prompt), Span(cells.text(reply))])
 
     def _steps(self, cells: Cells, prompt: str, column: str, labels: str) -> Spans | Dropped | None:
         """Read TRL's stepwise rows: one step to a line, trained if its label is true."""
@@ -243,41 +218,40 @@ class Layouts:
         flags = [as_flag(mark) for mark in marks]
         if None in flags or not all(isinstance(step, str) for step in steps):
             return None
-        lines = [*(f"{step}\n" for step in steps[:-1]), *steps[-1:]]
-        spans = [Span(cells.checked(column, str(line)), bool(flag)) for line, flag in zip(lines, flags, strict=True)]
-        prompt_spans = self._prompt_spans(cells, prompt)
-        return Spans([*prompt_spans, *spans], bool(flags[-1])) if any(flags) else Dropped("rows with no correct step")
+        lines = [cells.checked(column, line) for line in (*(f"{step}\n" for step in steps[:-1]), *steps[-1:])]
+        spans = [self._prompt(cells, prompt), *map(Span, lines, map(bool, flags))]
+        return Spans(spans, spans[-1].train) if any(flags) else Dropped("rows with no correct step")
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the longest common prefix."""
+    size = min(len(first), len(second))
+    return next((index for index in range(size) if first[index] != second[index]), size)
 
 
 def whole(cells: Cells, column: str) -> Spans | LongText | Dropped:
-    cell = cells.take(column)
-    if isinstance(cell, LongText):
+    if isinstance(cell := cells.take(column), LongText):
         return EMPTY if all(map(is_empty, cell.pieces())) else cell
-    return Spans([Span(cells.text(column), True)])
+    return Spans([Span(cells.text(column))])
 
 
 def _preferred_text(cells: Cells, chosen: str, rejected: str) -> Reading | None:
     """Read a chosen text that includes its prompt. Return None if another column may hold the prompt."""
     start_alike = cells.text(chosen)[:1] == cells.text(rejected)[:1]
     others = (cells.get(name) for name in cells.names if name not in (chosen, rejected))
-    if not start_alike and any(_is_text(cell) and " " in cell for cell in others):
-        return None
-    return whole(cells, chosen)
+    return whole(cells, chosen) if start_alike or not any(_is_text(cell) and " " in cell for cell in others) else None
 
 
 def _segments(cells: Cells, column: str) -> Spans | Dropped | None:
     items = parsed(cells.get(column))
     if not isinstance(items, list) or not all(isinstance(item, dict) and "text" in item for item in items):
         return None
-    segments = cells.objects(column, "segment")
-    if all(FLAGS.isdisjoint(segment.names) for segment in segments):
+    parts = cells.objects(column, "segment")
+    if not any(part.has_any(FLAGS) for part in parts):
         return None
-    spans = [
-        Span(each.text("text"), is_trained(each) and as_flag(each.take("label")) is not False) for each in segments
-    ]
-    if not any(span.train and span.text for span in spans):
-        return Dropped("rows with no segment to train")
-    return Spans(spans, spans[-1].train)
+    spans = [Span(part.text("text"), is_trained(part) and as_flag(part.take("label")) is not False) for part in parts]
+    has_text = any(span.train and span.text for span in spans)
+    return Spans(spans, spans[-1].train) if has_text else Dropped("rows with no segment to train")
 
 
 def _is_anything(cell: object) -> bool:

@@ -1,20 +1,18 @@
 """Write a conversation in the chat template: as spans for training, and as Jinja for other programs."""
 
-import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from infctx.config.data_format import ChatOptions
-from infctx.data.formats.types import Conversation, Json, Part, Reply, Role, Span, Spans, Turn, unescape
+from infctx.data.formats.cells import as_json
+from infctx.data.formats.types import Conversation, Json, Role, Span, Spans, Turn, unescape
 from infctx.data.sources.row import Number
 from infctx.tokenizer.base import END_OF_TEXT
 
 _BLANK_LINES = re.compile(r"\n{2,}")
 _WORD_AND_SPACE = re.compile(r"[\w:,] ")
-
-# What `str.strip` removes beyond ASCII, such as the ideographic space that indents Chinese text.
-_OTHER_SPACES = [chr(code) for code in range(0x80, 0x3001) if chr(code).isspace()]
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,9 @@ class ChatStyle:
     cleans_prompts: bool
     around_tools: tuple[str, str]
     around_call: tuple[str, str]
-    compact_tools: bool
+    json_separators: tuple[str, str]
+    tool_list: tuple[str, str, str]
+    """The text before, between and after the tools."""
     before_first_call: str = ""
     """Goes between reasoning and a call with no text between them."""
     unwraps_tools: bool = True
@@ -46,7 +46,8 @@ class ChatStyle:
             cleans_prompts=options.chat_clean_prompts,
             around_tools=(unescape(options.chat_tools_prefix), unescape(options.chat_tools_suffix)),
             around_call=(unescape(options.chat_call_prefix), unescape(options.chat_call_suffix)),
-            compact_tools=options.chat_compact_tools,
+            json_separators=(",", ":") if options.chat_compact_tools else (", ", ": "),
+            tool_list=("[\n", ",\n", "\n]") if options.chat_compact_tools else ("[", ", ", "]"),
         )
 
     def label(self, role: Role) -> str:
@@ -57,36 +58,23 @@ class ChatStyle:
     def after_label(self, role: Role) -> str:
         return self.prefixes[role].removeprefix(self.label(role))
 
-    @property
+    @cached_property
+    def _labels(self) -> dict[Role, tuple[str, str]]:
+        return {role: (self.label(role), self.after_label(role)) for role in self.prefixes}
+
+    @cached_property
     def turn_ending(self) -> str:
         """The text that follows an answer in the middle of a chat."""
         return self.suffix + self.separator
 
-    @property
-    def json_separators(self) -> tuple[str, str]:
-        return (",", ":") if self.compact_tools else (", ", ": ")
-
-    @property
-    def tool_list(self) -> tuple[str, str, str]:
-        """The text before, between and after the tools."""
-        return ("[\n", ",\n", "\n]") if self.compact_tools else ("[", ", ", "]")
-
-
-class ChatRenderer:
-    def __init__(self, style: ChatOptions | ChatStyle) -> None:
-        self._style = style if isinstance(style, ChatStyle) else ChatStyle.of(style)
-        self._labels = {role: (self._style.label(role), self._style.after_label(role)) for role in self._style.prefixes}
-
     def spans(self, conversation: Conversation, add_end_token: bool) -> Spans:
-        style, turns = self._style, self._with_tools(conversation)
+        turns = self._with_tools(*conversation) if conversation.tools else conversation.turns
         has_own_end = turns[-1].role == "assistant" and _own_end(turns[-1].text) is not None
-        spans: list[Span] = []
-        replies: list[Reply] = []
-        is_trained = False
+        spans, replies, is_trained = [], [], False
         for turn, following in zip(turns, [*turns[1:], None], strict=True):
             # Without an end token, the separator is all that can teach the model to stop.
             is_separated = following is not None or not add_end_token
-            closing = style.turn_ending if is_separated else style.suffix
+            closing = self.turn_ending if is_separated else self.suffix
             label, rest = self._labels[turn.role]
             # Chat programs stop at the label after a reply, so the model must learn to write it.
             spans.append(Span(label, is_trained, joined=True))
@@ -94,7 +82,7 @@ class ChatRenderer:
                 text, is_trained = Span(self._cleaned(turn.text), False, joined=True, quoted=True), False
                 spans += [Span(rest, False, joined=True), text, Span(closing, False, joined=True)]
                 continue
-            parts = self._answer(turn)
+            parts = self._answer(turn, rest)
             is_trained = turn.train and any(part.train for part in parts)
             first, *others = _answer_spans(parts, turn.train, has_own_end) or [Span("", False)]
             # A run of newlines that ends a prompt can encode differently from one that has text after it.
@@ -102,49 +90,41 @@ class ChatRenderer:
             spans += [first._replace(joined=not ends_in_run, starts_reply=True), *others]
             spans.append(Span(closing, is_trained, joined=True))
             if is_trained:
-                answer = "".join([part.text for part in parts])
-                replies.append(Reply(answer, is_separated, following.role if following else None))
-        return Spans(spans, train_end=is_trained, replies=tuple(replies))
+                replies.append(
+                    ("".join([part.text for part in parts]), is_separated, following.role if following else None)
+                )
+        return Spans(spans, is_trained, tuple(replies))
 
     def _cleaned(self, text: str) -> str:
-        return _BLANK_LINES.sub("\n", text.replace("\r\n", "\n")).strip() if self._style.cleans_prompts else text
+        return _BLANK_LINES.sub("\n", text.replace("\r\n", "\n")).strip() if self.cleans_prompts else text
 
-    def _answer(self, turn: Turn) -> list[Part]:
+    def _answer(self, turn: Turn, space: str) -> list[Span]:
         """Return the label's space, the reasoning, the text and the calls, with no empty part."""
-        style, parts = self._style, [part for part in turn.parts if part.text]
-        opening, closing = style.around_call
-        calls = [json_text({"name": name, "arguments": value}, style.json_separators) for name, value in turn.calls]
-        if calls:
-            gap = "\n" if parts else style.before_first_call if turn.reasoning else ""
-            if turn.text.endswith("\n"):  # llama.cpp leaves the line break before a call in the reply's text.
-                gap = ""
-            parts.append(Part(gap + "\n".join(opening + call + closing for call in calls)))
+        parts = [part for part in turn.parts if part.text]
+        if turn.calls:
+            gap = self.before_first_call if turn.reasoning else ""
+            if parts:  # llama.cpp leaves the line break before a call in the reply's text.
+                gap = "" if turn.text.endswith("\n") else "\n"
+            calls = (json_text(call._asdict(), self.json_separators).join(self.around_call) for call in turn.calls)
+            parts.append(Span(gap + "\n".join(calls)))
         if turn.reasoning:
-            parts.insert(0, Part(f"<think>{turn.reasoning}</think>\n"))
-        first, space = parts[0] if parts else Part("", False), self._labels["assistant"][1]
+            parts.insert(0, Span(f"<think>{turn.reasoning}</think>\n"))
+        first = parts[0] if parts else Span("", False)
         # Completions, and replies that a model wrote, bring the label's space with them.
         if space and not (first.text.startswith(" ") and not "".join(part.text for part in parts).startswith("  ")):
-            parts[:1] = [first._replace(text=space + first.text)]
+            parts[:1] = [Span(space + first.text, first.train)]
         return parts
 
-    def _with_tools(self, conversation: Conversation) -> tuple[Turn, ...]:
-        turns, tools = conversation.turns, conversation.tools
-        if not tools:
-            return turns
-        system = turns[0].text if turns[0].role == "system" else None
-        opening, closing = self._style.around_tools
-        text = "\n".join(filter(None, [system, opening + self._listed(tools) + closing]))
-        return Turn.of("system", text), *(turns if system is None else turns[1:])
-
-    def _listed(self, tools: tuple[Json, ...]) -> str:
+    def _with_tools(self, turns: tuple[Turn, ...], tools: tuple[Json, ...]) -> tuple[Turn, ...]:
+        start, between, end = self.tool_list
+        listed = start + between.join(json_text(tool, self.json_separators) for tool in tools) + end
         if all(isinstance(tool, str) for tool in tools):
-            return "\n".join(map(str, tools))
-        style = self._style
-        start, between, end = style.tool_list
-        return start + between.join(json_text(tool, style.json_separators) for tool in tools) + end
+            listed = "\n".join(map(str, tools))
+        system, others = (turns[0].text, turns[1:]) if turns[0].role == "system" else ("", turns)
+        return Turn.of("system", "\n".join(filter(None, [system, listed.join(self.around_tools)]))), *others
 
 
-def _answer_spans(parts: list[Part], train: bool, has_own_end: bool) -> list[Span]:
+def _answer_spans(parts: list[Span], train: bool, has_own_end: bool) -> list[Span]:
     """Write an answer as spans. With `has_own_end`, a closing end token in its text is read as the token."""
     spans = [Span(part.text, train and part.train, joined=True, quoted=True) for part in parts]
     if has_own_end and spans and (start := _own_end(spans[-1].text)) is not None:
@@ -165,20 +145,14 @@ def json_text(value: Json, separators: tuple[str, str]) -> str:
     """Write a value as JSON. Cells hold numbers as the text that was typed, so those go back without quotes."""
     comma, colon = separators
     if isinstance(value, dict):
-        items = (json_text(key, separators) + colon + json_text(item, separators) for key, item in value.items())
-        return "{" + comma.join(items) + "}"
+        return "{" + comma.join(as_json(key) + colon + json_text(value[key], separators) for key in value) + "}"
     if isinstance(value, list):
         return "[" + comma.join(json_text(item, separators) for item in value) + "]"
-    if isinstance(value, Number):
-        return value
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, Number) else as_json(value)
 
 
 def jinja_template(style: ChatStyle, add_end_token: bool = True, end_text: str = "") -> str:
-    """Return the template for `transformers` and llama.cpp: the style's texts as variables, followed by chat.jinja.
-
-    `end_text` is the text of a declared end token.
-    """
+    """Return the template for `transformers` and llama.cpp. `end_text` is the text of a declared end token."""
     values = {
         **{f"{role}_prefix": prefix for role, prefix in style.prefixes.items() if role != "assistant"},
         "answer_label": style.label("assistant"),
@@ -187,7 +161,8 @@ def jinja_template(style: ChatStyle, add_end_token: bool = True, end_text: str =
         "separator": style.separator,
         "last_separator": "" if add_end_token else style.separator,
         "cleans_prompts": style.cleans_prompts,
-        "other_spaces": _OTHER_SPACES,
+        # What `str.strip` removes beyond ASCII, such as the ideographic space that indents Chinese text.
+        "other_spaces": [chr(code) for code in range(0x80, 0x3001) if chr(code).isspace()],
         "around_tools": style.around_tools,
         "around_call": style.around_call,
         "before_first_call": style.before_first_call,
@@ -196,5 +171,5 @@ def jinja_template(style: ChatStyle, add_end_token: bool = True, end_text: str =
         "separators": style.json_separators,
         "end_text": end_text,
     }
-    lines = [f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} -%}}\n" for name, value in values.items()]
+    lines = [f"{{%- set {name} = {as_json(value)} -%}}\n" for name, value in values.items()]
     return "".join(lines) + Path(__file__).with_name("chat.jinja").read_text("utf-8")

@@ -1,16 +1,16 @@
 """`Template`: writes a prompt with the same spans and tokens as the training data, up to where an answer starts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from infctx.config.data import DataOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
-from infctx.data.formats.cells import ANSWER_NAMES, Cells, by_plain_name, plain
+from infctx.data.formats.cells import ANSWER_NAMES, Cells
 from infctx.data.formats.chat import SPEAKERS_BY_ROLE
-from infctx.data.formats.columns import CONVERSATION_COLUMNS, Conversations, MultiColumn
-from infctx.data.formats.rendering import ChatRenderer, ChatStyle
+from infctx.data.formats.columns import Conversations, MultiColumn
+from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, Conversation, Json, Role, Span, Spans, Turn
 from infctx.data.sources.row import Row
 from infctx.data.tokenize import tokenize
@@ -122,8 +122,7 @@ class Template:
         opening = next(span.text for span in spans if _START in span.text).partition(_START)[0]
         closing = _after_answer(spans)
         if self.format == CHAT:
-            style = self.style
-            following = [style.suffix, *(style.turn_ending + style.label(role) for role in next_roles)]
+            following = [self.style.suffix, *(self.turn_ending + self.style.label(role) for role in next_roles)]
         elif self.has_turns:
             roles: list[Role] = ["user", "system"]
             chats = ([*exchange, Turn.of(role, _NEXT), exchange[1]] for role in roles if role in self.places)
@@ -174,39 +173,34 @@ class Template:
         if self.format == MULTI_COLUMN:
             return _column_places(MultiColumn(self._options))
         if KEY_GROUPS[self.format] is ConversationOptions:
-            return _speaker_places(self._options)
+            return _speaker_places(Conversations(self._options))
         return {role: role for role in (SPEAKERS_BY_ROLE if self.format == CHAT else ("user", "assistant"))}
 
     def _spans(self, turns: list[Turn], tools: Sequence[Json] = (), later_columns: str = "") -> list[Span]:
         """Render turns with the code that training uses. `later_columns` fills the columns after an answer."""
-        options, places, column = self._options, self.places, CONVERSATION_COLUMNS[0]
         if self.format == CHAT:
-            return ChatRenderer(self.style).spans(Conversation(tuple(turns), tuple(tools)), options.add_end_token).spans
-        texts = [(str(turn.role), turn.text) for turn in turns]
+            return self.style.spans(Conversation(tuple(turns), tuple(tools)), self.adds_end_token).spans
         if self.format == PAIR:
-            return [Span(text, role == "assistant") for role, text in texts]
+            return [Span(turn.text, turn.train) for turn in turns]
+        texts, places = [(str(turn.role), turn.text) for turn in turns], self.places
         if self.format == MULTI_COLUMN:
-            document = MultiColumn(options).spans(_row(self._columns(dict(texts), later_columns)))
-        elif self.format == "iopairs":
-            document = Conversations(options).spans(_row({column: [{places[role]: text} for role, text in texts]}))
+            columns = MultiColumn(self._options)
+            names = [column.name for column in columns.columns]
+            cells = dict.fromkeys(names[names.index(columns.answer) + 1 :], later_columns) | {columns.answer: _END}
+            cells[places["assistant"]] = _START + cells.get(places["assistant"], "")
+            if "system" in (by_role := dict(texts)):
+                cells[places["system"]] = by_role["system"]
+            cells[places["user with system" if "system" in by_role else "user"]] = by_role["user"]
+            document = columns.spans(_row(cells))
         else:
-            prefixes = options.conversation_input_key_map or {}
-            text_field = max(prefixes, key=lambda name: "{sender}" in (prefixes[name] or ""))
-            chat = [{str(options.conversation_sender_key): places[role], text_field: text} for role, text in texts]
-            document = Conversations(options).spans(_row({column: chat}))
+            reader, chat = Conversations(self._options), [{places[role]: text} for role, text in texts]
+            if self.format == "sender":
+                text_field = max(reader.prefixes, key=lambda name: "{sender}" in reader.prefixes[name])
+                chat = [{reader.sender_key: places[role], text_field: text} for role, text in texts]
+            document = reader.spans(_row({reader.columns[0]: chat}))
         if not isinstance(document, Spans):
             raise UserError("The message is empty. Write something for the model to answer.")
         return document.spans
-
-    def _columns(self, texts: dict[str, str], later_columns: str) -> dict[str, str]:
-        columns, places = MultiColumn(self._options), self.places
-        names = [column.name for column in columns.columns]
-        cells = dict.fromkeys(names[names.index(columns.answer) + 1 :], later_columns)
-        cells |= {columns.answer: _END}
-        cells[places["assistant"]] = _START + cells.get(places["assistant"], "")
-        if "system" in texts:
-            return cells | {places["system"]: texts["system"], places["user with system"]: texts["user"]}
-        return cells | {places["user"]: texts["user"]}
 
 
 def _after_answer(spans: list[Span]) -> str:
@@ -239,31 +233,21 @@ def _column_places(layout: MultiColumn) -> dict[str, str]:
     while has_masked and before[start - 1].train and before[start - 1].name not in (user, system, *_NAMES["user"]):
         start -= 1
     places = {"user": user, "assistant": names[start]}
-    if system:
-        return places | {"system": system, "user with system": user}
-    if user != asking[0]:  # As with a context and a question.
-        return places | {"system": asking[0], "user with system": user}
+    if system or user != asking[0]:  # As with a context and a question.
+        return places | {"system": system or asking[0], "user with system": user}
     if user == "instruction" and start > 1:
         return places | {"system": user, "user with system": names[start - 1]}
     return places
 
 
-def _speaker_places(options: DataOptions) -> dict[str, str]:
+def _speaker_places(reader: Conversations) -> dict[str, str]:
     """Map roles to speakers by their names. Failing that, the masked speaker asks and the trained one answers."""
-    mask = Conversations(options).mask
-    if options.conversation_format == "iopairs":
-        listed = [*(options.conversation_input_key_prefix_map or {}), *(options.conversation_sender_suffix or {})]
-        speakers = [*map(plain, listed), *mask]
-    elif options.conversation_sender_value_map:
-        speakers = [*by_plain_name("conversation_sender_value_map", options.conversation_sender_value_map)]
-    else:  # The label is the name in the data, whose letter case the keys do not tell.
-        return {}
+    # A sender without a label is written as in the data, whose letter case the keys do not tell.
+    speakers = {*reader.prefixes, *reader.suffixes, *reader.mask} if reader.name == "iopairs" else {*reader.labels}
     system = _named("system", speakers)
-
-    def find(role: str, fits: Callable[[str], object]) -> str | None:
-        fitting = {name for name in speakers if name != system and fits(name)}
-        return _named(role, fitting) or (fitting.pop() if len(fitting) == 1 else None)
-
-    user = _named("user", speakers) or find("user", lambda name: not mask.get(name, True))
-    assistant = find("assistant", lambda name: name != user and mask.get(name, True))
+    trained = {name for name in speakers - {system} if reader.mask.get(name, True)}
+    masked = speakers - trained - {system}
+    user = _named("user", speakers) or (masked.pop() if len(masked) == 1 else None)
+    trained -= {user}
+    assistant = _named("assistant", trained) or (trained.pop() if len(trained) == 1 else None)
     return {role: name for role, name in (("system", system), ("user", user), ("assistant", assistant)) if name}

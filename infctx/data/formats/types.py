@@ -9,6 +9,7 @@ from infctx.data.sources.row import LongText
 
 CHAT, PAIR, MULTI_COLUMN, TEXT, SEGMENTS = "chat", "prompt/completion", "multi-column", "text", "segments"
 """The names of the formats, which manifests and templates store."""
+TOKENS = "tokens"
 
 Role = Literal["system", "user", "assistant", "tool"]
 Json: TypeAlias = "dict[str, Json] | list[Json] | str | int | float | bool | None"
@@ -18,12 +19,15 @@ ESCAPE = re.compile(r"\\[nt\\]")
 _ESCAPED = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
-class Part(NamedTuple):
-    """A piece of a turn's text. A turn's text is its parts end to end, with nothing between them."""
-
+class Span(NamedTuple):
     text: str
     train: bool = True
-    """False for a piece of an answer that the data marks as untrained."""
+    joined: bool = False
+    """Whether it is encoded together with the span before it, as a chat program would, rather than by itself."""
+    starts_reply: bool = False
+    """Whether a prompt ends before it, so that a token must start here."""
+    quoted: bool = False
+    """Whether the end token's text is only mentioned in it, and stays text."""
 
 
 class ToolCall(NamedTuple):
@@ -34,54 +38,44 @@ class ToolCall(NamedTuple):
 
 class Turn(NamedTuple):
     role: Role
-    parts: tuple[Part, ...]
+    parts: tuple[Span, ...]
     train: bool = False
     """Whether this is an answer to train on. Its reasoning and calls are trained with it."""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
 
     @classmethod
-    def of(cls, role: Role, text: str) -> "Turn":
-        """Make a turn of plain text, which is trained if it is the assistant's."""
-        return cls(role, (Part(text),), role == "assistant")
+    def of(cls, role: Role, text: str, reasoning: str = "") -> "Turn":
+        """Make a turn of plain text, which is trained if it is the assistant's and not blank."""
+        return cls(role, (Span(text),), role == "assistant" and bool(text.strip()), reasoning)
 
     @property
     def text(self) -> str:
         return "".join([part.text for part in self.parts])
 
+    def masked(self) -> "Turn":
+        return self._replace(train=False)
+
 
 class Conversation(NamedTuple):
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn, ...] = ()
     """With at most one system turn at the start, wherever the row kept its text."""
     tools: tuple[Json, ...] = ()
     """One entry for each tool, as the file describes it. A description that is not JSON is one text."""
 
-
-class Span(NamedTuple):
-    text: str
-    train: bool
-    joined: bool = False
-    """Whether it is encoded together with the span before it, as a chat program would, rather than by itself."""
-    starts_reply: bool = False
-    """Whether a prompt ends before it, so that a token must start here."""
-    quoted: bool = False
-    """Whether the end token's text is only mentioned in it, and stays text."""
-
-
-class Reply(NamedTuple):
-    """A trained answer in a chat."""
-
-    text: str
-    is_separated: bool
-    """Whether the separator follows it. Otherwise the end token does."""
-    next_role: Role | None
+    def masked_before(self, start: int) -> "Conversation":
+        return Conversation((*map(Turn.masked, self.turns[:start]), *self.turns[start:]), self.tools)
 
 
 class Spans(NamedTuple):
     spans: list[Span]
     train_end: bool = True
     """False if the text stops where the model should not, as after a question."""
-    replies: tuple[Reply, ...] = ()
+    replies: tuple[tuple[str, bool, Role | None], ...] = ()
+    """For each trained answer in a chat: its text, whether the separator follows it, and who speaks next."""
+
+    def masked_before(self, start: int) -> "Spans":
+        return self._replace(spans=[*(span._replace(train=False) for span in self.spans[:start]), *self.spans[start:]])
 
 
 class Ids(NamedTuple):

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from infctx.config.data import DataOptions
-from infctx.data.formats.rendering import ChatRenderer
+from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.template import Template
-from infctx.data.formats.types import Conversation, Part, ToolCall, Turn
+from infctx.data.formats.types import Conversation, Span, ToolCall, Turn
 from infctx.data.metadata import metadata_of_config, metadata_of_prepared, metadata_of_stream, template_of
 from infctx.data.prepare import prepare_data
 from infctx.data.stats import DatasetStats
@@ -20,7 +20,7 @@ CALL = Turn("assistant", (), True, "Hm", (ToolCall("f", {"a": "好"}), ToolCall(
 
 
 def rendered(*turns, tools=(), tokenizer="bytes", **keys):
-    spans = ChatRenderer(options(**keys)).spans(Conversation(turns, tools), True)
+    spans = ChatStyle.of(options(**keys)).spans(Conversation(turns, tools), True)
     return show(next(tokenize([spans], built_in(tokenizer), True)), built_in(tokenizer))
 
 
@@ -45,12 +45,12 @@ def test_only_the_label_after_a_trained_answer_is_trained():
     ],
 )
 def test_untrained_parts_are_masked_and_leave_the_tokens_as_they_are(parts, answer):
-    turn = Turn("assistant", tuple(Part(*part) for part in parts), True)
+    turn = Turn("assistant", tuple(Span(*part) for part in parts), True)
     assert rendered(HI, turn, tokenizer="world") == f"«User: Hi\n\nAssistant:{answer}"
 
 
 def test_an_answer_of_untrained_parts_teaches_no_stop():
-    untrained = Turn("assistant", (Part("No", False),), True)
+    untrained = Turn("assistant", (Span("No", False),), True)
     assert rendered(HI, YO, HI, untrained) == "«User: Hi\n\nAssistant:» Yo\n\nUser:« Hi\n\nAssistant: No$»"
 
 
