@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from infctx.config.schema import refuse
 from infctx.errors import UserError, did_you_mean
 
 DEFAULT_COLUMNS = ["instruction", "input", "output"]
-CHAT_ROLES = ("system", "user", "assistant", "tool")
 
 _KEYS_BY_CONVERSATION_FORMAT = {
     "iopairs": ("input_key_prefix_map", "input_key_mask"),
@@ -42,10 +42,7 @@ class TokenOptions:
     def __post_init__(self) -> None:
         for name, settings in (self.autoTokenizer or {}).items():
             if name not in ("kwargs", "props") or not isinstance(settings, dict | None):
-                raise UserError(
-                    f"data.autoTokenizer has the entry {name!r}. It takes only kwargs and props, "
-                    "each a mapping, as in {kwargs: {revision: v2}}."
-                )
+                raise UserError(f"data.autoTokenizer has {name!r}, but takes only the mappings kwargs and props.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,10 +76,7 @@ class FormatOptions:
     def __post_init__(self) -> None:
         parts = (self.row_function or "module.name").split(".")
         if len(parts) < 2 or "py" in parts[1:] or not all(re.fullmatch(r"[\w-]+", part) for part in parts):
-            raise UserError(
-                f"data.row_function is {self.row_function!r}, but must be module.name. For the function convert in "
-                "the file my_rows.py, write my_rows.convert."
-            )
+            refuse("data.row_function", self.row_function, "module.name, as in my_rows.convert for my_rows.py")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,22 +104,17 @@ class MultiColumnOptions:
 
     def __post_init__(self) -> None:
         keys = DEFAULT_COLUMNS if self.multi_column_keys is None else self.multi_column_keys
-        _check_flags("multi_column_train_mask", self.multi_column_train_mask or ())
-        if not keys:
-            return
         for name in ("multi_column_prefix", "multi_column_suffix", "multi_column_train_mask"):
             entries = getattr(self, name)
             # An empty mask could mean all or nothing, whereas an empty list of texts can only mean none.
-            if entries is not None and len(entries) != len(keys) and (entries or name.endswith("mask")):
+            if keys and entries is not None and len(entries) != len(keys) and (entries or name.endswith("mask")):
                 raise UserError(
                     f"data.{name} is {entries!r}, with {len(entries)} entries, but there are {len(keys)} "
                     f"columns to join: {keys!r} (data.multi_column_keys). Give one entry for each, in that order."
                 )
-        if self.multi_column_train_mask and not any(self.multi_column_train_mask):
-            raise UserError(
-                f"data.multi_column_train_mask is {self.multi_column_train_mask!r}, so no column would be trained. "
-                "Write true for each column that the model should learn to write."
-            )
+        _check_flags("multi_column_train_mask", mask := self.multi_column_train_mask or [])
+        if keys and mask and not any(mask):
+            refuse("data.multi_column_train_mask", mask, "true for some column, or no column would be trained")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,19 +163,15 @@ class ConversationOptions:
         for name in ("conversation_input_key_mask", "conversation_sender_mask"):
             _check_flags(name, (getattr(self, name) or {}).values())
         given = [key.name for key in fields(ConversationOptions) if getattr(self, key.name)]
-        if not given:
-            return
         layout = self.conversation_format
-        if not layout:
+        if given and not layout:
             raise UserError(
                 f"data.{given[0]} needs data.conversation_format. Set that to iopairs or sender, or remove the "
                 "conversation keys: OpenAI and ShareGPT chats need none, and data.chat_key names their column."
             )
-        if layout not in _KEYS_BY_CONVERSATION_FORMAT:
-            raise UserError(
-                f"data.conversation_format is {layout!r}, but must be iopairs or sender."
-                f"{did_you_mean(layout, _KEYS_BY_CONVERSATION_FORMAT)} For OpenAI and ShareGPT chats, remove it."
-            )
+        if layout and layout not in _KEYS_BY_CONVERSATION_FORMAT:
+            hint = did_you_mean(layout, _KEYS_BY_CONVERSATION_FORMAT)
+            raise UserError(f"data.conversation_format is {layout!r}; it must be iopairs, sender or null.{hint}")
         if layout == "sender" and not (self.conversation_sender_key and self.conversation_input_key_map):
             raise UserError(
                 "data.conversation_format: sender needs data.conversation_sender_key, such as from, and "
@@ -195,10 +180,7 @@ class ConversationOptions:
         # A mask that belongs to the other format would leave the text that it names trained.
         own, other = ("sender_mask", "input_key_mask") if layout == "sender" else ("input_key_mask", "sender_mask")
         if f"conversation_{other}" in given and f"conversation_{own}" not in given:
-            raise UserError(
-                f"data.conversation_{other} masks nothing with conversation_format: {layout}. "
-                f"Use data.conversation_{own}."
-            )
+            raise UserError(f"data.conversation_{other} masks nothing in {layout} rows. Use data.conversation_{own}.")
 
     @property
     def idle_conversation_keys(self) -> list[str]:
@@ -261,11 +243,8 @@ class ChatOptions:
 
     def __post_init__(self) -> None:
         for speaker, role in (self.chat_role_map or {}).items():
-            if role not in CHAT_ROLES:
-                raise UserError(
-                    f"data.chat_role_map maps {speaker!r} to {role!r}, but each speaker must map to one of "
-                    f"{', '.join(CHAT_ROLES)}.{did_you_mean(str(role), CHAT_ROLES)}"
-                )
+            if role not in ("system", "user", "assistant", "tool"):
+                refuse(f"In data.chat_role_map, {speaker!r}", role, "system, user, assistant or tool")
 
 
 def _check_flags(key: str, flags: Iterable[object]) -> None:

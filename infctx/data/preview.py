@@ -34,7 +34,7 @@ def first_rows(
     stats, name = DatasetStats(), None
     if options.streaming or not uses_saved_data(options):
         if options.dataloader_swap_train_test_split:
-            log.warning("These rows are from the source. With dataloader_swap_train_test_split, only test rows train.")
+            log.warning("These are source rows. With dataloader_swap_train_test_split, only the validation rows train.")
         # The caller reports unread fields from the statistics.
         source_rows = replace(SourceRows.open(options, vocab_size), row_log=None)
         rows = list(islice(source_rows.train(stats), count))
@@ -111,11 +111,8 @@ def _decoded(tokens: list[int], trained: list[bool], tokenizer: Tokenizer) -> It
 
 
 def _visible(character: str) -> str:
-    if character in _SHOWN_AS:
-        return _SHOWN_AS[character]
-    if character in _MARKS or unicodedata.category(character) in _INVISIBLE:
-        return character.encode("unicode_escape").decode()
-    return character
+    is_escaped = character in _MARKS or unicodedata.category(character) in _INVISIBLE
+    return _SHOWN_AS.get(character, character.encode("unicode_escape").decode() if is_escaped else character)
 
 
 def _marked(text: str, train: bool, color: bool) -> str:

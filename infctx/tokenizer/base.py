@@ -6,7 +6,6 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -35,10 +34,6 @@ class Tokenizer(ABC):
     """Whether `end_text` within a text becomes the end token."""
     identity: str
     """Differs between any two tokenizers that may encode a text differently."""
-    pieces: Mapping[int, bytes] = MappingProxyType({})
-    """The bytes of each token in the vocabulary, by id."""
-    is_world: bool = False
-    """Whether this is RWKV's World tokenizer, with or without added tokens."""
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -70,6 +65,16 @@ class Tokenizer(ABC):
         """Decode ids as they arrive, in whole characters. Invalid bytes and unknown ids become U+FFFD."""
         pieces, unknown = self.pieces, REPLACEMENT.encode()
         return codecs.iterdecode((pieces.get(int(token), unknown) for token in tokens), "utf-8", "replace")
+
+    @cached_property
+    def pieces(self) -> Mapping[int, bytes]:
+        """The bytes of each token in the vocabulary, by id. By default, an id is a byte."""
+        return {byte: bytes([byte]) for byte in range(self.vocab_size)}
+
+    @cached_property
+    def is_world(self) -> bool:
+        """Whether this is RWKV's World tokenizer, with or without added tokens."""
+        return False
 
     @cached_property
     def end_as_text(self) -> "Tokenizer":
@@ -115,7 +120,6 @@ class ByteTokenizer(Tokenizer):
     name = identity = "bytes"
     vocab_size = 256
     end_text = "\0"
-    pieces = MappingProxyType({byte: bytes([byte]) for byte in range(256)})
 
     def survives_fork(self) -> bool:
         return True

@@ -144,7 +144,7 @@ class Cells:
         if cell is None or isinstance(cell, bool | int | float):
             return "" if cell is None else json.dumps(cell)
         kind = "an object" if isinstance(cell, dict) else "a list"
-        raise self.unreadable(f"{self.called(name)} holds {kind}, but only a string can be trained")
+        raise self.unreadable(f"{self.called(name)} holds {kind}, where a string is needed")
 
     def checked(self, name: str, text: str) -> str:
         """Return a cell's text, or raise if it is not valid Unicode."""

@@ -102,7 +102,8 @@ class ChatReader:
             speaker, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
             if type(text) is not str or type(speaker) is not str or speaker in _CALLERS or speaker not in self._roles:
                 return ()
-            turns.append(Turn.of(self._roles[speaker], cells.checked(column, text)))
+            role = self._roles[speaker]
+            turns.append(Turn(role, (Span(cells.checked(column, text)),), role == "assistant" and not text.isspace()))
         cells.read.add(column)
         return tuple(turns)
 
