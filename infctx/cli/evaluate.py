@@ -41,7 +41,7 @@ _LONGEST_PASSKEY = 2**27
 
 def evaluate(arguments: list[str]) -> None:
     own, for_data = _split_data_flags(arguments)
-    args = _parser().parse_intermixed_args(own)
+    args = _parser().parse_args(own)
     mode = _mode(args, for_data)
     models, args.data = _split_paths(args.model, mode, has_data_keys=bool(args.config or for_data))
 

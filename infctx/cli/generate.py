@@ -41,7 +41,7 @@ def generate(arguments: list[str]) -> None:
 
     from infctx.generate import Penalties, Sampling, continuation
     from infctx.generate.api import TextModel, token_limit
-    from infctx.generate.chat import Conversation
+    from infctx.generate.chat import Conversation, Prompter
     from infctx.generate.prompts import PromptReader, tools_in, write_answers
     from infctx.weights.load import ModelFiles
 
@@ -49,21 +49,22 @@ def generate(arguments: list[str]) -> None:
     model = TextModel(files, tokenizer=args.tokenizer, config=args.config, device=args.device, precision=args.precision)
     penalties = Penalties(args.presence_penalty, args.frequency_penalty, args.penalty_decay)
     sampling = Sampling(args.temperature, args.top_p, args.seed, penalties)
-    settings = (args.system, tools_in(args.tools), _THINK[args.think])
+    prompter = Prompter(system=args.system, tools=tools_in(args.tools), think=_THINK[args.think])
     if args.prompts:
-        prompts = list(PromptReader(model, _prompt_keys(args), args.chat, *settings).prompts())
+        prompts = list(PromptReader(model, _prompt_keys(args), args.chat, prompter).prompts())
         write_answers(model, prompts, args.output, sampling, args.max_tokens, not args.ignore_end, args.batch_size)
         print(f"Wrote {counted(len(prompts), 'answer')} to {args.output}.")
         return
-    template = model.template(has_system=bool(args.system)) if args.chat else None
+    if args.chat:
+        prompter = replace(prompter, template=model.template(has_system=bool(args.system)))
     generator, max_tokens = model.generator(sampling), token_limit(args.max_tokens, is_reply=args.chat)
     with model.explaining_lack_of_memory():
-        if template is None:
+        if not args.chat:
             _show(chain([args.prompt], continuation(generator, args.prompt, max_tokens, not args.ignore_end)))
         elif args.prompt is None:
-            _chat(Conversation(generator, template, *settings), max_tokens)
+            _chat(Conversation(generator, prompter), max_tokens)
         else:
-            _show_reply(Conversation(generator, template, *settings), args.prompt, max_tokens)
+            _show_reply(Conversation(generator, prompter), args.prompt, max_tokens)
 
 
 def _prompt_keys(args: argparse.Namespace) -> dict[str, object]:

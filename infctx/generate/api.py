@@ -18,7 +18,7 @@ from infctx.data.metadata import TokenizerMetadata, metadata_of_config, metadata
 from infctx.errors import UserError
 from infctx.generate import Penalties, Sampling, TextGenerator, continuation
 from infctx.generate.batch import Answer, Request, answer_all
-from infctx.generate.chat import Conversation
+from infctx.generate.chat import Conversation, Prompter
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
 from infctx.ops.host_memory import reuse_memory
@@ -91,9 +91,8 @@ class TextModel:
             if isinstance(prompt, str):
                 return "".join(continuation(self.generator(sampling), prompt, max_tokens, stop_at_end))
             system, history, message = _split_messages(prompt)
-            template = self.template(bool(system))
-            conversation = Conversation(self.generator(sampling), template, system, think=think)
-            conversation.history = history
+            prompter = Prompter(self.template(bool(system)), system, think=think)
+            conversation = Conversation(self.generator(sampling), prompter, history)
             reply = "".join(conversation.reply(message, max_tokens))
         if conversation.was_cut:
             log.warning(f"The reply was cut off at max_tokens, which is {max_tokens:,}.")

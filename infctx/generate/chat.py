@@ -1,7 +1,7 @@
 """A conversation with a model, in the template that it was trained with."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 
@@ -19,7 +19,7 @@ _REPLY_STARTS = {None: "", True: "<think", False: "<think></think"}
 class Prompter:
     """Writes the prompt for a reply, and finds the reply in what the model writes after it."""
 
-    template: Template
+    template: Template = field(default_factory=Template)
     system: str | None = None
     tools: Sequence[Json] = ()
     think: bool | None = None
@@ -75,28 +75,20 @@ class Prompter:
             )
 
 
+@dataclass
 class Conversation:
     """Before each reply, the history is tokenized as in training, which may differ from the sampled tokens."""
 
-    def __init__(
-        self,
-        generator: TextGenerator,
-        template: Template,
-        system: str | None = None,
-        tools: Sequence[Json] = (),
-        think: bool | None = None,
-    ) -> None:
-        self._generator = generator
-        self.prompter = Prompter(template, system, tools, think)
-        self.history: list[Turn] = []
-        """The earlier turns."""
-        self.was_cut = False
-        """Whether the last reply reached `max_tokens` before its end."""
+    generator: TextGenerator
+    prompter: Prompter
+    history: Sequence[Turn] = ()
+    was_cut: bool = False
+    """Whether the last reply reached `max_tokens` before its end."""
 
     def reply(self, message: str, max_tokens: int, role: Role = "user") -> Iterator[str]:
         """Yield the reply in pieces as it is sampled. It enters the history only if it is read to its end."""
-        tokenizer, turns = self._generator.tokenizer, [*self.history, Turn.of(role, message)]
-        sampled = self._generator.tokens_after(self.prompter.tokens(turns, tokenizer))
+        tokenizer, turns = self.generator.tokenizer, [*self.history, Turn.of(role, message)]
+        sampled = self.generator.tokens_after(self.prompter.tokens(turns, tokenizer))
         self.was_cut = False
 
         def until_end() -> Iterator[int]:

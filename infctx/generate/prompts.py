@@ -73,22 +73,14 @@ def tools_in(file: str | None) -> list[Json]:
 class PromptReader:
     """`keys` are data keys that name the source. The model's template fills in the format keys that they lack.
 
-    With `chat`, a plain text is a message to answer, and not a text to continue.
+    With `chat`, a plain text is a message to answer, and not a text to continue. Each row gets `prompter` with
+    the template that suits it.
     """
 
-    def __init__(
-        self,
-        model: TextModel,
-        keys: Mapping[str, object],
-        chat: bool,
-        system: str | None,
-        tools: Sequence[Json],
-        think: bool | None,
-    ) -> None:
+    def __init__(self, model: TextModel, keys: Mapping[str, object], chat: bool, prompter: Prompter) -> None:
         if "source" not in keys:
             raise UserError("--prompts names a prepared dataset, whose rows may be packed. Name its source files.")
-        self._model, self._chat, self._settings = model, chat, (system, tools, think)
-        template = model.known_template
+        self._model, self._chat, self._settings, template = model, chat, prompter, model.known_template
         recorded = dict(template.keys) if template else {}
         if template and template.format in ("iopairs", "sender"):
             recorded["conversation_format"] = template.format
@@ -183,14 +175,13 @@ class PromptReader:
     def _prompter(self, name: str) -> Prompter:
         """Return the prompter for rows of this format. Chats go into the model's template, whichever that is."""
         if name not in self._prompters:
-            system, tools, think = self._settings
             if name == CHAT:
-                template = self._model.template(has_system=bool(system))
-            elif system or tools:
+                template = self._model.template(has_system=bool(self._settings.system))
+            elif self._settings.system or self._settings.tools:
                 raise UserError(f"a {name} row is a whole prompt. Put --system and --tools in the rows.")
             else:
                 template = Template.of(name, self._options) or Template(PAIR)
-            self._prompters[name] = Prompter(template, system, tools, think)
+            self._prompters[name] = replace(self._settings, template=template)
         return self._prompters[name]
 
 

@@ -16,7 +16,7 @@ from infctx.console import printable
 from infctx.data.formats.template import Template
 from infctx.errors import UserError
 from infctx.generate import TextGenerator, sampler
-from infctx.generate.chat import Conversation
+from infctx.generate.chat import Conversation, Prompter
 from infctx.weights.metadata import TokenizerMetadata, read_metadata, write_metadata
 from infctx.weights.read import read_checkpoint
 from tests.data.rows import built_in, encoded
@@ -80,7 +80,7 @@ def test_every_reply_follows_the_state_that_training_has_there():
         return next(drawn)
 
     conversation, firsts, texts = (
-        Conversation(TextGenerator(model, world, choose, chunk=5), Template(), "Be\n\nbrief"),
+        Conversation(TextGenerator(model, world, choose, chunk=5), Prompter(system="Be\n\nbrief")),
         [],
         [],
     )
@@ -233,7 +233,7 @@ def test_samples_are_what_generate_writes_and_leave_the_run_as_it_is(project, ca
     assert earlier.startswith("Samples after step 2:\n  Prompt: Who: you?\n")
     assert last.strip() in capsys.readouterr().out
     for prompt in PROMPTS:
-        conversation = Conversation(TextGenerator(model, built_in("bytes"), sampler(1.0, 0.7, 3)), template)
+        conversation = Conversation(TextGenerator(model, built_in("bytes"), sampler(1.0, 0.7, 3)), Prompter(template))
         reply = printable("".join(conversation.reply(prompt, 6))).replace("\n", "\n          ")
         assert f"  Prompt: {prompt}\n  Reply:  {reply}\n" in last
 

@@ -20,7 +20,7 @@ from infctx.data.formats.types import Turn
 from infctx.data.metadata import on_this_machine
 from infctx.errors import RunStopped, UserError
 from infctx.generate import TextGenerator, check_prompt, continuation, sampler
-from infctx.generate.chat import Conversation
+from infctx.generate.chat import Conversation, Prompter
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
 from infctx.training.run import Run
@@ -116,7 +116,7 @@ class Samples(Callback):
         generator = TextGenerator(module.model, self._tokenizer, choose, module.stepper.network, module.sizes.ctx_len)
         if self._template is None:
             return "".join(continuation(generator, prompt, options.sample_tokens))
-        return "".join(Conversation(generator, self._template).reply(prompt, options.sample_tokens))
+        return "".join(Conversation(generator, Prompter(self._template)).reply(prompt, options.sample_tokens))
 
 
 def _append(text: str, directory: str) -> None:
