@@ -1,6 +1,6 @@
 """Train RWKV language models on samples of any length. `from infctx import api` gives the Python API."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from infctx.errors import UserError
 from infctx.ops.threads import prefer_passive_waiting
@@ -13,7 +13,7 @@ __all__ = ["UserError", "load_model"]
 prefer_passive_waiting()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # Imported on demand, so that `infctx --help` does not wait for torch.
     if name == "load_model":
         from infctx.weights.load import load_model

@@ -2,15 +2,16 @@
 
 Every function returns its result, logs to standard error, and raises `UserError` for a mistake in its inputs. A
 `config` is the path of a YAML file, a dictionary with the same content, or a `Config`. Its `log_level` and
-`allow_mismatch` apply during the call.
-
-Torch is imported only once the config has been checked, so that `infctx --help` and config errors are fast.
+`allow_mismatch` apply during the call. Torch is imported on demand, so that `--help` and config errors are fast.
 """
 
-from collections.abc import Sequence
+# ruff: noqa: F401
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from infctx.config.load import Config, ConfigSource, applying, load_config
 from infctx.console import showing_logs
@@ -32,57 +33,28 @@ if TYPE_CHECKING:
     from infctx.training.launch import TrainResult, ValidationResult
     from infctx.weights.load import ModelFiles
 
-__all__ = [
-    "Config",
-    "LambadaResult",
-    "LossResult",
-    "ModelFiles",
-    "Objective",
-    "PasskeyResult",
-    "PreparedData",
-    "RunStopped",
-    "TasksResult",
-    "TextModel",
-    "TrainResult",
-    "UserError",
-    "ValidationResult",
-    "compare",
-    "evaluate",
-    "export",
-    "generate",
-    "init",
-    "lambada",
-    "load_config",
-    "passkey",
-    "prepare",
-    "tasks",
-    "train",
-    "validate",
-]
-
 _IMPORTED_ON_DEMAND = {
-    "LambadaResult": "infctx.evaluate.lambada",
-    "LossResult": "infctx.evaluate.loss",
-    "ModelFiles": "infctx.weights.load",
-    "Objective": "infctx.bptt.objective",
-    "PasskeyResult": "infctx.evaluate.passkey",
-    "PreparedData": "infctx.data.store.prepared",
-    "TasksResult": "infctx.evaluate.tasks",
-    "TextModel": "infctx.generate.api",
-    "TrainResult": "infctx.training.launch",
-    "ValidationResult": "infctx.training.launch",
-    "compare": "infctx.evaluate.compare",
-    "evaluate": "infctx.evaluate.loss",
-    "lambada": "infctx.evaluate.lambada",
-    "passkey": "infctx.evaluate.passkey",
-    "tasks": "infctx.evaluate.tasks",
+    "infctx.bptt.objective": ["Objective"],
+    "infctx.data.store.prepared": ["PreparedData"],
+    "infctx.evaluate.compare": ["compare"],
+    "infctx.evaluate.lambada": ["LambadaResult", "lambada"],
+    "infctx.evaluate.loss": ["LossResult", "evaluate"],
+    "infctx.evaluate.passkey": ["PasskeyResult", "passkey"],
+    "infctx.evaluate.tasks": ["TasksResult", "tasks"],
+    "infctx.generate.api": ["TextModel"],
+    "infctx.training.launch": ["TrainResult", "ValidationResult"],
+    "infctx.weights.load": ["ModelFiles"],
 }
+_MODULE_OF = {name: module for module, names in _IMPORTED_ON_DEMAND.items() for name in names}
+
+__all__ = ["export", "generate", "init", "load_config", "prepare", "train", "validate"]
+__all__ += ["Config", "RunStopped", "UserError", *_MODULE_OF]
 
 
-def __getattr__(name: str) -> Any:
-    if name in _IMPORTED_ON_DEMAND:
-        return getattr(import_module(_IMPORTED_ON_DEMAND[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULE_OF[name]), name)
 
 
 def init(
@@ -129,23 +101,16 @@ def train(
     callbacks: "Sequence[Callback]" = (),
     objective: "Objective | None" = None,
 ) -> "TrainResult":
-    """Train a model, as `infctx fit` does.
+    """Train a model, as `infctx fit` does. After Ctrl-C or a scheduler's signal, it saves and raises `RunStopped`.
 
     Args:
-        config: The run's settings.
         rows: The training data, as a `datasets.Dataset`, a `DatasetDict` or a list of dictionaries. The config then
             names no source, and needs no `data.data_path`.
         validation_rows: The data to validate on. Without it, `data.test_split` holds out some of the rows.
         callbacks: Lightning callbacks, which run after those of `trainer.callbacks`.
         objective: The loss to minimize, in place of next-token cross-entropy.
-
-    Raises:
-        UserError: If the config, the model or the data cannot be used, or the run diverges.
-        RunStopped: After Ctrl-C or a scheduler's signal, once the run is saved.
     """
-    with applying(config) as loaded:
-        loaded = _checked_for_run(_with_rows(loaded, rows, validation_rows))
-
+    with _starting_run(config, rows, validation_rows) as loaded:
         from infctx.training import launch
 
         return launch.train(loaded, callbacks, objective)
@@ -159,9 +124,7 @@ def validate(
     callbacks: "Sequence[Callback]" = (),
 ) -> "ValidationResult":
     """Measure the loss on the validation data, exactly as `train` does when it gets the same arguments."""
-    with applying(config) as loaded:
-        loaded = _checked_for_run(_with_rows(loaded, rows, validation_rows))
-
+    with _starting_run(config, rows, validation_rows) as loaded:
         from infctx.training import launch
 
         return launch.validate(loaded, callbacks)
@@ -220,10 +183,15 @@ def generate(
         return text_model.generate(prompt, max_tokens=max_tokens, seed=seed, stop_at_end=True, think=think, **sampling)
 
 
-def _checked_for_run(config: Config) -> Config:
-    config.data.require_data_path()
-    config.check_directory()
-    return config
+@contextmanager
+def _starting_run(
+    config: ConfigSource | Config, rows: "Rows | None", validation_rows: "Rows | None"
+) -> Iterator[Config]:
+    with applying(config) as loaded:
+        loaded = _with_rows(loaded, rows, validation_rows)
+        loaded.data.require_data_path()
+        loaded.check_directory()
+        yield loaded
 
 
 def _with_rows(config: Config, rows: "Rows | None", validation_rows: "Rows | None") -> Config:

@@ -11,18 +11,14 @@ log = logging.getLogger(__name__)
 
 
 class Mismatch(StrEnum):
+    """The help of `allow_mismatch`, in config/run.py, explains each kind."""
+
     TOKENIZER = "tokenizer"
-    """The tokenizer is not the one that the model was trained with."""
     STALE_DATA = "stale_data"
-    """A dataset that another program built is older than its source files."""
     BASE_MODEL = "base_model"
-    """An adapter, a state or a checkpoint began from another model than the one that is named."""
     RESUME_DATA = "resume_data"
-    """A run resumes on other samples than it was trained on."""
     OPTIMIZER = "optimizer"
-    """A run resumes with another optimizer than its checkpoint's, which then starts without state."""
     LR_FINAL = "lr_final"
-    """The learning rate would rise through the run."""
 
 
 # For the whole process, like the log level: the checks are spread over every layer, and some run in threads.
