@@ -30,11 +30,11 @@ from infctx.training.datamodule import RWKVDataModule
 from infctx.training.distributed.coordinator import DistributedCoordinator, RunStopped, requeue_slurm_job
 from infctx.training.hardware import environment_variables
 from infctx.training.lightning_compat import InfctxTrainer, timeout_of
-from infctx.training.memory_advice import advising_on_memory
 from infctx.training.module import RWKVModule
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run
 from infctx.training.sizes import Sizes
+from infctx.training.sizing import advising_on_memory
 from infctx.training.summary import ShowPlan, describe_end, describe_stop
 from infctx.training.trainer import build_trainer, hardware_of
 

@@ -14,8 +14,7 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
 from infctx.ops.host_memory import free_memory, resident_memory, room_within_limits
 from infctx.training.distributed.deepspeed_config import bucket_bytes, sums_in_fp32
-from infctx.training.muon import Muon, state_values
-from infctx.training.optimizer import make_optimizer
+from infctx.training.optimizer import Muon, make_optimizer, state_values
 from infctx.training.run import RunSetup
 from infctx.training.sizes import Sizes, Workload
 

@@ -44,8 +44,7 @@ from infctx.training.preference import PreferenceTuning
 from infctx.training.reports import StepReport, ValidationReport
 from infctx.training.run import Run
 from infctx.training.sizes import Sizes, Workload
-from infctx.training.sizing import agree_on_sizes, sizing_conditions
-from infctx.training.trial import release_memory
+from infctx.training.sizing import agree_on_sizes, release_memory, sizing_conditions
 from infctx.weights.read import weights_in
 
 log = logging.getLogger(__name__)

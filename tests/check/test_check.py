@@ -15,7 +15,7 @@ from infctx.check import resources
 from infctx.check.machine import named_traits
 from infctx.cli import main
 from infctx.config.load import load_config
-from infctx.training import hardware, memory_advice, sizing
+from infctx.training import hardware, sizing
 from infctx.training.classes import TrainerClasses
 from infctx.training.distributed.deepspeed_config import bucket_bytes
 from infctx.training.sizes import Sizes
@@ -90,7 +90,7 @@ def test_a_large_source_is_not_built(project, check, monkeypatch, in_datapack):
         pack = {"datapack": {"data_path": "mixed", "mixing_mode": "concat"}, "dataset": [project.config["data"]]}
         Path("pack.yml").write_text(yaml.safe_dump(pack))
         project.config["data"] = {"datapack_config_path": "pack.yml"}
-    monkeypatch.setattr("infctx.check.rows._MOST_BYTES_TO_BUILD", 10)
+    monkeypatch.setattr("infctx.check.run._MOST_BYTES_TO_BUILD", 10)
     output = check()
     assert "Four." in output
     assert "infctx prepare" in output
@@ -293,7 +293,7 @@ def advice_on_a_gpu(strategy, precision="bf16", **settings):
     with mock.patch.object(hardware, "usable_precision", lambda wanted, device: wanted):
         on_cpu = hardware_of(build_trainer(TrainerClasses(config)))
     on_gpu = replace(on_cpu, device=torch.device("cuda"))
-    return memory_advice.memory_advice(config, on_gpu, Sizes()).partition("Then:")[2]
+    return sizing.memory_advice(config, on_gpu, Sizes()).partition("Then:")[2]
 
 
 def test_the_advice_on_a_gpu(project):
