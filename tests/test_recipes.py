@@ -26,7 +26,7 @@ FOLDERS = {"infctx/recipes": "v7", "RWKV-v5": "v5.2"}
 # What the plan must say, by the recipe's name.
 PLANS = {
     "base": r" 0 frozen",
-    "pretrain": r" 0 frozen.*Rate: +0.0006",
+    "pretrain": r" 0 frozen.*Learning rate: +0.0006",
     "chat": r" 0 frozen.*datapath/chat",
     "lora": r"frozen: LoRA of rank 16",
     "lora-nf4": r"in nf4\): LoRA of rank 16",

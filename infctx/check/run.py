@@ -2,11 +2,9 @@
 
 import contextlib
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +22,7 @@ from infctx.data.sources.open import open_source
 from infctx.data.store.dataset import holds_dataset
 from infctx.data.store.directory import is_remote, local_directory
 from infctx.data.store.prepared import PreparedData
+from infctx.data.types import Tokenized
 from infctx.errors import UserError, first_line
 from infctx.model.spec import published_spec
 from infctx.ops.backends import Backend, explain_backend
@@ -38,9 +37,13 @@ from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run, RunSetup
 from infctx.training.sizes import Workload
-from infctx.training.sizing import Choice, choose_sizes
+from infctx.training.sizing import choose_sizes
 from infctx.training.summary import as_table, describe_auto, describe_run
 from infctx.training.trainer import build_trainer, hardware_of
+
+_MOST_BYTES_TO_BUILD = 50e6
+_ROWS, _TOKENS = 2, 120
+_UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
 
 
 def check_run(
@@ -64,16 +67,14 @@ def check_run(
         run = set_up_run(config, trainer, seed, trains=True, hardware=hardware, spec=spec)
         backend, problems = None, []
         if machine:
-            gpus = counted(len(run.hardware.local_devices), "GPU")
-            _show(
-                "The planned machine", f"{gpus} of {machine.gpu_memory:g} GB. Every figure is computed, not measured."
-            )
+            gpus = f"{counted(len(run.hardware.local_devices), 'GPU')} of {machine.gpu_memory:g} GB"
+            _show("The planned machine", f"{gpus}. Every figure is computed, not measured.")
         else:
             check_log_directories(trainer)
             backend = _show_machine(run)
-        if not (machine or spec):
-            problems += _check_checkpoint_directories(run, trainer)
         if checkpoints := CheckpointCallback.of(trainer):
+            if not (machine or spec):
+                problems += _check_checkpoint_directories(run, checkpoints)
             checkpoints.place(trainer)
 
         missing = "The data takes a while to build. Run `infctx prepare`, then check again for the steps."
@@ -85,17 +86,18 @@ def check_run(
             problems.append(str(error))
             missing = "Without the data, every segment is taken to be full."
             print("  It cannot be used: see the error below.")
-        sizes, estimate = choose_sizes(Workload(run), room_on(run.hardware))
+        room = room_on(run.hardware)
+        sizes, estimate = choose_sizes(Workload(run), room)
         if isinstance(run, Run):
             make_samples(run)
-            _show("The plan", describe_run(run, trainer, backend, Choice(sizes, estimate.keeps_weight_copies)))
+            _show("The plan", describe_run(run, trainer, backend, sizes, estimate.keeps_weight_copies))
         else:
             lines = {"Model": run.spec, "Segments": sizes, "Auto": describe_auto(config, sizes)}
             _show("The plan", f"{missing}\n{as_table(lines)}")
 
-        memory, memory_problems = check_memory(run, sizes, estimate)
+        memory, memory_problems = check_memory(run, room, sizes, estimate)
         disk, disk_problems = check_disk(run, trainer, estimate)
-        _show("Estimates", memory | disk)
+        _show("Estimates", memory | {"Disk": disk})
         if not config.model.bptt_learning and run.longest_row is None:
             print("  With model.bptt_learning false, any sample longer than ctx_len needs MORE memory than this.")
         return [*problems, *memory_problems, *disk_problems]
@@ -110,14 +112,17 @@ def _show_machine(setup: RunSetup) -> Backend:
     return backend
 
 
-def _check_checkpoint_directories(setup: RunSetup, trainer: InfctxTrainer) -> list[str]:
-    if (checkpoints := CheckpointCallback.of(trainer)) is None:
-        return []
+def _check_checkpoint_directories(setup: RunSetup, checkpoints: CheckpointCallback) -> list[str]:
+    """Return the problem, if there is one. The directories that checking creates are removed again."""
+    new = {path for one in checkpoints.directories.paths for path in (one, *one.parents) if not path.exists()}
     try:
-        with _removing_created(checkpoints.directories.paths):
-            checkpoints.check_directories(setup)
+        checkpoints.check_directories(setup)
     except UserError as error:
         return [str(error)]
+    finally:
+        for path in sorted(new, reverse=True):
+            with contextlib.suppress(OSError):
+                path.rmdir()
     return []
 
 
@@ -125,25 +130,14 @@ def _show_data(setup: RunSetup, trainer: InfctxTrainer, color: bool) -> RunSetup
     """Show a few rows. Return the whole `Run`, or only the setup if the data would take too long to build."""
     options, vocab_size = setup.data_options, setup.spec.vocab_size
     print("\nThe data", flush=True)
-    unbuilt = None if options.streaming else slow_source(options, vocab_size, setup.resumed_data)
+    unbuilt = None if options.streaming else _slow_source(options, vocab_size, setup.resumed_data)
     run = setup if unbuilt else build_run(setup, trainer)
     if isinstance(run, Run) and isinstance(run.data, PreparedData):
-        rows = saved_rows(run.data, options, vocab_size, color)
+        rows = _saved_rows(run.data, options, vocab_size, color)
     else:
-        rows = source_rows(unbuilt or options, vocab_size, color)
+        rows = _source_rows(unbuilt or options, vocab_size, color)
     print(textwrap.indent(rows, "  "))
     return run
-
-
-@contextlib.contextmanager
-def _removing_created(directories: list[Path]) -> Iterator[None]:
-    new = {path for directory in directories for path in (directory, *directory.parents) if not path.exists()}
-    try:
-        yield
-    finally:
-        for path in sorted(new, reverse=True):
-            with contextlib.suppress(OSError):
-                path.rmdir()
 
 
 def _show(title: str, content: Mapping[str, object] | str) -> None:
@@ -151,13 +145,8 @@ def _show(title: str, content: Mapping[str, object] | str) -> None:
     print(f"\n{title}\n{textwrap.indent(text, '  ')}", flush=True)
 
 
-_MOST_BYTES_TO_BUILD = 50e6
-_ROWS, _TOKENS = 2, 120
-_UNKNOWN = "Nothing says which tokenizer made these ids, so no rows are shown."
-
-
 @without_warnings()  # Loading the data shows the same warnings later.
-def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | None) -> DataOptions | None:
+def _slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | None) -> DataOptions | None:
     """Return the first source that is yet to be built, if building them all would take more than seconds."""
     parts, place = [options], options
     if options.datapack_config_path:
@@ -173,7 +162,7 @@ def slow_source(options: DataOptions, vocab_size: int, resumed: ResumedRun | Non
     return None if is_quick else unbuilt[0]
 
 
-def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color: bool) -> str:
+def _saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color: bool) -> str:
     """Render a few saved rows. Training needs no tokenizer for them, so a missing one is no failure."""
     if (name := data.tokenizer or options.tokenizer) in (None, "binidx"):
         return f"{_UNKNOWN} `infctx preview` takes a guess."
@@ -181,11 +170,12 @@ def saved_rows(data: PreparedData, options: DataOptions, vocab_size: int, color:
         tokenizer = load_tokenizer(str(name), auto_tokenizer=options.autoTokenizer)
     except UserError as error:
         return f"No rows are shown, since that needs their tokenizer. {first_line(error)}"
-    chosen = np.unique(np.linspace(0, len(data.train) - 1, _ROWS, dtype=int))
-    return _rendered([data.train[int(row)] for row in chosen], tokenizer, vocab_size, color, options)
+    samples = (data.train[int(row)] for row in np.unique(np.linspace(0, len(data.train) - 1, _ROWS, dtype=int)))
+    rows = [Tokenized(row.tokens, row.mask, starts=row.starts) for row in samples]
+    return _rendered(rows, tokenizer, vocab_size, color, options)
 
 
-def source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
+def _source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
     if options.tokenizer == "binidx" and not tokenizer_of_size(vocab_size):
         return _UNKNOWN
     rows, tokenizer, stats = first_rows(options, vocab_size, _ROWS)
@@ -197,7 +187,7 @@ def source_rows(options: DataOptions, vocab_size: int, color: bool) -> str:
     return _rendered(rows, tokenizer, vocab_size, color, options) + printable(omissions)
 
 
-def _rendered(rows: list[Any], tokenizer: Tokenizer, vocab_size: int, color: bool, options: DataOptions) -> str:
+def _rendered(rows: list[Tokenized], tokenizer: Tokenizer, vocab_size: int, color: bool, options: DataOptions) -> str:
     show = render_answers if options.preference_rows else render
     sizes = f"The {tokenizer.name} tokenizer has {tokenizer.vocab_size:,} tokens, and the model {vocab_size:,}."
     return "\n".join([sizes, legend(color), *(f"\n{show(row, tokenizer, color, _TOKENS)}" for row in rows)])

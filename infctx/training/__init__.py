@@ -1,1 +1,1 @@
-"""One optimizer step (examples, layout, sweep, optimizer), and the Lightning classes that run it."""
+"""A training run: planning it, sizing it to the hardware, and the Lightning classes that run it."""

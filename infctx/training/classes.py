@@ -8,7 +8,7 @@ import logging
 import os
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from enum import Enum
 from typing import Any
@@ -28,7 +28,7 @@ from infctx.training.checkpoint.series import SaveSettings
 from infctx.training.distributed.deepspeed import require_deepspeed
 from infctx.training.distributed.deepspeed_config import check_json
 from infctx.training.hardware import device_type
-from infctx.training.lightning_compat import checkpoint_argument
+from infctx.training.lightning_compat import checkpoint_arguments
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ class TrainerClasses:
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self._has_tiers = bool(config.trainer.checkpoint_tiers or config.trainer.checkpoint_ratio)
+        self._default_directory = str(config.directory / "checkpoints") if config.directory else None
         self._parser = _class_parser()
         entries = {key: copy_containers(getattr(config.trainer, key)) for key in CLASS_KEYS}
         logger = entries["logger"]
@@ -54,16 +56,14 @@ class TrainerClasses:
         except ArgumentError as error:
             raise UserError(_shortened(str(error))) from error
 
-        for entry in as_list(self._parsed.trainer.callbacks):  # jsonargparse cannot dump a default such as Timer's.
-            for name, value in entry.get("init_args", Namespace()).items():
-                if isinstance(value, Enum) and isinstance(value, str):
-                    entry.init_args[name] = value.value
-        # Lightning's default save_top_k would delete all of the chosen steps but one.
         given = (entry.get("init_args") or {} for entry in as_list(config.trainer.callbacks) if isinstance(entry, dict))
-        if self._has_tiers and not any("save_top_k" in arguments for arguments in given):
-            for entry in as_list(self._parsed.trainer.callbacks):
-                if _class_of(entry) is ModelCheckpoint and entry.init_args.monitor in (None, "step"):
-                    entry.init_args.save_top_k = -1
+        keeps_all = self._has_tiers and not any("save_top_k" in arguments for arguments in given)
+        for entry in as_list(self._parsed.trainer.callbacks):
+            for name, value in entry.get("init_args", Namespace()).items():
+                if isinstance(value, Enum) and isinstance(value, str):  # jsonargparse cannot dump Timer's default.
+                    entry.init_args[name] = value.value
+            if keeps_all and _class_of(entry) is ModelCheckpoint and entry.init_args.monitor in (None, "step"):
+                entry.init_args.save_top_k = -1  # Lightning's default would delete all of the chosen steps but one.
 
     def resolved_config(self) -> Config:
         """Return the config with every argument of these classes. It names no path within the run directory."""
@@ -82,8 +82,8 @@ class TrainerClasses:
             if "save_dir" in arguments and arguments.save_dir in (None, _UNPLACED):
                 arguments.save_dir = str(arguments.get("dir") or self.config.directory)
         saves: list[SaveSettings] = []
-        trainer.callbacks = [entry for entry in as_list(trainer.callbacks) if self._take_entry(entry, saves)]
-        added = [callback for callback in callbacks if self._take_instance(callback, saves)]
+        trainer.callbacks = [entry for entry in as_list(trainer.callbacks) if self._extract_save(entry, saves)]
+        added = [callback for callback in callbacks if self._extract_save(callback, saves)]
         saves = self._with_default(saves)
         try:
             objects = self._parser.instantiate_classes(parsed).trainer
@@ -94,37 +94,16 @@ class TrainerClasses:
             raise UserError(_shortened(str(error))) from error
         return {key: objects[key] for key in CLASS_KEYS} | {"callbacks": [*objects.callbacks, *added]}, saves
 
-    @property
-    def _has_tiers(self) -> bool:
-        return bool(self.config.trainer.checkpoint_tiers or self.config.trainer.checkpoint_ratio)
-
-    @property
-    def _default_directory(self) -> str | None:
-        return None if self.config.directory is None else str(self.config.directory / "checkpoints")
-
-    def _take_entry(self, entry: Namespace, saves: list[SaveSettings]) -> bool:
-        """Add a `ModelCheckpoint` entry's settings to `saves`. Return whether Lightning should run the callback."""
-        if not issubclass(kind := _class_of(entry), ModelCheckpoint):
+    def _extract_save(self, callback: Namespace | Callback, saves: list[SaveSettings]) -> bool:
+        """Add a `ModelCheckpoint`'s settings to `saves`. Return whether Lightning should still run the callback."""
+        kind, attributes = type(callback), vars(callback)
+        if isinstance(callback, Namespace):
+            kind, attributes = _class_of(callback), vars(callback.get("init_args", Namespace()))
+        if not issubclass(kind, ModelCheckpoint):
             return True
-        arguments = entry.get("init_args", Namespace())
-        changes = self._take(kind, vars(arguments), saves)
-        for key in (changes or {}).keys() & vars(arguments):
-            arguments[key] = (changes or {})[key]
-        return changes is not None
-
-    def _take_instance(self, callback: Callback, saves: list[SaveSettings]) -> bool:
-        """Do the same for a callback from Python."""
-        if not isinstance(callback, ModelCheckpoint):
-            return True
-        arguments = {field.name: checkpoint_argument(callback, field.name) for field in fields(SaveSettings)}
-        changes = self._take(type(callback), arguments, saves)
-        vars(callback).update(changes or {})
-        return changes is not None
-
-    def _take(self, kind: type, given: Mapping[str, Any], saves: list[SaveSettings]) -> dict[str, Any] | None:
-        """Return None for a callback that ours replaces, and for a user's subclass the arguments to run it with."""
         if kind is not ModelCheckpoint and self.config.trainer.fast_dev_run:
-            return None
+            return False
+        given = checkpoint_arguments(attributes)
         arguments = {field.name: given[field.name] for field in fields(SaveSettings) if field.name in given}
         arguments["dirpath"] = arguments.get("dirpath") or self._default_directory
         if not arguments.get("monitor") and arguments.get("save_top_k", 1) > 1:
@@ -134,14 +113,16 @@ class TrainerClasses:
             log.info("With the monitor step, the latest checkpoints are kept, although the mode is not max.")
         if kind is ModelCheckpoint:
             saves.append(settings)
-            return None
+            return False
         if settings.train_time_interval is not None:
             raise UserError(
                 f"{kind.__module__}.{kind.__name__} would never save: Lightning ignores train_time_interval under "
                 "manual optimization. Use every_n_train_steps, or ModelCheckpoint itself."
             )
         saves.append(replace(settings, save_top_k=0))  # Our callback writes last.ckpt in the subclass's place.
-        return {"dirpath": settings.dirpath, "save_last": False, "save_on_exception": False}
+        changes = {"dirpath": settings.dirpath, "save_last": False, "save_on_exception": False}
+        attributes |= {key: value for key, value in changes.items() if key in attributes}
+        return True
 
     def _with_default(self, saves: list[SaveSettings]) -> list[SaveSettings]:
         """Give a run without a `ModelCheckpoint` the default one, unless saving is off."""
@@ -177,7 +158,7 @@ def _class_of(entry: Namespace) -> type:
     return found if isinstance(found, type) else object
 
 
-def _with_save_dir(logger: Any) -> Any:
+def _with_save_dir(logger: object) -> object:
     if class_name(logger) not in _LOGGERS_THAT_NEED_A_DIRECTORY:
         return logger
     logger = logger if isinstance(logger, dict) else {"class_path": logger}
@@ -186,7 +167,7 @@ def _with_save_dir(logger: Any) -> Any:
 
 
 def _shortened(message: str) -> str:
-    """Reword jsonargparse's error, which lists every type that it tried, as one or two sentences."""
+    """Reword jsonargparse's error, which has only a text and lists every type that it tried, as a sentence or two."""
     if unknown := _UNKNOWN_ARGUMENT.search(message):
         known = {
             name for kind in (ModelCheckpoint, CSVLogger, WandbLogger) for name in inspect.signature(kind).parameters

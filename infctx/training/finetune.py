@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +18,9 @@ from infctx.model.adapters import (
     initial_adapter_weights,
     is_state_tensor,
 )
-from infctx.model.matrices import matrices
 from infctx.model.quantized import QuantizedLinear
 from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
-from infctx.training.optimizer import check_optimizer_applies
 from infctx.weights.adapters import Adapter, check_fit, method_in, read_adapter
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
@@ -44,7 +41,7 @@ class Tuning:
         self.given: dict[str, Tensor] = {}
         """The tensors from `load_adapter` and `load_state`."""
         self._base_names = set(model.state_dict())
-        self._total = sum(parameter.numel() for parameter in model.parameters())
+        sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
         if options.quantization and options.load_model:  # A model without a file is only planned for.
             require_bitsandbytes()
         if self.leaves_out_base:
@@ -53,21 +50,18 @@ class Tuning:
             self._add_adapters(_trainable_adapter(options.load_adapter) if options.load_adapter else None, base)
         self._kept = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._freeze()
-        sizes = [(name, parameter.numel(), parameter.requires_grad) for name, parameter in model.named_parameters()]
-        self.trainable = sum(size for _, size, is_trained in sizes if is_trained)
-        self.frozen = (
-            self._total + sum(size for name, size, _ in sizes if name not in self._base_names) - self.trainable
-        )
+        sizes |= {name: parameter.numel() for name, parameter in model.named_parameters()}  # Quantized ones stay.
+        self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.frozen = sum(sizes.values()) - self.trainable
         self.shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if self.saves(name)}
         """The tensors that this run's checkpoints hold."""
         if self.trainable == 0:
             raise UserError("model.freeze_layers and model.freeze_patterns leave nothing to train. Freeze less.")
-        check_optimizer_applies(model, options)
 
     def saves(self, name: str) -> bool:
         return not self.leaves_out_base or name in self._kept
 
-    def record(self) -> dict[str, Any] | None:
+    def record(self) -> dict[str, object] | None:
         """Return the settings that checkpoints record, or None if they hold the whole model."""
         if not self.leaves_out_base:
             return None
@@ -79,24 +73,6 @@ class Tuning:
         weights = {name: torch.zeros(shape) for name, shape in self.shapes.items() if name not in self._base_names}
         weights |= initial_adapter_weights(self.model, torch.Generator().manual_seed(seed))
         return Weights({name: LazyTensor.of(tensor) for name, tensor in (weights | self.given).items()})
-
-    def frozen_dtypes(self, weights: Weights, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Return the frozen parameters that can be held in 16 bits without changing the result, with their dtypes.
-
-        A matrix takes the compute dtype, so that no matmul casts it again. If checkpoints hold it, it must keep its
-        values, as the embedding must: those take the file's dtype, provided that it has 16 bits.
-        """
-        if compute_dtype.itemsize != 2:
-            return {}
-        dtypes = {}
-        for name, parameter in (matrices(self.model) | {"emb.weight": self.model.emb.weight}).items():
-            if parameter.requires_grad:
-                continue
-            if not self.saves(name) and name != "emb.weight":
-                dtypes[name] = compute_dtype
-            elif name in weights and weights.stored[name].dtype.itemsize == 2:
-                dtypes[name] = weights.stored[name].dtype
-        return dtypes
 
     def _add_adapters(self, adapter: Adapter | None, base: Fingerprint) -> None:
         model, options = self.model, self.options

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
+from lightning.pytorch.accelerators import Accelerator, MPSAccelerator
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from infctx.bptt.plan import Topology
@@ -41,7 +41,7 @@ class Hardware:
     precision: str
     """Lightning's name for the precision that the run uses, which may differ from the config's."""
     topology: Topology = field(default_factory=Topology)
-    """Every rank has samples of its own here. A step may split it."""
+    """The ranks as purely data-parallel. A step may regroup them for sequence parallelism."""
     strategy: StrategyTraits = field(default_factory=StrategyTraits)
     planned_memory: float | None = None
     """The bytes of each GPU, if this describes a machine that `check` plans for and not this one."""
@@ -97,7 +97,7 @@ def check_processes(environment: ClusterEnvironment, wanted: int) -> None:
         )
 
 
-def choose_precision(requested: int | str | None, accelerator: str | Accelerator) -> Any:
+def choose_precision(requested: int | str | None, accelerator: str | Accelerator) -> str:
     """Return Lightning's name for the precision that the run will use."""
     precision, kind = read_precision(requested), device_type(accelerator)
     if kind in ("cpu", "cuda", "mps"):
@@ -107,8 +107,7 @@ def choose_precision(requested: int | str | None, accelerator: str | Accelerator
 
 def device_type(accelerator: str | Accelerator) -> str:
     if isinstance(accelerator, Accelerator):
-        kinds = {CPUAccelerator: "cpu", CUDAAccelerator: "cuda", MPSAccelerator: "mps"}
-        return next((name for kind, name in kinds.items() if isinstance(accelerator, kind)), "other")
+        return accelerator.name()
     if accelerator == "gpu" and MPSAccelerator.is_available():
         return "mps"
     return automatic_device_type() if accelerator in ("auto", "gpu", "cuda") else accelerator

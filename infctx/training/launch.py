@@ -19,6 +19,7 @@ from infctx.bptt.objective import Objective
 from infctx.config.load import Config
 from infctx.config.run import SEEDS
 from infctx.errors import UserError
+from infctx.ops.devices import is_out_of_memory
 from infctx.training.callbacks.guards import require_finite_validation, require_some_update
 from infctx.training.callbacks.loggers import RunId, check_log_directories, start_loggers
 from infctx.training.callbacks.run_logging import ResolvedConfig, WandbRun
@@ -34,7 +35,7 @@ from infctx.training.module import RWKVModule
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run
 from infctx.training.sizes import Sizes
-from infctx.training.sizing import advising_on_memory
+from infctx.training.sizing import memory_advice
 from infctx.training.summary import ShowPlan, describe_end, describe_stop
 from infctx.training.trainer import build_trainer, hardware_of
 
@@ -111,7 +112,7 @@ def train(config: Config, callbacks: Sequence[Callback] = (), objective: Objecti
 
 
 def validate(config: Config, callbacks: Sequence[Callback] = ()) -> ValidationResult:
-    """Measure the loss on the config's test rows, as `infctx validate` does. See `train` for the rest."""
+    """Measure the loss on the config's validation rows, as `infctx validate` does. See `train` for the rest."""
     with _launched(config, callbacks, Objective(), trains=False) as (trainer, module, record):
         if trainer.is_global_zero:
             require_finite_validation(module.record, trainer.precision, has_trained=False)
@@ -150,7 +151,7 @@ def _quiet_libraries(level: int) -> None:
         logging.getLogger(f"lightning.{name}").setLevel(start_up)
     if level >= logging.ERROR:
         warnings.simplefilter("ignore")
-    warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no test row.
+    warnings.filterwarnings("ignore", "Total length of .* is zero")  # The plan says that there is no validation row.
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
     warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
     warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # The config picks the callbacks.
@@ -168,13 +169,17 @@ def _launched(
     with lightning_context(config) as seed:
         classes = TrainerClasses(config)
         trainer = build_trainer(classes, callbacks)
-        module: RWKVModule | None = None
+        with _coordinating(config, trainer), _advising_on_memory(config, trainer):
+            setup, checkpoints = set_up_run(config, trainer, seed, trains), CheckpointCallback.of(trainer)
+            # Everything that can be wrong with the settings is found before the data is built.
+            if trainer.is_global_zero and not trainer.fast_dev_run:
+                config.make_directory()
+                check_log_directories(trainer)
+            if trains and trainer.is_global_zero and checkpoints:
+                checkpoints.check_directories(setup)
+            setup.start.model.backend_on(setup.hardware.device, setup.hardware.compute_dtype)
 
-        def sizes_in_use() -> Sizes:
-            return module.sizes if module else Sizes().within(config)
-
-        with _coordinating(config, trainer), advising_on_memory(config, hardware_of(trainer), sizes_in_use):
-            run = _prepare(config, trainer, seed, trains)
+            run = build_run(setup, trainer)
             module = RWKVModule(run, objective)
             samples = make_samples(run)
             record = ResolvedConfig(replace(classes.resolved_config(), seed_everything=run.seed).as_dict())
@@ -187,7 +192,7 @@ def _launched(
                 trainer.epoch_loop.final_validation_step = run.total_steps if run.validates else None
                 if run.validates_at_start:
                     trainer.num_sanity_val_steps = math.inf
-                if checkpoints := CheckpointCallback.of(trainer):
+                if checkpoints:
                     trainer.around_loop = EmergencySave(trainer, module, checkpoints).guarding
                 trainer.fit(module, datamodule=data, ckpt_path=path)
             else:
@@ -195,16 +200,17 @@ def _launched(
             yield trainer, module, record
 
 
-def _prepare(config: Config, trainer: InfctxTrainer, seed: int, trains: bool) -> Run:
-    """Build the run. Everything that can be wrong with the settings is found before the data is built."""
-    setup = set_up_run(config, trainer, seed, trains)
-    if trainer.is_global_zero and not trainer.fast_dev_run:
-        config.make_directory()
-        check_log_directories(trainer)
-    if trains and trainer.is_global_zero and (checkpoints := CheckpointCallback.of(trainer)):
-        checkpoints.check_directories(setup)
-    setup.start.model.backend_on(setup.hardware.device, setup.hardware.compute_dtype)
-    return build_run(setup, trainer)
+@contextmanager
+def _advising_on_memory(config: Config, trainer: InfctxTrainer) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        module = trainer.lightning_module
+        sizes = module.sizes if isinstance(module, RWKVModule) else Sizes().within(config)
+        cause = ". ".join(str(error).strip().partition("\n")[0].split(". ")[:3]).rstrip(".") or "on the host"
+        raise UserError(f"Out of memory ({cause}).\n{memory_advice(config, hardware_of(trainer), sizes)}") from error
 
 
 def _start_logging(run: Run, trainer: InfctxTrainer) -> None:

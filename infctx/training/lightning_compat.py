@@ -7,13 +7,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
+from lightning.fabric.utilities.types import Steppable
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import DeviceStatsMonitor, EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import DeviceStatsMonitor, EarlyStopping, WeightAveraging
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, Strategy
@@ -36,23 +39,23 @@ class EpochLoop(_TrainingEpochLoop):
 
     @property
     def validates_next(self) -> bool:
-        return self._should_check_val_fx(self.trainer.fit_loop._data_fetcher)
+        return self._should_check_val_fx(cast(_DataFetcher, self.trainer.fit_loop._data_fetcher))
 
     def set_logged_step(self, step: int) -> None:
         """Set the number of the log's next row. Lightning's own count slips when a run resumes at a validation."""
         self._batches_that_stepped = step
 
-    def advance(self, data_fetcher: Any) -> None:
+    def advance(self, data_fetcher: _DataFetcher) -> None:
         if self.starts_with_validation:
             self.set_logged_step(self.global_step - 1)
         else:
             super().advance(data_fetcher)
 
-    def on_advance_end(self, data_fetcher: Any) -> None:
+    def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
         super().on_advance_end(data_fetcher)
         self.starts_with_validation = False
 
-    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         if self.starts_with_validation:
             return True
         return super()._should_check_val_fx(data_fetcher) or self.global_step == self.final_validation_step
@@ -114,7 +117,9 @@ class InfctxTrainer(Trainer):
             return self.environment.requeue_signal or signal.SIGUSR1
         return None
 
-    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, filepath: str | Path, weights_only: bool | None = None, storage_options: object = None
+    ) -> None:
         if "://" in str(filepath):
             raise UserError(f"A checkpoint cannot go to {filepath!r}: it needs a local or mounted directory.")
         super().save_checkpoint(filepath, bool(weights_only), storage_options)
@@ -123,7 +128,9 @@ class InfctxTrainer(Trainer):
         """Return what `save_checkpoint` would write, without its collectives."""
         return self._checkpoint_connector.dump_checkpoint(weights_only=False)
 
-    def _run(self, model: LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+    def _run(
+        self, model: LightningModule, ckpt_path: str | Path | None = None, weights_only: bool | None = None
+    ) -> Any:
         try:
             self.coordinator.wait_for_ranks(getattr(self.strategy.launcher, "procs", []))
             return super()._run(model, ckpt_path, weights_only)
@@ -171,7 +178,7 @@ def checkpoints_activations(strategy: FSDPStrategy) -> bool:
     return bool(strategy._activation_checkpointing_kwargs)
 
 
-def run_closure(plugin: Precision, model: LightningModule, optimizer: Any, closure: Callable[[], Any]) -> None:
+def run_closure(plugin: Precision, model: LightningModule, optimizer: Steppable, closure: Callable[[], object]) -> None:
     """Run an optimizer's closure and then the `on_before_optimizer_step` hooks."""
     plugin._wrap_closure(model, optimizer, closure)
 
@@ -189,9 +196,9 @@ def averaging_arguments(callback: WeightAveraging) -> tuple[torch.device | int |
     return callback._device, callback._kwargs
 
 
-def checkpoint_argument(callback: ModelCheckpoint, name: str) -> Any:
-    """Return the value of one of the arguments that the callback was built with."""
-    return getattr(callback, name if hasattr(callback, name) else f"_{name}")
+def checkpoint_arguments(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return a `ModelCheckpoint`'s attributes under the names of its arguments. It keeps some of them private."""
+    return {name.removeprefix("_"): value for name, value in attributes.items()}
 
 
 def wandb_arguments(logger: WandbLogger) -> dict[str, Any]:
@@ -216,17 +223,12 @@ def align_loops(checkpoint: dict[str, Any], steps_per_epoch: int, before_validat
     def counters(begun: int, finished: int) -> dict[str, int]:
         return {"ready": begun, "started": begun, "processed": finished, "completed": finished}
 
-    epochs = counters(epoch + (position > 0), epoch)
-    fit_loop = checkpoint["loops"]["fit_loop"]
-    fit_loop["epoch_progress"] = {"total": epochs, "current": epochs}
-    fit_loop["epoch_loop.batch_progress"] = {
-        "total": counters(step, step),
-        "current": counters(position, position),
-        "is_last_batch": position == steps_per_epoch,
-    }
-    no_batches = counters(0, 0)
-    fit_loop["epoch_loop.val_loop.batch_progress"] = {
-        "total": no_batches,
-        "current": no_batches,
-        "is_last_batch": False,
+    def batches(total: int, current: int) -> dict[str, object]:
+        is_last = current == steps_per_epoch
+        return {"total": counters(total, total), "current": counters(current, current), "is_last_batch": is_last}
+
+    checkpoint["loops"]["fit_loop"] |= {
+        "epoch_progress": dict.fromkeys(("total", "current"), counters(epoch + (position > 0), epoch)),
+        "epoch_loop.batch_progress": batches(step, position),
+        "epoch_loop.val_loop.batch_progress": batches(0, 0),
     }

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
 from infctx.ops.host_memory import free_memory, resident_memory, room_within_limits
 from infctx.training.distributed.deepspeed_config import bucket_bytes, sums_in_fp32
-from infctx.training.optimizer import Muon, make_optimizer, state_values
+from infctx.training.optimizer import Muon, make_optimizer, muon_fraction
 from infctx.training.run import RunSetup
 from infctx.training.sizes import Sizes, Workload
 
@@ -67,12 +66,12 @@ class MemoryEstimator:
         dtype, device = hardware.compute_dtype, hardware.device
         if hardware.planned_memory:  # The CPU's kernels keep much the same tensors, but have no fp16.
             dtype, device = torch.bfloat16 if dtype.itemsize == 2 else dtype, torch.device("cpu")
-        self._costs = _measure_costs(model, run.config.model, device, dtype, hardware.autocasts)
+        self._token_bytes, optimizer_bytes = _measure_costs(model, run.config.model, device, dtype, hardware.autocasts)
         self._is_fused, self._fp32_bytes = bool(model.backend_on(device, dtype).fused), max(4, dtype.itemsize)
         if run.start.optimizer_class is Muon:  # The narrow copy has almost no embedding or head, which AdamW trains.
-            self._costs = self._costs._replace(optimizer=self._fp32_bytes * state_values(model))
+            optimizer_bytes = self._fp32_bytes * (2 - muon_fraction(model))  # Muon keeps one moment, and AdamW two.
         self._layers = model.spec.n_layer - model.first_trained_layer()
-        self._device, self._host = _model_states(run, self._costs.optimizer)
+        self._device, self._host = _model_states(run, optimizer_bytes)
         average_bytes = self._copies = 0
         if average := run.average:
             average_bytes = self._fp32_bytes * tuning.trainable
@@ -82,7 +81,7 @@ class MemoryEstimator:
             self._copies = sum(2 * matrix.numel() for name, matrix in matrices(model).items() if name not in in_16_bits)
         saved_bytes = self._fp32_bytes + dtype.itemsize * (hardware.strategy.zero_stage > 0)
         self._checkpoint_weights = saved_bytes * sum(map(math.prod, tuning.shapes.values()))
-        self._checkpoint_optimizer = self._costs.optimizer * tuning.trainable + average_bytes
+        self._checkpoint_optimizer = optimizer_bytes * tuning.trainable + average_bytes
         self._program = resident_memory()  # Read last, since the probe has made torch load what a step needs.
 
     def estimate(self, sizes: Sizes) -> MemoryEstimate:
@@ -113,7 +112,7 @@ class MemoryEstimator:
         rows, width = self._workload.fullest_segment(sizes)
         tokens, layers, on_cpu = rows * width, self._layers, self._on_cpu
         held = min(1 + _UNREUSED_BLOCKS * on_cpu, layers) if sizes.grad_cp else layers
-        blocks = tokens * self._costs.activations * (_SPARE_BLOCKS + held)
+        blocks = tokens * self._token_bytes * (_SPARE_BLOCKS + held)
         blocks += sizes.grad_cp * layers * tokens * model.spec.n_embd * fp32_bytes
         if (sharers := self._workload.sharers) > 1:  # Each layer keeps every rank's summary, of two WKV states.
             blocks += held * rows * sharers * 2 * fp32_bytes * model.spec.dim_att * max(2, model.spec.head_size)
@@ -149,14 +148,12 @@ def _model_states(run: RunSetup, optimizer_bytes: float) -> tuple[dict[str, floa
     compute_bytes, fp32_bytes = hardware.compute_dtype.itemsize, max(4, hardware.compute_dtype.itemsize)
     frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
     largest = max(sum(parameter.numel() for parameter in unit.parameters()) for _, unit in model.units())
-    quantized = _quantized_bytes(model)
+    layers = (layer for layer in model.modules() if isinstance(layer, AdaptedLinear))
+    quantized = sum(_QUANTIZED_BYTES.get(str(layer.quantization), 0) * math.prod(layer.shape) for layer in layers)
     if not strategy.zero_stage:
         in_16_bits = sum(model.get_parameter(name).numel() for name in run.start.frozen_dtypes(hardware.compute_dtype))
-        parts: dict[str, float] = {
-            "weights": fp32_bytes * (trained + frozen - in_16_bits) + 2 * in_16_bits,
-            "gradients": fp32_bytes * trained,
-        }
-        parts["optimizer"] = optimizer_bytes * trained
+        weights: float = fp32_bytes * (trained + frozen - in_16_bits) + 2 * in_16_bits
+        parts = {"weights": weights, "gradients": fp32_bytes * trained, "optimizer": optimizer_bytes * trained}
         if strategy.is_sharded:
             parts = {part: size / ranks for part, size in parts.items()} | {"gathered layers": 3 * fp32_bytes * largest}
         elif ranks > 1:
@@ -175,39 +172,30 @@ def _model_states(run: RunSetup, optimizer_bytes: float) -> tuple[dict[str, floa
         device["gathered layers"] = 3 * compute_bytes * largest
     sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
     device["buckets"] = bucket_bytes(strategy.deepspeed_config, sizes, compute_bytes, hardware.device.type == "cpu")
-    (host if strategy.offloads_optimizer else device)["optimizer"] = (
-        (optimizer_bytes + 4 + 4 * strategy.offloads_optimizer) * trained / ranks
-    )
+    place = host if strategy.offloads_optimizer else device
+    place["optimizer"] = (optimizer_bytes + 4 + 4 * strategy.offloads_optimizer) * trained / ranks
     if strategy.offloads_optimizer and strategy.zero_stage == 3:
         device["gradients"] = 0
     return device, host
 
 
-def _quantized_bytes(model: RWKV) -> float:
-    layers = [layer for layer in model.modules() if isinstance(layer, AdaptedLinear)]
-    return sum(_QUANTIZED_BYTES.get(str(layer.quantization), 0) * torch.Size(layer.shape).numel() for layer in layers)
-
-
-class UnitCosts(NamedTuple):
-    """What a block keeps for its backward pass, and an optimizer for its next step."""
-
-    activations: float
-    """Bytes for each token in one block."""
-    optimizer: float
-    """Bytes for each trained parameter."""
-
-
 def _measure_costs(
     model: RWKV, options: ModelOptions, device: torch.device, dtype: torch.dtype, autocasts: bool
-) -> UnitCosts:
-    """Measure on a narrow copy of `model`, which may be empty. `dtype` is that of the matmuls."""
+) -> tuple[float, float]:
+    """Return the bytes that a block keeps for each token, and the optimizer for each value, from a narrow copy."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         copy = _narrow_copy(model, options).to(device, torch.float32 if autocasts else dtype)
         with torch.autocast(device.type, dtype, enabled=autocasts):
             # The difference leaves out what does not grow with the tokens.
             growth = _kept_by_last_block(copy, 2 * _PROBE_LENGTH) - _kept_by_last_block(copy, _PROBE_LENGTH)
         per_token = growth / _PROBE_LENGTH * model.spec.n_embd / copy.spec.n_embd
-        return UnitCosts(per_token, _optimizer_bytes(copy.to(torch.promote_types(dtype, torch.float32)), options))
+        parameters = list(copy.to(torch.promote_types(dtype, torch.float32)).requires_grad_().parameters())
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+        optimizer = make_optimizer(copy, False, options)
+        optimizer.step()
+    state = [value for entry in optimizer.state.values() for value in entry.values() if isinstance(value, Tensor)]
+    return per_token, sum(tensor.nbytes for tensor in state) / sum(parameter.numel() for parameter in parameters)
 
 
 def _narrow_copy(model: RWKV, options: ModelOptions) -> RWKV:
@@ -225,9 +213,8 @@ def _narrow_copy(model: RWKV, options: ModelOptions) -> RWKV:
     copy.fused_kernels, copy.excluded_kernels = model.fused_kernels, model.excluded_kernels
     for name, layer in model.blocks[-1].named_modules():
         if isinstance(layer, AdaptedLinear) and layer.method:
-            add_adapter(
-                copy, f"blocks.1.{name}", replace(layer.method, rank=scaled(layer.method.rank)), options.lora_dropout
-            )
+            method = replace(layer.method, rank=scaled(layer.method.rank))
+            add_adapter(copy, f"blocks.1.{name}", method, options.lora_dropout)
     trained = {name for name, parameter in model.blocks[-1].named_parameters() if parameter.requires_grad}
     for name, parameter in copy.blocks[-1].named_parameters():
         parameter.requires_grad_(name in trained)
@@ -237,29 +224,17 @@ def _narrow_copy(model: RWKV, options: ModelOptions) -> RWKV:
 
 
 def _kept_by_last_block(model: RWKV, length: int) -> int:
-    kept: dict[int, Tensor] = {}
+    kept: dict[int, torch.UntypedStorage] = {}
 
     def keep(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    hooks = [
+    sizes: list[int] = []
+    with (
         model.blocks[-1].register_forward_pre_hook(lambda *_: kept.clear()),
-        model.blocks[-1].register_forward_hook(lambda *_: totals.append(dict(kept))),
-    ]
-    totals: list[dict[int, Tensor]] = []
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model.blocks[-1].register_forward_hook(lambda *_: sizes.extend(one.nbytes() for one in kept.values())),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+    ):
         model.features(torch.zeros(1, length, dtype=torch.int64, device=model.emb.weight.device))
-    for hook in hooks:
-        hook.remove()
-    return sum(tensor.untyped_storage().nbytes() for tensor in totals[0].values())
-
-
-def _optimizer_bytes(model: RWKV, options: ModelOptions) -> float:
-    parameters = list(model.requires_grad_().parameters())
-    for parameter in parameters:
-        parameter.grad = torch.ones_like(parameter)
-    optimizer = make_optimizer(model, False, options)
-    optimizer.step()
-    state = [value for entry in optimizer.state.values() for value in entry.values() if isinstance(value, Tensor)]
-    return sum(tensor.nbytes for tensor in state) / sum(parameter.numel() for parameter in parameters)
+    return sum(sizes)

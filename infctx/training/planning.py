@@ -2,11 +2,14 @@
 
 import logging
 import math
+import os
+from dataclasses import replace
 from pathlib import Path
 
 from lightning.pytorch.callbacks import Timer
 
 from infctx.config.load import Config
+from infctx.config.model import ModelOptions
 from infctx.data.prepare import prepare_data
 from infctx.data.sampler import TokenBatches
 from infctx.data.store.prepared import PreparedData
@@ -22,9 +25,9 @@ from infctx.training.hardware import Hardware
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.optimizer import Defaults
 from infctx.training.preference import check_preference_run, check_same_objective
-from infctx.training.run import Batch, LoadedRun, Run, RunSetup
+from infctx.training.run import Batch, Run, RunSetup
 from infctx.training.schedule import Schedules, check_learning_rate
-from infctx.training.starting_model import StartingModel, wants_compiling
+from infctx.training.starting_model import StartingModel
 from infctx.training.trainer import hardware_of
 from infctx.weights.data_tokenizer import DataTokenizer
 from infctx.weights.metadata import ModelMetadata
@@ -50,15 +53,14 @@ def set_up_run(
     """
     options, hardware = config.model, hardware or hardware_of(trainer)
     start = StartingModel(options, hardware.strategy, spec)
-    _warn_of_ignored_options(config, hardware)
+    if hardware.device.type != "cuda" and options.substep_cuda_cache_clear:
+        log.warning("model.substep_cuda_cache_clear has no effect without a GPU.")
+    if not options.bptt_learning and (options.bptt_learning_range > 0 or options.bptt_truncated_learning):
+        log.warning("With model.bptt_learning false, bptt_learning_range and bptt_truncated_learning have no effect.")
     if trains:
         check_learning_rate(options)
         if config.data.streaming and trainer.max_steps < 1:
             raise UserError("data.streaming needs trainer.max_steps, since a stream's length is unknown. Set it.")
-    compiles = trains and wants_compiling(options)
-    if compiles and hardware.strategy.zero_stage == 3:
-        log.warning("torch.compile is left off: it cannot follow how DeepSpeed's stage 3 gathers weights.")
-        compiles = False
 
     path = None if spec else _choose_checkpoint(config, trainer)
     resumed = _open_checkpoint(path, start, trains) if path else None
@@ -78,7 +80,7 @@ def set_up_run(
         data_options=data_tokenizer.suit(config.data),
         data_tokenizer=data_tokenizer,
         average=next((callback for callback in trainer.callbacks if isinstance(callback, WeightAverage)), None),
-        compiles=compiles,
+        compiles=trains and _compiles(options, hardware),
     )
 
 
@@ -89,28 +91,21 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
     can_validate = bool(trainer.limit_val_batches and len(run.data.test))
     if not run.trains:
         if len(run.data.test) == 0:
-            raise UserError("The dataset has no test rows to validate on. Give it a test split.")
+            raise UserError("The dataset has no validation rows. Give it a test split.")
         if not can_validate:
             raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
-        return Run(
-            **vars(run),
-            available_steps=0,
-            steps_per_epoch=1,
-            total_steps=0,
-            validates=True,
-            schedules=Schedules.without_steps(),
-            defaults=Defaults(),
-        )
+        return run
 
-    batch, available = run.batch, run.steps_in_data or trainer.max_steps
-    steps_per_epoch = _steps_per_epoch(trainer, available)
-    total_steps = _total_steps(trainer, steps_per_epoch)
+    batch, available = run.batch, trainer.max_steps
+    if run.train_rows:
+        available = len(run.token_batches or range(0, run.train_rows, batch.samples_per_step))
+    steps_per_epoch, total_steps = _run_length(trainer, available)
     if resumed := run.resumed:
         order = resume.SampleOrder(
             run.data.fingerprint, run.train_rows, batch.samples_per_step, run.shuffles, batch.tokens_per_step
         )
         resume.check_same_samples(resumed.record, order, resumed.step, total_steps, resumed.path)
-    _check_length(trainer, steps_per_epoch, total_steps, can_validate)
+    validates = _check_validation(trainer, steps_per_epoch, total_steps, can_validate)
     if checkpoints := CheckpointCallback.of(trainer):
         checkpoints.save_steps.includes(1, total_steps)  # Refuses a checkpoint_ratio in a run without an end.
     if run.average:
@@ -124,23 +119,25 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
             schedules = schedules.resumed(resumed.record.schedules, resumed.step, resumed.path.parent)
         elif resumed.learning_rate is not None:
             schedules = schedules.resumed_at_rate(resumed.learning_rate, resumed.step)
-    return Run(
-        **vars(run),
+    return replace(
+        run,
         available_steps=available,
         steps_per_epoch=steps_per_epoch,
         total_steps=total_steps,
-        validates=can_validate and _reaches_validation(trainer, steps_per_epoch, total_steps),
+        validates=validates,
         schedules=schedules,
         defaults=defaults,
     )
 
 
-def _warn_of_ignored_options(config: Config, hardware: Hardware) -> None:
-    options = config.model
-    if hardware.device.type != "cuda" and options.substep_cuda_cache_clear:
-        log.warning("model.substep_cuda_cache_clear has no effect without a GPU.")
-    if not options.bptt_learning and (options.bptt_learning_range > 0 or options.bptt_truncated_learning):
-        log.warning("With model.bptt_learning false, bptt_learning_range and bptt_truncated_learning have no effect.")
+def _compiles(options: ModelOptions, hardware: Hardware) -> bool:
+    is_wanted = options.torch_compile
+    if is_wanted is None:
+        is_wanted = os.environ.get("RWKV_TORCH_COMPILE", "0").lower() in ("1", "true")
+    if is_wanted and hardware.strategy.zero_stage == 3:
+        log.warning("torch.compile is left off: it cannot follow how DeepSpeed's stage 3 gathers weights.")
+        return False
+    return is_wanted
 
 
 def _choose_checkpoint(config: Config, trainer: InfctxTrainer) -> Path | None:
@@ -179,7 +176,7 @@ def _open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedC
     return resumed
 
 
-def _load_data(setup: RunSetup) -> LoadedRun:
+def _load_data(setup: RunSetup) -> Run:
     options = setup.data_options
     data: PreparedData | StreamedData
     if options.streaming:
@@ -191,26 +188,26 @@ def _load_data(setup: RunSetup) -> LoadedRun:
     by_tokens = None
     if (tokens := setup.batch.tokens_per_step) and isinstance(data, PreparedData):
         by_tokens = TokenBatches(data.train.lengths, tokens, shuffles)
-    return LoadedRun(**vars(setup), data=data, shuffles=shuffles, token_batches=by_tokens)
+    return Run(**vars(setup), data=data, shuffles=shuffles, token_batches=by_tokens)
 
 
-def _steps_per_epoch(trainer: InfctxTrainer, available: int) -> int:
+def _run_length(trainer: InfctxTrainer, available: int) -> tuple[int, int | None]:
+    """Return the steps of an epoch and of the run. Lightning's own estimate builds a resumed run's loader too early."""
     limit = trainer.limit_train_batches
     steps = min(available, limit) if isinstance(limit, int) else int(available * limit)
     if steps < 1:
         raise UserError(f"trainer.limit_train_batches is {limit}, which leaves none of the {available:,} steps.")
-    return steps
-
-
-def _total_steps(trainer: InfctxTrainer, steps_per_epoch: int) -> int | None:
-    # Lightning's `estimated_stepping_batches` builds the loader too early for a resumed run.
     if (epochs := trainer.max_epochs) is None:
         has_limit = trainer.max_steps != -1 or any(isinstance(callback, Timer) for callback in trainer.callbacks)
         epochs = -1 if has_limit else _DEFAULT_MAX_EPOCHS
-    return min((limit for limit in (trainer.max_steps, epochs * steps_per_epoch) if limit >= 0), default=None)
+    total = min((limit for limit in (trainer.max_steps, epochs * steps) if limit >= 0), default=None)
+    if total is not None and max(trainer.min_steps or 0, (trainer.min_epochs or 0) * steps) > total:
+        log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
+    return steps, total
 
 
-def _check_length(trainer: InfctxTrainer, steps_per_epoch: int, total: int | None, can_validate: bool) -> None:
+def _check_validation(trainer: InfctxTrainer, steps_per_epoch: int, total: int | None, can_validate: bool) -> bool:
+    """Return whether the run validates. An interval that is longer than the run is a way to turn that off."""
     interval = trainer.validation_interval
     interval_steps = interval if isinstance(interval, int) and trainer.limit_val_batches else 0
     if interval_steps > steps_per_epoch and trainer.check_val_every_n_epoch:
@@ -222,15 +219,9 @@ def _check_length(trainer: InfctxTrainer, steps_per_epoch: int, total: int | Non
     if is_watched and not can_validate:
         remedy = "Set data.test_split" if trainer.limit_val_batches else "Remove trainer.limit_val_batches"
         raise UserError(f"EarlyStopping watches validation, but this run has none. {remedy}, or remove the callback.")
-    if total is not None and interval_steps > total:
-        log.warning(f"The run ends after {total:,} steps, before trainer.val_check_interval: it never validates.")
-    if total is not None and max(trainer.min_steps or 0, (trainer.min_epochs or 0) * steps_per_epoch) > total:
-        log.warning(f"The run ends after {total:,} steps: min_steps and min_epochs only hold off early stopping.")
-
-
-def _reaches_validation(trainer: InfctxTrainer, steps_per_epoch: int, total: int | None) -> bool:
-    """Return False if the interval is longer than the run, which is a way to turn validation off."""
     if total is None:
-        return True
-    interval, epochs = trainer.validation_interval, math.ceil(total / steps_per_epoch)
-    return not (isinstance(interval, int) and interval > total) and (trainer.check_val_every_n_epoch or 1) <= epochs
+        return can_validate
+    if interval_steps > total:
+        log.warning(f"The run ends after {total:,} steps, before trainer.val_check_interval: it never validates.")
+        return False
+    return can_validate and (trainer.check_val_every_n_epoch or 1) <= math.ceil(total / steps_per_epoch)

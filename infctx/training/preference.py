@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from infctx.data.store.prepared import PreparedData
 from infctx.data.types import Sample
 from infctx.errors import UserError
 from infctx.training.checkpoint.resume import ResumedCheckpoint
-from infctx.training.run import LoadedRun
+from infctx.training.reports import ValidationReport
+from infctx.training.run import Run
 from infctx.weights.read import CHECKPOINT_KEY
 
 log = logging.getLogger(__name__)
@@ -29,14 +31,13 @@ _FROM_ITS_WEIGHTS = "export it, and give that as model.load_model in a run with 
 class PreferenceTuning:
     """Scores a run's rows. The reference model is never kept: its log-probabilities are, in every checkpoint."""
 
-    def __init__(self, run: LoadedRun, losses_of: Callable[[list[Example]], Tensor]) -> None:
-        """`losses_of` returns each example's summed cross-entropy under the current model, with dropout off."""
-        self._run, self._options, self._losses_of = run, run.config.model, losses_of
+    def __init__(self, run: Run, score: Callable[[list[Example]], ValidationReport]) -> None:
+        self._run, self._options, self._score = run, run.config.model, score
         self._reference: dict[str, Tensor] = {}
         """`Scores.reference` for all rows of each split."""
 
     def score_reference(self) -> None:
-        """Call this before each step and validation batch. The first call finds the model as it starts, and scores."""
+        """Call this before each step. The first call scores all rows, while the model is still the starting one."""
         if self._reference or not self._options.needs_reference:
             return
         splits = {"test": self._run.data.test}
@@ -50,11 +51,14 @@ class PreferenceTuning:
 
     def step(self, samples: list[Sample]) -> PreferenceStep:
         answers = Answers.of(samples)
-        return PreferenceStep(self._options, answers, self._of("train", samples), self._mismatched_losses(answers))
+        return PreferenceStep(self._options, answers, self._of("train", samples), self._losses(answers.mismatched))
 
-    def validation_scores(self, samples: list[Sample], answers: Answers, losses: Tensor) -> Scores:
-        policy = answers.log_probs(losses, self._mismatched_losses(answers))
-        return Scores(policy, self._of("test", samples), answers.lengths)
+    def validate(self, samples: list[Sample]) -> ValidationReport:
+        self.score_reference()
+        answers = Answers.of(samples)
+        report = self._score(answers.examples)
+        policy = answers.log_probs(report.example_losses, self._losses(answers.mismatched))
+        return replace(report, preference=Scores(policy, self._of("test", samples), answers.lengths))
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY]["reference"] = self._reference
@@ -67,7 +71,7 @@ class PreferenceTuning:
         table = torch.zeros(len(split), 3, dtype=torch.float64)
         for rows in epoch_steps(len(split), self._run.batch.val_batch_size):
             answers = Answers.of([split[row] for row in rows])
-            table[rows] = answers.log_probs(self._losses_of(answers.examples), self._mismatched_losses(answers))
+            table[rows] = answers.log_probs(self._losses(answers.examples), self._losses(answers.mismatched))
             bar.update(len(rows))
         return table
 
@@ -76,8 +80,16 @@ class PreferenceTuning:
             return torch.zeros(len(samples), 3, dtype=torch.float64)
         return self._reference[split][[sample.row for sample in samples]]
 
-    def _mismatched_losses(self, answers: Answers) -> Tensor:
-        return self._losses_of(answers.mismatched) if answers.mismatched else torch.zeros(0)
+    def _losses(self, examples: list[Example]) -> Tensor:
+        """Return each example's summed cross-entropy under the current model, with dropout off."""
+        if not examples:
+            return torch.zeros(0)
+        model = self._run.start.model
+        was_training = model.training
+        model.eval()
+        losses = self._score(examples).example_losses
+        model.train(was_training)
+        return losses
 
 
 def preference_metrics(stage: str, batches: Sequence[Scores], options: PreferenceOptions) -> dict[str, float]:
@@ -99,7 +111,7 @@ def check_same_objective(resumed: ResumedCheckpoint, options: PreferenceOptions,
         )
 
 
-def check_preference_run(run: LoadedRun) -> None:
+def check_preference_run(run: Run) -> None:
     """Refuse saved data that was made for another objective, or that the reference has not scored."""
     options, saved = run.config.model, run.data.preference_rows if isinstance(run.data, PreparedData) else None
     if saved != options.preference_rows:

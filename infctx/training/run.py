@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +18,7 @@ from infctx.data.sampler import TokenBatches, epoch_steps
 from infctx.data.store.dataset import Split
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
+from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.training.callbacks.averaging import WeightAverage
 from infctx.training.checkpoint.resume import ResumedCheckpoint, RunRecord
@@ -48,6 +49,11 @@ class Batch:
         requested, ranks = options.target_batch_size, topology.world_size
         if requested > 0:
             samples = requested // ranks * ranks or requested
+            if options.strict_batch_size and samples != requested:
+                raise UserError(
+                    f"trainer.target_batch_size is {requested}, which {ranks} devices cannot share evenly "
+                    f"(trainer.strict_batch_size). Set it to a multiple, such as {samples}."
+                )
         else:
             requested = options.accumulate_grad_batches * options.samples_per_microbatch
             samples = requested * ranks
@@ -109,13 +115,21 @@ class RunSetup:
 
 
 @dataclass(frozen=True, eq=False)
-class LoadedRun(RunSetup):
-    """A run with its data."""
+class Run(RunSetup):
+    """A whole run: its setup, its data, and what follows from the two. The defaults are those of `validate`."""
 
     data: PreparedData | StreamedData
     shuffles: bool
     token_batches: TokenBatches | None
     """Set if the steps of prepared data are counted in tokens."""
+    available_steps: int = 0
+    """The steps of an epoch before `limit_train_batches`. For a stream, the whole run counts as one epoch."""
+    steps_per_epoch: int = 1
+    total_steps: int | None = 0
+    """Where the run ends, unless the clock or a callback ends it first."""
+    validates: bool = True
+    schedules: Schedules = field(default_factory=Schedules)
+    defaults: Defaults = field(default_factory=Defaults)
 
     @property
     def train_split(self) -> Split | None:
@@ -124,13 +138,6 @@ class LoadedRun(RunSetup):
     @property
     def train_rows(self) -> int | None:
         return None if self.train_split is None else len(self.train_split)
-
-    @property
-    def steps_in_data(self) -> int | None:
-        """The steps of one pass over the training rows, or None for a stream."""
-        if self.train_rows is None:
-            return None
-        return len(self.token_batches or range(0, self.train_rows, self.batch.samples_per_step))
 
     def epoch_steps(self, epoch: int, seed: int) -> Iterable[np.ndarray]:
         """Return the training rows of each step of an epoch."""
@@ -146,20 +153,6 @@ class LoadedRun(RunSetup):
         else:
             found = metadata_of_prepared(self.data_options, self.data)
         return self.data_tokenizer.metadata(found, self.data_options)
-
-
-@dataclass(frozen=True, eq=False)
-class Run(LoadedRun):
-    """A whole run: its setup, its data, and what follows from the two. `build_run` makes one."""
-
-    available_steps: int
-    """The steps of an epoch before `limit_train_batches`. For a stream, the whole run counts as one epoch."""
-    steps_per_epoch: int
-    total_steps: int | None
-    """Where the run ends, unless the clock or a callback ends it first. It is 0 if the run only validates."""
-    validates: bool
-    schedules: Schedules
-    defaults: Defaults
 
     @property
     def validates_at_start(self) -> bool:

@@ -88,6 +88,9 @@ class Schedule:
         return f"{start}, {shape} {change} to {self.final:g} at step {math.ceil(self.decay_end):,}"
 
 
+_NO_LEARNING = Schedule(0.0, 0.0, 0, 0, "constant")
+
+
 @dataclass(frozen=True)
 class LengthWarmup:
     start: int
@@ -206,27 +209,21 @@ class SavedSchedules(TypedDict):
 
 @dataclass(frozen=True)
 class Schedules:
-    """A run's learning rate and length warm-up."""
+    """A run's learning rate and length warm-up. The defaults are those of a run that only validates."""
 
-    configured: Schedule
+    configured: Schedule = _NO_LEARNING
     """What the config gives for a run that starts at step 0."""
-    followed: Schedule
+    followed: Schedule = _NO_LEARNING
     """What this run follows."""
-    length: LengthWarmup | None
-    length_ratio: float
-    horizon: int | None
+    length: LengthWarmup | None = None
+    length_ratio: float = 0.0
+    horizon: int | None = 0
     """The run's last step, if it has one."""
 
     @classmethod
     def of(cls, options: ModelOptions, steps_per_epoch: int, total: int | None, longest: int | None) -> "Schedules":
         rate, length = make_schedule(options, steps_per_epoch, total), make_length_warmup(options, longest, total)
         return cls(rate, rate, length, options.seq_len_warmup_ratio, total)
-
-    @classmethod
-    def without_steps(cls) -> "Schedules":
-        """Return the schedules of a run that only validates."""
-        zero = Schedule(0.0, 0.0, 0, 0, "constant")
-        return cls(zero, zero, None, 0.0, 0)
 
     def saved(self) -> SavedSchedules:
         return {

@@ -92,7 +92,8 @@ class Workload:
 
     def __init__(self, run: RunSetup) -> None:
         self.run, self._options, self._on_cpu = run, run.config.model, run.hardware.device.type == "cpu"
-        devices, sharers = run.hardware.topology.world_size, run.config.trainer.sequence_parallel
+        hardware, strategy = run.hardware, run.hardware.strategy
+        devices, sharers = hardware.topology.world_size, run.config.trainer.sequence_parallel
         samples, train = run.typical_samples, run.train_split
         samples = min(samples, len(train)) if train else samples
         self.sharers = max(1, devices // samples) if sharers == "auto" else sharers
@@ -105,11 +106,22 @@ class Workload:
         else:
             self._typical = np.sort(train.lengths[:: -(-len(train) // _TYPICAL_ROWS)]) - 1
             self._longest = np.partition(train.lengths, -self._most_samples)[-self._most_samples :] - 1
+        self._longest_length = int((self._typical if self._longest is None else self._longest).max())
+        moves_far = strategy.is_sharded and strategy.zero_stage != 1 and (devices > 1 or strategy.offloads_optimizer)
+        self._tokens_per_pass = (64 if self._on_cpu else 300) * (12 if moves_far else 1)
+        """The time that every pass spends on moving the weights and their gradient, in tokens' worth."""
+        self._flops_per_launch = 0.0
+        """What a GPU could compute while the host launches one layer. On a CPU, that is in `_tokens_per_pass`."""
+        if hardware.device.type == "cuda":
+            memory = hardware.planned_memory or torch.cuda.get_device_properties(hardware.device).total_memory
+            self._flops_per_launch = _HOST_SECONDS * _GPU_FLOPS_PER_BYTE * memory
 
     @cached_property
     def ranked(self) -> list[Sizes]:
-        """All the sizes that the config allows, fastest first."""
+        """All the sizes that the config allows, fastest first. A run that only validates takes the defaults."""
         free, fixed = free_keys(self.run.config), Sizes().within(self.run.config)
+        if not self.run.trains:
+            return [fixed]
         whole = 64 * math.ceil(self._longest_length / self.sharers / 64)  # The longest sample in one segment.
         is_bounded = self._options.bptt_learning or self.run.longest_row
         values = {
@@ -156,10 +168,6 @@ class Workload:
         rows, width = self.fullest_segment(sizes)
         return min(rows, self._samples) * ((self._longest_length - 1) // (width * self.sharers))
 
-    @cached_property
-    def _longest_length(self) -> int:
-        return int((self._typical if self._longest is None else self._longest).max())
-
     def _width(self, sizes: Sizes) -> int:
         if self._options.bptt_learning:
             return sizes.ctx_len
@@ -192,19 +200,3 @@ class Workload:
             cells=samples * earlier.mean() + last_cells,
             chain=int(earlier[len(lengths) * samples // (samples + 1)]) + 1,
         )
-
-    @cached_property
-    def _flops_per_launch(self) -> float:
-        """What a GPU could compute while the host launches one layer. On a CPU, that is in `_tokens_per_pass`."""
-        hardware = self.run.hardware
-        if hardware.device.type != "cuda":
-            return 0
-        memory = hardware.planned_memory or torch.cuda.get_device_properties(hardware.device).total_memory
-        return _HOST_SECONDS * _GPU_FLOPS_PER_BYTE * memory
-
-    @cached_property
-    def _tokens_per_pass(self) -> int:
-        """The time that every pass spends on moving the weights and their gradient, in tokens' worth."""
-        strategy, ranks = self.run.hardware.strategy, self.run.hardware.topology.world_size
-        leaves_device = strategy.is_sharded and strategy.zero_stage != 1 and (ranks > 1 or strategy.offloads_optimizer)
-        return (64 if self._on_cpu else 300) * (12 if leaves_device else 1)

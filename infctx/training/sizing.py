@@ -1,12 +1,10 @@
-"""Resolve `auto`: take the fastest sizes that fit by the estimate, try them, and agree on them with the other ranks."""
+"""Fit a run to its memory: choose the sizes that are `auto`, try them, and say what to change if none are enough."""
 
 import copy
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,7 +16,6 @@ from infctx.bptt.plan import lay_out
 from infctx.bptt.sweep import Sweep
 from infctx.config.load import Config
 from infctx.config.model import ModelOptions
-from infctx.errors import UserError
 from infctx.model.matrices import matrices
 from infctx.model.quantized import QuantizedLinear
 from infctx.model.rwkv import RWKV
@@ -33,17 +30,15 @@ from infctx.training.sizes import KEYS, Sizes, Workload, configured, dependent_o
 
 log = logging.getLogger(__name__)
 
+Overrides = dict[str, object]
+"""Values by dotted key."""
+
 _HEADROOM = 0.25
 """The fraction of the activations that is left free besides. They are the uncertain part of the estimate."""
 _SHARDED_HEADROOM = 0.1
 """The same for the rest of a sharded run, whose buffers the trial pass does not see, and which cannot redo a step."""
 _SURE_FRACTION = 0.5
 """A run that needs less than this fraction of the free memory gets no trial pass."""
-
-
-class Choice(NamedTuple):
-    sizes: Sizes
-    keeps_weight_copies: bool
 
 
 def choose_sizes(workload: Workload, room: float) -> tuple[Sizes, MemoryEstimate]:
@@ -63,25 +58,19 @@ def choose_sizes(workload: Workload, room: float) -> tuple[Sizes, MemoryEstimate
     return min(estimates.items(), key=lambda entry: entry[1].total)
 
 
-def agree_on_sizes(workload: Workload, strategy: Strategy) -> Choice:
-    """Return the sizes for this run. Call it on all ranks, once they have agreed on the kernels."""
+def agree_on_sizes(workload: Workload, strategy: Strategy) -> tuple[Sizes, bool]:
+    """Return the sizes and whether to keep weight copies. Call it on all ranks, once they agree on the kernels."""
     run, hardware = workload.run, workload.run.hardware
 
     def over_ranks(value: float, operation: str) -> float:
         return float(strategy.reduce(torch.tensor(float(value), device=hardware.device), reduce_op=operation))
 
     room = over_ranks(free_on(hardware.device, len(hardware.local_devices)), "min")
-    sizes = (_resumed_sizes(run) or workload.ranked[0]) if run.trains else Sizes().within(run.config)
-    choice, estimate = Choice(sizes, hardware.may_keep_weight_copies), None
+    sizes, keeps_copies, needed = _resumed_sizes(run) or workload.ranked[0], hardware.may_keep_weight_copies, 0.0
     if upper_bound(workload, sizes) > _SURE_FRACTION * room:
-        if run.trains:
-            sizes, estimate = choose_sizes(workload, room)
-        else:
-            estimate = MemoryEstimator(workload, room).estimate(sizes)
-        choice = Choice(sizes, estimate.keeps_weight_copies)
-    needed = estimate.total if estimate and run.trains else 0
-    choice, needed = strategy.broadcast((choice, needed))
-    sizes = choice.sizes
+        sizes, estimate = choose_sizes(workload, room)
+        keeps_copies, needed = estimate.keeps_weight_copies, estimate.total if run.trains else 0
+    sizes, keeps_copies, needed = strategy.broadcast((sizes, keeps_copies, needed))
 
     if needed > room and hardware.device.type == "cpu":  # There, running out of memory gives no message.
         log.warning(
@@ -90,16 +79,12 @@ def agree_on_sizes(workload: Workload, strategy: Strategy) -> Choice:
         )
     elif needed > _SURE_FRACTION * room:
         estimator = MemoryEstimator(workload, room)
-        while True:
-            smaller, shape = workload.smaller(sizes), workload.fullest_segment(sizes)
-            held = estimator.estimate(sizes).held
-            fails = smaller is not None and not passes_trial(run.start.model, hardware, shape, sizes.grad_cp, held)
-            if not over_ranks(fails, "max"):
+        while smaller := workload.smaller(sizes):
+            if not over_ranks(not passes_trial(workload, sizes, estimator.estimate(sizes).held), "max"):
                 break
             log.info(f"A trial pass of {sizes} ran out of memory.")
-            sizes = smaller or sizes
-            choice = Choice(sizes, estimator.estimate(sizes).keeps_weight_copies)
-    return choice
+            sizes, keeps_copies = smaller, estimator.estimate(smaller).keeps_weight_copies
+    return sizes, keeps_copies
 
 
 def sizing_conditions(run: RunSetup) -> str:
@@ -112,30 +97,32 @@ def sizing_conditions(run: RunSetup) -> str:
 
 
 def _resumed_sizes(run: RunSetup) -> Sizes | None:
-    """Return the checkpoint's sizes, since others would round differently."""
-    if run.resumed is None or not free_keys(run.config):
-        return None
-    record = run.resumed.record
-    if record.sizing_conditions not in (None, sizing_conditions(run)):
-        return None
-    return Sizes(*record.sizes or ()).within(run.config)  # A checkpoint without any is from a run with the defaults.
+    """Return the checkpoint's sizes, since others would round differently. Format 1 has none, and had the defaults."""
+    record = run.resumed.record if run.resumed and run.trains and free_keys(run.config) else None
+    if record and record.sizing_conditions in (None, sizing_conditions(run)):
+        return Sizes(*record.sizes or ()).within(run.config)
+    return None
 
 
-def passes_trial(model: RWKV, hardware: Hardware, shape: tuple[int, int], grad_cp: bool, held_bytes: float) -> bool:
-    """Run a forward and a backward pass like those of the empty `model`, with `held_bytes` taken by other things."""
+def passes_trial(workload: Workload, sizes: Sizes, held_bytes: float) -> bool:
+    """Return whether the fullest segment's forward and backward passes fit beside `held_bytes` of other tensors.
+
+    They run before the model is loaded, on a copy whose layers share one set of zeros. So the trial works under every
+    strategy, needs no other rank, and touches nothing that training uses.
+    """
     try:
-        _run(model, hardware, shape, grad_cp, held_bytes)
+        _run_trial(workload, sizes, held_bytes)
         fits = True
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         fits = False
-    release_memory(hardware.device)
+    release_memory(workload.run.hardware.device)
     return fits
 
 
 def release_memory(device: torch.device) -> None:
-    """Give back what a failed or finished pass has held, and leave its peak out of the GPU's statistics."""
+    """Free what a failed or finished pass has held, and leave its peak out of the GPU's statistics."""
     gc.collect()
     trim_heap()
     if device.type == "cuda":
@@ -143,79 +130,50 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def _run(model: RWKV, hardware: Hardware, shape: tuple[int, int], grad_cp: bool, held_bytes: float) -> None:
-    stand_in, (rows, width) = _stand_in(model, hardware), shape
-    stand_in.grad_cp = grad_cp
-    own = {tensor.data_ptr(): tensor.nbytes for tensor in (*stand_in.parameters(), *stand_in.buffers())}
+def _run_trial(workload: Workload, sizes: Sizes, held_bytes: float) -> None:
+    hardware, (rows, width) = workload.run.hardware, workload.fullest_segment(sizes)
+    model = _copy_with_shared_zeros(workload.run.start.model, hardware)
+    model.grad_cp = sizes.grad_cp
+    own = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
     ballast = torch.empty(max(0, int(held_bytes) - sum(own.values())), dtype=torch.uint8, device=hardware.device)
     example = make_example(np.zeros(width + 1, np.int64), np.ones(width + 1, bool))
     assert example is not None
     with torch.autocast(hardware.device.type, hardware.compute_dtype, enabled=hardware.autocasts):
-        Sweep(stand_in, dropout_seed=0).train(lay_out([example] * rows, width, rows), 1.0)
+        Sweep(model, dropout_seed=0).train(lay_out([example] * rows, width, rows), 1.0)
     del ballast
 
 
-def _stand_in(model: RWKV, hardware: Hardware) -> RWKV:
-    stand_in, narrow = copy.deepcopy(model), hardware.compute_dtype
-    wide, matrix_names = torch.float32 if hardware.autocasts else narrow, matrices(model).keys()
+def _copy_with_shared_zeros(empty: RWKV, hardware: Hardware) -> RWKV:
+    model, dtypes = copy.deepcopy(empty), dict.fromkeys(matrices(empty), hardware.compute_dtype)
+    other_dtype = torch.float32 if hardware.autocasts else hardware.compute_dtype
 
     @cache
     def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=hardware.device)
 
-    shapes = {name: tensor.shape for name, tensor in stand_in.state_dict().items()}
-    tensors = {name: zeros(shape, narrow if name in matrix_names else wide) for name, shape in shapes.items()}
-    stand_in.load_state_dict(tensors, assign=True)
-    for layer in stand_in.modules():
+    tensors = {name: zeros(meta.shape, dtypes.get(name, other_dtype)) for name, meta in model.state_dict().items()}
+    model.load_state_dict(tensors, assign=True)
+    for layer in model.modules():
         if isinstance(layer, QuantizedLinear):
-            layer.load_matrix(zeros(tuple(layer.shape), narrow))
-    for parameter in stand_in.parameters():
-        if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(_drop_gradient)
-    return stand_in
-
-
-def _drop_gradient(parameter: Tensor) -> None:
-    parameter.grad = None
-
-
-Overrides = dict[str, object]
-"""Values by dotted key."""
-
-
-@contextmanager
-def advising_on_memory(config: Config, hardware: Hardware, sizes_in_use: Callable[[], Sizes]) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        cause = ". ".join(str(error).strip().partition("\n")[0].split(". ")[:3]).rstrip(".") or "on the host"
-        raise UserError(f"Out of memory ({cause}).\n{memory_advice(config, hardware, sizes_in_use())}") from error
+            layer.load_matrix(zeros(tuple(layer.shape), hardware.compute_dtype))
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # The ballast already counts the gradients.
+            parameter.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
+    return model
 
 
 def memory_advice(config: Config, hardware: Hardware, sizes: Sizes) -> str:
-    groups = {
-        "These do not change the result:": _free_remedies(config, hardware, sizes),
-        "Then:": _costly_remedies(config, hardware, sizes),
-    }
+    """List what to change when a run does not fit, cheapest first."""
     lines = ["Try these in order. `infctx check` with the same arguments estimates the memory."]
-    for title, remedies in groups.items():
-        lines += [title, *(f"  {remedy}" for remedy in remedies)] if remedies else []
+    if free := [f"  {remedy}" for remedy in _free_remedies(config, hardware, sizes)]:
+        lines += ["These do not change the result:", *free]
+    if costly := [f"  {remedy}" for remedy in _costly_remedies(config, hardware, sizes)]:
+        lines += ["Then:", *costly]
     return "\n".join(lines)
 
 
-def _flags(config: Config, hardware: Hardware, sizes: Sizes, **change: int) -> str:
-    """Return the flags for a change of sizes. They also fix those on `auto`, which would take up the freed memory."""
-    values, trainer = {key: getattr(sizes, key) for key in free_keys(config)} | change, config.trainer
-    flags = [f"--{KEYS[size]}={str(value).lower()}" for size, value in values.items()]
-    has_target = trainer.target_batch_size > 0 or trainer.target_batch_tokens
-    if not has_target and values.get("microbatch_size") not in (None, trainer.samples_per_microbatch):
-        # The samples of a step would otherwise change too.
-        flags.append(f"--trainer.target_batch_size={Batch.of(trainer, hardware.topology).samples_per_step}")
-        if trainer.accumulate_grad_batches > 1:
-            flags.append("--trainer.accumulate_grad_batches=1")
-    return " ".join(flags)
+def as_flags(overrides: Overrides) -> str:
+    return " ".join(f"--{key}={str(value).lower()}" for key, value in overrides.items())
 
 
 def with_lora(options: ModelOptions) -> Overrides:
@@ -227,54 +185,58 @@ def with_strategy(options: ModelOptions, name: str) -> Overrides:
     return {"trainer.strategy": name} | (_without_muon(options) if name.startswith("deepspeed") else {})
 
 
-def as_flags(overrides: Overrides) -> str:
-    return " ".join(f"--{key}={str(value).lower()}" for key, value in overrides.items())
-
-
 def _without_muon(options: ModelOptions) -> Overrides:
     return {"model.optimizer": "adamw"} if optimizer_class(options) is Muon else {}
 
 
-def _free_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[str]:
-    remedies, options, flags_for = [], config.model, partial(_flags, config, hardware, sizes)
-    if (config.trainer.val_microbatch_size or 0) > sizes.microbatch_size:
-        remedies.append(f"--trainer.val_microbatch_size={sizes.microbatch_size}, if it happened in validation")
+def _free_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> Iterator[str]:
+    options, trainer = config.model, config.trainer
+
+    def flags(**change: int) -> str:
+        """Also fix the sizes that are `auto`, which would take up the freed memory, and keep the batch size."""
+        values = {size: getattr(sizes, size) for size in free_keys(config)} | change
+        overrides: Overrides = {KEYS[size]: value for size, value in values.items()}
+        has_target = trainer.target_batch_size > 0 or trainer.target_batch_tokens
+        if not has_target and values.get("microbatch_size") not in (None, trainer.samples_per_microbatch):
+            overrides["trainer.target_batch_size"] = Batch.of(trainer, hardware.topology).samples_per_step
+            if trainer.accumulate_grad_batches > 1:
+                overrides["trainer.accumulate_grad_batches"] = 1
+        return as_flags(overrides)
+
+    if (trainer.val_microbatch_size or 0) > sizes.microbatch_size:
+        yield f"--trainer.val_microbatch_size={sizes.microbatch_size}, if it happened in validation"
     if sizes.microbatch_size > 1:
-        remedies.append(f"{flags_for(microbatch_size=sizes.microbatch_size // 2)}, and so on down to 1")
+        yield f"{flags(microbatch_size=sizes.microbatch_size // 2)}, and so on down to 1"
     if not options.bptt_learning:
-        flags = ["--model.bptt_learning=true"]
+        exact: Overrides = {"model.bptt_learning": True}
         if options.bptt_learning_range > 0:
-            flags.append("--model.bptt_learning_range=-1")
+            exact["model.bptt_learning_range"] = -1
         if options.bptt_truncated_learning:
-            flags.append("--model.bptt_truncated_learning=false")
-        remedies.append(f"{' '.join(flags)}, so that a long sample is not in memory all at once")
+            exact["model.bptt_truncated_learning"] = False
+        yield f"{as_flags(exact)}, so that a long sample is not in memory all at once"
     if sizes.ctx_len > 1 and not dependent_options(config)["ctx_len"]:
-        remedies.append(f"{flags_for(ctx_len=sizes.ctx_len // 2)}, or lower: longer samples keep their exact gradient")
+        yield f"{flags(ctx_len=sizes.ctx_len // 2)}, or lower: longer samples keep their exact gradient"
     if not sizes.grad_cp:
-        remedies.append(f"{flags_for(grad_cp=True)}, for up to a third more time")
-    return remedies
+        yield f"{flags(grad_cp=True)}, for up to a third more time"
 
 
-def _costly_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> list[str]:
-    remedies, options, strategy = [], config.model, hardware.strategy
-    is_16_bit = hardware.compute_dtype.itemsize == 2
+def _costly_remedies(config: Config, hardware: Hardware, sizes: Sizes) -> Iterator[str]:
+    options, strategy, is_16_bit = config.model, hardware.strategy, hardware.compute_dtype.itemsize == 2
     if hardware.device.type == "cuda" and not is_16_bit:
-        remedies.append("--trainer.precision=bf16 halves a frozen model and most activations, and is faster")
+        yield "--trainer.precision=bf16 halves a frozen model and most activations, and is faster"
     if sizes.ctx_len > 1 and (keys := dependent_options(config)["ctx_len"]):
-        remedies.append(f"--model.ctx_len={sizes.ctx_len // 2}. With {' and '.join(keys)} set, this CHANGES the result")
+        yield f"--model.ctx_len={sizes.ctx_len // 2}. With {' and '.join(keys)} set, this CHANGES the result"
     if not (options.uses_lora or options.tunes_state):
-        remedies.append(f"{as_flags(with_lora(options))}: LoRA trains small matrices beside a frozen model")
+        yield f"{as_flags(with_lora(options))}: LoRA trains small matrices beside a frozen model"
     elif options.quantization != "nf4":
-        remedies.append("--model.quantization=nf4 keeps the frozen model in 4 bits, at some cost in quality")
+        yield "--model.quantization=nf4 keeps the frozen model in 4 bits, at some cost in quality"
     if hardware.device.type == "cpu":
-        return [*remedies, "Use fewer trainer.devices." if len(hardware.local_devices) > 1 else "Use a smaller model."]
-    if hardware.topology.world_size > 1 and not strategy.is_sharded:
-        remedies.append("--trainer.strategy=fsdp shards the model over the devices: slower, with the same result")
-    offloads_gradient = strategy.offloads_optimizer and strategy.zero_stage == 3  # Stage 2 keeps its sum on the GPU.
-    if is_16_bit and sums_in_fp32(strategy.deepspeed_config) and not offloads_gradient:
-        remedies.append("--trainer.grad_accum_dtype=16-bit shrinks the gradient's sum, which then loses small terms")
-    if not offloads_gradient:
+        yield "Use fewer trainer.devices." if len(hardware.local_devices) > 1 else "Use a smaller model."
+    elif not (strategy.offloads_optimizer and strategy.zero_stage == 3):  # That leaves no gradient on the GPU.
+        if hardware.topology.world_size > 1 and not strategy.is_sharded:
+            yield "--trainer.strategy=fsdp shards the model over the devices: slower, with the same result"
+        if is_16_bit and sums_in_fp32(strategy.deepspeed_config):
+            yield "--trainer.grad_accum_dtype=16-bit shrinks the gradient's sum, which then loses small terms"
         stage = 3 if strategy.offloads_optimizer or strategy.zero_stage == 3 else 2
         flags = as_flags(with_strategy(options, f"deepspeed_stage_{stage}_offload"))
-        remedies.append(f"{flags} uses the host's memory, and is slower")
-    return remedies
+        yield f"{flags} uses the host's memory, and is slower"

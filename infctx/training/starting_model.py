@@ -1,6 +1,5 @@
 """The model that a run starts from. It stays empty until it is known which part of it each rank holds."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -8,12 +7,13 @@ import torch
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.model.building import empty_model
+from infctx.model.matrices import matrices
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec
 from infctx.training.finetune import Tuning
 from infctx.training.flops import TokenFlops
 from infctx.training.hardware import StrategyTraits
-from infctx.training.optimizer import optimizer_class
+from infctx.training.optimizer import check_optimizer, optimizer_class
 from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.load import interpret_file
@@ -48,8 +48,9 @@ class StartingModel:
                     f"model.{key} is {configured}, but {path!r} has {actual}. "
                     "Remove the key, or load the model that you meant."
                 )
-        self.optimizer_class: type = optimizer_class(options, strategy.is_sharded, strategy.zero_stage)
         self.tuning = Tuning(self.model, options, self.fingerprint)
+        self.optimizer_class = optimizer_class(options)
+        check_optimizer(self.model, options, strategy)
         self.token_flops = TokenFlops.of(self.model)
 
         additions = filter(None, (options.load_adapter, options.load_state))
@@ -59,8 +60,20 @@ class StartingModel:
         self.additions_fingerprint = fingerprint(given).full if given else ""
 
     def frozen_dtypes(self, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Return the frozen parameters that are held in 16 bits. Call it before the model is filled."""
-        return self.tuning.frozen_dtypes(self.weights, compute_dtype)
+        """Return the frozen parameters that can be held in 16 bits without changing the result, with their dtypes.
+
+        A matrix takes the compute dtype, so that no matmul casts it again. If checkpoints hold it, it must keep its
+        values, as the embedding must: those take the file's dtype, provided that it has 16 bits.
+        """
+        dtypes, stored = {}, self.weights.stored
+        for name, parameter in (matrices(self.model) | {"emb.weight": self.model.emb.weight}).items():
+            if parameter.requires_grad or compute_dtype.itemsize != 2:
+                continue
+            if not self.tuning.saves(name) and name != "emb.weight":
+                dtypes[name] = compute_dtype
+            elif name in stored and stored[name].dtype.itemsize == 2:
+                dtypes[name] = stored[name].dtype
+        return dtypes
 
     def take_weights(self, compute_dtype: torch.dtype) -> Weights:
         """Return the weights and drop our reference, so the mmap can close."""
@@ -80,9 +93,3 @@ class StartingModel:
         for block in self.model.blocks:
             # Use torch's own random numbers, so that both passes over a segment get the same dropout masks.
             block.compile(dynamic=True, options={"fallback_random": True})
-
-
-def wants_compiling(options: ModelOptions) -> bool:
-    if options.torch_compile is None:
-        return os.environ.get("RWKV_TORCH_COMPILE", "0").lower() in ("1", "true")
-    return options.torch_compile

@@ -3,7 +3,7 @@
 import shlex
 import signal
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import Timer
 
 from infctx.bptt.examples import training_windows
 from infctx.bptt.split import choose_split
-from infctx.config.data import DataOptions
 from infctx.config.load import Config
 from infctx.config.model import ModelOptions
 from infctx.console import counted, printable
@@ -23,9 +22,9 @@ from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
+from infctx.training.optimizer import optimizer_arguments
 from infctx.training.run import Batch, Run
 from infctx.training.sizes import Sizes, configured, dependent_options, free_keys
-from infctx.training.sizing import Choice
 
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
 _MANY_SEGMENTS = 4
@@ -38,26 +37,26 @@ class ShowPlan(Callback):
     _is_shown = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_shown:
-            return
-        self._is_shown, module = True, RWKVModule.of(pl_module)
-        choice = Choice(module.sizes, module.keeps_weight_copies)
-        module.print(describe_run(module.run, InfctxTrainer.of(trainer), module.backend, choice))
+        if not self._is_shown:
+            self._is_shown, module, trainer = True, RWKVModule.of(pl_module), InfctxTrainer.of(trainer)
+            module.print(describe_run(module.run, trainer, module.backend, module.sizes, module.keeps_weight_copies))
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_train_start(trainer, pl_module)
+    on_validation_start = on_train_start
 
 
-def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choice: Choice) -> str:
+def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, sizes: Sizes, keeps_copies: bool) -> str:
     """Return the plan. The trainer only tells where the logs and the checkpoints go. A planned GPU has no backend."""
-    hardware, options, sizes = run.hardware, run.config.model, choice.sizes
+    hardware, options, data = run.hardware, run.config.model, run.data_options
     devices = f"{hardware.topology.world_size} x {hardware.device.type}"
     if hardware.topology.world_size > 1 or hardware.strategy.is_sharded:
         devices += f", {hardware.strategy.name}"
+    origin = data.datapack_config_path or data.data_path
+    if data.streaming:
+        origin = f"{data.source} {data.source_data_dir or ''}".strip()
     tokenizer = f", {run.data.tokenizer} tokenizer" if run.data.tokenizer else ""
     kernels = [f"WKV backend {backend.wkv.name}, compiled" if run.compiles else str(backend)] if backend else []
     if hardware.may_keep_weight_copies:
-        is_once = choice.keeps_weight_copies and not run.compiles
+        is_once = keeps_copies and not run.compiles
         kernels.append("weights cast once a step" if is_once else "weights cast in each pass")
     lines: dict[str, object] = {
         "Model": run.spec,
@@ -66,8 +65,8 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choi
         "Objective": _describe_objective(options),
         "Hardware": f"{devices}, precision {_PRECISION_NAMES[hardware.precision]}",
         "Kernels": ", ".join(kernels),
-        "Data": f"{_describe_origin(run.data_options)}{tokenizer}",
-        "Test rows": _describe_split(run.data.test),
+        "Data": f"{origin}{tokenizer}",
+        "Validation rows": _describe_split(run.data.test),
     }
     if run.trains:
         train, length, checkpoints = run.train_split, run.schedules.length, CheckpointCallback.of(trainer)
@@ -76,17 +75,17 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choi
         else:
             rows = f"{_describe_split(train)}, {'shuffled each epoch' if run.shuffles else 'in saved order'}"
         lines |= {
-            "Train rows": rows,
+            "Training rows": rows,
             "Batch": _describe_batch(run),
             "Segments": f"{sizes}; {_describe_gradient(options)}",
             "Auto": describe_auto(run.config, sizes),
-            "Split": _describe_split_samples(run, sizes),
-            "Traffic": "" if train is None else _describe_traffic(run, train, sizes),
-            "Shortcuts": "" if train is None else _describe_shortcuts(train, options),
+            "Split": _describe_sequence_parallel(run, sizes),
+            "Traffic": train and _describe_traffic(run, train, sizes),
+            "Shortcuts": train and _describe_shortcuts(train, options),
             "Lengths": length if length and run.first_step < length.steps else "",
             "Steps": _describe_steps(run),
-            "Tokens": "" if train is None else _describe_tokens(run, train),
-            "Rate": run.schedules.followed.describe(run.first_step),
+            "Tokens": train and _describe_tokens(run, train),
+            "Learning rate": run.schedules.followed.describe(run.first_step),
             "Optimizer": _describe_optimizer(run),
             "Seed": f"{run.seed}{' (from the checkpoint)' if run.resumed else ''}",
             "Checkpoints": checkpoints.directory if checkpoints else "none will be saved",
@@ -96,7 +95,7 @@ def describe_run(run: Run, trainer: InfctxTrainer, backend: Backend | None, choi
 
 
 def as_table(lines: Mapping[str, object]) -> str:
-    rows = (f"{label + ':':<13}{text}".replace("\n", "\n" + " " * 13) for label, text in lines.items() if text)
+    rows = (f"{label + ':':<17}{text}".replace("\n", "\n" + " " * 17) for label, text in lines.items() if text)
     return printable("\n".join(rows))
 
 
@@ -107,12 +106,6 @@ def _describe_objective(options: ModelOptions) -> str:
     reference = ", against the model at step 0" if options.needs_reference else ""
     sample = "a pair of answers" if options.preference_rows == "pairs" else "a labeled answer"
     return f"{options.objective} with beta {options.beta:g}{margin}{reference}; each row or sample is {sample}"
-
-
-def _describe_origin(options: DataOptions) -> str:
-    if options.streaming:
-        return f"{options.source} {options.source_data_dir or ''}".strip()
-    return str(options.datapack_config_path or options.data_path)
 
 
 def _describe_split(split: Split) -> str:
@@ -141,7 +134,7 @@ def _describe_batch(run: Run) -> str:
     return f"{step} = {samples // devices:,} per device x {each}{rounded}"
 
 
-def _describe_split_samples(run: Run, chosen: Sizes) -> str:
+def _describe_sequence_parallel(run: Run, sizes: Sizes) -> str:
     """Say over how many devices samples are split. With `auto`, try the first steps' rows as they are saved."""
     requested, ranks, train = run.config.trainer.sequence_parallel, run.hardware.topology.world_size, run.train_split
     if requested != "auto":
@@ -150,19 +143,11 @@ def _describe_split_samples(run: Run, chosen: Sizes) -> str:
         return ""
     if train is None:
         return "samples over several devices, in any step that this ends sooner (sequence_parallel is auto)"
-    steps = run.epoch_steps(0, run.seed)
-    options = replace(run.config.model, ctx_len=chosen.ctx_len)
-    sizes = Counter(
-        choose_split(
-            "auto",
-            training_windows(train.lengths[rows], options)[0].tolist(),
-            options,
-            chosen.microbatch_size,
-            ranks,
-        )
-        for rows in islice(steps, _STEPS_TO_PREVIEW)
-    )
-    shares = [f"over {size} devices in {count / sizes.total():.0%}" for size, count in sizes.most_common() if size > 1]
+    options = replace(run.config.model, ctx_len=sizes.ctx_len)
+    steps = islice(run.epoch_steps(0, run.seed), _STEPS_TO_PREVIEW)
+    lengths = (training_windows(train.lengths[rows], options)[0].tolist() for rows in steps)
+    used = Counter(choose_split("auto", step, options, sizes.microbatch_size, ranks) for step in lengths)
+    shares = [f"over {size} devices in {count / used.total():.0%}" for size, count in used.most_common() if size > 1]
     if not shares:
         return "not needed: each sample stays on one device (sequence_parallel is auto)"
     return f"each sample {' and '.join(shares)} of the steps, which ends them sooner (sequence_parallel is auto)"
@@ -183,7 +168,7 @@ def _describe_optimizer(run: Run) -> str:
     clipping = f"clipped to {algorithm} {limit:g}" if limit else "not clipped"
     adam = f"AdamW with adam_eps {run.adam_eps:g}"
     described = {"AdamW": adam, "Muon": f"Muon for the blocks' large matrices, {adam} for the rest"}
-    has_own_eps = "eps" in ((run.config.model.optimizer or {}).get("init_args") or {})
+    has_own_eps = "eps" in optimizer_arguments(run.config.model)
     return f"{name if has_own_eps else described.get(name, name)}, gradient {clipping}"
 
 
@@ -275,23 +260,17 @@ def describe_stop(trainer: InfctxTrainer, cause: signal.Signals) -> str:
     return f"{text}. The run is unfinished, and saved up to step {trainer.global_step:,}. {advice}"
 
 
-def _describe_export(module: RWKVModule, trainer: InfctxTrainer, prefers_best: bool) -> list[str]:
+def _describe_export(module: RWKVModule, trainer: InfctxTrainer, prefers_best: bool) -> Iterator[str]:
     if (checkpoints := CheckpointCallback.of(trainer)) is None:
-        return []
-    is_state = module.options.tunes_state and not module.options.uses_lora
-    lines, which, path = [], "last", str(checkpoints.main.last_path)
+        return
+    which, path = "last", checkpoints.main.last_path
     if best := checkpoints.best:
-        name = Path(best.best_model_path).name
-        lines.append(f"The best checkpoint is {name}, with {best.monitor} {best.best_model_score:.5g}.")
+        best_path = Path(best.best_model_path)
+        yield f"The best checkpoint is {best_path.name}, with {best.monitor} {best.best_model_score:.5g}."
         if prefers_best:
-            which, path = "best", best.best_model_path
+            which, path = "best", best_path
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    is_state = module.options.tunes_state and not module.options.uses_lora
     kind, flag = ("state", " --format state") if is_state else ("model", "")
-    return [
-        *lines,
-        f"To get a {kind} file from the {which} checkpoint, run:",
-        f"  infctx export {shlex.quote(_shortened(path))}{flag}",
-    ]
-
-
-def _shortened(path: str) -> str:
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path
+    yield f"To get a {kind} file from the {which} checkpoint, run:\n  infctx export {shlex.quote(str(path))}{flag}"

@@ -3,8 +3,7 @@
 import inspect
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +30,8 @@ from infctx.training.checkpoint.series import SaveSettings, SaveSteps
 from infctx.training.classes import TrainerClasses
 from infctx.training.distributed.deepspeed import ZeroStrategy
 from infctx.training.distributed.strategies import choose_strategy, traits_of
-from infctx.training.hardware import (
-    Hardware,
-    check_processes,
-    choose_accelerator,
-    choose_precision,
-    device_type,
-)
+from infctx.training.hardware import Hardware, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.lightning_compat import InfctxTrainer
-from infctx.training.run import Batch
 from infctx.weights.read import find_file, read_checkpoint
 from infctx.weights.write import save_durably
 
@@ -57,12 +49,20 @@ def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -
         for key in inspect.signature(Trainer).parameters.keys() - _HANDLED_IN_THE_STEP
         if hasattr(options, key)
     }
-    with _explaining_slurm_errors():
+    try:
         objects, saves = classes.instantiate(callbacks)
         try:
             trainer = InfctxTrainer(**_with_our_settings(config, arguments | objects, saves))
         except (ValueError, TypeError) as error:
             raise UserError(f"In the trainer settings: {error}") from error
+    except RuntimeError as error:
+        if (tasks := int(os.environ.get("SLURM_NTASKS", 1))) == 1 or "SLURM_NTASKS_PER_NODE" in os.environ:
+            raise
+        raise UserError(
+            f"This SLURM job has --ntasks={tasks} but no --ntasks-per-node, so its ranks cannot be placed.\n"
+            "Replace --ntasks with --nodes (trainer.num_nodes) and --ntasks-per-node (trainer.devices), and start "
+            "infctx with srun. For more CPU cores, use --cpus-per-task."
+        ) from error
 
     if type(trainer.strategy.checkpoint_io) is not TorchCheckpointIO:
         raise UserError(
@@ -72,13 +72,6 @@ def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -
     trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     check_processes(trainer.environment, trainer.num_devices * trainer.num_nodes)
     check_split(options.sequence_parallel, config.model, trainer.world_size)
-    topology = Topology(data_size=trainer.world_size)
-    samples = Batch.of(options, topology).samples_per_step
-    if options.strict_batch_size and options.target_batch_size not in (-1, samples):
-        raise UserError(
-            f"trainer.target_batch_size is {options.target_batch_size}, which {topology.data_size} devices cannot "
-            f"share evenly (trainer.strict_batch_size). Set it to a multiple, such as {samples}."
-        )
     if isinstance(trainer.strategy, ZeroStrategy):
         trainer.strategy.check_setup()
     check_monitors([*trainer.callbacks, *(settings.stock for settings in saves)], bool(config.model.preference_rows))
@@ -151,25 +144,10 @@ def _with_our_callbacks(options: TrainerOptions, theirs: list[Callback], saves: 
     return callbacks
 
 
-@contextmanager
-def _explaining_slurm_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        tasks = int(os.environ.get("SLURM_NTASKS", 1))
-        if tasks == 1 or "SLURM_NTASKS_PER_NODE" in os.environ:
-            raise
-        raise UserError(
-            f"This SLURM job has --ntasks={tasks} but no --ntasks-per-node, so its ranks cannot be placed.\n"
-            "Replace --ntasks with --nodes (trainer.num_nodes) and --ntasks-per-node (trainer.devices), and start "
-            "infctx with srun. For more CPU cores, use --cpus-per-task."
-        ) from error
-
-
 class AtomicCheckpointIO(CheckpointIO):
     """Stages a file beside its target. Lightning's move from the temporary directory is not atomic across disks."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None) -> None:
         staged = staging_path(path := Path(path))
         try:
             with writing(path):
@@ -179,7 +157,7 @@ class AtomicCheckpointIO(CheckpointIO):
         finally:
             discard(staged)
 
-    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, *args: object, **kwargs: object) -> dict[str, Any]:
         """Read with our own loader. Lightning's runs any code that a file names."""
         return read_checkpoint(find_file(path))
 

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from infctx.bptt import sweep
-from infctx.training import module
+from infctx.training import passes
 from tests.models import plain_loss, random_sample, worst_error
 from tests.project import largest_difference, moved, plain_update
 
@@ -73,9 +73,9 @@ def test_saving_in_tiers_or_by_share(tiny_steps, override, steps):
 def test_validation_every_few_steps_with_batches_of_its_own(project, monkeypatch):
     project.use_rows(project.train, [random_sample(16, seed) for seed in range(5)])
     project.config["trainer"] |= {"target_batch_size": 1, "max_epochs": 2, "check_val_every_n_epoch": None}
-    lanes, total_loss = [], module.total_loss
+    lanes, total_loss = [], passes.total_loss
     monkeypatch.setattr(
-        module,
+        passes,
         "total_loss",
         lambda run, parts, sums: lanes.append([len(x.tokens) for x in parts]) or total_loss(run, parts, sums),
     )
