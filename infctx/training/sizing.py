@@ -79,7 +79,7 @@ def agree_on_sizes(workload: Workload, strategy: Strategy) -> tuple[Sizes, bool]
         )
     elif needed > _SURE_FRACTION * room:
         estimator = MemoryEstimator(workload, room)
-        while smaller := workload.smaller(sizes):
+        while smaller := strategy.broadcast(workload.smaller(sizes)):
             if not over_ranks(not passes_trial(workload, sizes, estimator.estimate(sizes).held), "max"):
                 break
             log.info(f"A trial pass of {sizes} ran out of memory.")
