@@ -105,7 +105,7 @@ def _methods(run: RunSetup) -> Iterator[Overrides]:
     options = run.config.model
     overrides: Overrides = {}
     if run.hardware.device.type == "cuda" and run.hardware.compute_dtype.itemsize > 2:
-        yield (overrides := {"trainer.precision": "bf16"})
+        yield (overrides := overrides | {"trainer.precision": "bf16"})
     yield from (overrides | strategy for strategy in _strategies(run) if "model.optimizer" in strategy)
     if not run.start.addition_paths:
         if not (options.uses_lora or options.tunes_state):
@@ -137,9 +137,8 @@ def _try(run: RunSetup, overrides: Overrides, room: float) -> tuple[Sizes, float
     if overrides.keys() & {"model.lora_r", "model.quantization"}:
         spec = replace(run.spec, has_initial_state=False)
         start = StartingModel(replace(config.model, load_model=None), hardware.strategy, spec)
-    sizes, estimate = choose_sizes(
-        Workload(replace(run, config=config, hardware=hardware, start=start, resumed=None)), room
-    )
+    changed = replace(run, config=config, hardware=hardware, start=start, resumed=None)
+    sizes, estimate = choose_sizes(Workload(changed), room)
     text = f"{as_flags(overrides)}\ngives {sizes}, in {_size(estimate.total)} for each device"
     if estimate.host:
         text += f" and {_size(len(hardware.local_devices) * sum(estimate.host.values()))} on the host"

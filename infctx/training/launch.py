@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from infctx.bptt.objective import Objective
 from infctx.config.load import Config
 from infctx.config.run import SEEDS
-from infctx.errors import UserError
+from infctx.errors import RunStopped, UserError
 from infctx.ops.devices import is_out_of_memory
 from infctx.training.callbacks.guards import require_finite_validation, require_some_update
 from infctx.training.callbacks.loggers import RunId, check_log_directories, start_loggers
@@ -28,7 +28,7 @@ from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.emergency import EmergencySave
 from infctx.training.classes import TrainerClasses
 from infctx.training.datamodule import RWKVDataModule
-from infctx.training.distributed.coordinator import DistributedCoordinator, RunStopped, requeue_slurm_job
+from infctx.training.distributed.coordinator import DistributedCoordinator, requeue_slurm_job
 from infctx.training.hardware import environment_variables
 from infctx.training.lightning_compat import InfctxTrainer, timeout_of
 from infctx.training.module import RWKVModule

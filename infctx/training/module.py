@@ -129,23 +129,21 @@ class RWKVModule(LightningModule):
         else:
             examples = [training_example(sample, self.options, self.record.seed, step, limit) for sample in samples]
         kept = [example for example in examples if example]
-        plan, own_sums, total_sums = self._accumulate_gradient(kept, preference or self.objective)
+        plan, own_sums, total_sums = self._accumulate(kept, preference or self.objective)
 
         loss_scale = stepper.loss_scale if stepper.can_lower_loss_scale else None
         gradient_norm = stepper.apply()
         if run.average:
             is_epoch_end = batch_idx + 1 == self.trainer.num_training_batches
             run.average.update(step, self.current_epoch if is_epoch_end else None)
-        skipped_rows, scores = len(examples) - len(kept), preference.scores if preference else None
+        skipped, scores = len(examples) - len(kept), preference.scores if preference else None
         self.record.samples += len(batch.samples)
         self.record.tokens += plan.total.tokens
         self.record.cut_tokens += sum(len(sample.tokens[limit:]) for sample in samples) if limit else 0
-        self.record.rows_without_target += skipped_rows
+        self.record.rows_without_target += skipped
         self.weights_lock.end_change(run.hardware.device)
         self._configure_next_step()
-        report = StepReport(
-            step, start_time, plan, own_sums, total_sums, gradient_norm, loss_scale, skipped_rows, scores
-        )
+        report = StepReport(step, start_time, plan, own_sums, total_sums, gradient_norm, loss_scale, skipped, scores)
         return {"report": report}
 
     def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
@@ -210,10 +208,8 @@ class RWKVModule(LightningModule):
         self.options = replace(self.options, ctx_len=sizes.ctx_len, grad_cp=sizes.grad_cp)
         self.record.sizes, self.record.sizing_conditions = (*sizes,), sizing_conditions(self.run)
 
-    def _accumulate_gradient(
-        self, examples: list[Example], objective: Objective
-    ) -> tuple[StepPlan, LossSums, LossSums]:
-        """Run the step's passes, with smaller sizes until they fit. Return the loss sums of this rank and of all."""
+    def _accumulate(self, examples: list[Example], objective: Objective) -> tuple[StepPlan, LossSums, LossSums]:
+        """Accumulate the gradient, at smaller sizes if need be. Return the loss sums of this rank and of all."""
         seed, step = None, self.global_step
         if self.options.dropout or self.options.lora_dropout:
             seed = int(np.random.SeedSequence([self.record.seed, step, self.global_rank]).generate_state(1)[0])

@@ -13,10 +13,10 @@ from infctx.bptt.plan import StepPlan
 from infctx.bptt.score import example_losses, total_loss
 from infctx.bptt.segment import Runner, Segment, no_lockstep
 from infctx.bptt.sweep import Sweep
+from infctx.errors import RunStopped
 from infctx.model.sequence_parallel import SequenceGroup
 from infctx.ops.devices import is_out_of_memory
 from infctx.ops.step_weights import one_step, paused
-from infctx.training.distributed.coordinator import RunStopped
 from infctx.training.distributed.step import Lockstep, OptimizerStep, StepAbandoned, lockstep_vote
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.reports import ValidationReport
@@ -102,11 +102,8 @@ class Passes:
         if failure:  # Only out here has the error released the pass's activations.
             release_memory(runner.device)
         if stop or failure:
-            if (
-                isinstance(runner, Sweep)
-                and self.stepper.lockstep is Lockstep.LAST_PASS
-                and self.trainer.world_size > 1
-            ):
+            is_ddp = self.stepper.lockstep is Lockstep.LAST_PASS and self.trainer.world_size > 1
+            if is_ddp and isinstance(runner, Sweep):
                 runner.agree = no_lockstep
                 runner.train([Segment.dummy()], 0.0)  # The others may be waiting for this rank's gradient.
             sums = LossSums(*torch.zeros(len(LossSums._fields), dtype=runner.sum_dtype, device=runner.device))

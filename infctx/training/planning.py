@@ -20,7 +20,6 @@ from infctx.training.callbacks.averaging import WeightAverage
 from infctx.training.checkpoint import resume
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.listing import find_checkpoint
-from infctx.training.checkpoint.resume import ResumedCheckpoint
 from infctx.training.hardware import Hardware
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.optimizer import Defaults
@@ -31,7 +30,7 @@ from infctx.training.starting_model import StartingModel
 from infctx.training.trainer import hardware_of
 from infctx.weights.data_tokenizer import DataTokenizer
 from infctx.weights.metadata import ModelMetadata
-from infctx.weights.read import find_file, read_checkpoint
+from infctx.weights.read import find_file
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,7 @@ def set_up_run(
             raise UserError("data.streaming needs trainer.max_steps, since a stream's length is unknown. Set it.")
 
     path = None if spec else _choose_checkpoint(config, trainer)
-    resumed = _open_checkpoint(path, start, trains) if path else None
+    resumed = resume.open_checkpoint(path, start, trains) if path else None
     if resumed:
         check_same_objective(resumed, options, trains)
     files = (str(path) if path else None, options.load_adapter, options.load_state, options.load_model)
@@ -163,17 +162,6 @@ def _choose_checkpoint(config: Config, trainer: InfctxTrainer) -> Path | None:
     if not config.ckpt_path:
         return None
     return find_file(own_directory("ckpt_path: last") if config.ckpt_path == "last" else config.ckpt_path)
-
-
-def _open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCheckpoint:
-    checkpoint = read_checkpoint(path)
-    resume.check_same_parameters(checkpoint, start.tuning, path)
-    resumed = ResumedCheckpoint.of(path, checkpoint)
-    if trains:
-        resume.require_optimizer_state(checkpoint, path)
-    if trains or resumed.record.tuning:
-        resume.check_same_start(resumed.record, start.fingerprint, start.additions_fingerprint, path)
-    return resumed
 
 
 def _load_data(setup: RunSetup) -> Run:

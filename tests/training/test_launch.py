@@ -10,8 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from infctx.bptt.objective import Objective
 from infctx.config.load import load_config
-from infctx.errors import UserError
-from infctx.training.distributed.coordinator import RunStopped
+from infctx.errors import RunStopped, UserError
 from infctx.training.launch import train, validate
 from tests.callbacks import Signal
 from tests.models import worst_error
