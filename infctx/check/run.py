@@ -116,7 +116,7 @@ def _check_checkpoint_directories(setup: RunSetup, checkpoints: CheckpointCallba
     """Return the problem, if there is one. The directories that checking creates are removed again."""
     new = {path for one in checkpoints.directories.paths for path in (one, *one.parents) if not path.exists()}
     try:
-        checkpoints.check_directories(setup)
+        checkpoints.directories.check(setup)
     except UserError as error:
         return [str(error)]
     finally:

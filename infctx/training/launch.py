@@ -176,7 +176,7 @@ def _launched(
                 config.make_directory()
                 check_log_directories(trainer)
             if trains and trainer.is_global_zero and checkpoints:
-                checkpoints.check_directories(setup)
+                checkpoints.directories.check(setup)
             setup.start.model.backend_on(setup.hardware.device, setup.hardware.compute_dtype)
 
             run = build_run(setup, trainer)
