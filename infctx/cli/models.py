@@ -44,7 +44,9 @@ def init(arguments: list[str]) -> None:
 
 def export(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model, or convert a model.")
-    parser.add_argument("checkpoint", help="a .ckpt, a directory that holds a last.ckpt, or any model")
+    parser.add_argument(
+        "checkpoint", help="any model, a .ckpt, or a run's directory: its last.ckpt, or its best after early stopping"
+    )
     parser.add_argument("output", nargs="?", help="what to write; by default rwkv_model.pth beside the checkpoint")
     parser.add_argument(
         "dtype",
@@ -78,13 +80,13 @@ def export(arguments: list[str]) -> None:
         args.output, args.dtype = None, args.output.lower()
 
     flags = {name: getattr(args, name) for name in ("format", "base", "tokenizer", "force", "template")}
-    path = api.export(args.checkpoint, args.output, dtype=args.dtype or "bf16", **flags)
+    path = api.export(args.checkpoint, args.output, dtype=(dtype := args.dtype or "bf16"), **flags)
     if args.debug:
         from infctx.weights.export.checkpoint import written_shapes
 
-        for key, shape in written_shapes(path, args.format).items():
+        for key, shape in written_shapes(path, args.format, dtype).items():
             print(f"{key:<39} {shape}")
-    print(f"Wrote {path} ({args.dtype or 'bf16'}).")
+    print(f"Wrote {path} ({dtype}).")
 
 
 def resize(arguments: list[str]) -> None:

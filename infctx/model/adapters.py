@@ -38,14 +38,17 @@ class AdapterMethod(ABC):
 
     rank: int
 
+    def __str__(self) -> str:
+        return f"{self.NAME} of rank {self.rank}"
+
     @classmethod
-    @abstractmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """Read the settings from the keys under `model:`, or from what `options` returned."""
+        return cls(options[cls.RANK_OPTION])
 
-    @abstractmethod
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """Return the keys under `model:` that checkpoints record, and that a resumed run must repeat."""
+        return {self.RANK_OPTION: self.rank}
 
     @classmethod
     @abstractmethod
@@ -53,7 +56,7 @@ class AdapterMethod(ABC):
         """Read an adapter_config.json. `what` names the adapter in errors. A damaged one may raise ValueError."""
 
     @abstractmethod
-    def peft_config(self) -> dict[str, Any]:
+    def peft_config(self) -> dict[str, float]:
         """Return the method's own entries for an adapter_config.json."""
 
     @abstractmethod
@@ -122,7 +125,7 @@ class AdaptedLinear(nn.Module):
         return y if self.method is None else y + self.method.delta(self, self.dropout(x))
 
 
-def unsupported_adapter(what: str, kind: str, config: Mapping[str, Any], key: str) -> UserError:
+def unsupported_adapter(what: str, kind: str, config: Mapping[str, object], key: str) -> UserError:
     """Build the error for an adapter whose `key` in its adapter_config.json shows it to be of an unsupported `kind`."""
     return UserError(
         f"{what} is {kind} ({key}: {str(config[key])[:80]}), which infctx cannot merge or train. "

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,15 +12,11 @@ from torch import Tensor
 from infctx.model.adapters import AdaptedLinear, AdapterMethod, unsupported_adapter
 from infctx.model.layers import linear
 
-T = TypeVar("T")
-
 _A, _B = "lora_A.weight", "lora_B.weight"
 _EMBEDDING_A, _EMBEDDING_B, _MAGNITUDE = "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"
-_PISSA, _OLORA = "PiSSA", "OLoRA"
-# Each initialization that changes the base model's matrices, by `init_lora_weights` up to any number.
-_BASE_CHANGING_INITS = {
-    "pissa": _PISSA,
-    "olora": _OLORA,
+# The values of `init_lora_weights`, up to any number, that change the base model's matrices. Two can be repeated here.
+_REPEATABLE_INITS = {"pissa": "PiSSA", "olora": "OLoRA"}
+_UNSUPPORTED_INITS = {
     "pissa_niter_": "PiSSA with a randomized SVD",
     "corda": "CorDA",
     "astra": "Astra",
@@ -42,11 +38,8 @@ _UNSUPPORTED_KEYS = {
     "velora_config": "VeLoRA",
 }
 # Any other key of the form use_x or x_config is taken for a variant that a later peft has added.
-_UNDERSTOOD_KEYS = {
-    "use_dora",
-    "use_rslora",
-    *(f"{name}_config" for name in ("runtime", "eva", "loftq", "corda", "astra", "lora_ga")),
-}
+_UNDERSTOOD_KEYS = {"use_dora", "use_rslora", "runtime_config", "eva_config"}
+_UNDERSTOOD_KEYS |= {f"{init}_config" for init in _UNSUPPORTED_INITS}
 
 
 @dataclass(frozen=True)
@@ -71,15 +64,15 @@ class Lora(AdapterMethod):
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         return cls(options["lora_r"], options["lora_alpha"] or 2.0 * options["lora_r"])
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         return {"lora_r": self.rank, "lora_alpha": self.alpha}
 
     @classmethod
     def from_peft_config(cls, config: Mapping[str, Any], what: str) -> Self:
         init = str(config.get("init_lora_weights", True)).lower().rstrip("0123456789")
-        init_name = None if init in _PLAIN_INITS else _BASE_CHANGING_INITS.get(init, "a variant of LoRA")
-        if init_name and init_name not in (_PISSA, _OLORA):
-            raise unsupported_adapter(what, init_name, config, "init_lora_weights")
+        if init not in (*_PLAIN_INITS, *_REPEATABLE_INITS):
+            name = _UNSUPPORTED_INITS.get(init, "a variant of LoRA")
+            raise unsupported_adapter(what, name, config, "init_lora_weights")
         for key, value in config.items():
             is_unknown = (key.startswith("use_") or key.endswith("_config")) and key not in _UNDERSTOOD_KEYS
             if value and (key in _UNSUPPORTED_KEYS or is_unknown):
@@ -91,9 +84,10 @@ class Lora(AdapterMethod):
             re.compile(pattern)
         if min([rank, *ranks.values()]) < 1 or not alpha > 0:
             raise ValueError("it needs a positive r, lora_alpha and rank_pattern")
-        return cls(rank, alpha, bool(config.get("use_rslora")), bool(config.get("use_dora")), init_name, ranks, alphas)
+        is_rank_stabilized, is_dora = bool(config.get("use_rslora")), bool(config.get("use_dora"))
+        return cls(rank, alpha, is_rank_stabilized, is_dora, _REPEATABLE_INITS.get(init), ranks, alphas)
 
-    def peft_config(self) -> dict[str, Any]:
+    def peft_config(self) -> dict[str, float]:
         return {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": 0.0}
 
     def attach(self, layer: AdaptedLinear) -> None:
@@ -130,7 +124,7 @@ class Lora(AdapterMethod):
         if not self.init or _EMBEDDING_A in tensors:
             return tensors
         rank, scale = self._rank_and_scale(layer)
-        if self.init == _PISSA:
+        if self.init == "PiSSA":
             left, values, right = torch.linalg.svd(weight.float(), full_matrices=False)
             initial_b = left[:, :rank] * values[:rank] / scale
         else:
@@ -152,10 +146,9 @@ class Lora(AdapterMethod):
         return replace(self, alpha=alpha, is_rank_stabilized=False)
 
     def _rank_and_scale(self, layer: str) -> tuple[int, float]:
-        rank, alpha = _for_layer(self.rank_pattern, layer, self.rank), _for_layer(self.alpha_pattern, layer, self.alpha)
+        def for_layer(values: Mapping[str, float], default: float) -> float:
+            """Return the value of the first regular expression that matches the end of the layer's name."""
+            return next((values[key] for key in values if re.fullmatch(rf"(.*\.)?({key})", layer)), default)
+
+        rank, alpha = int(for_layer(self.rank_pattern, self.rank)), for_layer(self.alpha_pattern, self.alpha)
         return rank, alpha / (math.sqrt(rank) if self.is_rank_stabilized else rank)
-
-
-def _for_layer(values: Mapping[str, T], layer: str, default: T) -> T:
-    """Return the value of the first regular expression that matches the end of the layer's name."""
-    return next((values[pattern] for pattern in values if re.fullmatch(rf"(.*\.)?({pattern})", layer)), default)

@@ -31,16 +31,6 @@ class Miss(AdapterMethod):
     is_bat: bool = False
     """The variant "bat" changes each (rank, rank) tile W of the matrix to W + W @ B + B, with a B per row of tiles."""
 
-    def __str__(self) -> str:
-        return f"MiSS of rank {self.rank}"
-
-    @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> Self:
-        return cls(options["miss_r"])
-
-    def options(self) -> dict[str, Any]:
-        return {"miss_r": self.rank}
-
     @classmethod
     def from_peft_config(cls, config: Mapping[str, Any], what: str) -> Self:
         rank, variant = int(config["r"]), config.get("init_weights", True)
@@ -51,7 +41,7 @@ class Miss(AdapterMethod):
             raise ValueError("it needs a positive r and mini_r")
         return cls(rank, mini_rank, variant == "bat")
 
-    def peft_config(self) -> dict[str, Any]:
+    def peft_config(self) -> dict[str, float]:
         return {"r": self.rank, "miss_dropout": 0.0, "init_weights": True}
 
     def attach(self, layer: AdaptedLinear) -> None:
@@ -84,4 +74,5 @@ class Miss(AdapterMethod):
         return weight + block.T.repeat(outputs // block.shape[1], -(-inputs // self.rank))[:, :inputs]
 
     def why_not_trainable(self) -> str | None:
-        return "is MiSS's variant bat" if self.is_bat else "is MiSS's variant mini" if self.mini_rank else None
+        variant = "bat" if self.is_bat else "mini"
+        return f"is MiSS's variant {variant}" if self.is_bat or self.mini_rank else None

@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
@@ -19,17 +18,17 @@ from infctx.model.lora import Lora
 from infctx.model.miss import Miss
 from infctx.model.spec import unsupported_kind
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.tensor_files import read_tensor_file
+from infctx.weights.lazy import Tensors, Weights
+from infctx.weights.targets import Inputs, check_directory_target, file_metadata
+from infctx.weights.tensor_files import check_version, read_tensor_file
 from infctx.weights.write import rounded, save_directory
-
-T = TypeVar("T")
 
 METHODS: tuple[type[AdapterMethod], ...] = (Lora, Miss)
 
 ADAPTER_VERSION = 2
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
-_PICKLED_TENSOR_FILE = "adapter_model.bin"  # What peft wrote until 2023.
+_TENSOR_FILES = (TENSOR_FILE, "adapter_model.bin")  # peft wrote the second until 2023.
+_RECORD_KEY = "infctx"  # In the metadata of the tensor file, if infctx wrote it.
 _PEFT_PREFIX = "base_model.model."
 _WRAPPED = ".base_layer"  # In the name of a targeted layer's own weight or bias, where peft saves that too.
 _PEFT_NAMES = {"ADALORA": "AdaLoRA", "LOHA": "LoHa", "LOKR": "LoKr", "BONE": "Bone", "VERA": "VeRA"}
@@ -37,7 +36,7 @@ _PEFT_NAMES = {"ADALORA": "AdaLoRA", "LOHA": "LoHa", "LOKR": "LoKr", "BONE": "Bo
 
 @dataclass(frozen=True)
 class Adapter:
-    """The content of an adapter directory."""
+    """The content of an adapter directory. Its methods take `what`, which names the adapter in errors."""
 
     method: AdapterMethod
     tensors: Mapping[str, Tensor]
@@ -60,13 +59,24 @@ class Adapter:
         return any(name.startswith(("model.", "rwkv.", "rwkv7.", "lm_head.")) for name in self.tensors)
 
     def check_base(self, base: Fingerprint, what: str, base_name: str) -> None:
-        """Report a mismatch if the adapter is known to have been trained on another model than `base`."""
         if self.base_fingerprint and not base.matches(self.base_fingerprint):
-            report_mismatch(
-                Mismatch.BASE_MODEL,
-                f"{what} was trained on another model than {base_name}.",
-                "Name the model that its run started from.",
-            )
+            fact = f"{what} was trained on another model than {base_name}."
+            report_mismatch(Mismatch.BASE_MODEL, fact, "Name the model that its run started from.")
+
+    def merged_into(self, base: Weights, what: str) -> Weights:
+        """Check that the adapter fits the model, and merge it as `peft` does."""
+        layers, whole = self.method.split(self.tensors)
+        shapes = {name: base.stored[own].shape for name in whole if (own := name.replace(_WRAPPED, "")) in base}
+        for layer, tensors in layers.items():
+            if (matrix := base.stored.get(f"{layer}.weight")) and len(matrix.shape) == 2:
+                own_shapes = self.method.shapes(layer, matrix.shape, tensors)
+                shapes |= {f"{layer}.{name}": shape for name, shape in own_shapes.items()}
+        check_fit(self.tensors, shapes, what)
+        whole = {name.replace(_WRAPPED, ""): tensor for name, tensor in whole.items()}
+        for layer, tensors in layers.items():
+            if f"{layer}.weight" not in whole:
+                tensors |= self.method.relative_to(layer, base[f"{layer}.weight"], tensors)
+        return merged(base, self.method, layers, whole)
 
 
 def method_in(options: Mapping[str, Any]) -> AdapterMethod | None:
@@ -74,101 +84,62 @@ def method_in(options: Mapping[str, Any]) -> AdapterMethod | None:
     return next((method.from_options(options) for method in METHODS if options.get(method.RANK_OPTION)), None)
 
 
-@dataclass(frozen=True)
-class _Merged(LazyTensor):
-    """A layer's matrix with its adapter merged in, computed when it is read."""
-
-    method: AdapterMethod
-    layer: str
-    tensors: Mapping[str, LazyTensor]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return reduce(torch.promote_types, (tensor.dtype for tensor in self.tensors.values()), torch.float32)
-
-    def cut(self, start: int, shape: Sequence[int]) -> LazyTensor:
-        weight = LazyTensor(self.shape, self.pieces).read().to(self.dtype)
-        tensors = {name: tensor.read().to(self.dtype) for name, tensor in self.tensors.items()}
-        return LazyTensor.of(self.method.merged_weight(self.layer, weight, tensors)).cut(start, shape)
-
-
-def merged(base: Weights, tuned: Weights, method: AdapterMethod | None) -> Weights:
-    """Merge the adapter tensors in `tuned` into the base model. Its other tensors replace or join the model's."""
-    layers, others = method.split(tuned.stored) if method else ({}, tuned.stored)
-    weights = base.stored | others
+def merged(base: Weights, method: AdapterMethod, layers: Mapping[str, Tensors], whole: Tensors) -> Weights:
+    """Return the model with the `whole` tensors in it. Each layer's adapter is merged in when its matrix is read."""
+    weights = base | Weights(whole)
     for layer, tensors in layers.items():
-        assert method
-        matrix = weights[f"{layer}.weight"].cut(0, weights[f"{layer}.weight"].shape)
-        weights[f"{layer}.weight"] = _Merged(matrix.shape, matrix.pieces, method, layer, tensors)
-    return Weights(weights)
+        dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()), torch.float32)
+        merge = partial(_merged_matrix, method, layer, Weights(tensors))
+        weights.stored[f"{layer}.weight"] = weights.stored[f"{layer}.weight"].map(merge, dtype)
+    return weights
 
 
-def merged_adapter(base: Weights, adapter: Adapter, what: str) -> Weights:
-    """Check that an adapter fits its base model, and merge it as `peft` does. `what` names the adapter."""
-    method = adapter.method
-    layers, whole = method.split(adapter.tensors)
-    shapes = {name: base.stored[own].shape for name in whole if (own := name.replace(_WRAPPED, "")) in base}
-    for layer, own_tensors in layers.items():
-        if (matrix := base.stored.get(f"{layer}.weight")) and len(matrix.shape) == 2:
-            shapes |= _in_layer(layer, method.shapes(layer, matrix.shape, own_tensors))
-    check_fit(adapter.tensors, shapes, what)
-    tensors = {name.replace(_WRAPPED, ""): tensor for name, tensor in whole.items()}
-    for layer, own_tensors in layers.items():
-        name = f"{layer}.weight"
-        tensors |= _in_layer(
-            layer, own_tensors if name in tensors else method.relative_to(layer, base[name], own_tensors)
-        )
-    return merged(base, Weights({name: LazyTensor.of(tensor) for name, tensor in tensors.items()}), method)
+def _merged_matrix(method: AdapterMethod, layer: str, tensors: Weights, matrix: Tensor) -> Tensor:
+    return method.merged_weight(layer, matrix, {name: tensor.to(matrix.dtype) for name, tensor in tensors.items()})
 
 
-def _in_layer(layer: str, values: Mapping[str, T]) -> dict[str, T]:
-    return {f"{layer}.{name}": value for name, value in values.items()}
+def check_adapter_target(directory: Path, inputs: Inputs, force: bool) -> None:
+    names = (CONFIG_FILE, *_TENSOR_FILES)
+    earlier = names if _RECORD_KEY in file_metadata(directory / TENSOR_FILE) else ()
+    check_directory_target(directory, inputs, names, earlier, force)
 
 
 def write_adapter(adapter: Adapter, directory: Path, dtype: torch.dtype) -> None:
+    modules = {name.rpartition(".")[0] for name in adapter.whole_tensors}
+    outermost = sorted(name for name in modules if not any(name.startswith(f"{other}.") for other in modules))
     config = {
         "peft_type": adapter.method.PEFT_TYPE,
         **adapter.method.peft_config(),
         "bias": "none",
         "target_modules": adapter.targets,
-        "modules_to_save": _outermost(name.rpartition(".")[0] for name in adapter.whole_tensors) or None,
+        "modules_to_save": outermost or None,
         "inference_mode": True,
     }
-    metadata = {"infctx": json.dumps({"format_version": ADAPTER_VERSION, "base_fingerprint": adapter.base_fingerprint})}
+    record = json.dumps({"format_version": ADAPTER_VERSION, "base_fingerprint": adapter.base_fingerprint})
     tensors = {_PEFT_PREFIX + name: rounded(tensor, dtype) for name, tensor in adapter.tensors.items()}
-    save_directory(directory, TENSOR_FILE, tensors, metadata, {CONFIG_FILE: json.dumps(config, indent=2)}, [])
+    save_directory(directory, TENSOR_FILE, tensors, {_RECORD_KEY: record}, {CONFIG_FILE: json.dumps(config, indent=2)})
 
 
-def adapter_directory(path: str | Path) -> Path:
-    """Return the directory of an adapter, which may also be named by one of its files."""
-    directory = Path(path).expanduser()
-    return directory.parent if directory.name in (CONFIG_FILE, TENSOR_FILE, _PICKLED_TENSOR_FILE) else directory
-
-
-def tensor_file_of(directory: Path) -> Path:
-    files = [directory / TENSOR_FILE, directory / _PICKLED_TENSOR_FILE]
+def adapter_file(path: str | Path) -> Path:
+    """Return the place of an adapter's tensor file. The adapter is named by its directory or by one of its files."""
+    path = Path(path).expanduser()
+    files = [(path.parent if path.name in (CONFIG_FILE, *_TENSOR_FILES) else path) / name for name in _TENSOR_FILES]
     return next(filter(Path.is_file, files), files[0])
 
 
 def read_adapter(path: str | Path) -> Adapter:
-    directory, what = adapter_directory(path), f"The adapter {str(path)!r}"
-    if directory.is_file() and (kind := unsupported_kind(read_tensor_file(directory, verify=False))):
+    file, what = adapter_file(path), f"The adapter {str(path)!r}"
+    if file.parent.is_file() and (kind := unsupported_kind(read_tensor_file(file.parent, verify=False))):
         raise UserError(f"{what} cannot be used. {kind}")
-    for file in (directory / CONFIG_FILE, tensor_file := tensor_file_of(directory)):
-        if not file.is_file():
-            problem = (
-                f"has no {file.name}"
-                if directory.is_dir()
-                else "is no directory"
-                if directory.exists()
-                else "does not exist"
-            )
+    for needed in (config_file := file.with_name(CONFIG_FILE), file):
+        if not needed.is_file():
+            problem = f"is no directory with an {needed.name}" if file.parent.exists() else "does not exist"
             raise UserError(f"{what} {problem}. Name a directory from `infctx export --format adapter`, or from peft.")
-    tensors = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in read_tensor_file(tensor_file).items()}
+    tensors = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in read_tensor_file(file).items()}
     try:
-        config, record = dict(json.loads((directory / CONFIG_FILE).read_bytes())), adapter_record(tensor_file)
-        if record.get("format_version", 0) > ADAPTER_VERSION:
-            raise UserError(f"{what} has format {record['format_version']}. Upgrade infctx.")
+        config = dict(json.loads(config_file.read_bytes()))
+        record = dict(json.loads(file_metadata(file).get(_RECORD_KEY, "{}")))
+        check_version(file, record.get("format_version", 0), ADAPTER_VERSION)
         kind = config["peft_type"]
         if (method := next((method for method in METHODS if kind == method.PEFT_TYPE), None)) is None:
             raise unsupported_adapter(what, _PEFT_NAMES.get(kind, kind), config, "peft_type")
@@ -178,15 +149,6 @@ def read_adapter(path: str | Path) -> Adapter:
     if not adapter.targets:
         raise UserError(f"{what} holds no {method.NAME} matrices.")
     return adapter
-
-
-def adapter_record(tensor_file: Path) -> dict[str, Any]:
-    """Return what infctx recorded in an adapter that it wrote, or nothing for any other adapter."""
-    try:
-        with safetensors.safe_open(tensor_file, "pt") as file:
-            return dict(json.loads((file.metadata() or {}).get("infctx", "{}")))
-    except (OSError, safetensors.SafetensorError):
-        return {}
 
 
 def check_fit(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], what: str) -> None:
@@ -202,8 +164,3 @@ def check_fit(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
             )
         if not tensors[name].isfinite().all():
             raise UserError(f"{what} holds NaN or infinite values in {name!r}.")
-
-
-def _outermost(modules: Iterable[str]) -> list[str]:
-    names = set(modules)
-    return sorted(name for name in names if not any(name.startswith(f"{other}.") for other in names))

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from infctx.config.load import Config
 from infctx.errors import UserError
-from infctx.weights.targets import is_on_hub
 
 if TYPE_CHECKING:
     from infctx.data.store.prepared import PreparedData
@@ -41,6 +40,8 @@ def prepare_for_model(config: Config) -> "PreparedData":
 
 def data_tokenizer_for(model: str | None) -> "DataTokenizer | None":
     """Return what matches data to this model, or None without a model file, which may be written later."""
+    from infctx.weights.hub import is_on_hub
+
     if model is None:
         return None
     if not is_on_hub(model) and not Path(model).expanduser().exists():

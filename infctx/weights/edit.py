@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +14,13 @@ from infctx.errors import UserError
 from infctx.model.building import empty_model
 from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ModelSpec, read_spec
-from infctx.ops.devices import is_out_of_memory
 from infctx.ops.host_memory import free_memory
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.load import interpret_file
-from infctx.weights.metadata import ModelMetadata, check_growth, describe, metadata_for, write_metadata
-from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, read_weights
+from infctx.weights.inference import out_of_memory_as
+from infctx.weights.metadata import ModelMetadata, check_growth, describe, is_untrained, metadata_for, write_metadata
+from infctx.weights.read import find_result, read_weights, run_record
 from infctx.weights.targets import ExportRecord, Kind, check_file_target
+from infctx.weights.tensor_files import loading
 from infctx.weights.write import rounded, save_model, save_pth
 
 log = logging.getLogger(__name__)
@@ -36,19 +35,16 @@ def init_model(
     """Write an untrained model in bf16, and return its path. Only with `force` does it replace a trained one."""
     output = Path(output).expanduser()
     check_file_target(output, {}, force=True)
-    if output.exists() and not force and not _is_untrained(output):
+    if output.exists() and not force and not is_untrained(output):
         raise UserError(f"{str(output)!r} exists and is not an untrained model. Name a new file, or add --force.")
     if (needed := _peak_bytes(spec)) > (free := free_memory() or 2**60):
         amount = f"about {needed / 1e9:,.1f} GB" if math.isfinite(needed) else "an impossible amount"
         raise UserError(f"This model needs {amount} of memory, and {free / 1e9:,.1f} GB are free. {_SMALLER}")
     torch.manual_seed(torch.seed() if seed is None else seed)
-    try:
+    # A limit such as ulimit -v is not in the figure above.
+    with out_of_memory_as(f"Out of memory: this model needs about {needed / 1e9:,.1f} GB. {_SMALLER}"):
         # Converted in place, one tensor at a time, so that saving needs no second copy.
         save_model(new_model(spec, emb_scale).bfloat16(), output, torch.bfloat16)
-    except (MemoryError, RuntimeError) as error:  # A limit such as ulimit -v is not in the figure above.
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(f"Out of memory: this model needs about {needed / 1e9:,.1f} GB. {_SMALLER}") from error
     return output
 
 
@@ -62,7 +58,7 @@ def resize_model(
     force: bool = False,
 ) -> tuple[int, int]:
     """Grow a model's vocabulary to a tokenizer's size, to `vocab_size` or by `add_tokens`. Return both sizes."""
-    output = _checked_output(output, [model], Kind.RESIZE, force)
+    output = _checked_output(output, [model], "resize", force)
     loaded = load_tokenizer(tokenizer) if tokenizer else None
     if tokenizer is not None and not (loaded and loaded.vocab_size):
         raise UserError(f"--tokenizer {tokenizer!r} has no vocabulary. Give --vocab_size instead.")
@@ -82,7 +78,7 @@ def resize_model(
     if loaded:
         check_growth(old, loaded)
         metadata = replace(describe(loaded, {}), template=old.recorded.template)
-    save_pth(weights, output, ExportRecord(Kind.RESIZE))
+    save_pth(weights, output, ExportRecord("resize"))
     write_metadata(metadata, output)
     return old_size, new_size
 
@@ -100,9 +96,9 @@ def merge_models(
 
     A smaller tensor goes into the center of the target's, or with `interpolate` is resampled to its shape.
     """
-    output = _checked_output(output, [source, target], Kind.MERGE, force)
+    output = _checked_output(output, [source, target], "merge", force)
     weights = _merged(_read_input(source, output), _read_input(target, output), average, interpolate)
-    save_pth(weights, output, ExportRecord(Kind.MERGE))
+    save_pth(weights, output, ExportRecord("merge"))
     write_metadata(None, output)
     return output
 
@@ -119,15 +115,13 @@ def _checked_output(path: str | Path, inputs: list[str | Path], kind: Kind, forc
 
 def _read_input(path: str | Path, output: Path) -> dict[str, Tensor]:
     """Check that the file holds a model, and return its tensors in their own shapes and dtypes."""
-    record = read_file(find_file(path), tensors=False).get(CHECKPOINT_KEY, {})
+    record = run_record(file := find_result(path))
     if record.get("tuning"):  # Such a checkpoint holds only what was trained, so its starting model is an input too.
         check_file_target(output, {record["base_model"]: "an input"}, force=True)
-
-    def checked(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = read_weights(file)
+    with loading(file):
         empty_model(weights)
-        return {key: tensor.detach() for key, tensor in weights.items()}
-
-    return interpret_file(path, checked)
+    return {name: tensor.detach() for name, tensor in weights.items()}
 
 
 def _peak_bytes(spec: ModelSpec) -> float:
@@ -139,16 +133,6 @@ def _peak_bytes(spec: ModelSpec) -> float:
     sizes = [parameter.numel() for parameter in model.parameters()]
     block = sum(parameter.numel() for parameter in model.blocks[-1].parameters())
     return 4 * (sum(sizes) + block * (spec.n_layer - len(model.blocks)) + 2 * max(sizes))
-
-
-def _is_untrained(path: Path) -> bool:
-    try:
-        weights = read_weights(path)
-    except UserError:
-        return False
-    # Every output matrix starts at zero. A run may have frozen some, and a merge may have filled only some.
-    outputs = [name for name in weights if name.endswith(("att.output.weight", "ffn.value.weight"))]
-    return bool(outputs) and not any(weights[name].any() for name in outputs)
 
 
 def _grown(matrix: Tensor, rows: int) -> Tensor:
@@ -168,9 +152,9 @@ def _grown(matrix: Tensor, rows: int) -> Tensor:
 
 
 def _merged(
-    source: Mapping[str, Tensor], target: Mapping[str, Tensor], average: bool, interpolate: bool
+    source: dict[str, Tensor], target: dict[str, Tensor], average: bool, interpolate: bool
 ) -> dict[str, Tensor]:
-    _check_sizes(source, target)
+    _check_sizes(read_spec(source), read_spec(target))
     aligned = {
         key: part for key in source if key in target and (part := _aligned(source[key], target[key])) is not None
     }
@@ -188,11 +172,10 @@ def _merged(
         raise UserError(f"The source's {overflown!r} is too large for {target[overflown].dtype}. Use a bf16 target.")
     resized = sum(part.shape != target[key].shape for key, part in aligned.items())
     log.info(f"Merged {len(written)} of the target's {len(target)} tensors, {resized} of them from another shape.")
-    return dict(target) | written
+    return target | written
 
 
-def _check_sizes(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> None:
-    small, large = read_spec(source), read_spec(target)
+def _check_sizes(small: ModelSpec, large: ModelSpec) -> None:
     if small.vocab_size != large.vocab_size:
         raise UserError(
             f"The source has {small.vocab_size:,} tokens and the target {large.vocab_size:,}; they must be the same. "

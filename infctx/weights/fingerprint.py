@@ -1,14 +1,14 @@
 """Tell models apart by their values, whatever file format or dtype holds them."""
 
-import contextlib
 import hashlib
 import json
 import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -20,15 +20,14 @@ _ENTRIES_AT_ONCE = 1 << 20
 _MAX_THREADS = 8
 
 
-@dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(NamedTuple):
     full: str
     """A hash of each tensor's name and of all its values. This is the one to store."""
     sampled: str
     """What files of format 1 store: a hash of the first and the last 1,024 values of each tensor."""
 
     def matches(self, stored: str) -> bool:
-        return stored in (self.full, self.sampled)
+        return stored in self
 
 
 def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
@@ -38,15 +37,15 @@ def fingerprint(weights: Weights, files: Sequence[Path] = ()) -> Fingerprint:
         return Fingerprint(_full_hash(weights), _sampled_hash(weights))
     entry = cache_directory() / "fingerprints" / hashlib.sha256(os.fsencode(files[0].resolve())).hexdigest()[:32]
     key = json.dumps(stamps)
-    with contextlib.ExitStack() as lock:
-        with contextlib.suppress(OSError, NotImplementedError):  # The cache may be read-only, or have no locks.
+    with ExitStack() as lock:
+        with suppress(OSError, NotImplementedError):  # The cache may be read-only, or have no locks.
             entry.parent.mkdir(parents=True, exist_ok=True)
             lock.enter_context(locked(entry.with_suffix(".lock")))  # One rank computes, and the others wait for it.
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, KeyError, TypeError):
             return Fingerprint(*json.loads(entry.read_bytes())[key])
         result = Fingerprint(_full_hash(weights), _sampled_hash(weights))
-        with contextlib.suppress(OSError):
-            entry.write_text(json.dumps({key: [result.full, result.sampled]}), encoding="utf-8")
+        with suppress(OSError):
+            entry.write_text(json.dumps({key: result}), encoding="utf-8")
         return result
 
 

@@ -1,14 +1,16 @@
 """Convert RWKV-6 and 7 between the official tensors and those of flash-linear-attention (fla)."""
 
 import math
+import operator
 import re
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from infctx.model.spec import ModelSpec
-from infctx.weights.lazy import LazyTensor, Scaled
+from infctx.weights.lazy import LazyTensor, Tensors
 
 _OUTSIDE_BLOCKS = {
     "emb.weight": "model.embeddings.weight",
@@ -67,7 +69,7 @@ def to_fla(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
     return tensors
 
 
-def from_fla(tensors: Mapping[str, Tensor], arch: str) -> dict[str, Tensor | LazyTensor]:
+def from_fla(tensors: Mapping[str, Tensor], arch: str) -> Tensors:
     """Convert to the official tensors. An unknown tensor keeps its name, so that building the model reports it."""
     outside, inside = ({theirs: ours for ours, theirs in t.items()} for t in (_OUTSIDE_BLOCKS, _IN_A_BLOCK[arch]))
     scales = _scales(arch, tensors[f"model.layers.0.attn.{'r_k' if arch == 'v7' else 'bonus'}"].shape[-1])
@@ -79,8 +81,7 @@ def from_fla(tensors: Mapping[str, Tensor], arch: str) -> dict[str, Tensor | Laz
                 weights[f"blocks.{match[1]}.{row}"] = values.reshape(1, 1, -1)
         elif match and (ours := inside.get(match[2])):
             tensor = _in_official_shape(ours, tensor)
-            scaled = Scaled(tensor.shape, [tensor], scales[ours]) if ours in scales else tensor
-            weights[f"blocks.{match[1]}.{ours}"] = scaled
+            weights[f"blocks.{match[1]}.{ours}"] = _scaled(tensor, scales[ours]) if ours in scales else tensor
         else:
             weights[outside.get(name, name)] = tensor
     return weights
@@ -97,6 +98,12 @@ def _scales(arch: str, head_size: int) -> dict[str, float]:
         return {"att.receptance.weight": 8.0}
     scale = math.sqrt(64 / head_size)
     return {} if scale == 1 else {"att.receptance.weight": scale, "att.r_k": 1 / scale}
+
+
+def _scaled(tensor: Tensor, factor: float) -> LazyTensor:
+    """Only a power of two keeps the values exact in a 16-bit dtype."""
+    dtype = tensor.dtype if math.log2(factor).is_integer() else torch.promote_types(tensor.dtype, torch.float32)
+    return LazyTensor.of(tensor).map(partial(operator.mul, factor), dtype)
 
 
 def _in_fla_shape(name: str, tensor: Tensor) -> Tensor:

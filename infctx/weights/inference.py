@@ -1,12 +1,11 @@
-"""Builds a model from weights on one device, in any precision, without a second copy in memory."""
+"""Build a model from weights on one device, in any precision, without a second copy in memory."""
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.adapters import set_initial_state
@@ -28,7 +27,7 @@ def load_at(
     device: torch.device,
     state: dict[str, Tensor] | None = None,
     as_exported: bool = False,
-    **settings: Any,
+    **settings: str | float,
 ) -> tuple[RWKV, torch.dtype | None]:
     """Return the model, and the autocast dtype to run it with. Tensors are converted one at a time as they are read.
 
@@ -36,7 +35,7 @@ def load_at(
     value, as in training, or with `as_exported` stochastically. A dtype applies to every parameter, without autocast.
     The `settings` are passed to `RWKV`.
     """
-    dtype = _dtype_of(precision)
+    dtype = DTYPES[precision] if isinstance(precision, str) else precision
     autocast = dtype if isinstance(precision, str) and dtype.itemsize == 2 else None
     model = empty_model(weights, torch.float32 if autocast else dtype, **settings).eval()
     if autocast:
@@ -53,7 +52,11 @@ def load_at(
         )
     with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
         for name, unit in model.units():
-            fill(unit, _rounded_for(unit, name, weights) if as_exported and autocast else weights, name, device)
+            if as_exported and autocast:
+                empty = unit.state_dict(prefix=f"{name}.")
+                fill(unit, {key: rounded(weights[key], empty[key].dtype) for key in empty}, name, device)
+            else:
+                fill(unit, weights, name, device)
             trim_heap()  # Merging LoRA leaves freed temporaries between the weights.
         if state:
             set_initial_state(model, state)
@@ -62,27 +65,26 @@ def load_at(
     return model, autocast
 
 
-def _rounded_for(unit: nn.Module, prefix: str, weights: Weights) -> dict[str, Tensor]:
-    empty = unit.state_dict(prefix=f"{prefix}.")
-    return {name: rounded(weights[name], tensor.dtype) for name, tensor in empty.items()}
+def explaining_lack_of_memory(
+    problem: str, precision: str | torch.dtype, device: torch.device
+) -> AbstractContextManager[None]:
+    return out_of_memory_as(f"{problem} in the free memory of {device}. {_remedy(precision, device)}")
 
 
 @contextmanager
-def explaining_lack_of_memory(problem: str, precision: str | torch.dtype, device: torch.device) -> Iterator[None]:
-    """Turn a failed allocation into a UserError that starts with `problem` and ends with a remedy."""
+def out_of_memory_as(message: str) -> Iterator[None]:
+    """Turn a failed allocation into a UserError."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(f"{problem} in the free memory of {device}. {_remedy(precision, device)}") from error
-
-
-def _dtype_of(precision: str | torch.dtype) -> torch.dtype:
-    return DTYPES[precision] if isinstance(precision, str) else precision
+        raise UserError(message) from error
 
 
 def _remedy(precision: str | torch.dtype, device: torch.device) -> str:
-    if _dtype_of(precision).itemsize > 2:
-        return "Try --precision bf16." if isinstance(precision, str) else "Try dtype=torch.bfloat16."
+    if isinstance(precision, str) and DTYPES[precision].itemsize > 2:
+        return "Try --precision bf16."
+    if isinstance(precision, torch.dtype) and precision.itemsize > 2:
+        return "Try dtype=torch.bfloat16."
     return "Close other programs, or use a smaller model." if device.type == "cpu" else "Try --device cpu."

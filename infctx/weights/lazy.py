@@ -1,7 +1,7 @@
 """Tensors that stay in their files, perhaps in pieces, until they or a part of them are read."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +15,9 @@ class LazyTensor:
     shape: Sequence[int]
     pieces: Sequence[Tensor]
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "LazyTensor":
-        return cls(tensor.shape, [tensor])
+    @staticmethod
+    def of(tensor: "Tensor | LazyTensor") -> "LazyTensor":
+        return LazyTensor(tensor.shape, [tensor]) if isinstance(tensor, Tensor) else tensor
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,28 +40,33 @@ class LazyTensor:
         pieces = self.cut(0, self.shape).pieces
         return (pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))).view(tuple(self.shape))
 
+    def map(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> "LazyTensor":
+        """Return `function` of this tensor, which is computed in `dtype` each time that it is read."""
+        return _Mapped(self.shape, self.pieces, self, function, dtype)
+
 
 @dataclass(frozen=True)
-class Scaled(LazyTensor):
-    """A tensor times a number, computed when it is read. It keeps a 16-bit dtype only for a power of two."""
-
-    factor: float
+class _Mapped(LazyTensor):
+    source: LazyTensor
+    function: Callable[[Tensor], Tensor]
+    result_dtype: torch.dtype
 
     @property
     def dtype(self) -> torch.dtype:
-        stored = self.pieces[0].dtype
-        return stored if math.log2(self.factor).is_integer() else torch.promote_types(stored, torch.float32)
+        return self.result_dtype
 
     def cut(self, start: int, shape: Sequence[int]) -> LazyTensor:
-        part = LazyTensor(self.shape, self.pieces).cut(start, shape).read()
-        return LazyTensor.of(part.to(self.dtype) * self.factor)
+        return LazyTensor.of(self.function(self.source.read().to(self.dtype))).cut(start, shape)
+
+
+Tensors = Mapping[str, Tensor | LazyTensor]
 
 
 class Weights(Mapping[str, Tensor]):
     """A model's tensors by name. Each is materialized when it is looked up."""
 
-    def __init__(self, stored: Mapping[str, LazyTensor]) -> None:
-        self.stored = dict(stored)
+    def __init__(self, tensors: Tensors) -> None:
+        self.stored = {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         return self.stored[name].read()

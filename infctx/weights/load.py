@@ -1,11 +1,11 @@
-"""Loads a model from its files: the weights, and optionally a base model, an adapter and a tuned state."""
+"""Load a model from its files: the weights, and optionally a base model, an adapter and a tuned state."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,12 +15,14 @@ from infctx.mismatch import Mismatch, allowing, parse_mismatches, report_mismatc
 from infctx.model.adapters import is_state_tensor, state_shapes
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec, read_spec
-from infctx.weights import inference
-from infctx.weights.adapters import Adapter, check_fit, merged_adapter, read_adapter
-from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.pretrained import directory_tensors, official_tensors, weights_file
-from infctx.weights.read import find_file, fingerprint_of, read_file, read_weights, tuned_from, weights_in
+from infctx.weights.adapters import check_fit, read_adapter
+from infctx.weights.hub import weights_file
+from infctx.weights.inference import load_at
+from infctx.weights.lazy import Weights
+from infctx.weights.pretrained import directory_tensors, official_tensors
+from infctx.weights.read import find_file, find_result, fingerprint_of, read_file, read_weights, tuned_from, weights_in
 from infctx.weights.targets import read_export_record
+from infctx.weights.tensor_files import loading
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +31,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """The files that make up a model. `load_model`, `generate` and `evaluate` all load through this class."""
+    """The files that make up a model. `load_model`, `generate`, `evaluate` and `export` all load through this class."""
 
     path: str | Path
-    """A model file, a checkpoint, a Hugging Face or fla directory, or an address like hf://owner/name/file.pth."""
+    """A model file, a checkpoint, a Hugging Face or fla directory, or an address like hf://owner/name/file.pth.
+
+    A run's directory means its last checkpoint, or its best one if the run stopped early.
+    """
     base: str | Path | None = None
     """The model that the checkpoint of an adapter or of state tuning started from, if it has moved."""
     adapter: str | Path | None = None
@@ -44,33 +49,59 @@ class ModelFiles:
     def of(cls, model: "str | Path | ModelFiles") -> "ModelFiles":
         return model if isinstance(model, ModelFiles) else cls(model)
 
+    @cached_property
+    def file(self) -> Path:
+        return find_result(self.path)
+
     def spec(self) -> ModelSpec:
         """Return the model's generation and sizes, after checking that the state and the base belong to it."""
         return self._spec_and_state[0]
 
+    def weights(self) -> Weights:
+        """Return the weights, with the adapter merged in and without the `state`."""
+        if not self.adapter:
+            return read_weights(self.file, self.base)
+        adapter, what = read_adapter(self.adapter), f"The adapter {str(self.adapter)!r}"
+        if not adapter.has_hf_names:
+            weights = adapter.merged_into(read_weights(self.file, self.base), what)
+            if adapter.base_fingerprint:
+                adapter.check_base(fingerprint_of(self.file, self.base), what, repr(str(self.file)))
+            return weights
+        if not (file := weights_file(self.file)):
+            raise UserError(
+                f"{what} was trained on a Hugging Face or fla model, whose layers are named like "
+                f"{adapter.targets[0]!r}. Give that model's directory as --base."
+            )
+        return Weights(official_tensors(adapter.merged_into(Weights(directory_tensors(file)), what), self.file))
+
     def load(
-        self, precision: str | torch.dtype, device: torch.device, **settings: Any
+        self, precision: str | torch.dtype, device: torch.device, as_exported: bool = False, **settings: str | float
     ) -> tuple[RWKV, torch.dtype | None]:
         """Return the model in evaluation mode, and its autocast dtype. The arguments are those of `load_at`."""
-        state, file = self._spec_and_state[1], find_file(self.path)
-        if not self.adapter:
-            weights = read_weights(file, self.base)
-        else:
-            weights = with_adapter(file, read_adapter(self.adapter), f"The adapter {str(self.adapter)!r}", self.base)
-        return interpreted(weights, partial(inference.load_at, precision, device=device, state=state, **settings), file)
+        state, weights = self._spec_and_state[1], self.weights()
+        with loading(self.file):
+            return load_at(precision, weights, device, state, as_exported, **settings)
 
     @cached_property
     def _spec_and_state(self) -> tuple[ModelSpec, dict[str, Tensor] | None]:
-        spec, model = interpret_file(self.path, read_spec, self.base), str(self.path)
-        if self.base and not tuned_from(find_file(model)):
+        spec, model = interpret_file(self.file, read_spec, self.base), str(self.path)
+        if self.base and not tuned_from(self.file):
             log.warning(f"--base has no effect: {model!r} is a whole model, not the checkpoint of an adapter or state.")
         if not self.state:
             return spec, None
-        _require_state_alone(str(self.state))
+        state, what = find_result(self.state), f"The state {str(self.state)!r}"
+        are_states = {is_state_tensor(name) for name in weights_in(read_file(state), state)}
+        if are_states == {False}:
+            raise UserError(f"{what} holds no tuned state. To use its weights, give it as the model instead.")
+        if False in are_states:
+            raise UserError(
+                f"{what} holds other weights too, such as an adapter's, and its state suits only those. "
+                "Give it as the model, without --state: that uses both."
+            )
         if spec.has_initial_state:
-            log.warning(f"The state {str(self.state)!r} replaces the tuned one that {model!r} has.")
-        tensors = read_state(self.state, spec)
-        check_state_base(self.state, model, self.base, adapted=bool(self.adapter))
+            log.warning(f"{what} replaces the tuned one that {model!r} has.")
+        tensors = read_state(state, spec)
+        check_state_base(state, self.file, self.base, adapted=bool(self.adapter))
         return spec, tensors
 
 
@@ -102,81 +133,45 @@ def read_state(path: str | Path, spec: ModelSpec) -> dict[str, Tensor]:
     """Read a state file or a checkpoint of state tuning, and check that it fits a model of this spec."""
     if spec.arch == "v4":
         raise UserError(f"The state {str(path)!r} cannot be used: RWKV-4 has no state files.")
-    content = read_file(find_file(path))
-    tensors = dict(weights_in(content, path))
+    tensors = dict(weights_in(read_file(find_file(path)), path))
     check_fit(tensors, state_shapes(spec), f"The state {str(path)!r}")
     return tensors
-
-
-def _require_state_alone(path: str) -> None:
-    content = read_file(find_file(path))
-    are_states = [is_state_tensor(name) for name in weights_in(content, path).stored]
-    if all(are_states):
-        return
-    if not any(are_states):
-        raise UserError(f"The state {path!r} holds no tuned state. To use its weights, give it as the model instead.")
-    raise UserError(
-        f"The state {path!r} holds other weights too, such as an adapter's, and its state suits only those. "
-        "Give it as the model, without --state: that uses both."
-    )
 
 
 def check_state_base(
     state: str | Path, model: str | Path, base: str | Path | None = None, adapted: bool = False
 ) -> None:
     """Stop if the state is known to belong to another model. With `adapted`, an adapter is added to `model`."""
-    file, model_file = find_file(state), find_file(model)
-    tuned_on = base_fingerprint_of(file)
-    if tuned_on in (None, base_fingerprint_of(model_file)):
+    tuned_on, needs_lora = origin_of(find_file(state))
+    if tuned_on is None or tuned_on == origin_of(find_file(model))[0]:
         return
-    record = read_export_record(file)
-    if not fingerprint_of(model_file, base).matches(str(tuned_on)):
+    if not fingerprint_of(model, base).matches(tuned_on):
         fact = f"The state {str(state)!r} was tuned on another model than {str(model)!r}."
-    elif record and record.needs_lora and not adapted:
+    elif needs_lora and not adapted:
         fact = f"The state {str(state)!r} was tuned together with LoRA or MiSS, which {str(model)!r} lacks."
     else:
         return
-    wanted = "was exported from its run" if record and record.needs_lora else "its run started from"
+    wanted = "was exported from its run" if needs_lora else "its run started from"
     report_mismatch(Mismatch.BASE_MODEL, fact, f"Name the model that {wanted}.")
 
 
-def base_fingerprint_of(path: Path) -> str | None:
-    """Return the base model's fingerprint, if `path` is the checkpoint of an adapter or state, or its export."""
-    record = read_export_record(weights_file(path) or path)
-    return record.base_fingerprint if record else tuned_from(path)
-
-
-def with_adapter(model: Path, adapter: Adapter, what: str, base: str | Path | None = None) -> Weights:
-    """Return the weights of `model` with the adapter merged in. `what` names the adapter in errors."""
-    if not adapter.has_hf_names:
-        weights = merged_adapter(read_weights(model, base), adapter, what)
-        if adapter.base_fingerprint:
-            adapter.check_base(fingerprint_of(model, base), what, repr(str(model)))
-        return weights
-    if not weights_file(model):
-        raise UserError(
-            f"{what} was trained on a Hugging Face or fla model, whose layers are named like {adapter.targets[0]!r}. "
-            "Give that model's directory as --base."
-        )
-    theirs = Weights({name: LazyTensor.of(tensor) for name, tensor in directory_tensors(model).items()})
-    return weights_in(official_tensors(dict(merged_adapter(theirs, adapter, what)), model), model)
+def origin_of(path: Path) -> tuple[str | None, bool]:
+    """Return the `base_fingerprint` and `needs_lora` of an export's record, or their values for a checkpoint."""
+    if record := read_export_record(weights_file(path) or path):
+        return record.base_fingerprint, record.needs_lora and not record.files  # A directory holds no state.
+    tuned_on = tuned_from(path)
+    return tuned_on, bool(tuned_on) and not all(map(is_state_tensor, weights_in(read_file(path), path)))
 
 
 def load_spec(path: str | Path) -> ModelSpec:
     """Return the generation and sizes of the model in a file, without reading its tensors."""
-    file = find_file(path)
-    return interpreted(read_weights(file, verify=False), read_spec, file)
+    return interpret_file(path, read_spec, verify=False)
 
 
-def interpret_file(path: str | Path, interpret: Callable[[Weights], T], base: str | Path | None = None) -> T:
-    """Return `interpret(weights)` for the weights in a file."""
-    file = find_file(path)
-    return interpreted(read_weights(file, base), interpret, file)
-
-
-def interpreted(weights: Weights, interpret: Callable[[Weights], T], file: Path) -> T:
-    """Return `interpret(weights)`, and add the file's name to any UserError that it raises."""
-    try:
+def interpret_file(
+    path: str | Path, interpret: Callable[[Weights], T], base: str | Path | None = None, verify: bool = True
+) -> T:
+    """Return `interpret(weights)` for the weights in a file, and add the file's name to its errors."""
+    weights = read_weights(file := find_file(path), base, verify)
+    with loading(file):
         return interpret(weights)
-    except UserError as error:
-        raise UserError(f"Cannot load {str(file)!r}. {error}") from error

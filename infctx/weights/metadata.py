@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,16 +19,17 @@ from infctx.files import atomic_file, writing
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
 from infctx.tokenizer.base import VocabularyHash
-from infctx.weights.adapters import adapter_directory, tensor_file_of
-from infctx.weights.pretrained import shard_names
-from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file, read_weights
+from infctx.weights.adapters import adapter_file
+from infctx.weights.hub import METADATA_FILE, WEIGHT_FILES, shards_of
+from infctx.weights.lazy import Weights
+from infctx.weights.read import find_file, read_weights, run_record
 from infctx.weights.sharded import is_sharded_checkpoint
-from infctx.weights.targets import INDEX, WEIGHT_FILES
+from infctx.weights.tensor_files import check_version, is_zip
 
 log = logging.getLogger(__name__)
 
-FILE_SUFFIX, NAME_IN_FOLDER = ".infctx.json", "infctx.json"
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 16
+_FIELD_TYPES = {"tokenizer": str | None, "tokenizer_settings": dict, "tokenizer_identity": str, "template": dict | None}
 
 FLAG = "--tokenizer={}"
 """How the user of a command names a tokenizer, for a remedy."""
@@ -52,7 +53,8 @@ class ModelMetadata:
     @classmethod
     def read(cls, vocab_size: int, *paths: str | Path | None) -> "ModelMetadata":
         """Read `paths`: any checkpoint, state or adapter, and last the model. The first one with a value wins."""
-        files = {str(path): _weights_at(path) for path in paths if path}
+        files = {str(path): adapter_file(path) for path in paths if path}
+        files = {path: file if file.is_file() else find_file(path) for path, file in files.items()}
         records = {origin: record for origin, file in files.items() if (record := read_metadata(file))}
         named = (_relocated(record, files[origin]) for origin, record in records.items() if record.tokenizer)
         recorded = next(named, TokenizerMetadata())
@@ -107,12 +109,9 @@ def tokenizer_for(model: ModelMetadata, name: str | None = None, settings: Setti
     if fact := find_mismatch(model, candidate):
         report_mismatch(Mismatch.TOKENIZER, fact, remedy(model, candidate, FLAG))
     elif known and known.end_token != tokenizer.end_token and settings is None:
-        report_mismatch(
-            Mismatch.TOKENIZER,
-            f"The tokenizer {chosen!r} ends a text with id {tokenizer.end_token}, but the model was trained to end "
-            f"with id {known.end_token}.",
-            "Put the tokenizer_config.json that training used beside the tokenizer.json.",
-        )
+        fact = f"The tokenizer {chosen!r} ends a text with id {tokenizer.end_token}, but the model was trained to end "
+        fact += f"with id {known.end_token}."
+        report_mismatch(Mismatch.TOKENIZER, fact, "Put training's tokenizer_config.json beside the tokenizer.json.")
     return tokenizer
 
 
@@ -171,11 +170,8 @@ def check_growth(model: ModelMetadata, tokenizer: Tokenizer) -> None:
     """Report a mismatch if the tokenizer that a model is resized for changes the ids that it has learned."""
     own = replace(model.recorded, tokenizer=model.tokenizer_name)
     if _keeps_ids(own, Candidate.of(tokenizer)) is False and not is_untrained(model.file):
-        report_mismatch(
-            Mismatch.TOKENIZER,
-            f"The tokenizer {tokenizer.name!r} does not keep the ids of the model's, {own.tokenizer!r}.",
-            "Give the new tokens ids after the old ones, and leave those as they are.",
-        )
+        fact = f"The tokenizer {tokenizer.name!r} does not keep the ids of the model's, {own.tokenizer!r}."
+        report_mismatch(Mismatch.TOKENIZER, fact, "Give the new tokens ids after the old ones, which stay as they are.")
 
 
 def try_load_tokenizer(name: str, settings: Settings, identity: str = "") -> Tokenizer | None:
@@ -187,49 +183,49 @@ def try_load_tokenizer(name: str, settings: Settings, identity: str = "") -> Tok
 
 
 def is_untrained(file: Path | None) -> bool:
-    """Tell whether the model is as `infctx init` writes it, with an output matrix of zeros."""
-    with suppress(UserError, KeyError):
-        return file is not None and not read_weights(file)["blocks.0.att.output.weight"].any()
+    """Tell whether the model is as `infctx init` writes it, with zeros in every output matrix."""
+    with suppress(UserError):
+        weights = read_weights(file) if file else Weights({})
+        # A run may have frozen some of them, and a merge may have filled only some.
+        outputs = [name for name in weights if name.endswith(("att.output.weight", "ffn.value.weight"))]
+        return bool(outputs) and not any(weights[name].any() for name in outputs)
     return False
 
 
 def read_metadata(path: str | Path) -> TokenizerMetadata | None:
     """Read the record in a checkpoint, beside a model file or in a model's directory."""
     local = Path(path).expanduser()
-    model = local if (local / NAME_IN_FOLDER).is_file() else find_file(path)
-    if is_sharded_checkpoint(model) or _is_torch_file(model):
-        run = read_file(model, tensors=False).get(CHECKPOINT_KEY)
-        if isinstance(run, dict):
-            return _from_json(run["usage"], model) if run.get("usage") else None
-    file = next((place for place in map(metadata_path, (model, model.resolve())) if place.is_file()), None)
-    if file is None:
+    model = local if (local / METADATA_FILE).is_file() else find_file(path)
+    run = run_record(model) if is_sharded_checkpoint(model) or is_zip(model) else {}
+    file = model if run else next(filter(Path.is_file, map(metadata_path, (model, model.resolve()))), None)
+    if file is None or (run and not run.get("usage")):
         return None
     try:
-        saved = json.loads(file.read_bytes())
-        metadata = _from_json(saved, file)
-        belongs = set(_partial_hashes(model)) <= set(saved["belongs_to"])
+        saved = run["usage"] if run else json.loads(file.read_bytes())
+        check_version(file, saved["format_version"], METADATA_VERSION)
+        metadata = _from_json(saved)
+        if run or _partial_hashes(model) <= set(saved["belongs_to"]):
+            return metadata
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(file, repr(error)) from error
-    if not belongs:
-        log.warning(f"{str(file)!r} was written for another model of that name, so it is not used. Delete it.")
-    return metadata if belongs else None
+        raise UserError(f"{str(file)!r} is damaged ({error!r}). Export the model again, or delete it.") from error
+    log.warning(f"{str(file)!r} was written for another model of that name, so it is not used. Delete it.")
+    return None
 
 
 def write_metadata(metadata: TokenizerMetadata | None, model_path: str | Path) -> None:
     """Write the record for a model that is already in place. None removes the record of an earlier model."""
     model = Path(model_path).expanduser()
-    file = metadata_path(model)
-    if metadata is None:
-        with writing(file):
+    with writing(file := metadata_path(model)):
+        if metadata is None:
             file.unlink(missing_ok=True)
-        return
-    with writing(file), atomic_file(file) as staged:
-        content = metadata.to_json() | {"belongs_to": _partial_hashes(model)}
-        staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            return
+        content = metadata.to_json() | {"belongs_to": sorted(_partial_hashes(model))}
+        with atomic_file(file) as staged:
+            staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def metadata_path(model: Path) -> Path:
-    return model / NAME_IN_FOLDER if model.is_dir() else model.with_name(model.name + FILE_SUFFIX)
+    return model / METADATA_FILE if model.is_dir() else model.with_name(f"{model.name}.{METADATA_FILE}")
 
 
 def _keeps_ids(recorded: TokenizerMetadata, given: Candidate) -> bool | None:
@@ -238,21 +234,16 @@ def _keeps_ids(recorded: TokenizerMetadata, given: Candidate) -> bool | None:
         return None
     if {recorded.tokenizer, given.name} <= MODEL_VOCAB_SIZES.keys():
         return recorded.tokenizer == given.name
-    known = _vocabulary(recorded)
+    known, identity = recorded.vocabulary, recorded.tokenizer_identity
+    if not known and (own := try_load_tokenizer(recorded.tokenizer, recorded.tokenizer_settings, identity)):
+        known = own.vocabulary_hash()
     if known and given.size < known.size:
         return False
     if known and (tokenizer := given.load()):
         return tokenizer.extends(known)
     # One of them is unavailable. Two different files are all that is known, unless the given one has more tokens.
     has_more = known is not None and given.size > known.size
-    return False if given.identity and recorded.tokenizer_identity and not has_more else None
-
-
-def _vocabulary(recorded: TokenizerMetadata) -> VocabularyHash | None:
-    if recorded.vocabulary or recorded.tokenizer is None:
-        return recorded.vocabulary
-    tokenizer = try_load_tokenizer(recorded.tokenizer, recorded.tokenizer_settings, recorded.tokenizer_identity)
-    return tokenizer.vocabulary_hash() if tokenizer else None
+    return False if given.identity and identity and not has_more else None
 
 
 def _may_be_padding(tokenizer_size: int, vocab_size: int) -> bool:
@@ -262,22 +253,15 @@ def _may_be_padding(tokenizer_size: int, vocab_size: int) -> bool:
     return vocab_size <= tokenizer_size * (1.01 if tokenizer_of_size(vocab_size) else 1.25) + 256
 
 
-def _weights_at(path: str | Path) -> Path:
-    adapter = tensor_file_of(adapter_directory(path))
-    return adapter if adapter.is_file() else find_file(path)
-
-
 def _relocated(record: TokenizerMetadata, file: Path) -> TokenizerMetadata:
     """If the recorded tokenizer's path is gone, look for the same tokenizer beside or in the model."""
     old = Path(str(record.tokenizer))
     if not old.is_absolute() or old.exists():
         return record
     for place in filter(Path.exists, (file / "tokenizer.json", file.parent / old.name)):
-        tokenizer = try_load_tokenizer(str(place), record.tokenizer_settings)
-        if tokenizer and (
-            tokenizer.identity == record.tokenizer_identity or tokenizer.vocabulary_hash() == record.vocabulary
-        ):
-            return describe(tokenizer, record.tokenizer_settings)
+        found = try_load_tokenizer(str(place), record.tokenizer_settings)
+        if found and (found.identity == record.tokenizer_identity or found.vocabulary_hash() == record.vocabulary):
+            return describe(found, record.tokenizer_settings)
     return record
 
 
@@ -289,45 +273,23 @@ def _bundled(model: Path, vocab_size: int) -> str | None:
     return portable_name(str(model)) if _may_be_padding(tokenizer.vocab_size, vocab_size) else None
 
 
-def _from_json(saved: dict[str, Any], file: Path) -> TokenizerMetadata:
-    if saved["format_version"] > METADATA_VERSION:
-        raise UserError(
-            f"{str(file)!r} records the tokenizer and template in format {saved['format_version']}, and this infctx "
-            f"reads formats up to {METADATA_VERSION}. Upgrade infctx."
-        )
-    vocabulary = saved["vocabulary"] if saved["format_version"] >= 2 else None
-    if vocabulary and [type(vocabulary[name]) for name in VocabularyHash._fields] != [int, str, int]:
-        raise _damaged(file, f"vocabulary is {vocabulary!r}")
-    saved = saved | {"vocabulary": VocabularyHash(**vocabulary) if vocabulary else None}
-    metadata = TokenizerMetadata(**{key.name: saved[key.name] for key in fields(TokenizerMetadata)})
-    kinds = {"tokenizer": str | None, "tokenizer_settings": dict, "tokenizer_identity": str, "template": dict | None}
-    for name, kind in kinds.items():
+def _from_json(saved: dict[str, Any]) -> TokenizerMetadata:
+    for name, kind in _FIELD_TYPES.items():
         if not isinstance(saved[name], kind):
-            raise _damaged(file, f"{name} is {saved[name]!r}")
-    if unknown := metadata.tokenizer_settings.keys() - {"world_add_endoftext_token", "auto_tokenizer"}:
-        raise _damaged(file, f"it has the setting {min(unknown)!r}")
-    return metadata
+            raise TypeError(f"{name} is {saved[name]!r}")
+    if unknown := saved["tokenizer_settings"].keys() - {"world_add_endoftext_token", "auto_tokenizer"}:
+        raise ValueError(f"it has the setting {min(unknown)!r}")
+    vocabulary = VocabularyHash(**saved["vocabulary"]) if saved["format_version"] >= 2 and saved["vocabulary"] else None
+    if vocabulary and list(map(type, vocabulary)) != [int, str, int]:
+        raise TypeError(f"vocabulary is {vocabulary!r}")
+    return TokenizerMetadata(**{name: saved[name] for name in _FIELD_TYPES}, vocabulary=vocabulary)
 
 
-def _damaged(file: Path, cause: str) -> UserError:
-    return UserError(f"{str(file)!r} is damaged ({cause}). Export the model again, or delete that file.")
-
-
-def _is_torch_file(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"PK\3\4"
-    except OSError:  # A directory; or a file that cannot be read, which loading the model reports.
-        return False
-
-
-def _partial_hashes(model: Path) -> list[str]:
+def _partial_hashes(model: Path) -> set[str]:
     """Return a partial hash of each of the model's weights files. Other files in its directory do not count."""
     files = (model / name for name in WEIGHT_FILES) if model.is_dir() else [model]
     file = next(filter(Path.is_file, files), None)
-    if file and file.name.endswith(INDEX):
-        return sorted(_partial_hash(file.with_name(name)) for name in shard_names(file))
-    return [_partial_hash(file)] if file else []
+    return set(map(_partial_hash, shards_of(file))) if file else set()
 
 
 def _partial_hash(path: Path) -> str:

@@ -1,5 +1,6 @@
-"""Read a model file or a checkpoint without running any code from it."""
+"""Find and read a model file or a checkpoint, without running any code from it."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -10,14 +11,15 @@ from torch import Tensor
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import read_spec
-from infctx.weights.adapters import merged, method_in
+from infctx.weights.adapters import CONFIG_FILE, merged, method_in
 from infctx.weights.fingerprint import Fingerprint, fingerprint
-from infctx.weights.hub import download
+from infctx.weights.hub import download, is_on_hub, weights_file
 from infctx.weights.lazy import LazyTensor, Weights
-from infctx.weights.pretrained import directory_of, needs_config, read_pretrained, weights_file
+from infctx.weights.pretrained import belongs_to_directory, directory_tensors, official_tensors
 from infctx.weights.sharded import content_directory, is_sharded_checkpoint, read_sharded
-from infctx.weights.targets import is_on_hub
-from infctx.weights.tensor_files import read_tensor_file
+from infctx.weights.tensor_files import check_version, read_tensor_file
+
+log = logging.getLogger(__name__)
 
 CHECKPOINT_KEY = "infctx"
 """The checkpoint entry that holds this trainer's own record, beside Lightning's."""
@@ -39,31 +41,48 @@ def find_file(path: str | Path) -> Path:
             "for one on the hub, write hf://owner/repository/file.pth."
         )
     path = download(str(path)) if is_on_hub(path) else Path(path).expanduser()
-    if directory := directory_of(path):
-        return directory
+    if belongs_to_directory(path):
+        return path.parent
     for candidate in (path, path / "last.ckpt"):
         if candidate.is_file() or is_sharded_checkpoint(candidate):
             return candidate
     if weights_file(path):
         return path
-    if (path / "adapter_config.json").is_file():
-        raise UserError(
-            f"{str(path)!r} is an adapter, not a model. Give it as model.load_adapter, beside its model, or merge the "
-            "two with `infctx export ADAPTER merged.pth --base MODEL`."
+    raise UserError(f"{str(path)!r} {_why_no_model(path)}")
+
+
+def _why_no_model(path: Path) -> str:
+    if (path / CONFIG_FILE).is_file():
+        return (
+            "is an adapter, not a model. Give it as model.load_adapter, beside its model, or merge the two with "
+            "`infctx export ADAPTER merged.pth --base MODEL`."
         )
     if path.is_dir():
-        raise UserError(
-            f"{str(path)!r} is a directory without a last.ckpt, or a config.json and weights. "
-            "Name a .pth or .ckpt file."
-        )
+        return "is a directory without a last.ckpt, or a config.json and weights. Name a .pth or .ckpt file."
     if path.is_symlink():
-        raise UserError(
-            f"{str(path)!r} is a link to {str(path.readlink())!r}, which does not exist. Name another file."
-        )
+        return f"is a link to {str(path.readlink())!r}, which does not exist. Name another file."
     suffixes = (".pth", ".ckpt", ".safetensors")
     neighbors = [str(entry) for entry in path.parent.glob("*") if entry.suffix in suffixes and os.path.exists(entry)]
     start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
-    raise UserError(f"The file {str(path)!r} does not exist.{did_you_mean(str(path), neighbors) or start}")
+    return f"does not exist.{did_you_mean(str(path), neighbors) or start}"
+
+
+def find_result(path: str | Path) -> Path:
+    """Like `find_file`, but the directory of a run that stopped early means its best checkpoint, and not its last."""
+    last = find_file(path)
+    if last != Path(path).expanduser() / "last.ckpt":
+        return last
+    if callbacks := read_file(last, tensors=False).get("callbacks"):
+        name = callbacks.get("CheckpointCallback", {}).get("result")
+    else:  # A weights-only checkpoint does not tell how its run ended.
+        name = next((file.name for file in last.parent.glob("best-epoch=*-step=*.ckpt")), None)
+    if name is None:
+        return last
+    best, advice = last.parent / name, f"For its last step, name {last}."
+    if not best.exists():
+        raise UserError(f"The run stopped early, and its best checkpoint, {str(best)!r}, is gone. {advice}")
+    log.info(f"The run used early stopping, so this takes its best checkpoint, {best}. {advice}")
+    return best
 
 
 def read_file(path: Path, tensors: bool = True, verify: bool = True) -> dict[str, Any]:
@@ -72,19 +91,15 @@ def read_file(path: Path, tensors: bool = True, verify: bool = True) -> dict[str
     Damage raises DamagedFileError. Without `verify`, only the tensors' shapes may be used, as their values are not
     checked. Without `tensors` they may be absent too, which spares opening every rank's file of a directory.
     """
-    if path.is_dir() and not is_sharded_checkpoint(path) and weights_file(path):
-        return read_pretrained(path, tensors and verify)
+    if not is_sharded_checkpoint(path) and (file := weights_file(path)):
+        return dict(official_tensors(directory_tensors(file, tensors and verify), path))
     content = read_sharded(path, tensors, verify) if path.is_dir() else read_tensor_file(path, tensors and verify)
-    if needs_config(content):
+    if any(str(name).startswith(("rwkv.", "rwkv7.")) or ".attn_norm." in str(name) for name in content):
         raise UserError(
             f"{str(path)!r} is a part of a Hugging Face or fla model. Name its directory, with the config.json."
         )
-    record = content.get(CHECKPOINT_KEY)
-    if isinstance(record, dict) and record["format_version"] > CHECKPOINT_VERSION:
-        raise UserError(
-            f"{str(path)!r} has checkpoint format {record['format_version']}, and this infctx reads formats up to "
-            f"{CHECKPOINT_VERSION}. Upgrade infctx."
-        )
+    if isinstance(record := content.get(CHECKPOINT_KEY), dict):
+        check_version(path, record["format_version"], CHECKPOINT_VERSION)
     return content
 
 
@@ -98,38 +113,26 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
     return content
 
 
+def run_record(path: Path) -> dict[str, Any]:
+    """Return what a checkpoint records of its run. For any other model, that is empty."""
+    return read_file(path, tensors=False).get(CHECKPOINT_KEY, {})
+
+
+def tuned_from(path: Path) -> str | None:
+    """Return the fingerprint of the base model, if `path` is a checkpoint of an adapter or state tuning."""
+    record = run_record(path)
+    return record["base_fingerprint"] if record.get("tuning") else None
+
+
 def read_weights(path: Path, base: str | Path | None = None, verify: bool = True) -> Weights:
     """Read the weights in a model or a checkpoint, under their official names.
 
     A checkpoint of an adapter or state is merged into the model that it was trained on: `base`, if that has moved.
     """
     content = read_file(path, verify=verify)
-    weights, record = weights_in(content, path), content.get(CHECKPOINT_KEY)
-    if not (record and (tuning := record.get("tuning"))):
+    weights, record = weights_in(content, path), content.get(CHECKPOINT_KEY, {})
+    if not record.get("tuning"):
         return weights
-    return merged(_base_of(record, path, base), weights, method_in(tuning))
-
-
-def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerprint:
-    """Return the fingerprint of a model in any format. It is cached until the model's files change."""
-    path = find_file(model)
-    if is_sharded_checkpoint(path):
-        files = sorted(content_directory(path).glob("*.pt"))
-    else:
-        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
-    weights = read_weights(path, base)
-    return fingerprint(weights, [] if tuned_from(path) else files)  # Such a checkpoint depends on its base too.
-
-
-def tuned_from(path: Path) -> str | None:
-    """Return the fingerprint of the base model, if `path` is a checkpoint of an adapter or state tuning."""
-    if path.is_dir() and not is_sharded_checkpoint(path):
-        return None
-    record = read_file(path, tensors=False).get(CHECKPOINT_KEY)
-    return record["base_fingerprint"] if record and record.get("tuning") else None
-
-
-def _base_of(record: dict[str, Any], path: Path, base: str | Path | None) -> Weights:
     needs = f"{str(path)!r} holds only what was fine-tuned, and needs the model that it was trained on."
     advice = "Give that model as --base to `infctx export`, `generate` or `evaluate`."
     try:
@@ -139,13 +142,14 @@ def _base_of(record: dict[str, Any], path: Path, base: str | Path | None) -> Wei
     fact = f"{needs} {str(file)!r} is another model{'' if base else ' by now'}."
     if tuned_from(file):
         raise UserError(f"{fact}\n{advice}")
-    weights = read_weights(file)
+    frozen = read_weights(file)
     if not fingerprint_of(file).matches(record["base_fingerprint"]):
-        spec = read_spec(weights)
+        spec = read_spec(frozen)
         if any(getattr(spec, size) != record["model"][size] for size in _SIZES):  # No flag could make it fit.
             raise UserError(f"{fact}\n{advice}")
         report_mismatch(Mismatch.BASE_MODEL, fact, advice)
-    return weights
+    method = method_in(record["tuning"])
+    return merged(frozen, method, *method.split(weights.stored)) if method else frozen | weights
 
 
 def weights_in(content: dict[str, Any], path: object) -> Weights:
@@ -158,5 +162,16 @@ def weights_in(content: dict[str, Any], path: object) -> Weights:
             raise UserError(f"{str(path)!r} is not an RWKV model: its entry {key!r} is not a named tensor.")
         for prefix in _PREFIXES:
             key = key.removeprefix(prefix)
-        weights[key] = LazyTensor.of(value) if isinstance(value, Tensor) else value
+        weights[key] = value
     return Weights(weights)
+
+
+def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerprint:
+    """Return the fingerprint of a model in any format. It is cached until the model's files change."""
+    path = find_file(model)
+    if is_sharded_checkpoint(path):
+        files = sorted(content_directory(path).glob("*.pt"))
+    else:
+        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    weights = read_weights(path, base)
+    return fingerprint(weights, [] if tuned_from(path) else files)  # Such a checkpoint depends on its base too.

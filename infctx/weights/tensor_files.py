@@ -9,8 +9,10 @@ import pickle
 import time
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import torch
@@ -19,22 +21,18 @@ from infctx.errors import UserError, first_line
 
 _ZIP, _PICKLE = b"PK", b"\x80"
 _CHUNK_BYTES = 1 << 20
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
+    b"<": "a web page, not a model. Download the file itself (a /resolve/ address, not /blob/).",
+    b"GGUF": "a GGUF file, which infctx writes and does not read. Name the model that it was made from.",
+}
+
+_Stamp = tuple[str, int, int, int]
+_verified: set[_Stamp] = set()
 
 
 class DamagedFileError(UserError):
     """A model or checkpoint is truncated, incomplete or corrupt, as opposed to unreadable or of a later format."""
-
-
-class FileStamp(NamedTuple):
-    """Changes whenever a file is written or replaced, even if the file's modification time is then set back."""
-
-    path: str
-    size: int
-    modified: int
-    changed: int
-
-
-_verified: set[FileStamp] = set()
 
 
 class _Placeholder:
@@ -57,30 +55,35 @@ def read_tensor_file(path: Path, verify: bool = True, skip_objects: bool = False
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:
-        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+        raise _unreadable(path, f"{error.strerror}.") from error
     is_safetensors = start[4:9] == b"\0\0\0\0{"  # The length of a JSON object, in eight bytes, and then that object.
     is_archive = not is_safetensors and not start.startswith(_PICKLE) and is_zip(path)
     if is_archive:
         verify_archive(path, verify)
     try:
-        content = _load_safetensors(path) if is_safetensors else _load_torch(path, is_archive, skip_objects)
+        if is_safetensors:
+            with safetensors.safe_open(path, "pt") as tensors:
+                return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+        classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if skip_objects else []
+        with warnings.catch_warnings(), torch.serialization.safe_globals([(_Placeholder, name) for name in classes]):
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except Exception as error:  # What torch raises depends on where the damage is.
         if is_archive:
             verify_archive(path)
-        problem = None if is_safetensors else _other_problem(path, start, is_archive, error)
-        raise (UserError(f"Cannot read {str(path)!r}: {problem}") if problem else _damaged(path)) from error
+        raise _unreadable(path, None if is_safetensors else _other_problem(path, start, is_archive, error)) from error
     if not isinstance(content, dict):
         raise UserError(f"{str(path)!r} is not an RWKV model: it holds a {type(content).__name__}, not named tensors.")
     return content
 
 
-def file_stamp(path: Path) -> FileStamp | None:
-    """Return None if the file is so new that another write could get the same timestamp."""
+def file_stamp(path: Path) -> _Stamp | None:
+    """Return a value that changes whenever the file does, or None if a write could still get the same timestamp."""
     status = path.stat()
     tick = 2 * 10**9 if status.st_ctime_ns % 10**9 == 0 else 2 * 10**7  # Some file systems count whole seconds.
     if 0 <= time.time_ns() - status.st_ctime_ns < tick:
         return None
-    return FileStamp(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def is_zip(path: Path) -> bool:
@@ -109,47 +112,45 @@ def verify_archive(path: Path, tensors: bool = True) -> None:
                             pass
     except Exception as error:  # What zipfile raises depends on where the damage is.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek to a bad offset.
-            raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-        raise _damaged(path) from error
+            raise _unreadable(path, f"{error.strerror}.") from error
+        raise _unreadable(path) from error
     if stamp and tensors:
         _verified.add(stamp)
 
 
-def _damaged(path: Path) -> DamagedFileError:
+def check_version(path: Path, version: int, latest: int) -> None:
+    if version > latest:
+        raise UserError(f"{str(path)!r} has format {version}, and this infctx reads up to {latest}. Upgrade infctx.")
+
+
+@contextmanager
+def loading(path: Path) -> Iterator[None]:
+    """Add the file's name to any UserError."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Cannot load {str(path)!r}. {error}") from error
+
+
+def _unreadable(path: Path, problem: str | None = None) -> UserError:
+    if problem:
+        return UserError(f"Cannot read {str(path)!r}: {problem}")
     return DamagedFileError(
         f"Cannot read {str(path)!r}: it is truncated or damaged ({path.stat().st_size:,} bytes). "
         "Download or copy it again, or use an earlier checkpoint."
     )
 
 
-def _load_torch(path: Path, is_archive: bool, skip_objects: bool) -> object:
-    classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if skip_objects else []
-    with warnings.catch_warnings(), torch.serialization.safe_globals([(_Placeholder, name) for name in classes]):
-        warnings.filterwarnings("ignore", "Detected pickle protocol")
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
-
-
-def _load_safetensors(path: Path) -> object:
-    with safetensors.safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-
-
 def _other_problem(path: Path, start: bytes, is_archive: bool, error: Exception) -> str | None:
     """Say why torch cannot load the file, unless the reason is damage."""
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
-    if start.lstrip().startswith(b"<"):
-        return "it is a web page, not a model. Download the file itself (a /resolve/ address, not /blob/)."
-    if start.startswith(b"GGUF"):
-        return "it is a GGUF file, which infctx writes and does not read. Name the model that it was made from."
-    if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-        return "it holds Python objects besides tensors, and loading those could run code. Save its state_dict alone."
-    if is_archive and (isinstance(error, MemoryError | OSError | pickle.UnpicklingError) or _lacks_memory(error)):
+    for signature, kind in _OTHER_FILES.items():
+        if start.lstrip().startswith(signature):
+            return f"it is {kind}"
+    if isinstance(error, pickle.UnpicklingError) and (is_archive or start.startswith(_PICKLE)):
+        return "it holds more than plainly saved tensors, and loading that could run code. Save its state_dict alone."
+    # torch has no exception class for a failed mmap.
+    if is_archive and (isinstance(error, MemoryError | OSError) or "unable to mmap" in str(error)):
         return f"it is whole, but torch cannot load it ({first_line(error)})."
     if any(start) and not start.startswith((_ZIP, _PICKLE)) and path.suffix not in (".ckpt", ".pt", ".safetensors"):
         return "it is not a PyTorch file, so it is no RWKV model. Name a .pth, .safetensors or .ckpt file."
     return None
-
-
-def _lacks_memory(error: Exception) -> bool:
-    return "unable to mmap" in str(error)  # torch has no class of its own for this.

@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torch.utils.serialization import config as serialization
 
 from infctx.files import atomic_file, atomic_files, remove_leftovers, writing
 from infctx.model.rwkv import RWKV
-from infctx.weights.targets import EXPORT_KEY, ExportRecord, Kind
+from infctx.weights.targets import ExportRecord
 
 _ENTRIES_AT_ONCE = 1 << 18
 _SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -44,7 +43,7 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def save_durably(content: dict[str, Any], path: str | Path, zip_comment: bytes = b"") -> None:
+def save_durably(content: Mapping[str, object], path: str | Path, zip_comment: bytes = b"") -> None:
     """Call `torch.save` with CRCs turned on, and sync the file to disk."""
     with open(path, "wb") as file, serialization.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
         torch.save(content, file)
@@ -61,19 +60,13 @@ def save_pth(tensors: Mapping[str, Tensor], path: Path, record: ExportRecord) ->
     content = {name: t.clone() if t.untyped_storage().nbytes() > t.nbytes else t for name, t in tensors.items()}
     remove_leftovers(path)
     with writing(path), atomic_file(path) as staged:
-        save_durably(content, staged, record.zip_comment())
+        save_durably(content, staged, json.dumps(record.as_metadata()).encode())
 
 
 def save_model(model: RWKV, path: Path, dtype: torch.dtype) -> None:
     """Write a model as `infctx init` does."""
-    save_pth(
-        {key: tensor.to("cpu", dtype) for key, tensor in model.state_dict().items()}, path, ExportRecord(Kind.INIT)
-    )
-
-
-def save_safetensors(tensors: Mapping[str, Tensor], path: Path, record: ExportRecord) -> None:
-    with writing(path), atomic_file(path) as staged:
-        _write_safetensors(tensors, staged, {EXPORT_KEY: record.to_json()})
+    tensors = {name: tensor.to("cpu", dtype) for name, tensor in model.state_dict().items()}
+    save_pth(tensors, path, ExportRecord("init"))
 
 
 def save_directory(
@@ -82,16 +75,16 @@ def save_directory(
     tensors: Mapping[str, Tensor],
     metadata: Mapping[str, str],
     texts: Mapping[str, str],
-    outdated: Iterable[str],
+    outdated: Iterable[str] = (),
 ) -> None:
     """Write a safetensors file and text files, of which the last is the config, and remove the `outdated` files."""
     with writing(directory), atomic_files(directory, [tensor_file, *texts], outdated) as staged:
-        _write_safetensors(tensors, staged[tensor_file], metadata)
+        save_safetensors(tensors, staged[tensor_file], metadata)
         for name, text in texts.items():
             staged[name].write_text(text + "\n", encoding="utf-8")
 
 
-def _write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
+def save_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
     """Replace the library's writer, which orders the metadata at random and leaves a temporary file when killed."""
     names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # Keeps each tensor aligned.
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}

@@ -1,6 +1,7 @@
 """What an export replaces and leaves behind, and which base model its adapter or state accepts."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -192,6 +193,34 @@ def test_another_base_stops_unless_it_is_allowed(project, refusal):
     assert infctx.load_model("other.pth", state="state.pth", allow_mismatch="base_model").spec.has_initial_state
     with pytest.raises(UserError, match="another model"):
         infctx.load_model("other.pth", state="state.pth")
+
+
+def test_the_directory_of_a_run_that_stopped_early_means_its_best_checkpoint(project, capsys, refusal):
+    never_better = {"monitor": "validation/loss", "mode": "max", "patience": 1}
+    stopper = {"class_path": "EarlyStopping", "init_args": never_better}
+    project.use_model("v7", vocab_size=256)
+    project.config["model"] |= {"lr_init": 1.0, "lr_final": -1}
+    project.save_to().fit("--trainer.max_epochs=9", f"--trainer.callbacks+={stopper}")
+    best = re.search(r"infctx export '?([^'\n]+)", capsys.readouterr().out)[1]
+    assert not torch.equal(logits_of(best), logits_of("saved/last.ckpt"))
+    Path("text.txt").write_text("Some text.")
+    for command in ("export saved out.pth fp32", "generate saved --prompt=a --max_tokens=1", "evaluate saved text.txt"):
+        main(command.split())
+        assert capsys.readouterr().err.count(f"takes its best checkpoint, {best}.") == 1
+    export("saved/last.ckpt last.pth fp32")
+    assert "best" not in capsys.readouterr().err
+    for path, expected in (("out.pth", best), ("saved", best), ("last.pth", "saved/last.ckpt")):
+        assert torch.equal(logits_of(path), logits_of(expected))
+
+    Path(best).rename("moved.ckpt")
+    assert "name saved/last.ckpt" in refusal(export, "saved out.pth")
+    Path("moved.ckpt").rename(best)
+    # A run that has not stopped means its last step. A weights-only checkpoint cannot tell.
+    checkpoint = torch.load("saved/last.ckpt")
+    del checkpoint["callbacks"]["CheckpointCallback"]["result"]
+    for callbacks, expected in ((checkpoint["callbacks"], "last.pth"), ({}, best)):
+        torch.save(checkpoint | {"callbacks": callbacks}, "saved/last.ckpt")
+        assert torch.equal(logits_of("saved"), logits_of(expected))
 
 
 def test_a_run_that_diverged_is_exported_only_by_force(refusal):

@@ -13,8 +13,8 @@ import infctx
 from infctx.cli import main, models, run
 from infctx.data.types import Sample
 from infctx.model.lora import Lora
-from infctx.weights import inference
 from infctx.weights.adapters import Adapter, read_adapter, write_adapter
+from infctx.weights.load import ModelFiles
 from infctx.weights.read import read_weights
 from infctx.weights.write import rounded, save_model
 from tests.weights.exports import contents, export, make
@@ -123,9 +123,9 @@ def test_an_adapter_a_state_and_a_merge_keep_small_changes():
 def test_generate_in_16_bits_has_the_matrices_of_the_default_export(monkeypatch):
     make("v7", **LLAMA)
     export("model.pth out.pth")
-    loaded, load_at = [], inference.load_at
+    loaded, load = [], ModelFiles.load
     monkeypatch.setattr("infctx.ops.devices.cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(inference, "load_at", lambda *a, **k: loaded.append(load_at(*a, **k)) or loaded[0])
+    monkeypatch.setattr(ModelFiles, "load", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[0])
     main(["generate", "model.pth", "--prompt=a", "--max_tokens=1", "--precision=bf16", "--device=cpu"])
     matrices = {name: value for name, value in loaded[0][0].state_dict().items() if value.dtype == torch.bfloat16}
     exported = torch.load("out.pth")

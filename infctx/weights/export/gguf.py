@@ -2,8 +2,10 @@
 
 import importlib.util
 import logging
+import re
 import shlex
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _CONTEXT_LENGTH = 2**20  # llama.cpp wants a limit, which RWKV does not have.
 _OUTSIDE_BLOCKS = {"emb": "token_embd", "blocks.0.ln0": "token_embd_norm", "ln_out": "output_norm", "head": "output"}
-# Any other part of att or ffn keeps its name, behind time_mix_ or channel_mix_.
+# Any other part of att or ffn keeps its name, behind time_mix_ or channel_mix_ and without its own time_.
 _RENAMED = {
     "ln1": "attn_norm",
     "ln2": "attn_norm_2",
@@ -35,9 +37,6 @@ _RENAMED = {
     "att.time_maa_w1": "time_mix_w1",
     "att.time_maa_w2": "time_mix_w2",
     "att.time_faaaa": "time_mix_first",
-    "att.time_decay": "time_mix_decay",
-    "att.time_decay_w1": "time_mix_decay_w1",
-    "att.time_decay_w2": "time_mix_decay_w2",
     "ffn.time_maa_k": "channel_mix_lerp_k",
     "ffn.time_maa_r": "channel_mix_lerp_r",
     "ffn.x_k": "channel_mix_lerp_k",
@@ -47,24 +46,30 @@ _LERPS = {"v6": [f"att.time_maa_{c}" for c in "wkvrg"], "v7": [f"att.x_{c}" for 
 
 def write_gguf(export: ModelExport) -> None:
     spec, path = export.spec, export.path
-    _check(spec)
+    if importlib.util.find_spec("gguf") is None:
+        raise UserError("--format gguf needs a package that is missing. Run `pip install gguf`.")
     import gguf
 
+    export.require_equal_widths("llama.cpp")
+    if spec.head_size not in (64, 128):
+        if spec.arch == "v7":  # Its CPU kernel steps through a head by up to 64 floats, past the end of a shorter one.
+            raise export.refuse("llama.cpp", f"heads of {spec.head_size}: it needs a head size of 64 or 128")
+        log.warning(f"llama.cpp's GPU kernels do not take the head size {spec.head_size}. Run this file on the CPU.")
     if (tokenizer := export.tokenizer()) is None:
         raise UserError(
             f"A GGUF file needs the tokenizer, and a vocabulary of {spec.vocab_size:,} tokens does not tell which "
             "it is. Name it with --tokenizer."
         )
-    chat = chat_form(export.metadata, tokenizer, follow_converter=export.metadata.tokenizer is None)
+    chat = chat_form(export.recorded, tokenizer, follow_converter=export.recorded.tokenizer is None)
     vocabulary = gguf_vocabulary(tokenizer, spec.vocab_size, chat)
     for_ollama = path.with_name(path.name.removesuffix(".gguf") + SUFFIX)
     check_file_target(for_ollama, export.inputs, SUFFIX, force=export.force)
-    file_type = "MOSTLY_Q8_0" if export.is_quantized else "MOSTLY_BF16" if export.dtype == torch.bfloat16 else "ALL_F32"
-    with writing(path), atomic_file(path) as staged:
-        writer = gguf.GGUFWriter(staged, f"rwkv{spec.arch[1:]}")
+    file_type = "MOSTLY_BF16" if export.dtype == torch.bfloat16 else "ALL_F32"
+    architecture = f"rwkv{spec.arch[1:]}"
+    with writing(path), atomic_file(path) as staged, closing(gguf.GGUFWriter(staged, architecture)) as writer:
         writer.add_uint32(f"{EXPORT_KEY}.format_version", EXPORT_VERSION)
         writer.add_name(path.stem.encode(errors="replace").decode())
-        writer.add_file_type(gguf.LlamaFileType[file_type])
+        writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q8_0" if export.is_quantized else file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_sizes(writer, spec)
         _add_vocabulary(writer, vocabulary, chat)
@@ -76,13 +81,10 @@ def write_gguf(export: ModelExport) -> None:
                 writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
             else:
                 writer.add_tensor(name, tensor.contiguous().numpy())
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
-    template = exported_template(export.metadata, tokenizer)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    template = exported_template(export.recorded, tokenizer)
     with writing(for_ollama), atomic_file(for_ollama) as staged:
         staged.write_bytes(modelfile(path.name, template).encode(errors="replace"))
     if chat and template:  # A GGUF file has no place for a stop text.
@@ -96,24 +98,6 @@ def gguf_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     import gguf
 
     return {tensor.name: tuple(tensor.shape.tolist()[::-1]) for tensor in gguf.GGUFReader(path).tensors}
-
-
-def _check(spec: ModelSpec) -> None:
-    if importlib.util.find_spec("gguf") is None:
-        raise UserError("--format gguf needs a package that is missing. Run `pip install gguf`.")
-    if spec.dim_att != spec.n_embd:
-        raise UserError(
-            f"llama.cpp cannot load a model whose attention width ({spec.dim_att}) is not its width ({spec.n_embd}). "
-            "Use another --format."
-        )
-    if spec.head_size in (64, 128):
-        return
-    if spec.arch == "v7":  # Its CPU kernel steps through a head by up to 64 floats, and past the end of a shorter one.
-        raise UserError(
-            f"llama.cpp runs RWKV-7 only with a head size of 64 or 128, and this model's is {spec.head_size}. "
-            "Use another --format."
-        )
-    log.warning(f"llama.cpp's GPU kernels do not take the head size {spec.head_size}. Run this file on the CPU.")
 
 
 def _add_sizes(writer: "GGUFWriter", spec: ModelSpec) -> None:
@@ -177,5 +161,5 @@ def _gguf_name(name: str) -> str:
     if part in _OUTSIDE_BLOCKS:
         return f"{_OUTSIDE_BLOCKS[part]}.{kind}"
     _, layer, part = part.split(".", 2)
-    usual = part.replace("att.", "time_mix_").replace("ffn.", "channel_mix_")
+    usual = re.sub(r"att\.(time_)?", "time_mix_", part).replace("ffn.", "channel_mix_")
     return f"blk.{layer}.{_RENAMED.get(part, usual)}.{kind}"

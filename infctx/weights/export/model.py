@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from infctx.data.metadata import TokenizerMetadata
+from infctx.errors import UserError
+from infctx.files import atomic_file, writing
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, tokenizer_of_size
@@ -20,24 +22,42 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ModelExport:
-    """A whole model to be written. A writer first raises UserError for what it cannot hold, then calls `tensors`.
+class Export:
+    """Where and how a model, an adapter or a state is written."""
+
+    path: Path
+    format: str
+    dtype: torch.dtype
+    is_quantized: bool
+    """Whether the large matrices are to be in Q8_0."""
+    metadata: TokenizerMetadata | None
+    record: ExportRecord
+    inputs: Inputs
+    force: bool
+
+
+@dataclass(frozen=True)
+class ModelExport(Export):
+    """A whole model to be written. A writer first calls `refuse` for what it cannot hold, and then `tensors`.
 
     A file's `path` has been checked already. The writer of a directory calls `check_directory_target`.
     """
 
-    path: Path
-    dtype: torch.dtype
     spec: ModelSpec
     weights: Mapping[str, Tensor]
     shapes: Mapping[str, torch.Size]
     """The official names and shapes of the tensors to write."""
-    metadata: TokenizerMetadata
-    record: ExportRecord
-    inputs: Inputs
-    force: bool
-    is_quantized: bool = False
-    """Whether the large matrices are to be in Q8_0."""
+
+    @property
+    def recorded(self) -> TokenizerMetadata:
+        return self.metadata or TokenizerMetadata()
+
+    def refuse(self, program: str, feature: str, instead: str = "pth or safetensors") -> UserError:
+        return UserError(f"{program} cannot run an RWKV-{self.spec.arch[1:]} with {feature}. Use --format {instead}.")
+
+    def require_equal_widths(self, program: str) -> None:
+        if self.spec.dim_att != self.spec.n_embd:
+            raise self.refuse(program, f"the attention width {self.spec.dim_att} at the width {self.spec.n_embd}")
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: self.tensor(name, self.dtype) for name in self.shapes}
@@ -49,16 +69,13 @@ class ModelExport:
     def tokenizer(self) -> Tokenizer | None:
         """Load the model's tokenizer to include it in the export. Return None if nothing tells which one it is."""
         vocab_size = self.spec.vocab_size
-        model = ModelMetadata(vocab_size, self.metadata)
+        model = ModelMetadata(vocab_size, self.recorded)
         if (name := model.tokenizer_name) is None:
             return None
         tokenizer = tokenizer_for(model)
         if tokenizer.vocab_size > vocab_size and name != tokenizer_of_size(vocab_size):
-            report_mismatch(
-                Mismatch.TOKENIZER,
-                f"The tokenizer {name!r} has {tokenizer.vocab_size:,} tokens, and the model only {vocab_size:,}.",
-                "Name the one that it was trained with in --tokenizer.",
-            )
+            fact = f"The tokenizer {name!r} has {tokenizer.vocab_size:,} tokens, and the model only {vocab_size:,}."
+            report_mismatch(Mismatch.TOKENIZER, fact, "Name the one that it was trained with in --tokenizer.")
         log.info(f"The export includes the tokenizer {name!r}.")
         return tokenizer
 
@@ -68,4 +85,5 @@ def write_pth(export: ModelExport) -> None:
 
 
 def write_safetensors(export: ModelExport) -> None:
-    save_safetensors(export.tensors(), export.path, export.record)
+    with writing(export.path), atomic_file(export.path) as staged:
+        save_safetensors(export.tensors(), staged, export.record.as_metadata())

@@ -4,37 +4,55 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
-from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.convert import tokenizer_files
 from infctx.weights.export.chat_template import chat_form
 from infctx.weights.export.model import ModelExport
 from infctx.weights.fla_layout import to_fla
+from infctx.weights.hub import CONFIG, WEIGHT_FILES
 from infctx.weights.pretrained import HF_PARTS
-from infctx.weights.targets import CONFIG, EXPORT_KEY, WEIGHT_FILES, check_directory_target, exported_files
+from infctx.weights.targets import check_directory_target, read_export_record
 from infctx.weights.write import save_directory
 
 log = logging.getLogger(__name__)
+
+_Convert = Callable[[Mapping[str, Tensor], ModelSpec], dict[str, Tensor]]
 
 
 def write_hf(export: ModelExport) -> None:
     spec = export.spec
     if spec.n_layer == 1:
-        raise UserError("transformers cannot build an RWKV with a single layer. Use --format pth or safetensors.")
-    if spec.dim_att != spec.n_embd:
-        raise UserError(
-            f"transformers keeps no state for a model whose attention width ({spec.dim_att}) is not its width "
-            f"({spec.n_embd}). Use --format pth or safetensors."
-        )
-    if spec.arch == "v7":
-        _write_hf_v7(export)
+        raise export.refuse("transformers", "a single layer")
+    export.require_equal_widths("transformers")
+    if spec.arch == "v4":
+        _write_directory(export, _v4_config(spec), _to_hf_v4)
         return
-    config = {
+    if spec.head_size != 64:  # Its epsilon grows with the head size, and RWKV's does not.
+        raise export.refuse(
+            "transformers", f"a head size other than 64, and this one's is {spec.head_size}", instead="fla"
+        )
+    for_fla_only = ("hidden_ratio", "hidden_act", "norm_first", "norm_bias", "fuse_norm")
+    config = {key: value for key, value in _fla_config(spec).items() if key not in for_fla_only}
+    _write_directory(export, config | {"architectures": ["Rwkv7ForCausalLM"]}, _to_hf_v7)
+    log.info("This layout needs Rwkv7ForCausalLM, which transformers 5.27 lacks. With that version, use --format fla.")
+
+
+def write_fla(export: ModelExport) -> None:
+    spec = export.spec
+    if spec.arch == "v7" and spec.n_layer == 1:
+        raise export.refuse("fla", "a single layer")
+    # For RWKV-6, fla computes the attention width from a ratio, and rounds down.
+    if spec.arch == "v7" or spec.dim_att != int(spec.n_embd * (spec.dim_att / spec.n_embd)):
+        export.require_equal_widths("fla")
+    _write_directory(export, _fla_config(spec), to_fla)
+
+
+def _v4_config(spec: ModelSpec) -> dict[str, object]:
+    return {
         "architectures": ["RwkvForCausalLM"],
         "model_type": "rwkv",
         "vocab_size": spec.vocab_size,
@@ -46,36 +64,10 @@ def write_hf(export: ModelExport) -> None:
         # Halving the activations guards fp16 against overflow, but the norms' epsilon makes it change the logits.
         "rescale_every": 0,
     }
-    _write_directory(export, config, _to_hf)
 
 
-def _write_hf_v7(export: ModelExport) -> None:
-    spec = export.spec
-    if spec.head_size != 64:  # Its epsilon grows with the head size, and RWKV's does not.
-        raise UserError(
-            f"Hugging Face's RWKV-7 computes another model at a head size other than 64, and this one's is "
-            f"{spec.head_size}. Use --format fla."
-        )
-    for_fla_only = ("hidden_ratio", "hidden_act", "norm_first", "norm_bias", "fuse_norm")
-    config = {key: value for key, value in _fla_config(spec).items() if key not in for_fla_only}
-    _write_directory(export, config | {"architectures": ["Rwkv7ForCausalLM"]}, _to_hf_v7)
-    log.info("This layout needs Rwkv7ForCausalLM, which transformers 5.27 lacks. With that version, use --format fla.")
-
-
-def write_fla(export: ModelExport) -> None:
-    spec = export.spec
-    problem = None
-    if spec.arch == "v7" and spec.n_layer == 1:
-        problem = "a single layer"
-    elif spec.dim_att != (spec.n_embd if spec.arch == "v7" else int(spec.n_embd * (spec.dim_att / spec.n_embd))):
-        problem = f"the attention width {spec.dim_att} at the width {spec.n_embd}"
-    if problem:
-        raise UserError(f"fla cannot build an RWKV-{spec.arch[1:]} with {problem}. Use --format pth or safetensors.")
-    _write_directory(export, _fla_config(spec), to_fla)
-
-
-def _fla_config(spec: ModelSpec) -> dict[str, Any]:
-    config = {
+def _fla_config(spec: ModelSpec) -> dict[str, object]:
+    config: dict[str, object] = {
         "architectures": [f"RWKV{spec.arch[1:]}ForCausalLM"],
         "model_type": f"rwkv{spec.arch[1:]}",
         "vocab_size": spec.vocab_size,
@@ -98,53 +90,35 @@ def _fla_config(spec: ModelSpec) -> dict[str, Any]:
     return config | ranks | {"head_dim": spec.head_size}
 
 
-def _to_hf(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
-    def renamed(name: str) -> str:
-        return name if name == "head.weight" else ".".join(["rwkv", *(HF_PARTS.get(p, p) for p in name.split("."))])
-
-    return {renamed(name): tensor for name, tensor in weights.items()}
+def _to_hf_v4(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
+    renamed = {".".join(HF_PARTS.get(part, part) for part in name.split(".")): weights[name] for name in weights}
+    return {name if name == "head.weight" else f"rwkv.{name}": tensor for name, tensor in renamed.items()}
 
 
 def _to_hf_v7(weights: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
-    unused = {f"blocks.0.att.v{part}": weights[f"blocks.1.att.v{part}"].mul(0) for part in range(3)}
-    return {
-        name if name == "head.weight" else f"rwkv7.{name}": tensor for name, tensor in {**unused, **weights}.items()
-    }
+    padded = {f"blocks.0.att.v{part}": weights[f"blocks.1.att.v{part}"].mul(0) for part in range(3)} | dict(weights)
+    return {name if name == "head.weight" else f"rwkv7.{name}": tensor for name, tensor in padded.items()}
 
 
-def _write_directory(
-    export: ModelExport, config: dict[str, Any], convert: Callable[[Mapping[str, Tensor], ModelSpec], dict[str, Tensor]]
-) -> None:
+def _write_directory(export: ModelExport, config: dict[str, object], convert: _Convert) -> None:
     """Write the config, the converted weights and the tokenizer in the place of an earlier export's files."""
-    tokenizer = _optional_tokenizer(export)
-    config = config | {
-        **dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_token if tokenizer else 0),
-        **dict.fromkeys(("dtype", "torch_dtype"), str(export.dtype).removeprefix("torch.")),  # Its new and old name.
-        "tie_word_embeddings": False,
-    }
-    texts = (
-        tokenizer_files(tokenizer, export.spec.vocab_size, chat_form(export.metadata, tokenizer)) if tokenizer else {}
-    )
-    check_directory_target(export.path, export.inputs, [CONFIG, *texts], export.force)
-    record = replace(export.record, files=[WEIGHT_FILES[0], CONFIG, *texts])
-    save_directory(
-        export.path,
-        WEIGHT_FILES[0],
-        convert(export.tensors(), export.spec),
-        {EXPORT_KEY: record.to_json()},
-        texts | {CONFIG: json.dumps(config, indent=2)},
-        exported_files(export.path),
-    )
-
-
-def _optional_tokenizer(export: ModelExport) -> Tokenizer | None:
-    """Load the tokenizer. A directory is useful without one, so only a recorded or named one must load."""
     try:
         tokenizer, cause = export.tokenizer(), "The vocabulary's size does not tell which; add --tokenizer."
     except UserError as error:
-        if export.metadata.tokenizer:
+        if export.recorded.tokenizer:  # A directory is useful without one, so only a recorded or named one must load.
             raise
         tokenizer, cause = None, str(error)
-    if tokenizer is None:
+    if tokenizer:
+        texts = tokenizer_files(tokenizer, export.spec.vocab_size, chat_form(export.recorded, tokenizer))
+    else:
         log.warning(f"The directory gets NO tokenizer. {cause}")
-    return tokenizer
+        texts = {}
+    config |= dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_token if tokenizer else 0)
+    config |= dict.fromkeys(("dtype", "torch_dtype"), str(export.dtype).removeprefix("torch."))  # Its new and old name.
+    config["tie_word_embeddings"] = False
+
+    record = replace(export.record, files=[WEIGHT_FILES[0], CONFIG, *texts])
+    earlier = old.files if (old := read_export_record(export.path / WEIGHT_FILES[0])) else []
+    check_directory_target(export.path, export.inputs, [*record.files, *WEIGHT_FILES], earlier, export.force)
+    tensors, texts[CONFIG] = convert(export.tensors(), export.spec), json.dumps(config, indent=2)
+    save_directory(export.path, WEIGHT_FILES[0], tensors, record.as_metadata(), texts, earlier)
