@@ -7,6 +7,7 @@ from infctx.config.data_shaping import PackingOptions, ShapingOptions, SplitOpti
 from infctx.config.data_source import SourceOptions
 from infctx.config.data_storage import LoadingOptions, StorageOptions
 from infctx.config.preference import PreferenceRowOptions
+from infctx.config.schema import check_ranges
 from infctx.errors import UserError
 
 _NOT_FOR_PREFERENCES = {
@@ -37,6 +38,7 @@ class DataOptions(
     """The data to train on."""
 
     def __post_init__(self) -> None:
+        check_ranges("data", self)
         for group in DataOptions.__bases__:
             if check := getattr(group, "__post_init__", None):
                 check(self)
@@ -62,6 +64,16 @@ class DataOptions(
     def joins_documents(self) -> bool:
         """Whether a chunk may hold several documents."""
         return self.chunk_size is not None and self.text_rechunk_join
+
+    @property
+    def packs(self) -> bool:
+        """Whether the training rows are packed. Rechunked rows are full already."""
+        return self.packing_enable and self.chunk_size is None
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the training rows end up sorted, so that training must not shuffle them."""
+        return self.sort_by_length and (self.packing_in_sequence or not self.packs)
 
     def separator(self, end_token: int) -> int | None:
         """Return the token that separates documents within a row, since a text file may hold many."""

@@ -2,24 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
+from infctx.config.schema import PositiveInt
 from infctx.errors import UserError
-
-
-class _AllOptions(Protocol):
-    """What one group's properties read from the other groups."""
-
-    @property
-    def chunk_size(self) -> int | None: ...
-    @property
-    def packing_enable(self) -> bool: ...
-    @property
-    def packing_in_sequence(self) -> bool: ...
-    @property
-    def packs(self) -> bool: ...
-    @property
-    def sort_by_length(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +58,8 @@ class ShapingOptions:
     """Save the training rows in reverse order. It has an effect only when they are sorted or
     dataloader_shuffle_training is false, since they are otherwise shuffled anyway."""
 
-    processing_max_batch_size: int = 100000
+    processing_max_batch_size: PositiveInt = 100000
     """The maximum number of rows written to disk at once. It never changes the dataset, and rarely needs changing."""
-
-    @property
-    def keeps_order(self: _AllOptions) -> bool:
-        """Whether the training rows end up sorted, so that training must not shuffle them."""
-        return self.sort_by_length and (self.packing_in_sequence or not self.packs)
 
     def __post_init__(self) -> None:
         for key in ("dataset_offset", "dataset_length"):
@@ -91,7 +71,6 @@ class ShapingOptions:
                     f"data.{key} is {value!r}. Give a fraction below 1, such as 0.5, a number of rows without a "
                     "decimal point, such as 100, or -1 to turn it off."
                 )
-        _check_positive(self, "processing_max_batch_size")
         if 0 < self.max_token_size < self.min_token_size:
             raise UserError(
                 f"data.min_token_size ({self.min_token_size}) is above data.max_token_size ({self.max_token_size}), "
@@ -114,7 +93,7 @@ class SplitOptions:
     validation loss; more make each validation longer."""
 
     test_split_shuffle: bool = False
-    """Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows are the
+    """Shuffle the rows once, the same way every time, before the validation rows are taken. With false, they are the
     last ones. Turn it on if the file is sorted, as by topic or date."""
 
     dataloader_shuffle_training: bool = True
@@ -122,7 +101,7 @@ class SplitOptions:
     only if that order is deliberate: long runs of similar rows make the model forget the others."""
 
     dataloader_swap_train_test_split: bool = False
-    """Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it is."""
+    """Train on the validation rows and validate on the others, for a quick trial. The saved data stays as it is."""
 
     def __post_init__(self) -> None:
         if isinstance(self.test_split, bool) or not (isinstance(self.test_split, int) or -1 <= self.test_split <= 1):
@@ -138,10 +117,10 @@ class PackingOptions:
 
     packing_enable: bool = False
     """Sequence packing: join whole documents into samples of about equal length, called packs. A step then holds more
-    documents, since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never packed. Turn it
-    on if lengths vary widely and you want each step to hold about the same number of tokens."""
+    documents, since the batch size counts packs. Nothing is cut. Validation rows and rechunked data are never packed.
+    Turn it on if lengths vary widely and you want each step to hold about the same number of tokens."""
 
-    packing_chunksize: int = 4096
+    packing_chunksize: PositiveInt = 4096
     """A pack holds up to this many tokens. A longer document raises that to the next multiple of this number, for its
     own pack and the others of its group (see packing_batchsize). Start with model.ctx_len; larger packs mean fewer and
     longer steps."""
@@ -150,7 +129,7 @@ class PackingOptions:
     """The minimum capacity of a pack, in tokens; -1 means packing_chunksize. It is for older configs: set
     packing_chunksize instead."""
 
-    packing_batchsize: int = 20160
+    packing_batchsize: PositiveInt = 20160
     """This many consecutive packs form a group, and all of them get the capacity that its longest document needs. Lower
     it if a few very long documents make all packs long."""
 
@@ -162,17 +141,3 @@ class PackingOptions:
     """Reset the model's state at the start of each document in a pack, so that the model learns the same as without
     packing. With false, the state carries over from one document to the next, as in RWKV-infctx-trainer. Turn it off
     only to teach a model to move on to a new topic without a reset."""
-
-    @property
-    def packs(self: _AllOptions) -> bool:
-        """Whether the training rows are packed. Rechunked rows are full already."""
-        return self.packing_enable and self.chunk_size is None
-
-    def __post_init__(self) -> None:
-        _check_positive(self, "packing_chunksize")
-        _check_positive(self, "packing_batchsize")
-
-
-def _check_positive(options: object, key: str) -> None:
-    if getattr(options, key) < 1:
-        raise UserError(f"data.{key} is {getattr(options, key)}; it must be at least 1.")

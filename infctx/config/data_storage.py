@@ -1,12 +1,10 @@
 """The `data:` keys that control how the tokenized dataset is stored and loaded."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
+from infctx.config.schema import NonNegativeInt, PositiveInt
 from infctx.errors import UserError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,40 +42,24 @@ class LoadingOptions:
     """Tokenize the source while training instead of beforehand, for a corpus too large to prepare. It needs
     trainer.max_steps, and validates only on validation_data_dir or the source's own test split."""
 
-    streaming_shuffle_rows: int = 2000
+    streaming_shuffle_rows: PositiveInt = 2000
     """The size of the shuffle buffer when streaming, in samples. Raise it tenfold if the source is sorted by topic:
     that mixes distant rows better, but needs more memory and starts more slowly."""
 
-    streaming_validation_rows: int = 1000
+    streaming_validation_rows: PositiveInt = 1000
     """When streaming, validate on at most this many samples, from the start of the validation data. Lower it if
     validation takes too long; its loss is then a rougher estimate. Duplicates of these samples in the stream are not
     trained on."""
 
-    dataloader_num_workers: int = 0
+    dataloader_num_workers: NonNegativeInt = 0
     """The number of threads that prefetch the rows of later steps during training. The rows and their order stay the
     same. Try 1 when streaming, which uses only one thread, or 2 to 4 if the data is on a slow network disk; each costs
     a little memory."""
 
-    dataloader_prefetch_factor: int = 4
+    dataloader_prefetch_factor: PositiveInt = 4
     """How many steps each data loader thread may read ahead, or when streaming, how many blocks of half a megabyte.
     Raise it if the disk stalls now and then."""
 
     dataloader_pin_memory: bool = True
     """Copy tokens and boundary states to and from a GPU through pinned (page-locked) memory, so that the GPU does not
     wait for the copy. Turn it off only if the machine limits such memory; steps then take a little longer."""
-
-    def __post_init__(self) -> None:
-        for key in ("streaming_shuffle_rows", "streaming_validation_rows", "dataloader_prefetch_factor"):
-            if getattr(self, key) < 1:
-                raise UserError(f"data.{key} is {getattr(self, key)}; it must be at least 1.")
-        if self.dataloader_num_workers < 0:
-            raise UserError(f"data.dataloader_num_workers is {self.dataloader_num_workers}; it must be 0 or more.")
-
-    def warn_of_ignored_loading_keys(self) -> None:
-        for key, needed in (
-            ("streaming_shuffle_rows", "streaming"),
-            ("streaming_validation_rows", "streaming"),
-            ("dataloader_prefetch_factor", "dataloader_num_workers"),
-        ):
-            if getattr(self, key) != getattr(LoadingOptions, key) and not getattr(self, needed):
-                log.warning(f"data.{key} has no effect without data.{needed}.")

@@ -18,8 +18,9 @@ from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader, no_custom
 from infctx.data.formats.types import CHAT, ESCAPE, MULTI_COLUMN, PAIR
 from infctx.data.formats.unread import columns_advice, no_layout
 from infctx.data.sources.open import open_source
-from infctx.data.sources.row import Row
+from infctx.data.sources.row import Row, Source
 from infctx.data.store.dataset import data_files
+from infctx.data.store.directory import is_remote
 from infctx.data.store.fingerprint import is_local
 from infctx.errors import UserError, did_you_mean
 from infctx.mismatch import Mismatch, report_mismatch
@@ -27,7 +28,6 @@ from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.world import WorldTokenizer
 
 log = logging.getLogger(__name__)
-
 
 _KEYS_THAT_NEED_NO_BUILD = ("data_path", "skip_datapath_setup", "datapack_", "cache_dir", "dataloader_", "streaming")
 
@@ -44,35 +44,48 @@ def changed_keys(options: DataOptions, keys: Iterable[str]) -> list[str]:
 
 def keys_for_building(options: DataOptions) -> list[str]:
     """Return the keys that are set and that apply only when the data is built."""
-    keys = {field.name for field in fields(options) if not field.name.startswith(_KEYS_THAT_NEED_NO_BUILD)}
-    return changed_keys(options, sorted(keys - {"source"}))
+    keys = (key for key in _keys_of(DataOptions) if not key.startswith(_KEYS_THAT_NEED_NO_BUILD) and key != "source")
+    return changed_keys(options, sorted(keys))
 
 
-def warn_of_ignored_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
-    """Warn of keys that are set but have no effect with this source or tokenizer."""
-    ignored = {}
-    if options.text_rechunk_size <= 0:
-        reason = f"text_rechunk_size is {options.text_rechunk_size}"
-        ignored["text_rechunk_force"] = ignored["text_rechunk_join"] = reason
-    elif options.chunk_size is None:
-        reason = "nothing is rechunked unless text_rechunk_force is true"
-        ignored["text_rechunk_size"] = ignored["text_rechunk_join"] = reason
-    if options.source == "text":
-        ignored["disable_prompt_completion_mask"] = "a text file has no prompts"
-    if not isinstance(tokenizer, WorldTokenizer):
-        ignored["world_add_endoftext_token"] = f"the tokenizer is {tokenizer.name!r}"
-    if not options.packing_enable:
-        ignored |= {field.name: "packing_enable is false" for field in fields(PackingOptions)}
-    elif not options.packs:
-        ignored["packing_enable"] = "rechunked rows are full already"
-    if not options.sort_by_length:
-        ignored["sort_asc"] = "sort_by_length is false"
-    elif not options.keeps_order:
-        ignored["sort_by_length"] = "packing shuffles the rows unless packing_in_sequence is true"
-    if options.dataloader_shuffle_training and not options.keeps_order:
-        ignored["reverse_train_dataset_before_save"] = "dataloader_shuffle_training shuffles the saved rows"
-    for key in changed_keys(options, sorted(ignored)):
-        log.warning(f"data.{key} has no effect: {ignored[key]}.")
+def _keys_of(*groups: type) -> list[str]:
+    return [field.name for group in groups for field in fields(group)]
+
+
+def warn_of_no_effect(options: DataOptions, keys: Iterable[str], reason: str) -> None:
+    """Warn of those of `keys` that are set."""
+    if named := [f"data.{key}" for key in changed_keys(options, keys)]:
+        log.warning(f"{', '.join(named)} {'has' if len(named) == 1 else 'have'} no effect: {reason}.")
+
+
+def warn_of_ignored_loading_keys(options: DataOptions) -> None:
+    is_datapack = bool(options.datapack_config_path)
+    for keys, has_effect, reason in (
+        (["streaming_shuffle_rows", "streaming_validation_rows"], options.streaming, "streaming is false"),
+        (["dataloader_prefetch_factor"], options.dataloader_num_workers, "dataloader_num_workers is 0"),
+        (["data_path_storage_options"], is_datapack or is_remote(options.data_path), "data_path is a local directory"),
+        (["source", "data_path", *keys_for_building(options)], not is_datapack, "the datapack has its own keys"),
+    ):
+        if not has_effect:
+            warn_of_no_effect(options, keys, reason)
+
+
+def warn_of_ignored_building_keys(options: DataOptions, tokenizer: Tokenizer) -> None:
+    is_sized, is_rechunked = options.text_rechunk_size > 0, options.chunk_size is not None
+    is_shuffled = options.dataloader_shuffle_training and not options.keeps_order
+    for keys, has_effect, reason in (
+        (["text_rechunk_force", "text_rechunk_join"], is_sized, f"text_rechunk_size is {options.text_rechunk_size}"),
+        (["text_rechunk_size", "text_rechunk_join"], is_rechunked or not is_sized, "text_rechunk_force is false"),
+        (["disable_prompt_completion_mask"], options.source != "text", "a text file has no prompts"),
+        (["world_add_endoftext_token"], isinstance(tokenizer, WorldTokenizer), f"the tokenizer is {tokenizer.name!r}"),
+        (_keys_of(PackingOptions), options.packing_enable, "packing_enable is false"),
+        (["packing_enable"], options.packs, "rechunked rows are full already"),
+        (["sort_asc"], options.sort_by_length, "sort_by_length is false"),
+        (["sort_by_length"], options.keeps_order, "packing shuffles the rows unless packing_in_sequence is true"),
+        (["reverse_train_dataset_before_save"], not is_shuffled, "dataloader_shuffle_training shuffles the saved rows"),
+    ):
+        if not has_effect:
+            warn_of_no_effect(options, keys, reason)
 
 
 def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
@@ -80,7 +93,6 @@ def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
 
     It reads rows only until every key that is set has been seen to act, and never more than 10,000.
     """
-    _warn_of_escapes(options)
     _warn_of_surprising_keys(options)
     probe = _SourceProbe(options)
     for row in islice(rows, LOOK_AHEAD):
@@ -102,15 +114,14 @@ class _SourceProbe:
         self._used: dict[str, Cells] = {}
         self._first_dropped: Cells | None = None
         self._rows = 0
-        # A text source has a warning of its own.
-        trains_prompts = options.disable_prompt_completion_mask and options.source != "text"
-        self._keys_by_format = {
+        keys_by_format = {
             str(options.custom_text_key): ["custom_text_key"] if options.custom_text_key else [],
-            str(options.conversation_format): _changed_in(options, ConversationOptions),
-            MULTI_COLUMN: _changed_in(options, MultiColumnOptions) if options.multi_column_keys != [] else [],
-            CHAT: _changed_in(options, ChatOptions),
-            PAIR: ["disable_prompt_completion_mask"] if trains_prompts else [],
+            str(options.conversation_format): _keys_of(ConversationOptions),
+            MULTI_COLUMN: _keys_of(MultiColumnOptions) if options.multi_column_keys != [] else [],
+            CHAT: _keys_of(ChatOptions),
+            PAIR: ["disable_prompt_completion_mask"] if options.source != "text" else [],  # Text has its own warning.
         }
+        self._keys_by_format = {name: changed_keys(options, keys) for name, keys in keys_by_format.items()}
 
     @property
     def has_rows(self) -> bool:
@@ -164,23 +175,13 @@ class _SourceProbe:
             yield cells.error(message) if is_answer or is_misspelled else f"In the source, {message}"
 
 
-def _changed_in(options: DataOptions, group: type[ChatOptions | ConversationOptions | MultiColumnOptions]) -> list[str]:
-    return changed_keys(options, (key.name for key in fields(group)))
-
-
-def _warn_of_escapes(options: DataOptions) -> None:
-    keys = []
-    for group in (MultiColumnOptions, ConversationOptions, ChatOptions):
-        for key in _changed_in(options, group):
-            value = getattr(options, key)
-            texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-            if not key.endswith(("_key", "_keys")) and any(ESCAPE.search(str(text)) for text in texts):
-                keys.append(f"data.{key}")
-    if keys:
-        log.warning(rf"In {', '.join(keys)}, \n is read as a line break, \t as a tab and \\ as one backslash.")
-
-
 def _warn_of_surprising_keys(options: DataOptions) -> None:
+    escaped = []
+    for key in changed_keys(options, _keys_of(MultiColumnOptions, ConversationOptions, ChatOptions)):
+        if not key.endswith(("_key", "_keys")) and any(map(ESCAPE.search, _texts(getattr(options, key)))):
+            escaped.append(f"data.{key}")
+    if escaped:
+        log.warning(rf"In {', '.join(escaped)}, \n is read as a line break, \t as a tab and \\ as one backslash.")
     if options.dataset_length == 0:
         log.warning("data.dataset_length is 0, which sets no limit: all rows are used. Write -1 if that is meant.")
     keys = [plain(key) for key in options.multi_column_keys or ()]
@@ -190,14 +191,19 @@ def _warn_of_surprising_keys(options: DataOptions) -> None:
             "The prompt is trained too, since data.multi_column_keys trains every column that it names. To train only "
             f"the completion, set data.multi_column_train_mask: {json.dumps([key == 'completion' for key in keys])}."
         )
-    for key in options.idle_conversation_keys:
-        log.warning(f"data.{key} has no effect with conversation_format: {options.conversation_format}.")
+    warn_of_no_effect(options, options.idle_conversation_keys, f"conversation_format is {options.conversation_format}")
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return map(str, value if isinstance(value, list) else [value])
 
 
 def check_not_stale(directory: Path, sources: Iterable[DataOptions], key: str) -> None:
     """Stop if a local source file is newer than the dataset in `directory`, which the option `key` names."""
     saved = max((file.stat().st_mtime_ns for file in data_files(directory)), default=None)
-    files = (file for options in sources for file in _local_files(options))
+    files = (file for source in filter(None, map(local_source, sources)) for file in source.files)
     if saved is not None and (newer := next((file for file in files if file.stat().st_mtime_ns > saved), None)):
         report_mismatch(
             Mismatch.STALE_DATA,
@@ -208,8 +214,9 @@ def check_not_stale(directory: Path, sources: Iterable[DataOptions], key: str) -
         )
 
 
-def _local_files(options: DataOptions) -> list[Path]:
+def local_source(options: DataOptions) -> Source | None:
+    """Open the source of saved data, if it is on this machine and can be read. The data does not need it."""
     if options.source is not None and is_local(options):
-        with suppress(UserError), without_warnings():  # The dataset does not need its source.
-            return open_source(options).files
-    return []
+        with suppress(UserError), without_warnings():
+            return open_source(options)
+    return None

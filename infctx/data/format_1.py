@@ -17,7 +17,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.console import without_warnings
-from infctx.data.checks import may_build
+from infctx.data.checks import local_source, may_build
 from infctx.data.datapack.config import Datapack, naming
 from infctx.data.formats.cells import Cells, parsed
 from infctx.data.formats.chat import SYSTEM_COLUMNS
@@ -32,26 +32,16 @@ from infctx.data.sources.open import open_source
 from infctx.data.sources.row import LongText, Row, Source, column_key
 from infctx.data.store.dataset import holds_dataset
 from infctx.data.store.directory import is_remote, local_directory
-from infctx.data.store.fingerprint import (
-    digest,
-    digest_build,
-    hash_files,
-    is_local,
-    partial_hash,
-    settings_that_count,
-    stream_fingerprint,
-)
+from infctx.data.store.fingerprint import digest, fingerprint, hash_files, is_local, partial_hash, stream_fingerprint
 from infctx.data.store.manifest import FORMAT_1_DIRECTORY, Manifest, read_manifest
 from infctx.data.store.prepared import foreign_content
 from infctx.data.tokenize import configured_tokenizer
 from infctx.data.transform import SourceRows
 from infctx.data.types import Sample
-from infctx.errors import UserError
 from infctx.files import link_or_copy
 from infctx.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
 
 # The keys that counted in format 1.
 _KEYS = frozenset(
@@ -62,12 +52,10 @@ _KEYS = frozenset(
     conversation_sender_value_map custom_text_key data_prefix_skip_mask dataset_length dataset_offset
     disable_prompt_completion_mask max_token_size min_token_size multi_column_keys multi_column_prefix
     multi_column_separator multi_column_suffix multi_column_train_mask packing_batchsize packing_chunksize
-    packing_enable packing_in_sequence packing_min_ctx_len packing_reset_state reverse_train_dataset_before_save
+    packing_in_sequence packing_min_ctx_len packing_reset_state reverse_train_dataset_before_save
     sort_asc source source_dataset_params source_dataset_split source_validation_split test_split
     test_split_shuffle""".split()  # noqa: SIM905
 )
-_DEFAULTS = {"chat_tool_prefix": "User: "}
-"""The defaults that have changed since."""
 _TEST_PART = re.compile(r".*\|test, (\d+) files: (.*)")
 
 _FIRST_ROWS = 1000
@@ -126,7 +114,7 @@ def resumed_stream(rows: SourceRows, resumed: ResumedRun) -> Source | None:
     """Return a source that gives the samples of format 1, if the run had those and they can still be made."""
     source, options = rows.source, rows.options
     files, identity = _files_and_identity(source)
-    settings = fingerprint([*map(partial_hash, files), identity], rows.tokenizer, options)
+    settings = old_fingerprint([*map(partial_hash, files), identity], rows.tokenizer, options)
     if resumed.fingerprint != stream_fingerprint(settings, options):
         return None
     if options.source in ("csv", "tsv"):  # Format 1 kept the space after a separator.
@@ -137,54 +125,52 @@ def resumed_stream(rows: SourceRows, resumed: ResumedRun) -> Source | None:
     return replace(source, read=watch.rows, cut=None) if watch.first_rows_are_unchanged() else None
 
 
-def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
+def old_fingerprint(marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
     """Compute the fingerprint as format 1 did. A key that was added later counts only if it is set."""
-    settings = {
-        key: _DEFAULTS[key] if key in _DEFAULTS and value == getattr(DataOptions, key) else value
-        for key, value in settings_that_count(options).items()
-        if key in _KEYS or (value != getattr(DataOptions, key) and key != "ignore_fields")
-    }
-    return digest_build(1, source_marks, tokenizer, options, settings)
+    if options.chat_tool_prefix == DataOptions.chat_tool_prefix:  # This default has changed since.
+        options = replace(options, chat_tool_prefix="User: ")
+    return fingerprint(marks, tokenizer, replace(options, ignore_fields=None), version=1, always=_KEYS)
 
 
-def _possible_fingerprints(options: DataOptions, tokenizer: Tokenizer, known: dict[str, str]) -> list[str] | None:
-    """Return what format 1 may have recorded. None if the source is on the hub or cannot be opened."""
-    if not is_local(options):
-        return None
-    try:
-        with without_warnings():
-            source = open_source(options)
-    except UserError:
-        return None
-    if source.is_text:  # Format 1 read such a dataset by line, under an identity that is no longer known.
-        return None
-    return [
-        fingerprint([*hash_files(files, known)[0], identity, _test_mark(identity)], tokenizer, options)
-        for files, identity in _readings(source, options)
-    ]
+def has_changed(data: DataOptions | Datapack, vocab_size: int | None, saved: Manifest) -> bool:
+    """Return whether the files or the settings are known to differ from those that `saved` was built from."""
+    if isinstance(data, Datapack):
+        possible = _datapack_fingerprints(data, vocab_size, saved)
+    else:
+        tokenizer = configured_tokenizer(data, vocab_size)
+        possible = _source_fingerprints(data, tokenizer, saved)
+        moved_to_the_hub = saved.source_hashes and not (is_local(data) or data.validation_data_dir)
+        if not possible and (tokenizer.identity != saved.tokenizer_identity or moved_to_the_hub):
+            return True
+    if not possible:
+        log.warning(
+            "The run goes on with the data that it was started on. data.source and the keys that shape it cannot be "
+            "compared with that data, so changes to them have no effect."
+        )
+    return bool(possible) and saved.fingerprint not in possible
 
 
-def source_has_changed(options: DataOptions, vocab_size: int | None, saved: Manifest) -> bool:
-    tokenizer = configured_tokenizer(options, vocab_size)
-    if (possible := _possible_fingerprints(options, tokenizer, saved.source_hashes)) is not None:
-        return saved.fingerprint not in possible
-    moved_to_the_hub = saved.source_hashes and not (is_local(options) or options.validation_data_dir)
-    if tokenizer.identity != saved.tokenizer_identity or moved_to_the_hub:
-        return True
-    _warn_of_no_comparison(options)
-    return False
+def _source_fingerprints(options: DataOptions, tokenizer: Tokenizer, saved: Manifest | None) -> list[str]:
+    """Return what format 1 may have recorded. Return nothing if the source is on the hub or cannot be opened."""
+    source = local_source(options)
+    if source is None or source.is_text:  # Format 1 read text by line, under an identity that is no longer known.
+        return []
+    possible = []
+    for files, identity in _readings(source, options):
+        hashes, test = hash_files(files, saved.source_hashes if saved else {})[0], _TEST_PART.fullmatch(identity)
+        marks = [*hashes, identity, f"{test[1]} test files, {test[2]}" if test else ""]
+        possible.append(old_fingerprint(marks, tokenizer, options))
+    return possible
 
 
-def datapack_has_changed(datapack: Datapack, vocab_size: int | None, saved: Manifest) -> bool:
+def _datapack_fingerprints(datapack: Datapack, vocab_size: int | None, saved: Manifest) -> list[str]:
     inputs: list[object] = [datapack.mixing_mode]
     for entry in datapack.entries:
         with naming(entry.label), without_warnings():
-            content = _entry_content(entry.options, vocab_size, saved)
-        if content is None:
-            _warn_of_no_comparison(entry.options)
-            return False
+            if (content := _entry_content(entry.options, vocab_size, saved)) is None:
+                return []
         inputs.append([content, entry.amount])
-    return digest(inputs) != saved.fingerprint
+    return [digest(inputs)]
 
 
 def _entry_content(options: DataOptions, vocab_size: int | None, mixed: Manifest) -> object:
@@ -193,22 +179,13 @@ def _entry_content(options: DataOptions, vocab_size: int | None, mixed: Manifest
     if directory and holds_dataset(directory) and read_manifest(directory) is None:
         return foreign_content(directory, options, mixed.source_hashes)[0]
     saved = found[1] if directory and (found := _saved_in(directory)) else None
-    possible = None
+    possible = []
     if may_build(options):
-        known = saved.source_hashes if saved else {}
-        possible = _possible_fingerprints(options, configured_tokenizer(options, vocab_size), known)
-    if saved and (possible is None or saved.fingerprint in possible):
-        possible = [saved.fingerprint]
-    if possible is None:
-        return None
-    return swapped_fingerprint(possible[0]) if options.dataloader_swap_train_test_split else possible[0]
-
-
-def _warn_of_no_comparison(options: DataOptions) -> None:
-    log.warning(
-        f"The run goes on with the data that it was started on. data.source ({options.source}) and the keys that "
-        "shape it cannot be compared with that data, so changes to them have no effect."
-    )
+        possible = _source_fingerprints(options, configured_tokenizer(options, vocab_size), saved)
+    own = next(iter(possible), None)
+    if saved and (not possible or saved.fingerprint in possible):
+        own = saved.fingerprint
+    return swapped_fingerprint(own) if options.dataloader_swap_train_test_split else own
 
 
 def _files_and_identity(source: Source) -> tuple[list[Path], str]:
@@ -232,11 +209,6 @@ def _readings(source: Source, options: DataOptions) -> Iterator[tuple[list[Path]
         if kind == "binidx":  # The index came first.
             files.sort(key=lambda file: (file.with_suffix(""), file.suffix != ".idx"))
         yield files + test, identity
-
-
-def _test_mark(identity: str) -> str:
-    match = _TEST_PART.fullmatch(identity)
-    return f"{match[1]} test files, {match[2]}" if match else ""
 
 
 class RowWatch:

@@ -1,145 +1,154 @@
-"""Split a source's documents into training and test rows that have no content in common.
+"""Tokenize a source into training and validation rows that have no content in common.
 
-`test_split` counts each distinct row once, and every copy of a test row is kept out of training.
+`test_split` counts each distinct row once, and every copy of a validation row is kept out of training.
 """
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from fractions import Fraction
-from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.checks import changed_keys
-from infctx.data.overlap import HashSet, copied_passages, found_in
+from infctx.data.checks import warn_of_no_effect
+from infctx.data.overlap import HashSet, copied_passages, found_in, sorted_distinct
+from infctx.data.parallel import training_documents
 from infctx.data.preference import prompt_hashes
 from infctx.data.stats import DatasetStats
-from infctx.data.store.spool import Spool, spooling
-from infctx.data.transform import shape, shaped_documents, training_rows
+from infctx.data.store.dataset import token_progress
+from infctx.data.store.spool import Spool
+from infctx.data.transform import SourceRows, shape, shaped_documents, training_rows
 from infctx.data.types import Tokenized
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
 
-
 COPIES = "copies of what is held out for validation"
-_OVERLAP = "validation rows that are also training data"
 
-# With this seed the test rows are the ones that RWKV-infctx-trainer picks from as many rows.
+# With this seed the validation rows are the ones that RWKV-infctx-trainer picks from as many rows.
 _SPLIT_SEED = 42
-_BLOCK = 1 << 20
 # A document below this many tokens that recurs far more often than the others is a stock phrase, such as a heading.
 _PHRASE_TOKENS = 32
+_TOKENS_PER_UPDATE = 1 << 18
+
+Sides = tuple[np.ndarray, np.ndarray]
+"""The numbers of the training rows and of the validation rows."""
 
 
-class Documents(NamedTuple):
-    """The training or the validation part of a source."""
+class Holdout:
+    """Fills a spool from a source and splits its rows. `test_stats` is for the source's own validation data."""
 
-    pieces: Iterable[Tokenized]
-    stats: DatasetStats
+    def __init__(self, spool: Spool, source_rows: SourceRows) -> None:
+        self._spool, self._source_rows, self._options = spool, source_rows, source_rows.options
+        self.stats, self.test_stats = DatasetStats(), DatasetStats()
+        self.has_own_test = False
 
+    def split(self) -> Sides:
+        if self._options.joins_documents:
+            with closing(Spool(self._spool.directory)) as documents:
+                return self._split_rechunked(documents)
+        train, test = self._tokenize_into(self._spool)
+        return self._with_own_test(train, test, self._spool.texts(train)) if len(test) else self._split_by_rows(train)
 
-class Sides(NamedTuple):
-    """Rows, by their numbers in a spool."""
+    def _split_rechunked(self, documents: Spool) -> Sides:
+        """Copies of a document are cut at other places, so the documents are compared before they are cut."""
+        own, others = self._tokenize_into(documents)
+        hashes = documents.hashes(own)
+        is_trained = found_in(documents.hashes(others), [hashes])
+        self.test_stats.drop(is_trained.sum(), "validation documents that are also training data")
+        test = self._chunks(documents.pieces(others[~is_trained]), self.test_stats)
+        has_own_test = len(test) or is_trained.any()
+        if not has_own_test and len(sorted_distinct(hashes)) < len(hashes):
+            return self._split_by_documents(documents, hashes)
+        train = self._required(self._chunks(documents.pieces(own), self.stats))
+        return self._with_own_test(train, test, documents.texts(own)) if has_own_test else self._split_by_rows(train)
 
-    train: np.ndarray
-    test: np.ndarray
-    has_own_test: bool = False
-    """Whether the test rows are the source's validation data, rather than what test_split held out."""
-
-
-class _Copies:
-    """Counts how often each hash occurs. It stores only the repeated ones."""
-
-    def __init__(self, hashes: np.ndarray) -> None:
-        ordered = np.sort(hashes)
-        later = ordered[1:][ordered[1:] == ordered[:-1]]
-        del ordered
-        self.distinct = len(hashes) - len(later)
-        repeated, self._further = np.unique(later, return_counts=True)
-        self._repeated = HashSet(repeated)
-
-    @property
-    def median(self) -> int:
-        place = (self.distinct - 1) // 2 - (self.distinct - len(self._further))
-        return 1 if place < 0 else 1 + int(np.partition(self._further, place)[place])
-
-    def counts(self, hashes: np.ndarray) -> np.ndarray:
-        counts, is_repeated = np.ones(len(hashes), np.int64), self._repeated.contains(hashes)
-        counts[is_repeated] += self._further[self._repeated.places(hashes[is_repeated])]
-        return counts
-
-
-class _HeldOutDocuments(NamedTuple):
-    test: np.ndarray
-    """Their numbers, with one copy of each."""
-    is_held_out: np.ndarray
-    """For every document: whether it is one of those, or a copy of one."""
-    cut: np.ndarray
-    """The numbers of all copies of one long document, of which only the end is held out."""
-    cut_tokens: int = 0
-    """The length of that end."""
-
-
-def split_whole(spool: Spool, train: Documents, test: Documents | None, end_token: int, options: DataOptions) -> Sides:
-    """Fill the spool with a row for each document, or for each chunk if documents are cut one by one."""
-    hashes = partial(prompt_hashes, spool) if options.preference_rows else spool.hashes
-    overlap = "validation rows whose prompt is also in the training data" if options.preference_rows else _OVERLAP
-
-    def rows(part: Documents) -> np.ndarray:
-        return spool.extend_with(shape(part.pieces, end_token, options, part.stats))
-
-    train_rows = _required(rows(train), train.stats, options)
-    if test and len(test_rows := rows(test)):
-        is_trained = found_in(hashes(test_rows), [hashes(train_rows)])
+    def _with_own_test(self, train: np.ndarray, test: np.ndarray, training_text: Iterable[np.ndarray]) -> Sides:
+        options = self._options
+        is_trained = found_in(self._hashes(test), [self._hashes(train)])
         if options.chunk_size:
-            is_trained |= copied_passages(map(spool.row, test_rows), [spool.text(train_rows)])
-        return _with_own_test(train_rows, _without(test_rows, is_trained, overlap, test.stats), test.stats, options)
-    _warn_of_empty(test)
-    if options.preference_rows:  # The other rows with a held-out prompt are no copies, so they validate too.
-        trained = train_rows[split_rows(hashes(train_rows), options)[0]]
-        return _held_out(trained, np.setdiff1d(train_rows, trained), train.stats)
-    return _split_by_rows(spool, train_rows, train.stats, options)
+            is_trained |= copied_passages(map(self._spool.row, test), training_text)
+        overlap = "whose prompt is also in the" if options.preference_rows else "that are also"
+        _drop_kept(self.test_stats, is_trained.sum(), f"validation rows {overlap} training data")
+        if is_trained.all():
+            raise UserError(
+                f"All of the validation data is also training data ({self.test_stats.summary()}), so it would measure "
+                f"nothing.\n{other_validation_remedy(options)}"
+            )
+        warn_of_no_effect(options, ["test_split", "test_split_shuffle"], "the source has validation data of its own")
+        self.has_own_test = True
+        return train, test[~is_trained]
 
+    def _split_by_rows(self, rows: np.ndarray) -> Sides:
+        train, test = (rows[side] for side in split_rows(self._hashes(rows), self._options))
+        if self._options.preference_rows:  # The other rows with a held-out prompt are no copies, so they validate too.
+            test = np.setdiff1d(rows, train)
+        _drop_kept(self.stats, len(rows) - len(train) - len(test), COPIES)
+        return self._held_out(train, test)
 
-def split_rechunked(
-    spool: Spool, scratch: Path, train: Documents, test: Documents | None, end_token: int, options: DataOptions
-) -> Sides:
-    """Fill the spool with chunks. Copies of a document are cut at other places, so documents are compared first."""
-    separator = options.separator(end_token)
-    with spooling(scratch / "documents") as documents:
-        numbers = documents.extend_with(shaped_documents(train.pieces, end_token, options, train.stats), separator)
-        hashes = documents.hashes(_required(numbers, train.stats, options))
-        if test:
-            others = documents.extend_with(shaped_documents(test.pieces, end_token, options, test.stats), separator)
-            is_trained = found_in(documents.hashes(others), [hashes])
-            test.stats.dropped += Counter({"validation documents that are also training data": int(is_trained.sum())})
-            test_rows = _chunks(spool, documents.runs(others[~is_trained]), test.stats, options)
-            if len(test_rows) or is_trained.any():
-                train_rows = _chunks(spool, documents.runs(numbers), train.stats, options)
-                _required(train_rows, train.stats, options)
-                is_trained = found_in(spool.hashes(test_rows), [spool.hashes(train_rows)])
-                is_trained |= copied_passages(map(spool.row, test_rows), [documents.text(numbers)])
-                test_rows = _without(test_rows, is_trained, _OVERLAP, test.stats)
-                return _with_own_test(train_rows, test_rows, test.stats, options)
-        _warn_of_empty(test)
-        if (copies := _Copies(hashes)).distinct < len(hashes):
-            return _split_by_documents(spool, documents, hashes, copies, train.stats, options)
-        rows = _chunks(spool, documents.runs(numbers), train.stats, options)
-    return _split_by_rows(spool, _required(rows, train.stats, options), train.stats, options)
+    def _split_by_documents(self, documents: Spool, hashes: np.ndarray) -> Sides:
+        chosen, cut, cut_tokens = _choose_documents(hashes, documents.lengths(np.arange(len(hashes))), self._options)
+        trained = np.flatnonzero(~HashSet(hashes[chosen]).contains(hashes))
+        self.stats.drop(len(hashes) - len(trained) - len(chosen), COPIES)
+        self.stats.drop(len(cut[1:]), "copies of the end of a document that is held out for validation")
 
+        # A chunk ends where a document's end was cut off, since what follows there does not continue it.
+        *shortened, rest = np.split(trained, np.searchsorted(trained, cut, side="right"))
+        parts = [*(documents.pieces(part, without_last=cut_tokens) for part in shortened), documents.pieces(rest)]
+        train = self._required(np.concatenate([self._chunks(part, self.stats) for part in parts]))
+        end = (Tokenized(each.tokens[-cut_tokens:], each.mask[-cut_tokens:]) for each in documents.pieces(cut[-1:]))
+        test = self._chunks(chain(end, documents.pieces(chosen)), self.stats)
 
-def _all_validation_is_trained(stats: DatasetStats, options: DataOptions) -> UserError:
-    return UserError(
-        f"All of the validation data is also training data ({stats.summary()}), so it would measure nothing.\n"
-        + other_validation_remedy(options)
-    )
+        is_copy = HashSet(self._spool.hashes(test)).contains(self._spool.hashes(train))
+        if is_copy.all():  # The text only repeats itself.
+            train, test = np.concatenate([train, test]), test[:0]
+        else:
+            _drop_kept(self.stats, is_copy.sum(), COPIES)
+            train = train[~is_copy]
+        return self._held_out(train[_split_order(len(train), self._options)], test)
+
+    def _held_out(self, train: np.ndarray, test: np.ndarray) -> Sides:
+        if self._source_rows.source.test:
+            log.warning(
+                f"Nothing is left of the source's validation data ({self.test_stats.summary()}), "
+                "so data.test_split holds out training rows instead."
+            )
+        self.stats.arrangement.append(f"held out {len(test):,} of them for validation (data.test_split)")
+        return train, test
+
+    def _tokenize_into(self, spool: Spool) -> Sides:
+        """Spool the source and its own validation data: as rows, or as documents if those are yet to be joined."""
+        rows, options, end_token = self._source_rows, self._options, self._source_rows.tokenizer.end_token
+
+        def spooled(documents: Iterable[Tokenized], title: str, stats: DatasetStats) -> np.ndarray:
+            pieces = _with_progress(documents, title, stats)
+            if not options.joins_documents:
+                return spool.extend_with(shape(pieces, end_token, options, stats))
+            return spool.extend_with(shaped_documents(pieces, end_token, options, stats), options.separator(end_token))
+
+        train = self._required(spooled(training_documents(rows, self.stats), "Tokenizing", self.stats))
+        if not rows.source.test:
+            return train, train[:0]
+        test = rows.documents(self.test_stats, is_train=False)
+        return train, spooled(test, "Tokenizing the validation data", self.test_stats)
+
+    def _chunks(self, pieces: Iterable[Tokenized], stats: DatasetStats) -> np.ndarray:
+        return self._spool.extend_with(training_rows(pieces, self._options, stats))
+
+    def _hashes(self, rows: np.ndarray) -> np.ndarray:
+        return prompt_hashes(self._spool, rows) if self._options.preference_rows else self._spool.hashes(rows)
+
+    def _required(self, rows: np.ndarray) -> np.ndarray:
+        if not len(rows):
+            key = "source_data_dir" if self._options.source_data_dir else "source"
+            raise UserError(
+                f"Nothing is left to train on from data.{key} ({getattr(self._options, key)}): "
+                f"{self.stats.summary()}.\nCheck its files, and change any setting that is named here."
+            )
+        return rows
 
 
 def other_validation_remedy(options: DataOptions) -> str:
@@ -153,88 +162,25 @@ def other_validation_remedy(options: DataOptions) -> str:
     )
 
 
-def _split_by_rows(spool: Spool, rows: np.ndarray, stats: DatasetStats, options: DataOptions) -> Sides:
-    train, test = split_rows(spool.hashes(rows), options)
-    _count_dropped(len(rows) - len(train) - len(test), COPIES, stats)
-    return _held_out(rows[train], rows[test], stats)
+def _with_progress(pieces: Iterable[Tokenized], title: str, stats: DatasetStats) -> Iterator[Tokenized]:
+    with token_progress(title) as bar:
+        tokens = 0
+        for piece in pieces:
+            if (tokens := tokens + len(piece.tokens)) >= _TOKENS_PER_UPDATE:
+                bar.set_postfix_str(f"{stats.rows_read:,} rows read", refresh=False)
+                bar.update(tokens)
+                tokens = 0
+            yield piece
 
 
-def _split_by_documents(
-    spool: Spool, documents: Spool, hashes: np.ndarray, copies: _Copies, stats: DatasetStats, options: DataOptions
-) -> Sides:
-    numbers = np.arange(len(hashes))
-    held = _split_documents(hashes, documents.lengths(numbers), copies, options.text_rechunk_size, options)
-    stats.dropped += Counter({COPIES: int(held.is_held_out.sum()) - len(held.test)})
-    stats.dropped += Counter({"copies of the end of a document that is held out for validation": len(held.cut[1:])})
-
-    # A chunk ends where a document's end was cut off, since what follows there does not continue it.
-    trained, parts = np.flatnonzero(~held.is_held_out), []
-    for index, part in enumerate(np.split(trained, np.searchsorted(trained, held.cut, side="right"))):
-        runs = documents.runs(part, held.cut_tokens if index < len(held.cut) else 0)
-        parts.append(_chunks(spool, runs, stats, options))
-    train = _required(np.concatenate(parts), stats, options)
-    ends = (
-        Tokenized(whole.tokens[-held.cut_tokens :], whole.mask[-held.cut_tokens :])
-        for whole in documents.runs(held.cut[-1:])
-    )
-    test = _chunks(spool, chain(ends, documents.runs(held.test)), stats, options)
-
-    is_copy = HashSet(spool.hashes(test)).contains(spool.hashes(train))
-    if is_copy.all():  # The text only repeats itself.
-        train, test = np.concatenate([train, test]), test[:0]
-    else:
-        train = _without(train, is_copy, COPIES, stats)
-    return _held_out(train[_split_order(len(train), options)], test, stats)
+def _drop_kept(stats: DatasetStats, count: int, reason: str) -> None:
+    stats.drop(count, reason)
+    stats.kept -= int(count)
 
 
-def _chunks(spool: Spool, runs: Iterator[Tokenized], stats: DatasetStats, options: DataOptions) -> np.ndarray:
-    return spool.extend_with(training_rows(runs, options, stats))
-
-
-def _held_out(train: np.ndarray, test: np.ndarray, stats: DatasetStats) -> Sides:
-    stats.arrangement.append(f"held out {len(test):,} of them for validation (data.test_split)")
-    return Sides(train, test)
-
-
-def _with_own_test(train: np.ndarray, test: np.ndarray, stats: DatasetStats, options: DataOptions) -> Sides:
-    if not len(test):
-        raise _all_validation_is_trained(stats, options)
-    for key in changed_keys(options, ("test_split", "test_split_shuffle")):
-        log.warning(f"data.{key} has no effect: the source has validation data of its own.")
-    return Sides(train, test, has_own_test=True)
-
-
-def _without(rows: np.ndarray, is_dropped: np.ndarray, reason: str, stats: DatasetStats) -> np.ndarray:
-    _count_dropped(int(is_dropped.sum()), reason, stats)
-    return rows[~is_dropped]
-
-
-def _count_dropped(count: int, reason: str, stats: DatasetStats) -> None:
-    stats.dropped += Counter({reason: count})  # Adding to a Counter leaves out a count of zero.
-    stats.kept -= count
-
-
-def _warn_of_empty(test: Documents | None) -> None:
-    if test:
-        log.warning(
-            f"Nothing is left of the source's validation data ({test.stats.summary()}), "
-            "so data.test_split holds out training rows instead."
-        )
-
-
-def _required(rows: np.ndarray, stats: DatasetStats, options: DataOptions) -> np.ndarray:
-    if not len(rows):
-        key = "source_data_dir" if options.source_data_dir else "source"
-        raise UserError(
-            f"Nothing is left to train on from data.{key} ({getattr(options, key)}): {stats.summary()}.\n"
-            "Check its files, and change any setting that is named here."
-        )
-    return rows
-
-
-def split_rows(hashes: np.ndarray, options: DataOptions) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of the training rows and of the test rows. If all rows are equal, all are trained."""
-    distinct = _Copies(hashes).distinct
+def split_rows(hashes: np.ndarray, options: DataOptions) -> Sides:
+    """Split rows by their hashes, and return their indices. If all rows are equal, all are trained."""
+    distinct = len(sorted_distinct(hashes))
     wanted, order = _rows_wanted(distinct, len(hashes), options), _split_order(len(hashes), options)
     if distinct == 1:
         return order, order[:0]
@@ -243,31 +189,33 @@ def split_rows(hashes: np.ndarray, options: DataOptions) -> tuple[np.ndarray, np
     return order[~is_held_out[order]], test if options.test_split_shuffle else test[::-1]
 
 
-def _split_documents(
-    hashes: np.ndarray, lengths: np.ndarray, copies: _Copies, size: int, options: DataOptions
-) -> _HeldOutDocuments:
-    """Choose about as many tokens as `split_rows` would, among documents that are yet to be cut into chunks."""
-    usual, distinct_tokens, is_phrase = copies.median, 0.0, np.zeros(len(hashes), bool)
-    for first in range(0, len(hashes), _BLOCK):
-        part = slice(first, first + _BLOCK)
-        counts = copies.counts(hashes[part])
-        distinct_tokens += float((lengths[part] / counts).sum())
-        is_phrase[part] = (lengths[part] < _PHRASE_TOKENS) & (counts > 2 * usual)
-    tokens = round(distinct_tokens)
-    wanted = _tokens_wanted(tokens, int(lengths.sum()), size, options)
-    order = _split_order(len(hashes), options)[:: 1 if options.test_split_shuffle else -1]
+def _choose_documents(
+    hashes: np.ndarray, lengths: np.ndarray, options: DataOptions
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Choose about as many tokens as `split_rows` would, among documents that are yet to be cut into chunks.
+
+    Return one copy of each document that is held out whole, all copies of one long document of which only the end is
+    held out, and the length of that end.
+    """
+    firsts, copies = np.unique(hashes, return_index=True, return_counts=True)[1:]
+    tokens, size = int(lengths[firsts].sum()), options.text_rechunk_size
+    chunks = _rows_wanted(max(1, math.ceil(tokens / size)), max(1, math.ceil(lengths.sum() / size)), options)
+    # Whole chunks, unless rounding up would take much of a small text.
+    least = (chunks - 1) * size if isinstance(options.test_split, int) else math.ceil(options.test_split * tokens)
+    wanted = min(chunks * size, max(least + 1, tokens // 10))
+
     # Holding out a stock phrase would take it out of the whole training text.
+    phrases = firsts[(lengths[firsts] < _PHRASE_TOKENS) & (copies > 2 * np.quantile(copies, 0.5, method="lower"))]
+    is_phrase = HashSet(hashes[phrases]).contains(hashes)
+    order = _split_order(len(hashes), options)[:: 1 if options.test_split_shuffle else -1]
     test = _first_distinct(order[~is_phrase[order]], hashes, lengths.__getitem__, wanted)
 
-    last, cut, cut_tokens = test[-1], test[:0], 0
-    takes_all = len(test) == copies.distinct
-    stays_whole = copies.counts(hashes[[last]])[0] > 1 and lengths[last] <= tokens / 10 and not takes_all
-    missing = wanted - int(lengths[test[:-1]].sum())
+    last, takes_all = test[-1], len(test) == len(firsts)
+    copies_of_last, missing = np.flatnonzero(hashes == hashes[last]), wanted - int(lengths[test[:-1]].sum())
+    stays_whole = len(copies_of_last) > 1 and lengths[last] <= tokens / 10 and not takes_all
     if lengths[last] > max(size, missing) and not stays_whole:
-        test, cut, cut_tokens = test[:-1], np.flatnonzero(hashes == hashes[last]), missing
-    elif takes_all:
-        test = test[:-1]
-    return _HeldOutDocuments(np.sort(test), HashSet(hashes[test]).contains(hashes), cut, cut_tokens)
+        return np.sort(test[:-1]), copies_of_last, missing
+    return np.sort(test[:-1] if takes_all else test), test[:0], 0
 
 
 def _split_order(count: int, options: DataOptions) -> np.ndarray:
@@ -288,7 +236,7 @@ def _first_distinct(
 
 
 def _rows_wanted(distinct: int, total: int, options: DataOptions) -> int:
-    """Count the test rows, at least one. If there are too few distinct rows, scale the count down with them."""
+    """Count the validation rows, at least one. If there are too few distinct rows, scale the count down with them."""
 
     def out_of(count: int) -> int:
         # As a decimal fraction, because 0.07 * 100 in floating point would round up to 8.
@@ -301,10 +249,3 @@ def _rows_wanted(distinct: int, total: int, options: DataOptions) -> int:
             "train. Lower it: 0.01 holds out one row in a hundred, and 1 a single row."
         )
     return out_of(distinct) if out_of(distinct) < distinct else max(1, out_of(total) * distinct // total)
-
-
-def _tokens_wanted(distinct: int, total: int, size: int, options: DataOptions) -> int:
-    """Count the test tokens: whole chunks, unless rounding up would take much of a small text."""
-    chunks = _rows_wanted(max(1, math.ceil(distinct / size)), max(1, math.ceil(total / size)), options)
-    least = (chunks - 1) * size if isinstance(options.test_split, int) else math.ceil(options.test_split * distinct)
-    return min(chunks * size, max(least + 1, distinct // 10))

@@ -19,10 +19,10 @@ _COPIED_FRACTION = 0.9
 
 
 class HashSet:
-    """A set of hashes with vectorized lookup."""
+    """The hashes in any number of arrays, with vectorized lookup."""
 
-    def __init__(self, hashes: np.ndarray) -> None:
-        self._sorted = sorted_distinct(hashes)
+    def __init__(self, *arrays: np.ndarray) -> None:
+        self._sorted = sorted_distinct(np.concatenate([np.zeros(0, np.uint64), *arrays]))
         # A sparse table of the top bits rules out nearly every other hash without a search.
         bits = min(27, len(self._sorted).bit_length() + 6)
         self._shift = np.uint64(64 - bits)
@@ -37,12 +37,9 @@ class HashSet:
             found[likely] = self._sorted[places] == hashes[likely]
         return found
 
-    def places(self, members: np.ndarray) -> np.ndarray:
-        """Return an index below `len(self)` for each member."""
-        return np.searchsorted(self._sorted, members)
-
-    def __len__(self) -> int:
-        return len(self._sorted)
+    def among(self, hashes: np.ndarray) -> np.ndarray:
+        """Return the members that occur in `hashes`."""
+        return sorted_distinct(hashes[self.contains(hashes)])
 
     def _slots(self, hashes: np.ndarray) -> np.ndarray:
         return (hashes >> self._shift).view(np.int64)
@@ -70,12 +67,8 @@ def hash_ranges(tokens: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
 
 
 def found_in(hashes: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
-    """Return whether each of `hashes` is in any of the arrays `others`."""
-    wanted = HashSet(hashes)
-    seen = np.zeros(len(wanted), bool)
-    for block in others if len(hashes) else ():
-        seen[wanted.places(block[wanted.contains(block)])] = True
-    return seen[wanted.places(hashes)]
+    """Return whether each of `hashes` is in any of the arrays `others`, which may be large."""
+    return HashSet(*map(HashSet(hashes).among, others if len(hashes) else ())).contains(hashes)
 
 
 def copied_passages(passages: Iterable[np.ndarray], texts: Iterable[np.ndarray]) -> np.ndarray:
@@ -91,7 +84,7 @@ class Passages:
     """A text that is small enough to hold, in which passages are looked up one at a time."""
 
     def __init__(self, text: np.ndarray) -> None:
-        self._windows = HashSet(np.concatenate([np.zeros(0, np.uint64), *_all_windows(text)]))
+        self._windows = HashSet(*_all_windows(text))
 
     def __contains__(self, passage: np.ndarray) -> bool:
         return _is_copied(self._windows.contains(_adjacent_windows(passage)))

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from infctx.data.store.fingerprint import digest
 from infctx.mismatch import Mismatch, report_mismatch
 
-RESUME_ON_SAVED = "Undo the change, or add --data.skip_datapath_setup=true to go on with the data that the run had."
-
 
 @dataclass(frozen=True)
 class ResumedRun:
@@ -20,7 +18,7 @@ class ResumedRun:
         return self.had_all_of(saved) or self.had_all_of(without_overlap_fingerprint(saved))
 
     def had_all_of(self, saved: str | None) -> bool:
-        """Return whether the run used that dataset with every one of its test rows."""
+        """Return whether the run used that dataset with every one of its validation rows."""
         return self.fingerprint in (saved, swapped_fingerprint(saved))
 
     def report_change(self, cause: str, remedy: str) -> None:
@@ -34,5 +32,5 @@ def swapped_fingerprint(saved: str | None) -> str | None:
 
 
 def without_overlap_fingerprint(saved: str | None) -> str:
-    """Return the fingerprint of a saved dataset without the test rows that are also training rows."""
+    """Return the fingerprint of a saved dataset without the validation rows that are also training rows."""
     return digest([saved, "without overlap"])

@@ -1,7 +1,7 @@
 """Count the rows that a build read, dropped and kept."""
 
 from collections import Counter
-from copy import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,10 @@ class DatasetStats:
         """Whether anything in the rows that were read is not trained."""
         return bool(self.dropped or self.unread or self.preferences)
 
+    def drop(self, count: int, reason: str) -> None:
+        if count:
+            self.dropped[reason] += int(count)
+
     def add(self, later: "DatasetStats") -> None:
         """Add what reading and tokenizing some later rows has counted."""
         self.rows_read += later.rows_read
@@ -46,39 +50,32 @@ class DatasetStats:
             self.unread += [name for name in later.unread if name not in self.unread]
 
     def summary(self) -> str:
-        return "; ".join(
-            [*self.selection, self._read(), *self._left_out(), f"dropped {_counts(self.dropped) or 'none'}"]
-        )
+        return "; ".join([*self._reading(), f"dropped {', '.join(_counts(self.dropped)) or 'none'}"])
 
     def lines(self) -> list[str]:
-        dropped = [f"dropped {count:,} {reason}" for reason, count in self.dropped.most_common()] or ["dropped none"]
+        dropped = [f"dropped {phrase}" for phrase in _counts(self.dropped) or ["none"]]
         kept = f"kept {counted(self.kept, 'chunk' if self.chunks else 'row')}"
-        return [*self.selection, self._read(), *self._left_out(), *dropped, kept, *self.arrangement]
+        return [*self._reading(), *dropped, kept, *self.arrangement]
 
-    def to_json(self) -> dict[str, Any]:
-        return {key: copy(value) for key, value in vars(self).items()}
+    def to_json(self) -> dict[str, object]:
+        return vars(self)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "DatasetStats":
         counters: dict[str, Any] = {key: Counter(value) for key, value in saved.items() if isinstance(value, dict)}
         return cls(**(saved | counters))
 
-    def _read(self) -> str:
-        formats = f" ({_counts(self.rows_by_format, 'as ')})" if self.rows_by_format else ""
+    def _reading(self) -> Iterator[str]:
+        yield from self.selection
+        formats = f" ({', '.join(_counts(self.rows_by_format, 'as '))})" if self.rows_by_format else ""
         chunks = f", cut into {counted(self.chunks, 'chunk')}" if self.chunks else ""
-        return f"read {counted(self.rows_read, 'row')}{formats}{chunks}"
-
-    def _left_out(self) -> list[str]:
-        phrases = []
+        yield f"read {counted(self.rows_read, 'row')}{formats}{chunks}"
         if self.preferences:
-            phrases.append(
-                f"trained the chosen answer, and not the rejected one, of {counted(self.preferences, 'row')} "
-                "(model.objective: dpo learns from both)"
-            )
+            rows = f"{counted(self.preferences, 'row')} (model.objective: dpo learns from both)"
+            yield f"trained the chosen answer, and not the rejected one, of {rows}"
         if self.unread:
-            phrases.append(f"left unread: {', '.join(self.unread)}")
-        return phrases
+            yield f"left unread: {', '.join(self.unread)}"
 
 
-def _counts(counter: Counter[str], link: str = "") -> str:
-    return ", ".join(f"{count:,} {link}{label}" for label, count in counter.most_common())
+def _counts(counter: Counter[str], link: str = "") -> list[str]:
+    return [f"{count:,} {link}{label}" for label, count in counter.most_common()]

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.checks import check_columns, warn_of_ignored_keys
+from infctx.data.checks import check_columns, warn_of_ignored_building_keys
 from infctx.data.formats.detect import RowLog
 from infctx.data.preference import preference_rows
 from infctx.data.sources.open import effective_options, open_source
@@ -43,7 +43,7 @@ class SourceRows:
         """Load the tokenizer for an open source, and warn of keys that have no effect on it."""
         options = effective_options(options, source)
         tokenizer = configured_tokenizer(options, vocab_size)
-        warn_of_ignored_keys(options, tokenizer)
+        warn_of_ignored_building_keys(options, tokenizer)
         return cls(source, options, tokenizer)
 
     def train(self, stats: DatasetStats) -> Iterator[Tokenized]:
@@ -90,20 +90,22 @@ def shaped_documents(
     """Mask the start of each document, drop those outside the size limits, and cut those that are not to be joined."""
     if options.data_prefix_skip_mask > 0:
         pieces = _prefix_masked(pieces, options.data_prefix_skip_mask)
-    if _has_limits(options) and not _limits_chunks(options):
+    if not _limits_chunks(options):
         pieces = _within_limits(pieces, options, stats, "rows")
     if options.chunk_size and not options.joins_documents:
-        pieces = _cut_apart(pieces, options.chunk_size, options.separator(end_token), stats)
+        pieces = _cut(pieces, options.chunk_size, stats, options.separator(end_token))
     return pieces
 
 
 def training_rows(pieces: Iterable[Tokenized], options: DataOptions, stats: DatasetStats) -> Iterator[Tokenized]:
     """Rechunk the documents or join their pieces, and drop the rows that have nothing to train."""
     size, prefix = options.chunk_size, options.data_prefix_skip_mask
-    rows = rechunk(pieces, options.text_rechunk_size, stats) if options.joins_documents else _whole_documents(pieces)
+    if options.joins_documents:
+        pieces = _cut(pieces, options.text_rechunk_size, stats, joins=True)
+    rows: Iterable[Tokenized] = _joined(pieces)
     if size and prefix > 0:
         rows = _prefix_masked(rows, prefix)
-    if _has_limits(options) and _limits_chunks(options):
+    if _limits_chunks(options):
         rows = _within_limits(rows, options, stats, f"chunks at data.text_rechunk_size {size}")
 
     untrained = f"{'chunks' if size else 'rows'} with no trained token after the first"
@@ -118,40 +120,26 @@ def training_rows(pieces: Iterable[Tokenized], options: DataOptions, stats: Data
             stats.dropped[untrained] += 1
 
 
-def rechunk(rows: Iterable[Tokenized], size: int, stats: DatasetStats) -> Iterator[Tokenized]:
-    """Concatenate the rows and cut them every `size` tokens. The last chunk holds what is left."""
-    pieces: list[Tokenized] = []
-    room = size
-    for tokens, mask, *_ in rows:
-        while len(tokens):
-            pieces.append(Tokenized(tokens[:room], mask[:room]))
-            tokens, mask, room = tokens[room:], mask[room:], max(0, room - len(tokens))
-            if not room:
-                stats.chunks += 1
-                yield _joined(pieces)
-                pieces, room = [], size
-    if pieces:
-        stats.chunks += 1
-        yield _joined(pieces)
-
-
-def _cut_apart(
-    pieces: Iterable[Tokenized], size: int, separator: int | None, stats: DatasetStats
+def _cut(
+    pieces: Iterable[Tokenized], size: int, stats: DatasetStats, separator: int | None = None, joins: bool = False
 ) -> Iterator[Tokenized]:
-    """Cut each document every `size` tokens, and yield each chunk as a document of its own."""
+    """Cut every `size` tokens and after each `separator`, and yield each chunk as a document of its own.
+
+    With `joins`, a chunk runs on into the next document.
+    """
     room = size
     for tokens, mask, continues, _ in pieces:
+        continues = continues or joins
         while len(tokens) or (room < size and not continues):
-            separators = tokens[:0] if separator is None else np.flatnonzero(tokens[:room] == separator)
+            separators = () if separator is None else np.flatnonzero(tokens[:room] == separator)
             taken = int(separators[0]) + 1 if len(separators) else min(room, len(tokens))
             ends = len(separators) > 0 or taken == room or not continues
             stats.chunks += ends
-            yield Tokenized(tokens[:taken], mask[:taken], continues=not ends)
+            yield Tokenized(tokens[:taken], mask[:taken], not ends)
             tokens, mask, room = tokens[taken:], mask[taken:], size if ends else room - taken
-
-
-def _has_limits(options: DataOptions) -> bool:
-    return options.min_token_size > 0 or options.max_token_size > 0
+    if room < size:
+        stats.chunks += 1
+        yield Tokenized(tokens, mask)  # It is empty, and ends the last chunk.
 
 
 def _limits_chunks(options: DataOptions) -> bool:
@@ -173,6 +161,9 @@ def _within_limits(
 ) -> Iterator[Tokenized]:
     """Drop documents outside the size limits, buffering their pieces only until that is decided."""
     least, most = options.min_token_size, options.max_token_size
+    if least <= 0 and most <= 0:
+        yield from pieces
+        return
     held: list[Tokenized] = []
     length = 0
     for piece in pieces:
@@ -191,19 +182,15 @@ def _within_limits(
             held, length = [], 0
 
 
-def _whole_documents(pieces: Iterable[Tokenized]) -> Iterator[Tokenized]:
+def _joined(pieces: Iterable[Tokenized]) -> Iterator[Tokenized]:
     held: list[Tokenized] = []
     for piece in pieces:
         if piece.continues:
             held.append(piece)
         elif held:
-            whole, held = _joined([*held, piece]), []
+            tokens, masks, *_ = zip(*held, piece, strict=True)
+            whole, held = Tokenized(np.concatenate(tokens), np.concatenate(masks)), []
+            del tokens, masks  # A long document would be held twice.
             yield whole
         else:
             yield piece
-
-
-def _joined(pieces: list[Tokenized]) -> Tokenized:
-    return Tokenized(
-        np.concatenate([piece.tokens for piece in pieces]), np.concatenate([piece.mask for piece in pieces])
-    )

@@ -81,8 +81,8 @@ def test_an_interrupted_upload_leaves_the_old_or_the_new(project, bucket, storag
     Path("rows.csv").write_text("text\nuno\ndos\ntres\n")
     calls, original = [], remote._Store.__init__
 
-    def failing_store(store, *arguments):
-        original(store, *arguments)
+    def failing_store(store, *arguments, **settings):
+        original(store, *arguments, **settings)
         working = getattr(store._system, call)
 
         def fail_the_fourth(*paths):

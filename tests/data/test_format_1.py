@@ -117,7 +117,7 @@ def test_a_stream_keeps_the_spaces_of_its_csv_file():
     Path("a.csv").write_text("prompt, completion\na, b\n")
     options = DataOptions(source="csv", source_data_dir="a.csv", tokenizer="bytes", streaming=True)
     new = StreamedData(options, 256)
-    rows = format_1.fingerprint([partial_hash(Path("a.csv")), ""], load_tokenizer(new.tokenizer), options)
+    rows = format_1.old_fingerprint([partial_hash(Path("a.csv")), ""], load_tokenizer(new.tokenizer), options)
     old = StreamedData(options, 256, ResumedRun(stream_fingerprint(rows, options)))
     assert [bytes(next(each.samples(None, 0)).tokens.tolist()) for each in (old, new)] == [b"a b\0", b"ab\0"]
 

@@ -1,28 +1,30 @@
 """Read and check the three sections of a datapack file."""
 
 import logging
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import permutations
+from pathlib import PurePath
 
 from infctx.config.data import DataOptions
 from infctx.config.load import data_options
+from infctx.data.store.directory import is_remote, local_directory
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-
+MAX_WEIGHT = 10_000
+_AMOUNTS = {
+    "dataset_weight": (MAX_WEIGHT, "0.5 takes half of the entry's training rows, and 2 takes each twice"),
+    "dataset_share": (1, "with 0.2, a fifth of the datapack's training tokens come from this entry"),
+}
 _SECTIONS = ("datapack", "default", "dataset")
 _MIXING_MODES = ("concat", "shuffle")
 _STORAGE_KEYS = ("data_path_storage_options", "cache_dir")
 _DATAPACK_KEYS = ("mixing_mode", "data_path", "packing_batchsize", *_STORAGE_KEYS)
 _OBSOLETE_KEYS = ("batchsize", "mixed_batch_percentage", "preload_only")
-_AMOUNT_KEYS = ("dataset_weight", "dataset_share")
-_ENTRY_KEYS = ("name", *_AMOUNT_KEYS)
-MAX_WEIGHT = 10_000
+_ENTRY_KEYS = ("name", *_AMOUNTS)
 
 
 @dataclass(frozen=True)
@@ -45,28 +47,22 @@ class Entry:
 @dataclass(frozen=True)
 class Datapack:
     options: DataOptions
-    """Where the mixed dataset is kept."""
+    """Where the mixed dataset is kept, and whether it is used without looking at the entries."""
     mixing_mode: str
     entries: list[Entry]
-    skip_setup: bool = False
-    """Whether to use a datapack that is already built without looking at its entries."""
 
 
-def read_datapack(config: dict[str, Any], skip_setup: bool = False) -> Datapack:
+def read_datapack(config: Mapping[str, object], skip_setup: bool = False) -> Datapack:
     """Check a parsed datapack file. No data is read."""
-    config = _mapping(config, "file")
-    _check_keys(config, _SECTIONS, "The datapack file")
+    _check_keys(_mapping(config, "file"), _SECTIONS, "The datapack file")
     own, default = (_mapping(config.get(name), f"section {name!r}") for name in ("datapack", "default"))
-    listed = config.get("dataset")
-    if not isinstance(listed, list) or not listed:
+    if not isinstance(listed := config.get("dataset"), list) or not listed:
         raise UserError("The datapack needs a section 'dataset' that lists its datasets, each after a dash.")
     overrides = [_mapping(keys, f"entry {index}") for index, keys in enumerate(listed)]
     sections = [own, default, *overrides]
     if obsolete := [key for key in _OBSOLETE_KEYS if any(key in section for section in sections)]:
         log.warning(f"These datapack keys have no effect and can be removed: {', '.join(obsolete)}.")
-    for section in sections:
-        for key in obsolete:
-            section.pop(key, None)
+    own, default, *overrides = (_without(section, obsolete) for section in sections)
 
     _check_keys(own, _DATAPACK_KEYS, "The section 'datapack'")
     if (mode := own.pop("mixing_mode", None)) not in _MIXING_MODES:
@@ -77,13 +73,13 @@ def read_datapack(config: dict[str, Any], skip_setup: bool = False) -> Datapack:
     if not own.get("data_path"):
         raise UserError("datapack.data_path is not set. Name a new directory for the mixed dataset.")
     if (group_size := own.pop("packing_batchsize", None)) is not None:
-        default = {"packing_batchsize": group_size, **default}
+        default.setdefault("packing_batchsize", group_size)
     with naming("section 'datapack'"):
-        options = data_options(own)
-    datapack = Datapack(options, mode, [_entry(i, default, keys) for i, keys in enumerate(overrides)], skip_setup)
-    _check_directories(datapack)
-    _check_shares(datapack.entries)
-    return datapack
+        options = replace(data_options(own), skip_datapath_setup=skip_setup)
+    entries = [_entry(index, default, keys) for index, keys in enumerate(overrides)]
+    _check_directories(options, entries)
+    _check_shares(entries)
+    return Datapack(options, str(mode), entries)
 
 
 @contextmanager
@@ -95,98 +91,73 @@ def naming(part: str) -> Iterator[None]:
         raise UserError(f"In the datapack's {part}: {error}") from None
 
 
-def _entry(index: int, default: dict[str, Any], own: dict[str, Any]) -> Entry:
+def _entry(index: int, default: dict[str, object], own: dict[str, object]) -> Entry:
     label = f"entry {index} ({own['name']})" if own.get("name") else f"entry {index}"
     if own.get("data_path") and own.keys() <= {"data_path", *_STORAGE_KEYS, *_ENTRY_KEYS}:
         # It is built already, so the shared settings for building do not concern it.
         default = {key: value for key, value in default.items() if key in (*_STORAGE_KEYS, *_ENTRY_KEYS)}
-    if any(own.get(key) is not None for key in _AMOUNT_KEYS):
-        default = {key: value for key, value in default.items() if key not in _AMOUNT_KEYS}
+    if any(own.get(key) is not None for key in _AMOUNTS):
+        default = _without(default, _AMOUNTS)
     keys = default | own
     with naming(label):
         if not own.get("data_path"):
-            if not default.get("data_path"):
-                raise UserError(
-                    "data_path is not set. Name a directory under default; each entry gets a subdirectory of it."
-                )
-            keys["data_path"] = f"{str(default['data_path']).rstrip('/')}/{index}/"
+            if not (parent := default.get("data_path")):
+                raise UserError("data_path is not set. Name a directory under default; each entry gets a subdirectory.")
+            keys["data_path"] = f"{str(parent).rstrip('/')}/{index}/"
         for key in ("streaming", "datapack_config_path"):
             if keys.get(key):
                 raise UserError(f"{key} is {keys[key]!r}, but it does not work inside a datapack. Remove it.")
-        if all(keys.get(key) is not None for key in _AMOUNT_KEYS):
+        weight, share = (_amount(key, keys.get(key)) for key in _AMOUNTS)
+        if weight and share:
             raise UserError("dataset_weight and dataset_share are both set. Remove one.")
-        weight, share = _weight(keys.get("dataset_weight")), _share(keys.get("dataset_share"))
-        options = data_options({key: keys[key] for key in keys if key not in _ENTRY_KEYS})
-        return Entry(label, str(own.get("name") or index), weight, share, options)
+        options = data_options(_without(keys, _ENTRY_KEYS))
+    return Entry(label, str(own.get("name") or index), weight or 1.0, share, options)
 
 
-def _number(value: object) -> float:
-    try:
-        return float(str(value))  # Plain YAML reads 5e-1 as text.
-    except ValueError:
-        return math.nan
-
-
-def _weight(value: object) -> float:
-    if value is None:
-        return 1.0
-    if not 0 < _number(value) <= MAX_WEIGHT:
-        raise UserError(
-            f"dataset_weight is {value!r}. Give a number above 0 and at most {MAX_WEIGHT}: 0.5 takes half of the "
-            "entry's training rows, and 2 takes each twice."
-        )
-    return _number(value)
-
-
-def _share(value: object) -> float | None:
+def _amount(key: str, value: object) -> float | None:
+    most, example = _AMOUNTS[key]
     if value is None:
         return None
-    if not 0 < _number(value) <= 1:
-        raise UserError(
-            f"dataset_share is {value!r}. Give a number above 0 and at most 1: with 0.2, a fifth of the datapack's "
-            "training tokens come from this entry."
-        )
-    return _number(value)
+    with suppress(ValueError):
+        if 0 < (number := float(str(value))) <= most:  # Plain YAML reads 5e-1 as text.
+            return number
+    raise UserError(f"{key} is {value!r}. Give a number above 0 and at most {most}: {example}.")
 
 
 def _check_shares(entries: list[Entry]) -> None:
     total = round(sum(entry.share or 0 for entry in entries), 9)
+    fact = f"The datapack's dataset_share values add up to {total:g}"
     others = [entry.label for entry in entries if entry.share is None]
     if others and total >= 1:
-        raise UserError(
-            f"The datapack's dataset_share values add up to {total:g}, which leaves nothing for its "
-            f"{', '.join(others)}. Lower them."
-        )
+        raise UserError(f"{fact}, which leaves nothing for its {', '.join(others)}. Lower them.")
     if not others and not 0.99 <= total <= 1.01:  # Three thirds may be written as 0.33.
-        raise UserError(
-            f"The datapack's dataset_share values add up to {total:g}. Make them add up to 1, or leave the key out "
-            "of one entry, which then takes the rest."
-        )
+        raise UserError(f"{fact}. Make them add up to 1, or leave the key out of one entry, which then takes the rest.")
 
 
-def _check_directories(datapack: Datapack) -> None:
+def _check_directories(mixed: DataOptions, entries: list[Entry]) -> None:
     """Stop if one dataset lies inside another's directory, which a build would replace."""
-    places = [("section 'datapack'", datapack.options, True)]
-    places += [(entry.label, entry.options, entry.options.source is not None) for entry in datapack.entries]
-    directories = [_comparable(str(options.data_path)) for _, options, _ in places]
-    for index, (label, options, is_built) in enumerate(places):
-        for other, directory in enumerate(directories):
-            if is_built and other != index and directory.is_relative_to(directories[index]):
-                raise UserError(
-                    f"The datapack's {label} is built in {options.data_path}, which also holds the data_path of its "
-                    f"{places[other][0]}. Give them separate directories, side by side."
-                )
+    named = [("section 'datapack'", mixed), *((entry.label, entry.options) for entry in entries)]
+    places = [(label, options, _place(options)) for label, options in named]
+    for (label, options, outer), (other, _, inner) in permutations(places, 2):
+        if (options is mixed or options.source is not None) and inner.is_relative_to(outer):
+            raise UserError(
+                f"The datapack's {label} is built in {options.data_path}, which also holds the data_path of its "
+                f"{other}. Give them separate directories, side by side."
+            )
 
 
-def _comparable(data_path: str) -> PurePosixPath:
-    return PurePosixPath(data_path if "://" in data_path else Path(data_path).expanduser().resolve().as_posix())
+def _place(options: DataOptions) -> PurePath:
+    return PurePath(str(options.data_path)) if is_remote(options.data_path) else local_directory(options)
 
 
-def _mapping(value: object, part: str) -> dict[str, Any]:
-    """Return a copy of a section. The error does not quote the value, which may hold storage credentials."""
-    if value is not None and not isinstance(value, dict):
+def _mapping(value: object, part: str) -> dict[str, object]:
+    if value is not None and not isinstance(value, dict):  # The value is not quoted, since it may hold credentials.
         raise UserError(f"The datapack's {part} must be lines of `key: value`, but it is a {type(value).__name__}.")
-    return dict(value or {})
+    return value or {}
+
+
+def _without(section: dict[str, object], keys: Container[str]) -> dict[str, object]:
+    return {key: value for key, value in section.items() if key not in keys}
 
 
 def _check_keys(keys: Iterable[str], known: tuple[str, ...], where: str) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Container
 from dataclasses import fields
 from pathlib import Path
 
@@ -70,22 +71,21 @@ def stream_fingerprint(rows_fingerprint: str, options: DataOptions) -> str:
     return hashlib.sha256((rows_fingerprint + order).encode()).hexdigest()
 
 
-def fingerprint(source_marks: list[str], tokenizer: Tokenizer, options: DataOptions) -> str:
-    """Fingerprint a build. `source_marks` are the hashes of the files, and whatever else decides their rows."""
-    # A key at its default is left out, so that a release that adds one does not change the data of every run.
-    settings = {key: value for key, value in settings_that_count(options).items() if value != getattr(DataOptions, key)}
-    return digest_build(_PIPELINE_VERSION, source_marks, tokenizer, options, settings)
-
-
-def digest_build(
-    version: int, source_marks: list[str], tokenizer: Tokenizer, options: DataOptions, settings: dict[str, object]
+def fingerprint(
+    marks: list[str],
+    tokenizer: Tokenizer,
+    options: DataOptions,
+    version: int = _PIPELINE_VERSION,
+    always: Container[str] = (),
 ) -> str:
+    """Fingerprint a build. `marks` are the hashes of the source's files, and whatever else decides their rows.
+
+    A key at its default counts only if it is in `always`, so that a release that adds a key rebuilds nothing.
+    """
+    settings = _settings_that_count(options).items()
+    changed = sorted((key, value) for key, value in settings if key in always or value != getattr(DataOptions, key))
     effects = [tokenizer.identity, options.chunk_size, options.packs, options.keeps_order]
-    return digest([version, source_marks, *effects, sorted(settings.items())])
-
-
-def settings_that_count(options: DataOptions) -> dict[str, object]:
-    return {key: _setting(options, key) for key in _keys_that_count(options)}
+    return digest([version, marks, *effects, changed])
 
 
 def digest(inputs: object) -> str:
@@ -102,23 +102,19 @@ def _is_path(source: str) -> bool:
     return any(os.path.exists(os.path.expanduser(source + ending)) for ending in ("", ".idx"))
 
 
-def _setting(options: DataOptions, key: str) -> object:
-    value = getattr(options, key)
-    if key == "row_function" and value:
-        return [value, row_function_digest(value)]
-    if key == "source_dataset_params" and value:
-        return {name: item for name, item in value.items() if name not in _CREDENTIALS} or None
-    return value
-
-
-def _keys_that_count(options: DataOptions) -> set[str]:
+def _settings_that_count(options: DataOptions) -> dict[str, object]:
     prefixes = _PREFIXES_LEFT_OUT if options.packs else (*_PREFIXES_LEFT_OUT, "packing_")
     keys = {field.name for field in fields(options) if not field.name.startswith(prefixes)} - _KEYS_LEFT_OUT
+    settings = {key: getattr(options, key) for key in keys}
     if not options.keeps_order:
-        keys.remove("sort_asc")
+        del settings["sort_asc"]
     if "/" in str(options.source) and _is_path(str(options.source)):
-        keys.remove("source")  # Its files are hashed.
-    return keys
+        del settings["source"]  # Its files are hashed.
+    if function := options.row_function:
+        settings["row_function"] = [function, row_function_digest(function)]
+    if parameters := options.source_dataset_params:
+        settings["source_dataset_params"] = {k: v for k, v in parameters.items() if k not in _CREDENTIALS} or None
+    return settings
 
 
 def _hash_file(file: Path) -> str:

@@ -34,13 +34,13 @@ class Manifest:
     """The fields of the `Template` that its rows were written in, if they have prompts and answers."""
     end_token: int = 0
     has_own_test: bool = True
-    """Whether the test rows are the user's choice. False if test_split chose them."""
+    """Whether the validation rows are the user's choice. False if test_split chose them."""
     settings_digest: str = ""
     """A hash of everything in the fingerprint that is known without asking the hub."""
     entry_names: list[str] | None = None
     """For a datapack, a distinct name for each entry."""
     entry_test_rows: list[int] | None = None
-    """For a datapack, how many test rows each entry gave. They are saved in that order. Format 1 lacks both."""
+    """For a datapack, how many validation rows each entry gave, in their saved order. Format 1 lacks both."""
     preference_rows: PreferenceRows | None = None
     """Set if the rows are for preference tuning, in the form that `data.preference` describes."""
     format_version: int = FORMAT_VERSION

@@ -1,7 +1,8 @@
 """`PreparedData`: the open splits of a saved dataset, with its statistics."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,24 +24,24 @@ _PERCENTILES = {"shortest": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "l
 
 @dataclass(frozen=True)
 class PreparedData:
+    """Where another program saved the dataset, the fields after `directory` have their defaults."""
+
     train: Split
     test: Split
-    """Empty if there is nothing to hold out, or if another program saved the dataset without test rows."""
-    fingerprint: str | None
-    """Changes whenever the rows may have changed. None if another program saved the dataset and all of it is used."""
-    tokenizer: str | None
-    """The name of the tokenizer that made the ids. None if another program saved the dataset."""
+    """The validation rows. There may be none."""
+    directory: Path
+    manifest: Manifest | None = None
+    fingerprint: str | None = None
+    """Changes whenever the rows may have changed."""
+    tokenizer: str | None = None
+    """The name of the tokenizer that made the ids."""
     is_sorted: bool = False
     """Whether the training rows are sorted by length, and so must not be shuffled."""
-    directory: Path = field(default_factory=Path)
-    manifest: Manifest | None = None
     test_entries: list[str] | None = None
-    """The name of the datapack entry that each test row came from, by `Sample.row`. None if that is not known."""
+    """The name of the datapack entry that each validation row came from, by `Sample.row`."""
 
     @classmethod
-    def open(
-        cls, directory: Path, manifest: Manifest | None, vocab_size: int | None, name: str | None = None
-    ) -> "PreparedData":
+    def open(cls, directory: Path, saved: Manifest | None, vocab_size: int | None, name: str | None) -> "PreparedData":
         """Map the dataset and check its token ids against the model. Messages use `name` in place of the directory."""
         train, test = open_dataset(directory, name)
         if not train:
@@ -49,18 +50,16 @@ class PreparedData:
                 "Check data.data_path."
             )
         for split in (train, test):
-            check_token_ids(split, vocab_size, manifest.tokenizer if manifest else None)
-        if manifest is None:
-            return cls(train, test, None, None, directory=directory)
-        counts = zip(manifest.entry_names or (), manifest.entry_test_rows or (), strict=False)
-        entries = [name for name, rows in counts for _ in range(rows)] or None
-        return cls(
-            train, test, manifest.fingerprint, manifest.tokenizer, manifest.is_sorted, directory, manifest, entries
-        )
+            check_token_ids(split, vocab_size, saved.tokenizer if saved else None)
+        if saved is None:
+            return cls(train, test, directory)
+        counts = zip(saved.entry_names or (), saved.entry_test_rows or (), strict=False)
+        entries = [entry for entry, rows in counts for _ in range(rows)] or None
+        return cls(train, test, directory, saved, saved.fingerprint, saved.tokenizer, saved.is_sorted, entries)
 
     @property
     def stats(self) -> dict[str, DatasetStats]:
-        """The statistics of each part of the source, by title. Empty if another program saved the dataset."""
+        """The statistics of each part of the source, by title."""
         return self.manifest.accounts if self.manifest else {}
 
     @property
@@ -69,36 +68,32 @@ class PreparedData:
 
     def describe(self) -> str:
         """Return the report that `infctx prepare` prints: rows read and dropped, token counts and row lengths."""
-        sections = {title: stats.lines() for title, stats in self.stats.items()}
-        sections |= {"For training": _split_lines(self.train), "For validation": _split_lines(self.test)}
-        return "\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items())
+        sections = [(title, *stats.lines()) for title, stats in self.stats.items()]
+        sections += [("For training", *_split_lines(self.train)), ("For validation", *_split_lines(self.test))]
+        return "\n".join("\n  ".join([f"{title}:", *lines]) for title, *lines in sections)
 
     def without_overlap(self) -> "PreparedData":
-        """Leave out the test rows that are also training rows, for a dataset that was split without comparing them."""
-        is_trained = self.test.also_in(self.train)
-        if not is_trained.any():
+        """Leave out the validation rows that are also training rows, if the split was made without comparing them."""
+        test = self.test.without_rows_of(self.train)
+        if len(test) == len(self.test):
             return self
         log.warning(
-            f"Left out {int(is_trained.sum()):,} of the {len(self.test):,} rows in {self.test.name}: they are also "
+            f"Left out {len(self.test) - len(test):,} of the {len(self.test):,} rows in {test.name}: they are also "
             "training rows. A build from the source, in a new data_path, keeps such copies out of training instead."
         )
-        fingerprint = without_overlap_fingerprint(self.fingerprint)
-        return replace(self, test=self.test.without(is_trained), fingerprint=fingerprint)
+        return replace(self, test=test, fingerprint=without_overlap_fingerprint(self.fingerprint))
 
     def swapped(self) -> "PreparedData":
-        """Exchange the splits, for dataloader_swap_train_test_split. Other rows train, so the fingerprint changes."""
+        """Exchange the splits. Other rows train, so the fingerprint changes."""
+        key = "data.dataloader_swap_train_test_split"
         if not self.test:
-            raise UserError(
-                "data.dataloader_swap_train_test_split is true, but there are no test rows. Set it to false."
-            )
+            raise UserError(f"{key} is true, but there are no validation rows. Set it to false.")
         log.warning(
-            f"data.dataloader_swap_train_test_split is true, so the {len(self.test):,} test rows are trained on, "
+            f"{key} is true, so the {len(self.test):,} validation rows are trained on, "
             f"and the {len(self.train):,} training rows serve for validation."
         )
-        fingerprint = swapped_fingerprint(self.fingerprint)
-        return replace(
-            self, train=self.test, test=self.train, fingerprint=fingerprint, is_sorted=False, test_entries=None
-        )
+        changed = swapped_fingerprint(self.fingerprint)
+        return replace(self, train=self.test, test=self.train, fingerprint=changed, is_sorted=False, test_entries=None)
 
 
 def foreign_content(directory: Path, options: DataOptions, known: dict[str, str]) -> tuple[object, dict[str, str]]:
@@ -107,14 +102,11 @@ def foreign_content(directory: Path, options: DataOptions, known: dict[str, str]
     return [hashes, options.dataloader_swap_train_test_split], settled
 
 
-def _split_lines(split: Split) -> list[str]:
-    lines = [counted(len(split), "row")]
+def _split_lines(split: Split) -> Iterator[str]:
+    yield counted(len(split), "row")
     if split.rows_without_target:
-        lines.append(f"left out {split.rows_without_target:,} saved rows with no trained token")
+        yield f"left out {split.rows_without_target:,} saved rows with no trained token"
     if len(split):
-        masked = split.tokens - split.targets
-        lines.append(f"{split.tokens:,} tokens: {split.targets:,} trained, {masked:,} masked (only read)")
+        yield f"{split.tokens:,} tokens: {split.targets:,} trained, {split.tokens - split.targets:,} masked (only read)"
         lengths = np.percentile(split.lengths, list(_PERCENTILES.values()), method="nearest")
-        shown = (f"{label} {length:,}" for label, length in zip(_PERCENTILES, lengths, strict=True))
-        lines.append(f"tokens in a row: {'; '.join(shown)}")
-    return lines
+        yield "tokens in a row: " + "; ".join(map("{} {:,}".format, _PERCENTILES, lengths))

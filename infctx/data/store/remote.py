@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from infctx import network
+from infctx.config.data import DataOptions
 from infctx.data.store.dataset import INDEX_FILE
 from infctx.data.store.directory import WAITING
 from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
@@ -27,119 +27,119 @@ log = logging.getLogger(__name__)
 _UPLOAD = ".infctx-upload"
 _NOT_A_CHAIN = "\uf03a\uf03a"  # Stands in for the "::" in a name, at which fsspec would split the URL.
 
-
-def holds_foreign_dataset(url: str, storage_options: dict[str, Any] | None, cache_dir: str | None) -> bool:
-    """Return whether another program saved a dataset at `url`."""
-    with _short_errors(url, storage_options):
-        files = _files_if_offline(url, storage_options, _mirror(url, cache_dir))
-        if files is None:
-            files = network.retrying(url, _Store(url, storage_options).files, is_first_request=True)
-    return INDEX_FILE in files and MANIFEST_FILE not in files
+_Files = dict[str, str]
+"""For each file's name, a mark that changes with its content."""
 
 
-def through_mirror(
-    url: str,
-    storage_options: dict[str, Any] | None,
-    cache_dir: str | None,
-    work: Callable[[Path], PreparedData],
-    read_only: bool = False,
-) -> PreparedData:
-    """Update the mirror of `url`, let `work` open or rebuild it, and upload it if it was rebuilt."""
-    mirror = _mirror(url, cache_dir)
-    mirror.parent.mkdir(parents=True, exist_ok=True)
-    with locked(mirror.with_suffix(".lock"), WAITING.format(url)):
-        with _short_errors(url, storage_options):
-            store = _Store(url, storage_options)
-            files = _files_if_offline(url, storage_options, mirror)
-            if files is None:
-                files = _update(store, url, mirror, read_only)
-        before = _fingerprint(mirror)
-        try:
-            data = work(mirror.resolve())
-        except UserError as error:  # What is wrong with the mirror has to be fixed in the store.
-            raise UserError(str(error).replace(str(mirror.resolve()), url)) from None
-        with _short_errors(url, storage_options):
-            if _fingerprint(mirror) != before:
-                log.info(f"Uploading to {url}.")
-                store.upload(mirror)
-                files = network.retrying(url, store.files)
-        mirror.with_suffix(".json").write_text(json.dumps([files, _fingerprint(mirror)]))
-    return data
+class Mirror:
+    """This machine's copy of the dataset at a remote `data_path`."""
 
+    def __init__(self, options: DataOptions) -> None:
+        self._options, self._url = options, str(options.data_path)
+        home = Path(options.cache_dir).expanduser() if options.cache_dir else cache_directory()
+        self._directory = home / "mirrors" / hashlib.sha256(self._url.encode()).hexdigest()[:16]
+        self._record = self._directory.with_suffix(".json")
 
-def _mirror(url: str, cache_dir: str | None) -> Path:
-    home = Path(cache_dir).expanduser() if cache_dir else cache_directory()
-    return home / "mirrors" / hashlib.sha256(url.encode()).hexdigest()[:16]
+    def is_foreign(self) -> bool:
+        """Return whether the store holds a dataset that another program saved."""
+        with self._short_errors():
+            files = self._files_if_offline() or network.retrying(self._url, _Store(self._options).files, True)
+        return INDEX_FILE in files and MANIFEST_FILE not in files
 
+    def use(self, work: Callable[[Path], PreparedData], read_only: bool) -> PreparedData:
+        """Update the mirror, let `work` open or rebuild it, and upload it if it was rebuilt."""
+        self._directory.parent.mkdir(parents=True, exist_ok=True)
+        with locked(self._directory.with_suffix(".lock"), WAITING.format(self._url)):
+            with self._short_errors():
+                store = _Store(self._options)
+                files = self._files_if_offline() or self._update(store, read_only)
+            before, directory = self._fingerprint(), self._directory.resolve()
+            try:
+                data = work(directory)
+            except UserError as error:  # What is wrong with the mirror has to be fixed in the store.
+                raise UserError(str(error).replace(str(directory), self._url)) from None
+            with self._short_errors():
+                if self._fingerprint() != before:
+                    log.info(f"Uploading to {self._url}.")
+                    files = store.upload(self._directory)
+            self._record.write_text(json.dumps([files, self._fingerprint()]))
+        return data
 
-def _mirrored_files(mirror: Path) -> dict[str, str] | None:
-    """Return the store's files as of the last sync, or None if the mirror is no complete copy of them."""
-    try:
-        files, fingerprint = json.loads(mirror.with_suffix(".json").read_bytes())
-    except (OSError, ValueError):
-        return None
-    return files if mirror.is_dir() and fingerprint == _fingerprint(mirror) else None
-
-
-def _files_if_offline(url: str, storage_options: dict[str, Any] | None, mirror: Path) -> dict[str, str] | None:
-    """Return the mirrored files if the store does not answer one quick request, and None otherwise."""
-    if not (files := _mirrored_files(mirror)):
-        return None
-    try:
-        _Store.impatient(url, storage_options).files()
-    except Exception as error:
-        if not network.is_transient(error):
-            raise
-        log.warning(f"{url} cannot be reached, so this machine's mirror of it is used.")
+    def _update(self, store: "_Store", read_only: bool) -> _Files:
+        url = self._url
+        network.retrying(url, store.read_from_upload if read_only else store.finish_upload, is_first_request=True)
+        files = network.retrying(url, store.files)
+        if files and INDEX_FILE not in files:
+            raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no dataset. Name a new directory.")
+        if self._mirrored_files() != files:
+            log.info(f"Mirroring {url} in {self._directory}.")
+            self._record.unlink(missing_ok=True)
+            store.download(files, self._directory)
         return files
-    return None
 
+    def _mirrored_files(self) -> _Files | None:
+        """Return the store's files as of the last sync, or None if the mirror is no complete copy of them."""
+        try:
+            files, fingerprint = json.loads(self._record.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return files if self._directory.is_dir() and fingerprint == self._fingerprint() else None
 
-def _update(store: "_Store", url: str, mirror: Path, read_only: bool) -> dict[str, str]:
-    network.retrying(url, store.read_from_upload if read_only else store.finish_upload, is_first_request=True)
-    files = network.retrying(url, store.files)
-    if files and INDEX_FILE not in files:
-        raise UserError(f"data.data_path ({url}) holds {min(files)!r}, which is no dataset. Name a new directory.")
-    if _mirrored_files(mirror) != files:
-        log.info(f"Mirroring {url} in {mirror}.")
-        mirror.with_suffix(".json").unlink(missing_ok=True)
-        store.download(files, mirror)
-    return files
+    def _files_if_offline(self) -> _Files | None:
+        """Return the mirrored files if the store does not answer one quick request."""
+        if files := self._mirrored_files():
+            try:
+                _Store(self._options, is_impatient=True).files()
+            except Exception as error:
+                if not network.is_transient(error):
+                    raise
+                log.warning(f"{self._url} cannot be reached, so this machine's mirror of it is used.")
+                return files
+        return None
 
+    def _fingerprint(self) -> str | None:
+        return manifest.fingerprint if (manifest := read_manifest(self._directory)) else None
 
-def _fingerprint(mirror: Path) -> str | None:
-    return manifest.fingerprint if (manifest := read_manifest(mirror)) else None
+    @contextmanager
+    def _short_errors(self) -> Iterator[None]:
+        key = f"data.data_path ({self._url})"
+        try:
+            yield
+        except UserError:
+            raise
+        except ImportError as error:
+            raise UserError(f"{key} needs a package that is missing: {error}. For S3: pip install s3fs") from None
+        except Exception as error:  # Each store has its own kinds. Their text and traceback may quote the credentials.
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            for secret in _texts(self._options.data_path_storage_options):
+                cause = cause.replace(secret, "***")
+            remedy = "Check the bucket and data.data_path_storage_options."
+            raise UserError(f"{key} cannot be used: {cause}\n{remedy}") from None
 
 
 class _Store:
-    def __init__(self, url: str, storage_options: dict[str, Any] | None) -> None:
+    def __init__(self, options: DataOptions, is_impatient: bool = False) -> None:
+        """An impatient store gives up after one short attempt, if its client allows that."""
         from fsspec.core import url_to_fs
 
-        settings = {"skip_instance_cache": True, **(storage_options or {})}
-        protocol, _, path = url.partition("://")
+        self._retrying = partial(network.retrying, str(options.data_path))
+        protocol, _, path = str(options.data_path).partition("://")
+        settings = {"skip_instance_cache": True, **(options.data_path_storage_options or {})}
+        if is_impatient := is_impatient and protocol in ("s3", "s3a"):
+            timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), network.PROBE_SECONDS)
+            given = settings.get("config_kwargs") or {}
+            settings["config_kwargs"] = {**given, **timeouts, "retries": {"total_max_attempts": 1}}
         name = path if "://" in path else path.replace("::", _NOT_A_CHAIN)
         self._system, root = url_to_fs(f"{protocol}://{name}", **settings)
-        self._retrying = partial(network.retrying, url)
+        if is_impatient:
+            self._system.retries = 1
         self._root = root.replace(_NOT_A_CHAIN, "::").rstrip("/")
         self._upload = f"{self._root}/{_UPLOAD}"
 
-    @classmethod
-    def impatient(cls, url: str, storage_options: dict[str, Any] | None) -> "_Store":
-        """Return a store that gives up after one short attempt, if its client allows that."""
-        if not url.startswith(("s3://", "s3a://")):
-            return cls(url, storage_options)
-        settings = storage_options or {}
-        timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), network.PROBE_SECONDS)
-        config = {**(settings.get("config_kwargs") or {}), **timeouts, "retries": {"total_max_attempts": 1}}
-        store = cls(url, settings | {"config_kwargs": config})
-        store._system.retries = 1
-        return store
-
-    def files(self) -> dict[str, str]:
-        """Map each file's name to a mark that changes with its content."""
+    def files(self) -> _Files:
         return {name: mark for name, mark in self._listing(self._root).items() if not name.startswith(_UPLOAD)}
 
-    def download(self, files: dict[str, str], mirror: Path) -> None:
+    def download(self, files: _Files, mirror: Path) -> None:
         shutil.rmtree(mirror, ignore_errors=True)
         for name in files:
             target = mirror / name
@@ -148,35 +148,34 @@ class _Store:
             target.parent.mkdir(parents=True, exist_ok=True)
             self._retrying(partial(self._system.get_file, f"{self._root}/{name}", str(target)))
 
-    def upload(self, mirror: Path) -> None:
-        self._retrying(lambda: self._remove(self._upload, self._listing(self._upload)))
-        names = [path.relative_to(mirror).as_posix() for path in mirror.rglob("*") if path.is_file()]
+    def upload(self, mirror: Path) -> _Files:
+        self._retrying(lambda: self._remove_from_upload(self._listing(self._upload)))
+        names = (path.relative_to(mirror).as_posix() for path in mirror.rglob("*") if path.is_file())
         for name in _manifest_last(names):
             self._retrying(partial(self._system.put_file, str(mirror / name), f"{self._upload}/{name}"))
         self._retrying(self.finish_upload)
+        return self._retrying(self.files)
 
     def finish_upload(self) -> None:
-        uploaded = self._listing(self._upload)
-        if MANIFEST_FILE in uploaded:
-            for name in _manifest_last(list(uploaded)):
+        if MANIFEST_FILE in (names := _manifest_last(self._listing(self._upload))):
+            for name in names:
                 self._system.cp_file(f"{self._upload}/{name}", f"{self._root}/{name}")
-            self._remove(self._upload, reversed(_manifest_last(list(uploaded))))
+            self._remove_from_upload(reversed(names))
 
     def read_from_upload(self) -> None:
         """Read a complete upload where it is, since the interrupted copy may have left a mixture of old and new."""
         if MANIFEST_FILE in self._listing(self._upload):
             self._root = self._upload
 
-    def _remove(self, directory: str, names: Iterable[str]) -> None:
+    def _remove_from_upload(self, names: Iterable[str]) -> None:
         for name in names:
-            self._system.rm_file(f"{directory}/{name}")
+            self._system.rm_file(f"{self._upload}/{name}")
 
-    def _listing(self, directory: str) -> dict[str, str]:
+    def _listing(self, directory: str) -> _Files:
         self._system.invalidate_cache()
-        found = self._system.find(directory, detail=True)
         return {
             path.removeprefix(f"{directory}/"): _change_mark(info)
-            for path, info in found.items()
+            for path, info in self._system.find(directory, detail=True).items()
             if info["type"] == "file" and not path.endswith("/")
         }
 
@@ -185,27 +184,8 @@ def _change_mark(info: dict[str, object]) -> str:
     return f"{info['size']} {info.get('ETag') or info.get('mtime') or info.get('created')}"
 
 
-def _manifest_last(names: list[str]) -> list[str]:
+def _manifest_last(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: name == MANIFEST_FILE)
-
-
-@contextmanager
-def _short_errors(url: str, storage_options: dict[str, Any] | None) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except ImportError as error:
-        raise UserError(
-            f"data.data_path ({url}) needs a package that is missing: {error}. For S3: pip install s3fs"
-        ) from None
-    except Exception as error:  # Each store has its own kinds. Their text and traceback may quote the credentials.
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        for secret in _texts(storage_options):
-            cause = cause.replace(secret, "***")
-        raise UserError(
-            f"data.data_path ({url}) cannot be used: {cause}\nCheck the bucket and data.data_path_storage_options."
-        ) from None
 
 
 def _texts(value: object) -> list[str]:

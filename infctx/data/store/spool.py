@@ -1,8 +1,8 @@
 """Temporary rows on disk, which can be read back in any order. Memory holds one number per row, and no tokens."""
 
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -32,28 +32,32 @@ class RowOrder(NamedTuple):
 
 
 class Spool:
-    def __init__(self, directory: Path) -> None:
-        self._files = (directory / "tokens", directory / "flags", directory / "offsets")
-        self._tokens, self._flags = np.zeros(0, np.int32), np.zeros(0, np.int8)
-        self._offsets = np.zeros(1, np.int64)
-        self._offsets.tofile(self._files[2])
+    """Rows in a new subdirectory of `parent`, until `close`. Its methods take and return arrays of row numbers."""
+
+    def __init__(self, parent: Path) -> None:
+        self.directory = Path(tempfile.mkdtemp(dir=parent))
+        self._tokens, self._flags, self._offsets = np.zeros(0, np.int32), np.zeros(0, np.int8), np.zeros(1, np.int64)
+        self._offsets.tofile(self.directory / "offsets")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
+    def close(self) -> None:
+        del self._tokens, self._flags, self._offsets  # Some file systems cannot delete a mapped file.
+        shutil.rmtree(self.directory)
+
     def extend(self, blocks: Iterable[FlatRows]) -> np.ndarray:
         """Return the numbers of the new rows. Tokens beyond a block's `lengths` begin a row that a later block ends."""
         first, end = len(self), int(self._offsets[-1])
-        tokens_file, flags_file, offsets_file = self._files
-        with tokens_file.open("ab") as tokens, flags_file.open("ab") as flags, offsets_file.open("ab") as offsets:
+        files = [self.directory / name for name in ("tokens", "flags", "offsets")]
+        with files[0].open("ab") as tokens, files[1].open("ab") as flags, files[2].open("ab") as offsets:
             for block in blocks:
                 tokens.write(block.tokens.data)
                 flags.write(block.flags.data)
                 offsets.write((end + np.cumsum(block.lengths, dtype=np.int64)).data)
                 end += len(block.tokens)
         if end:  # An empty file cannot be mapped.
-            self._tokens, self._flags = _mapped(tokens_file, np.int32), _mapped(flags_file, np.int8)
-            self._offsets = _mapped(offsets_file, np.int64)
+            self._tokens, self._flags, self._offsets = map(_mapped, files, (np.int32, np.int8, np.int64))
         return np.arange(first, len(self))
 
     def extend_with(self, pieces: Iterable[Tokenized], separator: int | None = None) -> np.ndarray:
@@ -68,15 +72,21 @@ class Spool:
         starts = np.flatnonzero(flags == STARTS_DOCUMENT).tolist()
         return Tokenized(self.row(number), flags == TRAINED, starts=tuple(starts))
 
-    def text(self, rows: np.ndarray) -> np.ndarray:
-        """Return the tokens of consecutive rows, end to end."""
-        return self._tokens[self._offsets[rows[0]] : self._offsets[rows[-1] + 1]]
+    def row_at(self, positions: np.ndarray) -> FlatRows:
+        """Return a row made of the tokens at these positions."""
+        flags = self._flags[positions]
+        flags[0] &= TRAINED
+        return FlatRows(self._tokens[positions], flags, np.array([len(positions)]))
 
-    def runs(self, rows: np.ndarray, without_last: int = 0) -> Iterator[Tokenized]:
+    def texts(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the tokens of each run of consecutive rows."""
+        return (self._tokens[run] for run in self._runs(rows))
+
+    def pieces(self, rows: np.ndarray, without_last: int = 0) -> Iterator[Tokenized]:
         """Yield unpacked rows, with consecutive ones as one piece and `without_last` tokens cut off the very end."""
-        for start, end in zip(*self._runs(rows), strict=True):
-            stop = end - without_last if end == self._offsets[rows[-1] + 1] else end
-            yield Tokenized(self._tokens[start:stop], self._flags[start:stop].view(bool))
+        for run in self._runs(rows):
+            stop = run.stop - without_last if run.stop == self._offsets[rows[-1] + 1] else run.stop
+            yield Tokenized(self._tokens[run.start : stop], self._flags[run.start : stop].view(bool))
 
     def hashes(self, rows: np.ndarray) -> np.ndarray:
         """Hash each of some consecutive rows."""
@@ -92,32 +102,20 @@ class Spool:
     def document_bounds(self, rows: np.ndarray, separator: int | None, across_rows: bool) -> np.ndarray:
         """Return `bounds`, plus each flagged document start and the position after each `separator`."""
         bounds, inner = self.bounds(rows), []
-        for first in range(bounds[0], bounds[-1], _BLOCK_TOKENS):
-            part = slice(first, min(first + _BLOCK_TOKENS, bounds[-1]))
-            inner.append(first + np.flatnonzero(self._flags[part] == STARTS_DOCUMENT))
+        for part in _in_blocks(slice(bounds[0], bounds[-1])):
+            inner.append(part.start + np.flatnonzero(self._flags[part] == STARTS_DOCUMENT))
             if separator is not None:
-                inner.append(first + 1 + np.flatnonzero(self._tokens[part] == separator))
-        if across_rows or any(map(len, inner)):
-            return _merged([bounds[[0, -1]] if across_rows else bounds, *inner])
-        return bounds
-
-    def row_at(self, positions: np.ndarray) -> FlatRows:
-        """Return a row made of the tokens at these positions."""
-        flags = self._flags[positions]
-        flags[0] &= TRAINED
-        return FlatRows(self._tokens[positions], flags, np.array([len(positions)]))
+                inner.append(part.start + 1 + np.flatnonzero(self._tokens[part] == separator))
+        return sorted_distinct(np.concatenate([bounds[[0, -1]] if across_rows else bounds, *inner]))
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self._offsets[1:][rows] - self._offsets[rows]
 
     def targets(self, rows: np.ndarray) -> int:
         """Count the trained tokens of these rows. A row's first token never is one."""
-        trained = (
-            np.count_nonzero(self._flags[start:end] == TRAINED)
-            for first, last in zip(*self._runs(rows), strict=True)
-            for start, end in pairwise([*range(first, last, _BLOCK_TOKENS), last])
-        )
-        return int(sum(trained) - np.count_nonzero(self._flags[self._offsets[rows]] == TRAINED))
+        parts = (part for run in self._runs(rows) for part in _in_blocks(run))
+        trained = sum(np.count_nonzero(self._flags[part] == TRAINED) for part in parts)
+        return int(trained - np.count_nonzero(self._flags[self._offsets[rows]] == TRAINED))
 
     def last_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._tokens[self._offsets[1:][rows] - 1]
@@ -132,52 +130,29 @@ class Spool:
             parts, bounds = ordering.order[bounds[0] : bounds[-1]], bounds - bounds[0]
             edges = np.concatenate([[0], np.cumsum(self.lengths(parts))])
             bounds = bounds[: int(np.searchsorted(edges[bounds], _BLOCK_TOKENS)) + 1]
-            tokens, flags = self._gather(parts[: bounds[-1]])
+            runs = list(self._runs(parts[: bounds[-1]]))
+            tokens, flags = (np.concatenate([values[run] for run in runs]) for values in (self._tokens, self._flags))
             if ordering.mark_starts:
                 flags[np.delete(edges[: bounds[-1]], bounds[:-1])] = STARTS_DOCUMENT
             yield FlatRows(tokens, flags, np.diff(edges[bounds]))
             done += len(bounds) - 1
 
-    def close(self) -> None:
-        """Unmap the files, since some file systems cannot delete a mapped one."""
-        del self._tokens, self._flags, self._offsets
+    def _runs(self, rows: np.ndarray) -> Iterator[slice]:
+        """Return the positions of each run of consecutive rows. Copying whole runs makes keeping the order cheap."""
+        firsts, lasts = rows[np.diff(rows, prepend=-2) != 1], rows[np.diff(rows, append=-2) != 1]
+        return map(slice, self._offsets[firsts].data, self._offsets[lasts + 1].data)
 
-    def _gather(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Concatenate rows. Consecutive ones are copied as one piece, so keeping the order is cheap."""
-        starts, ends = self._runs(rows)
-        runs = list(map(slice, starts.tolist(), ends.tolist()))
-        return np.concatenate([self._tokens[run] for run in runs]), np.concatenate([self._flags[run] for run in runs])
 
-    def _runs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the start and end of each run of consecutive rows."""
-        if not len(rows):
-            return rows, rows
-        breaks = np.diff(rows) != 1
-        return self._offsets[rows[np.append(True, breaks)]], self._offsets[rows[np.append(breaks, True)] + 1]
+def _in_blocks(run: slice) -> Iterator[slice]:
+    return (slice(*ends) for ends in pairwise([*range(run.start, run.stop, _BLOCK_TOKENS), run.stop]))
 
 
 def _flat(pieces: list[Tokenized], separator: int | None) -> FlatRows:
     block = FlatRows.of(pieces)
     ends = np.cumsum(block.lengths)[[not piece.continues for piece in pieces]]
     if separator is not None:
-        ends = _merged([ends, np.flatnonzero(block.tokens == separator) + 1])
+        ends = sorted_distinct(np.concatenate([ends, np.flatnonzero(block.tokens == separator) + 1]))
     return block._replace(lengths=np.diff(ends, prepend=0))
-
-
-def _merged(positions: list[np.ndarray]) -> np.ndarray:
-    return sorted_distinct(np.concatenate(positions))
-
-
-@contextmanager
-def spooling(directory: Path) -> Iterator[Spool]:
-    """Create an empty spool in a new directory, and delete it afterward."""
-    directory.mkdir()
-    spool = Spool(directory)
-    try:
-        yield spool
-    finally:
-        spool.close()
-        shutil.rmtree(directory)
 
 
 def _mapped(file: Path, dtype: type) -> np.ndarray:
