@@ -11,7 +11,7 @@ from infctx.data.formats.template import Template
 from infctx.data.metadata import TokenizerMetadata, template_of
 from infctx.data.stats import DatasetStats
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.export.chat_template import chat_form
+from infctx.weights.export.model import chat_form
 from tests.chats import CHATML, OTHER_TOOLS, prompts, random_chat
 from tests.data.rows import built_in, encoded, options, read, tokenizer_called
 

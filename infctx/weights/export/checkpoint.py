@@ -21,8 +21,7 @@ from infctx.model.building import empty_model
 from infctx.model.spec import read_spec
 from infctx.weights import adapters
 from infctx.weights.export import DTYPES, FORMATS, Q8_0, generations
-from infctx.weights.export.chat_template import with_template
-from infctx.weights.export.model import Export, ModelExport
+from infctx.weights.export.model import Export, ModelExport, with_template
 from infctx.weights.hub import is_on_hub, weights_file
 from infctx.weights.lazy import Weights
 from infctx.weights.load import ModelFiles, interpret_file, origin_of

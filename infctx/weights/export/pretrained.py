@@ -10,11 +10,9 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer.convert import tokenizer_files
-from infctx.weights.export.chat_template import chat_form
-from infctx.weights.export.model import ModelExport
-from infctx.weights.fla_layout import to_fla
+from infctx.weights.export.model import ModelExport, chat_form
 from infctx.weights.hub import CONFIG, WEIGHT_FILES
-from infctx.weights.pretrained import HF_PARTS
+from infctx.weights.pretrained import HF_PARTS, to_fla
 from infctx.weights.targets import check_directory_target, read_export_record
 from infctx.weights.write import save_directory
 
