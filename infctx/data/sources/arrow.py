@@ -106,7 +106,7 @@ def _as_typed(value: object, kind: pa.DataType) -> object:
         return _as_typed(value, kind.storage_type)
     if pa.types.is_dictionary(kind):
         return _as_typed(value, kind.value_type)
-    if pa.types.is_map(kind):
+    if isinstance(value, list) and pa.types.is_map(kind):
         return {str(key): _as_typed(item, kind.item_type) for key, item in value}
     if isinstance(value, dict):
         # Arrow pads a struct with the fields of all other rows.
@@ -122,7 +122,7 @@ def _as_typed(value: object, kind: pa.DataType) -> object:
     if isinstance(value, float) and math.isnan(value):
         return None
     # Widened to 64 bits, 0.1 would read 0.10000000149011612.
-    text = str(np.float32(value) if pa.types.is_float32(kind) else value)
+    text = str(np.float32(value) if isinstance(value, float) and pa.types.is_float32(kind) else value)
     return Number(text) if isinstance(value, int | float | Decimal) else text
 
 
@@ -156,9 +156,8 @@ def parquet_blocks(file: File, start: Place) -> Iterator[Block]:
             for batch in parquet.iter_batches(rows, [index], use_threads=False):
                 first = max(done, start.row)
                 if len(part := batch[first - done :]):
-                    yield Block(
-                        start._replace(row=first), part.nbytes, partial(_table_rows, [part], str(file), first + 1)
-                    )
+                    read = partial(_table_rows, [part], str(file), first + 1)
+                    yield Block(start._replace(row=first), part.nbytes, read)
                 done += len(batch)
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from infctx.data.sources.files import File, extension
 from infctx.data.sources.row import MAX_ROW_SIZE, Row, column_key, error_at, repeated, too_long
@@ -149,7 +149,7 @@ def _records(
                 raise error_at(file, line, too_long("Look for a quote that is not closed, or divide the row."))
             yield piece
 
-    quoting = csv.QUOTE_NONE if is_quoted is False else csv.QUOTE_MINIMAL
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if is_quoted is False else csv.QUOTE_MINIMAL
     reader = csv.reader(measured(), delimiter=delimiter, strict=True, skipinitialspace=skip_spaces, quoting=quoting)
     try:
         for cells in reader:

@@ -75,7 +75,7 @@ class File:
 
     @classmethod
     def at(cls, path: Path) -> "File":
-        return cls(str(path), partial(path.open, "rb"))
+        return cls(str(path), partial(path.open, "rb"))  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         return f"{self.name}/{self.member}" if self.member else self.name
@@ -113,9 +113,8 @@ class File:
                         *above, before = piece[: min(found)].split("\n")
                         line += len(above)
                         where = f"after {before[-30:]!r}" if before else "at the start of the line"
-                        raise UnicodeError(
-                            f"the bytes {where} are not {text.encoding.removesuffix('-sig').upper()} text"
-                        )
+                        encoding = text.encoding.removesuffix("-sig").upper()
+                        raise UnicodeError(f"the bytes {where} are not {encoding} text")
                     yield piece
                     line += piece.count("\n")
                     piece = text.read(PIECE_SIZE)

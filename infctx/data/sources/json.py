@@ -153,9 +153,8 @@ class _Scanner:
 
     def field_rows(self, field: str) -> Iterator[Row]:
         keys = []
-        for _ in self._items(
-            "{", "}", f"an object with the key {field!r}, which data.source_dataset_params.field names"
-        ):
+        wrapper = f"an object with the key {field!r}, which data.source_dataset_params.field names"
+        for _ in self._items("{", "}", wrapper):
             self._expect('"', "a key")
             keys.append(self._value())
             self._expect(":", "a colon")

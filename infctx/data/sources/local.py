@@ -135,7 +135,8 @@ def _refuse_copies(files: list[Path]) -> None:
         if file != other:
             raise UserError(
                 f"{file} lies beside {os.path.relpath(other, file.parent)}, so its rows would probably be trained "
-                "twice.\nMove one away, or pick the files with data.source_dataset_params: {data_files: PATTERN}."
+                "twice. Move one of them away, or pick the files with "
+                "data.source_dataset_params: {data_files: PATTERN}."
             )
 
 

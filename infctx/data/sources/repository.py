@@ -93,8 +93,8 @@ class Repository:
                 continue
             if file.is_file():
                 card |= (metadata_load(file) if name == "README.md" else yaml.safe_load(file.read_bytes())) or {}
-        entry = next((entry for entry in card.get("configs") or () if str(entry.get("config_name")) == subset), {})
-        return {key: value for key, value in entry.items() if value is not None}
+        entries = [entry for entry in card.get("configs") or () if str(entry.get("config_name")) == subset]
+        return {key: value for entry in entries[:1] for key, value in entry.items() if value is not None}
 
     def file(self, url: str, member: str | None = None) -> File:
         return File(url, partial(self._open, url), member)
@@ -192,10 +192,8 @@ class Repository:
     def _download(self, repository: str, name: str, commit: str, cache: str | None = None) -> Path:
         from huggingface_hub import hf_hub_download
 
-        token = self.arguments.get("token")
-        return Path(
-            hf_hub_download(repository, name, repo_type="dataset", revision=commit, cache_dir=cache, token=token)
-        )
+        download = partial(hf_hub_download, repo_type="dataset", token=self.arguments.get("token"))
+        return Path(download(repository, name, revision=commit, cache_dir=cache))
 
     def _file_system(self) -> "HfFileSystem":
         from huggingface_hub import HfFileSystem, constants
