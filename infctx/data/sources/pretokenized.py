@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -84,7 +85,7 @@ def _token_cells(row: Row, cells: dict[str, object]) -> dict[str, np.ndarray]:
                 f"each of 'labels' must be the id at the same place in 'input_ids', or {_NOT_TRAINED} for a token "
                 "that is not trained. Fix that column, or list it in data.ignore_fields."
             )
-    return {"input_ids": ids, "attention_mask": np.all(masks, axis=0).astype(np.int8)} if masks else {"input_ids": ids}
+    return {"input_ids": ids, "attention_mask": reduce(np.logical_and, masks)} if masks else {"input_ids": ids}
 
 
 def _integers(row: Row, column: str, cell: object, tokens: int | None = None) -> np.ndarray:
