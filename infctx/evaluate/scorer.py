@@ -57,7 +57,8 @@ class Workers:
     ranks: int
 
     def __post_init__(self) -> None:
-        if self.device.type == "cuda" and (needed := self._device_of(self.ranks).index) > torch.cuda.device_count():
+        needed = (self.device.index or 0) + self.ranks
+        if self.device.type == "cuda" and needed > torch.cuda.device_count():
             raise UserError(f"--devices {self.ranks} needs {needed} GPUs, and there are {torch.cuda.device_count()}.")
         if self.ranks < 1 or self.device.type not in ("cpu", "cuda"):
             raise UserError(f"--devices is {self.ranks}, but it must be at least 1, and just 1 on a Mac's GPU.")
@@ -97,8 +98,8 @@ class Workers:
         (directory / f"ready-{rank}").touch()
         runner = Runner(model, group=self._join(directory, rank, threads))
         while True:
-            dist.broadcast_object_list(request := [[], 0, 0, 0], 0)
-            for _ in _score_group(runner, autocast, *request):
+            dist.broadcast_object_list(received := [(list[Example](), 0, 0, 0)], 0)
+            for _ in _score_group(runner, autocast, *received[0]):
                 pass
 
     def _device_of(self, rank: int) -> torch.device:
@@ -137,7 +138,7 @@ class Scorer:
             for group in _groups(examples, width, self.microbatch_size):
                 request, unread = (group, width, self.microbatch_size, predict_among), sum(map(len, group))
                 if self.workers:
-                    dist.broadcast_object_list(list(request), 0)
+                    dist.broadcast_object_list([request], 0)
                 try:
                     for scores in _score_group(runner, self.autocast, *request):
                         yield self._checked(scores), group[0].id

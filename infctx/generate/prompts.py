@@ -33,6 +33,7 @@ from infctx.data.formats.types import (
     Spans,
     Turn,
 )
+from infctx.data.formats.unread import NoLayout
 from infctx.data.sources.open import open_source
 from infctx.data.sources.row import LongText, Row
 from infctx.data.tokenize import tokenize
@@ -117,9 +118,7 @@ class PromptReader:
         answered = self._with_answer(cells)
         try:
             return reader.read(Cells(replace(row, cells=answered), cells.ignored))
-        except UserError as error:  # Its advice is about training.
-            if "the row has the columns" not in str(error):
-                raise
+        except NoLayout as error:  # Its advice is about training.
             raise row.error(
                 f"the row has the columns {list(answered)}, but no prompt. Fill in a column named prompt, question, "
                 "instruction, text or messages, or name yours as data.custom_text_key instead."
