@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from infctx.tokenizer import load_tokenizer, trie
+from infctx.tokenizer import load_tokenizer
 from infctx.tokenizer.base import END_OF_TEXT
-from infctx.tokenizer.trie import Trie
+from infctx.tokenizer.trie import Trie, load
 from infctx.tokenizer.world import _warn_of_slower_encoder
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -82,12 +82,12 @@ def test_without_a_compiler_a_slower_encoder_gives_the_same_ids_with_one_notice(
     expected = load_tokenizer("world").encode_batch(texts)
     hide(monkeypatch, missing)
     monkeypatch.setenv("CXX", "no-such-compiler")
-    trie.load.cache_clear()
+    load.cache_clear()
     _warn_of_slower_encoder.cache_clear()
     try:
         assert [load_tokenizer("world").encode_batch(texts) for _ in range(2)] == [expected] * 2
     finally:
-        trie.load.cache_clear()
+        load.cache_clear()
     (notice,) = caplog.messages
     assert "slower encoder" in notice
     assert "no-such-compiler" in notice

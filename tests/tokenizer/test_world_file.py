@@ -11,7 +11,8 @@ from rwkv import rwkv_tokenizer
 
 from infctx.cli import main
 from infctx.errors import UserError
-from infctx.tokenizer import load_tokenizer, trie, world
+from infctx.tokenizer import load_tokenizer, world
+from infctx.tokenizer.trie import load
 from infctx.weights.metadata import read_metadata
 
 STOCK = Path(rwkv_tokenizer.__file__).with_name("rwkv_vocab_v20230424.txt")
@@ -52,11 +53,11 @@ def test_a_file_gives_the_ids_of_the_rwkv_package_however_it_is_saved(tmp_path, 
 def test_without_a_compiler_the_ids_are_the_same(tmp_path, monkeypatch):
     file = save_vocabulary(tmp_path / "vocab.txt", ADDED)
     monkeypatch.setenv("CXX", "no-such-compiler")
-    trie.load.cache_clear()
+    load.cache_clear()
     try:
         assert load_tokenizer(file).encode(TEXT) == rwkv_tokenizer.TRIE_TOKENIZER(file).encode(TEXT)
     finally:
-        trie.load.cache_clear()
+        load.cache_clear()
 
 
 def test_the_stock_file_is_world_and_stays_so_with_added_tokens(tmp_path):

@@ -87,10 +87,11 @@ class UnreadFields:
     def __init__(self, options: DataOptions) -> None:
         self._seen: set[str] = set()
         # In these formats, the config has chosen the fields of the turns, or the columns. Others never stop the build.
-        self._turns_named = {options.custom_text_key or None, options.conversation_format or None}
-        self._turns_named |= {MULTI_COLUMN, ""} if options.multi_column_keys else set()
-        also = {CHAT: options.chat_key, TEXT: options.multi_column_keys == []}
-        self._columns_named = self._turns_named | set(filter(also.get, also))
+        self._turns_named = {name for name in (options.custom_text_key, options.conversation_format) if name}
+        if options.multi_column_keys:
+            self._turns_named |= {MULTI_COLUMN, ""}
+        others = {CHAT: options.chat_key, TEXT: options.multi_column_keys == []}  # [] asks for the text instead.
+        self._columns_named = self._turns_named | {name for name, is_named in others.items() if is_named}
 
     def check(self, row: Cells, format: str) -> list[str]:
         """Return the filled, unread fields that no earlier row had, by name. Raise if any bears on training."""
