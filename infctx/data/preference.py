@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.formats.preference import SAME
+from infctx.data.formats.detect import SAME
 from infctx.data.overlap import hash_tokens
 from infctx.data.stats import DatasetStats
 from infctx.data.store.spool import Spool
