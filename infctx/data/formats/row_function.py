@@ -140,10 +140,9 @@ def _local_imports(file: Path, source: bytes) -> Iterator[Path]:
 
 def _described(error: BaseException) -> str:
     """Name the error and the first line of the user's code that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename not in (__file__, importlib.__file__)]
-    frame = next((frame for frame in own if not frame.filename.startswith("<frozen")), None)
-    where = f" at {frame.filename}, line {frame.lineno}" if frame else ""
+    others = (__file__, importlib.__file__, "<frozen")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
+    where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
     return f"{type(error).__name__}: {first_line(error)}{where}"
 
 
