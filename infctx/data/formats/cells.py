@@ -140,7 +140,7 @@ class Cells:
     def text(self, name: str) -> str:
         cell = self.take(name)
         if isinstance(cell, str):
-            return self.checked(name, str(cell))
+            return str(cell) if cell.isascii() else self.checked(name, str(cell))
         if cell is None or isinstance(cell, bool | int | float):
             return "" if cell is None else json.dumps(cell)
         kind = "an object" if isinstance(cell, dict) else "a list"

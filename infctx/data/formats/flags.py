@@ -46,6 +46,8 @@ def is_trained(cells: Cells, *, strict: bool = True) -> bool:
 
 def row_flag(cells: Cells, *, has_answer: bool) -> str | None:
     """Return the flag that marks the whole row as untrained, as in "label: false"."""
+    if FLAGS.isdisjoint(cells.names):  # Most rows have none, and this test is quicker.
+        return None
     for name in sorted(FLAGS.intersection(cells.names) - cells.read):
         value = cells.get(name)
         # A number under these two names is a class or a score.
