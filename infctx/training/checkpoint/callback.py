@@ -97,10 +97,8 @@ class CheckpointCallback(Checkpoint):
                 series.dirpath = real_path(trainer.strategy.broadcast(_default_dirpath(trainer)))
 
     def state_dict(self) -> dict[str, object]:
-        state: dict[str, object] = {
-            "series": [one.state() for one in self.series],
-            "unvalidated": self._pending_validation,
-        }
+        rankings = [series.state() for series in self.series]
+        state: dict[str, object] = {"series": rankings, "unvalidated": self._pending_validation}
         if any(map(why_stopped, self._stoppers)) and (best := self.best):  # The run's directory then means this one.
             state["result"] = os.path.relpath(best.best_model_path, self.main.directory)
         return state
@@ -177,6 +175,7 @@ class CheckpointCallback(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_step = trainer.global_step
+            # The validation counts as pending until early stopping, or else the epoch's save, has seen it.
             decides_later = [checks_at_epoch_end(stopper) for stopper in self._stoppers]
             if not any(decides_later or [_saves_at_epoch_end(self.main.settings, trainer) and trainer.is_last_batch]):
                 self._pending_validation = None

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -38,6 +38,9 @@ from infctx.training.lightning_compat import InfctxTrainer, run_closure, timeout
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.sharded import ZERO_UNTRAINED
 from infctx.weights.write import save_durably
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +73,7 @@ def import_deepspeed() -> ModuleType:
 class ZeroPrecision(Precision):
     """Uses no autocast: the model has 16-bit copies of the fp32 master weights, and the engine scales the loss."""
 
-    engine: Any
+    engine: "DeepSpeedEngine"
 
     def backward(self, tensor: Tensor, *_: object, **__: object) -> None:
         self.engine.backward(tensor)
@@ -91,7 +94,7 @@ class ZeroPrecision(Precision):
 
 
 class ZeroStrategy(ShardedStrategy):
-    engine: Any
+    engine: "DeepSpeedEngine"
 
     def __init__(
         self, stock: DeepSpeedStrategy, precision: str, clip_norm: float, fp32_accumulation: bool, **cluster: Any
@@ -210,7 +213,7 @@ class _Fragment(NamedTuple):
 class _ZeroStep(OptimizerStep):
     """Leaves gradient clipping, and skipping a step with a non-finite gradient, to DeepSpeed's engine."""
 
-    def __init__(self, module: LightningModule, model: RWKV, clipping: Clipping, engine: Any) -> None:
+    def __init__(self, module: LightningModule, model: RWKV, clipping: Clipping, engine: "DeepSpeedEngine") -> None:
         super().__init__(module, model, clipping)
         self.network = self._engine = engine
         stage = engine.zero_optimization_stage()
