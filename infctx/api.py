@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infctx.config.load import Config, ConfigSource, applying, load_config
-from infctx.console import showing_logs
 from infctx.errors import RunStopped, UserError
 
 if TYPE_CHECKING:
@@ -29,8 +28,9 @@ if TYPE_CHECKING:
     from infctx.evaluate.passkey import PasskeyResult, passkey
     from infctx.evaluate.tasks import TasksResult, tasks
     from infctx.generate.api import Messages, TextModel
-    from infctx.model.spec import ModelSpec
     from infctx.training.launch import TrainResult, ValidationResult
+    from infctx.weights.edit import init
+    from infctx.weights.export.checkpoint import export
     from infctx.weights.load import ModelFiles
 
 _IMPORTED_ON_DEMAND = {
@@ -43,11 +43,13 @@ _IMPORTED_ON_DEMAND = {
     "infctx.evaluate.tasks": ["TasksResult", "tasks"],
     "infctx.generate.api": ["TextModel"],
     "infctx.training.launch": ["TrainResult", "ValidationResult"],
+    "infctx.weights.edit": ["init"],
+    "infctx.weights.export.checkpoint": ["export"],
     "infctx.weights.load": ["ModelFiles"],
 }
 _MODULE_OF = {name: module for module, names in _IMPORTED_ON_DEMAND.items() for name in names}
 
-__all__ = ["export", "generate", "init", "load_config", "prepare", "train", "validate"]
+__all__ = ["generate", "load_config", "prepare", "train", "validate"]
 __all__ += ["Config", "RunStopped", "UserError", *_MODULE_OF]
 
 
@@ -55,32 +57,6 @@ def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_MODULE_OF[name]), name)
-
-
-def init(
-    output: str | Path,
-    *,
-    n_layer: int,
-    n_embd: int,
-    vocab_size: int,
-    arch: str = "v7",
-    head_size: int = 64,
-    dim_ffn: int | None = None,
-    emb_scale: float = 1e-4,
-    seed: int | None = None,
-    force: bool = False,
-) -> "ModelSpec":
-    """Write an untrained model, and return its sizes. Only with `force` does it replace a trained one.
-
-    `vocab_size` is 65536 for the World tokenizer, 50277 for NeoX, and 256 for bytes.
-    """
-    from infctx.model.spec import new_spec
-    from infctx.weights.edit import init_model
-
-    with showing_logs():
-        spec = new_spec(arch, n_layer, n_embd, vocab_size, head_size, dim_ffn)
-        init_model(spec, output, emb_scale=emb_scale, seed=seed, force=force)
-    return spec
 
 
 def prepare(
@@ -128,30 +104,6 @@ def validate(
         from infctx.training import launch
 
         return launch.validate(loaded, callbacks)
-
-
-def export(
-    checkpoint: str | Path,
-    output: str | Path | None = None,
-    *,
-    dtype: str = "bf16",
-    format: str | None = None,
-    base: str | Path | None = None,
-    tokenizer: str | None = None,
-    template: str | None = None,
-    force: bool = False,
-    config: ConfigSource | Config = (),
-) -> Path:
-    """Write a checkpoint or a model in the format that `format` or the output's suffix names, and return the path.
-
-    The arguments are those of `infctx export`. Only `log_level` and `allow_mismatch` are taken from the config.
-    """
-    with applying(config, data_only=True):
-        from infctx.weights.export.checkpoint import export
-
-        return export(
-            checkpoint, output, dtype, format=format, base=base, tokenizer=tokenizer, template=template, force=force
-        )
 
 
 def generate(

@@ -75,12 +75,13 @@ def export(arguments: list[str]) -> None:
     )
     add_mismatch_flag(parser, "tokenizer, base_model")
     parser.add_argument("-d", "--debug", action="store_true", help="list the tensors written")
-    args = parser.parse_intermixed_args(arguments)
+    args = parser.parse_args(arguments)
     if args.dtype is None and str(args.output).lower() in (*DTYPES, "fp16"):
         args.output, args.dtype = None, args.output.lower()
 
     flags = {name: getattr(args, name) for name in ("format", "base", "tokenizer", "force", "template")}
-    path = api.export(args.checkpoint, args.output, dtype=(dtype := args.dtype or "bf16"), **flags)
+    dtype = args.dtype or "bf16"
+    path = api.export(args.checkpoint, args.output, dtype=dtype, **flags)
     if args.debug:
         from infctx.weights.export.checkpoint import written_shapes
 

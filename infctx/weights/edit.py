@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from infctx.console import showing_logs
 from infctx.errors import UserError
 from infctx.model.building import empty_model
 from infctx.model.rwkv import RWKV, new_model
-from infctx.model.spec import ModelSpec, read_spec
+from infctx.model.spec import ModelSpec, new_spec, read_spec
 from infctx.ops.host_memory import free_memory
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.inference import out_of_memory_as
@@ -29,10 +30,25 @@ _ROWS_AT_ONCE = 4096
 _SMALLER = "Lower --n_layer, --n_embd or --vocab_size, or use a machine with more memory."
 
 
-def init_model(
-    spec: ModelSpec, output: str | Path, *, emb_scale: float = 1e-4, seed: int | None = None, force: bool = False
-) -> Path:
-    """Write an untrained model in bf16, and return its path. Only with `force` does it replace a trained one."""
+@showing_logs()
+def init(
+    output: str | Path,
+    *,
+    n_layer: int,
+    n_embd: int,
+    vocab_size: int,
+    arch: str = "v7",
+    head_size: int = 64,
+    dim_ffn: int | None = None,
+    emb_scale: float = 1e-4,
+    seed: int | None = None,
+    force: bool = False,
+) -> ModelSpec:
+    """Write an untrained model in bf16, and return its sizes. Only with `force` does it replace a trained one.
+
+    `vocab_size` is 65536 for the World tokenizer, 50277 for NeoX, and 256 for bytes.
+    """
+    spec = new_spec(arch, n_layer, n_embd, vocab_size, head_size, dim_ffn)
     output = Path(output).expanduser()
     check_file_target(output, {}, force=True)
     if output.exists() and not force and not is_untrained(output):
@@ -45,7 +61,7 @@ def init_model(
     with out_of_memory_as(f"Out of memory: this model needs about {needed / 1e9:,.1f} GB. {_SMALLER}"):
         # Converted in place, one tensor at a time, so that saving needs no second copy.
         save_model(new_model(spec, emb_scale).bfloat16(), output, torch.bfloat16)
-    return output
+    return spec
 
 
 def resize_model(

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from infctx.config.load import Config, ConfigSource, applying
 from infctx.errors import UserError
 from infctx.files import remove_leftovers, writing
 from infctx.model.adapters import is_state_tensor
@@ -38,58 +39,39 @@ log = logging.getLogger(__name__)
 def export(
     checkpoint: str | Path,
     output: str | Path | None = None,
-    dtype: str = "bf16",
     *,
+    dtype: str = "bf16",
     format: str | None = None,
     base: str | Path | None = None,
     tokenizer: str | None = None,
-    force: bool = False,
     template: str | None = None,
+    force: bool = False,
+    config: ConfigSource | Config = (),
 ) -> Path:
-    """Write the weights of a checkpoint or a model, and return the path. The arguments are `infctx export`'s."""
-    format = _choose_format(format, output, dtype)
-    is_whole_model, adapter_file = FORMATS[format].module is not None, adapters.adapter_file(checkpoint)
-    if is_whole_model and adapter_file.with_name(adapters.CONFIG_FILE).is_file():
-        if base is None:
-            raise UserError(f"{str(checkpoint)!r} is an adapter. Name the model to merge it into with --base.")
-        files, home = ModelFiles(base, adapter=adapter_file.parent), adapter_file.parent
-        tuned_on, needs_lora = adapters.read_adapter(home).base_fingerprint, False
-    else:
-        files = ModelFiles(checkpoint, base)
-        home = files.file if is_sharded_checkpoint(files.file) else _named(files.file).parent
-        home = Path() if is_on_hub(checkpoint) else home
-        tuned_on, needs_lora = origin_of(files.file)
-    content = read_file(files.file)
-    saved, loss = weights_in(content, files.file), content.get(CHECKPOINT_KEY, {}).get("validation_loss")
-    if not math.isfinite(loss or 0) and not force:
-        raise UserError(
-            f"The run of {str(files.file)!r} had diverged: its last validation loss was {loss}. "
-            "Export an earlier checkpoint, or add --force."
-        )
+    """Write a checkpoint or a model in the format that `format` or the output's suffix names, and return the path.
 
-    if is_whole_model or tokenizer:
-        vocab_size = interpret_file(files.file, read_spec, files.base).vocab_size
-        metadata = metadata_for(ModelMetadata.read(vocab_size, files.adapter, files.file), tokenizer)
-    else:  # An adapter or a state can be exported without its base model, which alone tells the vocabulary's size.
-        metadata = read_metadata(files.file)
-    metadata = with_template(metadata, template) if template else metadata
-    target = Path(output).expanduser() if output else home
-    if not output or (FORMATS[format].suffix and _is_directory(output)):
-        target /= FORMATS[format].default_name
-    record = ExportRecord("state" if format == "state" else "export", [], tuned_on, needs_lora)
-    torch_dtype, inputs = getattr(torch, DTYPES[dtype]), _inputs(files, target)
-    out = Export(target, format, torch_dtype, dtype == Q8_0, metadata, record, inputs, force)
-
-    if is_whole_model:
-        _export_model(files, saved, out)
-    elif format == "adapter":
-        _export_adapter(files, saved, out)
-    else:
-        _write_state(_checked_state(saved, out), out)
-        if needs_lora:
-            log.info("This state belongs to weights that the run also changed. Without --format, both are exported.")
-    if CHECKPOINT_KEY in content:
-        log.info(f"Exported step {content['global_step']:,} from {files.file}.")
+    The arguments are those of `infctx export`. Only `log_level` and `allow_mismatch` are taken from the config.
+    """
+    with applying(config, data_only=True):
+        format = _choose_format(format, output, dtype)
+        is_whole_model, directory = bool(FORMATS[format].module), adapters.adapter_file(checkpoint).parent
+        if is_whole_model and (directory / adapters.CONFIG_FILE).is_file():
+            if base is None:
+                raise UserError(f"{str(directory)!r} is an adapter. Name the model to merge it into with --base.")
+            files = ModelFiles(base, adapter=directory)
+            origin = adapters.read_adapter(directory).base_fingerprint, False
+        else:
+            files = ModelFiles(checkpoint, base)
+            origin = origin_of(files.file)
+        if is_whole_model or tokenizer:
+            vocab_size = interpret_file(files.file, read_spec, files.base).vocab_size
+            metadata = metadata_for(ModelMetadata.read(vocab_size, files.adapter, files.file), tokenizer)
+        else:  # An adapter or a state can be exported without its base model, which alone tells the vocabulary's size.
+            metadata = read_metadata(files.file)
+        metadata = with_template(metadata, template) if template else metadata
+        target, torch_dtype = _target(output, files, format), getattr(torch, DTYPES[dtype])
+        record, inputs = ExportRecord("state" if format == "state" else "export", [], *origin), _inputs(files, target)
+        _write(files, Export(target, format, torch_dtype, dtype == Q8_0, metadata, record, inputs, force))
     return target
 
 
@@ -123,6 +105,15 @@ def _choose_format(format: str | None, output: str | Path | None, dtype: str) ->
     return format
 
 
+def _target(output: str | Path | None, files: ModelFiles, format: str) -> Path:
+    name = FORMATS[format].default_name
+    if output:
+        return Path(output, name if FORMATS[format].suffix and _is_directory(output) else "").expanduser()
+    if files.adapter or is_on_hub(files.path):
+        return Path(files.adapter or ".", name)
+    return files.file / name if is_sharded_checkpoint(files.file) else _named(files.file).with_name(name)
+
+
 def _named(path: Path) -> Path:
     return path.resolve() if path.name in ("", "..") else path
 
@@ -150,6 +141,24 @@ def _is_model(path: str | Path | None, fingerprint: str) -> bool:
     with suppress(UserError):
         return path is not None and fingerprint_of(path).matches(fingerprint)
     return False
+
+
+def _write(files: ModelFiles, out: Export) -> None:
+    content = read_file(files.file)
+    saved, loss = weights_in(content, files.file), content.get(CHECKPOINT_KEY, {}).get("validation_loss")
+    if not math.isfinite(loss or 0) and not out.force:
+        raise UserError(
+            f"The run of {str(files.file)!r} had diverged: its last validation loss was {loss}. "
+            "Export an earlier checkpoint, or add --force."
+        )
+    if out.format == "state":
+        _write_state(_checked_state(saved, out), out)
+        if out.record.needs_lora:
+            log.info("This state belongs to weights that the run also changed. Without --format, both are exported.")
+    else:
+        (_export_adapter if out.format == "adapter" else _export_model)(files, saved, out)
+    if CHECKPOINT_KEY in content:
+        log.info(f"Exported step {content['global_step']:,} from {files.file}.")
 
 
 def _export_model(files: ModelFiles, saved: Weights, out: Export) -> None:
