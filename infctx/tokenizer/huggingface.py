@@ -38,7 +38,6 @@ _SINGLE_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _USUAL_UNKNOWN_TOKENS = ("<unk>", "[UNK]")
 
-
 Settings = dict[str, Any]
 """The entries of `data.autoTokenizer`, whether they stand under kwargs or under props."""
 
@@ -68,24 +67,29 @@ def applied_settings(given: Settings, name: str, ignored: Container[str]) -> Set
 
 def load_hugging_face(name: str, given: Settings) -> "HuggingFaceTokenizer":
     """Load neox, a tokenizer.json, a directory that holds one, or a repository on the hub."""
-    path, ignored = Path(name).expanduser(), set(_HARMLESS)
-    if name == "neox" or path.exists():
-        ignored |= _DOWNLOAD.keys() - ({"subfolder"} if name != "neox" and path.is_dir() else set())
-    settings = applied_settings(given, name, ignored)
-    if name != "neox" and path.exists():
+    path = Path(name).expanduser()
+    if name == "neox":
+        settings = applied_settings(given, name, {*_HARMLESS, *_DOWNLOAD})
+        return HuggingFaceTokenizer(name, *_download(name, HubRepository(*_NEOX)), settings)
+    if path.exists():
+        unused = _DOWNLOAD.keys() - {"subfolder"} if path.is_dir() else _DOWNLOAD.keys()
+        settings = applied_settings(given, name, {*_HARMLESS, *unused})
         file = path / settings.get("subfolder", "") / "tokenizer.json" if path.is_dir() else path
         if not file.exists() and (found := next(filter(is_world_file, sorted(file.parent.glob("*.txt"))), None)):
             raise UserError(f"The tokenizer {name!r} has no tokenizer.json. Name its vocabulary instead: {found}")
         return HuggingFaceTokenizer(name, file, file.with_name("tokenizer_config.json"), settings)
     if name.startswith((".", "/", "~")) or name.endswith((".json", ".txt")):
         raise UserError(f"The tokenizer {name!r} does not exist. Paths are relative to {Path.cwd()}.")
-    if name != "neox" and name.lower() in _BUILT_IN:
+    if name.lower() in _BUILT_IN:
         raise UserError(f"There is no tokenizer {name!r}. Write it as {name.lower()!r}.")
-    arguments = {key: value for key, value in settings.items() if key in _DOWNLOAD}
-    repository = HubRepository(*_NEOX) if name == "neox" else HubRepository(name, **arguments)
+    settings = applied_settings(given, name, _HARMLESS)
+    repository = HubRepository(name, **{key: value for key, value in settings.items() if key in _DOWNLOAD})
+    return HuggingFaceTokenizer(name, *_download(name, repository), settings)
+
+
+def _download(name: str, repository: HubRepository) -> tuple[Path, Path | None]:
     try:
-        file = repository.get("tokenizer.json")
-        settings_file = None if name == "neox" else repository.find("tokenizer_config.json")
+        return repository.get("tokenizer.json"), None if name == "neox" else repository.find("tokenizer_config.json")
     except Exception as error:  # What a failed connection raises depends on the hub's HTTP client.
         hint = "" if name == "neox" else did_you_mean(name, _BUILT_IN)
         raise UserError(
@@ -93,7 +97,6 @@ def load_hugging_face(name: str, given: Settings) -> "HuggingFaceTokenizer":
             f"failed ({first_line(error)}){hint}\n"
             "Check the name and the connection, or copy that file here and give its path as the tokenizer."
         ) from error
-    return HuggingFaceTokenizer(name, file, settings_file, settings)
 
 
 def _declared_end_token(settings_file: Path | None) -> str | None:
@@ -115,8 +118,9 @@ class HuggingFaceTokenizer(Tokenizer):
             definition = {**json.loads(content), "padding": None, "truncation": None, "post_processor": None}
             splitter = definition.get("pre_tokenizer") or {}
             steps = [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") == "ByteLevel"]
-            for step in steps if prefix_space is not None else ():
-                step["add_prefix_space"] = prefix_space
+            if prefix_space is not None:
+                for step in steps:
+                    step["add_prefix_space"] = prefix_space
             self._backend = _load_backend(definition)
         except Exception as error:  # The library raises plain Exception.
             raise UserError(
