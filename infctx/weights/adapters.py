@@ -14,8 +14,7 @@ from torch import Tensor
 from infctx.errors import UserError
 from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.adapters import AdapterMethod, unsupported_adapter
-from infctx.model.lora import Lora
-from infctx.model.miss import Miss
+from infctx.model.lora import Lora, Miss
 from infctx.model.spec import unsupported_kind
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import Tensors, Weights
