@@ -1,9 +1,9 @@
 """Build a dataset with the model's tokenizer, and refuse one that another tokenizer made."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from infctx.config.data import DataOptions
 from infctx.config.load import read_config
@@ -41,7 +41,7 @@ class DataTokenizer:
             self._check_source(options, _IN_DATAPACK if in_datapack else self._how)
         return options
 
-    def check_datapack(self, config: dict[str, Any], skip_setup: bool) -> None:
+    def check_datapack(self, config: Mapping[str, object], skip_setup: bool) -> None:
         with without_warnings():  # Building gives them.
             entries = [] if skip_setup else read_datapack(config).entries
         for entry in entries:

@@ -1,9 +1,4 @@
-"""Where weights may be written: an earlier result of the same kind is replaced, and anything else needs `--force`.
-
-infctx knows its results by the export record in each. A safetensors file has it in its metadata. A .pth file has it as
-its zip comment, since other programs take every entry of the dictionary for a tensor. A program that loads either file
-and saves it again drops the record. Any other format has `EXPORT_KEY` in its first 256 bytes.
-"""
+"""Where weights may be written: an earlier result of the same kind is replaced, and anything else needs `--force`."""
 
 import json
 import os
@@ -29,6 +24,12 @@ Kind = Literal["export", "state", "init", "resize", "merge"]
 
 @dataclass(frozen=True)
 class ExportRecord:
+    """Marks a file as a result of infctx. A program that loads the file and saves it again drops the record.
+
+    A safetensors file has it in its metadata. A .pth file has it as its zip comment, since other programs take every
+    entry of the dictionary for a tensor. Any other format only has `EXPORT_KEY` in its first 256 bytes.
+    """
+
     kind: Kind = "export"
     files: list[str] = field(default_factory=list)
     """All the files of an exported directory."""

@@ -1,4 +1,4 @@
-"""Round weights to their file's dtype, and write model files and checkpoints."""
+"""Round weights to their file's dtype, and write model files and checkpoints without replacing anyone's work."""
 
 import json
 import os
