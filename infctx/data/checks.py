@@ -97,9 +97,9 @@ def check_columns(rows: Iterable[Row], options: DataOptions) -> None:
     probe = _SourceProbe(options)
     for row in islice(rows, LOOK_AHEAD):
         probe.add(row)
-        if probe.has_rows and not any(probe.findings()):
+        if probe.used and not any(probe.findings()):
             return
-    for finding in probe.findings() if probe.has_rows else ():
+    for finding in probe.findings() if probe.used else ():
         if isinstance(finding, UserError):
             raise finding
         log.warning(finding)
@@ -111,7 +111,7 @@ class _SourceProbe:
     def __init__(self, options: DataOptions) -> None:
         self._options, self._reader = options, RowReader(options)
         self._columns: set[str] = set()
-        self._used: dict[str, Cells] = {}
+        self.used: dict[str, Cells] = {}  # The first row of each format.
         self._first_dropped: Cells | None = None
         self._rows = 0
         keys_by_format = {
@@ -123,16 +123,12 @@ class _SourceProbe:
         }
         self._keys_by_format = {name: changed_keys(options, keys) for name, keys in keys_by_format.items()}
 
-    @property
-    def has_rows(self) -> bool:
-        return bool(self._used)
-
     def add(self, row: Row) -> None:
         self._rows += 1
         for cells in self._reader.cells(row):
             self._columns.update(cells.names)
             name, reading = self._reader.read(cells)
-            self._used.setdefault(name, cells)
+            self.used.setdefault(name, cells)
             if reading is TOO_FEW:
                 self._first_dropped = self._first_dropped or cells
 
@@ -140,21 +136,20 @@ class _SourceProbe:
         options, reader = self._options, self._reader
         seen_all = self._rows < LOOK_AHEAD
         no_row = "no row" if seen_all else f"none of the first {LOOK_AHEAD:,} rows"
-        first = next(iter(self._used.values()))
-        if set(self._used) == {""}:
-            unknown = self._first_dropped and self._first_dropped.names.keys() - reader.multi_column.names
-            if self._first_dropped and unknown:
+        first = next(iter(self.used.values()))
+        if set(self.used) == {""}:
+            if self._first_dropped and self._first_dropped.names.keys() - reader.multi_column.names:
                 yield no_layout(self._first_dropped, options)
             yield f"In the source, {no_row} has text to train."
         if reader.custom and reader.custom not in self._columns and seen_all:
             yield no_custom_column(first, options)
         for name, keys in self._keys_by_format.items():
-            if keys and name not in self._used:
+            if keys and name not in self.used:
                 yield (
                     f"These keys have no effect, because {no_row} is read as {name}: "
                     f"{', '.join(f'data.{key}' for key in keys)}. The first row has the columns {list(first.values)}."
                 )
-        if cells := self._used.get(MULTI_COLUMN):
+        if cells := self.used.get(MULTI_COLUMN):
             yield from self._missing_columns(cells, no_row)
 
     def _missing_columns(self, cells: Cells, no_row: str) -> Iterator[str | UserError]:
@@ -203,7 +198,7 @@ def _texts(value: object) -> Iterator[str]:
 def check_not_stale(directory: Path, sources: Iterable[DataOptions], key: str) -> None:
     """Stop if a local source file is newer than the dataset in `directory`, which the option `key` names."""
     saved = max((file.stat().st_mtime_ns for file in data_files(directory)), default=None)
-    files = (file for source in filter(None, map(local_source, sources)) for file in source.files)
+    files = (file for source in filter(None, map(readable_source, sources)) for file in source.files)
     if saved is not None and (newer := next((file for file in files if file.stat().st_mtime_ns > saved), None)):
         report_mismatch(
             Mismatch.STALE_DATA,
@@ -214,7 +209,7 @@ def check_not_stale(directory: Path, sources: Iterable[DataOptions], key: str) -
         )
 
 
-def local_source(options: DataOptions) -> Source | None:
+def readable_source(options: DataOptions) -> Source | None:
     """Open the source of saved data, if it is on this machine and can be read. The data does not need it."""
     if options.source is not None and is_local(options):
         with suppress(UserError), without_warnings():

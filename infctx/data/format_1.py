@@ -17,7 +17,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.console import without_warnings
-from infctx.data.checks import local_source, may_build
+from infctx.data.checks import may_build, readable_source
 from infctx.data.datapack.config import Datapack, naming
 from infctx.data.formats.cells import Cells, parsed
 from infctx.data.formats.chat import SYSTEM_COLUMNS
@@ -81,8 +81,7 @@ def _saved_in(directory: Path) -> tuple[Path, Manifest] | None:
 
 def data_of(resumed: ResumedRun | None, directory: Path) -> tuple[Path, Manifest] | None:
     """Return the dataset of format 1 that the run was trained on, if `directory` still holds it."""
-    found = _saved_in(directory) if resumed else None
-    return found if resumed and found and resumed.had(found[1].fingerprint) else None
+    return found if resumed and (found := _saved_in(directory)) and resumed.had(found[1].fingerprint) else None
 
 
 def carry_over(directory: Path, new: Path) -> None:
@@ -152,7 +151,7 @@ def has_changed(data: DataOptions | Datapack, vocab_size: int | None, saved: Man
 
 def _source_fingerprints(options: DataOptions, tokenizer: Tokenizer, saved: Manifest | None) -> list[str]:
     """Return what format 1 may have recorded. Return nothing if the source is on the hub or cannot be opened."""
-    source = local_source(options)
+    source = readable_source(options)
     if source is None or source.is_text:  # Format 1 read text by line, under an identity that is no longer known.
         return []
     possible = []

@@ -60,7 +60,7 @@ class Holdout:
         is_trained = found_in(documents.hashes(others), [hashes])
         self.test_stats.drop(is_trained.sum(), "validation documents that are also training data")
         test = self._chunks(documents.pieces(others[~is_trained]), self.test_stats)
-        has_own_test = len(test) or is_trained.any()
+        has_own_test = len(test) > 0 or is_trained.any()
         if not has_own_test and len(sorted_distinct(hashes)) < len(hashes):
             return self._split_by_documents(documents, hashes)
         train = self._required(self._chunks(documents.pieces(own), self.stats))

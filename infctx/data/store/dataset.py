@@ -302,7 +302,7 @@ def write_dataset(
             for block in blocks:
                 writer.write_batch(block.record_batch(with_starts))
                 bar.update(len(block.tokens))
-        state = {
+        state: dict[str, object] = {
             "_data_files": [{"filename": _ARROW_FILE}],
             "_fingerprint": f"{fingerprint[:16]}-{split}",
             "_format_columns": None,
