@@ -1,4 +1,4 @@
-"""Lock and replace the directory at `data_path`, without ever deleting files that infctx did not write."""
+"""The directory at `data_path`: its manifest, its lock, and replacing it without deleting files of the user."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Hash everything that decides which rows a build produces."""
+"""Hash everything that decides which rows a build produces, so that builds and resumed runs notice a change."""
 
 import hashlib
 import json
