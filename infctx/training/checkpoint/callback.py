@@ -19,7 +19,6 @@ from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.checkpoint.series import DIRPATH_KEY, SaveSettings, SaveSteps, Series, real_path, restore_rankings
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
 from infctx.training.module import RWKVModule
-from infctx.training.run import RunSetup
 from infctx.training.schedule import DECAY_CHECKPOINT
 
 log = logging.getLogger(__name__)
@@ -82,10 +81,6 @@ class CheckpointCallback(Checkpoint):
     @property
     def _decay_path(self) -> Path:
         return self.main.directory / DECAY_CHECKPOINT.format(self._decay_start)
-
-    def check_directories(self, run: RunSetup) -> None:
-        """Check that the run may save to its directories. Call it on rank 0, before the data is built."""
-        self.directories.check(run)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.place(trainer)

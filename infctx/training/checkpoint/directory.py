@@ -56,7 +56,7 @@ class RunDirectories:
         return any((home.parent if home.name.startswith(_LATER_STEPS) else home) in self.paths for home in homes)
 
     def check(self, run: RunSetup) -> None:
-        """Refuse a directory that cannot be written to, or in which this run would delete what it must not."""
+        """Refuse a directory that cannot be written to, or whose checkpoints this run must not delete."""
         for directory in self.paths:
             try:
                 directory.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,6 @@ from infctx.training.finetune import Tuning
 from infctx.training.optimizer import saved_learning_rate
 from infctx.training.schedule import SavedSchedules
 from infctx.training.starting_model import StartingModel
-from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import LazyTensor
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint, weights_in
 
@@ -77,18 +76,15 @@ class RunRecord:
         return requested == self.requested_batch or target == self.samples_per_step or is_rounded_up
 
     def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
+        # The global generators are saved for users' callbacks. Training depends on the seed and the step alone.
+        kind, keys, *rest = np.random.get_state()
+        numpy_state = (kind, keys.tolist(), *rest)  # type: ignore[attr-defined]
         checkpoint[CHECKPOINT_KEY] = {
             "format_version": CHECKPOINT_VERSION,
             "model": asdict(model.spec),
-            "random_state": _random_state(),
+            "random_state": {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()},
             **asdict(self),
         }
-
-    @classmethod
-    def saved_in(cls, checkpoint: dict[str, Any]) -> "RunRecord":
-        """Read a checkpoint's record. Fields that an earlier format lacks take their defaults."""
-        saved = checkpoint[CHECKPOINT_KEY]
-        return cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
 
     def resume_from(self, saved: "RunRecord") -> None:
         kept = ["seed", *_COUNTERS, "validation_loss"]
@@ -112,12 +108,6 @@ class ResumedCheckpoint:
     log_ids: dict[str, Any]
     """The states of the callbacks that identify the run's logs."""
 
-    @classmethod
-    def of(cls, path: Path, checkpoint: dict[str, Any]) -> "ResumedCheckpoint":
-        ids = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in ("WandbRun", "RunId")}
-        learning_rate = saved_learning_rate(checkpoint.get("optimizer_states", []))
-        return cls(path, checkpoint["global_step"], RunRecord.saved_in(checkpoint), learning_rate, ids)
-
 
 class SampleOrder(NamedTuple):
     """With the seed, these decide which samples each step gets."""
@@ -127,12 +117,6 @@ class SampleOrder(NamedTuple):
     samples_per_step: int
     shuffles: bool
     tokens_per_step: int | None = None
-
-
-def _random_state() -> dict[str, Any]:
-    """Return the global generators' states, for users' callbacks. Training depends on the seed and the step alone."""
-    kind, keys, *rest = np.random.get_state()
-    return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}  # type: ignore[attr-defined]
 
 
 def restore_random_state(checkpoint: dict[str, Any]) -> None:
@@ -146,32 +130,47 @@ def open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCh
     """Read the checkpoint that a run starts from, and make all the checks that need no data."""
     checkpoint = read_checkpoint(path)
     check_same_parameters(checkpoint, start.tuning, path)
-    resumed = ResumedCheckpoint.of(path, checkpoint)
-    if trains:
-        require_optimizer_state(checkpoint, path)
-    if trains or resumed.record.tuning:
-        check_same_start(resumed.record, start.fingerprint, start.additions_fingerprint, path)
-    if trains:
-        _check_same_optimizer(resumed.record.optimizer, start.optimizer_class.__name__)
-    return resumed
+    saved = checkpoint[CHECKPOINT_KEY]  # The fields that an earlier format lacks take their defaults.
+    record = RunRecord(**{entry.name: saved[entry.name] for entry in fields(RunRecord) if entry.name in saved})
+    subject = f"The checkpoint {str(path)!r}"
+    if trains and "optimizer_states" not in checkpoint:
+        raise UserError(
+            f"{subject} was saved with save_weights_only, so it lacks the optimizer's state. "
+            "To train from its weights, give it as model.load_model instead of ckpt_path."
+        )
+    if trains or record.tuning:
+        _check_same_start(record, start, subject)
+    if trains and (theirs := record.optimizer) != (own := start.optimizer_class.__name__):
+        is_named = theirs in ("AdamW", "Muon")
+        remedy = f"add --model.optimizer={theirs.lower()}" if is_named else f"set model.optimizer back to {theirs}"
+        fact = f"{subject} was trained with {theirs}, so {own} would start without its state."
+        report_mismatch(Mismatch.OPTIMIZER, fact, f"To resume as if the run had never stopped, {remedy}")
+    ids = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in ("WandbRun", "RunId")}
+    learning_rate = saved_learning_rate(checkpoint.get("optimizer_states", []))
+    return ResumedCheckpoint(path, checkpoint["global_step"], record, learning_rate, ids)
 
 
-def _check_same_optimizer(saved: str, own: str) -> None:
-    if saved != own:
-        is_named = saved in ("AdamW", "Muon")
-        remedy = f"add --model.optimizer={saved.lower()}" if is_named else f"set model.optimizer back to {saved}"
+def _check_same_start(saved: RunRecord, start: StartingModel, subject: str) -> None:
+    """Refuse a config whose starting weights are not the run's: the checkpoint would silently replace them."""
+    if not start.fingerprint.matches(saved.base_fingerprint):
+        relation = "holds only what was added to" if saved.tuning else "began from"
         report_mismatch(
-            Mismatch.OPTIMIZER,
-            f"The checkpoint was trained with {saved}, so {own} would start without its state.",
-            f"To resume as if the run had never stopped, {remedy}",
+            Mismatch.BASE_MODEL,
+            f"{subject} {relation} {saved.base_model}, and model.load_model is another model.",
+            f"To resume, set model.load_model to the model that the run began from. To train the other, {_NEW_RUN}.",
+        )
+    if start.additions_fingerprint and saved.start_fingerprint not in (None, start.additions_fingerprint):
+        report_mismatch(
+            Mismatch.BASE_MODEL,
+            f"{subject} did not begin from this model.load_adapter or model.load_state.",
+            f"To resume, set the key back to what it was. To train from the new file, {_NEW_RUN}.",
         )
 
 
 def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimizer: str) -> OptimizerState:
     """Return the saved state by parameter name. The file indexes it by number, with the names in the groups."""
     saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY]["optimizer"]
-    if optimizer != own_optimizer:
-        _check_same_optimizer(optimizer, own_optimizer)
+    if optimizer != own_optimizer:  # `allow_mismatch` has let the run come this far.
         return {}
     names = [name for group in saved.get("param_groups", []) for name in group["param_names"]]
     states = {
@@ -210,23 +209,6 @@ def check_same_parameters(checkpoint: dict[str, Any], tuning: Tuning, path: obje
             )
 
 
-def check_same_start(saved: RunRecord, base: Fingerprint, start_fingerprint: str, path: object) -> None:
-    """Refuse a config whose starting weights are not the run's: the checkpoint would silently replace them."""
-    if not base.matches(saved.base_fingerprint):
-        relation = "holds only what was added to" if saved.tuning else "began from"
-        report_mismatch(
-            Mismatch.BASE_MODEL,
-            f"The checkpoint {str(path)!r} {relation} {saved.base_model}, and model.load_model is another model.",
-            f"To resume, set model.load_model to the model that the run began from. To train the other, {_NEW_RUN}.",
-        )
-    if start_fingerprint and saved.start_fingerprint not in (None, start_fingerprint):
-        report_mismatch(
-            Mismatch.BASE_MODEL,
-            f"The checkpoint {str(path)!r} did not begin from this model.load_adapter or model.load_state.",
-            f"To resume, set the key back to what it was. To train from the new file, {_NEW_RUN}.",
-        )
-
-
 def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_steps: int | None, path: object) -> None:
     """Refuse a change that would repeat or skip rows. A stream resumes by sample count, and saved data by step."""
     if (saved.train_rows, saved.data_fingerprint) != (now.train_rows, now.fingerprint):
@@ -259,12 +241,4 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
         raise UserError(
             f"{fact} The run now has {total_steps:,} steps, and the checkpoint is at step {step:,}.\n"
             "Undo the change, lengthen the run, or start a new one with the checkpoint as model.load_model."
-        )
-
-
-def require_optimizer_state(checkpoint: dict[str, Any], path: object) -> None:
-    if "optimizer_states" not in checkpoint:
-        raise UserError(
-            f"The checkpoint {str(path)!r} was saved with save_weights_only, so it lacks the optimizer's state. "
-            "To train from its weights, give it as model.load_model instead of ckpt_path."
         )

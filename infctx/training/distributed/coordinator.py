@@ -23,7 +23,6 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from infctx import network
 from infctx.console import error_text
-from infctx.errors import RunStopped as RunStopped
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -144,6 +144,7 @@ def test_another_optimizer_stops_a_resumed_run(project, refusal, capsys):
     project.config["model"]["optimizer"] = "muon"
     message = refusal(project.save_to().fit, resume)
     assert "trained with AdamW, so Muon would start without its state" in message
+    assert message == refusal(main, ["check", *project.arguments(resume)])
     old_optimizer, allowed = advised_flags(message)
     assert worst_error(project.fit(resume, old_optimizer).update("saved"), expected) == 0
     assert project.save_to("switched").fit(resume, allowed).logged("global_step") == [1]
