@@ -1,4 +1,4 @@
-"""Start the loggers, make sure that one of them writes metrics.csv, and record which run the logs belong to.
+"""Start the loggers, make sure that one writes metrics.csv, and record the run's id and settings with them.
 
 A log that cannot be written is an error when a run starts, and only a warning once it trains.
 """

@@ -1,4 +1,4 @@
-"""What a run logs, under the names that RWKV-infctx-trainer's dashboards use."""
+"""Watch a run's steps and validations. Metrics have the names that RWKV-infctx-trainer's dashboards use."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Decide before training whether each of Lightning's built-in callbacks runs, is replaced, or is refused."""
+"""Lightning's built-in callbacks: which are refused or replaced, and how the others behave in a run."""
 
 from collections import Counter
 from importlib.util import find_spec

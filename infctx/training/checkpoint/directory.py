@@ -1,4 +1,4 @@
-"""Lock a run's checkpoint directories, and move damaged or conflicting checkpoints to archive subdirectories."""
+"""A run's checkpoint directories: list and lock them, and move damaged or conflicting checkpoints aside."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""The optimizer step on one device or under ddp, and the vote that keeps the ranks' passes in lockstep."""
+"""The optimizer step on one device or under ddp, and what keeps ranks and threads in step with it."""
 
 import math
 from collections.abc import Callable
