@@ -131,7 +131,7 @@ def _cut(
     for tokens, mask, continues, _ in pieces:
         continues = continues or joins
         while len(tokens) or (room < size and not continues):
-            separators = [] if separator is None else np.flatnonzero(tokens[:room] == separator)
+            separators = tokens[:0] if separator is None else np.flatnonzero(tokens[:room] == separator)
             taken = int(separators[0]) + 1 if len(separators) else min(room, len(tokens))
             ends = len(separators) > 0 or taken == room or not continues
             stats.chunks += ends
