@@ -11,6 +11,7 @@ from infctx.files import cache_directory
 from infctx.native_build import BuildError
 from infctx.ops import cpu_library
 from infctx.ops.cuda import compiler
+from infctx.ops.devices import explain_unusable_gpu
 from infctx.ops.host_memory import free_memory
 
 _PACKAGES = ("infctx", "torch", "lightning", "deepspeed", "bitsandbytes", "fla-core", "wandb")
@@ -19,11 +20,12 @@ _PACKAGES = ("infctx", "torch", "lightning", "deepspeed", "bitsandbytes", "fla-c
 def describe_environment() -> dict[str, str]:
     free = "" if (memory := free_memory()) is None else f", {memory / 1e9:.1f} GB of memory free"
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    cards = ", ".join(f"{gpu.name} ({gpu.total_memory / 1e9:.0f} GB)" for gpu in gpus)
     no_gpu = "torch finds none" if torch.version.cuda or torch.version.hip else "none: this torch is a CPU-only build"
     lines = {
         "Software": ", ".join([f"Python {platform.python_version()}", *filter(None, map(_installed, _PACKAGES))]),
         "CPU": f"{os.cpu_count()} cores, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}{free}",
-        "GPUs": ", ".join(f"{gpu.name} ({gpu.total_memory / 1e9:.0f} GB)" for gpu in gpus) or no_gpu,
+        "GPUs": explain_unusable_gpu() or cards or no_gpu,
         "Compiler": _compiler(),
     }
     if gpus and not torch.version.hip:

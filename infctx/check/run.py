@@ -25,8 +25,7 @@ from infctx.data.store.prepared import PreparedData
 from infctx.data.types import Tokenized
 from infctx.errors import UserError, first_line
 from infctx.model.spec import published_spec
-from infctx.ops.backends import Backend, explain_backend
-from infctx.ops.devices import explain_unusable_gpu
+from infctx.ops.backends import explain_backend
 from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.training.callbacks.loggers import check_log_directories
 from infctx.training.callbacks.samples import make_samples
@@ -71,7 +70,9 @@ def check_run(
             _show("The planned machine", f"{gpus}. Every figure is computed, not measured.")
         else:
             check_log_directories(trainer)
-            backend = _show_machine(run)
+            backend = run.start.model.backend_on(run.hardware.device, run.hardware.compute_dtype)
+            kernel = explain_backend(config.model.wkv_backend, backend, run.hardware.device)
+            _show("This machine", describe_environment() | {"Kernel": kernel})
         if checkpoints := CheckpointCallback.of(trainer):
             if not (machine or spec):
                 problems += _check_checkpoint_directories(run, checkpoints)
@@ -101,15 +102,6 @@ def check_run(
         if not config.model.bptt_learning and run.longest_row is None:
             print("  With model.bptt_learning false, any sample longer than ctx_len needs MORE memory than this.")
         return [*problems, *memory_problems, *disk_problems]
-
-
-def _show_machine(setup: RunSetup) -> Backend:
-    model, hardware = setup.start.model, setup.hardware
-    backend = model.backend_on(hardware.device, hardware.compute_dtype)
-    machine = describe_environment()
-    machine["GPUs"] = explain_unusable_gpu() or machine["GPUs"]
-    _show("This machine", machine | {"Kernel": explain_backend(model.wkv_backend, backend, hardware.device)})
-    return backend
 
 
 def _check_checkpoint_directories(setup: RunSetup, checkpoints: CheckpointCallback) -> list[str]:

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice, repeat, takewhile
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,28 +29,30 @@ class StepBatch:
         self.samples = samples
 
 
+@dataclass
 class _StepLoader:
-    def __init__(self, length: int, steps: Callable[[], Iterator[list[Sample]]]) -> None:
-        self._length = length
-        self._steps = steps
+    length: int
+    steps: Callable[[], Iterator[list[Sample]]]
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     def __iter__(self) -> Iterator[StepBatch]:
         # A generator: Lightning makes the iterator early, and `steps` must not look at the step count until it is used.
-        yield from map(StepBatch, self._steps())
+        yield from map(StepBatch, self.steps())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Return nothing, as the position follows from the step. The method tells Lightning that resuming is safe."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, object]) -> None:
         pass
 
 
 class RWKVDataModule(LightningDataModule):
     """Provides a run's batches. The rows of a step follow from the record's seed and the step count."""
+
+    trainer: Trainer
 
     def __init__(self, run: Run, record: RunRecord) -> None:
         super().__init__()
@@ -72,7 +74,6 @@ class RWKVDataModule(LightningDataModule):
         return _StepLoader(math.ceil(len(test) / size), lambda: self._read(test, epoch_steps(len(test), size)))
 
     def _rest_of_epoch(self) -> Iterator[list[Sample]]:
-        assert self.trainer is not None
         data, length = self._run.data, self._run.steps_per_epoch
         epoch, position = divmod(self.trainer.global_step, length)
         if isinstance(data, StreamedData):
@@ -81,7 +82,6 @@ class RWKVDataModule(LightningDataModule):
 
     def _streamed_step(self, data: StreamedData) -> list[Sample]:
         """Take a step's samples on the main thread, since the ranks exchange what they have tokenized."""
-        assert self.trainer is not None
         if self._stream is None:
             seed, batch = self._record.seed if self._run.shuffles else None, self._run.batch
             samples = data.samples(seed, self._record.samples, self._position, _StreamRanks(self.trainer, self.options))

@@ -23,7 +23,7 @@ from infctx.model.rwkv import RWKV
 from infctx.ops.quantized import require_bitsandbytes
 from infctx.weights.adapters import Adapter, check_fit, method_in, read_adapter
 from infctx.weights.fingerprint import Fingerprint
-from infctx.weights.lazy import LazyTensor, Weights
+from infctx.weights.lazy import Weights
 from infctx.weights.load import check_state_base, read_state
 from infctx.weights.read import CHECKPOINT_KEY, find_file, read_file
 
@@ -71,8 +71,7 @@ class Tuning:
     def starting_weights(self, seed: int) -> Weights:
         """Return the weights that the model's file lacks or that a given file replaces. They are equal on all ranks."""
         weights = {name: torch.zeros(shape) for name, shape in self.shapes.items() if name not in self._base_names}
-        weights |= initial_adapter_weights(self.model, torch.Generator().manual_seed(seed))
-        return Weights({name: LazyTensor.of(tensor) for name, tensor in (weights | self.given).items()})
+        return Weights(weights | initial_adapter_weights(self.model, torch.Generator().manual_seed(seed)) | self.given)
 
     def _add_adapters(self, adapter: Adapter | None, base: Fingerprint) -> None:
         model, options = self.model, self.options

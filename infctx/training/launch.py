@@ -26,6 +26,7 @@ from infctx.training.callbacks.run_logging import ResolvedConfig, WandbRun
 from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.emergency import EmergencySave
+from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.classes import TrainerClasses
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.distributed.coordinator import DistributedCoordinator, requeue_slurm_job
@@ -70,21 +71,7 @@ class ValidationResult:
 
 
 def train(config: Config, callbacks: Sequence[Callback] = (), objective: Objective | None = None) -> TrainResult:
-    """Train as `infctx fit` does.
-
-    With several devices, Lightning runs the calling script again for each further rank, unless a launcher such as
-    torchrun has started them. An error on any rank then ends all the processes.
-
-    Args:
-        config: The result of `load_config`.
-        callbacks: Lightning callbacks to run after those of `trainer.callbacks`.
-        objective: The loss to minimize, in place of next-token cross-entropy.
-
-    Raises:
-        UserError: If the config, the model or the data cannot be used, or the run diverges.
-        RunStopped: After Ctrl-C or a scheduler's signal, once the run is saved. Like KeyboardInterrupt, it is not an
-            `Exception`.
-    """
+    """Train as `infctx fit` does. With several devices, Lightning runs the calling script again for each rank."""
     if objective and config.model.preference_rows:
         raise UserError(f"model.objective is {config.model.objective}, and another objective was passed. Remove one.")
     threshold = config.model.token_loss_threshold
@@ -94,31 +81,25 @@ def train(config: Config, callbacks: Sequence[Callback] = (), objective: Objecti
             f"model.token_loss_threshold is {threshold}, but the objective decides that. "
             "Remove the key, and give the objective a loss_threshold."
         )
-    with _launched(config, callbacks, objective, trains=True) as (trainer, module, record):
-        require_some_update(module.record, trainer.global_step if module.has_started_training else 0)
-        if trainer.is_global_zero:
-            require_finite_validation(module.record, trainer.precision, has_trained=True)
-            print(describe_end(module, trainer))
+    trainer, record, log_dir = _launch(config, callbacks, objective, trains=True)
     checkpoints, loss = CheckpointCallback.of(trainer), trainer.callback_metrics.get("train/loss")
     return TrainResult(
         steps=trainer.global_step,
         train_loss=None if loss is None else float(loss),
-        validation_loss=module.record.validation_loss,
+        validation_loss=record.validation_loss,
         last_checkpoint=checkpoints.main.last_path if checkpoints and checkpoints.main.last_path.exists() else None,
         best_checkpoint=Path(checkpoints.best.best_model_path) if checkpoints and checkpoints.best else None,
-        log_dir=record.log_dir,
+        log_dir=log_dir,
         is_main_rank=trainer.is_global_zero,
     )
 
 
 def validate(config: Config, callbacks: Sequence[Callback] = ()) -> ValidationResult:
-    """Measure the loss on the config's validation rows, as `infctx validate` does. See `train` for the rest."""
-    with _launched(config, callbacks, Objective(), trains=False) as (trainer, module, record):
-        if trainer.is_global_zero:
-            require_finite_validation(module.record, trainer.precision, has_trained=False)
-    assert module.record.validation_loss is not None
+    """Measure the loss on the config's validation rows, as `infctx validate` does."""
+    trainer, record, log_dir = _launch(config, callbacks, Objective(), trains=False)
+    assert record.validation_loss is not None
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-    return ValidationResult(module.record.validation_loss, metrics, record.log_dir, trainer.is_global_zero)
+    return ValidationResult(record.validation_loss, metrics, log_dir, trainer.is_global_zero)
 
 
 @contextmanager
@@ -159,13 +140,10 @@ def _quiet_libraries(level: int) -> None:
     warnings.filterwarnings("ignore", module="jsonargparse|infctx.training.classes|lightning.pytorch.utilities._pytree")
 
 
-@contextmanager
-def _launched(
+def _launch(
     config: Config, callbacks: Sequence[Callback], objective: Objective, trains: bool
-) -> Iterator[tuple[InfctxTrainer, RWKVModule, ResolvedConfig]]:
-    """Build the run and let Lightning finish it. The block runs afterwards, while the ranks are still connected."""
-    config.data.require_data_path()
-    config.check_directory()
+) -> tuple[InfctxTrainer, RunRecord, str | None]:
+    """Build the run and let Lightning finish it. Return the trainer, the run's record and the log directory."""
     with lightning_context(config) as seed:
         classes = TrainerClasses(config)
         trainer = build_trainer(classes, callbacks)
@@ -180,11 +158,10 @@ def _launched(
             setup.start.model.backend_on(setup.hardware.device, setup.hardware.compute_dtype)
 
             run = build_run(setup, trainer)
-            module = RWKVModule(run, objective)
-            samples = make_samples(run)
-            record = ResolvedConfig(replace(classes.resolved_config(), seed_everything=run.seed).as_dict())
-            _start_logging(run, trainer)
-            last = (None if trainer.fast_dev_run else record, ShowPlan() if config.verbose else None, samples)
+            module, samples = RWKVModule(run, objective), make_samples(run)
+            resolved = ResolvedConfig(replace(classes.resolved_config(), seed_everything=run.seed).as_dict())
+            _start_logging(run, trainer, checkpoints)
+            last = (None if trainer.fast_dev_run else resolved, ShowPlan() if config.verbose else None, samples)
             trainer.callbacks += filter(None, last)
 
             data, path = RWKVDataModule(run, module.record), str(run.resumed.path) if run.resumed else None
@@ -195,9 +172,14 @@ def _launched(
                 if checkpoints:
                     trainer.around_loop = EmergencySave(trainer, module, checkpoints).guarding
                 trainer.fit(module, datamodule=data, ckpt_path=path)
+                require_some_update(module.record, trainer.global_step if module.has_started_training else 0)
             else:
                 trainer.validate(module, datamodule=data, ckpt_path=path, verbose=config.verbose)
-            yield trainer, module, record
+            if trainer.is_global_zero:
+                require_finite_validation(module.record, trainer.precision, has_trained=trains)
+                if trains:
+                    print(describe_end(module, trainer))
+    return trainer, module.record, resolved.log_dir
 
 
 @contextmanager
@@ -213,16 +195,14 @@ def _advising_on_memory(config: Config, trainer: InfctxTrainer) -> Iterator[None
         raise UserError(f"Out of memory ({cause}).\n{memory_advice(config, hardware_of(trainer), sizes)}") from error
 
 
-def _start_logging(run: Run, trainer: InfctxTrainer) -> None:
-    config, checkpoints = run.config, CheckpointCallback.of(trainer)
+def _start_logging(run: Run, trainer: InfctxTrainer, checkpoints: CheckpointCallback | None) -> None:
+    config, resumed = run.config, run.resumed if run.trains else None
+    is_own = resumed and checkpoints and checkpoints.directories.contain(resumed.path)
     wandb_run = WandbRun(trainer, config.run_name)
     run_id = RunId(config.run_name, checkpoints.directory if checkpoints else None)
-    if run.trains and run.resumed:
-        is_same_run = not config.overwrite_checkpoints or (
-            checkpoints and checkpoints.directories.contain(run.resumed.path)
-        )
-        for callback in (wandb_run, run_id) if is_same_run else ():
-            callback.continue_from(run.resumed.log_ids)
+    if resumed and (is_own or not config.overwrite_checkpoints):
+        wandb_run.continue_from(resumed.log_ids)
+        run_id.continue_from(resumed.log_ids)
     trainer.callbacks += [wandb_run, run_id]
     wandb_run.start()
     start_loggers(trainer)

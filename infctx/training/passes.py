@@ -30,6 +30,8 @@ class RedoStep(Exception):
 
 @dataclass
 class Passes:
+    """The passes that `plan` lays out. `group` holds the ranks that share this one's samples, if any do."""
+
     run: Run
     trainer: InfctxTrainer
     stepper: OptimizerStep

@@ -68,12 +68,13 @@ def set_up_run(
     files = (str(path) if path else None, options.load_adapter, options.load_state, options.load_model)
     vocab_size = start.model.spec.vocab_size
     data_tokenizer = DataTokenizer(ModelMetadata(vocab_size) if spec else ModelMetadata.read(vocab_size, *files))
+    continued = resumed.record if resumed and trains else None
     return RunSetup(
         config=config,
         trains=trains,
-        seed=resumed.record.seed if resumed and trains else seed,
+        seed=continued.seed if continued else seed,
         hardware=hardware,
-        batch=Batch.of(config.trainer, hardware.topology, resumed.record if resumed and trains else None),
+        batch=Batch.of(config.trainer, hardware.topology, continued),
         start=start,
         resumed=resumed,
         data_options=data_tokenizer.suit(config.data),
@@ -90,7 +91,7 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
     can_validate = bool(trainer.limit_val_batches and len(run.data.test))
     if not run.trains:
         if len(run.data.test) == 0:
-            raise UserError("The dataset has no validation rows. Give it a test split.")
+            raise UserError("The dataset has no validation rows. Set data.test_split or data.validation_data_dir.")
         if not can_validate:
             raise UserError("trainer.limit_val_batches is 0, so there is nothing to validate on. Remove it.")
         return run

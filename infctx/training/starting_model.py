@@ -15,7 +15,7 @@ from infctx.training.flops import TokenFlops
 from infctx.training.hardware import StrategyTraits
 from infctx.training.optimizer import check_optimizer, optimizer_class
 from infctx.weights.fingerprint import Fingerprint, fingerprint
-from infctx.weights.lazy import LazyTensor, Weights
+from infctx.weights.lazy import Weights
 from infctx.weights.load import interpret_file
 from infctx.weights.read import find_file, fingerprint_of
 
@@ -32,8 +32,7 @@ class StartingModel:
         if spec:
             with torch.device("meta"):
                 self.model = RWKV(spec, **settings)
-            tensors = self.model.state_dict().items()
-            self.weights = Weights({name: LazyTensor.of(tensor.bfloat16()) for name, tensor in tensors})
+            self.weights = Weights({name: tensor.bfloat16() for name, tensor in self.model.state_dict().items()})
             path, self.path, self.fingerprint = "--size", "", Fingerprint("", "")
         elif path := options.load_model or "":
             self.model, self.weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
@@ -56,8 +55,7 @@ class StartingModel:
         additions = filter(None, (options.load_adapter, options.load_state))
         self.addition_paths = [str(Path(addition).expanduser().resolve()) for addition in additions]
         """The adapter and the state that the config starts from."""
-        given = Weights({name: LazyTensor.of(tensor) for name, tensor in self.tuning.given.items()})
-        self.additions_fingerprint = fingerprint(given).full if given else ""
+        self.additions_fingerprint = fingerprint(Weights(self.tuning.given)).full if self.tuning.given else ""
 
     def frozen_dtypes(self, compute_dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Return the frozen parameters that can be held in 16 bits without changing the result, with their dtypes.

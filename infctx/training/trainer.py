@@ -44,15 +44,10 @@ _HANDLED_IN_THE_STEP = {"accumulate_grad_batches", "gradient_clip_val", "gradien
 def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -> InfctxTrainer:
     """Return the trainer for the config that `classes` has read. `callbacks` run after the config's."""
     config, options = classes.config, classes.config.trainer
-    arguments = {
-        key: getattr(options, key)
-        for key in inspect.signature(Trainer).parameters.keys() - _HANDLED_IN_THE_STEP
-        if hasattr(options, key)
-    }
     try:
         objects, saves = classes.instantiate(callbacks)
         try:
-            trainer = InfctxTrainer(**_with_our_settings(config, arguments | objects, saves))
+            trainer = InfctxTrainer(**_with_our_settings(config, objects, saves))
         except (ValueError, TypeError) as error:
             raise UserError(f"In the trainer settings: {error}") from error
     except RuntimeError as error:
@@ -86,8 +81,9 @@ def hardware_of(trainer: InfctxTrainer) -> Hardware:
 
 
 def _with_our_settings(config: Config, given: dict[str, Any], saves: list[SaveSettings]) -> dict[str, Any]:
-    """Return the Trainer's arguments, from those that the config gives."""
-    options, arguments = config.trainer, dict(given)
+    """Return the Trainer's arguments. `given` holds the objects of the keys that name classes."""
+    options, keys = config.trainer, inspect.signature(Trainer).parameters.keys() - _HANDLED_IN_THE_STEP
+    arguments = {key: value for key, value in vars(options).items() if key in keys} | given
     if (accelerator := getattr(given["strategy"], "accelerator", None)) is None:
         accelerator = arguments["accelerator"] = choose_accelerator(given["accelerator"])
     precision, device = choose_precision(options.precision, accelerator), device_type(accelerator)
