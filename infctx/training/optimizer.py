@@ -199,5 +199,5 @@ def optimizer_arguments(options: ModelOptions) -> dict[str, Any]:
     return dict((options.optimizer or {}).get("init_args") or {})
 
 
-def _same_type(own: Any, value: Any) -> bool:
+def _same_type(own: object, value: object) -> bool:
     return isinstance(own, float) if isinstance(value, float) else isinstance(own, tuple | list) and len(own) == 2
