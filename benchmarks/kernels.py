@@ -30,16 +30,12 @@ from infctx.config.model import ModelOptions
 from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ARCHITECTURES, new_spec
 from infctx.ops import chunked, reference, selfcheck, step_weights
-from infctx.ops.backends import Backend
+from infctx.ops.backends import WKV_KERNELS, Backend, WkvTask
 from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
-from infctx.ops.fused.cpu import CpuKernel
-from infctx.ops.fused.cuda import CudaKernel
-from infctx.ops.fused.formula import Formula, Kind
-from infctx.ops.fused.kernel import Kernel
-from infctx.ops.fused.loss import LossRows, SoftmaxLoss
+from infctx.ops.fused.formulas import Formula, Kind, LossRows, SoftmaxLoss
+from infctx.ops.fused.kernels import CpuKernel, CudaKernel, Kernel
 from infctx.ops.selfcheck import OPERATORS, Difference, make_wkv_case, run_fused_case, worst_difference
 from infctx.ops.threads import stop_spinning
-from infctx.ops.wkv_kernels import WKV_KERNELS, WkvTask
 from infctx.training.flops import flops_per_token, peak_flops
 from infctx.training.optimizer import configure_step, make_optimizer
 

@@ -9,8 +9,8 @@ import torch
 from benchmarks import kernels, prepare, probe, recall, resuming, speed, tuning
 from benchmarks.memory import measure
 from infctx.ops import native
-from infctx.ops.fused.cpu import CpuKernel
-from infctx.ops.fused.loss import SoftmaxLoss
+from infctx.ops.fused.formulas import SoftmaxLoss
+from infctx.ops.fused.kernels import CpuKernel
 from tests.cuda.emulation import emulated_gpu
 
 # Runs the script as if nothing but torch were installed, and ninja for the C++ kernels.

@@ -10,12 +10,9 @@ from infctx.model.recurrences import MatrixWkv, TokenShift
 from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.spec import ModelSpec
 from infctx.ops import matmul
-from infctx.ops.backends import Backend
-from infctx.ops.fused.formula import Kind
-from infctx.ops.fused.gating import GatedHeadNorm, SquaredRelu
-from infctx.ops.fused.shift import NormAndShift, layer_norm
-from infctx.ops.spans import MatrixInputs
-from infctx.ops.wkv_kernels import Operator
+from infctx.ops.backends import Backend, Operator
+from infctx.ops.fused.formulas import GatedHeadNorm, Kind, NormAndShift, SquaredRelu, layer_norm
+from infctx.ops.wkv_base import MatrixInputs
 
 
 class Context(NamedTuple):

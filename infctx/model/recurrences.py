@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from infctx.ops.backends import Backend
-from infctx.ops.decay import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay
-from infctx.ops.fused.formula import Tensors
-from infctx.ops.fused.shift import NormAndShift
-from infctx.ops.spans import MatrixInputs, Spans, across_span
+from infctx.ops.fused.formulas import NormAndShift, Tensors
 from infctx.ops.wkv import wkv4, wkv6, wkv7
+from infctx.ops.wkv_base import EMPTY_LOG_WEIGHT, MatrixInputs, Spans, across_span, wkv4_log_decay, wkv6_log_decay
 
 
 @dataclass(frozen=True)

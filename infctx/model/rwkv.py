@@ -25,8 +25,7 @@ from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.spec import ModelSpec
 from infctx.model.state import LayerState, State
 from infctx.ops.backends import Backend, Request, choose_backend
-from infctx.ops.fused.formula import Formula, Kind
-from infctx.ops.fused.loss import SoftmaxLoss
+from infctx.ops.fused.formulas import Formula, Kind, SoftmaxLoss
 from infctx.ops.matmul import compute_dtype
 
 _MIXES: dict[str, tuple[type[TimeMixBase], type[ChannelMixBase]]] = {

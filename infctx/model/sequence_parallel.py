@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from infctx.ops.fused.formula import Tensors
+from infctx.ops.fused.formulas import Tensors
 
 # torch 2.13 has renamed it.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"

@@ -11,9 +11,8 @@ from infctx.model.layers import ChannelMixBase, Context, TimeMixBase, init_matri
 from infctx.model.recurrences import ChannelWkv
 from infctx.model.spec import ModelSpec
 from infctx.ops.backends import Backend
-from infctx.ops.decay import EMPTY_LOG_WEIGHT
-from infctx.ops.fused.gating import SigmoidGate
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import NormAndShift, SigmoidGate
+from infctx.ops.wkv_base import EMPTY_LOG_WEIGHT
 
 
 class ShiftedProjections(TimeMixBase):

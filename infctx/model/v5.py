@@ -20,7 +20,7 @@ from infctx.model.layers import (
 )
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import ShiftedProjections
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import NormAndShift
 
 
 class TimeMix(ShiftedProjections):

@@ -19,8 +19,7 @@ from infctx.model.layers import (
 from infctx.model.spec import ModelSpec
 from infctx.model.v4 import GatedChannelMix
 from infctx.model.v5 import initial_bonus
-from infctx.ops.fused.gating import AddBias, VaryingMixes
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import AddBias, NormAndShift, VaryingMixes
 from infctx.ops.matmul import cast, matmul
 
 _MIXES = 5  # For w, k, v, r and g, in that order.

@@ -19,8 +19,7 @@ from infctx.model.layers import (
 )
 from infctx.model.spec import ModelSpec
 from infctx.ops.backends import Backend
-from infctx.ops.fused.gating import KeysAndGates
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import KeysAndGates, NormAndShift
 from infctx.ops.matmul import matmul
 
 

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infctx.ops.decay import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
+from infctx.ops.wkv_base import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
 
 _CHUNK = 16
 # Sequences go through in blocks of about this many elements, which bounds the temporaries: the largest are _CHUNK

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from infctx.ops import step_weights
 from infctx.ops.backends import Backend
-from infctx.ops.fused.loss import LossRows
+from infctx.ops.fused.formulas import LossRows
 from infctx.ops.matmul import add_matmul_, can_accumulate_in_fp32, compute_dtype, linear
 
 L2WRAP_STRENGTH = 1e-4

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from infctx.ops.decay import wkv6_log_decay, wkv7_log_decay
+from infctx.ops.wkv_base import wkv6_log_decay, wkv7_log_decay
 
 SMALLEST_HEAD_SIZE = 16
 

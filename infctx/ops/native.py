@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from infctx.ops import cpu_library
-from infctx.ops.spans import MatrixInputs, Spans
+from infctx.ops.wkv_base import MatrixInputs, Spans
 
 _OK, _OUT_OF_MEMORY = 0, 2
 _ELEMENTS = (torch.float32, torch.float64, torch.bfloat16)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infctx.ops.decay import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
+from infctx.ops.wkv_base import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
 
 
 def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -15,9 +15,8 @@ from torch import Tensor
 from infctx.errors import UserError, first_line
 from infctx.native_build import BuildError
 from infctx.ops import chunked
-from infctx.ops.fused.formula import Kind, Tensors
-from infctx.ops.fused.kernel import Kernel
-from infctx.ops.fused.loss import LossRows, SoftmaxLoss
+from infctx.ops.fused.formulas import Kind, LossRows, SoftmaxLoss, Tensors
+from infctx.ops.fused.kernels import Kernel
 
 OPERATORS = {"v4": "wkv4", "v5": "wkv6", "v6": "wkv6", "v7": "wkv7"}
 FUSED_TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}

@@ -11,9 +11,8 @@ The operators return the output, in the dtype of `r`, and the final state.
 import torch
 from torch import Tensor
 
-from infctx.ops.backends import Backend, Request, choose_backend
+from infctx.ops.backends import Backend, Operator, Request, choose_backend
 from infctx.ops.selfcheck import Wkv
-from infctx.ops.wkv_kernels import Operator
 
 
 def wkv4(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from infctx.errors import UserError
 from infctx.model.spec import ModelSpec
-from infctx.ops.fused.gating import HEAD_NORM_EPSILON
+from infctx.ops.fused.formulas import HEAD_NORM_EPSILON
 from infctx.weights.hub import CONFIG, read_json, shards_of, weights_file
 from infctx.weights.lazy import LazyTensor, Tensors
 from infctx.weights.tensor_files import loading, read_tensor_file

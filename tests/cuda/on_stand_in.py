@@ -16,8 +16,8 @@ import torch
 from infctx.native_build import BuildError, load_target
 from infctx.ops import reference, selfcheck
 from infctx.ops.cuda import compiler, driver, launch, wkv7_chunked, wkv_recurrent
-from infctx.ops.fused.cuda import CudaKernel
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import NormAndShift
+from infctx.ops.fused.kernels import CudaKernel
 from tests.cuda import emulation, host_build
 from tests.cuda.test_chunked import assert_agree, case_of, exact_results
 from tests.ops.cases import assert_close, make_case

@@ -11,7 +11,7 @@ from infctx.native_build import BuildError
 from infctx.ops import chunked, fla_kernels, selfcheck
 from infctx.ops.backends import Request, choose_backend
 from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
-from infctx.ops.fused.gating import GatedHeadNorm, SigmoidGate, SquaredRelu
+from infctx.ops.fused.formulas import GatedHeadNorm, SigmoidGate, SquaredRelu
 from tests.cuda.emulation import emulated_gpu, shim_setting
 from tests.models import random_model
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import new_spec
 from infctx.ops import selfcheck
-from infctx.ops.fused.cuda import CudaKernel
-from infctx.ops.fused.loss import SoftmaxLoss
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import NormAndShift, SoftmaxLoss
+from infctx.ops.fused.kernels import CudaKernel
 from tests.cuda.emulation import (
     assert_barrier_is_needed,
     barriers,

@@ -9,7 +9,7 @@ import torch
 from infctx.model.spec import ARCHITECTURES
 from infctx.native_build import cache_target
 from infctx.ops.cuda import compiler, launch, wkv7_chunked, wkv_recurrent
-from infctx.ops.fused.cuda import CudaKernel
+from infctx.ops.fused.kernels import CudaKernel
 from tests.gpu.card import (
     CARDS,
     DEVICE,

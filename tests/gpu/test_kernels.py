@@ -10,14 +10,12 @@ from infctx.model.adapters import add_initial_state
 from infctx.model.recurrences import MatrixWkv
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops import reference, selfcheck
-from infctx.ops.backends import Backend
+from infctx.ops.backends import WKV_KERNELS, Backend
 from infctx.ops.cuda import launch
-from infctx.ops.fused.cuda import CudaKernel
-from infctx.ops.fused.loss import SoftmaxLoss
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import NormAndShift, SoftmaxLoss
+from infctx.ops.fused.kernels import CudaKernel
 from infctx.ops.selfcheck import OPERATORS, make_wkv_case, worst_difference
-from infctx.ops.spans import MatrixInputs
-from infctx.ops.wkv_kernels import WKV_KERNELS
+from infctx.ops.wkv_base import MatrixInputs
 from tests.gpu.card import DEFAULT_DTYPE, DEVICE, DTYPES, HAS_BF16, cases, empty_model, on_a_side_stream, sized
 
 pytestmark = pytest.mark.gpu

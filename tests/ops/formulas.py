@@ -2,10 +2,18 @@
 
 import torch
 
-from infctx.ops.fused.formula import Kind
-from infctx.ops.fused.gating import AddBias, GatedHeadNorm, KeysAndGates, SigmoidGate, SquaredRelu, VaryingMixes
-from infctx.ops.fused.loss import LossRows, SoftmaxLoss
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import (
+    AddBias,
+    GatedHeadNorm,
+    KeysAndGates,
+    Kind,
+    LossRows,
+    NormAndShift,
+    SigmoidGate,
+    SoftmaxLoss,
+    SquaredRelu,
+    VaryingMixes,
+)
 from infctx.ops.selfcheck import fused_difference
 
 CPU = torch.device("cpu")

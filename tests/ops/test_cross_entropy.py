@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from infctx.ops.backends import Request, choose_backend
 from infctx.ops.cross_entropy import head_cross_entropy
-from infctx.ops.fused.loss import SoftmaxLoss
+from infctx.ops.fused.formulas import SoftmaxLoss
 from tests.models import relative_error
 
 

@@ -12,9 +12,8 @@ from infctx.model.spec import ARCHITECTURES
 from infctx.native_build import load_library
 from infctx.ops import cpu_library
 from infctx.ops.backends import Backend
-from infctx.ops.fused.cpu import DTYPES, CpuKernel
-from infctx.ops.fused.loss import SoftmaxLoss
-from infctx.ops.fused.shift import NormAndShift
+from infctx.ops.fused.formulas import NormAndShift, SoftmaxLoss
+from infctx.ops.fused.kernels import CPU_DTYPES, CpuKernel
 from tests.bptt.test_sweep import swept
 from tests.models import plain_gradients, random_model, random_sample, relative_error, worst_error
 from tests.ops.formulas import (
@@ -33,7 +32,7 @@ def kernel_of(name, dtype=torch.float32, heads=2, size=10):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-@given(st.integers(1, 3), st.integers(1, 140), st.integers(1, 3), st.integers(8, 70), st.sampled_from(DTYPES))
+@given(st.integers(1, 3), st.integers(1, 140), st.integers(1, 3), st.integers(8, 70), st.sampled_from(CPU_DTYPES))
 @settings(derandomize=True, deadline=None, max_examples=12)
 def test_any_shape(name, samples, length, heads, size, dtype):
     assert_matches_float64(kernel_of(name, dtype, heads, size), samples=samples, length=length)
@@ -77,7 +76,7 @@ def test_no_nan_or_infinity_is_hidden(name, dtype):
     assert_hides_no_bad_value(kernel_of(name, dtype))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", CPU_DTYPES, ids=str)
 def test_the_loss_of_odd_rows(dtype):
     assert_the_loss_handles_odd_rows(CpuKernel(SoftmaxLoss(601), dtype))
 
@@ -126,7 +125,7 @@ def test_the_builds_with_narrower_vectors(capability, openmp, monkeypatch):
         pytest.skip("this CPU has no AVX2")
     library = load_library(cpu_library.recipe(capability, openmp=openmp))
     monkeypatch.setattr(cpu_library, "load", lambda: library)
-    for dtype in DTYPES:
+    for dtype in CPU_DTYPES:
         for name in FORMULAS:
             for size in (3, 8, 21):
                 assert_matches_float64(kernel_of(name, dtype, 3, size), length=70)

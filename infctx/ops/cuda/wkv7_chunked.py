@@ -10,7 +10,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
 from infctx.ops.cuda.launch import ceil_div
-from infctx.ops.spans import MatrixInputs, Spans
+from infctx.ops.wkv_base import MatrixInputs, Spans
 
 HEAD_SIZE = 64
 CHUNK_LENGTH = 16

@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
 from infctx.ops.cuda.launch import ELEMENTS, Argument, Program, Work, ceil_div
-from infctx.ops.spans import MatrixInputs, Spans
+from infctx.ops.wkv_base import MatrixInputs, Spans
 
 CHECKPOINT_INTERVAL = 16
 HEAD_SIZE = 64

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from infctx.ops import devices, selfcheck
-from infctx.ops.fused.gating import SquaredRelu
+from infctx.ops.fused.formulas import SquaredRelu
 from tests.cuda.emulation import emulated_gpu
 from tests.models import relative_error, worst_error
 from tests.project import clipped, joined, largest_difference, plain_update

@@ -12,7 +12,7 @@
 #include "../fused/loss.h"
 #include "../fused/shift.h"
 
-// The settings that are compile-time constants on a GPU. ops/fused/cpu.py fills them in.
+// The settings that are compile-time constants on a GPU. ops/fused/kernels.py fills them in.
 struct Variant {
     int64_t group, parameters, options[2];
     int64_t narrow_inputs, narrow_outputs;  // bit i is set if array i holds bf16

@@ -1,4 +1,4 @@
-// Runs one formula of ../fused on a GPU. ops/fused/cuda.py chooses it, and its variant, by macros.
+// Runs one formula of ../fused on a GPU. ops/fused/kernels.py chooses it, and its variant, by macros.
 //
 // A thread keeps the same LANES channels through all rows of a tile, and sums its parameters' gradients in registers.
 // GROUP_THREADS neighbors hold a group: part of a warp for a head, or the whole block (given as 0) for a row.

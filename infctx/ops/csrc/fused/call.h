@@ -1,4 +1,4 @@
-// One call of a fused kernel, on a CPU or a GPU. ops/fused/kernel.py fills it, field for field.
+// One call of a fused kernel, on a CPU or a GPU. ops/fused/kernels.py fills it, field for field.
 //
 // A formula is written once, against a Tile: some consecutive rows (tokens) of one sample, and one group of channels,
 // which is what a sum runs over. cpu/fused.cpp and cuda/fused.cu each define a Tile, with these members:

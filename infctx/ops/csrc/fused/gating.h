@@ -1,4 +1,4 @@
-// The gates and head norms between the matmuls, on one head of one token. ops/fused/gating.py has their PyTorch forms.
+// The gates and head norms between the matmuls, on one head of one token. ops/fused/formulas.py has their PyTorch forms.
 // Backward works from the inputs alone, so that nothing in between has to be kept.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Softmax, cross-entropy and L2Wrap on one row of logits. ops/fused/loss.py has the PyTorch form.
+// Softmax, cross-entropy and L2Wrap on one row of logits. ops/fused/formulas.py has the PyTorch form.
 #pragma once
 
 #include "call.h"

@@ -1,4 +1,4 @@
-// The residual add, LayerNorm, the token shift and all its mixes. ops/fused/shift.py has the PyTorch form.
+// The residual add, LayerNorm, the token shift and all its mixes. ops/fused/formulas.py has the PyTorch form.
 //
 // A tile walks its rows in order and carries what the next one needs, so it reads only one row beyond each of its ends.
 #pragma once

@@ -4,10 +4,18 @@ P is the span's transition and Q its offset. In the backward pass, the span turn
 dS P' + D. A kernel's module may find these with `summarize` and `summarize_backward`, more cheaply than with WKV.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# exp(-exp(7)) and its slope are zero even in float64, so this cap changes no value. It keeps 0 * inf out of backward.
+_SATURATED_LOGIT = 7.0
+_WKV4_SATURATED_LOGIT = 30.0  # Higher, because there a large key can make up for a strong decay.
+
+EMPTY_LOG_WEIGHT = -1e30
+"""WKV4's log-weight before any token. It is finite, so that gradients stay free of NaN."""
 
 
 class MatrixInputs(NamedTuple):
@@ -56,3 +64,15 @@ class Spans(NamedTuple):
 def across_span(state: Tensor, transition: Tensor, offset: Tensor) -> Tensor:
     """Return S P + Q for matrices [B, H, ...]. Pass float64, because a GPU may run an fp32 matmul in TF32."""
     return torch.baddbmm(offset.flatten(0, 1), state.flatten(0, 1), transition.flatten(0, 1)).view(offset.shape)
+
+
+def wkv4_log_decay(w: Tensor) -> Tensor:
+    return -torch.exp(w.clamp(max=_WKV4_SATURATED_LOGIT))
+
+
+def wkv6_log_decay(w: Tensor) -> Tensor:
+    return -torch.exp(w.clamp(max=_SATURATED_LOGIT))
+
+
+def wkv7_log_decay(w: Tensor) -> Tensor:
+    return -math.exp(-0.5) * torch.sigmoid(w)

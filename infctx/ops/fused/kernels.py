@@ -1,17 +1,41 @@
-"""Run a formula's native code under autograd. A subclass adds how to launch it on one kind of device."""
+"""Run a formula's native code under autograd. It is csrc/cpu/fused.cpp on a CPU, and csrc/cuda/fused.cu on a GPU."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from infctx.ops import step_weights
-from infctx.ops.cuda.launch import dense
-from infctx.ops.fused.formula import Formula, Kind, Tensors
-from infctx.ops.fused.loss import LossRows
+from infctx.ops import cpu_library, step_weights
+from infctx.ops.cuda import launch
+from infctx.ops.cuda.launch import ELEMENTS, ceil_div, dense
+from infctx.ops.fused.formulas import Formula, Kind, LossRows, SoftmaxLoss, Tensors
 
 _MAX_ARRAYS, _PER_ROW_ARRAYS = 8, 4
+
+CPU_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+
+# Fixed, so that the number of threads does not change the order of any sum.
+_TILE_ROWS = 64
+# Rows that lie a multiple of this many bytes apart compete for the same cache sets, which slows bf16 matmuls.
+_CACHE_PERIOD = 4096
+
+_LANES = 8
+"""The channels of a thread: 16 bytes of a 16-bit array."""
+_WARP = 32
+_MAX_THREADS = 1024
+_HEAD_THREADS, _LOSS_THREADS = 64, 512
+_MAX_VOCABULARY = 2**24
+_HEAD_SIZES = (8, 16, 32, 64, 128)
+
+_THREADS_PER_MULTIPROCESSOR = 512
+"""Enough loads in flight to keep the memory busy. Taller tiles mean fewer partial sums, so we ask for no more."""
+_MIN_TILE_ROWS, _MAX_TILE_ROWS = 8, 64
+
+_MAX_BLOCKS = 4
+_SHARED_SUM_BYTES = 62 * 1024
+"""The shared memory for partial sums on one multiprocessor. A T4 has 64 KB."""
 
 
 class Call(NamedTuple):
@@ -31,7 +55,7 @@ class Call(NamedTuple):
 
     @property
     def tiles_per_sample(self) -> int:
-        return -(-self.length // self.tile_rows)
+        return ceil_div(self.length, self.tile_rows)
 
     def fields(self) -> list[Tensor | int | float | None]:
         fields: list[Tensor | int | float | None] = [*self[:4], self.tiles_per_sample]
@@ -162,3 +186,105 @@ class _Fused(torch.autograd.Function):
             for total, parameter, is_needed in zip(totals, parameters, needs[count:], strict=True)
         ]
         return None, None, *d_inputs, *step_weights.add_gradients(ctx.parameters, d_parameters)
+
+
+class CpuKernel(Kernel):
+    def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
+        """Load the C++ library, which raises BuildError if it cannot be built."""
+        super().__init__(formula, dtype)
+        self._function = getattr(cpu_library.load(), f"run_{type(formula).__name__}")
+        group, is_double = self.signature.head_size or formula.width, dtype == torch.float64
+        variant = (group, self.signature.parameters, *self.signature.options, self.narrow_inputs, self.narrow_outputs)
+        self._variant = struct.pack("7q", *variant, is_double)
+        if dtype == torch.bfloat16 and formula.width * dtype.itemsize % _CACHE_PERIOD == 0:
+            self.row_padding = 160  # An odd number of cache lines.
+
+    def takes(self, tensor: Tensor) -> bool:
+        return type(tensor) in (Tensor, nn.Parameter)
+
+    def tile_rows(self, rows: int, backward: bool) -> int:
+        return _TILE_ROWS
+
+    def launch(self, call: Call, backward: bool) -> None:
+        *fields, first, second = call.fields()
+        words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
+        packed = struct.pack(f"{len(words)}q2d", *words, first, second)
+        if not self._function(packed, self._variant, backward, torch.get_num_threads()):
+            raise MemoryError(f"{self.formula} ran out of memory")
+
+
+def unsupported_on_gpu(formula: Formula, dtype: torch.dtype) -> str | None:
+    """Return why the formula has no CUDA kernel, or None if it has one."""
+    signature = formula.signature()
+    if dtype not in ELEMENTS:
+        return f"it does not take {dtype}"
+    if isinstance(formula, SoftmaxLoss):
+        return f"it takes up to {_MAX_VOCABULARY:,} tokens" if formula.width > _MAX_VOCABULARY else None
+    if formula.width % _LANES:
+        return f"it takes widths that are multiples of {_LANES}"
+    if signature.head_size not in (None, *_HEAD_SIZES):
+        return f"it takes the head sizes {', '.join(map(str, _HEAD_SIZES))}"
+    if signature.sums_rows and formula.width > _LANES * _MAX_THREADS:
+        return f"it takes widths of up to {_LANES * _MAX_THREADS:,}"
+    return None
+
+
+class CudaKernel(Kernel):
+    def __init__(self, formula: Formula, dtype: torch.dtype, multiprocessors: int) -> None:
+        super().__init__(formula, dtype)
+        signature = self.signature
+        lanes = 1 if formula.width % _LANES else _LANES  # Only a vocabulary gets here with such a width.
+        self._row_threads = formula.width // lanes
+        self._card_threads = _THREADS_PER_MULTIPROCESSOR * multiprocessors
+        if signature.sums_rows:
+            most = _LOSS_THREADS if isinstance(formula, SoftmaxLoss) else _MAX_THREADS
+            self._threads = min(most, ceil_div(self._row_threads, _WARP) * _WARP)
+            self._blocks_per_tile, group_threads = 1, 0
+        else:
+            self._threads, self._blocks_per_tile = _HEAD_THREADS, ceil_div(self._row_threads, _HEAD_THREADS)
+            group_threads = (signature.head_size or lanes) // lanes
+        resident_blocks = max(1, min(_MAX_BLOCKS, _THREADS_PER_MULTIPROCESSOR // self._threads))
+        sum_bytes = 4 * lanes * self._threads
+        shared_sums = min(signature.parameters, _SHARED_SUM_BYTES // resident_blocks // sum_bytes) * signature.shifts
+        self._shared_bytes = shared_sums * sum_bytes
+        defines: dict[str, str | int] = {
+            "FORMULA": type(formula).__name__,
+            "ELEMENT": ELEMENTS[dtype],
+            "THREADS": self._threads,
+            "BLOCKS": resident_blocks,
+            "LANES": lanes,
+            "GROUP_THREADS": group_threads,
+            "PARAMETERS": signature.parameters,
+            "SHARED_SUMS": shared_sums,
+            "OPTION_0": int(signature.options[0]),
+            "OPTION_1": int(signature.options[1]),
+            "NARROW_INPUTS": self.narrow_inputs,
+            "NARROW_OUTPUTS": self.narrow_outputs,
+        }
+        self.program = launch.Program("cuda/fused.cu", tuple(defines.items()))
+
+    def tile_rows(self, rows: int, backward: bool) -> int:
+        if not (self.signature.shifts or (backward and self.signature.parameters)):
+            return _MIN_TILE_ROWS  # These have no overhead per tile.
+        return max(_MIN_TILE_ROWS, min(_MAX_TILE_ROWS, rows * self._row_threads // self._card_threads))
+
+    def launch(self, call: Call, backward: bool) -> None:
+        launch.run(
+            self.program,
+            "fused_backward" if backward else "fused_forward",
+            call.samples * call.tiles_per_sample * self._blocks_per_tile,
+            self._threads,
+            call.fields(),
+            shared_bytes=self._shared_bytes if backward else 0,
+            work=launch.Work(self._bytes_read_again(call, backward)),
+        )
+
+    def _bytes_read_again(self, call: Call, backward: bool) -> int:
+        if isinstance(self.formula, SoftmaxLoss):  # It reads a row for its maximum, its sum and its gradient.
+            return (1 + len(call.outputs)) * call.length * call.width * self.dtype.itemsize
+        if not self.signature.shifts:
+            return 0
+        # Where two tiles meet, each reads one row of the other's.
+        shared = (*call.inputs[:2], *(call.outputs[2:] if backward else ()))
+        row_bytes = call.width * sum(x.element_size() for x in shared if x is not None)
+        return call.samples * (call.tiles_per_sample - 1) * row_bytes
