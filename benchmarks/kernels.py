@@ -169,12 +169,12 @@ class Benchmark:
             yield [generation[1:], str(shape)[1:-1], name_of(dtype), *cells]
 
     def error(self, name: str, generation: str, dtype: torch.dtype, shape: Shape) -> str:
-        kernel, operator, has_resets = WKV_KERNELS[name], OPERATORS[generation], shape[1] > 100
+        kernel, has_resets = WKV_KERNELS[name], shape[1] > 100
         trains_state = has_resets and generation != "v4"
         trial = make_wkv_case(
             generation, shape, dtype, 0.01 * has_resets, device=self.device, trained_state=trains_state
         )
-        actual, expected = trial.results(kernel.function(operator)), trial.results(getattr(reference, operator))
+        actual, expected = trial.results(kernel.implementation.wkv), trial.results(reference.wkv)
         return self.judged(worst_difference(actual, expected, kernel.tolerances or TOLERANCES))
 
     def full_size_errors(self) -> Rows:
@@ -184,11 +184,10 @@ class Benchmark:
 
     def full_size_error(self, name: str, generation: str, dtype: torch.dtype, shape: Shape) -> str:
         """Against the PyTorch form, since the reference would keep every token's state."""
-        operator = OPERATORS[generation]
         with self.side_stream():
             trial = make_wkv_case(generation, shape, dtype, reset_rate=0, device=self.device)
-            actual = repeatable(f"{name} on {generation}", lambda: trial.results(WKV_KERNELS[name].function(operator)))
-            return self.judged(worst_difference(actual, trial.results(getattr(chunked, operator)), TOLERANCES))
+            actual = repeatable(f"{name} on {generation}", lambda: trial.results(WKV_KERNELS[name].implementation.wkv))
+            return self.judged(worst_difference(actual, trial.results(chunked.wkv), TOLERANCES))
 
     def side_stream(self) -> contextlib.AbstractContextManager[object]:
         """A launch on the wrong stream shows only away from the default one."""
@@ -240,7 +239,7 @@ class Benchmark:
 
     def wkv_time(self, name: str, generation: str, dtype: torch.dtype, shape: Shape) -> str:
         trial = make_wkv_case(generation, shape, dtype, reset_rate=0, device=self.device)
-        function = WKV_KERNELS[name.removesuffix(UNCUT)].function(OPERATORS[generation])
+        function = WKV_KERNELS[name.removesuffix(UNCUT)].implementation.wkv
         with contextlib.ExitStack() as patches:
             for module in (wkv7_chunked, wkv_recurrent) if name.endswith(UNCUT) else ():
                 patches.enter_context(mock.patch.object(module, "span_count", return_value=1))

@@ -65,8 +65,8 @@ def test_the_kernel_benchmark_on_the_emulated_gpu(capsys):
 
 
 def test_the_kernel_benchmark_fails_if_a_kernel_is_wrong(monkeypatch, capsys):
-    wkv7, launch = native.wkv7, CpuKernel.launch
-    monkeypatch.setattr(native, "wkv7", lambda r, **others: wkv7(1.01 * r, **others))
+    wkv, launch = native.wkv, CpuKernel.launch
+    monkeypatch.setattr(native, "wkv", lambda x: wkv(x._replace(r=1.01 * x.r) if x.operator == "wkv7" else x))
 
     def launch_with_other_constants(kernel, call, backward):
         launch(

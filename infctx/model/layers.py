@@ -6,13 +6,14 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from infctx.model.recurrences import MatrixWkv, TokenShift
+from infctx.model.recurrences import ChannelWkv, MatrixWkv, TokenShift
 from infctx.model.sequence_parallel import SequenceGroup
 from infctx.model.spec import ModelSpec
 from infctx.ops import matmul
-from infctx.ops.backends import Backend, Operator
+from infctx.ops.backends import Backend
 from infctx.ops.fused.formulas import GatedHeadNorm, Kind, NormAndShift, SquaredRelu, layer_norm
-from infctx.ops.wkv_base import MatrixInputs
+from infctx.ops.wkv import run_wkv
+from infctx.ops.wkv_base import Operator, WkvInputs
 
 
 class Context(NamedTuple):
@@ -132,13 +133,14 @@ class TimeMixBase(Mix):
 
     @torch.compiler.disable
     def recur(self, state: Tensor, context: Context, **sequences: Tensor) -> tuple[Tensor, Tensor]:
-        """Run WKV6 or WKV7, and return its output and final state. Resets go back to any trained state."""
+        """Run WKV, and return its output and final state. Resets go back to any trained state."""
         trained = None if self.time_state is None else self.time_state.to(state.dtype)
-        inputs = MatrixInputs(state=state, resets=context.resets, reset_state=trained, **sequences)
-        wkv = MatrixWkv(context.backend)
-        if context.group is None:
-            return wkv(inputs)
-        state, y = context.group.run(wkv, inputs, state, lambda start: wkv(inputs._replace(state=start))[::-1])
+        inputs = WkvInputs(state=state, resets=context.resets, reset_state=trained, **sequences)
+        backend, group = context.backend, context.group
+        if group is None:
+            return run_wkv(inputs, backend)
+        split = (ChannelWkv if self.OPERATOR == "wkv4" else MatrixWkv)(backend)
+        state, y = group.run(split, inputs, state, lambda start: run_wkv(inputs._replace(state=start), backend)[::-1])
         return y, state
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:

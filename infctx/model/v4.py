@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from infctx.model.layers import ChannelMixBase, Context, TimeMixBase, init_matrices, linear, parameter, per_channel
-from infctx.model.recurrences import ChannelWkv
 from infctx.model.spec import ModelSpec
 from infctx.ops.backends import Backend
 from infctx.ops.fused.formulas import NormAndShift, SigmoidGate
@@ -50,17 +48,8 @@ class TimeMix(ShiftedProjections):
         self, shifted: Sequence[Tensor], state: Tensor, first_value: Tensor | None, context: Context
     ) -> tuple[Tensor, Tensor, None]:
         r, k, v = self.project(shifted)
-        y, state = self.recur(state, context, k=k, v=v)
+        y, state = self.recur(state, context, k=k, v=v, w=self.time_decay, u=self.time_first)
         return context.backend.run(self.gating, (y, r))[0], state, None
-
-    @torch.compiler.disable
-    def recur(self, state: Tensor, context: Context, **sequences: Tensor) -> tuple[Tensor, Tensor]:
-        wkv = ChannelWkv(context.backend)
-        inputs = (sequences["k"], sequences["v"], self.time_decay, self.time_first, context.resets)
-        if context.group is None:
-            return wkv(inputs, state)
-        state, y = context.group.run(wkv, inputs, state, lambda start: wkv(inputs, start)[::-1])
-        return y, state
 
     def empty_state(self, zeros: Callable[..., Tensor]) -> Tensor:
         state = zeros(2, self.spec.dim_att)

@@ -8,7 +8,8 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +21,9 @@ from infctx.ops.cuda import launch, wkv7_chunked, wkv_recurrent
 from infctx.ops.fused.formulas import Formula, Kind, LossRows, SoftmaxLoss, Tensors
 from infctx.ops.fused.kernels import CPU_DTYPES, CpuKernel, CudaKernel, Kernel, unsupported_on_gpu
 from infctx.ops.matmul import linear
+from infctx.ops.wkv_base import Operator
 
 logger = logging.getLogger(__name__)
-
-Operator = Literal["wkv4", "wkv6", "wkv7"]
 
 
 class WkvTask(NamedTuple):
@@ -40,15 +40,12 @@ class WkvTask(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class WkvKernel:
     name: str
-    implementation: object
-    """A module with a function for each operator that it supports."""
+    implementation: ModuleType
+    """Its function `wkv` maps `WkvInputs` to the output and the final state."""
     unsupported: Callable[[WkvTask], str | None] = lambda task: None
     """Returns why the kernel does not support a task, or None if it does."""
     tolerances: Mapping[torch.dtype, float] | None = None
     """The relative L2 errors that the self-check allows, by a result's dtype. None skips the self-check."""
-
-    def function(self, operator: Operator) -> selfcheck.Wkv:
-        return getattr(self.implementation, operator)
 
     def fault(self, task: WkvTask) -> str | None:
         """Build the kernel and run its self-check. Return why it cannot be used, or None if it can."""
@@ -56,7 +53,7 @@ class WkvKernel:
             return reason
         if self.name == "fla":
             logger.warning("Triton is compiling and tuning fla's kernels. The first time, that takes some minutes.")
-        return selfcheck.wkv_fault(self.function(task.operator), *task, self.tolerances)
+        return selfcheck.wkv_fault(self.implementation.wkv, *task, self.tolerances)
 
 
 def cuda_disabled() -> str | None:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infctx.ops.wkv_base import EMPTY_LOG_WEIGHT, wkv4_log_decay, wkv6_log_decay, wkv7_log_decay
+from infctx.ops.wkv_base import EMPTY_LOG_WEIGHT, WkvInputs, log_decay
 
 _CHUNK = 16
 # Sequences go through in blocks of about this many elements, which bounds the temporaries: the largest are _CHUNK
@@ -27,48 +27,24 @@ _ACCELERATOR_BLOCK_ELEMENTS = 1 << 21
 _Block = Callable[..., tuple[Tensor, Tensor]]
 
 
-def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    w, u = (x.to(state.dtype).expand(v.shape) for x in (w, u))
-    y, state = _run_in_blocks(_wkv4_block, [x.unsqueeze(2) for x in (v, k, w, u)], state.unsqueeze(2), resets)
-    return y.squeeze(2), state.squeeze(2)
-
-
-def wkv6(
-    r: Tensor,
-    k: Tensor,
-    v: Tensor,
-    w: Tensor,
-    u: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def wkv(x: WkvInputs) -> tuple[Tensor, Tensor]:
+    if x.operator == "wkv7":
+        return _run_in_blocks(_wkv7_block, x.pick("rwkvab"), x.state, x.resets, x.reset_state)
     # Cast before expanding, so that the gradients are summed over time in full precision.
-    w, u = (x.to(state.dtype).expand(r.shape) if x.ndim == 2 else x for x in (w, u))
-    return _run_in_blocks(_wkv6_block, (r, k, v, w, u), state, resets, reset_state)
-
-
-def wkv7(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    return _run_in_blocks(_wkv7_block, (r, w, k, v, a, b), state, resets, reset_state)
+    w, u = (t.to(x.state.dtype).expand(x.k.shape) if t.ndim <= 2 else t for t in x.pick("wu"))
+    if x.operator == "wkv6":
+        return _run_in_blocks(_wkv6_block, (*x.pick("rkv"), w, u), x.state, x.resets, x.reset_state)
+    y, state = _run_in_blocks(_wkv4_block, [t.unsqueeze(2) for t in (x.v, x.k, w, u)], x.state.unsqueeze(2), x.resets)
+    return y.squeeze(2), state.squeeze(2)
 
 
 def _wkv4_block(resets: Tensor, state: Tensor, v: Tensor, k: Tensor, w: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     """Run WKV4 as a prefix scan over the state and the tokens. Each round doubles the span that an entry sums."""
-    log_decay = wkv4_log_decay(w[:, :1])
+    log_w = log_decay("wkv4", w[:, :1])
     mean, log_weight = torch.cat([state[:, :1], v], dim=1), torch.cat([state[:, 1:], k], dim=1)
     complete = F.pad(resets, (0, 0, 0, 0, 1, 0))
     for reach in (1 << power for power in range(v.shape[1].bit_length())):
-        earlier = (log_weight[:, :-reach] + reach * log_decay).masked_fill(complete[:, reach:], EMPTY_LOG_WEIGHT)
+        earlier = (log_weight[:, :-reach] + reach * log_w).masked_fill(complete[:, reach:], EMPTY_LOG_WEIGHT)
         joined = mean[:, reach:].lerp(mean[:, :-reach], torch.sigmoid(earlier - log_weight[:, reach:]))
         mean = torch.cat([mean[:, :reach], joined], dim=1)
         log_weight = torch.cat([log_weight[:, :reach], torch.logaddexp(earlier, log_weight[:, reach:])], dim=1)
@@ -88,12 +64,12 @@ def _wkv6_block(
     reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     y = (r * u * k).sum(-1, keepdim=True) * v
-    log_decay = wkv6_log_decay(w)
-    decays = _decays(log_decay, resets)
+    log_w = log_decay("wkv6", w)
+    decays = _decays(log_w, resets)
     k, v = _split(k), _split(v)
     additions = v.mT @ (k * decays.to_end)
     if reset_state is not None:
-        before, after = _decays_since_reset(log_decay, resets)
+        before, after = _decays_since_reset(log_w, resets)
         y = y + _join((_split(r) * before) @ reset_state[:, None].mT, w.shape[1])
         additions = additions + reset_state[:, None] * after[..., -1:, :]
     r = _split(r.masked_fill(resets, 0.0))
@@ -119,15 +95,15 @@ def _wkv7_block(
     b: Tensor,
     reset_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    log_decay = wkv7_log_decay(w)
-    decays = _decays(log_decay, resets)
+    log_w = log_decay("wkv7", w)
+    decays = _decays(log_w, resets)
     r, k, v, masked_a, b = map(_split, (r, k, v, a.masked_fill(resets, 0.0), b))
     queries = [r, _earlier(masked_a)]
     rk, ak = _attention(queries, decays, k)
     rb, ab = _attention(queries, decays, b)
     y, z, additions = rk @ v, _later(ak) @ v, v.mT @ (k * decays.to_end)
     if reset_state is not None:
-        before, after = _decays_since_reset(log_decay, resets)
+        before, after = _decays_since_reset(log_w, resets)
         y = y + (r * after) @ reset_state[:, None].mT
         z = z + (_split(a) * before) @ reset_state[:, None].mT
         additions = additions + reset_state[:, None] * after[..., -1:, :]
@@ -158,27 +134,27 @@ class _Decays(NamedTuple):
     between: Tensor  # [..., t, s, N]: from just after token s to just after token t; one where s >= t
 
 
-def _decays(log_decay: Tensor, resets: Tensor) -> _Decays:
+def _decays(log_w: Tensor, resets: Tensor) -> _Decays:
     # Each span is summed by itself. A difference of running sums would lose a weak decay that follows a strong one.
-    log_decay = _split(log_decay.masked_fill(resets, -math.inf))
-    position = torch.arange(log_decay.shape[-2], device=log_decay.device)
+    log_w = _split(log_w.masked_fill(resets, -math.inf))
+    position = torch.arange(log_w.shape[-2], device=log_w.device)
     in_span = position[:, None, None] > position[None, :, None]
-    after = log_decay.cumsum(-2).exp()
+    after = log_w.cumsum(-2).exp()
     return _Decays(
         before=_later(after, first=1.0),
         after=after,
-        to_end=_earlier(log_decay).flip(-2).cumsum(-2).flip(-2).exp(),
+        to_end=_earlier(log_w).flip(-2).cumsum(-2).flip(-2).exp(),
         whole=after[..., -1:, :],
-        between=torch.where(in_span, log_decay.unsqueeze(-2), 0.0).cumsum(-3).exp(),
+        between=torch.where(in_span, log_w.unsqueeze(-2), 0.0).cumsum(-3).exp(),
     )
 
 
-def _decays_since_reset(log_decay: Tensor, resets: Tensor) -> tuple[Tensor, Tensor]:
+def _decays_since_reset(log_w: Tensor, resets: Tensor) -> tuple[Tensor, Tensor]:
     """Return the decay from the chunk's latest reset to just before and after each token, or zero before any reset."""
-    log_decay, resets = _split(log_decay), _split(resets)
+    log_w, resets = _split(log_w), _split(resets)
     count = resets.cumsum(-2)
-    same_sample = (count == count.mT).tril().to(log_decay.dtype)
-    after = torch.where(count > 0, (same_sample @ log_decay).exp(), 0.0)
+    same_sample = (count == count.mT).tril().to(log_w.dtype)
+    after = torch.where(count > 0, (same_sample @ log_w).exp(), 0.0)
     return _later(after).masked_fill(resets, 1.0), after
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from infctx.ops.wkv_base import wkv6_log_decay, wkv7_log_decay
+from infctx.ops.wkv_base import WkvInputs, log_decay
 
 SMALLEST_HEAD_SIZE = 16
 
@@ -23,8 +23,6 @@ SMALLEST_HEAD_SIZE = 16
 # rounding error.
 _CHUNK = 16
 _LOG_DECAY_FLOOR = -17.0
-
-_Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 
 def unavailable() -> str | None:
@@ -37,64 +35,28 @@ def unavailable() -> str | None:
     return None
 
 
-def wkv6(
-    r: Tensor,
-    k: Tensor,
-    v: Tensor,
-    w: Tensor,
-    u: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    log_decay = wkv6_log_decay(w.float()).clamp(min=_LOG_DECAY_FLOOR).expand(r.shape)
-    kernel = functools.partial(_kernels().wkv6, u=u.float())
-    return _run(kernel, {"r": r, "k": k, "v": v, "w": log_decay}, state, resets, reset_state)
-
-
-def wkv7(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    # Our decays would allow safe_gate, but it inverts a matrix by squaring in float16, which fails on repeated tokens.
-    kernel = functools.partial(_kernels().wkv7, safe_gate=False)
-    inputs = {"r": r, "w": wkv7_log_decay(w.float()), "k": k, "v": v, "a": a, "b": b}
-    return _run(kernel, inputs, state, resets, reset_state)
-
-
-class _Kernels(NamedTuple):
-    wkv6: _Kernel
-    wkv7: _Kernel
-
-
 @functools.cache
-def _kernels() -> _Kernels:
+def _kernels() -> dict[str, Callable[..., tuple[Tensor, Tensor]]]:
     from fla.ops.rwkv6 import chunk_rwkv6
     from fla.ops.rwkv7 import chunk_rwkv7
 
     # fla advises 16-bit inputs, but a user cannot choose those here.
     warnings.filterwarnings("ignore", "ChunkDeltaRuleFunction does not support float32")
-    return _Kernels(chunk_rwkv6, chunk_rwkv7)
+    return {"wkv6": chunk_rwkv6, "wkv7": chunk_rwkv7}
 
 
-def _run(
-    kernel: _Kernel, inputs: dict[str, Tensor], state: Tensor, resets: Tensor | None, reset_state: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def wkv(x: WkvInputs) -> tuple[Tensor, Tensor]:
+    state, resets, reset_state = x.state, x.resets, x.reset_state
     if state.dtype != torch.float32:
         raise ValueError(f"The WKV backend 'fla' computes in float32, and cannot carry a state of {state.dtype}")
-    r = inputs["r"]
-    inputs = {name: x.float() for name, x in inputs.items()}
-    kernel = functools.partial(kernel, scale=1.0, output_final_state=True, chunk_size=_CHUNK)
+    inputs = {name: getattr(x, name).float() for name in ("rkvab" if x.u is None else "rkv")}
+    inputs["w"] = log_decay(x.operator, x.w.float()).clamp(min=_LOG_DECAY_FLOOR).expand(x.k.shape)
+    # WKV7's decays would allow safe_gate, but it inverts a matrix by squaring in fp16, which fails on repeated tokens.
+    own = {"safe_gate": False} if x.u is None else {"u": x.u.float()}
+    kernel = functools.partial(_kernels()[x.operator], **own, scale=1.0, output_final_state=True, chunk_size=_CHUNK)
     fresh = state.new_zeros(()) if reset_state is None else reset_state
     if resets is not None or reset_state is not None:  # Even without resets, reset_state gets a gradient: zero.
-        first = r.new_zeros((), dtype=torch.bool) if resets is None else resets[:, 0, None, None, None]
+        first = state.new_zeros((), dtype=torch.bool) if resets is None else resets[:, 0, None, None, None]
         state = torch.where(first, fresh, state)
 
     if resets is None or (cuts := _cached_cuts(resets)) is None:
@@ -102,13 +64,13 @@ def _run(
     else:
         blank = fresh.expand(len(cuts.bounds) - 1, *state.shape[1:]).mT.contiguous()
         y, final_of_each = kernel(
-            **{name: x.flatten(0, 1).unsqueeze(0) for name, x in inputs.items()},
+            **{name: sequence.flatten(0, 1).unsqueeze(0) for name, sequence in inputs.items()},
             initial_state=blank.index_copy(0, cuts.first_of_row, state.mT),
             cu_seqlens=cuts.bounds,
             cu_seqlens_cpu=cuts.bounds_on_host,
         )
         final = final_of_each.index_select(0, cuts.last_of_row)
-    return y.reshape(r.shape).to(r.dtype), final.mT.contiguous()
+    return y.reshape(x.k.shape).to(x.output_dtype), final.mT.contiguous()
 
 
 class _Cuts(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from infctx.ops import cpu_library
-from infctx.ops.wkv_base import MatrixInputs, Spans
+from infctx.ops.wkv_base import Spans, WkvInputs
 
 _OK, _OUT_OF_MEMORY = 0, 2
 _ELEMENTS = (torch.float32, torch.float64, torch.bfloat16)
@@ -37,63 +37,32 @@ class _Call(ctypes.Structure):
     )
 
 
-def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _run((None, k, v, w, u, None, None, state, None), resets)
+def wkv(x: WkvInputs) -> tuple[Tensor, Tensor]:
+    record = x.needs_gradient
+    # Generation bypasses the dispatcher, which costs more than one token's arithmetic.
+    plain = not torch.compiler.is_compiling() and all(t is None or type(t) in (Tensor, Parameter) for t in x)
+    run: Callable[..., tuple[Tensor, ...]] = _forward if plain and not record else forward
+    y, final_state, _, _ = run(x.r, x.k, x.v, x.w, x.u, x.a, x.b, x.state, x.reset_state, x.resets, record)
+    return y, final_state
 
 
-def wkv6(
-    r: Tensor,
-    k: Tensor,
-    v: Tensor,
-    w: Tensor,
-    u: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    return _run((r, k, v, w, u, None, None, state, reset_state), resets)
-
-
-def wkv7(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    return _run((r, k, v, w, None, a, b, state, reset_state), resets)
-
-
-def summarize(x: MatrixInputs) -> Spans:
+def summarize(x: WkvInputs) -> Spans:
     offsets = _carry(x, torch.zeros_like(x.state), x.v)
     if x.a is None:
         return Spans(offsets)
     return Spans(offsets, _carry(x._replace(reset_state=None), torch.diag_embed(torch.ones_like(x.state[..., 0]))))
 
 
-def summarize_backward(x: MatrixInputs, d_y: Tensor, transitions: Tensor | None) -> Spans:
+def summarize_backward(x: WkvInputs, d_y: Tensor, transitions: Tensor | None) -> Spans:
     return Spans(_carry(x, torch.zeros_like(x.state), d_y=d_y))
 
 
-def _carry(x: MatrixInputs, first: Tensor, v: Tensor | None = None, d_y: Tensor | None = None) -> Tensor:
+def _carry(x: WkvInputs, first: Tensor, v: Tensor | None = None, d_y: Tensor | None = None) -> Tensor:
     """Carry the matrices `first` through the tokens as one span, backward if there is `d_y`, without any output."""
     inputs = (x.r, x.k, v, x.w, x.u, x.a, x.b, first, x.reset_state)
     dtypes, last = _kernel_dtypes(inputs), first.new_empty(first.shape)
     _call_library("wkv_carry", list(map(_dense, inputs, dtypes)), (), x.resets, (_dense(d_y, dtypes[0]), last))
     return last.unsqueeze(1)
-
-
-def _run(inputs: tuple[Tensor | None, ...], resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    record = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    # Generation bypasses the dispatcher, which costs more than one token's arithmetic.
-    plain = not torch.compiler.is_compiling() and all(x is None or type(x) in (Tensor, Parameter) for x in inputs)
-    run: Callable[..., tuple[Tensor, ...]] = _forward if plain and not record else forward
-    y, final_state, _, _ = run(*inputs, resets, record)
-    return y, final_state
 
 
 def _forward(

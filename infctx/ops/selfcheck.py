@@ -17,6 +17,7 @@ from infctx.native_build import BuildError
 from infctx.ops import chunked
 from infctx.ops.fused.formulas import Kind, LossRows, SoftmaxLoss, Tensors
 from infctx.ops.fused.kernels import Kernel
+from infctx.ops.wkv_base import WkvInputs
 
 OPERATORS = {"v4": "wkv4", "v5": "wkv6", "v6": "wkv6", "v7": "wkv7"}
 FUSED_TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}
@@ -26,7 +27,7 @@ _SEQUENCES = ("r", "k", "v", "a", "b")
 # Neither length is a multiple of a chunk. Only the first is long enough to be cut into spans, and has a reset.
 _LONG, _SHORT = 403, 37
 
-Wkv = Callable[..., tuple[Tensor, Tensor]]
+Wkv = Callable[[WkvInputs], tuple[Tensor, Tensor]]
 Results = dict[str, Tensor]
 
 
@@ -57,10 +58,10 @@ def wkv_fault(
         resets[1, length // 2] = True
         slow = case.inputs | {"w": case.inputs["w"] / 2 - 5}
         case = replace(case, inputs=slow, resets=resets if length == _LONG or trained_state else None)
-        actual, expected = case.results(function), case.results(getattr(chunked, operator))
+        actual, expected = case.results(function), case.results(chunked.wkv)
         if length == _SHORT:  # Without gradients a kernel saves no states, which is another code path.
             with torch.no_grad():
-                values = function(**case.inputs, resets=case.resets)
+                values = function(WkvInputs(**case.inputs, resets=case.resets))
             for name, value in zip(("y", "final_state"), values, strict=True):
                 actual[f"{name} without gradients"], expected[f"{name} without gradients"] = value, expected[name]
         worst = worst_difference(actual, expected, tolerances)
@@ -124,7 +125,7 @@ class WkvCase:
     def results(self, operator: Wkv) -> Results:
         """Return the output, the final state and the gradient of every input, by name."""
         leaves = {name: x.detach().requires_grad_() for name, x in self.inputs.items()}
-        y, final_state = operator(**leaves, resets=self.resets)
+        y, final_state = operator(WkvInputs(**leaves, resets=self.resets))
         gradients = torch.autograd.grad((y, final_state), list(leaves.values()), (self.d_y, self.d_final_state))
         return {"y": y.detach(), "final_state": final_state.detach(), **dict(zip(leaves, gradients, strict=True))}
 

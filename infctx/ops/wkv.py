@@ -11,8 +11,8 @@ The operators return the output, in the dtype of `r`, and the final state.
 import torch
 from torch import Tensor
 
-from infctx.ops.backends import Backend, Operator, Request, choose_backend
-from infctx.ops.selfcheck import Wkv
+from infctx.ops.backends import Backend, Request, choose_backend
+from infctx.ops.wkv_base import WkvInputs
 
 
 def wkv4(
@@ -29,10 +29,9 @@ def wkv4(
 
     y is the mean of the values so far, each weighted by exp(k) and decayed by exp(-exp(w)) at every token, and of the
     token's own at the weight exp(u + k). The state [B, 2, C] is that mean and the logarithm of its total weight, which
-    is `decay.EMPTY_LOG_WEIGHT` at the start and after a reset.
+    is `wkv_base.EMPTY_LOG_WEIGHT` at the start and after a reset.
     """
-    _check_inputs(("v", v), "BTC", {"k": k}, {"w": w, "u": u}, state, resets)
-    return _function(backend, "wkv4", (v, k), None)(k, v, w, u, state, resets)
+    return run_wkv(WkvInputs(k, v, w, state, resets, u=u), backend)
 
 
 def wkv6(
@@ -51,10 +50,7 @@ def wkv6(
 
     y = (S + v (u * k)^T) r, then S <- S * exp(-exp(w)) + v k^T
     """
-    per_head = {"u": u, "w": w} if w.ndim == 2 else {"u": u}
-    per_token = {"k": k, "v": v} if w.ndim == 2 else {"k": k, "v": v, "w": w}
-    _check_inputs(("r", r), "BTHN", per_token, per_head, state, resets, reset_state)
-    return _function(backend, "wkv6", (r, k, v), reset_state)(r, k, v, w, u, state, resets, reset_state)
+    return run_wkv(WkvInputs(k, v, w, state, resets, r, u, reset_state=reset_state), backend)
 
 
 def wkv7(
@@ -74,50 +70,41 @@ def wkv7(
 
     S <- S * exp(-exp(-0.5) * sigmoid(w)) + (S a) b^T + v k^T, then y = S r
     """
-    _check_inputs(("r", r), "BTHN", {"w": w, "k": k, "v": v, "a": a, "b": b}, {}, state, resets, reset_state)
-    return _function(backend, "wkv7", (r, k, v, a, b), reset_state)(r, w, k, v, a, b, state, resets, reset_state)
+    return run_wkv(WkvInputs(k, v, w, state, resets, r, a=a, b=b, reset_state=reset_state), backend)
 
 
-def _function(backend: str | Backend, operator: Operator, sequences: tuple[Tensor, ...], trained: Tensor | None) -> Wkv:
+def run_wkv(x: WkvInputs, backend: str | Backend = "auto") -> tuple[Tensor, Tensor]:
+    """Run the operator that these are the inputs of."""
+    _check_inputs(x)
     if isinstance(backend, str):
-        first = sequences[0]
-        dtype = first.dtype if all(x.dtype == first.dtype for x in sequences) else torch.float32
-        head_size = 1 if operator == "wkv4" else first.shape[-1]
-        backend = choose_backend(Request(operator, first.device, head_size, dtype, backend, (), trained is not None))
-    return backend.wkv.function(operator)
+        head_size, has_trained_state = 1 if x.operator == "wkv4" else x.k.shape[-1], x.reset_state is not None
+        request = Request(x.operator, x.k.device, head_size, x.sequence_dtype, backend, (), has_trained_state)
+        backend = choose_backend(request)
+    return backend.wkv.implementation.wkv(x)
 
 
-def _check_inputs(
-    leading: tuple[str, Tensor],
-    axes: str,
-    per_token: dict[str, Tensor],
-    per_channel: dict[str, Tensor],
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> None:
-    """Check all shapes, dtypes and devices against those of the `leading` sequence."""
-    name, first = leading
+def _check_inputs(x: WkvInputs) -> None:
+    """Check all shapes, dtypes and devices against those of `r`, or in WKV4 of `v`."""
+    name, first, axes = ("v", x.v, "BTC") if x.r is None else ("r", x.r, "BTHN")
     if first.ndim != len(axes) or first.numel() == 0:
         raise ValueError(f"{name} must be [{', '.join(axes)}] and not empty, but is {list(first.shape)}")
     batch, length, *channels = first.shape
-    dtypes = (torch.float64,) if first.dtype == torch.float64 else (torch.float32, torch.bfloat16, torch.float16)
-    for tensors, shape in (({name: first, **per_token}, tuple(first.shape)), (per_channel, tuple(channels))):
-        for key, tensor in tensors.items():
-            _check_tensor(key, tensor, shape, dtypes, first.device)
-    state_shape = (batch, *channels, channels[-1]) if len(channels) == 2 else (batch, 2, *channels)
-    _check_tensor("state", state, state_shape, dtypes[:1], first.device)
-    if resets is not None:
-        _check_tensor("resets", resets, (batch, length), (torch.bool,), first.device)
-    if reset_state is not None:
-        _check_tensor("reset_state", reset_state, state_shape[1:], dtypes[:1], first.device)
-
-
-def _check_tensor(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> None:
-    if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != device:
-        raise ValueError(
-            f"{name} must be {list(shape)} of {' or '.join(map(str, dtypes))} on {device}, "
-            f"but is {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
-        )
+    floats = (torch.float64,) if first.dtype == torch.float64 else (torch.float32, torch.bfloat16, torch.float16)
+    state = (2, *channels) if x.r is None else (*channels, channels[-1])
+    has_constant_decay = x.r is None or (x.u is not None and x.w.ndim == 2)
+    expected = {
+        "w": (tuple(channels) if has_constant_decay else first.shape, floats),
+        "u": (tuple(channels), floats),
+        "state": ((batch, *state), floats[:1]),
+        "reset_state": (state, floats[:1]),
+        "resets": ((batch, length), (torch.bool,)),
+    }
+    for name, tensor in zip(x._fields, x, strict=True):
+        shape, dtypes = expected.get(name, (first.shape, floats))
+        if tensor is not None and (
+            tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != first.device
+        ):
+            raise ValueError(
+                f"{name} must be {list(shape)} of {' or '.join(map(str, dtypes))} on {first.device}, "
+                f"but is {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
+            )

@@ -1,36 +1,68 @@
-"""Span summaries of WKV6 and WKV7: a span of tokens turns any state S into S P + Q.
+"""What every WKV kernel shares: its inputs, their decays, and span summaries.
 
-P is the span's transition and Q its offset. In the backward pass, the span turns the state's gradient dS into
-dS P' + D. A kernel's module may find these with `summarize` and `summarize_backward`, more cheaply than with WKV.
+A span of tokens turns any matrix state S into S P + Q, where P is the span's transition and Q its offset. In the
+backward pass, it turns the state's gradient dS into dS P' + D. A kernel's module may find these with `summarize` and
+`summarize_backward`, more cheaply than with WKV.
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-# exp(-exp(7)) and its slope are zero even in float64, so this cap changes no value. It keeps 0 * inf out of backward.
-_SATURATED_LOGIT = 7.0
-_WKV4_SATURATED_LOGIT = 30.0  # Higher, because there a large key can make up for a strong decay.
+Operator = Literal["wkv4", "wkv6", "wkv7"]
 
 EMPTY_LOG_WEIGHT = -1e30
 """WKV4's log-weight before any token. It is finite, so that gradients stay free of NaN."""
 
+# exp(-exp(7)) and its slope are zero even in float64, so a cap changes no value. It keeps 0 * inf out of backward.
+# WKV4's is higher, because there a large key can make up for a strong decay.
+_SATURATED_LOGITS = {"wkv4": 30.0, "wkv6": 7.0}
 
-class MatrixInputs(NamedTuple):
-    """The arguments of `wkv6`, which has no `a` and `b`, or of `wkv7`, which has no `u`."""
 
-    r: Tensor
-    w: Tensor
+class WkvInputs(NamedTuple):
+    """The arguments of an operator in ops/wkv.py. WKV4 has no `r`, and WKV7 has `a` and `b` in place of `u`."""
+
     k: Tensor
     v: Tensor
+    w: Tensor
     state: Tensor
-    resets: Tensor | None
-    reset_state: Tensor | None
+    resets: Tensor | None = None
+    r: Tensor | None = None
     u: Tensor | None = None
     a: Tensor | None = None
     b: Tensor | None = None
+    reset_state: Tensor | None = None
+
+    @property
+    def operator(self) -> Operator:
+        return "wkv4" if self.r is None else "wkv7" if self.u is None else "wkv6"
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return (self.v if self.r is None else self.r).dtype
+
+    @property
+    def sequence_dtype(self) -> torch.dtype:
+        """The dtype that a kernel reads the sequences in: their own if they share one, or else the state's."""
+        is_shared = all(x is None or x.dtype == self.k.dtype for x in (self.r, self.v, self.a, self.b))
+        return (self.k if is_shared else self.state).dtype
+
+    @property
+    def needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in self)
+
+    def pick(self, letters: str) -> list[Tensor]:
+        """Return inputs that this operator has, such as "rkv"."""
+        return [getattr(self, letter) for letter in letters]
+
+
+def log_decay(operator: Operator, w: Tensor) -> Tensor:
+    """Return the logarithm of the decay, from its logit `w`."""
+    if operator == "wkv7":
+        return -math.exp(-0.5) * torch.sigmoid(w)
+    return -torch.exp(w.clamp(max=_SATURATED_LOGITS[operator]))
 
 
 class Spans(NamedTuple):
@@ -64,15 +96,3 @@ class Spans(NamedTuple):
 def across_span(state: Tensor, transition: Tensor, offset: Tensor) -> Tensor:
     """Return S P + Q for matrices [B, H, ...]. Pass float64, because a GPU may run an fp32 matmul in TF32."""
     return torch.baddbmm(offset.flatten(0, 1), state.flatten(0, 1), transition.flatten(0, 1)).view(offset.shape)
-
-
-def wkv4_log_decay(w: Tensor) -> Tensor:
-    return -torch.exp(w.clamp(max=_WKV4_SATURATED_LOGIT))
-
-
-def wkv6_log_decay(w: Tensor) -> Tensor:
-    return -torch.exp(w.clamp(max=_SATURATED_LOGIT))
-
-
-def wkv7_log_decay(w: Tensor) -> Tensor:
-    return -math.exp(-0.5) * torch.sigmoid(w)

@@ -97,14 +97,13 @@ def cpu_as_h100(monkeypatch):
 def test_wkv_equals_the_reference(generation, cpu_as_h100, monkeypatch):
     monkeypatch.setattr(wkv_recurrent, "span_count", lambda *_: 2)
     case = make_case(generation, (2, 40, 2, 64), trained_state=generation == "v7")
-    operator = case.operator.__name__
-    assert_close(case.results(getattr(wkv_recurrent, operator)), case.results(getattr(reference, operator)))
+    assert_close(case.results(wkv_recurrent.wkv), case.results(reference.wkv))
 
 
 def test_the_chunked_wkv7_equals_the_reference(cpu_as_h100, monkeypatch):
     monkeypatch.setattr(wkv7_chunked, "span_count", lambda *_: 2)
     case = case_of(1, 70, 1)
-    assert_agree(case.results(wkv7_chunked.wkv7), exact_results(case))
+    assert_agree(case.results(wkv7_chunked.wkv), exact_results(case))
 
 
 def test_a_fused_kernel_that_must_ask_for_its_shared_memory(cpu_as_h100):

@@ -67,7 +67,7 @@ def test_the_rule_goes_by_card_and_shape(caplog, capability, task, chosen):
 
 
 def test_a_faulty_chunked_kernel_gives_way_to_the_recurrent_one_unless_it_is_named(caplog, monkeypatch):
-    monkeypatch.setattr(wkv7_chunked, "wkv7", lambda k, **inputs: chunked.wkv7(k=1.01 * k, **inputs))
+    monkeypatch.setattr(wkv7_chunked, "wkv", lambda x: chunked.wkv(x._replace(k=1.01 * x.k)))
     monkeypatch.setattr(selfcheck, "_LONG", 20)
     with emulated_gpu(trial=True):
         assert choose("cuda", dtype=torch.bfloat16).wkv.name == "cuda_recurrent"
@@ -149,22 +149,22 @@ def test_a_wkv_kernel_that_computes_something_else(caplog, fault, reason):
 
 @pytest.mark.parametrize("fault", ["a state in bf16", "nothing without resets", "nothing without gradients"])
 def test_the_comparison_is_strict_in_bf16_too(caplog, monkeypatch, fault):
-    def wkv4(**inputs):
-        y, state = chunked.wkv4(**inputs)
+    def wkv4(x):
+        y, state = chunked.wkv(x)
         if "state" in fault:
             return y, state.bfloat16().float()
-        return y * (inputs["resets"] is not None if "resets" in fault else torch.is_grad_enabled()), state
+        return y * (x.resets is not None if "resets" in fault else torch.is_grad_enabled()), state
 
-    monkeypatch.setattr(wkv_recurrent, "wkv4", wkv4)
+    monkeypatch.setattr(wkv_recurrent, "wkv", wkv4)
     with emulated_gpu(trial=True):
         assert_falls_back(caplog, "differed from the PyTorch form", operator="wkv4", dtype=torch.bfloat16)
 
 
 def test_state_tuning_has_its_own_self_check(caplog, monkeypatch):
-    def wkv6(reset_state=None, **inputs):
-        return chunked.wkv6(**inputs, reset_state=None if reset_state is None else reset_state.mT)
+    def wkv6(x):
+        return chunked.wkv(x._replace(reset_state=None if x.reset_state is None else x.reset_state.mT))
 
-    monkeypatch.setattr(wkv_recurrent, "wkv6", wkv6)
+    monkeypatch.setattr(wkv_recurrent, "wkv", wkv6)
     monkeypatch.setattr(selfcheck, "_LONG", 20)
     with emulated_gpu(trial=True):
         assert choose(operator="wkv6").wkv.name == "cuda_recurrent"
@@ -174,7 +174,7 @@ def test_state_tuning_has_its_own_self_check(caplog, monkeypatch):
 @pytest.mark.parametrize(("factor", "chosen"), [(1.0, "fla"), (1.05, "torch")])
 def test_fla_comes_next_behind_the_same_comparison(caplog, monkeypatch, factor, chosen):
     monkeypatch.setattr(fla_kernels, "unavailable", lambda: None)
-    monkeypatch.setattr(fla_kernels, "wkv6", lambda u, **inputs: chunked.wkv6(u=factor * u, **inputs))
+    monkeypatch.setattr(fla_kernels, "wkv", lambda x: chunked.wkv(x._replace(u=factor * x.u)))
     with emulated_gpu(trial=True):
         assert choose(operator="wkv6", head_size=32).wkv.name == chosen
         with pytest.raises(UserError, match="RWKV-5 and later"):

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 import infctx
-from infctx.model import recurrences
+from infctx.model import layers
 from infctx.ops import reference
 from infctx.ops.cuda import launch, wkv7_chunked
+from infctx.ops.wkv_base import WkvInputs
 from tests.cuda import host_build
 from tests.cuda.emulation import at_the_end, emulated_gpu, last_block_only, nan_filled_memory, shim_setting
 from tests.ops.cases import assert_identical, make_case
@@ -39,13 +40,13 @@ def card(spans=1, **options):
 
 def run(case, spans=1, **options):
     with card(spans, **options):
-        return case.results(wkv7_chunked.wkv7)
+        return case.results(wkv7_chunked.wkv)
 
 
 def exact_results(case):
     inputs = {name: x.double() for name, x in case.inputs.items()}
     widened = replace(case, inputs=inputs, d_y=case.d_y.double(), d_final_state=case.d_final_state.double())
-    return widened.results(reference.wkv7)
+    return widened.results(reference.wkv)
 
 
 def errors(actual, exact):
@@ -165,10 +166,11 @@ def test_nothing_crosses_a_reset():
 def test_split_equals_whole(cuts, exactly):
     case = slowly_decaying(case_of(1, 71, 1)).with_resets(20)
 
-    def in_pieces(state, resets, **sequences):
-        outputs, all_cut = [], [x.tensor_split(cuts, dim=1) for x in (resets, *map(sequences.get, SEQUENCES))]
-        for piece_resets, *pieces in zip(*all_cut, strict=True):
-            y, state = wkv7_chunked.wkv7(*pieces, state, piece_resets)
+    def in_pieces(x):
+        outputs, state = [], x.state
+        all_cut = {name: getattr(x, name).tensor_split(cuts, dim=1) for name in ("resets", *SEQUENCES)}
+        for index in range(len(cuts) + 1):
+            y, state = wkv7_chunked.wkv(WkvInputs(state=state, **{name: cut[index] for name, cut in all_cut.items()}))
             outputs.append(y)
         return torch.cat(outputs, dim=1), state
 
@@ -212,7 +214,7 @@ def test_a_loss_on_one_output(used, spans):
     (case.d_y, case.d_final_state)[1 - used].zero_()
     expected, state = run(case, spans), case.inputs["state"].requires_grad_()
     with card(spans):
-        output = wkv7_chunked.wkv7(**case.inputs, resets=None)[used]
+        output = wkv7_chunked.wkv(WkvInputs(**case.inputs, resets=None))[used]
         output.backward((case.d_y, case.d_final_state)[used])
     assert torch.equal(state.grad, expected["state"])
 
@@ -223,7 +225,7 @@ def test_without_gradients_nothing_is_recorded(mode):
     expected = run(case, spans=2)
     case.inputs["r"].requires_grad_()
     with card(spans=2), mode(), mock.patch.object(launch, "run", wraps=launch.run) as launches:
-        y, final_state = wkv7_chunked.wkv7(**case.inputs, resets=case.resets)
+        y, final_state = wkv7_chunked.wkv(WkvInputs(**case.inputs, resets=case.resets))
     assert_identical(expected, {"y": y, "final_state": final_state})
     assert launches.call_args.args[4][-1] is None
 
@@ -231,9 +233,9 @@ def test_without_gradients_nothing_is_recorded(mode):
 @pytest.mark.slow
 def test_under_torch_compile():
     case = case_of(1, 20, 1)
-    compiled = torch.compile(lambda r, **others: wkv7_chunked.wkv7(r + 0, **others), backend="eager", dynamic=True)
+    compiled = torch.compile(lambda x: wkv7_chunked.wkv(x._replace(r=x.r + 0)), backend="eager", dynamic=True)
     with card():
-        assert_identical(case.results(compiled), case.results(wkv7_chunked.wkv7))
+        assert_identical(case.results(compiled), case.results(wkv7_chunked.wkv))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is only reserved when it is touched")
@@ -242,7 +244,7 @@ def test_offsets_beyond_32_bits():
     case, last_row = case_of(1, 35, 1).with_resets(21), functools.partial(at_the_end, rows=2**22)
     inputs = {name: last_row(x).requires_grad_() for name, x in case.inputs.items()}
     with emulated_gpu(), last_block_only():
-        outputs = wkv7_chunked.wkv7(**inputs, resets=last_row(case.resets))
+        outputs = wkv7_chunked.wkv(WkvInputs(**inputs, resets=last_row(case.resets)))
         gradients = torch.autograd.grad(outputs, [*inputs.values()], [*map(last_row, (case.d_y, case.d_final_state))])
     actual = dict(zip([*inputs, "y", "final_state"], (*gradients, *outputs), strict=True))
     assert_agree({name: x.detach()[-1:] for name, x in actual.items()}, exact_results(case))
@@ -262,7 +264,7 @@ def test_each_launch_declares_its_matrix_instructions():
             counted[kernel], declared[kernel] = counter.value, work.matrix_instructions
 
         with mock.patch.object(launch, "run", counting):
-            case_of(1, 37, 2).results(wkv7_chunked.wkv7)
+            case_of(1, 37, 2).results(wkv7_chunked.wkv)
     assert len(counted) == 5
     assert declared == counted
 
@@ -276,9 +278,11 @@ def traffic(shape, gradients=True):
         launches.append(moved / math.prod(shape))
 
     with emulated_gpu(), mock.patch.object(launch, "run", note), FakeTensorMode(), torch.set_grad_enabled(gradients):
-        inputs = [torch.empty(shape, dtype=torch.float32 if name == "w" else torch.bfloat16) for name in SEQUENCES]
+        inputs = {
+            name: torch.empty(shape, dtype=torch.float32 if name == "w" else torch.bfloat16) for name in SEQUENCES
+        }
         state = torch.empty(shape[0], shape[2], 64, 64, requires_grad=True)
-        y, _ = wkv7_chunked.wkv7(*inputs, state, None)
+        y, _ = wkv7_chunked.wkv(WkvInputs(**inputs, state=state))
         if gradients:
             y.backward(torch.empty_like(y))
     return launches
@@ -307,16 +311,16 @@ def trained_cases(path, text):
     """The inputs of each layer's WKV in a real model, and the gradient that the loss sends to its output."""
     cases = []
 
-    def capture(r, w, k, v, a, b, state, *_, **__):
-        y, final_state = reference.wkv7(r, w, k, v, a, b, state, None)
-        inputs = {name: x.detach().bfloat16() for name, x in zip("rkvab", (r, k, v, a, b), strict=True)}
-        case = case_of(*r.shape[:3], reset_rate=0).with_inputs(**inputs, w=w.detach(), state=state.detach())
+    def capture(x, backend):
+        y, final_state = reference.wkv(x)
+        inputs = {name: getattr(x, name).detach().bfloat16() for name in "rkvab"}
+        case = case_of(*x.r.shape[:3], reset_rate=0).with_inputs(**inputs, w=x.w.detach(), state=x.state.detach())
         case.d_final_state.zero_()
         y.register_hook(lambda d_y: cases.append(replace(case, d_y=d_y.bfloat16())))
         return y, final_state
 
     tokens = torch.tensor([list(text)])
-    with mock.patch.object(recurrences, "wkv7", capture):
+    with mock.patch.object(layers, "run_wkv", capture):
         logits, _ = infctx.load_model(path).requires_grad_()(tokens[:, :-1], None)
         torch.nn.functional.cross_entropy(logits[0], tokens[0, 1:]).backward()
     return cases

@@ -78,14 +78,12 @@ def test_a_gpus_boundary_states_go_to_one_pinned_block_without_waiting():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_autocast_narrows_the_sequences_but_not_the_decay_or_the_state(monkeypatch, arch, dtype):
-    model, spy = random_model(arch), mock.create_autospec(reference)
+    model, operator = random_model(arch), mock.Mock(wraps=reference.wkv)
     model.wkv_backend, name = "reference", model.blocks[0].att.OPERATOR
-    operator = getattr(spy, name)
-    operator.side_effect = getattr(reference, name)
-    monkeypatch.setattr(reference, name, operator)
+    monkeypatch.setattr(reference, "wkv", operator)
     with torch.autocast("cpu", dtype):
         model(torch.randint(50, (1, 5)))
-    arguments = operator.__signature__.bind(*operator.call_args.args).arguments
+    arguments = operator.call_args.args[0]._asdict()
     dtypes = {key: x.dtype for key, x in arguments.items() if x is not None}
     wide = ("w", "u", "state", "r") if (name, dtype) == ("wkv6", torch.float16) else ("w", "u", "state")
     assert dtypes == {key: torch.float32 if key in wide else dtype for key in dtypes}

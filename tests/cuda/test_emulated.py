@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from infctx.model.spec import ARCHITECTURES
 from infctx.ops.cuda import wkv_recurrent
+from infctx.ops.wkv_base import WkvInputs
 from tests.bptt.test_sweep import swept
 from tests.cuda.emulation import (
     at_the_end,
@@ -139,9 +140,9 @@ def test_without_gradients(generation):
 
 def test_under_torch_compile():
     case = make_case("v7", (1, 20, 1, 64))
-    compiled = torch.compile(lambda r, **others: wkv_recurrent.wkv7(r + 0, **others), backend="eager", dynamic=True)
+    compiled = torch.compile(lambda x: wkv_recurrent.wkv(x._replace(r=x.r + 0)), backend="eager", dynamic=True)
     with emulated_gpu():
-        assert_identical(case.results(compiled), case.results(wkv_recurrent.wkv7))
+        assert_identical(case.results(compiled), case.results(wkv_recurrent.wkv))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is only reserved when it is touched")
@@ -151,7 +152,7 @@ def test_offsets_beyond_32_bits():
     expected, resets = case.run("reference"), at_the_end(case.resets)
     inputs = {name: at_the_end(x).requires_grad_() for name, x in case.inputs.items()}
     with emulated_gpu(), last_block_only():
-        outputs = wkv_recurrent.wkv7(**inputs, resets=resets)
+        outputs = wkv_recurrent.wkv(WkvInputs(**inputs, resets=resets))
         gradients = torch.autograd.grad(outputs, [*inputs.values()], [*map(at_the_end, (case.d_y, case.d_final_state))])
     actual = dict(zip([*inputs, "y", "final_state"], (*gradients, *outputs), strict=True))
     assert_close({name: x.detach()[-1:] for name, x in actual.items()}, expected)

@@ -15,7 +15,7 @@ from infctx.ops.cuda import launch
 from infctx.ops.fused.formulas import NormAndShift, SoftmaxLoss
 from infctx.ops.fused.kernels import CudaKernel
 from infctx.ops.selfcheck import OPERATORS, make_wkv_case, worst_difference
-from infctx.ops.wkv_base import MatrixInputs
+from infctx.ops.wkv_base import WkvInputs
 from tests.gpu.card import DEFAULT_DTYPE, DEVICE, DTYPES, HAS_BF16, cases, empty_model, on_a_side_stream, sized
 
 pytestmark = pytest.mark.gpu
@@ -37,13 +37,13 @@ def assert_same_bits(first, second):
         assert torch.equal(result, second[name]), f"{name} differs between two runs"
 
 
-def check_wkv(name, generation, case):
-    kernel, operator = WKV_KERNELS[name], OPERATORS[generation]
-    actual = case.results(kernel.function(operator))
-    what, error, tolerance = worst_difference(actual, case.results(getattr(reference, operator)), kernel.tolerances)
+def check_wkv(name, case):
+    kernel = WKV_KERNELS[name]
+    actual = case.results(kernel.implementation.wkv)
+    what, error, tolerance = worst_difference(actual, case.results(reference.wkv), kernel.tolerances)
     assert error <= tolerance, f"{what} is off by {error:.1e}"
     with on_a_side_stream():
-        again = case.results(kernel.function(operator))
+        again = case.results(kernel.implementation.wkv)
     assert_same_bits(actual, again)
 
 
@@ -55,7 +55,7 @@ def test_wkv(name, generation, dtype, rows):
     case = make_wkv_case(generation, SHAPES[rows], dtype, reset_rate=0.02 if rows == "many" else 0, device=DEVICE)
     if rows == "long":  # Slow decays, or a fault in linking the spans would fade before it is seen.
         case = replace(case, inputs=case.inputs | {"w": case.inputs["w"] / 2 - 5})
-    check_wkv(name, generation, case)
+    check_wkv(name, case)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_wkv(name, generation, dtype, rows):
 )
 def test_wkv_with_resets_to_a_trained_state(name, generation, dtype):
     case = make_wkv_case(generation, SHAPES["long"], dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
-    check_wkv(name, generation, case)
+    check_wkv(name, case)
 
 
 SPLIT_WKVS = [wkv for wkv in WKVS if wkv[1] != "v4" and wkv[2] == DEFAULT_DTYPE]
@@ -75,7 +75,7 @@ def test_the_summaries_that_ranks_exchange(name, generation, dtype):
     case = make_wkv_case(generation, shape, dtype, reset_rate=0.01, device=DEVICE, trained_state=True)
     resets = case.resets.clone()
     resets[0] = False
-    x = MatrixInputs(**case.inputs | {"w": case.inputs["w"] / 2 - 5}, resets=resets)
+    x = WkvInputs(**case.inputs | {"w": case.inputs["w"] / 2 - 5}, resets=resets)
     d_y = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
 
     def summaries(kernel):

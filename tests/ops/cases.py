@@ -30,7 +30,12 @@ class Case(WkvCase):
         return replace(self, resets=resets)
 
     def run(self, backend, operator=None):
-        compute = partial(self.results, partial(operator or self.operator, backend=backend))
+        def by_name(x):
+            return (operator or self.operator)(
+                **{name: getattr(x, name) for name in (*self.inputs, "resets")}, backend=backend
+            )
+
+        compute = partial(self.results, by_name)
         if backend != "reference" or operator:
             return compute()
         # The reference goes token by token, so every backend is compared with one run of it.

@@ -14,6 +14,7 @@ import torch
 
 from infctx.ops import fla_kernels
 from infctx.ops.backends import Request, choose_backend
+from infctx.ops.wkv_base import WkvInputs
 from tests.bptt.test_sweep import swept
 from tests.cuda.emulation import emulated_gpu
 from tests.models import plain_gradients, random_model, random_sample, worst_error
@@ -25,8 +26,7 @@ SHAPE = (2, 37, 2, 16)
 
 
 def run_on_fla(case):
-    operator = getattr(fla_kernels, case.operator.__name__)
-    return case.run(None, lambda backend, **arguments: operator(**arguments))
+    return case.results(fla_kernels.wkv)
 
 
 def assert_fla_matches_reference(case, tolerance=None):
@@ -64,7 +64,7 @@ class StandIn:
 @pytest.fixture
 def stand_in(monkeypatch):
     kernel = StandIn()
-    monkeypatch.setattr(fla_kernels, "_kernels", lambda: fla_kernels._Kernels(kernel, kernel))
+    monkeypatch.setattr(fla_kernels, "_kernels", lambda: {"wkv6": kernel, "wkv7": kernel})
     return kernel
 
 
@@ -114,7 +114,7 @@ def test_inference_mode_leaves_nothing_that_training_cannot_use(stand_in):
     case = make_case("v6", (1, 5, 1, 4)).with_resets(2)
     with torch.inference_mode():
         for resets in (case.resets, case.resets.clone()):
-            fla_kernels.wkv6(**case.inputs, resets=resets)
+            fla_kernels.wkv(WkvInputs(**case.inputs, resets=resets))
     assert_fla_matches_reference(case)
 
 
@@ -238,12 +238,11 @@ class TestInterpreted:
         exact_model.wkv_backend = "reference"
         expected, expected_loss = plain_gradients(exact_model.double(), samples)
 
-        name = "wkv7" if arch == "v7" else "wkv6"
-        operator = mock.Mock(wraps=getattr(fla_kernels, name))
-        monkeypatch.setattr(fla_kernels, name, operator)
+        operator = mock.Mock(wraps=fla_kernels.wkv)
+        monkeypatch.setattr(fla_kernels, "wkv", operator)
         model.wkv_backend, model.grad_cp = "fla", True
         with emulated_gpu():
             gradients, loss = swept(model, samples, lanes=2, ctx_len=19)
-        assert any(x[:, 1:].any() for call in operator.call_args_list for x in call.args if is_mask(x))
+        assert any(x[:, 1:].any() for call in operator.call_args_list for x in call.args[0] if is_mask(x))
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert worst_error(gradients, expected) < 2e-5

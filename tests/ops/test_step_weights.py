@@ -110,7 +110,7 @@ def test_lora_casts_its_input_once():
 def test_state_tuning_is_one_wkv_call_for_each_layer(arch, monkeypatch):
     model, calls = random_model(arch), []
     add_initial_state(model)
-    operator = getattr(native, name := model.blocks[0].att.OPERATOR)
-    monkeypatch.setattr(native, name, lambda *inputs: calls.append(name) or operator(*inputs))
+    wkv = native.wkv
+    monkeypatch.setattr(native, "wkv", lambda x: calls.append(x.operator) or wkv(x))
     model(torch.ones(2, 30, dtype=torch.int64), None, torch.arange(60).view(2, 30) % 7 == 0)
     assert len(calls) == len(model.blocks)

@@ -17,6 +17,7 @@ from infctx.errors import first_line
 from infctx.native_build import BuildError, load_target, once
 from infctx.ops.cuda import compiler, driver
 from infctx.ops.cuda.compiler import Program
+from infctx.ops.wkv_base import WkvInputs
 
 Argument = Tensor | int | float | None
 
@@ -66,6 +67,14 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     has_address = type(tensor) in (Tensor, Parameter)
     start = tensor.data_ptr() if has_address else tensor.storage_offset() * dtype.itemsize
     return tensor.clone() if start % _ALIGNMENT else tensor
+
+
+def dense_inputs(inputs: WkvInputs, element: torch.dtype) -> WkvInputs:
+    """Return WKV's inputs as a kernel reads them: the sequences in `element`, and the decay and the states in fp32."""
+    dtypes = dict.fromkeys("rkvab", element) | {"resets": torch.bool}
+    return WkvInputs._make(
+        None if x is None else dense(x, dtypes.get(name, torch.float32)) for name, x in inputs._asdict().items()
+    )
 
 
 def ceil_div(count: int, size: int) -> int:

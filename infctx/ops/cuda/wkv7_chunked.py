@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
 from infctx.ops.cuda.launch import ceil_div
-from infctx.ops.wkv_base import MatrixInputs, Spans
+from infctx.ops.wkv_base import Spans, WkvInputs
 
 HEAD_SIZE = 64
 CHUNK_LENGTH = 16
@@ -54,62 +53,19 @@ def span_count(shape: Sequence[int], multiprocessors: int) -> int:
 
 
 @launch.outside_compiled_graphs
-def wkv7(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Run `infctx.ops.wkv.wkv7` for bf16 `r`, `k`, `v`, `a` and `b` with heads of HEAD_SIZE."""
-    inputs = _dense_inputs(MatrixInputs(r, w, k, v, state, resets, reset_state, a=a, b=b))
-    state = launch.dense(state, torch.float32)
-    tensors = (*inputs[:6], state, inputs.resets, inputs.reset_state)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        y, final_state = _Wkv7.apply(*tensors)
-    else:
-        y, final_state, _ = _forward(_plan(r, reset_state), inputs, state, records=None)
-    return y, final_state
+def wkv(x: WkvInputs) -> tuple[Tensor, Tensor]:
+    """Run WKV7 for bf16 `r`, `k`, `v`, `a` and `b` with heads of HEAD_SIZE."""
+    x = launch.dense_inputs(x, torch.bfloat16)
+    return _Wkv7.apply(*x) if x.needs_gradient else _forward(_plan(x), x, records=None)[:2]
 
 
-def summarize(x: MatrixInputs) -> Spans:
-    plan = _plan(x.r, x.reset_state)
-    spans = Spans(plan.matrices(x.r), plan.matrices(x.r))
-    plan.run("summarize_forward", _dense_inputs(x)._replace(r=None), *spans)
-    return spans
+def summarize(x: WkvInputs) -> Spans:
+    return _plan(x).summarize(launch.dense_inputs(x, torch.bfloat16))
 
 
-def summarize_backward(x: MatrixInputs, d_y: Tensor, transitions: Tensor) -> Spans:
-    plan = _plan(x.r, x.reset_state)
-    inputs = _dense_inputs(x)._replace(k=None, v=None, d_y=launch.dense(d_y, torch.bfloat16))
-    plan.run("summarize_backward", inputs, offsets := plan.matrices(x.r), None)
+def summarize_backward(x: WkvInputs, d_y: Tensor, transitions: Tensor) -> Spans:
+    offsets = _plan(x).summarize_backward(launch.dense_inputs(x, torch.bfloat16), launch.dense(d_y, torch.bfloat16))
     return Spans(offsets.flip(1), transitions.flip(1).mT)
-
-
-class _Inputs(NamedTuple):
-    """The tensors of `Inputs` in sequences.h, in its order."""
-
-    r: Tensor | None
-    w: Tensor
-    k: Tensor | None
-    v: Tensor | None
-    a: Tensor
-    b: Tensor
-    d_y: Tensor | None
-    resets: Tensor | None
-    reset_state: Tensor | None
-
-
-def _dense_inputs(x: MatrixInputs) -> _Inputs:
-    tensors = (x.r, x.w, x.k, x.v, x.a, x.b, None, x.resets, x.reset_state)
-    dtypes = (torch.bfloat16, torch.float32, *[torch.bfloat16] * 5, torch.bool, torch.float32)
-    return _Inputs._make(
-        None if t is None else launch.dense(t, dtype) for t, dtype in zip(tensors, dtypes, strict=True)
-    )
 
 
 @dataclass(frozen=True)
@@ -127,7 +83,18 @@ class _Plan:
         """Allocate one matrix for each block."""
         return like.new_empty((self.batch, self.spans, self.heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32)
 
-    def run(self, kernel: str, inputs: _Inputs, *others: Tensor | None) -> None:
+    def summarize(self, x: WkvInputs) -> Spans:
+        spans = Spans(self.matrices(x.w), self.matrices(x.w))
+        self.run("summarize_forward", x, None, *spans, unread="r")
+        return spans
+
+    def summarize_backward(self, x: WkvInputs, d_y: Tensor) -> Tensor:
+        self.run("summarize_backward", x, d_y, offsets := self.matrices(x.w), None, unread="kv")
+        return offsets
+
+    def run(self, kernel: str, x: WkvInputs, d_y: Tensor | None, *others: Tensor | None, unread: str = "") -> None:
+        """Launch a kernel whose arguments start with `Inputs` of sequences.h. It gets none of the `unread` inputs."""
+        inputs = (*(None if name in unread else getattr(x, name) for name in "rwkvab"), d_y, x.resets, x.reset_state)
         sizes = (self.length, self.heads, self.spans, self.chunks_per_span)
         launch.run(
             self.program,
@@ -136,10 +103,10 @@ class _Plan:
             _THREADS,
             (*inputs, *sizes, *others),
             shared_bytes=BACKWARD_SHARED_BYTES if kernel == "backward" else 0,
-            work=self._work(kernel, inputs),
+            work=self._work(kernel, x),
         )
 
-    def link(self, first: Tensor | None, offsets: Tensor, transitions: Tensor, *, backward: bool) -> Tensor:
+    def link(self, first: Tensor | None, offsets: Tensor, transitions: Tensor | None, *, backward: bool) -> Tensor:
         """Return the state that each span starts from, or in the backward pass the gradient."""
         starts, all_heads = self.matrices(offsets), self.batch * self.heads
         # Each of a head's blocks reads the whole transition, and the last span's summary is not read.
@@ -154,37 +121,34 @@ class _Plan:
         )
         return starts
 
-    def _work(self, kernel: str, inputs: _Inputs) -> launch.Work:
+    def _work(self, kernel: str, x: WkvInputs) -> launch.Work:
         chunks, all_heads = ceil_div(self.length, CHUNK_LENGTH), self.batch * self.heads
         recomputed = all_heads * (chunks // 2) if kernel == "backward" else 0
-        resets_again = 0 if inputs.resets is None else self.batch * self.length * (self.heads - 1)
+        resets_again = 0 if x.resets is None else self.batch * self.length * (self.heads - 1)
         return launch.Work(
             extra_bytes=recomputed * _RECOMPUTED_BYTES + resets_again,
             matrix_instructions=all_heads * chunks * _INSTRUCTIONS[kernel] + recomputed * _RECOMPUTING_INSTRUCTIONS,
         )
 
 
-def _plan(r: Tensor, reset_state: Tensor | None) -> _Plan:
+def _plan(x: WkvInputs) -> _Plan:
     """Cut each row into non-empty spans that begin where a state is saved."""
-    batch, length, heads, _ = r.shape
+    batch, length, heads, _ = x.k.shape
     records = ceil_div(length, _RECORD_INTERVAL)
-    records_per_span = ceil_div(records, span_count(r.shape, launch.card(r.device).multiprocessors))
+    records_per_span = ceil_div(records, span_count(x.k.shape, launch.card(x.k.device).multiprocessors))
     chunks_per_span = records_per_span * _RECORD_INTERVAL // CHUNK_LENGTH
     spans = ceil_div(records, records_per_span)
-    return _Plan(batch, length, heads, spans, chunks_per_span, _PROGRAMS[reset_state is not None])
+    return _Plan(batch, length, heads, spans, chunks_per_span, _PROGRAMS[x.reset_state is not None])
 
 
-def _forward(
-    plan: _Plan, inputs: _Inputs, state: Tensor, records: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def _forward(plan: _Plan, x: WkvInputs, records: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the output, the final state and the spans' transitions, if there are spans."""
-    starts, transitions = state, None
+    starts, transitions = x.state, None
     if plan.spans > 1:
-        offsets, transitions = plan.matrices(state), plan.matrices(state)
-        plan.run("summarize_forward", inputs._replace(r=None), offsets, transitions)
-        starts = plan.link(state, offsets, transitions, backward=False)
-    y, final_state = inputs.a.new_empty(inputs.a.shape), state.new_empty(state.shape)
-    plan.run("forward", inputs, starts, y, final_state, records)
+        offsets, transitions = plan.summarize(x)
+        starts = plan.link(x.state, offsets, transitions, backward=False)
+    y, final_state = x.k.new_empty(x.k.shape), x.state.new_empty(x.state.shape)
+    plan.run("forward", x, None, starts, y, final_state, records)
     return y, final_state, transitions
 
 
@@ -195,40 +159,28 @@ class _Context(FunctionCtx):
 
 class _Wkv7(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: _Context,
-        r: Tensor,
-        w: Tensor,
-        k: Tensor,
-        v: Tensor,
-        a: Tensor,
-        b: Tensor,
-        state: Tensor,
-        resets: Tensor | None,
-        reset_state: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        plan = ctx.plan = _plan(r, reset_state)
-        records = state.new_empty((plan.batch, plan.heads, ceil_div(plan.length, _RECORD_INTERVAL), HEAD_SIZE**2))
-        inputs = _Inputs(r, w, k, v, a, b, None, resets, reset_state)
-        y, final_state, transitions = _forward(plan, inputs, state, records)
-        ctx.save_for_backward(r, w, k, v, a, b, resets, reset_state, records, transitions)  # type: ignore[arg-type]
+    def forward(ctx: _Context, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x = WkvInputs._make(inputs)
+        plan = ctx.plan = _plan(x)
+        records = x.state.new_empty((plan.batch, plan.heads, ceil_div(plan.length, _RECORD_INTERVAL), HEAD_SIZE**2))
+        y, final_state, transitions = _forward(plan, x, records)
+        # The first record holds the state, so that need not be kept.
+        ctx.save_for_backward(records, transitions, *x._replace(state=None))  # type: ignore[arg-type]
         ctx.set_materialize_grads(False)
         return y, final_state
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, d_y: Tensor | None, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan = ctx.plan
-        r, w, k, v, a, b, resets, reset_state, records, transitions = ctx.saved_tensors
-        d_y = torch.zeros_like(r) if d_y is None else launch.dense(d_y, torch.bfloat16)
-        inputs = _Inputs(r, w, k, v, a, b, d_y, resets, reset_state)
+        records, transitions, *inputs = ctx.saved_tensors
+        plan, x = ctx.plan, WkvInputs._make(inputs)
+        d_y = torch.zeros_like(x.k) if d_y is None else launch.dense(d_y, torch.bfloat16)
         d_ends = None if d_final_state is None else launch.dense(d_final_state, torch.float32)
         if plan.spans > 1:
-            offsets = plan.matrices(w)
-            plan.run("summarize_backward", inputs._replace(k=None, v=None), offsets, None)
-            d_ends = plan.link(d_ends, offsets, transitions, backward=True)
-        gradients = [x.new_empty(x.shape) for x in (r, w, k, v, a, b)]
-        d_state = w.new_empty((plan.batch, plan.heads, HEAD_SIZE, HEAD_SIZE))
-        partial_sums = None if reset_state is None else plan.matrices(w)
-        plan.run("backward", inputs, records, d_ends, *gradients, d_state, partial_sums)
-        return *gradients, d_state, None, None if partial_sums is None else partial_sums.sum((0, 1))
+            d_ends = plan.link(d_ends, plan.summarize_backward(x, d_y), transitions, backward=True)
+        d_r, d_w, d_k, d_v, d_a, d_b = gradients = [tensor.new_empty(tensor.shape) for tensor in x.pick("rwkvab")]
+        d_state = x.w.new_empty((plan.batch, plan.heads, HEAD_SIZE, HEAD_SIZE))
+        partial_sums = None if x.reset_state is None else plan.matrices(x.w)
+        plan.run("backward", x, d_y, records, d_ends, *gradients, d_state, partial_sums)
+        d_reset_state = None if partial_sums is None else partial_sums.sum((0, 1))
+        return tuple(WkvInputs(d_k, d_v, d_w, d_state, r=d_r, a=d_a, b=d_b, reset_state=d_reset_state))

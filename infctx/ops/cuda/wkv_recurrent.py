@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from infctx.ops.cuda import launch
 from infctx.ops.cuda.launch import ELEMENTS, Argument, Program, Work, ceil_div
-from infctx.ops.wkv_base import MatrixInputs, Spans
+from infctx.ops.wkv_base import Spans, WkvInputs
 
 CHECKPOINT_INTERVAL = 16
 HEAD_SIZE = 64
@@ -29,48 +29,27 @@ _MIN_SPANS = 6
 _MIN_CHUNKS_PER_SPAN = 4
 
 
-def wkv4(k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _apply(_Operands(None, k, v, None, None, w, u, state, None), resets)
+@launch.outside_compiled_graphs
+def wkv(x: WkvInputs) -> tuple[Tensor, Tensor]:
+    y, final_state = _Wkv.apply(*x) if x.needs_gradient else _new_pass(x).forward(_Record())
+    return y.to(x.output_dtype), final_state
 
 
-def wkv6(
-    r: Tensor,
-    k: Tensor,
-    v: Tensor,
-    w: Tensor,
-    u: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    return _apply(_Operands(r, k, v, None, None, w, u, state, reset_state), resets)
+def summarize(x: WkvInputs) -> Spans:
+    return _MatrixPass(x).summarize()
 
 
-def wkv7(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    resets: Tensor | None,
-    reset_state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    return _apply(_Operands(r, k, v, a, b, w, None, state, reset_state), resets)
+def summarize_backward(x: WkvInputs, d_y: Tensor, transitions: Tensor | None) -> Spans:
+    return _MatrixPass(x).summarize(d_y)
 
 
-def summarize(x: MatrixInputs) -> Spans:
-    return _matrix_pass(x).summarize()
-
-
-def summarize_backward(x: MatrixInputs, d_y: Tensor, transitions: Tensor | None) -> Spans:
-    return _matrix_pass(x).summarize(d_y)
-
-
+@functools.cache
 def programs(operator: str, dtype: torch.dtype) -> tuple[Program, ...]:
     """Return the programs that "wkv4", "wkv6" or "wkv7" may launch for sequences of `dtype`."""
-    return _program(int(operator.removeprefix("wkv")), dtype), _SUM
+    shared = (("CHECKPOINT_INTERVAL", CHECKPOINT_INTERVAL), ("HEAD_SIZE", HEAD_SIZE), ("ELEMENT", ELEMENTS[dtype]))
+    if operator == "wkv4":
+        return Program("cuda/wkv4.cu", (*shared, ("THREADS", _WKV4_THREADS))), _SUM
+    return Program("cuda/wkv_matrix.cu", (*shared, ("VERSION", int(operator[-1])))), _SUM
 
 
 def span_count(shape: Sequence[int], multiprocessors: int) -> int:
@@ -90,20 +69,6 @@ def sum_shares(shares: Tensor, shape: Sequence[int]) -> Tensor:
     return total
 
 
-class _Operands(NamedTuple):
-    """An operator's inputs, or their gradients. WKV4 has no `r`, WKV7 no `u`, and only WKV7 has `a` and `b`."""
-
-    r: Tensor | None
-    k: Tensor
-    v: Tensor
-    a: Tensor | None
-    b: Tensor | None
-    w: Tensor
-    u: Tensor | None
-    state: Tensor
-    reset_state: Tensor | None
-
-
 class _Record(NamedTuple):
     """What a sweep saves for computing the gradients."""
 
@@ -114,21 +79,16 @@ class _Record(NamedTuple):
 
 
 class _Pass:
-    """One call's operands as the kernels read them."""
+    """One call's inputs as the kernels read them. `backward` returns their gradients, each in its input's place."""
 
-    def __init__(self, operands: _Operands, resets: Tensor | None) -> None:
-        sequences, k = operands[:5], operands.k
-        # Sequences stay in 16 bits only if all of them are in the same. The decay and the state never do.
-        self.element = k.dtype if all(x is None or x.dtype == k.dtype for x in sequences) else torch.float32
-        self.inputs = _Operands._make(
-            None if x is None else launch.dense(x, self.element if place < len(sequences) else torch.float32)
-            for place, x in enumerate(operands)
-        )
-        self.program = _program(4 if operands.r is None else 7 if operands.u is None else 6, self.element)
-        self.batch, length, self.heads = k.shape[:3]
+    def __init__(self, x: WkvInputs) -> None:
+        self.element = x.sequence_dtype
+        self.inputs = launch.dense_inputs(x, self.element)
+        self.program = programs(x.operator, self.element)[0]
+        self.batch, length, self.heads = x.k.shape[:3]
         self.chunks = ceil_div(length, CHECKPOINT_INTERVAL)
-        self.sizes = (self.batch, length, self.heads, self.chunks, operands.w.ndim <= 2)
-        self.problem = (*self.sizes, None if resets is None else resets.contiguous())
+        self.sizes = (self.batch, length, self.heads, self.chunks, x.w.ndim <= 2)
+        self.problem = (*self.sizes, self.inputs.resets)
 
     def floats(self, *shape: int) -> Tensor:
         # torch's allocator does not reuse this memory before this stream is done with it.
@@ -149,12 +109,12 @@ class _ChannelPass(_Pass):
         y = self.sequence()
         return y, self._sweep("forward", self.inputs.state, (None, None), (record.checkpoints, y, *[None] * 4))
 
-    def backward(self, record: _Record, d_y: Tensor, d_final_state: Tensor) -> _Operands:
+    def backward(self, record: _Record, d_y: Tensor, d_final_state: Tensor) -> WkvInputs:
         d_k, d_v, known = self.sequence(), self.sequence(), (record.checkpoints, d_y)
         sums = [self.floats(self.batch, self.chunks, self.heads) for _ in "wu"]
         d_state = self._sweep("backward", d_final_state, known, (*known, d_k, d_v, *sums))
         d_w, d_u = (sum_shares(shares, (self.heads,)) for shares in sums)
-        return _Operands(None, d_k, d_v, None, None, d_w, d_u, d_state, None)
+        return WkvInputs(d_k, d_v, d_w, d_state, u=d_u)
 
     def _sweep(
         self, direction: str, first: Tensor, to_summarize: Sequence[Argument], to_sweep: Sequence[Argument]
@@ -180,7 +140,7 @@ class _MatrixPass(_Pass):
         walk = (x.k, x.b, x.a, x.v, x.reset_state)
         return y, self._sweep("forward", self._spans(), walk, x.r, y, x.state, record, None)
 
-    def backward(self, record: _Record, d_y: Tensor, d_final_state: Tensor) -> _Operands:
+    def backward(self, record: _Record, d_y: Tensor, d_final_state: Tensor) -> WkvInputs:
         x, spans, d_record = self.inputs, self._spans(), self.new_record()
         d_r, d_k, d_v = self.sequence(), self.sequence(), self.sequence()
         d_a, d_b = (None, None) if x.a is None else (self.sequence(), self.sequence())
@@ -198,7 +158,7 @@ class _MatrixPass(_Pass):
         d_w = sum_shares(d_w, head_shape) if x.w.ndim == 2 else d_w
         d_u = None if u_sums is None else sum_shares(u_sums, head_shape)
         d_reset_state = None if reset_sums is None else sum_shares(reset_sums, reset_sums.shape[2:])
-        return _Operands(d_r, d_k, d_v, d_a, d_b, d_w, d_u, d_state, d_reset_state)
+        return WkvInputs(d_k, d_v, d_w, d_state, r=d_r, u=d_u, a=d_a, b=d_b, reset_state=d_reset_state)
 
     def summarize(self, d_y: Tensor | None = None) -> Spans:
         """Summarize every span: for the forward pass, or with `d_y` for the backward pass."""
@@ -248,41 +208,20 @@ class _Context(FunctionCtx):
 
 class _Wkv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, resets: Tensor | None, *operands: Tensor) -> tuple[Tensor, Tensor]:
-        kernels = _new_pass(_Operands._make(operands), resets)
+    def forward(ctx: _Context, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        kernels = _new_pass(WkvInputs._make(inputs))
         record = kernels.new_record()
-        ctx.save_for_backward(resets, *record, *operands)  # type: ignore[arg-type]
+        ctx.save_for_backward(*record, *inputs)  # type: ignore[arg-type]
         return kernels.forward(record)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, d_y: Tensor, d_final_state: Tensor) -> tuple[Tensor | None, ...]:
-        resets, checkpoints, feedback, *operands = ctx.saved_tensors
-        kernels = _new_pass(_Operands._make(operands), resets)
+        checkpoints, feedback, *inputs = ctx.saved_tensors
+        kernels = _new_pass(WkvInputs._make(inputs))
         d_y, d_final_state = launch.dense(d_y, kernels.element), launch.dense(d_final_state, torch.float32)
-        return None, *kernels.backward(_Record(checkpoints, feedback), d_y, d_final_state)
+        return tuple(kernels.backward(_Record(checkpoints, feedback), d_y, d_final_state))
 
 
-@launch.outside_compiled_graphs
-def _apply(operands: _Operands, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
-        y, final_state = _Wkv.apply(resets, *operands)
-    else:
-        y, final_state = _new_pass(operands, resets).forward(_Record())
-    return y.to((operands.v if operands.r is None else operands.r).dtype), final_state
-
-
-def _new_pass(operands: _Operands, resets: Tensor | None) -> _ChannelPass | _MatrixPass:
-    return (_ChannelPass if operands.r is None else _MatrixPass)(operands, resets)
-
-
-def _matrix_pass(x: MatrixInputs) -> _MatrixPass:
-    return _MatrixPass(_Operands(x.r, x.k, x.v, x.a, x.b, x.w, x.u, x.state, x.reset_state), x.resets)
-
-
-@functools.cache
-def _program(version: int, element: torch.dtype) -> Program:
-    shared = (("CHECKPOINT_INTERVAL", CHECKPOINT_INTERVAL), ("HEAD_SIZE", HEAD_SIZE), ("ELEMENT", ELEMENTS[element]))
-    if version == 4:
-        return Program("cuda/wkv4.cu", (*shared, ("THREADS", _WKV4_THREADS)))
-    return Program("cuda/wkv_matrix.cu", (*shared, ("VERSION", version)))
+def _new_pass(x: WkvInputs) -> _ChannelPass | _MatrixPass:
+    return (_ChannelPass if x.operator == "wkv4" else _MatrixPass)(x)
