@@ -203,7 +203,7 @@ def run_fused_case(
         return _run_loss(kernel, kernel.formula, 3 * normal(kernel.dtype).flatten(0, 1), generator)
 
     inputs = list(map(normal, kernel.input_dtypes, signature.inputs))
-    parameters = [normal(kernel.wide, None) for _ in range(signature.parameters)]
+    parameters = [normal(kernel.sum_dtype, None) for _ in range(signature.parameters)]
     d_outputs = list(map(normal, kernel.output_dtypes, signature.outputs))
     actual, expected = _run_formula(kernel, inputs, parameters, d_outputs, None)
     if signature.shifts:  # Run again with resets, and without a residual to add, as in the first layer.
@@ -244,7 +244,7 @@ def _run_loss(
 
     def results(is_exact: bool) -> Results:
         own = logits.to(torch.float64 if is_exact else logits.dtype, copy=True)
-        own_weights = weights.to(torch.float64 if is_exact else kernel.wide, copy=True)
+        own_weights = weights.to(torch.float64 if is_exact else kernel.sum_dtype, copy=True)
         losses, l2wrap_weights = torch.empty_like(own_weights), own_weights.flip(0)
         rows = LossRows(targets, own_weights, losses, threshold=4.0, l2wrap=0.1, l2wrap_weights=l2wrap_weights)
         (formula.unfused_ if is_exact else kernel.softmax_loss_)(own, rows, True)

@@ -48,7 +48,7 @@ def arguments(kernel, samples=1, length=2):
     inputs = [
         torch.randn(shape, generator=generator).to(t) for shape, t in zip(shapes, kernel.input_dtypes, strict=True)
     ]
-    return inputs, list(torch.randn(signature.parameters, width, generator=generator).to(kernel.wide))
+    return inputs, list(torch.randn(signature.parameters, width, generator=generator).to(kernel.sum_dtype))
 
 
 def results(function, inputs, parameters, resets=None):

@@ -286,15 +286,15 @@ class SoftmaxLoss(Formula):
         return Signature((Kind.COMPUTE,), (Kind.COMPUTE,), sums_rows=True)
 
     def unfused_(self, logits: Tensor, rows: LossRows, gives_gradient: bool) -> None:
-        wide, target, scale = logits.to(rows.losses.dtype), rows.targets[:, None], rows.weights[:, None]
-        target_logit = wide.gather(1, target)
-        largest, largest_at = wide.max(dim=1, keepdim=True)
-        total = wide.sub_(largest).exp_().sum(dim=1, keepdim=True)
+        work, target, scale = logits.to(rows.losses.dtype), rows.targets[:, None], rows.weights[:, None]
+        target_logit = work.gather(1, target)
+        largest, largest_at = work.max(dim=1, keepdim=True)
+        total = work.sub_(largest).exp_().sum(dim=1, keepdim=True)
         rows.losses.copy_((total.log() + (largest - target_logit)).squeeze(1))
         l2wrap_weights = rows.weights.abs() if rows.l2wrap_weights is None else rows.l2wrap_weights
         if rows.threshold > 0:
             rows.weights.mul_(selected := rows.losses > rows.threshold)
             l2wrap_weights = l2wrap_weights * selected
         if gives_gradient:
-            wide.mul_(scale / total).scatter_add_(1, target, -scale)
-            logits.copy_(wide.scatter_add_(1, largest_at, rows.l2wrap * largest * l2wrap_weights[:, None]))
+            work.mul_(scale / total).scatter_add_(1, target, -scale)
+            logits.copy_(work.scatter_add_(1, largest_at, rows.l2wrap * largest * l2wrap_weights[:, None]))

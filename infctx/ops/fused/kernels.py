@@ -73,10 +73,10 @@ class Kernel:
 
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
         self.formula, self.dtype, self.signature = formula, dtype, formula.signature()
-        self.wide = Kind.FP32.dtype(dtype)
+        self.sum_dtype = Kind.FP32.dtype(dtype)
         self.input_dtypes = [kind.dtype(dtype) for kind in self.signature.inputs]
         self.output_dtypes = [kind.dtype(dtype) for kind in self.signature.outputs]
-        self.narrow_inputs, self.narrow_outputs = (
+        self.half_inputs, self.half_outputs = (
             sum(1 << index for index, stored in enumerate(dtypes) if stored.itemsize == 2)
             for dtypes in (self.input_dtypes, self.output_dtypes)
         )
@@ -117,9 +117,9 @@ class Kernel:
         tile_rows = self.tile_rows(samples * length, backward=bool(d_inputs))
         if not signature.shifts:
             samples, length = 1, samples * length
-        if any(parameter.dtype != self.wide for parameter in parameters):  # Cast them all in two launches.
-            parameters = torch.stack([parameter.reshape(-1) for parameter in parameters]).to(self.wide).unbind()
-        arrays = (inputs, [dense(parameter, self.wide) for parameter in parameters], outputs, d_inputs)
+        if any(parameter.dtype != self.sum_dtype for parameter in parameters):  # Cast them all in two launches.
+            parameters = torch.stack([parameter.reshape(-1) for parameter in parameters]).to(self.sum_dtype).unbind()
+        arrays = (inputs, [dense(parameter, self.sum_dtype) for parameter in parameters], outputs, d_inputs)
         return Call(samples, length, width, tile_rows, *arrays, None, per_row, signature.constants)
 
     def _check(self, inputs: Tensors, parameters: Sequence[Tensor], resets: Tensor | None) -> None:
@@ -152,7 +152,7 @@ class _Fused(torch.autograd.Function):
             None if index in passed_on else _empty(first, shape, kind, dtype)
             for index, (kind, dtype) in enumerate(zip(signature.outputs, kernel.output_dtypes, strict=True))
         ]
-        per_row = (resets, first.new_empty((*shape[:2], 2), dtype=kernel.wide)) if signature.shifts else ()
+        per_row = (resets, first.new_empty((*shape[:2], 2), dtype=kernel.sum_dtype)) if signature.shifts else ()
         kernel.launch(kernel.new_call(shape, inputs, parameters, written, per_row), backward=False)
         outputs = tuple(inputs[passed_on[index]] if y is None else y for index, y in enumerate(written))
         # Gradient checkpointing spends host time on each saved tensor. Sharded strategies rely on their being saved.
@@ -178,7 +178,9 @@ class _Fused(torch.autograd.Function):
         if not any(needs[count:]):
             kernel.launch(call, backward=True)
             return None, None, *d_inputs, *[None] * len(parameters)
-        sums = first.new_empty((call.samples * call.tiles_per_sample, len(parameters), call.width), dtype=kernel.wide)
+        sums = first.new_empty(
+            (call.samples * call.tiles_per_sample, len(parameters), call.width), dtype=kernel.sum_dtype
+        )
         kernel.launch(call._replace(partial_sums=sums), backward=True)
         totals = sums.sum(dim=0).to(parameters[0].dtype).unbind()
         d_parameters = [
@@ -194,7 +196,7 @@ class CpuKernel(Kernel):
         super().__init__(formula, dtype)
         self._function = getattr(cpu_library.load(), f"run_{type(formula).__name__}")
         group, is_double = self.signature.head_size or formula.width, dtype == torch.float64
-        variant = (group, self.signature.parameters, *self.signature.options, self.narrow_inputs, self.narrow_outputs)
+        variant = (group, self.signature.parameters, *self.signature.options, self.half_inputs, self.half_outputs)
         self._variant = struct.pack("7q", *variant, is_double)
         if dtype == torch.bfloat16 and formula.width * dtype.itemsize % _CACHE_PERIOD == 0:
             self.row_padding = 160  # An odd number of cache lines.
@@ -258,8 +260,8 @@ class CudaKernel(Kernel):
             "SHARED_SUMS": shared_sums,
             "OPTION_0": int(signature.options[0]),
             "OPTION_1": int(signature.options[1]),
-            "NARROW_INPUTS": self.narrow_inputs,
-            "NARROW_OUTPUTS": self.narrow_outputs,
+            "HALF_INPUTS": self.half_inputs,
+            "HALF_OUTPUTS": self.half_outputs,
         }
         self.program = launch.Program("cuda/fused.cu", tuple(defines.items()))
 

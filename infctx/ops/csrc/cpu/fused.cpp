@@ -15,24 +15,24 @@
 // The settings that are compile-time constants on a GPU. ops/fused/kernels.py fills them in.
 struct Variant {
     int64_t group, parameters, options[2];
-    int64_t narrow_inputs, narrow_outputs;  // bit i is set if array i holds bf16
+    int64_t half_inputs, half_outputs;  // bit i is set if array i holds bf16
     int64_t is_double;
 };
 
 namespace {
 
 template <class Real, class V = Simd<Real>>
-INLINE typename V::Vec load_from(const void* array, bool is_narrow, int64_t start, int64_t size) {
+INLINE typename V::Vec load_from(const void* array, bool is_half, int64_t start, int64_t size) {
     if constexpr (!V::kDouble) {
-        if (is_narrow) return V::load(static_cast<const BFloat16*>(array) + start, 0, size);
+        if (is_half) return V::load(static_cast<const BFloat16*>(array) + start, 0, size);
     }
     return V::load(static_cast<const Real*>(array) + start, 0, size);
 }
 
 template <class Real, class V = Simd<Real>>
-INLINE void store_to(void* array, bool is_narrow, int64_t start, int64_t size, typename V::Vec x) {
+INLINE void store_to(void* array, bool is_half, int64_t start, int64_t size, typename V::Vec x) {
     if constexpr (!V::kDouble) {
-        if (is_narrow) return V::store(static_cast<BFloat16*>(array) + start, 0, size, x);
+        if (is_half) return V::store(static_cast<BFloat16*>(array) + start, 0, size, x);
     }
     V::store(static_cast<Real*>(array) + start, 0, size, x);
 }
@@ -77,12 +77,12 @@ struct Tile {
     INLINE Vec d_out(int i, int v) const { return d_out(i, v, row); }
     INLINE void set_out(int i, int v, Vec x) const { set_out(i, v, x, row); }
     INLINE void set_d_in(int i, int v, Vec x) const { set_d_in(i, v, x, row); }
-    INLINE Vec in(int i, int v, int64_t at) const { return load(call.inputs[i], is_narrow_input(i), at, v); }
-    INLINE Vec d_out(int i, int v, int64_t at) const { return load(call.outputs[i], is_narrow_output(i), at, v); }
-    INLINE void set_out(int i, int v, Vec x, int64_t at) const { store(call.outputs[i], is_narrow_output(i), at, v, x); }
-    INLINE void set_d_in(int i, int v, Vec x, int64_t at) const { store(call.d_inputs[i], is_narrow_input(i), at, v, x); }
-    INLINE void prefetch_in(int i, int64_t at) const { prefetch_row(call.inputs[i], is_narrow_input(i), at); }
-    INLINE void prefetch_d_out(int i, int64_t at) const { prefetch_row(call.outputs[i], is_narrow_output(i), at); }
+    INLINE Vec in(int i, int v, int64_t at) const { return load(call.inputs[i], is_half_input(i), at, v); }
+    INLINE Vec d_out(int i, int v, int64_t at) const { return load(call.outputs[i], is_half_output(i), at, v); }
+    INLINE void set_out(int i, int v, Vec x, int64_t at) const { store(call.outputs[i], is_half_output(i), at, v, x); }
+    INLINE void set_d_in(int i, int v, Vec x, int64_t at) const { store(call.d_inputs[i], is_half_input(i), at, v, x); }
+    INLINE void prefetch_in(int i, int64_t at) const { prefetch_row(call.inputs[i], is_half_input(i), at); }
+    INLINE void prefetch_d_out(int i, int64_t at) const { prefetch_row(call.outputs[i], is_half_output(i), at); }
     INLINE bool has_d_out(int) const { return true; }
     INLINE Real element(int i, int64_t index) const { return in(i, index / V::kLanes)[index % V::kLanes]; }
 
@@ -137,8 +137,8 @@ struct Tile {
         return best;
     }
 
-    INLINE bool is_narrow_input(int i) const { return variant.narrow_inputs >> i & 1; }
-    INLINE bool is_narrow_output(int i) const { return variant.narrow_outputs >> i & 1; }
+    INLINE bool is_half_input(int i) const { return variant.half_inputs >> i & 1; }
+    INLINE bool is_half_output(int i) const { return variant.half_outputs >> i & 1; }
 
     static INLINE Vec lane_numbers() {
         static constexpr Real kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -149,26 +149,26 @@ struct Tile {
         return Whole || left >= V::kLanes ? x : (lane_numbers() < Real(left) ? x : V::splat(padding));
     }
 
-    INLINE Vec load(const void* array, bool is_narrow, int64_t at, int v) const {
+    INLINE Vec load(const void* array, bool is_half, int64_t at, int v) const {
         const int64_t done = int64_t(v) * V::kLanes, start = at * call.width + channel + done;
-        return Whole ? load_from<Real>(array, is_narrow, start, V::kLanes) : load_part(array, is_narrow, start, size - done);
+        return Whole ? load_from<Real>(array, is_half, start, V::kLanes) : load_part(array, is_half, start, size - done);
     }
-    INLINE void store(void* array, bool is_narrow, int64_t at, int v, Vec x) const {
+    INLINE void store(void* array, bool is_half, int64_t at, int v, Vec x) const {
         const int64_t done = int64_t(v) * V::kLanes, start = at * call.width + channel + done;
         if (!array) return;
-        if (Whole) store_to<Real>(array, is_narrow, start, V::kLanes, x);
-        else store_part(array, is_narrow, start, size - done, x);
+        if (Whole) store_to<Real>(array, is_half, start, V::kLanes, x);
+        else store_part(array, is_half, start, size - done, x);
     }
-    INLINE void prefetch_row(const void* array, bool is_narrow, int64_t at) const {
+    INLINE void prefetch_row(const void* array, bool is_half, int64_t at) const {
         constexpr int64_t kCacheLine = 64;
-        const int64_t bytes = call.width * (is_narrow ? sizeof(BFloat16) : sizeof(Real));
+        const int64_t bytes = call.width * (is_half ? sizeof(BFloat16) : sizeof(Real));
         for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const char*>(array) + at * bytes + i, 0, 2);
     }
-    static __attribute__((noinline)) Vec load_part(const void* array, bool is_narrow, int64_t start, int64_t left) {
-        return load_from<Real>(array, is_narrow, start, left);
+    static __attribute__((noinline)) Vec load_part(const void* array, bool is_half, int64_t start, int64_t left) {
+        return load_from<Real>(array, is_half, start, left);
     }
-    static __attribute__((noinline)) void store_part(void* array, bool is_narrow, int64_t start, int64_t left, Vec x) {
-        store_to<Real>(array, is_narrow, start, left, x);
+    static __attribute__((noinline)) void store_part(void* array, bool is_half, int64_t start, int64_t left, Vec x) {
+        store_to<Real>(array, is_half, start, left, x);
     }
 };
 

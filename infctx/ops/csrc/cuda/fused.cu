@@ -83,19 +83,19 @@ struct Tile {
     DEVICE Vec d_out(int i, int v) const { return d_out(i, v, row); }
     DEVICE void set_out(int i, int v, const Vec& x) const { set_out(i, v, x, row); }
     DEVICE void set_d_in(int i, int v, const Vec& x) const { set_d_in(i, v, x, row); }
-    DEVICE Vec in(int i, int v, int64_t at) const { return read(call.inputs[i], NARROW_INPUTS >> i & 1, at, v); }
-    DEVICE Vec d_out(int i, int v, int64_t at) const { return read(call.outputs[i], NARROW_OUTPUTS >> i & 1, at, v); }
+    DEVICE Vec in(int i, int v, int64_t at) const { return read(call.inputs[i], HALF_INPUTS >> i & 1, at, v); }
+    DEVICE Vec d_out(int i, int v, int64_t at) const { return read(call.outputs[i], HALF_OUTPUTS >> i & 1, at, v); }
     DEVICE void set_out(int i, int v, const Vec& x, int64_t at) const {
-        write(call.outputs[i], NARROW_OUTPUTS >> i & 1, at, v, x);
+        write(call.outputs[i], HALF_OUTPUTS >> i & 1, at, v, x);
     }
     DEVICE void set_d_in(int i, int v, const Vec& x, int64_t at) const {
-        write(call.d_inputs[i], NARROW_INPUTS >> i & 1, at, v, x);
+        write(call.d_inputs[i], HALF_INPUTS >> i & 1, at, v, x);
     }
-    DEVICE void prefetch_in(int i, int64_t at) const { prefetch_row(call.inputs[i], NARROW_INPUTS >> i & 1, at); }
-    DEVICE void prefetch_d_out(int i, int64_t at) const { prefetch_row(call.outputs[i], NARROW_OUTPUTS >> i & 1, at); }
+    DEVICE void prefetch_in(int i, int64_t at) const { prefetch_row(call.inputs[i], HALF_INPUTS >> i & 1, at); }
+    DEVICE void prefetch_d_out(int i, int64_t at) const { prefetch_row(call.outputs[i], HALF_OUTPUTS >> i & 1, at); }
     DEVICE float element(int i, int64_t at) const {
         at += row * width;
-        return NARROW_INPUTS >> i & 1 ? load<ELEMENT>(call.inputs[i], at) : load<float>(call.inputs[i], at);
+        return HALF_INPUTS >> i & 1 ? load<ELEMENT>(call.inputs[i], at) : load<float>(call.inputs[i], at);
     }
 
     // Read from the L1 cache for each row: as constants they would be held in registers, which backward has too few of.
@@ -182,18 +182,18 @@ struct Tile {
     // A thread beyond the row still takes part in the reductions. It reads its row's start, and stores nothing.
     DEVICE int channel(int v) const { return is_inside(v) ? own_channel + v * kBlockChannels : 0; }
 
-    DEVICE Vec read(const void* array, bool is_narrow, int64_t at, int v) const {
+    DEVICE Vec read(const void* array, bool is_half, int64_t at, int v) const {
         at = at * width + channel(v);
         if (FORMULA::kLongRows && !is_inside(v)) return {};  // Another thread overwrites the row's start.
-        return is_narrow ? load_vector<ELEMENT, LANES, kConstantInputs>(array, at)
+        return is_half ? load_vector<ELEMENT, LANES, kConstantInputs>(array, at)
                          : load_vector<float, LANES, kConstantInputs>(array, at);
     }
-    DEVICE void prefetch_row(const void* array, bool is_narrow, int64_t at) const {
-        prefetch(static_cast<const char*>(array) + (at * width + channel(0)) * (is_narrow ? sizeof(ELEMENT) : 4));
+    DEVICE void prefetch_row(const void* array, bool is_half, int64_t at) const {
+        prefetch(static_cast<const char*>(array) + (at * width + channel(0)) * (is_half ? sizeof(ELEMENT) : 4));
     }
-    DEVICE void write(void* array, bool is_narrow, int64_t at, int v, const Vec& x) const {
+    DEVICE void write(void* array, bool is_half, int64_t at, int v, const Vec& x) const {
         if (!array || !is_inside(v)) return;
-        if (is_narrow) store_vector<ELEMENT>(array, at * width + channel(v), x);
+        if (is_half) store_vector<ELEMENT>(array, at * width + channel(v), x);
         else store_vector<float>(array, at * width + channel(v), x);
     }
 
