@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from infctx.bptt.objective import Objective
-    from infctx.data.sources.in_memory import Rows
+    from infctx.data.in_memory import Rows
     from infctx.data.store.prepared import PreparedData
     from infctx.evaluate.compare import compare
     from infctx.evaluate.lambada import LambadaResult, lambada
@@ -152,6 +152,6 @@ def _with_rows(config: Config, rows: "Rows | None", validation_rows: "Rows | Non
             raise UserError("validation_rows needs rows. For a source in the config, set data.validation_data_dir.")
         return config
 
-    from infctx.data.rows_config import with_rows
+    from infctx.data.in_memory import with_rows
 
     return with_rows(config, rows, validation_rows)

@@ -28,7 +28,7 @@ HELD_OUT = [{"text": "The fir bears cones."}]
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     """Only the rows go there. An empty cache would make every test compile the kernels."""
-    monkeypatch.setattr("infctx.data.sources.in_memory.cache_directory", lambda: tmp_path / "cache")
+    monkeypatch.setattr("infctx.data.in_memory.cache_directory", lambda: tmp_path / "cache")
 
 
 @pytest.fixture

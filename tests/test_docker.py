@@ -16,7 +16,7 @@ from infctx.cli.prebuild import _cuda_programs, prebuild
 from infctx.native_build import Recipe, cache_library, find_compiler, load_library
 from infctx.ops import cpu_library
 from infctx.ops.cuda import compiler, driver, launch, wkv7_chunked, wkv_recurrent
-from infctx.tokenizer import trie
+from infctx.tokenizer import world
 from tests.cuda.reports import needs_nvrtc
 
 ROOT = Path(__file__).parent.parent
@@ -159,7 +159,7 @@ def test_what_is_built_ahead_is_what_the_card_can_run(capability):
 @pytest.fixture
 def forget_libraries():
     def forget():
-        for loader in (cpu_library.load, launch._load, trie.load):
+        for loader in (cpu_library.load, launch._load, world.load):
             loader.cache_clear()
 
     forget()
@@ -187,7 +187,7 @@ def test_a_run_finds_what_the_dockerfile_builds_ahead(forget_libraries, capsys, 
     forget_libraries()
     for program in programs:
         assert launch.load(program, torch.device("cuda:0")).startswith(b"\x7fELF")
-    loaded = [trie.load()]
+    loaded = [world.load()]
     for capability in ("AVX512", "AVX2", "DEFAULT") if platform.machine() == "x86_64" else ("SVE256",):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda capability=capability: capability)
         forget_libraries()

@@ -22,12 +22,11 @@ BELOW = {
     "weights": ["model", "data"],  # An export includes the tokenizer and the chat template.
     "model": ["ops"],
     "data": ["tokenizer", "config"],
-    "tokenizer": ["native_build", "mismatch", "network"],
+    "tokenizer": ["native_build", "network"],
     "network": ["errors"],
     "ops": ["native_build"],
     "native_build": ["files", "console"],
-    "config": ["mismatch", "console", "files"],
-    "mismatch": ["errors"],
+    "config": ["console", "files"],
     "figures": ["files", "console"],
     "files": ["errors"],
     "errors": [],
@@ -110,7 +109,7 @@ def test_every_kind_of_import_is_seen():
 
 def test_imports_point_down():
     graphlib.TopologicalSorter(BELOW).prepare()
-    assert {module.rpartition(".")[0] for module in MODULES} <= FILES.keys(), "A folder lacks its __init__.py."
+    assert {module.rpartition(".")[0] for module in MODULES} <= FILES.keys(), "A directory lacks its __init__.py."
     assert set(map(part_of, MODULES)) == BELOW.keys(), "Give each part of the package its place in BELOW."
     upward = [
         f"{module} imports {imported}"

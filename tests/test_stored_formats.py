@@ -16,7 +16,7 @@ from infctx.config.data import DataOptions
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
 from infctx.data.prepare import prepare_data
-from infctx.data.store.manifest import MANIFEST_FILE
+from infctx.data.store.directory import MANIFEST_FILE
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.adapters import TENSOR_FILE
 from infctx.weights.metadata import read_metadata

@@ -19,13 +19,13 @@ import yaml
 from infctx.cli import main
 from infctx.config.data import DataOptions
 from infctx.data.prepare import prepare_data
-from infctx.data.store.manifest import FORMAT_VERSION
+from infctx.data.store.directory import FORMAT_VERSION
 from infctx.data.streaming import StreamedData
 from infctx.data.types import Sample
 from infctx.weights.adapters import ADAPTER_VERSION
 from infctx.weights.metadata import METADATA_VERSION
 from infctx.weights.read import CHECKPOINT_VERSION
-from infctx.weights.targets import EXPORT_VERSION
+from infctx.weights.write import EXPORT_VERSION
 from tests.models import rwkv_package_logits
 from tests.project import Project
 

@@ -12,7 +12,7 @@ import torch
 
 from infctx.check.machine import named_traits
 from infctx.config.load import load_config
-from infctx.config.precision import LIGHTNING_NAMES
+from infctx.config.trainer import LIGHTNING_NAMES
 from infctx.errors import UserError
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.series import Series
@@ -21,9 +21,9 @@ from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.memory import MemoryEstimate, free_on
 from infctx.training.optimizer import check_optimizer
 from infctx.training.run import Run, RunSetup
-from infctx.training.sizes import KEYS, Sizes, Workload, configured, dependent_options
 from infctx.training.sizing import Overrides, as_flags, choose_sizes, memory_advice, with_lora, with_strategy
 from infctx.training.starting_model import StartingModel
+from infctx.training.workload import KEYS, Sizes, Workload, configured, dependent_options
 
 _TIGHT = 0.85
 _USEFUL_TOKENS = 1024

@@ -8,8 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from infctx.check.environment import describe_environment
-from infctx.check.machine import PlannedMachine
+from infctx.check.machine import PlannedMachine, describe_environment
 from infctx.check.resources import check_disk, check_memory, room_on
 from infctx.config.data import DataOptions
 from infctx.config.load import Config, read_config
@@ -17,10 +16,10 @@ from infctx.console import counted, printable, without_warnings
 from infctx.data.datapack.config import read_datapack
 from infctx.data.prepare import holds_data_of, needs_building
 from infctx.data.preview import first_rows, legend, render, render_answers
-from infctx.data.resumed import ResumedRun
 from infctx.data.sources.open import open_source
 from infctx.data.store.dataset import holds_dataset
 from infctx.data.store.directory import is_remote, local_directory
+from infctx.data.store.fingerprint import ResumedRun
 from infctx.data.store.prepared import PreparedData
 from infctx.data.types import Tokenized
 from infctx.errors import UserError, first_line
@@ -30,15 +29,14 @@ from infctx.tokenizer import Tokenizer, load_tokenizer, tokenizer_of_size
 from infctx.training.callbacks.loggers import check_log_directories
 from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint.callback import CheckpointCallback
-from infctx.training.classes import TrainerClasses
 from infctx.training.launch import lightning_context
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run, RunSetup
-from infctx.training.sizes import Workload
 from infctx.training.sizing import choose_sizes
 from infctx.training.summary import as_table, describe_auto, describe_run
-from infctx.training.trainer import build_trainer, hardware_of
+from infctx.training.trainer import TrainerClasses, build_trainer, hardware_of
+from infctx.training.workload import Workload
 
 _MOST_BYTES_TO_BUILD = 50e6
 _ROWS, _TOKENS = 2, 120

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from infctx.console import error_text, guarded_streams, showing_logs
-from infctx.errors import RunStopped, UserError, did_you_mean
-from infctx.mismatch import allowing
+from infctx.errors import RunStopped, UserError, allowing, did_you_mean
 
 # Each runs the function of its own name in the module given here, which is imported only then.
 _COMMANDS = {

@@ -12,8 +12,7 @@ from infctx.config.run import DASHED_FLAGS, FILE_HELP, RunOptions
 from infctx.config.schema import describe_type, documented_groups
 from infctx.config.trainer import CHECKPOINT_HELP, CLASS_KEYS
 from infctx.config.yaml_text import dump_config
-from infctx.errors import UserError
-from infctx.mismatch import allow, parse_mismatches
+from infctx.errors import UserError, allow, parse_mismatches
 
 _DATA_KEYS = ["log_level", "allow_mismatch", "model.load_model", *(key for key in KEYS if key.startswith("data."))]
 
@@ -50,7 +49,7 @@ class ConfigParser(ShortErrors):
         own, rest = self.parse_known_args(arguments)
         for flag, name in split_flags(rest):
             if flag in (f"--trainer.{key}.help" for key in CLASS_KEYS) and not self._data_only:
-                from infctx.training.classes import print_class_help
+                from infctx.training.trainer import print_class_help
 
                 print_class_help(flag, name)
         if own.print_config not in (None, "", "skip_default"):
@@ -68,8 +67,8 @@ class ConfigParser(ShortErrors):
             read_datapack(config.datapack)  # Refuses its mistakes.
             return dump_config(config.datapack)
         if not self._data_only:
-            from infctx.training.classes import TrainerClasses
             from infctx.training.launch import lightning_context
+            from infctx.training.trainer import TrainerClasses
 
             with lightning_context(config):
                 resolved = TrainerClasses(config).resolved_config()

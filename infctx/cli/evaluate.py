@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from infctx import api
 from infctx.cli.config_flags import read_config_flags
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, check_apart, number
-from infctx.config.precision import LIGHTNING_NAMES
+from infctx.config.trainer import LIGHTNING_NAMES
 from infctx.console import counted
 from infctx.errors import UserError
 from infctx.files import atomic_file, writing

@@ -159,7 +159,7 @@ def _use_model(recipe: Recipe, model: str, directory: Path) -> None:
 
 def _use_data(recipe: Recipe, location: str | None, source: str | None) -> None:
     from infctx.data.sources.files import EXTENSIONS
-    from infctx.data.sources.infer import source_keys
+    from infctx.data.sources.open import source_keys
 
     if location is None and source in EXTENSIONS:
         raise UserError(f"--data.source={source} says what kind the files are. Name them with --data.")

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from infctx.errors import UserError, did_you_mean
-from infctx.mismatch import allow, parse_mismatches
+from infctx.errors import UserError, allow, did_you_mean, parse_mismatches
 
 
 class ShortErrors(argparse.ArgumentParser):

@@ -56,7 +56,7 @@ def _choose_architectures(arguments: list[str]) -> list[str]:
 
 def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
     from infctx.ops import cpu_library
-    from infctx.tokenizer import trie
+    from infctx.tokenizer import world
 
     # These come first, since they need no C++ compiler.
     for architecture in architectures:
@@ -69,7 +69,7 @@ def _build(architectures: list[str]) -> Iterator[tuple[str, Path]]:
         except BuildError:  # The run falls back in the same way.
             path = cache_library(cpu_library.recipe(capability, openmp=False))
         yield f"C++ kernels, {capability}", path
-    yield "World tokenizer", Path(trie.load()._name)
+    yield "World tokenizer", Path(world.load()._name)
 
 
 def _cuda_programs(capability: tuple[int, int]) -> list[compiler.Program]:

@@ -14,8 +14,7 @@ from infctx.config.run import RunOptions
 from infctx.config.schema import describe_type, keys_of
 from infctx.config.trainer import CLASS_KEYS, TrainerOptions
 from infctx.config.yaml_text import read_flag, read_yaml
-from infctx.errors import UserError, did_you_mean
-from infctx.mismatch import parse_mismatches
+from infctx.errors import UserError, did_you_mean, parse_mismatches
 
 SECTIONS: dict[str, type] = {"trainer": TrainerOptions, "model": ModelOptions, "data": DataOptions}
 KEYS = keys_of(RunOptions) | {

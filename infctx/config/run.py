@@ -9,9 +9,8 @@ from typing import Literal
 
 from infctx.config.schema import refuse
 from infctx.console import showing_logs
-from infctx.errors import UserError
+from infctx.errors import UserError, allowing, parse_mismatches
 from infctx.files import why_unwritable
-from infctx.mismatch import allowing, parse_mismatches
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 SEEDS = range(2**32)

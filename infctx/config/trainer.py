@@ -12,6 +12,8 @@ ClassEntry = dict[str, Any] | str
 CLASS_KEYS = ("accelerator", "strategy", "logger", "callbacks", "plugins", "profiler")
 """The keys that take such entries."""
 
+LIGHTNING_NAMES = {"bf16": "bf16-mixed", "16": "16-mixed", "32": "32-true", "64": "64-true"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareOptions:
@@ -230,3 +232,13 @@ CHECKPOINT_HELP = {
     "save_weights_only": "Leave out the optimizer's state, two thirds of the size. It then exports, but cannot resume.",
 }
 """The main `init_args` of a ModelCheckpoint in `callbacks`."""
+
+
+def read_precision(configured: object) -> str:
+    """Return a key of LIGHTNING_NAMES, from either spelling."""
+    text = "bf16" if configured is None else str(configured)
+    for name, long_name in LIGHTNING_NAMES.items():
+        if text in (name, long_name):
+            return name
+    why = " Weights of 16 bits would round small updates away." if text.endswith("16-true") else ""
+    raise UserError(f"trainer.precision is {configured!r}; it must be one of {', '.join(LIGHTNING_NAMES)}.{why}")

@@ -13,8 +13,8 @@ from infctx.data.packing import arranged
 from infctx.data.preference import with_mismatched_answers
 from infctx.data.sources.open import Source, open_source, validation_files
 from infctx.data.store.dataset import write_dataset
+from infctx.data.store.directory import Manifest, file_sizes
 from infctx.data.store.fingerprint import fingerprint, hash_files, is_local
-from infctx.data.store.manifest import Manifest, file_sizes
 from infctx.data.store.spool import RowOrder, Spool
 from infctx.data.tokenize import configured_tokenizer
 from infctx.data.transform import SourceRows

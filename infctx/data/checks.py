@@ -9,9 +9,8 @@ from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
-from infctx.config.data import DataOptions
+from infctx.config.data import DataOptions, PackingOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
-from infctx.config.data_shaping import PackingOptions
 from infctx.console import without_warnings
 from infctx.data.formats.cells import Cells, plain
 from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader, no_custom_column
@@ -22,8 +21,7 @@ from infctx.data.sources.row import Row, Source
 from infctx.data.store.dataset import data_files
 from infctx.data.store.directory import is_remote
 from infctx.data.store.fingerprint import is_local
-from infctx.errors import UserError, did_you_mean
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, UserError, did_you_mean, report_mismatch
 from infctx.tokenizer import Tokenizer
 from infctx.tokenizer.world import WorldTokenizer
 

@@ -19,21 +19,27 @@ from infctx.config.data import DataOptions
 from infctx.console import without_warnings
 from infctx.data.checks import may_build, readable_source
 from infctx.data.datapack.config import Datapack, naming
-from infctx.data.formats.cells import Cells, parsed
+from infctx.data.formats.cells import FLAGS, MASK_LISTS, Cells, parsed, row_flag
 from infctx.data.formats.chat import SYSTEM_COLUMNS
 from infctx.data.formats.columns import REASONING_COLUMNS
-from infctx.data.formats.flags import FLAGS, MASK_LISTS, row_flag
 from infctx.data.formats.layouts import CHOSEN, REJECTED
 from infctx.data.formats.template import Template
-from infctx.data.resumed import ResumedRun, swapped_fingerprint
 from infctx.data.sources.files import EXTENSIONS, is_of_kind
 from infctx.data.sources.local import walk
 from infctx.data.sources.open import open_source
 from infctx.data.sources.row import LongText, Row, Source, column_key
 from infctx.data.store.dataset import holds_dataset
-from infctx.data.store.directory import is_remote, local_directory
-from infctx.data.store.fingerprint import digest, fingerprint, hash_files, is_local, partial_hash, stream_fingerprint
-from infctx.data.store.manifest import FORMAT_1_DIRECTORY, Manifest, read_manifest
+from infctx.data.store.directory import FORMAT_1_DIRECTORY, Manifest, is_remote, local_directory, read_manifest
+from infctx.data.store.fingerprint import (
+    ResumedRun,
+    digest,
+    fingerprint,
+    hash_files,
+    is_local,
+    partial_hash,
+    stream_fingerprint,
+    swapped_fingerprint,
+)
 from infctx.data.store.prepared import foreign_content
 from infctx.data.tokenize import configured_tokenizer
 from infctx.data.transform import SourceRows

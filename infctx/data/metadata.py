@@ -18,13 +18,13 @@ from infctx.console import without_warnings
 from infctx.data import format_1
 from infctx.data.checks import may_build
 from infctx.data.datapack.config import read_datapack
-from infctx.data.formats.reply_ends import reply_ends
+from infctx.data.formats.rendering import reply_ends
 from infctx.data.formats.template import KEY_GROUPS, Template
 from infctx.data.formats.types import CHAT
 from infctx.data.sources.open import open_source
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import Split, open_dataset
-from infctx.data.store.manifest import Manifest, read_manifest
+from infctx.data.store.directory import Manifest, read_manifest
 from infctx.data.store.prepared import PreparedData
 from infctx.data.tokenize import tokenized_documents
 from infctx.data.types import Sample, Tokenized

@@ -17,8 +17,7 @@ from itertools import chain, islice, pairwise
 import numpy as np
 
 from infctx.data.formats.detect import RowLog, RowReader, require_custom_column
-from infctx.data.formats.rendering import ChatStyle
-from infctx.data.formats.reply_ends import ReplyEndCounter
+from infctx.data.formats.rendering import ChatStyle, ReplyEndCounter
 from infctx.data.sources.blocks import merged, parsed_blocks
 from infctx.data.sources.row import START, Block, Place, WarningOnce
 from infctx.data.stats import DatasetStats

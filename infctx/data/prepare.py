@@ -15,10 +15,19 @@ from infctx.data.build import SourceBuild, plan_source
 from infctx.data.checks import check_not_stale, keys_for_building, may_build, warn_of_ignored_loading_keys
 from infctx.data.datapack.config import Datapack, read_datapack
 from infctx.data.datapack.mixing import DatapackBuild, check_tokenizer_names
-from infctx.data.resumed import ResumedRun
 from infctx.data.store.dataset import STATE_FILE, holds_dataset
-from infctx.data.store.directory import is_remote, local_directory, locked, replacing, update_manifest
-from infctx.data.store.manifest import FORMAT_1_DIRECTORY, MANIFEST_FILE, Manifest, read_manifest
+from infctx.data.store.directory import (
+    FORMAT_1_DIRECTORY,
+    MANIFEST_FILE,
+    Manifest,
+    is_remote,
+    local_directory,
+    locked,
+    read_manifest,
+    replacing,
+    update_manifest,
+)
+from infctx.data.store.fingerprint import ResumedRun
 from infctx.data.store.prepared import PreparedData
 from infctx.data.store.remote import Mirror
 from infctx.errors import UserError

@@ -28,7 +28,7 @@ class DatasetStats:
     preferences: int = 0
     """The number of rows whose chosen answer is trained and whose rejected answer is not."""
     reply_ends: Counter[str] = field(default_factory=Counter)
-    """What ended the replies in chats: see `formats.reply_ends`."""
+    """What ended the replies in chats: see `formats.rendering`."""
 
     @property
     def has_omissions(self) -> bool:

@@ -16,11 +16,10 @@ from infctx.data.checks import changed_keys
 from infctx.data.holdout import COPIES, other_validation_remedy
 from infctx.data.overlap import Passages, hash_tokens
 from infctx.data.parallel import Ranks, shared_documents
-from infctx.data.resumed import ResumedRun
 from infctx.data.sources.row import START, Place
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import check_token_ids, from_rows
-from infctx.data.store.fingerprint import digest, fingerprint, partial_hash, stream_fingerprint
+from infctx.data.store.fingerprint import ResumedRun, digest, fingerprint, partial_hash, stream_fingerprint
 from infctx.data.transform import SourceRows, shaped_documents, training_rows
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError

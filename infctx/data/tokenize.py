@@ -8,8 +8,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.data.formats.detect import RowLog, documents
-from infctx.data.formats.rendering import ChatStyle
-from infctx.data.formats.reply_ends import ReplyEndCounter
+from infctx.data.formats.rendering import ChatStyle, ReplyEndCounter
 from infctx.data.formats.types import Document, Ids, Span, Spans
 from infctx.data.sources.row import LongText, Row
 from infctx.data.stats import DatasetStats

@@ -22,8 +22,7 @@ from infctx.generate import Sampling, check_prompt
 from infctx.generate.api import TextModel
 from infctx.generate.batch import BATCH_SIZE, Request, answer_all
 from infctx.generate.chat import within_bounds
-from infctx.weights.inference import explaining_lack_of_memory
-from infctx.weights.load import ModelFiles
+from infctx.weights.load import ModelFiles, explaining_lack_of_memory
 
 log = logging.getLogger(__name__)
 

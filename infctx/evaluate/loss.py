@@ -15,8 +15,8 @@ from tqdm import tqdm
 from infctx.bptt.examples import Example, make_example
 from infctx.config.load import Config, ConfigSource, applying
 from infctx.console import counted
+from infctx.data import in_memory
 from infctx.data.formats.types import Json
-from infctx.data.sources import in_memory
 from infctx.data.types import Sample, Tokenized
 from infctx.errors import UserError
 from infctx.evaluate.measurement import (

@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from infctx.config.load import Config
 from infctx.config.model import ModelOptions
-from infctx.config.precision import read_precision
+from infctx.config.trainer import read_precision
 from infctx.data.formats.types import Json
 from infctx.evaluate.options import require_positive
 from infctx.evaluate.scorer import Scorer, Workers

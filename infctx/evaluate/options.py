@@ -3,11 +3,10 @@
 from dataclasses import fields
 from typing import NamedTuple
 
+from infctx.config.data import LoadingOptions, PackingOptions, SplitOptions, StorageOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
-from infctx.config.data_shaping import PackingOptions, SplitOptions
-from infctx.config.data_storage import LoadingOptions, StorageOptions
 from infctx.config.load import Config
-from infctx.data.sources.infer import source_keys
+from infctx.data.sources.open import source_keys
 from infctx.errors import UserError
 
 _FORMAT_GROUPS = (TokenOptions, FormatOptions, MultiColumnOptions, ChatOptions, ConversationOptions)

@@ -11,7 +11,7 @@ import torch
 
 from infctx.config.data import DataOptions
 from infctx.config.load import Config
-from infctx.config.precision import read_precision
+from infctx.config.trainer import read_precision
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import Turn
 from infctx.data.metadata import TokenizerMetadata, metadata_of_config, metadata_of_config_files
@@ -22,8 +22,7 @@ from infctx.generate.chat import Conversation, Prompter
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
 from infctx.ops.host_memory import reuse_memory
-from infctx.weights.inference import explaining_lack_of_memory
-from infctx.weights.load import ModelFiles
+from infctx.weights.load import ModelFiles, explaining_lack_of_memory
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from infctx.model.layers import parameter
 from infctx.model.rwkv import RWKV, Block
 from infctx.model.spec import ModelSpec
 from infctx.ops import matmul
-from infctx.ops.quantized import Quantization
+from infctx.ops.quantized import Quantization, Quantized, quantize, quantized_linear
 
 T = TypeVar("T")
 
@@ -182,3 +182,24 @@ def set_initial_state(model: RWKV, tensors: dict[str, Tensor]) -> None:
     """Make every sample start from this trained state."""
     add_initial_state(model)
     model.load_state_dict(tensors, strict=False)
+
+
+class QuantizedLinear(AdaptedLinear):
+    """Holds its matrix in buffers outside the state dict, so that no strategy shards, exchanges or saves it."""
+
+    quantization: Quantization
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, plain: nn.Linear, quantization: Quantization) -> None:
+        super().__init__(plain)
+        del self.weight
+        self.quantization = quantization
+
+    def load_matrix(self, matrix: Tensor) -> None:
+        *_, codes, scales = quantize(matrix.reshape(self.shape), self.quantization)
+        self.register_buffer("codes", codes, persistent=False)
+        self.register_buffer("scales", scales, persistent=False)
+
+    def frozen_output(self, x: Tensor) -> Tensor:
+        return quantized_linear(x, Quantized(self.quantization, self.shape, self.codes, self.scales))

@@ -1,5 +1,6 @@
 """Build a model from weights: first on the meta device, then part by part, so that a sharded run never holds it all."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from infctx.errors import UserError
-from infctx.model.quantized import QuantizedLinear
+from infctx.model.adapters import QuantizedLinear
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import read_spec
+
+# Linear layers, the low-rank projections of RWKV-6 and 7, such as time_decay_w1 and g2, and MiSS.
+_MATRIX_NAME = re.compile(r".*(\.weight|\.miss_block|[._][wavg][12])")
 
 
 def from_weights(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: Any) -> RWKV:
@@ -70,3 +74,15 @@ def _check(key: str, tensor: Tensor, empty: Tensor) -> None:
     extremes = (tensor if tensor.element_size() > 1 else tensor.float()).detach().aminmax()
     if not torch.stack(extremes).to(empty.dtype).isfinite().all():
         raise UserError(f"The tensor {key!r} holds NaN or infinite values. The run that made it had diverged.")
+
+
+def matrices(model: RWKV) -> dict[str, nn.Parameter]:
+    """Return the matrices by name. A 16-bit matmul gives the same result whether they are held in fp32 or in 16 bits.
+
+    The embedding is not one of them, and neither are per-head tables such as RWKV-5's decay.
+    """
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if _MATRIX_NAME.fullmatch(name) and parameter.dim() > 1 and parameter is not model.emb.weight
+    }

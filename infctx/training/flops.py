@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from infctx.model.adapters import AdaptedLinear
-from infctx.model.matrices import matrices
+from infctx.model.building import matrices
 from infctx.model.rwkv import RWKV
 
 # Datasheet TFLOPS of dense 16-bit matmuls with fp32 accumulation, by the whole name that the driver reports.

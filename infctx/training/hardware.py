@@ -11,7 +11,7 @@ from lightning.pytorch.accelerators import Accelerator, MPSAccelerator
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from infctx.bptt.plan import Topology
-from infctx.config.precision import LIGHTNING_NAMES, read_precision
+from infctx.config.trainer import LIGHTNING_NAMES, read_precision
 from infctx.errors import UserError
 from infctx.ops.devices import DTYPES, automatic_device_type, choose_device, explain_unusable_gpu, usable_precision
 

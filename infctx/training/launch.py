@@ -20,14 +20,12 @@ from infctx.config.load import Config
 from infctx.config.run import SEEDS
 from infctx.errors import RunStopped, UserError
 from infctx.ops.devices import is_out_of_memory
-from infctx.training.callbacks.guards import require_finite_validation, require_some_update
-from infctx.training.callbacks.loggers import RunId, check_log_directories, start_loggers
-from infctx.training.callbacks.run_logging import ResolvedConfig, WandbRun
+from infctx.training.callbacks.loggers import ResolvedConfig, RunId, WandbRun, check_log_directories, start_loggers
+from infctx.training.callbacks.metrics import require_finite_validation, require_some_update
 from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.emergency import EmergencySave
 from infctx.training.checkpoint.resume import RunRecord
-from infctx.training.classes import TrainerClasses
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.distributed.coordinator import DistributedCoordinator, requeue_slurm_job
 from infctx.training.hardware import environment_variables
@@ -35,10 +33,10 @@ from infctx.training.lightning_compat import InfctxTrainer, timeout_of
 from infctx.training.module import RWKVModule
 from infctx.training.planning import build_run, set_up_run
 from infctx.training.run import Run
-from infctx.training.sizes import Sizes
 from infctx.training.sizing import memory_advice
 from infctx.training.summary import ShowPlan, describe_end, describe_stop
-from infctx.training.trainer import build_trainer, hardware_of
+from infctx.training.trainer import TrainerClasses, build_trainer, hardware_of
+from infctx.training.workload import Sizes
 
 _SEED_VARIABLE = "PL_GLOBAL_SEED"
 """Tells the ranks that Lightning starts which seed the first one picked."""
@@ -137,7 +135,7 @@ def _quiet_libraries(level: int) -> None:
     warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # Nothing changes a state in place.
     warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # The config picks the callbacks.
     # Later versions of jsonargparse have renamed methods that the earliest supported one needs.
-    warnings.filterwarnings("ignore", module="jsonargparse|infctx.training.classes|lightning.pytorch.utilities._pytree")
+    warnings.filterwarnings("ignore", module="jsonargparse|infctx.training.trainer|lightning.pytorch.utilities._pytree")
 
 
 def _launch(

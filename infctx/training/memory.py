@@ -8,14 +8,14 @@ from torch import Tensor
 
 from infctx.config.model import ModelOptions
 from infctx.model.adapters import AdaptedLinear, add_adapter
-from infctx.model.matrices import matrices
+from infctx.model.building import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.cross_entropy import rows_per_chunk
 from infctx.ops.host_memory import free_memory, resident_memory, room_within_limits
 from infctx.training.distributed.deepspeed_config import bucket_bytes, sums_in_fp32
 from infctx.training.optimizer import Muon, make_optimizer, muon_fraction
 from infctx.training.run import RunSetup
-from infctx.training.sizes import Sizes, Workload
+from infctx.training.workload import Sizes, Workload
 
 _CUDA_OVERHEAD = 1e9
 """The context, and the workspaces of cuBLAS and NCCL. Their code is taken to need as much on the host."""

@@ -23,21 +23,18 @@ from infctx.ops.step_weights import paused
 from infctx.ops.threads import stop_spinning
 from infctx.training.callbacks.averaging import raw_weights
 from infctx.training.checkpoint import resume
-from infctx.training.checkpoint.weights_lock import WeightsLock
 from infctx.training.datamodule import StepBatch
 from infctx.training.distributed.agreement import common_backend, require_same_run
 from infctx.training.distributed.deepspeed import cpu_adam
-from infctx.training.distributed.sequence import SequenceGroups
 from infctx.training.distributed.sharded import ShardedStrategy
-from infctx.training.distributed.step import OptimizerState, OptimizerStep
+from infctx.training.distributed.step import OptimizerState, OptimizerStep, SequenceGroups, WeightsLock
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
-from infctx.training.passes import Passes, RedoStep
+from infctx.training.passes import Passes, RedoStep, StepReport, ValidationReport
 from infctx.training.preference import PreferenceTuning
-from infctx.training.reports import StepReport, ValidationReport
 from infctx.training.run import Run
-from infctx.training.sizes import Sizes, Workload
 from infctx.training.sizing import agree_on_sizes, sizing_conditions
+from infctx.training.workload import Sizes, Workload
 from infctx.weights.read import weights_in
 
 log = logging.getLogger(__name__)

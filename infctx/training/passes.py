@@ -1,15 +1,18 @@
 """Run the forward and backward passes of one batch on this rank, in lockstep with the other ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from infctx.bptt.objective import LossSums, Objective
 from infctx.bptt.plan import StepPlan
+from infctx.bptt.preference import Scores
 from infctx.bptt.score import example_losses, total_loss
 from infctx.bptt.segment import Runner, Segment, no_lockstep
 from infctx.bptt.sweep import Sweep
@@ -19,9 +22,42 @@ from infctx.ops.devices import is_out_of_memory
 from infctx.ops.step_weights import one_step, paused
 from infctx.training.distributed.step import Lockstep, OptimizerStep, StepAbandoned, lockstep_vote
 from infctx.training.lightning_compat import InfctxTrainer
-from infctx.training.reports import ValidationReport
 from infctx.training.run import Run
 from infctx.training.sizing import release_memory
+
+
+class _Report:
+    """What a step returns, and what callbacks find under "report" in their `outputs`."""
+
+    @classmethod
+    def in_outputs(cls, outputs: STEP_OUTPUT) -> Self:
+        assert isinstance(outputs, Mapping)
+        return outputs["report"]
+
+
+@dataclass
+class StepReport(_Report):
+    step: int
+    """The number of steps before this one."""
+    start_time: float
+    plan: StepPlan
+    own_sums: LossSums
+    total_sums: LossSums
+    gradient_norm: float
+    """The norm before clipping. If it is not finite, the step was skipped."""
+    loss_scale: float | None
+    """The step's fp16 loss scale, or None if it cannot be lowered."""
+    rows_without_target: int
+    preference: Scores | None = None
+
+
+@dataclass
+class ValidationReport(_Report):
+    total_sums: LossSums
+    plan: StepPlan
+    example_losses: Tensor
+    """The summed cross-entropy of each of `plan.examples`."""
+    preference: Scores | None = None
 
 
 class RedoStep(Exception):

@@ -19,7 +19,7 @@ from infctx.model.spec import ModelSpec
 from infctx.training.callbacks.averaging import WeightAverage
 from infctx.training.checkpoint import resume
 from infctx.training.checkpoint.callback import CheckpointCallback
-from infctx.training.checkpoint.listing import find_checkpoint
+from infctx.training.checkpoint.directory import find_checkpoint
 from infctx.training.hardware import Hardware
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.optimizer import Defaults

@@ -18,7 +18,7 @@ from infctx.data.store.prepared import PreparedData
 from infctx.data.types import Sample
 from infctx.errors import UserError
 from infctx.training.checkpoint.resume import ResumedCheckpoint
-from infctx.training.reports import ValidationReport
+from infctx.training.passes import ValidationReport
 from infctx.training.run import Run
 from infctx.weights.read import CHECKPOINT_KEY
 

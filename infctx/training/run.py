@@ -13,9 +13,9 @@ from infctx.config.load import Config
 from infctx.config.model import DEFAULT_CTX_LEN
 from infctx.config.trainer import TrainerOptions
 from infctx.data.metadata import TokenizerMetadata, metadata_of_prepared, metadata_of_stream
-from infctx.data.resumed import ResumedRun
 from infctx.data.sampler import TokenBatches, epoch_steps
 from infctx.data.store.dataset import Split
+from infctx.data.store.fingerprint import ResumedRun
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError

@@ -9,8 +9,7 @@ from typing import TypedDict
 
 from infctx.config.model import ModelOptions
 from infctx.console import counted
-from infctx.errors import UserError
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, UserError, report_mismatch
 
 log = logging.getLogger(__name__)
 

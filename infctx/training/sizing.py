@@ -16,8 +16,8 @@ from infctx.bptt.plan import lay_out
 from infctx.bptt.sweep import Sweep
 from infctx.config.load import Config
 from infctx.config.model import ModelOptions
-from infctx.model.matrices import matrices
-from infctx.model.quantized import QuantizedLinear
+from infctx.model.adapters import QuantizedLinear
+from infctx.model.building import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import is_out_of_memory
 from infctx.ops.host_memory import trim_heap
@@ -26,7 +26,7 @@ from infctx.training.hardware import Hardware
 from infctx.training.memory import MemoryEstimate, MemoryEstimator, free_on, upper_bound
 from infctx.training.optimizer import Muon, optimizer_class
 from infctx.training.run import Batch, RunSetup
-from infctx.training.sizes import KEYS, Sizes, Workload, configured, dependent_options, free_keys
+from infctx.training.workload import KEYS, Sizes, Workload, configured, dependent_options, free_keys
 
 log = logging.getLogger(__name__)
 

@@ -18,13 +18,13 @@ from infctx.config.model import ModelOptions
 from infctx.console import counted, printable
 from infctx.data.store.dataset import Split
 from infctx.ops.backends import Backend
+from infctx.training.callbacks.stock import why_stopped
 from infctx.training.checkpoint.callback import CheckpointCallback
-from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
 from infctx.training.optimizer import optimizer_arguments
 from infctx.training.run import Batch, Run
-from infctx.training.sizes import Sizes, configured, dependent_options, free_keys
+from infctx.training.workload import Sizes, configured, dependent_options, free_keys
 
 _PRECISION_NAMES = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed", "32-true": "fp32", "64-true": "fp64"}
 _MANY_SEGMENTS = 4

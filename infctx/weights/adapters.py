@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infctx.errors import UserError
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, UserError, report_mismatch
 from infctx.model.adapters import AdapterMethod, unsupported_adapter
 from infctx.model.lora import Lora, Miss
 from infctx.model.spec import unsupported_kind
 from infctx.weights.fingerprint import Fingerprint
 from infctx.weights.lazy import Tensors, Weights
-from infctx.weights.targets import Inputs, check_directory_target, file_metadata
 from infctx.weights.tensor_files import check_version, read_tensor_file
-from infctx.weights.write import rounded, save_directory
+from infctx.weights.write import Inputs, check_directory_target, file_metadata, rounded, save_directory
 
 METHODS: tuple[type[AdapterMethod], ...] = (Lora, Miss)
 

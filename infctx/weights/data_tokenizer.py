@@ -13,7 +13,7 @@ from infctx.data.metadata import TokenizerMetadata, on_this_machine, tokenizer_s
 from infctx.data.prepare import uses_saved_data
 from infctx.data.store.dataset import Split
 from infctx.data.store.prepared import PreparedData
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, tokenizer_of_size
 from infctx.weights.metadata import Candidate, ModelMetadata, find_mismatch, metadata_for, remedy, try_load_tokenizer
 

@@ -17,12 +17,11 @@ from infctx.model.rwkv import RWKV, new_model
 from infctx.model.spec import ModelSpec, new_spec, read_spec
 from infctx.ops.host_memory import free_memory
 from infctx.tokenizer import load_tokenizer
-from infctx.weights.inference import out_of_memory_as
+from infctx.weights.load import out_of_memory_as
 from infctx.weights.metadata import ModelMetadata, check_growth, describe, is_untrained, metadata_for, write_metadata
 from infctx.weights.read import find_result, read_weights, run_record
-from infctx.weights.targets import ExportRecord, Kind, check_file_target
 from infctx.weights.tensor_files import loading
-from infctx.weights.write import rounded, save_model, save_pth
+from infctx.weights.write import ExportRecord, Kind, check_file_target, rounded, save_model, save_pth
 
 log = logging.getLogger(__name__)
 

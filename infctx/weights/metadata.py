@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 from infctx.console import without_warnings
 from infctx.data.metadata import METADATA_VERSION, TokenizerMetadata
-from infctx.errors import UserError
+from infctx.errors import Mismatch, UserError, report_mismatch
 from infctx.files import atomic_file, writing
-from infctx.mismatch import Mismatch, report_mismatch
 from infctx.tokenizer import MODEL_VOCAB_SIZES, Tokenizer, load_tokenizer, portable_name, tokenizer_of_size
 from infctx.tokenizer.base import VocabularyHash
 from infctx.weights.adapters import adapter_file

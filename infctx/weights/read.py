@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from infctx.errors import UserError, did_you_mean
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, UserError, did_you_mean, report_mismatch
 from infctx.model.spec import read_spec
 from infctx.weights.adapters import CONFIG_FILE, merged, method_in
 from infctx.weights.fingerprint import Fingerprint, fingerprint

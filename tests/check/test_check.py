@@ -16,10 +16,9 @@ from infctx.check.machine import named_traits
 from infctx.cli import main
 from infctx.config.load import load_config
 from infctx.training import hardware, sizing
-from infctx.training.classes import TrainerClasses
 from infctx.training.distributed.deepspeed_config import bucket_bytes
-from infctx.training.sizes import Sizes
-from infctx.training.trainer import build_trainer, hardware_of
+from infctx.training.trainer import TrainerClasses, build_trainer, hardware_of
+from infctx.training.workload import Sizes
 from infctx.weights.metadata import TokenizerMetadata, write_metadata
 from tests.project import STRATEGIES, largest_difference
 from tests.tokenizer.test_tokenizer import save_tokenizer

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from infctx.check.environment import describe_environment
+from infctx.check.machine import describe_environment
 from infctx.native_build import BuildError, load_target
 from infctx.ops.cuda import compiler, wkv_recurrent
 from infctx.ops.cuda.compiler import Program

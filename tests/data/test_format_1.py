@@ -12,12 +12,10 @@ from infctx.config.data import DataOptions
 from infctx.data import format_1
 from infctx.data.format_1 import RowWatch
 from infctx.data.prepare import prepare_data
-from infctx.data.resumed import ResumedRun
 from infctx.data.sources.row import Row, Source
-from infctx.data.store.fingerprint import partial_hash, stream_fingerprint
+from infctx.data.store.fingerprint import ResumedRun, partial_hash, stream_fingerprint
 from infctx.data.streaming import StreamedData
-from infctx.errors import UserError
-from infctx.mismatch import Mismatch, allowing
+from infctx.errors import Mismatch, UserError, allowing
 from infctx.tokenizer import load_tokenizer
 from tests.write_stored_formats import STORED, samples_of
 

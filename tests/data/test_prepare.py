@@ -13,11 +13,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from infctx.config.data import DataOptions
 from infctx.data.prepare import needs_building, prepare_data
-from infctx.data.resumed import ResumedRun
 from infctx.data.store import fingerprint
-from infctx.data.store.manifest import MANIFEST_FILE
-from infctx.errors import UserError
-from infctx.mismatch import Mismatch, allowing
+from infctx.data.store.directory import MANIFEST_FILE
+from infctx.data.store.fingerprint import ResumedRun
+from infctx.errors import Mismatch, UserError, allowing
 from infctx.tokenizer.base import ByteTokenizer
 from tests.hub import serving
 

@@ -8,8 +8,7 @@ import pytest
 
 from infctx.tokenizer import load_tokenizer
 from infctx.tokenizer.base import END_OF_TEXT
-from infctx.tokenizer.trie import Trie, load
-from infctx.tokenizer.world import _warn_of_slower_encoder
+from infctx.tokenizer.world import Trie, _warn_of_slower_encoder, load
 
 BYTES = [bytes([byte]) for byte in range(256)]
 

@@ -12,7 +12,7 @@ from rwkv import rwkv_tokenizer
 from infctx.cli import main
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer, world
-from infctx.tokenizer.trie import load
+from infctx.tokenizer.world import load
 from infctx.weights.metadata import read_metadata
 
 STOCK = Path(rwkv_tokenizer.__file__).with_name("rwkv_vocab_v20230424.txt")

@@ -19,15 +19,14 @@ from infctx.cli import launchers, main
 from infctx.config.load import load_config
 from infctx.errors import UserError
 from infctx.generate import TextGenerator, sampler
-from infctx.model.matrices import matrices
+from infctx.model.building import matrices
 from infctx.model.rwkv import RWKV
 from infctx.ops import devices
 from infctx.training import hardware, lightning_compat
 from infctx.training.callbacks import metrics
-from infctx.training.classes import TrainerClasses
 from infctx.training.flops import TokenFlops
-from infctx.training.trainer import build_trainer
-from infctx.weights import inference
+from infctx.training.trainer import TrainerClasses, build_trainer
+from infctx.weights import load
 from infctx.weights.read import read_checkpoint, weights_in
 from infctx.weights.write import save_model
 from tests.models import random_model, relative_error
@@ -219,7 +218,7 @@ class LargestFp32Tensor(TorchDispatchMode):
 def test_loading_in_16_bits_makes_no_fp32_copy_on_the_way():
     tensors = random_model("v7", n_embd=64).bfloat16().state_dict()
     with LargestFp32Tensor() as largest:
-        inference.load_at("16", weights_in(tensors, ""), torch.device("cpu"))
+        load.load_at("16", weights_in(tensors, ""), torch.device("cpu"))
     assert 0 < largest.entries < min(tensors[name].numel() for name in ("emb.weight", "blocks.0.att.key.weight"))
 
 
@@ -233,12 +232,12 @@ def test_dragon_test_takes_the_dtype_that_it_is_given(project, writers):
 def test_generate_explains_a_lack_of_memory(project, monkeypatch, refusal, capsys):
     project.use_model("v7", vocab_size=256)
     command = [*GENERATE, "--device=cpu"]
-    monkeypatch.setattr(inference, "free_memory", lambda: 1000)
+    monkeypatch.setattr(load, "free_memory", lambda: 1000)
     main(command)
     assert "the system may kill this process. Try --precision bf16" in capsys.readouterr().err
     monkeypatch.setattr(RWKV, "forward", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
     assert "the activations do not fit" in refusal(main, command)
-    monkeypatch.setattr(inference, "fill", lambda *_, **__: torch.empty(2**50, dtype=torch.uint8))
+    monkeypatch.setattr(load, "fill", lambda *_, **__: torch.empty(2**50, dtype=torch.uint8))
     assert re.search("The weights .* do not fit .* Try --precision bf16", refusal(main, command))
 
 

@@ -220,7 +220,7 @@ def test_a_state_that_the_model_forgets_gets_a_notice_and_then_ends_the_run(proj
     project.use_rows([random_sample(40, masked=30)])
     project.fit(STATE)
     assert "HARDLY LEARN" in capsys.readouterr().err
-    monkeypatch.setattr("infctx.training.callbacks.guards._MOST_FAINT_STEPS", 2)
+    monkeypatch.setattr("infctx.training.callbacks.metrics._MOST_FAINT_STEPS", 2)
     assert "almost no gradient for 2 steps" in refusal(project.fit, STATE, "--trainer.max_epochs=3")
 
 

@@ -5,9 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from infctx.config.model import ModelOptions
-from infctx.model.matrices import matrices
-from infctx.training.finetune import Tuning
+from infctx.model.building import matrices
 from infctx.training.flops import TokenFlops, flops_per_token, peak_flops
+from infctx.training.starting_model import Tuning
 from tests.models import random_model
 
 ARCHS = ["v4", "v5.0", "v5.2", "v6", "v7"]

@@ -8,8 +8,7 @@ import yaml
 
 from infctx.cli import main
 from infctx.config.load import load_config
-from infctx.errors import UserError
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, UserError, report_mismatch
 from infctx.weights.read import read_checkpoint
 from tests.models import worst_error
 

@@ -14,10 +14,9 @@ from infctx.config.load import load_config
 from infctx.model.rwkv import RWKV
 from infctx.ops.host_memory import _proc_entry
 from infctx.training import sizing
-from infctx.training.classes import TrainerClasses
 from infctx.training.planning import build_run, set_up_run
-from infctx.training.sizes import Sizes, Workload
-from infctx.training.trainer import build_trainer
+from infctx.training.trainer import TrainerClasses, build_trainer
+from infctx.training.workload import Sizes, Workload
 from infctx.weights.read import read_checkpoint
 from tests.models import random_sample, worst_error
 from tests.project import largest_difference, slow

@@ -21,8 +21,8 @@ from infctx.data.overlap import HashSet, copied_passages
 from infctx.data.packing import fixed_shuffle
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import write_dataset
+from infctx.data.store.directory import FORMAT_VERSION, Manifest, file_sizes
 from infctx.data.store.fingerprint import digest
-from infctx.data.store.manifest import FORMAT_VERSION, Manifest, file_sizes
 from infctx.data.store.prepared import PreparedData, foreign_content
 from infctx.data.store.spool import RowOrder, Spool
 from infctx.errors import UserError

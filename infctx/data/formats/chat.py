@@ -5,18 +5,22 @@ from itertools import cycle
 
 from infctx.config.data_format import ChatOptions
 from infctx.data.formats.cells import (
+    FLAGS,
+    MASK_LISTS,
     SPEAKER_FIELDS,
+    TRAINS_WHEN,
     TURN_IDS,
     Cells,
     adding,
+    as_flag,
     by_plain_name,
     is_empty,
     is_filled,
+    is_trained,
     parsed,
     plain,
 )
 from infctx.data.formats.content import PART_KINDS, Content, calls_in_text, read_calls, read_tools, text_of
-from infctx.data.formats.flags import FLAGS, MASK_LISTS, TRAINS_WHEN, as_flag, is_trained
 from infctx.data.formats.types import Conversation, Json, Role, Span, Turn
 from infctx.errors import UserError, did_you_mean
 

@@ -5,7 +5,18 @@ from itertools import cycle, repeat
 from typing import NamedTuple
 
 from infctx.config.data_format import DEFAULT_COLUMNS, ConversationOptions, MultiColumnOptions
-from infctx.data.formats.cells import ANSWER_NAMES, Cells, adding, by_plain_name, is_empty, is_filled, parsed, plain
+from infctx.data.formats.cells import (
+    ANSWER_NAMES,
+    Cells,
+    adding,
+    as_flag,
+    by_plain_name,
+    is_empty,
+    is_filled,
+    is_trained,
+    parsed,
+    plain,
+)
 from infctx.data.formats.chat import (
     REASONING_FIELDS,
     ROLES,
@@ -16,7 +27,6 @@ from infctx.data.formats.chat import (
     system_text,
 )
 from infctx.data.formats.content import text_of
-from infctx.data.formats.flags import as_flag, is_trained
 from infctx.data.formats.types import Dropped, Span, Spans, unescape
 
 REASONING_COLUMNS = (*REASONING_FIELDS, "chain_of_thought", "cot")

@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from infctx.data.formats.cells import Cells, as_json, is_filled, parsed, plain
-from infctx.data.formats.flags import is_trained
+from infctx.data.formats.cells import Cells, as_json, is_filled, is_trained, parsed, plain
 from infctx.data.formats.rendering import json_text
 from infctx.data.formats.types import Json, Span, ToolCall
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.config.preference import PreferenceRows
-from infctx.data.formats.cells import Cells, is_empty, names_an_answer, plain
+from infctx.data.formats.cells import Cells, as_flag, is_empty, names_an_answer, plain, row_flag
 from infctx.data.formats.columns import Conversations, MultiColumn
-from infctx.data.formats.flags import as_flag, row_flag
 from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, shared_length, whole
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.row_function import RowFunction

@@ -8,8 +8,10 @@ from infctx.config.data import DataOptions
 from infctx.data.formats.cells import (
     ANSWER_NAMES,
     SPEAKER_FIELDS,
+    WEIGHTS,
     Cells,
     adding,
+    as_flag,
     as_json,
     is_filled,
     leaves,
@@ -20,7 +22,6 @@ from infctx.data.formats.cells import (
 )
 from infctx.data.formats.chat import ROLES, SYSTEM_COLUMNS, holds_turns
 from infctx.data.formats.columns import REASONING_COLUMNS, is_reasoning_setting
-from infctx.data.formats.flags import WEIGHTS, as_flag
 from infctx.data.formats.layouts import QUESTIONS
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, TOKENS
 from infctx.data.sources.row import Number

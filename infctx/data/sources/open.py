@@ -9,13 +9,14 @@ from pathlib import Path
 from infctx.config.data import DataOptions
 from infctx.data.formats import chat
 from infctx.data.sources.binidx import is_stem
-from infctx.data.sources.files import EXTENSIONS, kind_of
+from infctx.data.sources.files import EXTENSIONS, extension, kind_of
 from infctx.data.sources.hub import hub_splits
 from infctx.data.sources.local import is_saved, local_splits, saved_splits, validation_source, walk
 from infctx.data.sources.pretokenized import with_token_arrays
 from infctx.data.sources.readers import Reader
 from infctx.data.sources.row import Source, column_key
 from infctx.data.sources.splits import choose_splits
+from infctx.data.store.directory import MANIFEST_FILE
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -145,3 +146,31 @@ def _warn_of_ignored_keys(options: DataOptions, what: str, *keys: str) -> None:
     for key in keys:
         if getattr(options, key) and not (key == "cache_dir" and has_mirror):
             log.warning(f"data.{key} has no effect on {what}.")
+
+
+def source_keys(location: str, kind: str | None = None) -> dict[str, str]:
+    """Return the `data:` keys that name this file or directory. For a prepared dataset that is only data_path."""
+    path = Path(location).expanduser()
+    if not (path.exists() or is_stem(path)):
+        neighbors = map(str, path.parent.glob("*"))
+        hint = did_you_mean(location, neighbors) or " For a Hugging Face dataset, use --data.source=NAME."
+        raise UserError(f"The data {location!r} does not exist.{hint}")
+    if (path / MANIFEST_FILE).is_file():
+        return {"data_path": location}
+    if is_saved(path):
+        return {"source": str(path.absolute())}
+    return {"source": kind or ("binidx" if is_stem(path) else _kind(path)), "source_data_dir": location}
+
+
+def _kind(path: Path) -> str:
+    try:
+        files = list(walk(path)) if path.is_dir() else [path]
+    except OSError as error:
+        raise UserError(f"The directory {str(path)!r} cannot be read: {error}") from error
+    kinds = {"tsv" if extension(file) == ".tsv" else kind for file in files if (kind := kind_of(file))}
+    if len(kinds) > 1:
+        raise UserError(
+            f"{str(path)!r} holds files of several kinds: {', '.join(sorted(kinds))}. "
+            f"Choose one, as in --data.source={min(kinds)}."
+        )
+    return kinds.pop() if kinds else "text"

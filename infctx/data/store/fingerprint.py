@@ -5,12 +5,13 @@ import json
 import os
 import time
 from collections.abc import Container
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from infctx.config.data import DataOptions
 from infctx.data.formats.row_function import row_function_digest
 from infctx.data.sources.files import EXTENSIONS
+from infctx.errors import Mismatch, report_mismatch
 from infctx.tokenizer import Tokenizer
 
 # Raise it with any change that makes other rows from the same files and config, a new default included.
@@ -120,3 +121,33 @@ def _settings_that_count(options: DataOptions) -> dict[str, object]:
 def _hash_file(file: Path) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class ResumedRun:
+    fingerprint: str | None
+    """The fingerprint of the run's data. None if another program saved that data."""
+    trains: bool = True
+    """False if the checkpoint is only validated, which works on any data."""
+
+    def had(self, saved: str | None) -> bool:
+        """Return whether the run used the dataset that was saved with this fingerprint."""
+        return self.had_all_of(saved) or self.had_all_of(without_overlap_fingerprint(saved))
+
+    def had_all_of(self, saved: str | None) -> bool:
+        """Return whether the run used that dataset with every one of its validation rows."""
+        return self.fingerprint in (saved, swapped_fingerprint(saved))
+
+    def report_change(self, cause: str, remedy: str) -> None:
+        if self.trains:
+            fact = f"The data has changed since the checkpoint was saved: {cause}."
+            report_mismatch(Mismatch.RESUME_DATA, fact, remedy)
+
+
+def swapped_fingerprint(saved: str | None) -> str | None:
+    return saved and digest([saved, "swapped"])
+
+
+def without_overlap_fingerprint(saved: str | None) -> str:
+    """Return the fingerprint of a saved dataset without the validation rows that are also training rows."""
+    return digest([saved, "without overlap"])

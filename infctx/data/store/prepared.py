@@ -10,11 +10,10 @@ import numpy as np
 from infctx.config.data import DataOptions
 from infctx.config.preference import PreferenceRows
 from infctx.console import counted
-from infctx.data.resumed import swapped_fingerprint, without_overlap_fingerprint
 from infctx.data.stats import DatasetStats
 from infctx.data.store.dataset import Split, check_token_ids, data_files, open_dataset
-from infctx.data.store.fingerprint import hash_files
-from infctx.data.store.manifest import Manifest
+from infctx.data.store.directory import Manifest
+from infctx.data.store.fingerprint import hash_files, swapped_fingerprint, without_overlap_fingerprint
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)

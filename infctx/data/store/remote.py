@@ -16,8 +16,7 @@ from pathlib import Path
 from infctx import network
 from infctx.config.data import DataOptions
 from infctx.data.store.dataset import INDEX_FILE
-from infctx.data.store.directory import WAITING
-from infctx.data.store.manifest import MANIFEST_FILE, read_manifest
+from infctx.data.store.directory import MANIFEST_FILE, WAITING, read_manifest
 from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError
 from infctx.files import cache_directory, locked

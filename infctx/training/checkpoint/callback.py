@@ -13,9 +13,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 
 from infctx.errors import UserError
+from infctx.training.callbacks.stock import why_stopped
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.directory import RunDirectories
-from infctx.training.checkpoint.early_stop import why_stopped
 from infctx.training.checkpoint.series import DIRPATH_KEY, SaveSettings, SaveSteps, Series, real_path, restore_rankings
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, checks_at_epoch_end
 from infctx.training.module import RWKVModule

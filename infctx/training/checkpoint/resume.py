@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infctx.errors import UserError
-from infctx.mismatch import Mismatch, report_mismatch
+from infctx.errors import Mismatch, UserError, report_mismatch
 from infctx.model.rwkv import RWKV
 from infctx.training.distributed.step import OptimizerState
-from infctx.training.finetune import Tuning
 from infctx.training.optimizer import saved_learning_rate
 from infctx.training.schedule import SavedSchedules
-from infctx.training.starting_model import StartingModel
+from infctx.training.starting_model import StartingModel, Tuning
 from infctx.weights.lazy import LazyTensor
 from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint, weights_in
 

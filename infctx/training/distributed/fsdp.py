@@ -9,8 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from infctx.model.building import fill_quantized
-from infctx.model.matrices import matrices
+from infctx.model.building import fill_quantized, matrices
 from infctx.model.rwkv import RWKV
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
 from infctx.training.distributed.step import Lockstep, OptimizerStep

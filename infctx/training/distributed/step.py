@@ -1,6 +1,8 @@
 """The optimizer step on one device or under ddp, and what keeps ranks and threads in step with it."""
 
+import contextlib
 import math
+import threading
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -8,13 +10,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from infctx.bptt.plan import Topology
 from infctx.bptt.segment import NextPass
 from infctx.model.rwkv import RWKV
 from infctx.model.sequence_parallel import SequenceGroup
+from infctx.training.lightning_compat import timeout_of
 from infctx.weights.lazy import LazyTensor
 
 OptimizerState = dict[str, dict[str, Any]]
@@ -157,3 +162,47 @@ class OptimizerStep:
     @property
     def _grad_scaler(self) -> torch.amp.GradScaler | None:
         return getattr(self.trainer.precision_plugin, "scaler", None)
+
+
+class WeightsLock:
+    """Held while the weights change, and while the emergency thread saves them."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.is_changing = False
+        """While this is true, an error leaves weights that must not be saved."""
+        self._changed: torch.cuda.Event | None = None
+
+    def begin_change(self) -> None:
+        if not self.is_changing:
+            self.lock.acquire()
+            self.is_changing = True
+
+    def end_change(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self._changed = torch.cuda.current_stream(device).record_event()
+        if self.is_changing:
+            self.is_changing = False
+            self.lock.release()
+
+    def reading(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """Read on a new CUDA stream: the main thread's may be waiting for a collective, and block the copies."""
+        if self._changed is None:
+            return contextlib.nullcontext()
+        torch.cuda.set_device(device)  # For the calling thread only.
+        stream = torch.cuda.Stream(device)
+        stream.wait_event(self._changed)
+        return torch.cuda.stream(stream)
+
+
+class SequenceGroups:
+    """Connects the groups of each size when a step first needs them, which is the same step on every rank."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, SequenceGroup | None] = {1: None}
+
+    def of(self, topology: Topology, strategy: Strategy) -> SequenceGroup | None:
+        if (size := topology.sequence_size) not in self._by_size:
+            own, _ = dist.new_subgroups(size, timeout=timeout_of(strategy))
+            self._by_size[size] = SequenceGroup(topology.sequence_rank, size, own)
+        return self._by_size[size]

@@ -29,9 +29,16 @@ from infctx.weights.load import ModelFiles, interpret_file, origin_of
 from infctx.weights.metadata import ModelMetadata, metadata_for, metadata_path, read_metadata, write_metadata
 from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, run_record, weights_in
 from infctx.weights.sharded import is_sharded_checkpoint
-from infctx.weights.targets import ExportRecord, check_file_target, input_at, read_export_record, require_local
 from infctx.weights.tensor_files import loading, read_tensor_file
-from infctx.weights.write import rounded, save_pth
+from infctx.weights.write import (
+    ExportRecord,
+    check_file_target,
+    input_at,
+    read_export_record,
+    require_local,
+    rounded,
+    save_pth,
+)
 
 log = logging.getLogger(__name__)
 

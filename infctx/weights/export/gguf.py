@@ -20,7 +20,7 @@ from infctx.files import atomic_file, writing
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer.convert import ChatForm, GgufVocabulary, gguf_vocabulary
 from infctx.weights.export.model import ModelExport, chat_form, exported_template
-from infctx.weights.targets import EXPORT_KEY, EXPORT_VERSION, check_file_target
+from infctx.weights.write import EXPORT_KEY, EXPORT_VERSION, check_file_target
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter

@@ -13,15 +13,13 @@ from infctx.data.formats.rendering import jinja_template
 from infctx.data.formats.template import Template
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, Turn
 from infctx.data.metadata import TokenizerMetadata, metadata_of_config_files
-from infctx.errors import UserError
+from infctx.errors import Mismatch, UserError, report_mismatch
 from infctx.files import atomic_file, writing
-from infctx.mismatch import Mismatch, report_mismatch
 from infctx.model.spec import ModelSpec
 from infctx.tokenizer import Tokenizer, tokenizer_of_size
 from infctx.tokenizer.convert import ChatForm
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
-from infctx.weights.targets import ExportRecord, Inputs
-from infctx.weights.write import rounded, save_pth, save_safetensors
+from infctx.weights.write import ExportRecord, Inputs, rounded, save_pth, save_safetensors
 
 log = logging.getLogger(__name__)
 

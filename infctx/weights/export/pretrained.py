@@ -13,8 +13,7 @@ from infctx.tokenizer.convert import tokenizer_files
 from infctx.weights.export.model import ModelExport, chat_form
 from infctx.weights.hub import CONFIG, WEIGHT_FILES
 from infctx.weights.pretrained import HF_PARTS, to_fla
-from infctx.weights.targets import check_directory_target, read_export_record
-from infctx.weights.write import save_directory
+from infctx.weights.write import check_directory_target, read_export_record, save_directory
 
 log = logging.getLogger(__name__)
 

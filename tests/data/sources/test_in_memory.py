@@ -7,13 +7,13 @@ import datasets
 import numpy as np
 import pytest
 
-from infctx.data.sources.in_memory import source_keys
+from infctx.data.in_memory import source_keys
 from infctx.errors import UserError
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("infctx.data.sources.in_memory.cache_directory", lambda: tmp_path / "cache")
+    monkeypatch.setattr("infctx.data.in_memory.cache_directory", lambda: tmp_path / "cache")
     return tmp_path / "cache" / "rows"
 
 

@@ -12,7 +12,7 @@ from deepspeed.comm.torch import build_shm_op
 from lightning.pytorch import Callback
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-from infctx.model.matrices import matrices
+from infctx.model.building import matrices
 from infctx.ops import devices
 from infctx.training.callbacks import metrics
 from infctx.training.distributed.coordinator import DistributedCoordinator
