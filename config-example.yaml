@@ -9,117 +9,109 @@
 # ---- The run
 
 # Other config files to build on, as in [base.yml, small-gpu.yml], relative to this file. Later ones win, this
-# file wins over them, and flags win over all. Use it to keep only what differs in each run's file.
+# file wins over them, and flags win over all.
 # inherit: []
 
-# The random seed for the order of the rows, dropout and LoRA's initialization, so the same number repeats a
-# run. Change it to see how much of a result is chance. true or false picks a random seed and prints it. A
-# resumed run keeps its checkpoint's seed.
+# The seed for the order of the rows, dropout and LoRA's initialization. Change it to see how much of a result
+# is chance. true or false picks one at random and prints it. A resumed run keeps its checkpoint's.
 seed_everything: 1
 
 # Keep the checkpoints, logs and wandb run in run_dir/run_name, unless the config sets their paths. Give each
 # experiment its own name, such as chat-lr2e-5.
 # run_name: null
 
-# The directory that holds the named runs; null is runs. Without a run_name, it is this run's directory. Pick
-# a disk with room: a checkpoint of full training takes about 12 bytes per parameter.
+# The directory that holds the named runs; null is runs. Without a run_name, it is this run's directory. A
+# checkpoint of full training takes about 12 bytes per parameter there.
 # run_dir: null
 
 # A checkpoint to resume from as if the run had never stopped, or to validate; last is the run's last.ckpt.
-# The config overrides the checkpoint's settings, so a changed learning rate applies. To start a new run from
-# a checkpoint's weights, give it as model.load_model instead.
+# Changed settings, such as the learning rate, apply. To start a new run from its weights, use
+# model.load_model instead.
 # ckpt_path: null
 
-# The lowest level of messages to show: debug, info, warning or error. Try debug to see which config files are
-# applied. error also hides warnings about fallbacks and dropped rows.
+# debug, info, warning or error. debug lists the config files, and error hides fallbacks and dropped rows.
 # log_level: info
 
-# Continue when inputs do not match, which is otherwise an error. The error names the kind to list here:
-# tokenizer (it is not the model's), stale_data (a dataset built by RWKV-infctx-trainer is older than its
-# source), base_model (an adapter or checkpoint was trained from another model), resume_data (the samples
-# differ from those of the checkpoint's run) or lr_final (it is above lr_init).
+# Continue when inputs do not match. The error names the kind to list here: tokenizer (not the model's),
+# stale_data (a dataset from RWKV-infctx-trainer is older than its source), base_model (an adapter or
+# checkpoint began from another model), resume_data or optimizer (a run resumes with other samples, or with
+# another optimizer, which starts without state), or lr_final (above lr_init).
 # allow_mismatch: null
 
 trainer:
   # ---- Hardware
 
-  # The kind of device: gpu, cpu, or auto for the GPUs if there are any. Write gpu to get an error instead of
-  # a very slow run when the driver is missing. On a Mac, auto is the CPU; gpu or mps selects its GPU.
+  # gpu, cpu, or auto for the GPUs if there are any. With gpu, a missing driver gives an error instead of a
+  # very slow run. On a Mac, auto is the CPU; gpu or mps selects its GPU.
   accelerator: auto
 
   # How many GPUs of each machine to use, or which, as in [0, 2]; auto is all. With target_batch_size set,
   # more GPUs give the same result sooner. On a CPU it is the number of processes.
   devices: auto
 
-  # The number of machines, each of which runs the same command. Raise it only when one is too slow: gradients
-  # then cross the network in every step.
+  # The number of machines. Each runs the same command, and gradients cross the network in every step.
   # num_nodes: 1
 
-  # How many seconds a multi-node run waits for all nodes to start before it fails. Building the dataset does
-  # not count. Raise it if nodes start slowly.
+  # How many seconds a multi-node run waits for all nodes to start. Building the dataset does not count.
   # join_timeout: 300
 
-  # The distributed strategy. With auto or ddp each device holds the whole model, which communicates least. If
-  # that does not fit, try deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shards
-  # more and communicates more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also offload to CPU
-  # memory, and so help on one GPU too. See docs/scaling.md.
+  # The distributed strategy. With auto or ddp each device holds the whole model. If that does not fit, try
+  # deepspeed_stage_1, deepspeed_stage_2, then deepspeed_stage_3 or fsdp: each shards more and communicates
+  # more. deepspeed_stage_2_offload and deepspeed_stage_3_offload also use CPU memory, and so help on one GPU
+  # too. See docs/scaling.md.
   strategy: auto
 
-  # Sequence parallelism: how many devices share each sample. They each take one segment of it at a time, and
-  # the gradient stays exact. The number must divide the number of devices. auto splits samples when that ends
-  # a step sooner, as with fewer long samples than devices. 1 keeps each sample on one device.
+  # Sequence parallelism: how many devices share each sample, a segment each, with an exact gradient. It must
+  # divide the number of devices. auto splits samples when that is faster, as with fewer long samples than
+  # devices.
   # sequence_parallel: auto
 
-  # The dtype of matmuls. Keep bf16; a GPU without it, such as a T4, falls back to 16, which is fp16 with loss
-  # scaling. Both are mixed precision: trained weights, the state and gradients stay in fp32. 32 is more exact
-  # and needs more time and memory, and 64 is for checks. A CPU uses 32 in place of 16, and in place of bf16
-  # if it lacks bf16 instructions. Each fallback prints a warning.
+  # The dtype of matmuls. Keep bf16; a GPU without it, such as a T4, falls back to 16 (fp16 with loss
+  # scaling). With both, trained weights, the state and gradients stay in fp32. 32 is more exact, slower and
+  # larger; 64 is for checks. A CPU falls back to 32 from 16, and from bf16 if it lacks those instructions.
+  # Each fallback prints a warning.
   precision: bf16
 
-  # The dtype in which DeepSpeed accumulates gradients. 16-bit halves their memory, but small terms are lost
-  # to rounding in long sums. Try it only if a run almost fits.
+  # The dtype in which DeepSpeed accumulates gradients. 16-bit halves their memory, but long sums lose small
+  # terms to rounding. Try it only if a run almost fits.
   # grad_accum_dtype: fp32
 
   # ---- The length of the run
 
-  # Stop after this many epochs, which are passes over the training rows. Start with 1, or 2 to 3 on little
-  # data; after too many the model recites the rows and validation/loss rises. -1 sets no limit, and null is
-  # 1000 unless max_steps or max_time is set.
+  # Stop after this many passes over the training rows. Start with 1, or 2 to 3 on little data; after too
+  # many, validation/loss rises. -1 sets no limit, and null is 1000 unless max_steps or max_time is set.
   max_epochs: 1
 
   # Stop after this many optimizer steps; -1 sets no limit. The first limit that is met ends the run, and the
-  # learning rate's decay ends with it. Try 20 to see that a config works.
+  # learning rate's decay with it. Try 20 to see that a config works.
   # max_steps: -1
 
-  # Save and stop after this much training, as in "00:12:00:00" (days, hours, minutes, seconds). Use it on a
-  # fixed budget. The learning rate schedule ignores it, so set max_steps too.
+  # Save and stop after this much training, as in "00:12:00:00" (days, hours, minutes, seconds). The learning
+  # rate schedule ignores it, so set max_steps too.
   # max_time: null
 
   # ---- Samples per step
 
-  # The global batch size: samples per optimizer step over all devices, rounded down to a multiple of the
-  # device count unless it is smaller than that. Gradient accumulation is automatic, so a larger batch gives
-  # steadier, fewer updates and needs no more memory. Start with 32 to fine-tune, and a few hundred to
-  # pre-train. -1 leaves it to accumulate_grad_batches.
+  # The global batch size: samples per optimizer step, rounded down to a multiple of the device count unless
+  # it is smaller. Gradient accumulation is automatic, so a larger batch gives fewer, steadier updates in the
+  # same memory. Start with 32 to fine-tune, and a few hundred to pre-train. -1 leaves it to
+  # accumulate_grad_batches.
   target_batch_size: 32
 
-  # The global batch size in tokens, for data of very mixed lengths: each step takes whole samples up to this
-  # many tokens, on any hardware. A longer sample is a step by itself. Try 65536 to fine-tune. It replaces
-  # target_batch_size, which must then be -1.
+  # The global batch size in tokens, for very mixed lengths; target_batch_size must then be -1. Each step
+  # takes whole samples up to this many tokens, on any hardware, or one longer sample. Try 65536 to fine-tune.
   # target_batch_tokens: null
 
-  # How many segments of ctx_len tokens a device computes in one pass. A larger value keeps a GPU busier and
-  # needs more memory; with target_batch_size set, the result stays the same. auto takes the fastest number
-  # that fits, and never changes the batch. With dropout, whose masks depend on it, auto is 1.
+  # How many segments of ctx_len tokens a device computes in one pass. More keep a GPU busier and need more
+  # memory; with target_batch_size set, the result is the same. auto takes the fastest number that fits, and
+  # never changes the batch. With dropout, whose masks depend on it, auto is 1.
   microbatch_size: auto
 
-  # Gradient accumulation steps, as an alternative to target_batch_size for configs from other trainers. A
-  # step has this x microbatch_size (1 for auto) x devices samples, so the result changes with the hardware.
-  # Setting both is an error.
+  # Gradient accumulation steps, instead of target_batch_size, for configs from other trainers. A step has
+  # this x microbatch_size (1 for auto) x devices samples, so the result changes with the hardware.
   # accumulate_grad_batches: 1
 
-  # Stop with an error, instead of rounding, if the devices do not divide target_batch_size. Turn it on when
-  # runs on different machines must be comparable.
+  # Stop, instead of rounding, if the devices do not divide target_batch_size, so that runs stay comparable.
   # strict_batch_size: false
 
   # Has no effect: samples are always sharded over the devices exactly once.
@@ -127,13 +119,11 @@ trainer:
 
   # ---- Guarding against bad steps
 
-  # Gradient clipping: scale a step's gradient down to this norm when it is larger, which limits the harm of
-  # one bad batch. Start with 1.0, and lower it if the loss has spikes. 0 turns clipping off. null is 1.0 for
-  # RWKV-7, as in RWKV-LM, and 0 for the older generations.
+  # Gradient clipping: scale a larger gradient down to this norm; 0 is off. Start with 1.0, and lower it if
+  # the loss has spikes. null is 1.0 for RWKV-7, as in RWKV-LM, and 0 for the older generations.
   gradient_clip_val: 1.0
 
-  # norm (the default) keeps the gradient's direction. value clips each element separately, and is not
-  # available under DeepSpeed. Rarely changed.
+  # norm (the default) keeps the gradient's direction. value clips each element, but not under DeepSpeed.
   # gradient_clip_algorithm: null
 
   # A step whose loss or gradient is NaN or infinite is skipped, and this many in a row end the run. Before
@@ -142,44 +132,38 @@ trainer:
 
   # ---- Validation
 
-  # Measure the loss on the test rows every N steps, or at a fraction of an epoch, as in 0.25 for four times
-  # per epoch. null validates at the end of each epoch. Try 500 on long epochs; training waits meanwhile. The
-  # last planned step is validated too.
+  # Validate every N steps, or at a fraction of an epoch, such as 0.25; null is after each epoch. Try 500 on
+  # long epochs; training waits meanwhile. The last planned step is validated too.
   # val_check_interval: null
 
-  # Validate only every N epochs, which saves time if epochs are very short. With null, val_check_interval
-  # counts steps across epochs, and may be longer than an epoch; a run shorter than that interval never
-  # validates.
+  # Validate only every N epochs, for very short epochs. With null, val_check_interval counts steps across
+  # epochs, and may be longer than one; a run shorter than that interval never validates.
   # check_val_every_n_epoch: 1
 
-  # Validate on only this many batches of val_batch_size, or this fraction of them, as in 0.1. Try 20 if
-  # validation takes too long; its loss is then a rougher estimate. 0 turns it off, and null is all.
+  # Validate on only this many batches of val_batch_size, or a fraction of them, such as 0.1. 0 is none, and
+  # null is all. Try 20 if validation takes too long; its loss is then a rougher estimate.
   # limit_val_batches: null
 
-  # Samples per validation batch, which is what limit_val_batches counts. null is the training batch size, or
-  # 32 with target_batch_tokens. Set it to validate on the same rows whatever the batch is; it costs no
-  # memory.
+  # The samples in each batch that limit_val_batches counts; it costs no memory. null is the training batch
+  # size, or 32 with target_batch_tokens. Set it to validate on the same rows whatever the batch is.
   # val_batch_size: null
 
-  # microbatch_size for validation, which stores no activations and so needs less memory. null is the same as
-  # in training. Try twice that if validation takes long.
+  # microbatch_size for validation, which needs less memory. null is the same as in training; try twice that.
   # val_microbatch_size: null
 
-  # Validation batches to run before the first step. null is a whole validation, which is logged as the
-  # baseline that later ones compare with. 0 saves that time, and another number only tests that validation
-  # works.
+  # Validation batches before the first step. null is a whole validation, logged as the baseline. 0 saves that
+  # time, and another number only tests that validation works.
   # num_sanity_val_steps: null
 
   # ---- Logs and progress
 
-  # Where metrics are logged. Every run writes lightning_logs/version_N/metrics.csv, and beside it
-  # run-id.json, which `infctx plot` uses to join the logs of a resumed run. For live charts, add
-  # TensorBoardLogger, or {class_path: WandbLogger, init_args: {project: rwkv}} to upload to Weights & Biases;
-  # they need the tensorboard or wandb extra. A list gives several loggers, and false turns all logging off.
+  # A logger, or a list of them; false turns all logging off. Otherwise every run writes metrics.csv and
+  # run-id.json in lightning_logs/version_N, for `infctx plot`. For live charts add TensorBoardLogger, or
+  # {class_path: WandbLogger, init_args: {project: rwkv}} to upload to Weights & Biases; they need the
+  # tensorboard or wandb extra.
   # logger: null
 
-  # Log metrics every N steps; null is every step. Try 10 or 50 on a very long run, for smaller logs that may
-  # miss a spike.
+  # Log metrics every N steps; null is 1. Try 10 or 50 on a long run, for smaller logs that may miss a spike.
   # log_every_n_steps: null
 
   # The directory for logs and checkpoints that have no path of their own. null is the run directory, or else
@@ -194,43 +178,38 @@ trainer:
 
   # ---- Saving
 
-  # Pairs of [interval, last step], as in [[2, 10], [10, 100]]: save every 2 steps until step 10, then every
-  # 10. The last interval continues to the end of the run. Use it to study how a model learns early on. All
-  # these checkpoints are kept unless a ModelCheckpoint sets save_top_k, so watch the disk.
+  # Pairs of [interval, last step], to study early learning: [[2, 10], [10, 100]] saves every 2 steps until
+  # step 10, then every 10 to the end of the run. All are kept unless a ModelCheckpoint sets save_top_k, so
+  # watch the disk.
   # checkpoint_tiers: null
 
-  # Save at this interval, as a fraction of the run: 0.1 gives ten checkpoints. They are kept like those of
-  # checkpoint_tiers.
+  # Save at this fraction of the run: 0.1 gives ten checkpoints. They are kept like those of checkpoint_tiers.
   # checkpoint_ratio: null
 
-  # Lightning callbacks, as one class_path with its init_args or a list of them. ModelCheckpoint sets when
-  # checkpoints are saved; without one, only the latest epoch's is kept. The final step is always saved, also
-  # as last.ckpt. The flag --trainer.callbacks.init_args.KEY applies to the ModelCheckpoint, and adds one if
-  # there is none.
+  # Lightning callbacks: a class_path with its init_args, or a list of them. ModelCheckpoint sets when to
+  # save; without one, only the latest epoch is kept. The final step is always saved, also as last.ckpt. The
+  # flag --trainer.callbacks.init_args.KEY applies to the ModelCheckpoint, and adds one if there is none.
   callbacks:
     class_path: lightning.pytorch.callbacks.ModelCheckpoint
     init_args:
 
       # ---- The init_args of a ModelCheckpoint in callbacks
 
-      # The directory for checkpoints. null is the run directory's checkpoints/, or else one beside the logs.
-      # Leave it unset if you use run_name.
+      # Where to save. null is the run directory's checkpoints/, or else one beside the logs.
       dirpath: checkpoints
 
       # Save every N steps. A crash loses the steps since the last save, and each save pauses training, so aim
       # at a few saves an hour.
       every_n_train_steps: 100
 
-      # Save at a time interval instead, as in "0:30:00" for every half hour. Use it when you do not know how
-      # long a step takes. Only one of the three intervals may be set.
+      # Save at a time interval instead, such as "0:30:00". Set only one of the three intervals.
       # train_time_interval: null
 
       # Save every N epochs instead; 1 if no interval is set. Give 0 with checkpoint_tiers or
       # checkpoint_ratio, to save only at their steps.
       # every_n_epochs: null
 
-      # How many checkpoints to keep: the best by monitor, or without one the latest. -1 keeps all, which can
-      # fill the disk. Start with 3.
+      # How many to keep: the best by monitor, or else the latest. Try 3; -1 keeps all, and fills the disk.
       save_top_k: 3
 
       # The metric that ranks checkpoints: step keeps the latest, and validation/loss the best.
@@ -243,26 +222,25 @@ trainer:
       # space while that step is also kept under its own name.
       save_last: true
 
-      # Leave out the optimizer's state. A checkpoint is then a third of the size and can be exported, but not
-      # resumed.
+      # Leave out the optimizer's state, two thirds of the size. It then exports, but cannot resume.
       # save_weights_only: false
 
 model:
   # ---- The starting model
 
-  # The model to start from: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla directory, or
-  # hf://owner/repository/file.pth. Required; `infctx init` makes an untrained one. The generation and every
-  # size are read from the weights.
+  # Required: a .pth or .safetensors file, a checkpoint, a Hugging Face or fla directory, or
+  # hf://owner/repository/file.pth. Its weights give the generation and every size. `infctx init` makes a new
+  # one.
   load_model: model.pth
 
-  # The expected number of layers: the run stops if the model has another. Set it, or the sizes below, to
-  # catch a wrong file. -1 or null skips the check.
+  # The expected number of layers. Set it, or a size below, to stop on a wrong file. -1 or null skips the
+  # check.
   # n_layer: -1
 
-  # The expected width (embedding size) of the model.
+  # The expected width (embedding size).
   # n_embd: -1
 
-  # The expected size of the model's vocabulary.
+  # The expected vocabulary size.
   # vocab_size: -1
 
   # The expected width of the time mix, RWKV's counterpart of attention.
@@ -273,166 +251,157 @@ model:
 
   # ---- Fine-tuning only a part of the model
 
-  # The LoRA rank. Above 0, the model is frozen, and low-rank matrices A and B are trained beside each linear
-  # layer of its blocks. That needs a fraction of the memory and gives small checkpoints, but can learn less.
-  # Start with 16 and an lr_init of 2e-4; raise it to teach much new material. 0 trains the full model.
+  # The LoRA rank; 0 trains the full model. LoRA freezes the model and trains low-rank matrices A and B beside
+  # its blocks' linear layers. It needs far less memory and gives small checkpoints, but can learn less. Start
+  # with 16 and an lr_init of 2e-4; raise it to teach much new material.
   # lora_r: 0
 
-  # LoRA's output is scaled by lora_alpha / lora_r, so a higher value acts like a higher learning rate. null
-  # is twice lora_r, which rarely needs changing.
+  # Scales LoRA's output by lora_alpha / lora_r, much like a learning rate. null is twice lora_r. Rarely
+  # changed.
   # lora_alpha: null
 
-  # The dropout probability for the adapter's inputs. Try 0.05 if the validation loss rises while the training
-  # loss falls; it costs a little speed.
+  # Dropout on the adapter's inputs, at a small cost in speed. Try 0.05 if only the training loss falls.
   # lora_dropout: 0.0
 
-  # The linear layers that get an adapter, by the end of their names, such as [att.key, att.value] or [ffn.*].
-  # Fewer save a little memory and learn less. An empty list selects all of the blocks' linear layers.
+  # The blocks' linear layers that get an adapter, by the end of their names, such as [att.key, att.value] or
+  # [ffn.*]. Empty means all. Fewer save a little memory and learn less.
   # lora_target_modules: []
 
-  # Modules that are trained in full beside an adapter, and saved with it. After `infctx resize`, give [emb,
-  # head], or the new tokens learn nothing. Each costs as much memory as in full training.
+  # Modules to train in full beside an adapter, at full memory cost, and to save with it. After `infctx
+  # resize`, give [emb, head], or the new tokens learn nothing.
   # lora_modules_to_save: []
 
-  # The rank of MiSS, the adapter that RWKV-PEFT recommends, to use instead of LoRA. It trains one small
-  # matrix beside each linear layer. Start with 32, which has as many parameters as a lora_r of 16, and an
-  # lr_init of 2e-5. lora_dropout, lora_target_modules and lora_modules_to_save apply to it too.
+  # The rank of MiSS, RWKV-PEFT's recommended alternative to LoRA, with one small matrix for each linear
+  # layer. Start with 32, which has as many parameters as a lora_r of 16, and an lr_init of 2e-5.
+  # lora_dropout, lora_target_modules and lora_modules_to_save apply to it too.
   # miss_r: 0
 
-  # A directory from `infctx export --format adapter`, or from the peft library, to train further. It turns
-  # LoRA or MiSS on with the adapter's rank, alpha and layers; if you set those keys too, they must match.
+  # A directory from `infctx export --format adapter` or the peft library, to train further. It turns on LoRA
+  # or MiSS with its own rank, alpha and layers; if you set those keys too, they must match.
   # load_adapter: null
 
-  # Freeze the model and train only the state that every sample starts from, which acts like a learned prompt.
-  # It is the cheapest way to set a style or a task, and teaches no new facts. Start with lr_init 1 and
-  # lr_final 0.01. It works for RWKV-5 to 7, and can be combined with LoRA or MiSS.
+  # Freeze the model and train only the initial state, which acts like a learned prompt. It is the cheapest
+  # way to set a style or a task, and teaches no new facts. Start with lr_init 1 and lr_final 0.01. It works
+  # for RWKV-5 to 7, also with LoRA or MiSS.
   # state_tuning: false
 
-  # The state's peak learning rate when it is tuned beside LoRA or MiSS. It follows their schedule in
-  # proportion. null is lr_init, at which the state hardly moves. Try 0.01, and compare the validation loss.
+  # The state's peak learning rate beside LoRA or MiSS, on their schedule. null is lr_init, at which the state
+  # hardly moves. Try 0.01, and compare the validation loss.
   # state_lr: null
 
-  # A file from `infctx export --format state` to train further, instead of starting from zero. It turns
-  # state_tuning on.
+  # A file from `infctx export --format state` to train further, instead of zeros. It turns state_tuning on.
   # load_state: null
 
-  # Freeze the first N blocks, which saves their gradients and optimizer state. With emb in freeze_patterns it
-  # saves their backward pass too. Try half of them on little data.
+  # Freeze the first N blocks. That saves their gradients and optimizer state and, with emb in
+  # freeze_patterns, their backward pass. Try half of them on little data.
   # freeze_layers: 0
 
-  # Freeze the modules or parameters with these names, such as [emb, head] or [blocks.*.ffn, time_decay]; *
-  # matches any text. This saves their gradients and optimizer state.
+  # Modules or parameters to freeze likewise, such as [emb, head] or [blocks.*.ffn, time_decay]; * is any
+  # text.
   # freeze_patterns: []
 
-  # With an adapter or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16. Use it
-  # when the model does not fit otherwise: steps are slower, and nf4 costs some quality. It needs the
-  # quantization extra.
+  # With an adapter or state tuning, keep the blocks' frozen matrices in 8 or 4 bits instead of 16, to make
+  # the model fit. Steps are slower, and nf4 costs some quality. It needs the quantization extra.
   # quantization: null
 
   # ---- Preference tuning
 
-  # The loss to minimize. cross_entropy teaches the model to write the data. dpo, orpo and simpo teach it to
-  # prefer each row's chosen answer to its rejected one, and kto learns from single answers with a true or
-  # false label. Start with dpo, on a model that already follows instructions: see docs/preference-tuning.md.
+  # The loss. cross_entropy teaches the model to write the data; dpo, orpo and simpo, to prefer each row's
+  # chosen answer to its rejected one. kto learns from single answers labeled true or false. Start with dpo,
+  # on a model that already follows instructions: see docs/preference-tuning.md.
   # objective: cross_entropy
 
-  # For dpo and kto, a higher value keeps the model closer to where it started. For simpo it scales the
-  # rewards, and for orpo it weights the preference against the chosen answer's cross-entropy. null is 2 for
-  # simpo and 0.1 for the others.
+  # For dpo and kto, a higher value keeps the model closer to its start. For simpo it scales the rewards, and
+  # for orpo it weights the preference against the chosen answer's cross-entropy. null is 0.1, or 2 for simpo.
   # preference_beta: null
 
-  # How far simpo wants the chosen answer's reward above the rejected one's. A higher value separates them
-  # further, at some cost in fluency. Try 0.3 to 1.5.
+  # How far simpo wants the chosen answer's reward above the rejected one's. Try 0.3 to 1.5; more costs
+  # fluency.
   # simpo_margin: 0.5
 
-  # The weight in kto's loss of an answer labeled false, where one labeled true has 1. If one kind is much
-  # rarer, set it to the number of true rows divided by the number of false ones.
+  # kto's weight for an answer labeled false; one labeled true has 1. If one kind is much rarer, set it to the
+  # number of true rows divided by the number of false ones.
   # kto_undesirable_weight: 1.0
 
   # ---- Memory and speed (the result stays the same)
 
-  # How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size
-  # and still gets its exact gradient. auto takes the fastest length that fits in memory, or 2048 with
+  # How many tokens of a sample are in memory at once. A longer sample is processed in segments of this size,
+  # and still gets its exact gradient. auto takes the fastest length that fits, or 2048 with
   # bptt_learning_range, bptt_truncated_learning or ctx_len_cutoffs, whose result depends on it.
   ctx_len: 2048
 
-  # Gradient checkpointing: recompute each layer but the last in the backward pass instead of keeping its
-  # activations. This saves most of their memory and costs one more forward pass. auto turns it on only where
-  # memory is short.
+  # Gradient checkpointing: recompute each layer but the last in the backward pass. It saves most of the
+  # activations' memory, and costs one more forward pass. auto turns it on only where memory is short.
   # grad_cp: auto
 
-  # Backpropagate through long samples segment by segment (BPTT). With false, a whole sample is in memory at
-  # once: the gradient is the same, and memory grows with its length. Leave it on.
+  # Backpropagate through long samples segment by segment (BPTT). Leave it on: with false the gradient is the
+  # same, but memory grows with a sample's length.
   # bptt_learning: true
 
-  # How many GB of CPU memory each device may use for the states between a long sample's segments. Further
-  # states are written to a file in the cache directory. null is 2 with a GPU, which would have to wait for
-  # the disk, and 0.05 on a CPU, where a segment takes far longer than writing its state. Raise it if that
-  # disk is slow or small.
+  # GB of CPU memory per device for the states between a long sample's segments. Further states go to a file
+  # in the cache directory, so raise it if that disk is slow or small. null is 2 with a GPU, and 0.05 on a
+  # CPU.
   # boundary_memory_gb: null
 
-  # The kernel that runs the WKV recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
+  # The kernel for the WKV recurrence: auto, cuda (NVIDIA GPUs), fla (any GPU; needs the fla extra), cpp
   # (CPUs), torch (any device, slow) or reference (for checks). cuda is cuda_chunked, on tensor cores, where
-  # that applies, and otherwise cuda_recurrent; you can name either. auto takes the first that works, and
-  # warns when it falls back; a backend that you name never falls back.
+  # that applies, and otherwise cuda_recurrent; you can name either. Only auto falls back to the next that
+  # works, with a warning.
   # wkv_backend: auto
 
-  # Run the norms, the token shift, the gates and the loss in fused kernels, on a CPU or an NVIDIA GPU. With
-  # false, or with wkv_backend torch or reference, they run in plain PyTorch: the same result up to rounding,
-  # but slower and with more memory. Leave it on.
+  # Use fused kernels for the norms, token shift, gates and loss, on a CPU or an NVIDIA GPU. With false, or
+  # with wkv_backend torch or reference, plain PyTorch gives the same result up to rounding, with more time
+  # and memory.
   # fused_kernels: true
 
-  # Let torch.compile fuse the blocks' small operations in place of infctx's own fused kernels. It is for
-  # devices that lack those, such as AMD's, and costs some minutes at the start, once for all lengths. null
-  # turns it on if RWKV_TORCH_COMPILE=1. It does not work with deepspeed_stage_3.
+  # Use torch.compile in place of the fused kernels, for devices that lack them, such as AMD's. It takes
+  # minutes at the start, once for all lengths, and does not work with deepspeed_stage_3. null is true if
+  # RWKV_TORCH_COMPILE=1.
   # torch_compile: null
 
   # Call torch.cuda.empty_cache() after each segment. Slow; try it only against memory fragmentation.
   # substep_cuda_cache_clear: false
 
-  # How exact a GPU's fp32 matmuls are: high allows the faster, coarser TF32, highest does not, null keeps
+  # How exact a GPU's fp32 matmuls are: high allows the faster, coarser TF32, highest does not, and null keeps
   # torch's setting. Use highest with precision 32 to compare with a CPU, which always computes them in full.
   # torch_set_float32_matmul_precision: high
 
   # ---- Learning rate: warm-up, then decay, then constant
 
-  # The peak learning rate, which the decay starts from. Required for training. Try 6e-4 for a small new model
-  # and 1e-5 to fine-tune a large one. If the loss jumps or climbs, lower it.
+  # The peak learning rate, required for training. Try 6e-4 for a small new model and 1e-5 to fine-tune a
+  # large one. If the loss jumps or climbs, lower it.
   lr_init: 6e-4
 
-  # The learning rate that the decay ends at and stays at. Small last updates let the model settle: start with
-  # a tenth of lr_init. A negative value keeps lr_init throughout, or is 0 with lr_type wsd. One above lr_init
-  # is refused.
+  # The learning rate after the decay, at most lr_init. Start with a tenth of lr_init, to let the model
+  # settle. A negative value keeps lr_init throughout, or is 0 with lr_type wsd.
   lr_final: 6e-5
 
-  # When the learning rate reaches lr_final, counted from the start of the run. 0 uses lr_final at once. -1 is
-  # the end of the run, or 10 epochs if the run has no end. Set it if you will stop the run by hand or with
-  # trainer.max_time; later steps use lr_final, which wsd then needs.
+  # When the learning rate reaches lr_final, counted from the start; 0 is at once. -1 is the end of the run,
+  # or 10 epochs if it has none. Set it if you will stop the run by hand or with trainer.max_time; later steps
+  # use lr_final, which wsd then needs.
   # lr_period: -1
 
-  # The unit of lr_period: passes over the data, optimizer steps, or the whole run, so that 0.8 is 80% of it.
+  # The unit of lr_period: epochs, optimizer steps, or the whole run, so that 0.8 is 80% of it.
   # lr_period_type: epoch
 
-  # The shape of the decay. cosine and linear go from lr_init to lr_final, and differ little. wsd (warm-up,
-  # stable, decay) holds lr_init and decays linearly at the end. It keeps a checkpoint where the decay begins,
-  # so choose it for a run that you may want to extend. constant stays at lr_init. exponential multiplies by
-  # lr_gamma after each epoch.
+  # The shape of the decay. cosine and linear differ little. wsd (warm-up, stable, decay) holds lr_init, then
+  # keeps a checkpoint and decays linearly, so choose it for a run that you may extend. constant stays at
+  # lr_init. exponential multiplies by lr_gamma after each epoch.
   # lr_type: cosine
 
-  # With lr_type wsd, the last share of the run (or of lr_period) that the decay takes. Less leaves fewer
-  # steps to repeat when you extend the run, but under 0.1 the model has little time to settle.
+  # With lr_type wsd, the fraction of the run (or of lr_period) that the decay takes. Less leaves fewer steps
+  # to repeat when you extend the run, but under 0.1 the model has little time to settle.
   # lr_decay_ratio: 0.2
 
   # With lr_type exponential, the factor for each epoch. Lower it for few epochs. A positive lr_final is a
   # floor.
   # lr_gamma: 0.85
 
-  # Learning rate warm-up: rise from a fifth of the learning rate to its full value over the first N steps.
-  # Start with 10, and raise it if the loss jumps early on. -1 turns it off.
+  # Learning rate warm-up: rise from a fifth to the full value over the first N steps; -1 is off. Start with
+  # 10, and raise it if the loss jumps early on.
   warmup_steps: 10
 
-  # The warm-up as a fraction of the run, instead of warmup_steps, so that it follows the run's length. Try
-  # 0.03.
+  # The warm-up as a fraction of the run, instead of warmup_steps. Try 0.03.
   # warmup_ratio: 0.0
 
   # Train the state's decay at twice the learning rate, and RWKV-4's time_first at three times, as RWKV-LM
@@ -443,87 +412,76 @@ model:
 
   # adamw (the default), muon, or a class, as in {class_path: torch.optim.SGD, init_args: {momentum: 0.9}}.
   # muon uses Muon for the blocks' large matrices and AdamW for the rest. Try it for pre-training, with
-  # AdamW's learning rate; it does not work with DeepSpeed. A class gets the learning rate and weight_decay
-  # from the keys under model:, and beta1, beta2 and adam_eps too unless its init_args have them. It will
-  # usually need a different learning rate.
+  # AdamW's learning rate, but not with DeepSpeed. A class gets the learning rate, which it usually needs
+  # changed, and weight_decay from these keys; also beta1, beta2 and adam_eps, unless its init_args have them.
   # optimizer: null
 
-  # Adam's beta1, the decay of its running average of the gradient. Higher gives smoother updates that react
-  # later. Rarely changed.
+  # The decay of Adam's running average of the gradient. Higher is smoother, and reacts later. Rarely changed.
   # beta1: 0.9
 
-  # Adam's beta2, the decay of its running average of the squared gradient. Try 0.95 against spikes in the
-  # loss, at the price of noisier updates.
+  # The same for the squared gradient. Try 0.95 against spikes in the loss, at the price of noisier updates.
   # beta2: 0.99
 
-  # Adam's epsilon: gradients smaller than this get smaller updates. null is 1e-18 for RWKV-7 with adamw or
-  # muon, as in RWKV-LM, so that weights with tiny gradients learn too, and otherwise 1e-8. Rarely changed.
+  # Adam's epsilon: gradients below it get smaller updates. null is 1e-18 for RWKV-7 with adamw or muon, as in
+  # RWKV-LM, and otherwise 1e-8. Rarely changed.
   # adam_eps: null
 
-  # Weight decay on the large matrices, which counters overfitting. Try 0.1 for long pre-training; too much
-  # makes the model forget.
+  # Weight decay on the large matrices, against overfitting. Try 0.1 for long pre-training; too much forgets.
   # weight_decay: 0.01
 
   # ---- Shortcuts on long samples (these change what is learned)
 
-  # Learn only from each sample's last N x ctx_len predictions; earlier tokens only build up the state. That
-  # saves time but no memory, and suits samples of which only the end matters. -1 learns from the whole
-  # sample.
+  # Learn only from each sample's last N x ctx_len predictions, or with -1 from all. Earlier tokens only build
+  # up the state. It saves time but no memory, and suits samples of which only the end matters.
   # bptt_learning_range: -1
 
-  # Truncated BPTT: stop the gradient at every segment boundary. It saves one forward pass, but the model is
-  # no longer taught what to remember for later segments. Leave it off unless you are repeating a run that was
-  # trained that way.
+  # Truncated BPTT: stop the gradient at every segment boundary. It saves one forward pass, but the model no
+  # longer learns what to remember for later segments. Use it only to repeat a run that was trained that way.
   # bptt_truncated_learning: false
 
-  # Sequence length warm-up: for this first fraction of the run, truncate samples to a length that rises from
-  # seq_len_warmup_min to the full one. That steadies and speeds up the start of a new model, but what is cut
-  # off is not learned. Try 0.1; 0 is off.
+  # Sequence length warm-up: for this first fraction of the run, truncate samples to a rising length. That
+  # steadies and speeds up a new model's start, but what is cut off is not learned. Try 0.1; 0 is off.
   # seq_len_warmup_ratio: 0.0
 
-  # The length in tokens at which the sequence length warm-up starts. Keep it longer than your prompts, or
-  # early steps have no answers to train on.
+  # The length in tokens at which that warm-up starts. Keep it above your prompts', or early steps have no
+  # answer.
   # seq_len_warmup_min: 64
 
-  # The length at which the sequence length warm-up ends. null is the longest sample's; set it if a few
-  # samples are far longer than most.
+  # The length at which it ends. null is the longest sample's; set it if a few samples are far longer than
+  # most.
   # seq_len_warmup_max: null
 
   # Truncate each training sample that is longer than ctx_len to the largest of these lengths that it reaches,
-  # as in [8192, 32768]. That bounds the time that very long samples take; what is cut off is not learned.
+  # as in [8192, 32768]. That bounds the time for very long samples; what is cut off is not learned.
   # ctx_len_cutoffs: []
 
-  # For each of ctx_len_cutoffs, the number of burn-in tokens at the start of a sample, which only build up
-  # the state, as in [0, 8192]. They cost only a forward pass, and are not learned. Empty means none.
+  # For each of ctx_len_cutoffs, the number of burn-in tokens at a sample's start, as in [0, 8192]. They only
+  # build up the state, for the cost of a forward pass, and are not learned. Empty means none.
   # ctx_len_warmup_steps: []
 
   # ---- Dropout and token weights
 
-  # The dropout probability for the model's activations. Dropout reduces overfitting and slows learning. 0.01
-  # to 0.05 can help with many epochs on little data.
+  # Dropout on the activations. It slows learning, but 0.01 to 0.05 can help with many epochs on little data.
   # dropout: 0.0
 
-  # Do not learn from tokens whose loss is already at or below this; 0.1 skips those that the model gives 90%
-  # or more. Try it on data full of boilerplate. It saves no time. 0 learns from all.
+  # Do not learn from tokens whose loss is at or below this; 0 learns from all, and 0.1 skips those that the
+  # model gives 90% or more. Try it on data full of boilerplate. It saves no time.
   # token_loss_threshold: 0.0
 
-  # The fraction of tokens that are left out of the loss, picked at random in each step. Try 0.1 if many
-  # epochs make the model recite its rows; each epoch then teaches less.
+  # The fraction of tokens left out of the loss, at random in each step. Try 0.1 if many epochs make the model
+  # recite its rows; each epoch then teaches less.
   # token_dropout_rate: 0.0
 
-  # The loss weight of a sample's first trained token. The weight changes linearly to 2 minus this at the last
-  # token. Try 0.5 to emphasize the end of long samples, which needs the longest memory, at the expense of
-  # their start. 1 weights all tokens equally.
+  # The loss weight of a sample's first trained token. It changes linearly to 2 minus this at the last token,
+  # so 1 weights all equally. Try 0.5 to emphasize the end of long samples, which needs the longest memory.
   # position_loss_bias: 1.0
 
-  # Weight validation/loss in the same way, so that it is comparable with train/loss, but no longer with other
-  # runs.
+  # Weight validation/loss in the same way. It then compares with train/loss, but no longer with other runs.
   # position_loss_bias_in_validation: false
 
   # ---- Logging
 
-  # Log the training loss averaged over all devices. With false it covers only the first device's samples,
-  # which is noisier and no faster. Leave it on.
+  # Log the training loss of all devices. With false it is the first device's, which is noisier and no faster.
   # consolidated_logging: true
 
   # Print a line for each backward pass within a step, to watch very long steps advance.
@@ -531,25 +489,24 @@ model:
 
   # ---- Sample generations at each validation (training stays the same)
 
-  # Texts that the model answers or continues after each validation, as in ["Who are you?"], so that you can
-  # read what it has learned. The results are printed, and kept in samples.txt beside the logs. Training waits
-  # meanwhile.
+  # Texts that the model answers or continues after each validation, as in ["Who are you?"]. The results are
+  # printed, and kept in samples.txt beside the logs. Training waits meanwhile.
   # sample_prompts: []
 
-  # The maximum number of tokens to generate for each prompt. They are computed one at a time, so keep it low
-  # if you validate often, especially under deepspeed_stage_3 or fsdp.
+  # The most tokens for each prompt. Keep it low if you validate often, above all with deepspeed_stage_3 or
+  # fsdp.
   # sample_tokens: 100
 
-  # Whether each prompt is a user's message, put in the training data's template as generate --chat does. null
-  # means true if the data has prompts and answers. With false, the model continues the prompts as they are.
+  # true puts each prompt in the training data's template as a user's message, as generate --chat does. false
+  # continues it as it is. null is true if the data has prompts and answers.
   # sample_chat: null
 
-  # The sampling temperature: 0 is greedy decoding, and higher values give more varied text. Every validation
-  # samples with the run's seed, so the output changes only because the model has.
+  # The sampling temperature: 0 is greedy, and higher is more varied. Every validation uses the run's seed, so
+  # the output changes only because the model has.
   # sample_temperature: 1.0
 
-  # Nucleus sampling: sample from the likeliest tokens that together have this probability. Lower it for
-  # safer, duller text.
+  # Nucleus sampling: sample from the likeliest tokens that add up to this probability. Lower is safer and
+  # duller.
   # sample_top_p: 0.7
 
 data:
@@ -573,7 +530,7 @@ data:
   # source_dataset_params: null
 
   # The split of a Hugging Face dataset to train on. A range of its rows may follow the name, as in
-  # train[:1000].
+  # train[:1000]. With all, no split or file is held out for its name.
   # source_dataset_split: train
 
   # The split of a Hugging Face dataset to validate on, which is never trained on. By default it is the split
@@ -772,7 +729,7 @@ data:
   # ---- Rows for preference tuning
 
   # pairs keeps each row's chosen and rejected answer, and labels each answer with its true or false label.
-  # model.objective sets this for you, so you need it only to prepare or preview data without a model section.
+  # model.objective sets this, so you need it only to prepare or preview data without a model section.
   # preference_rows: null
 
   # ---- Which rows become samples, how long these are, and the order in which they are saved
@@ -837,8 +794,9 @@ data:
   # ---- Joining several short documents into one training sample
 
   # Sequence packing: join whole documents into samples of about equal length, called packs. A step then holds
-  # more documents, since the batch size counts packs. Nothing is cut. Test rows and rechunked data are never
-  # packed. Turn it on if lengths vary widely and you want each step to hold about the same number of tokens.
+  # more documents, since the batch size counts packs. Nothing is cut. Validation rows and rechunked data are
+  # never packed. Turn it on if lengths vary widely and you want each step to hold about the same number of
+  # tokens.
   # packing_enable: false
 
   # A pack holds up to this many tokens. A longer document raises that to the next multiple of this number,
@@ -870,16 +828,15 @@ data:
   # give a stable validation loss; more make each validation longer.
   # test_split: 0.01
 
-  # Shuffle the rows once, the same way every time, before the test rows are taken. With false, the test rows
-  # are the last ones. Turn it on if the file is sorted, as by topic or date.
+  # Shuffle the rows once, the same way every time, before the validation rows are taken. With false, they are
+  # the last ones. Turn it on if the file is sorted, as by topic or date.
   # test_split_shuffle: false
 
   # Shuffle the training rows in each epoch, based on the seed. With false, they come in the saved order. Turn
   # it off only if that order is deliberate: long runs of similar rows make the model forget the others.
   # dataloader_shuffle_training: true
 
-  # Train on the test rows and validate on the training rows, for a quick trial. The saved data stays as it
-  # is.
+  # Train on the validation rows and validate on the others, for a quick trial. The saved data stays as it is.
   # dataloader_swap_train_test_split: false
 
   # ---- Reading the data during the run

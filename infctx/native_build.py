@@ -47,10 +47,10 @@ class Recipe:
     name: str
     compiler: tuple[str, ...]
     """The command, as `find_compiler` returns it. It must take `--version`, `-I`, `-c`, `-shared` and `-o`."""
-    folder: Path
+    directory: Path
     """Holds the sources and every header of ours that they include."""
     sources: tuple[str, ...]
-    """Relative to `folder`."""
+    """Relative to `directory`."""
     compile_flags: tuple[str, ...]
     """These name the target's features in full. `-march=native` would give different machines the same cache key."""
     link_flags: tuple[str, ...] = ()
@@ -107,8 +107,8 @@ def find_compiler(variable: str, usual_names: Sequence[str]) -> tuple[str, ...]:
     raise BuildError(f"the compiler {variable}={chosen!r} was not found")
 
 
-def read_sources(folder: Path, sources: Sequence[str]) -> dict[str, bytes]:
-    """Read the sources and every header under `folder` that they may include, by their relative paths.
+def read_sources(directory: Path, sources: Sequence[str]) -> dict[str, bytes]:
+    """Read the sources and every header under `directory` that they may include, by their relative paths.
 
     Each include is rewritten to that path. A build sees only these texts, so they are all that its cache key needs.
     """
@@ -117,14 +117,14 @@ def read_sources(folder: Path, sources: Sequence[str]) -> dict[str, bytes]:
 
     def follow(directory: str, include: re.Match[bytes]) -> bytes:
         for start in (directory, ""):
-            if (folder / (name := posixpath.normpath(posixpath.join(start, include[1].decode())))).is_file():
+            if (directory / (name := posixpath.normpath(posixpath.join(start, include[1].decode())))).is_file():
                 queue.append(name)
                 return f'#include "{name}"'.encode()
         return include[0]
 
     for name in queue:
         if name not in contents:
-            text = (folder / name).read_bytes()
+            text = (directory / name).read_bytes()
             contents[name] = _INCLUDE.sub(functools.partial(follow, posixpath.dirname(name)), text)
     return contents
 
@@ -161,7 +161,7 @@ def cache_target(target: Target) -> Path:
 def _library(recipe: Recipe) -> Target:
     try:
         version = subprocess.run([*recipe.compiler, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
-        contents = read_sources(recipe.folder, recipe.sources)
+        contents = read_sources(recipe.directory, recipe.sources)
     except OSError as error:
         raise BuildError(f"{recipe.name} could not be built or loaded ({error})") from error
     system = (platform.system(), platform.machine(), platform.libc_ver())
@@ -188,8 +188,8 @@ def _build_and_load(target: Target, cache: Path, load: Callable[[Path], T]) -> T
     try:
         work = _new_work_directory(cache)
     except OSError as error:
-        with tempfile.TemporaryDirectory(prefix="infctx-", ignore_cleanup_errors=True) as folder:
-            built = target.make(Path(folder), Path(folder).with_name(f"{target.stem}.log"))
+        with tempfile.TemporaryDirectory(prefix="infctx-", ignore_cleanup_errors=True) as directory:
+            built = target.make(Path(directory), Path(directory).with_name(f"{target.stem}.log"))
             _warn_unwritable(cache, error.strerror)
             return load(built)
     return load(_build_and_publish(target, work))
@@ -222,10 +222,10 @@ def _build_and_publish(target: Target, work: Path) -> Path:
 
 
 def _remove_abandoned_work(cache: Path) -> None:
-    for folder in cache.glob(f"{_WORK_PREFIX}*"):
+    for directory in cache.glob(f"{_WORK_PREFIX}*"):
         with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                shutil.rmtree(folder)
+            if time.time() - directory.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(directory)
 
 
 def _compile(recipe: Recipe, contents: dict[str, bytes], work: Path, failure_log: Path) -> Path:

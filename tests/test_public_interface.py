@@ -25,6 +25,7 @@ from infctx.config.run import RunOptions
 from infctx.config.schema import keys_of
 from infctx.config.trainer import LightningOptions
 from infctx.data.datapack import config as datapack
+from infctx.evaluate.measurement import Hardware, Setup
 
 ROOT = Path(__file__).parent.parent
 LIST = ROOT / "tests/public_interface.txt"
@@ -58,7 +59,7 @@ def parser_of(command, *arguments):
     def stop(parser, *_, **__):
         raise Parsing(parser)
 
-    methods = dict.fromkeys(("parse_args", "parse_known_args", "parse_intermixed_args"), stop)
+    methods = dict.fromkeys(("parse_args", "parse_known_args"), stop)
     with mock.patch.multiple(ShortErrors, **methods), pytest.raises(Parsing) as parsing:
         command([*arguments, "--any"])
     return parsing.value.args[0]
@@ -106,6 +107,8 @@ def calls():
     for name in CALLS:
         parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
         yield f"{name}{inspect.Signature([one.replace(annotation=one.empty) for one in parameters])}"
+    defaults = inspect.signature(Setup).parameters
+    yield from (entry(f"**hardware {name}", defaults[name].default, None) for name in Hardware.__annotations__)
 
 
 def interface():

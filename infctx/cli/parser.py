@@ -27,8 +27,6 @@ class ShortErrors(argparse.ArgumentParser):
             self.error(f"{name} is not a key or argument here.{suggestion}")
         return parsed
 
-    parse_intermixed_args = parse_args  # type: ignore[assignment]
-
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 

@@ -26,7 +26,7 @@ def recipe(capability: str, *, openmp: bool) -> Recipe:
     return Recipe(
         name="wkv_cpu",
         compiler=find_compiler("CXX", ("c++", "g++", "clang++")),
-        folder=Path(__file__).parent / "csrc",
+        directory=Path(__file__).parent / "csrc",
         sources=("cpu/wkv.cpp", "cpu/fused.cpp"),
         compile_flags=(*_FLAGS, *_TARGET_FLAGS.get(capability, ()), threading),
         link_flags=(threading,),

@@ -64,7 +64,7 @@ def load() -> ctypes.CDLL:
         Recipe(
             name="tokenizer_trie",
             compiler=find_compiler("CXX", ("c++", "g++", "clang++")),
-            folder=Path(__file__).parent,
+            directory=Path(__file__).parent,
             sources=("trie.cpp",),
             compile_flags=("-std=c++17", "-O2", "-fPIC", "-pthread"),
             link_flags=("-pthread",),
