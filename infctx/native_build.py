@@ -115,8 +115,8 @@ def read_sources(directory: Path, sources: Sequence[str]) -> dict[str, bytes]:
     contents: dict[str, bytes] = {}
     queue = list(sources)
 
-    def follow(directory: str, include: re.Match[bytes]) -> bytes:
-        for start in (directory, ""):
+    def follow(parent: str, include: re.Match[bytes]) -> bytes:
+        for start in (parent, ""):
             if (directory / (name := posixpath.normpath(posixpath.join(start, include[1].decode())))).is_file():
                 queue.append(name)
                 return f'#include "{name}"'.encode()
