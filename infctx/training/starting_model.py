@@ -31,7 +31,7 @@ from infctx.weights.adapters import Adapter, check_fit, method_in, read_adapter
 from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.lazy import Weights
 from infctx.weights.load import check_state_base, interpret_file, read_state
-from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file
+from infctx.weights.read import CHECKPOINT_KEY, find_model, fingerprint_of, read_file
 
 _NO_ADAPTER = {"lora_r": 0, "lora_alpha": 0.0}  # Every stored record has these keys.
 
@@ -187,7 +187,7 @@ def _trainable_adapter(path: str) -> Adapter:
 
 
 def _require_model_file(path: str) -> None:
-    if CHECKPOINT_KEY in read_file(file := find_file(path), tensors=False):
+    if CHECKPOINT_KEY in read_file(file := find_model(path), tensors=False):
         raise UserError(
             "The checkpoints of adapters and state tuning need model.load_model to stay as it is, and this one is a "
             f"checkpoint, which its run may replace. Make a model file of it, and name that:\n"
@@ -223,7 +223,7 @@ class StartingModel:
             path, self.path, self.fingerprint = "--size", "", Fingerprint("", "")
         elif path := options.load_model or "":
             self.model, self.weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
-            self.path, self.fingerprint = str(find_file(path).resolve()), fingerprint_of(path)
+            self.path, self.fingerprint = str(find_model(path, announce=True).resolve()), fingerprint_of(path)
         else:
             raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
         self.stored_bytes = sum(piece.nbytes for stored in self.weights.stored.values() for piece in stored.pieces)

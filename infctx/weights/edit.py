@@ -19,7 +19,7 @@ from infctx.ops.host_memory import free_memory
 from infctx.tokenizer import load_tokenizer
 from infctx.weights.load import out_of_memory_as
 from infctx.weights.metadata import ModelMetadata, check_growth, describe, is_untrained, metadata_for, write_metadata
-from infctx.weights.read import find_result, read_weights, run_record
+from infctx.weights.read import find_model, read_weights, run_record
 from infctx.weights.tensor_files import loading
 from infctx.weights.write import ExportRecord, Kind, check_file_target, rounded, save_model, save_pth
 
@@ -130,7 +130,7 @@ def _checked_output(path: str | Path, inputs: list[str | Path], kind: Kind, forc
 
 def _read_input(path: str | Path, output: Path) -> dict[str, Tensor]:
     """Check that the file holds a model, and return its tensors in their own shapes and dtypes."""
-    record = run_record(file := find_result(path))
+    record = run_record(file := find_model(path, announce=True))
     if record.get("tuning"):  # Such a checkpoint holds only what was trained, so its starting model is an input too.
         check_file_target(output, {record["base_model"]: "an input"}, force=True)
     weights = read_weights(file)

@@ -23,7 +23,7 @@ from infctx.weights.adapters import check_fit, read_adapter
 from infctx.weights.hub import weights_file
 from infctx.weights.lazy import Weights
 from infctx.weights.pretrained import directory_tensors, official_tensors
-from infctx.weights.read import find_file, find_result, fingerprint_of, read_file, read_weights, tuned_from, weights_in
+from infctx.weights.read import find_model, fingerprint_of, read_file, read_weights, tuned_from, weights_in
 from infctx.weights.tensor_files import loading
 from infctx.weights.write import read_export_record, rounded
 
@@ -124,7 +124,7 @@ class ModelFiles:
 
     @cached_property
     def file(self) -> Path:
-        return find_result(self.path)
+        return find_model(self.path, announce=True)
 
     def spec(self) -> ModelSpec:
         """Return the model's generation and sizes, after checking that the state and the base belong to it."""
@@ -162,7 +162,7 @@ class ModelFiles:
             log.warning(f"--base has no effect: {model!r} is a whole model, not the checkpoint of an adapter or state.")
         if not self.state:
             return spec, None
-        state, what = find_result(self.state), f"The state {str(self.state)!r}"
+        state, what = find_model(self.state, announce=True), f"The state {str(self.state)!r}"
         are_states = {is_state_tensor(name) for name in weights_in(read_file(state), state)}
         if are_states == {False}:
             raise UserError(f"{what} holds no tuned state. To use its weights, give it as the model instead.")
@@ -206,7 +206,7 @@ def read_state(path: str | Path, spec: ModelSpec) -> dict[str, Tensor]:
     """Read a state file or a checkpoint of state tuning, and check that it fits a model of this spec."""
     if spec.arch == "v4":
         raise UserError(f"The state {str(path)!r} cannot be used: RWKV-4 has no state files.")
-    tensors = dict(weights_in(read_file(find_file(path)), path))
+    tensors = dict(weights_in(read_file(find_model(path, announce=True)), path))
     check_fit(tensors, state_shapes(spec), f"The state {str(path)!r}")
     return tensors
 
@@ -215,8 +215,8 @@ def check_state_base(
     state: str | Path, model: str | Path, base: str | Path | None = None, adapted: bool = False
 ) -> None:
     """Stop if the state is known to belong to another model. With `adapted`, an adapter is added to `model`."""
-    tuned_on, needs_lora = origin_of(find_file(state))
-    if tuned_on is None or tuned_on == origin_of(find_file(model))[0]:
+    tuned_on, needs_lora = origin_of(find_model(state))
+    if tuned_on is None or tuned_on == origin_of(find_model(model))[0]:
         return
     if not fingerprint_of(model, base).matches(tuned_on):
         fact = f"The state {str(state)!r} was tuned on another model than {str(model)!r}."
@@ -245,6 +245,6 @@ def interpret_file(
     path: str | Path, interpret: Callable[[Weights], T], base: str | Path | None = None, verify: bool = True
 ) -> T:
     """Return `interpret(weights)` for the weights in a file, and add the file's name to its errors."""
-    weights = read_weights(file := find_file(path), base, verify)
+    weights = read_weights(file := find_model(path), base, verify)
     with loading(file):
         return interpret(weights)

@@ -21,7 +21,7 @@ from infctx.tokenizer.base import VocabularyHash
 from infctx.weights.adapters import adapter_file
 from infctx.weights.hub import METADATA_FILE, WEIGHT_FILES, shards_of
 from infctx.weights.lazy import Weights
-from infctx.weights.read import find_file, read_weights, run_record
+from infctx.weights.read import find_model, read_weights, run_record
 from infctx.weights.sharded import is_sharded_checkpoint
 from infctx.weights.tensor_files import check_version, is_zip
 
@@ -53,7 +53,7 @@ class ModelMetadata:
     def read(cls, vocab_size: int, *paths: str | Path | None) -> "ModelMetadata":
         """Read `paths`: any checkpoint, state or adapter, and last the model. The first one with a value wins."""
         files = {str(path): adapter_file(path) for path in paths if path}
-        files = {path: file if file.is_file() else find_file(path) for path, file in files.items()}
+        files = {path: file if file.is_file() else find_model(path) for path, file in files.items()}
         records = {origin: record for origin, file in files.items() if (record := read_metadata(file))}
         named = (_relocated(record, files[origin]) for origin, record in records.items() if record.tokenizer)
         recorded = next(named, TokenizerMetadata())
@@ -194,7 +194,7 @@ def is_untrained(file: Path | None) -> bool:
 def read_metadata(path: str | Path) -> TokenizerMetadata | None:
     """Read the record in a checkpoint, beside a model file or in a model's directory."""
     local = Path(path).expanduser()
-    model = local if (local / METADATA_FILE).is_file() else find_file(path)
+    model = local if (local / METADATA_FILE).is_file() else find_model(path)
     run = run_record(model) if is_sharded_checkpoint(model) or is_zip(model) else {}
     file = model if run else next(filter(Path.is_file, map(metadata_path, (model, model.resolve()))), None)
     if file is None or (run and not run.get("usage")):

@@ -30,9 +30,9 @@ _SIZES = ("arch", "n_layer", "n_embd", "vocab_size", "dim_att", "dim_ffn", "head
 
 
 def find_file(path: str | Path) -> Path:
-    """Return the model or checkpoint that `path` names: itself, or the `last.ckpt` in it. Either may be a directory.
+    """Return `path` itself, or the `last.ckpt` in it, from which a run resumes. Either may be a directory.
 
-    An hf:// address is downloaded.
+    An hf:// address is downloaded. For the model that a path stands for, call `find_model`.
     """
     if re.match(r"[\w:]{2,}:/", str(path)) and not is_on_hub(path):
         raise UserError(
@@ -66,21 +66,21 @@ def _why_no_model(path: Path) -> str:
     return f"does not exist.{did_you_mean(str(path), neighbors) or start}"
 
 
-def find_result(path: str | Path) -> Path:
+def find_model(path: str | Path, announce: bool = False) -> Path:
     """Like `find_file`, but the directory of a run that stopped early means its best checkpoint, and not its last."""
     last = find_file(path)
     if last != Path(path).expanduser() / "last.ckpt":
         return last
-    if callbacks := read_file(last, tensors=False).get("callbacks"):
-        name = callbacks.get("CheckpointCallback", {}).get("result")
-    else:  # A weights-only checkpoint does not tell how its run ended.
-        name = next((file.name for file in last.parent.glob("best-epoch=*-step=*.ckpt")), None)
-    if name is None:
+    callbacks = read_file(last, tensors=False).get("callbacks", {})
+    if announce and not callbacks and (best := next(last.parent.glob("best-epoch=*-step=*.ckpt"), None)):
+        log.warning(f"This takes {last}, whose weights alone do not tell if the run stopped early. Its best is {best}.")
+    if (name := callbacks.get("CheckpointCallback", {}).get("result")) is None:
         return last
     best, advice = last.parent / name, f"For its last step, name {last}."
     if not best.exists():
         raise UserError(f"The run stopped early, and its best checkpoint, {str(best)!r}, is gone. {advice}")
-    log.info(f"The run used early stopping, so this takes its best checkpoint, {best}. {advice}")
+    if announce:
+        log.info(f"The run stopped early, so this takes its best checkpoint, {best}. {advice}")
     return best
 
 
@@ -135,7 +135,7 @@ def read_weights(path: Path, base: str | Path | None = None, verify: bool = True
     needs = f"{str(path)!r} holds only what was fine-tuned, and needs the model that it was trained on."
     advice = "Give that model as --base to `infctx export`, `generate` or `evaluate`."
     try:
-        file = find_file(base or record["base_model"])
+        file = find_model(base or record["base_model"])
     except UserError as error:
         raise UserError(f"{needs} {error}\n{advice}") from error
     fact = f"{needs} {str(file)!r} is another model{'' if base else ' by now'}."
@@ -167,7 +167,7 @@ def weights_in(content: dict[str, Any], path: object) -> Weights:
 
 def fingerprint_of(model: str | Path, base: str | Path | None = None) -> Fingerprint:
     """Return the fingerprint of a model in any format. It is cached until the model's files change."""
-    path = find_file(model)
+    path = find_model(model)
     if is_sharded_checkpoint(path):
         files = sorted(content_directory(path).glob("*.pt"))
     else:

@@ -27,7 +27,7 @@ from infctx.weights.hub import is_on_hub, weights_file
 from infctx.weights.lazy import Weights
 from infctx.weights.load import ModelFiles, interpret_file, origin_of
 from infctx.weights.metadata import ModelMetadata, metadata_for, metadata_path, read_metadata, write_metadata
-from infctx.weights.read import CHECKPOINT_KEY, find_file, fingerprint_of, read_file, run_record, weights_in
+from infctx.weights.read import CHECKPOINT_KEY, find_model, fingerprint_of, read_file, run_record, weights_in
 from infctx.weights.sharded import is_sharded_checkpoint
 from infctx.weights.tensor_files import loading, read_tensor_file
 from infctx.weights.write import (
@@ -133,7 +133,7 @@ def _inputs(files: ModelFiles, target: Path) -> dict[str | Path, str]:
     """Return the files that the export must not replace."""
     run = run_record(files.file)
     inputs = dict.fromkeys(run.get("other_inputs", []), "what the run started from")
-    start = find_file(files.base) if files.base else run.get("base_model")
+    start = find_model(files.base) if files.base else run.get("base_model")
     started_as = run.get("base_fingerprint")
     if started_as and target.is_file() and not _is_model(start, started_as) and _is_model(target, started_as):
         start = target  # It has moved there.
