@@ -149,12 +149,13 @@ _log_handler = _LogHandler()
 
 
 @contextmanager
-def showing_logs(level: str = "info") -> Iterator[None]:
-    """Show infctx's log messages from this level up on standard error. Blocks may be nested."""
+def showing_logs(level: str | None = None) -> Iterator[None]:
+    """Show infctx's log messages on standard error from this level up: by default an outer block's, or else info."""
     logger = logging.getLogger("infctx")
     handlers, earlier_level = list(logger.handlers), logger.level
+    if level or _log_handler not in handlers:
+        logger.setLevel((level or "info").upper())
     logger.addHandler(_log_handler)
-    logger.setLevel(level.upper())
     try:
         yield
     finally:

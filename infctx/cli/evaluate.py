@@ -50,7 +50,8 @@ def evaluate(arguments: list[str]) -> None:
     # These report mistakes before torch is imported.
     Window.of(args.window, args.stride)
     config = _read_config(args, for_data)
-    keys_to_read(config, args.data)
+    if mode == "loss":
+        keys_to_read(config, args.data)
     if args.plot:
         from infctx.figures import check_plot_path
 

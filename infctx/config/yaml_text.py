@@ -55,6 +55,14 @@ class Extent:
 class _Loader(yaml.SafeLoader):
     """Reads `6e-4` as a number, leaves dates as text, and refuses a key that is given twice."""
 
+    _nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self._nodes += 1
+        if self._nodes > MAX_VALUES:  # Parsing the rest could take many seconds.
+            raise _TooLarge(f"has more than {MAX_VALUES:,} keys and values")
+        return super().compose_node(parent, index)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

@@ -16,7 +16,7 @@ from infctx.data.formats.template import Template
 from infctx.data.formats.types import Role, Turn
 from infctx.errors import UserError
 from infctx.evaluate.measurement import Hardware, Setup
-from infctx.evaluate.options import keys_to_read, require_positive
+from infctx.evaluate.options import require_positive
 from infctx.evaluate.scorer import Scorer, continuation_example
 from infctx.generate import Sampling, check_prompt
 from infctx.generate.api import TextModel
@@ -56,7 +56,8 @@ class HarnessModel(LM):
         self.text_tokenizer = self.setup.load_tokenizer(tokenizer)
         self._tokenizer_name = tokenizer or config.data.tokenizer
         # --tokenizer arrives in a config, which then says nothing about the template.
-        self._config = config if config.datapack or keys_to_read(config).keys() - {"tokenizer"} else None
+        has_data_keys = any(name.startswith("data.") for name in config.stated - {"data.tokenizer"})
+        self._config = config if config.datapack or has_data_keys else ()
         # The harness hands a chat back as text, but training may tokenize its parts separately.
         self._chats: dict[str, _Chat] = {}
 
@@ -109,7 +110,7 @@ class HarnessModel(LM):
     @cached_property
     def template(self) -> Template:
         """The chat template, chosen as `generate` chooses it."""
-        return TextModel(self.setup.files, tokenizer=self._tokenizer_name, config=self._config or ()).template()
+        return TextModel(self.setup.files, tokenizer=self._tokenizer_name, config=self._config).template()
 
     @cached_property
     def _scorer(self) -> Scorer:

@@ -59,6 +59,8 @@ def keys_to_read(config: Config, path: str | None = None, split: str | None = No
         if "tokenizer" in flags:
             raise UserError("--tokenizer cannot override a datapack. Set tokenizer in its file, under default.")
     if not path:
+        if not (config.datapack or data.datapack_config_path or data.source or data.data_path):
+            raise UserError("Neither data.source nor data.data_path is set. Set one, or name a file or directory.")
         return stated
     if ignored := flags.keys() & _IGNORED_FOR_A_PATH:
         raise UserError(f"--data.{min(ignored)} has no effect on {path!r}, which is read as it is. Remove one of them.")

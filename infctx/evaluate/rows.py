@@ -1,6 +1,7 @@
 """The rows to score: a split of a prepared dataset, or rows streamed from their source. No data is ever modified."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,8 @@ from infctx.data.datapack.config import read_datapack
 from infctx.data.formats.template import Template
 from infctx.data.preference import chosen_answers
 from infctx.data.prepare import prepare_data
+from infctx.data.sources.files import File, listed
+from infctx.data.sources.splits import ALL, TRAIN, group_by_split
 from infctx.data.stats import DatasetStats
 from infctx.data.streaming import require_streamable_source
 from infctx.data.transform import SourceRows
@@ -48,8 +51,6 @@ def open_rows(
     if config.datapack:
         data = prepare(read_datapack(config.datapack, config.data.skip_datapath_setup))
     else:
-        if not any(map(keys.get, ("datapack_config_path", "source", "data_path"))):
-            raise UserError("Neither data.source nor data.data_path is set. Set one, or name a file or directory.")
         if path and config.stated <= config.overridden:  # There is no config file.
             keys = _recorded_keys(keys, model) | keys
         options = data_options(keys | {"data_path": keys.get("data_path") or str(scratch / "data")})
@@ -76,6 +77,8 @@ def _streamed_rows(
     with _explaining_data_keys(is_path):
         rows = SourceRows.open(options, model.vocab_size)
     options, has_test = rows.options, rows.source.test is not None
+    if is_path and not split and options.source_data_dir and options.source_dataset_split == ALL:
+        _warn_of_training_files(rows.source.files, options.source_data_dir, str(options.source))
     split = split or ("all" if is_path and not has_test else "test")
     if split == "test" and not has_test:
         raise UserError(_NO_VALIDATION)
@@ -109,6 +112,15 @@ def _streamed_rows(
 
     has_ids = rows.tokenizer.name == "binidx" or (options.source == "binidx" and not options.tokenizer)
     return Rows(read, split, _text_tokenizer(None if has_ids else rows.tokenizer.name, options, model))
+
+
+def _warn_of_training_files(files: list[Path], path: str, kind: str) -> None:
+    """`fit` holds some files of this directory out by their names, so its loss could pass for the validation loss."""
+    if len(splits := group_by_split(list(map(File.at, files)), os.path.expanduser(path), kind)) > 1:
+        log.warning(
+            f"All of {path!r} is scored, with the files that `fit` would train on: {listed(splits[TRAIN])}. "
+            "For the held-out ones alone, add --split test."
+        )
 
 
 def _text_tokenizer(name: str | None, options: DataOptions, model: ModelMetadata) -> Tokenizer | None:

@@ -18,7 +18,7 @@ from infctx.errors import UserError
 from infctx.files import atomic_file, atomic_files, remove_leftovers, writing
 from infctx.model.rwkv import RWKV
 from infctx.weights.hub import WEIGHT_FILES, is_on_hub
-from infctx.weights.tensor_files import read_tensor_file
+from infctx.weights.tensor_files import is_zip, read_tensor_file
 
 EXPORT_KEY = "infctx_export"
 EXPORT_VERSION = 2
@@ -137,7 +137,7 @@ def _protected_at(target: Path, inputs: Inputs, suffix: str) -> str | None:
     if target.suffix == suffix or read_export_record(target) or _starts_with_export_key(target):
         return None
     with suppress(UserError):
-        if "emb.weight" in read_tensor_file(target, verify=False):
+        if is_zip(target) and "emb.weight" in read_tensor_file(target, verify=False):
             return None
     return "a file that is no model in this format, and no earlier export"
 

@@ -115,6 +115,7 @@ def test_empty_sections_placeholders_and_aliases():
         ({"top": ALIAS_BOMB}, "more than 50,000 keys and values"),
         ({"top": MERGE_BOMB}, "more than 50,000 keys and values"),
         ({"top": f"a: &a {'x' * 9000}\nb: [{'*a, ' * 200}]"}, "characters"),
+        ({"top": f"a: [{'1,' * 500_000}]"}, "more than 50,000 keys and values"),
         ({"top": "a: &a [*a]"}, "never ends"),
         ({"top": "inherit: a.yml", "a": ALIAS_BOMB}, "^'a.yml' has more than 50,000"),
         ({"top": f"inherit: a.yml\nb: {'x' * 600_000}", "a": f"a: {'x' * 600_000}"}, "^'a.yml' has .*other files"),

@@ -67,8 +67,9 @@ def test_every_file_of_a_directory_is_scored(work, evaluate):
     Path("set").mkdir()
     for name in ("train", "val", "test"):
         Path(f"set/{name}.jsonl").write_text(json.dumps({"text": name}))
-    scored = [evaluate("set", *flags)["tokens"] for flags in ([], ["--split=all"], ["--split=test"])]
-    assert scored == [len("trainvaltest"), len("trainvaltest"), len("val")]
+    for flags, text in (([], "trainvaltest"), (["--split=all"], "trainvaltest"), (["--split=test"], "val")):
+        assert evaluate("set", *flags)["tokens"] == len(text)
+        assert ("would train on: train.jsonl. For the held-out" in evaluate.notices) == (not flags)
 
 
 def test_a_state_starts_every_document(work, evaluate):
@@ -277,13 +278,13 @@ def test_help_and_argument_errors_need_no_torch():
     script = """
 import contextlib, sys
 from infctx.cli import main
-for arguments in (["--help"], ["m.pth", "--data.sorce=text"], ["m.pth", "--data.test_split=many"], ["m.pth", "absent"]):
+for argument in ("--help", "--data.sorce=text", "--data.test_split=many", "--data.test_split=3", "absent"):
     with contextlib.suppress(SystemExit):
-        main(["evaluate", *arguments])
+        main(["evaluate", "m.pth", argument])
 assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert ("--passkey" in result.stdout, result.stderr.count("Error: ")) == (True, 3)
+    assert ("--passkey" in result.stdout, result.stderr.count("Error: ")) == (True, 4)
 
 
 @pytest.mark.slow

@@ -51,8 +51,11 @@ def test_a_directory_is_a_model_if_it_has_a_checkpoint(two_models, evaluate, ref
 
 
 def test_losses_on_other_tokens_get_a_warning(two_models, capsys):
-    api.compare({str(rows): api.evaluate("model.pth", "texts.jsonl", max_rows=rows) for rows in (1, 2)})
+    api.compare(results := {str(rows): api.evaluate("model.pth", "texts.jsonl", max_rows=rows) for rows in (1, 2)})
     assert "scored on different tokens" in capsys.readouterr().err
+    with api.Config(log_level="error").applied():
+        api.compare(results)
+    assert not capsys.readouterr().err
 
 
 def test_the_table_and_the_curves_hold_each_models_figures(two_models):

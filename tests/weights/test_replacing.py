@@ -16,6 +16,7 @@ import torch
 import infctx
 from infctx import UserError
 from infctx.cli import main, models, run
+from infctx.weights.read import read_checkpoint
 from tests.models import relative_error, rwkv_package_logits
 from tests.project import ROOT
 from tests.weights.exports import TOKENS, assert_same_logits, contents, export, logits_of, make
@@ -59,6 +60,12 @@ def test_force_replaces_the_files_of_other_programs(refusal, target):
     export(f"model.pth {target} --force")
     export(f"model.pth {target}")
     assert "the input" in refusal(export, "model.pth model.pth --force")
+
+
+def test_force_keeps_a_model_of_another_format_and_suffix(refusal):
+    make("v7")
+    safetensors.torch.save_file({"emb.weight": torch.ones(1)}, "theirs.st")
+    assert "no model in this format" in refusal(export, "model.pth theirs.st --force")
 
 
 def test_exports_of_format_1_are_earlier_exports(refusal):
@@ -215,12 +222,17 @@ def test_the_directory_of_a_run_that_stopped_early_means_its_best_checkpoint(pro
     Path(best).rename("moved.ckpt")
     assert "name saved/last.ckpt" in refusal(export, "saved out.pth")
     Path("moved.ckpt").rename(best)
-    # A run that has not stopped means its last step. A weights-only checkpoint cannot tell.
+    project.save_to("next").fit("--model.load_model=saved", "--trainer.max_steps=1")
+    assert read_checkpoint(Path("next"))["infctx"]["base_model"] == str(Path(best).resolve())
+    assert capsys.readouterr().err.count("takes its best checkpoint") == 1
+    # A run that has not stopped means its last step, and so does a weights-only checkpoint, which cannot tell.
     checkpoint = torch.load("saved/last.ckpt")
     del checkpoint["callbacks"]["CheckpointCallback"]["result"]
-    for callbacks, expected in ((checkpoint["callbacks"], "last.pth"), ({}, best)):
+    for callbacks in (checkpoint["callbacks"], {}):
         torch.save(checkpoint | {"callbacks": callbacks}, "saved/last.ckpt")
-        assert torch.equal(logits_of("saved"), logits_of(expected))
+        export("saved out.pth fp32")
+        assert torch.equal(logits_of("out.pth"), logits_of("last.pth"))
+        assert (f"Its best is {best}." in capsys.readouterr().err) == (not callbacks)
 
 
 def test_a_run_that_diverged_is_exported_only_by_force(refusal):
