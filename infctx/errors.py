@@ -1,4 +1,4 @@
-"""The exceptions for a user's mistake and for a stopped run."""
+"""The exceptions for a user's mistake and for a stopped run, and the mismatches that a user may allow."""
 
 import difflib
 import logging

@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields
 from itertools import chain
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from infctx import api
 from infctx.cli.config_flags import read_config_flags
-from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, check_apart, number
+from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, add_model_flags, check_apart, flag_adder, number
 from infctx.config.trainer import LIGHTNING_NAMES
 from infctx.console import counted
 from infctx.errors import UserError
@@ -138,22 +138,6 @@ def _write_row_scores(results: Mapping[str, "Result"], path: Path) -> None:
     with writing(path), atomic_file(path) as new, new.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     log.info(f"Wrote {path}.")
-
-
-def flag_adder(parser: argparse.ArgumentParser, heading: str | None = None) -> Callable[..., argparse.Action]:
-    """Return a function that adds a flag with its help, spelled both with underscores and with dashes."""
-    add = (parser.add_argument_group(heading) if heading else parser).add_argument
-    return lambda flag, help, **settings: add(*dict.fromkeys([flag, flag.replace("_", "-")]), help=help, **settings)
-
-
-def add_model_flags(parser: argparse.ArgumentParser, config_help: str) -> None:
-    """Add the flags that `evaluate` and `generate` share."""
-    parser.add_argument("-c", "--config", action="append", default=[], help=config_help)
-    add = flag_adder(parser)
-    add("--tokenizer", "neox, world, bytes, a vocabulary file, or a Hugging Face name or path (the model's own)")
-    add("--state", "a file from `export --format state` that each text starts from")
-    add("--base", "the model that a run of LoRA, MiSS or state tuning started from, if it has moved")
-    add("--device", "cpu, cuda, cuda:1, ...; by default a GPU if there is one", default="auto")
 
 
 def _parser() -> ShortErrors:

@@ -12,8 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from infctx.cli.evaluate import add_model_flags, flag_adder
-from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, check_apart, number
+from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, add_model_flags, check_apart, flag_adder, number
 from infctx.config.load import Config, load_config
 from infctx.config.trainer import LIGHTNING_NAMES
 from infctx.console import counted, exiting_on_broken_pipe, printable, without_warnings

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 
 from infctx import api
@@ -14,24 +15,19 @@ _TOKENS = number(int, 1, 2**24)
 
 def init(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx init", description="Write a new, untrained model.")
-    parser.add_argument(
-        "--arch", default="v7", help="the generation: v7 (default), v6, v5 (which is v5.2), v5.1, v5.0 or v4"
-    )
-    parser.add_argument("--n_layer", type=number(int, 1), required=True, help="the number of layers")
-    parser.add_argument("--n_embd", type=number(int, 1), required=True, help="the width")
-    parser.add_argument(
-        "--vocab_size", type=_vocabulary, default="neox", help="a number, neox (default), world or bytes"
-    )
-    parser.add_argument("--head_size", type=int, default=64, help="8 to 128; most inference programs need 64 (default)")
-    parser.add_argument("--dim_ffn", type=number(int, 1), help="the channel mix's width; by default the official one")
-    parser.add_argument("--emb-scale", type=number(float, 0), default=1e-4, help="the embedding's range (1e-4)")
-    parser.add_argument("--seed", type=SEED, help="for the same weights every time")
-    parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing file")
-    parser.add_argument("--force", action="store_true", help="replace an existing file even if it is a trained model")
-    parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
-    parser.add_argument("output", type=Path, help="the .pth file to write")
+    add, positive = parser.add_argument, number(int, 1)
+    add("--arch", default="v7", help="the generation: v7 (default), v6, v5 (which is v5.2), v5.1, v5.0 or v4")
+    add("--n_layer", type=positive, required=True, help="the number of layers")
+    add("--n_embd", type=positive, required=True, help="the width")
+    add("--vocab_size", type=_vocabulary, default="neox", help="a number, neox (default), world or bytes")
+    add("--head_size", type=int, default=64, help="8 to 128; most inference programs need 64 (default)")
+    add("--dim_ffn", type=positive, help="the channel mix's width; by default the official one")
+    add("--emb-scale", type=number(float, 0), default=1e-4, help="the embedding's range (1e-4)")
+    add("--seed", type=SEED, help="for the same weights every time")
+    add("--force", action="store_true", help="replace an existing file even if it is a trained model")
+    _add_output_flags(parser)
     args = parser.parse_args(arguments)
-    output = args.output.expanduser()
+    output = Path(args.output).expanduser()
     if args.skip_if_exists and output.is_file():
         print(f"{output} exists, so it was kept.")
         return
@@ -44,37 +40,17 @@ def init(arguments: list[str]) -> None:
 
 def export(arguments: list[str]) -> None:
     parser = ShortErrors(prog="infctx export", description="Turn a checkpoint into a model, or convert a model.")
-    parser.add_argument(
-        "checkpoint", help="any model, a .ckpt, or a run's directory: its last.ckpt, or its best after early stopping"
-    )
-    parser.add_argument("output", nargs="?", help="what to write; by default rwkv_model.pth beside the checkpoint")
-    parser.add_argument(
-        "dtype",
-        nargs="?",
-        type=str.lower,
-        choices=DTYPES,
-        help="bf16 (default) is half the size; fp32 is exact; q8_0, for GGUF only, halves bf16 again",
-    )
-    parser.add_argument("--format", choices=FORMATS, help=_formats_help())
-    parser.add_argument(
-        "--tokenizer",
-        help="neox, world, bytes, or a Hugging Face name or path; by default the one that training used, or else the "
-        "vocabulary's size decides",
-    )
-    parser.add_argument(
-        "--template",
-        help="chat, alpaca, completion, or a config file whose data keys give one; by default the one that training "
-        "used, and the chat template if the data had any chats",
-    )
-    parser.add_argument(
-        "--base",
-        help="the model that a run of LoRA, MiSS or state tuning started from, if it has moved; or an adapter's",
-    )
-    parser.add_argument(
-        "--force", action="store_true", help="replace a model that is no earlier export; export a run that diverged"
-    )
+    add = parser.add_argument
+    add("checkpoint", help="any model, a .ckpt, or a run's directory: its last.ckpt, or its best after early stopping")
+    add("output", nargs="?", help="what to write; by default rwkv_model.pth beside the checkpoint")
+    add("dtype", nargs="?", type=str.lower, choices=DTYPES, help="bf16 (default); fp32 is exact; q8_0 is for GGUF only")
+    add("--format", choices=FORMATS, help=_formats_help())
+    add("--tokenizer", help="neox, world, bytes, or a Hugging Face name or path; by default the model's own")
+    add("--template", help="chat, alpaca, completion, or a config whose data keys give one; by default training's")
+    add("--base", help="an adapter's model; or the one that a run of LoRA, MiSS or state tuning started from, if moved")
+    add("--force", action="store_true", help="replace a model that is no earlier export; export a run that diverged")
     add_mismatch_flag(parser, "tokenizer, base_model")
-    parser.add_argument("-d", "--debug", action="store_true", help="list the tensors written")
+    add("-d", "--debug", action="store_true", help="list the tensors written")
     args = parser.parse_args(arguments)
     if args.dtype is None and str(args.output).lower() in (*DTYPES, "fp16"):
         args.output, args.dtype = None, args.output.lower()
@@ -116,27 +92,15 @@ def resize(arguments: list[str]) -> None:
 
 
 def merge(arguments: list[str]) -> None:
-    parser = ShortErrors(prog="merge_model.py", description="Write one model into another of its size or larger.")
-    parser.add_argument("source", help="the model to take weights from")
-    parser.add_argument("target", help="the model that gives the result its shape; its file stays as it is")
-    parser.add_argument("output", help="the .pth file to write")
-    parser.add_argument(
-        "--write_mode",
-        type=str.lower,
-        choices=["overwrite", "average"],
-        default="overwrite",
-        help="take the source's values (default), or the mean of both models'",
-    )
-    parser.add_argument(
-        "--resize_mode",
-        type=str.lower,
-        choices=["core", "reshape"],
-        default="core",
-        help="put a smaller tensor in the center of the target's (default), or interpolate it to that shape",
-    )
-    parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing output")
-    parser.add_argument("--force", action="store_true", help="replace a model that is no earlier result of a merge")
-    parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
+    description = "Write one model into another of its size or larger. Each mode's first choice is its default."
+    parser = ShortErrors(prog="merge_model.py", description=description)
+    add, mode = parser.add_argument, partial(parser.add_argument, type=str.lower)
+    add("source", help="the model to take weights from")
+    add("target", help="the model that gives the result its shape; its file stays as it is")
+    mode("--write_mode", choices=["overwrite", "average"], default="overwrite", help="the source's values, or the mean")
+    mode("--resize_mode", choices=["core", "reshape"], default="core", help="center a smaller tensor, or interpolate")
+    add("--force", action="store_true", help="replace a model that is no earlier result of a merge")
+    _add_output_flags(parser)
     args = parser.parse_args(arguments)
     if args.skip_if_exists and os.path.isfile(os.path.expanduser(args.output)):
         print(f"{args.output} exists, so it was kept.")
@@ -147,6 +111,13 @@ def merge(arguments: list[str]) -> None:
     verb = "Replaced" if os.path.exists(os.path.expanduser(args.output)) else "Wrote"
     modes = {"average": args.write_mode == "average", "interpolate": args.resize_mode == "reshape"}
     print(f"{verb} {merge_models(args.source, args.target, args.output, force=args.force, **modes)}.")
+
+
+def _add_output_flags(parser: ShortErrors) -> None:
+    """Add the arguments that RWKV-infctx-trainer's init_model.py and merge_model.py share."""
+    parser.add_argument("output", help="the .pth file to write")
+    parser.add_argument("--skip-if-exists", action=argparse.BooleanOptionalAction, help="keep an existing output")
+    parser.add_argument("--safe-init", action=argparse.BooleanOptionalAction, help="no effect: writing is always safe")
 
 
 def _formats_help() -> str:

@@ -1,4 +1,4 @@
-"""Argument parsers whose complaints are short user errors, with the nearest valid name."""
+"""The commands' argument parser, whose complaints are short user errors, and the flags that they share."""
 
 import argparse
 import math
@@ -29,6 +29,22 @@ class ShortErrors(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
+
+
+def flag_adder(parser: argparse.ArgumentParser, heading: str | None = None) -> Callable[..., argparse.Action]:
+    """Return a function that adds a flag with its help, spelled both with underscores and with dashes."""
+    add = (parser.add_argument_group(heading) if heading else parser).add_argument
+    return lambda flag, help, **settings: add(*dict.fromkeys([flag, flag.replace("_", "-")]), help=help, **settings)
+
+
+def add_model_flags(parser: argparse.ArgumentParser, config_help: str) -> None:
+    """Add the flags that `evaluate` and `generate` share."""
+    parser.add_argument("-c", "--config", action="append", default=[], help=config_help)
+    add = flag_adder(parser)
+    add("--tokenizer", "neox, world, bytes, a vocabulary file, or a Hugging Face name or path (the model's own)")
+    add("--state", "a file from `export --format state` that each text starts from")
+    add("--base", "the model that a run of LoRA, MiSS or state tuning started from, if it has moved")
+    add("--device", "cpu, cuda, cuda:1, ...; by default a GPU if there is one", default="auto")
 
 
 def add_mismatch_flag(parser: argparse.ArgumentParser, kinds: str) -> None:

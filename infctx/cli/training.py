@@ -70,7 +70,7 @@ def prepare(arguments: list[str]) -> None:
     config, _ = ConfigParser("prepare", description, data_only=True).read(arguments)
     data = api.prepare(config)
     print(data.describe())
-    print(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to test on.")
+    print(f"Ready: {counted(len(data.train), 'row')} to train on and {len(data.test):,} to validate on.")
 
 
 @exiting_on_broken_pipe()

@@ -15,7 +15,6 @@ from infctx.config.trainer import read_precision
 from infctx.data.formats.types import Json
 from infctx.evaluate.options import require_positive
 from infctx.evaluate.scorer import Scorer, Workers
-from infctx.generate.api import load_frozen
 from infctx.ops.devices import choose_device, usable_precision
 from infctx.tokenizer import Tokenizer
 from infctx.weights.load import ModelFiles
@@ -75,7 +74,7 @@ class Setup:
         where = f"{self.workers.ranks} x {self.device.type}" if self.workers else self.device
         amount = "" if total is None else f": {total:,} tokens to read"
         log.info(f"{task}{amount}, on {where} at precision {self.precision}.")
-        model, autocast = load_frozen(self.files, self.precision, self.device)
+        model, autocast = self.files.load_frozen(self.precision, self.device)
         return Scorer(model, *self._sizes, autocast, self.workers)
 
 

@@ -24,7 +24,6 @@ from infctx.bptt.score import TokenScores, score
 from infctx.bptt.segment import Runner
 from infctx.console import without_warnings
 from infctx.errors import UserError
-from infctx.generate.api import load_frozen
 from infctx.model.rwkv import RWKV
 from infctx.model.sequence_parallel import SequenceGroup
 from infctx.weights.load import ModelFiles
@@ -94,7 +93,7 @@ class Workers:
     def serve(self, directory: Path, rank: int, threads: int) -> None:
         """Score what rank 0 sends, until it ends this process or goes away."""
         with without_warnings():  # Rank 0 has given them.
-            model, autocast = load_frozen(self.files, self.precision, self._device_of(rank))
+            model, autocast = self.files.load_frozen(self.precision, self._device_of(rank))
         (directory / f"ready-{rank}").touch()
         runner = Runner(model, group=self._join(directory, rank, threads))
         while True:

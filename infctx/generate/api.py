@@ -21,7 +21,6 @@ from infctx.generate.batch import Answer, Request, answer_all
 from infctx.generate.chat import Conversation, Prompter
 from infctx.model.rwkv import RWKV
 from infctx.ops.devices import choose_device, usable_precision
-from infctx.ops.host_memory import reuse_memory
 from infctx.weights.load import ModelFiles, explaining_lack_of_memory
 from infctx.weights.metadata import ModelMetadata, tokenizer_for
 
@@ -125,7 +124,7 @@ class TextModel:
 
     @cached_property
     def _loaded(self) -> tuple[RWKV, torch.dtype | None]:
-        return load_frozen(self._files, self._precision, self._device, as_exported=True)
+        return self._files.load_frozen(self._precision, self._device, as_exported=True)
 
     def _announce_template(self, has_system: bool) -> None:
         origin, template = self._metadata.template_origin, self.known_template
@@ -152,16 +151,6 @@ class TextModel:
 def token_limit(max_tokens: int | None, is_reply: bool) -> int:
     default = 1000 if is_reply else 200
     return default if max_tokens is None else max_tokens
-
-
-def load_frozen(
-    files: ModelFiles, precision: str, device: torch.device, as_exported: bool = False
-) -> tuple[RWKV, torch.dtype | None]:
-    """Load a model for inference, and return it with its autocast dtype."""
-    model, autocast = files.load(precision, device, as_exported=as_exported)
-    if device.type == "cpu":
-        reuse_memory()
-    return model.requires_grad_(False), autocast
 
 
 def _configured_metadata(config: Config | Sequence[str]) -> tuple[TokenizerMetadata, str]:

@@ -1,4 +1,4 @@
-"""What fine-tuning adds to a model, in place: adapters on its linear layers, and a trainable initial state."""
+"""What fine-tuning adds to a model, in place: adapters, quantized linear layers and a trainable initial state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -125,6 +125,27 @@ class AdaptedLinear(nn.Module):
         return y if self.method is None else y + self.method.delta(self, self.dropout(x))
 
 
+class QuantizedLinear(AdaptedLinear):
+    """Holds its matrix in buffers outside the state dict, so that no strategy shards, exchanges or saves it."""
+
+    quantization: Quantization
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, plain: nn.Linear, quantization: Quantization) -> None:
+        super().__init__(plain)
+        del self.weight
+        self.quantization = quantization
+
+    def load_matrix(self, matrix: Tensor) -> None:
+        *_, codes, scales = quantize(matrix.reshape(self.shape), self.quantization)
+        self.register_buffer("codes", codes, persistent=False)
+        self.register_buffer("scales", scales, persistent=False)
+
+    def frozen_output(self, x: Tensor) -> Tensor:
+        return quantized_linear(x, Quantized(self.quantization, self.shape, self.codes, self.scales))
+
+
 def unsupported_adapter(what: str, kind: str, config: Mapping[str, object], key: str) -> UserError:
     """Build the error for an adapter whose `key` in its adapter_config.json shows it to be of an unsupported `kind`."""
     return UserError(
@@ -182,24 +203,3 @@ def set_initial_state(model: RWKV, tensors: dict[str, Tensor]) -> None:
     """Make every sample start from this trained state."""
     add_initial_state(model)
     model.load_state_dict(tensors, strict=False)
-
-
-class QuantizedLinear(AdaptedLinear):
-    """Holds its matrix in buffers outside the state dict, so that no strategy shards, exchanges or saves it."""
-
-    quantization: Quantization
-    codes: Tensor
-    scales: Tensor
-
-    def __init__(self, plain: nn.Linear, quantization: Quantization) -> None:
-        super().__init__(plain)
-        del self.weight
-        self.quantization = quantization
-
-    def load_matrix(self, matrix: Tensor) -> None:
-        *_, codes, scales = quantize(matrix.reshape(self.shape), self.quantization)
-        self.register_buffer("codes", codes, persistent=False)
-        self.register_buffer("scales", scales, persistent=False)
-
-    def frozen_output(self, x: Tensor) -> Tensor:
-        return quantized_linear(x, Quantized(self.quantization, self.shape, self.codes, self.scales))

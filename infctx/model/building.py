@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +15,8 @@ from infctx.model.spec import read_spec
 _MATRIX_NAME = re.compile(r".*(\.weight|\.miss_block|[._][wavg][12])")
 
 
-def from_weights(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: Any) -> RWKV:
-    """Build a model that holds a copy of `weights`. The `settings` are passed to `RWKV`."""
-    model = empty_model(weights, dtype, **settings)
-    fill(model, weights)
-    return model
-
-
-def empty_model(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: Any) -> RWKV:
-    """Build a model on the meta device, and check that `weights` match its state dict in names and shapes."""
+def empty_model(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: str | float) -> RWKV:
+    """Build an `RWKV` with these `settings` on the meta device, and check the names and shapes of `weights`."""
     with torch.device("meta"):
         model = RWKV(read_spec(weights), **settings).to(dtype)
     expected = model.state_dict()

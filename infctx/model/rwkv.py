@@ -70,7 +70,7 @@ class Block(nn.Module):
 
 
 class RWKV(nn.Module):
-    """An RWKV language model. Get one from `infctx.load_model`, `from_weights` or `new_model`.
+    """An RWKV language model. Get one from `infctx.load_model` or `new_model`.
 
     `grad_cp` turns on gradient checkpointing: each block but the last is recomputed in the backward pass.
     """

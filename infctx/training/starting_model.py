@@ -30,8 +30,9 @@ from infctx.training.optimizer import check_optimizer, optimizer_class
 from infctx.weights.adapters import Adapter, check_fit, method_in, read_adapter
 from infctx.weights.fingerprint import Fingerprint, fingerprint
 from infctx.weights.lazy import Weights
-from infctx.weights.load import check_state_base, interpret_file, read_state
-from infctx.weights.read import CHECKPOINT_KEY, find_model, fingerprint_of, read_file
+from infctx.weights.load import check_state_base, read_state
+from infctx.weights.read import CHECKPOINT_KEY, find_model, fingerprint_of, read_file, read_weights
+from infctx.weights.tensor_files import loading
 
 _NO_ADAPTER = {"lora_r": 0, "lora_alpha": 0.0}  # Every stored record has these keys.
 
@@ -222,8 +223,10 @@ class StartingModel:
             self.weights = Weights({name: tensor.bfloat16() for name, tensor in self.model.state_dict().items()})
             path, self.path, self.fingerprint = "--size", "", Fingerprint("", "")
         elif path := options.load_model or "":
-            self.model, self.weights = interpret_file(path, lambda weights: (empty_model(weights, **settings), weights))
-            self.path, self.fingerprint = str(find_model(path, announce=True).resolve()), fingerprint_of(path)
+            self.weights = read_weights(file := find_model(path, announce=True))
+            with loading(file):
+                self.model = empty_model(self.weights, **settings)
+            self.path, self.fingerprint = str(file.resolve()), fingerprint_of(file)
         else:
             raise UserError("model.load_model is not set. Name a .pth file; `infctx init` makes an untrained one.")
         self.stored_bytes = sum(piece.nbytes for stored in self.weights.stored.values() for piece in stored.pieces)

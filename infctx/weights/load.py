@@ -1,12 +1,11 @@
 """Load a model from its files: the weights, and optionally a base model, an adapter and a tuned state."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from infctx.model.building import empty_model, fill, matrices
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec, read_spec
 from infctx.ops.devices import DTYPES, is_out_of_memory
-from infctx.ops.host_memory import free_memory, trim_heap
+from infctx.ops.host_memory import free_memory, reuse_memory, trim_heap
 from infctx.ops.threads import stop_spinning
 from infctx.weights.adapters import check_fit, read_adapter
 from infctx.weights.hub import weights_file
@@ -28,78 +27,6 @@ from infctx.weights.tensor_files import loading
 from infctx.weights.write import read_export_record, rounded
 
 log = logging.getLogger(__name__)
-
-
-T = TypeVar("T")
-
-
-def load_at(
-    precision: str | torch.dtype,
-    weights: Weights,
-    device: torch.device,
-    state: dict[str, Tensor] | None = None,
-    as_exported: bool = False,
-    **settings: str | float,
-) -> tuple[RWKV, torch.dtype | None]:
-    """Return the model, and the autocast dtype to run it with. Tensors are converted one at a time as they are read.
-
-    A name such as "bf16" means mixed precision, in which only the matrices are 16-bit. They are rounded to the nearest
-    value, as in training, or with `as_exported` stochastically. A dtype applies to every parameter, without autocast.
-    The `settings` are passed to `RWKV`.
-    """
-    dtype = DTYPES[precision] if isinstance(precision, str) else precision
-    autocast = dtype if isinstance(precision, str) and dtype.itemsize == 2 else None
-    model = empty_model(weights, torch.float32 if autocast else dtype, **settings).eval()
-    if autocast:
-        for matrix in matrices(model).values():
-            matrix.data = matrix.data.to(autocast)
-        if (stored := weights.stored["emb.weight"].dtype).itemsize == 2:
-            model.emb.to(stored)
-    size = sum(parameter.nbytes for parameter in model.parameters())
-    # Warn first: a process that the system kills for lack of memory cannot report why.
-    if device.type == "cpu" and (free := free_memory()) is not None and size > free:
-        log.warning(
-            f"The weights need {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may kill "
-            f"this process. {_remedy(precision, device)}"
-        )
-    with explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device):
-        for name, unit in model.units():
-            if as_exported and autocast:
-                empty = unit.state_dict(prefix=f"{name}.")
-                fill(unit, {key: rounded(weights[key], empty[key].dtype) for key in empty}, name, device)
-            else:
-                fill(unit, weights, name, device)
-            trim_heap()  # Merging LoRA leaves freed temporaries between the weights.
-        if state:
-            set_initial_state(model, state)
-    if device.type == "cpu":
-        stop_spinning()
-    return model, autocast
-
-
-def explaining_lack_of_memory(
-    problem: str, precision: str | torch.dtype, device: torch.device
-) -> AbstractContextManager[None]:
-    return out_of_memory_as(f"{problem} in the free memory of {device}. {_remedy(precision, device)}")
-
-
-@contextmanager
-def out_of_memory_as(message: str) -> Iterator[None]:
-    """Turn a failed allocation into a UserError."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(message) from error
-
-
-def _remedy(precision: str | torch.dtype, device: torch.device) -> str:
-    if isinstance(precision, str) and DTYPES[precision].itemsize > 2:
-        return "Try --precision bf16."
-    if isinstance(precision, torch.dtype) and precision.itemsize > 2:
-        return "Try dtype=torch.bfloat16."
-    return "Close other programs, or use a smaller model." if device.type == "cpu" else "Try --device cpu."
 
 
 @dataclass(frozen=True)
@@ -150,14 +77,48 @@ class ModelFiles:
     def load(
         self, precision: str | torch.dtype, device: torch.device, as_exported: bool = False, **settings: str | float
     ) -> tuple[RWKV, torch.dtype | None]:
-        """Return the model in evaluation mode, and its autocast dtype. The arguments are those of `load_at`."""
+        """Return the model in evaluation mode and its autocast dtype. Each tensor is converted as it is read.
+
+        A name such as "bf16" means mixed precision, in which only the matrices are 16-bit. They are rounded to the
+        nearest value, as in training, or with `as_exported` stochastically. A dtype applies to every parameter, without
+        autocast. The `settings` are passed to `RWKV`.
+        """
         state, weights = self._spec_and_state[1], self.weights()
+        dtype = DTYPES[precision] if isinstance(precision, str) else precision
+        autocast = dtype if isinstance(precision, str) and dtype.itemsize == 2 else None
         with loading(self.file):
-            return load_at(precision, weights, device, state, as_exported, **settings)
+            model = empty_model(weights, torch.float32 if autocast else dtype, **settings).eval()
+        if autocast:
+            for matrix in matrices(model).values():
+                matrix.data = matrix.data.to(autocast)
+            if (stored := weights.stored["emb.weight"].dtype).itemsize == 2:
+                model.emb.to(stored)
+        with loading(self.file), _allocating(model, precision, device):
+            for name, unit in model.units():
+                if as_exported and autocast:
+                    empty = unit.state_dict(prefix=f"{name}.")
+                    fill(unit, {key: rounded(weights[key], empty[key].dtype) for key in empty}, name, device)
+                else:
+                    fill(unit, weights, name, device)
+                trim_heap()  # Merging LoRA leaves freed temporaries between the weights.
+            if state:
+                set_initial_state(model, state)
+        if device.type == "cpu":
+            stop_spinning()
+        return model, autocast
+
+    def load_frozen(
+        self, precision: str, device: torch.device, as_exported: bool = False
+    ) -> tuple[RWKV, torch.dtype | None]:
+        """Like `load`, for a process that only runs inference."""
+        model, autocast = self.load(precision, device, as_exported)
+        if device.type == "cpu":
+            reuse_memory()
+        return model.requires_grad_(False), autocast
 
     @cached_property
     def _spec_and_state(self) -> tuple[ModelSpec, dict[str, Tensor] | None]:
-        spec, model = interpret_file(self.file, read_spec, self.base), str(self.path)
+        spec, model = load_spec(self.file, self.base, verify=True), str(self.path)
         if self.base and not tuned_from(self.file):
             log.warning(f"--base has no effect: {model!r} is a whole model, not the checkpoint of an adapter or state.")
         if not self.state:
@@ -236,15 +197,44 @@ def origin_of(path: Path) -> tuple[str | None, bool]:
     return tuned_on, bool(tuned_on) and not all(map(is_state_tensor, weights_in(read_file(path), path)))
 
 
-def load_spec(path: str | Path) -> ModelSpec:
-    """Return the generation and sizes of the model in a file, without reading its tensors."""
-    return interpret_file(path, read_spec, verify=False)
-
-
-def interpret_file(
-    path: str | Path, interpret: Callable[[Weights], T], base: str | Path | None = None, verify: bool = True
-) -> T:
-    """Return `interpret(weights)` for the weights in a file, and add the file's name to its errors."""
+def load_spec(path: str | Path, base: str | Path | None = None, verify: bool = False) -> ModelSpec:
+    """Return the generation and sizes of a model. Its tensors are read only to `verify` them."""
     weights = read_weights(file := find_model(path), base, verify)
     with loading(file):
-        return interpret(weights)
+        return read_spec(weights)
+
+
+def _allocating(model: RWKV, precision: str | torch.dtype, device: torch.device) -> AbstractContextManager[None]:
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    # Warn first: a process that the system kills for lack of memory cannot report why.
+    if device.type == "cpu" and (free := free_memory()) is not None and size > free:
+        log.warning(
+            f"The weights need {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB are free, so the system may kill "
+            f"this process. {_remedy(precision, device)}"
+        )
+    return explaining_lack_of_memory(f"The weights ({size / 1e9:.1f} GB) do not fit", precision, device)
+
+
+def explaining_lack_of_memory(
+    problem: str, precision: str | torch.dtype, device: torch.device
+) -> AbstractContextManager[None]:
+    return out_of_memory_as(f"{problem} in the free memory of {device}. {_remedy(precision, device)}")
+
+
+@contextmanager
+def out_of_memory_as(message: str) -> Iterator[None]:
+    """Turn a failed allocation into a UserError."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(message) from error
+
+
+def _remedy(precision: str | torch.dtype, device: torch.device) -> str:
+    if isinstance(precision, str) and DTYPES[precision].itemsize > 2:
+        return "Try --precision bf16."
+    if isinstance(precision, torch.dtype) and precision.itemsize > 2:
+        return "Try dtype=torch.bfloat16."
+    return "Close other programs, or use a smaller model." if device.type == "cpu" else "Try --device cpu."

@@ -173,4 +173,4 @@ def test_prepare_preview_and_datapacks_inherit(capsys):
     assert "3 rows to train on" in capsys.readouterr().out
     for arguments in (["-c", "pack.yml"], ["--data.datapack_config_path=pack.yml"]):
         main(["prepare", *arguments])
-        assert "4 rows to train on and 4 to test on" in capsys.readouterr().out
+        assert "4 rows to train on and 4 to validate on" in capsys.readouterr().out

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import infctx
 from infctx import UserError
-from infctx.model.building import from_weights
+from infctx.model.building import empty_model
 from infctx.model.spec import ARCHITECTURES
 from infctx.weights.export.checkpoint import export
 from infctx.weights.lazy import LazyTensor
@@ -37,10 +37,10 @@ def test_every_size_comes_from_the_file(tmp_path, arch, n_layer):
 def test_no_tensor_is_ignored_or_made_up(arch):
     weights = random_model(arch).state_dict()
     with pytest.raises(UserError, match=r"no place.*head_q.weight"):
-        from_weights(weights | {"head_q.weight": torch.zeros(2)})
+        empty_model(weights | {"head_q.weight": torch.zeros(2)})
     for missing in weights:
         with pytest.raises(UserError):
-            from_weights({key: tensor for key, tensor in weights.items() if key != missing})
+            empty_model({key: tensor for key, tensor in weights.items() if key != missing})
 
 
 @pytest.mark.parametrize("unused_kept", [True, False])

@@ -19,13 +19,12 @@ from infctx.errors import UserError
 from infctx.files import remove_leftovers, writing
 from infctx.model.adapters import is_state_tensor
 from infctx.model.building import empty_model
-from infctx.model.spec import read_spec
 from infctx.weights import adapters
 from infctx.weights.export import DTYPES, FORMATS, Q8_0, generations
 from infctx.weights.export.model import Export, ModelExport, with_template
 from infctx.weights.hub import is_on_hub, weights_file
 from infctx.weights.lazy import Weights
-from infctx.weights.load import ModelFiles, interpret_file, origin_of
+from infctx.weights.load import ModelFiles, load_spec, origin_of
 from infctx.weights.metadata import ModelMetadata, metadata_for, metadata_path, read_metadata, write_metadata
 from infctx.weights.read import CHECKPOINT_KEY, find_model, fingerprint_of, read_file, run_record, weights_in
 from infctx.weights.sharded import is_sharded_checkpoint
@@ -71,7 +70,7 @@ def export(
             files = ModelFiles(checkpoint, base)
             origin = origin_of(files.file)
         if is_whole_model or tokenizer:
-            vocab_size = interpret_file(files.file, read_spec, files.base).vocab_size
+            vocab_size = load_spec(files.file, files.base, verify=True).vocab_size
             metadata = metadata_for(ModelMetadata.read(vocab_size, files.adapter, files.file), tokenizer)
         else:  # An adapter or a state can be exported without its base model, which alone tells the vocabulary's size.
             metadata = read_metadata(files.file)
