@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from infctx.cli.config_flags import flag_of
+from infctx.cli.training import flag_of
 from infctx.config.data import DataOptions
 from infctx.config.model import ModelOptions
 from infctx.config.run import FILE_HELP, RunOptions

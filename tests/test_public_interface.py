@@ -15,11 +15,11 @@ import pytest
 
 from infctx import api
 from infctx.cli import _COMMANDS, main
-from infctx.cli.config_flags import flag_of
 from infctx.cli.launchers import dragon_test
 from infctx.cli.models import merge
 from infctx.cli.parser import ShortErrors
 from infctx.cli.prebuild import prebuild
+from infctx.cli.training import flag_of
 from infctx.config.overrides import SECTIONS
 from infctx.config.run import RunOptions
 from infctx.config.schema import keys_of

@@ -13,8 +13,8 @@ from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
 from infctx import api
-from infctx.cli.config_flags import read_config_flags
 from infctx.cli.parser import SEED, ShortErrors, add_mismatch_flag, add_model_flags, check_apart, flag_adder, number
+from infctx.cli.training import read_config_flags
 from infctx.config.trainer import LIGHTNING_NAMES
 from infctx.console import counted
 from infctx.errors import UserError

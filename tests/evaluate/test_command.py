@@ -69,7 +69,7 @@ def test_every_file_of_a_directory_is_scored(work, evaluate):
         Path(f"set/{name}.jsonl").write_text(json.dumps({"text": name}))
     for flags, text in (([], "trainvaltest"), (["--split=all"], "trainvaltest"), (["--split=test"], "val")):
         assert evaluate("set", *flags)["tokens"] == len(text)
-        assert ("would train on: train.jsonl. For the held-out" in evaluate.notices) == (not flags)
+        assert ("would train on: set/train.jsonl. For the held-out" in evaluate.notices) == (not flags)
 
 
 def test_a_state_starts_every_document(work, evaluate):
