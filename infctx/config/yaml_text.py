@@ -57,7 +57,7 @@ class _Loader(yaml.SafeLoader):
 
     _nodes = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._nodes += 1
         if self._nodes > MAX_VALUES:  # Parsing the rest could take many seconds.
             raise _TooLarge(f"has more than {MAX_VALUES:,} keys and values")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from infctx.model.spec import read_spec
 _MATRIX_NAME = re.compile(r".*(\.weight|\.miss_block|[._][wavg][12])")
 
 
-def empty_model(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: str | float) -> RWKV:
+def empty_model(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32, **settings: Any) -> RWKV:
     """Build an `RWKV` with these `settings` on the meta device, and check the names and shapes of `weights`."""
     with torch.device("meta"):
         model = RWKV(read_spec(weights), **settings).to(dtype)
