@@ -14,7 +14,7 @@ from types import ModuleType
 
 import numpy as np
 
-from infctx.data.sources.pretokenized import with_token_arrays
+from infctx.data.formats.tokens import with_token_arrays
 from infctx.data.sources.row import LongText, Number, Row, WarningOnce
 from infctx.errors import UserError, did_you_mean, first_line
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from infctx.data.formats.tokens import TOKEN_COLUMNS
 from infctx.data.sources.blocks import cell_size
 from infctx.data.sources.files import File
-from infctx.data.sources.pretokenized import TOKEN_COLUMNS
 from infctx.data.sources.row import (
     AS_TYPED,
     MAX_NESTING,

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from infctx.config.data import DataOptions
 from infctx.data.formats import chat
+from infctx.data.formats.tokens import with_token_arrays
 from infctx.data.sources.binidx import is_stem
 from infctx.data.sources.files import EXTENSIONS, extension, kind_of
 from infctx.data.sources.hub import hub_splits
 from infctx.data.sources.local import is_saved, local_splits, saved_splits, validation_source, walk
-from infctx.data.sources.pretokenized import with_token_arrays
 from infctx.data.sources.readers import Reader
 from infctx.data.sources.row import Source, column_key
 from infctx.data.sources.splits import choose_splits
