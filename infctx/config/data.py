@@ -11,7 +11,6 @@ from infctx.config.schema import NonNegativeInt, PositiveInt, check_ranges
 from infctx.errors import UserError
 
 _FILE_KINDS = ("text", "json", "csv", "tsv", "parquet", "binidx")
-
 _NOT_FOR_PREFERENCES = {
     "streaming": "The rows must be prepared, so that validation shares no prompt with them. Set data.data_path instead",
     "datapack_config_path": "To use several files, put them in one directory and name that in data.source_data_dir",
@@ -291,6 +290,11 @@ class DataOptions(
                 "data.data_path is not set. Name a directory for the tokenized data, "
                 "such as `data_path: datapath/mine`."
             )
+
+    @property
+    def named_columns(self) -> list[str]:
+        keys = (self.custom_text_key, self.chat_key, self.conversation_key, *(self.multi_column_keys or ()))
+        return [key for key in keys if key]
 
     @property
     def chunk_size(self) -> int | None:

@@ -12,12 +12,12 @@ from pathlib import Path
 from infctx.config.data import DataOptions, PackingOptions
 from infctx.config.data_format import ChatOptions, ConversationOptions, MultiColumnOptions
 from infctx.console import without_warnings
-from infctx.data.formats.cells import Cells, plain
-from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader, no_custom_column
+from infctx.data.formats.cells import Cells
+from infctx.data.formats.detect import LOOK_AHEAD, TOO_FEW, RowReader
 from infctx.data.formats.types import CHAT, ESCAPE, MULTI_COLUMN, PAIR
 from infctx.data.formats.unread import columns_advice, no_layout
 from infctx.data.sources.open import open_source
-from infctx.data.sources.row import Row, Source
+from infctx.data.sources.row import Row, Source, WarningOnce, plain
 from infctx.data.store.dataset import data_files
 from infctx.data.store.directory import is_remote
 from infctx.data.store.fingerprint import is_local
@@ -107,7 +107,7 @@ class _SourceProbe:
     """Collects the columns and formats of a source's first rows."""
 
     def __init__(self, options: DataOptions) -> None:
-        self._options, self._reader = options, RowReader(options)
+        self._options, self._reader = options, RowReader(options, WarningOnce(is_quiet=True))
         self._columns: set[str] = set()
         self.used: dict[str, Cells] = {}  # The first row of each format.
         self._first_dropped: Cells | None = None
@@ -139,8 +139,8 @@ class _SourceProbe:
             if self._first_dropped and self._first_dropped.names.keys() - reader.multi_column.names:
                 yield no_layout(self._first_dropped, options)
             yield f"In the source, {no_row} has text to train."
-        if reader.custom and reader.custom not in self._columns and seen_all:
-            yield no_custom_column(first, options)
+        if reader.missing_custom and not reader.has_custom and seen_all:
+            yield reader.missing_custom
         for name, keys in self._keys_by_format.items():
             if keys and name not in self.used:
                 yield (

@@ -22,12 +22,13 @@ from infctx.data.datapack.config import Datapack, naming
 from infctx.data.formats.cells import FLAGS, MASK_LISTS, Cells, parsed, row_flag
 from infctx.data.formats.chat import SYSTEM_COLUMNS
 from infctx.data.formats.columns import REASONING_COLUMNS
+from infctx.data.formats.detect import RowReader
 from infctx.data.formats.layouts import CHOSEN, REJECTED
 from infctx.data.formats.template import Template
 from infctx.data.sources.files import EXTENSIONS, is_of_kind
 from infctx.data.sources.local import walk
 from infctx.data.sources.open import open_source
-from infctx.data.sources.row import LongText, Row, Source, column_key
+from infctx.data.sources.row import LongText, Row, Source, plain
 from infctx.data.store.dataset import holds_dataset
 from infctx.data.store.directory import FORMAT_1_DIRECTORY, Manifest, is_remote, local_directory, read_manifest
 from infctx.data.store.fingerprint import (
@@ -220,7 +221,7 @@ class RowWatch:
     """Reports the first row whose sample differs from format 1, since a stream is too long to check beforehand."""
 
     def __init__(self, source: Source, options: DataOptions, resumed: ResumedRun) -> None:
-        self._source, self._options, self._resumed = source, options, resumed
+        self._source, self._reader, self._resumed = source, RowReader(options, source.warn), resumed
         self._has_reported = False
 
     def first_rows_are_unchanged(self) -> bool:
@@ -228,7 +229,7 @@ class RowWatch:
 
     def rows(self) -> Iterator[Row]:
         for row in self._source:
-            if not _is_unchanged(row, self._options):
+            if not all(_is_unchanged(cells, self._reader.options) for cells in self._reader.cells(row)):
                 self._report(row)
             long = {name: cell for name, cell in row.cells.items() if isinstance(cell, LongText)}
             watched = {name: LongText(partial(self._pieces, row, cell)) for name, cell in long.items()}
@@ -252,27 +253,26 @@ class RowWatch:
             self._has_reported = True
 
 
-def _is_unchanged(row: Row, options: DataOptions) -> bool:
+def _is_unchanged(row: Cells, options: DataOptions) -> bool:
     """Return whether format 1 made the same sample of this row. In doubt, a row counts as changed."""
-    ignored = frozenset(column_key(str(name)) for name in options.ignore_fields or ())
-    cells = {column_key(name): cell for name, cell in row.cells.items() if not _is_blank(cell)}
-    if row_flag(Cells(row, ignored), has_answer=False):
+    cells = {plain(name): cell for name, cell in row.values.items() if not _is_blank(cell)}
+    if row_flag(row, has_answer=False):
         return False
     if "input_ids" in cells:
         return True
     ends = (cell[-_TAIL:] for cell in cells.values() if isinstance(cell, str))
     if any(map(_SURPLUS_AFTER_END.search, ends)):
         return False
-    named = {column_key(name) for name in options.multi_column_keys or ()}
-    chats = {*_CHAT_COLUMNS, *(column_key(name) for name in (options.chat_key, options.conversation_key) if name)}
+    named = {plain(name) for name in options.multi_column_keys or ()}
+    chats = {*_CHAT_COLUMNS, *(plain(name) for name in (options.chat_key, options.conversation_key) if name)}
     answered = {"prompt", "completion", "instruction", "input", "output", *CHOSEN, *chats, *named}
-    if column_key(options.custom_text_key or "") in cells or answered.isdisjoint(cells):
+    if plain(options.custom_text_key or "") in cells or answered.isdisjoint(cells):
         return True
     if not (_BESIDE_ANSWERS - named).isdisjoint(cells) or str(cells.get("label")).lower() == "false":
         return False
-    if any(isinstance(parsed(cells[name]), list) for name in (MASK_LISTS - ignored).intersection(cells)):
+    if any(isinstance(parsed(cells[name]), list) for name in (MASK_LISTS - row.ignored).intersection(cells)):
         return False
-    if options.multi_column_keys and column_key(options.multi_column_keys[-1]) not in cells:
+    if options.multi_column_keys and plain(options.multi_column_keys[-1]) not in cells:
         return False
     return all(_is_unchanged_chat(cells[name], options) for name in chats & cells.keys())
 
@@ -281,7 +281,7 @@ def _is_unchanged_chat(turns: object, options: DataOptions) -> bool:
     """Accept plain text with one answer, at the end; or, with conversation_format, any turns without flags."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return False
-    filled = [{column_key(name): cell for name, cell in turn.items() if not _is_blank(cell)} for turn in turns]
+    filled = [{plain(name): cell for name, cell in turn.items() if not _is_blank(cell)} for turn in turns]
     if options.conversation_format:
         return all(FLAGS.isdisjoint(turn) for turn in filled)
     for turn in filled:

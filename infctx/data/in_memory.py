@@ -32,8 +32,27 @@ Rows = Iterable[Mapping[str, object]]
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 _NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
-
 _SOURCE_KEYS = ("source", "source_data_dir", "validation_data_dir", "datapack_config_path", "skip_datapath_setup")
+
+
+def with_rows(config: Config, rows: Rows, validation_rows: Rows | None) -> Config:
+    """Return the config with the rows as its source. Without a `data_path`, they are tokenized in the cache."""
+    named = [f"data.{key}" for key in _SOURCE_KEYS if getattr(config.data, key)]
+    if named or config.datapack:
+        raise UserError(f"Both rows and {named[0] if named else 'a datapack'} say what to read. Remove one of them.")
+
+    keys: dict[str, Any] = source_keys(rows, validation_rows)
+    if not (config.data.data_path or config.data.streaming):
+        # Other settings get another directory, so that one run does not rebuild the data under another.
+        settings = repr((keys, config.as_dict(skip_defaults=True).get("data"))).encode()
+        keys["data_path"] = str(Path(keys["source_data_dir"]).with_name(hashlib.sha256(settings).hexdigest()[:32]))
+    data = replace(config.data, **keys)
+    if not data.streaming and uses_saved_data(data):
+        raise UserError(
+            f"data.data_path ({data.data_path!r}) holds a dataset that another program saved, which would be used "
+            "in place of the rows. Remove the key, or name a new directory."
+        )
+    return replace(config, data=data)
 
 
 def source_keys(rows: Rows | Mapping[str, Rows], validation_rows: Rows | None = None) -> dict[str, str]:
@@ -125,23 +144,3 @@ def _to_json(value: object) -> str:
     if hasattr(value, "tolist"):
         return _to_json(value.tolist())
     return _encode(str(value) if isinstance(value, datetime.date | datetime.time) else value)
-
-
-def with_rows(config: Config, rows: Rows, validation_rows: Rows | None) -> Config:
-    """Return the config with the rows as its source. Without a `data_path`, they are tokenized in the cache."""
-    named = [f"data.{key}" for key in _SOURCE_KEYS if getattr(config.data, key)]
-    if named or config.datapack:
-        raise UserError(f"Both rows and {named[0] if named else 'a datapack'} say what to read. Remove one of them.")
-
-    keys: dict[str, Any] = source_keys(rows, validation_rows)
-    if not (config.data.data_path or config.data.streaming):
-        # Other settings get another directory, so that one run does not rebuild the data under another.
-        settings = repr((keys, config.as_dict(skip_defaults=True).get("data"))).encode()
-        keys["data_path"] = str(Path(keys["source_data_dir"]).with_name(hashlib.sha256(settings).hexdigest()[:32]))
-    data = replace(config.data, **keys)
-    if not data.streaming and uses_saved_data(data):
-        raise UserError(
-            f"data.data_path ({data.data_path!r}) holds a dataset that another program saved, which would be used "
-            "in place of the rows. Remove the key, or name a new directory."
-        )
-    return replace(config, data=data)

@@ -18,6 +18,7 @@ from infctx.console import without_warnings
 from infctx.data import format_1
 from infctx.data.checks import may_build
 from infctx.data.datapack.config import read_datapack
+from infctx.data.formats.detect import RowReader
 from infctx.data.formats.rendering import reply_ends
 from infctx.data.formats.template import KEY_GROUPS, Template
 from infctx.data.formats.types import CHAT
@@ -141,7 +142,7 @@ def _from_manifest(manifest: Manifest, train: Split, options: DataOptions) -> To
 def _in_source(options: DataOptions, tokenizer: Tokenizer) -> Template | None:
     """Find the template from the first rows. If there are more rows, assume that a reply may have paragraphs."""
     stats, rows = DatasetStats(), iter(open_source(options, streaming=True))
-    documents = _until_enough(tokenized_documents(islice(rows, _ROWS), tokenizer, options, stats))
+    documents = _until_enough(tokenized_documents(islice(rows, _ROWS), RowReader(options), tokenizer, stats))
     is_whole = sum(len(row.tokens) for row in documents) < _TOKENS and next(rows, None) is None
     template = template_of(options, [stats])
     return template.ending_at_labels() if template and not is_whole else template

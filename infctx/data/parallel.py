@@ -11,17 +11,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from copy import copy
-from dataclasses import dataclass, field
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from infctx.data.formats.detect import RowLog, RowReader, require_custom_column
-from infctx.data.formats.rendering import ChatStyle, ReplyEndCounter
+from infctx.data.formats.detect import RowReader
 from infctx.data.sources.blocks import merged, parsed_blocks
 from infctx.data.sources.row import START, Block, Place, WarningOnce
 from infctx.data.stats import DatasetStats
-from infctx.data.tokenize import tokenize
+from infctx.data.tokenize import tokenized_documents
 from infctx.data.transform import SourceRows, selected
 from infctx.data.types import Item, Tokenized
 from infctx.errors import UserError
@@ -47,68 +46,42 @@ class Ranks:
         return items
 
 
-@dataclass
-class _Result:
+class _Result(NamedTuple):
     """A block's documents and what reading them found, in a form that is quick to send."""
 
-    stats: DatasetStats = field(default_factory=DatasetStats)
-    warnings: dict[str, str] = field(default_factory=dict)
-    has_custom: bool = False
-    missing_custom: UserError | None = None
-    error: UserError | None = None
-    tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    mask: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
-    bounds: list[int] = field(default_factory=list)
+    pack: Tokenized | None
+    stats: DatasetStats
+    warnings: dict[str, str]
+    has_custom: bool
+    missing_custom: UserError | None
 
-    def documents(self) -> Iterator[Tokenized]:
-        if self.error:
-            raise self.error
-        tokens, mask = self.tokens, self.mask
-        return (Tokenized(tokens[start:end], mask[start:end]) for start, end in pairwise(self.bounds))
+
+_Outcome = _Result | UserError | None
+"""An error is raised in its turn, and on every rank. None is for a long text, which is tokenized while it is used."""
+_Done = tuple[Block, _Outcome]
 
 
 class _BlockReader:
-    def __init__(self, rows: SourceRows, tokenizer: Tokenizer) -> None:
-        self._options, self._tokenizer = rows.options, tokenizer
-        self._convert = rows.source.convert if _is_cut(rows) else None
-        self._reader, self._warn = RowReader(rows.options), WarningOnce(is_quiet=True)
-        self._log = RowLog(self._warn)
+    def __init__(self, rows: SourceRows) -> None:
+        self._reader, self._tokenizer = RowReader(rows.options, WarningOnce(is_quiet=True)), rows.tokenizer
 
-    def pieces(self, block: Block, result: _Result) -> Iterator[Tokenized]:
-        """Yield the block's documents, a long one in pieces, and note in `result` what reading them finds."""
-        rows = self._convert(block.rows(), self._warn) if self._convert else block.rows()
-        reader, stats = self._reader, result.stats
-        reply_ends = ReplyEndCounter(ChatStyle.of(self._options), self._tokenizer, stats.reply_ends)
-        documents = reader.documents(rows, stats, self._log)
-        yield from tokenize(documents, self._tokenizer, self._options.add_end_token, reply_ends)
-        result.warnings = dict(self._warn.given)
-        result.has_custom, result.missing_custom = reader.has_custom, reader.missing_custom
-
-    def read(self, block: Block) -> _Result:
-        """Return an error as a part of the result, so that it is raised in its turn, and on every rank."""
-        result = _Result()
+    def read(self, block: Block) -> _Outcome:
+        reader, stats = self._reader, DatasetStats()
         try:
-            documents = list(self.pieces(block, result))
+            documents = list(tokenized_documents(block.rows(), reader, self._tokenizer, stats))
         except UserError as error:
-            return _Result(error=error)
-        if documents:
-            tokens, masks, *_ = zip(*documents, strict=True)
-            result.tokens, result.mask = np.concatenate(tokens), np.concatenate(masks)
-            result.bounds = np.cumsum([0, *map(len, tokens)]).tolist()
-        return result
-
-
-_Done = tuple[Block, _Result | None]
-"""A long text has no result yet. It is tokenized while it is used."""
+            return error
+        pack = Tokenized.packed(documents) if documents else None
+        return _Result(pack, stats, dict(reader.warn.given), reader.has_custom, reader.missing_custom)
 
 
 def shared_documents(
     rows: SourceRows, stats: DatasetStats, ranks: Ranks, start: Place = START
 ) -> Iterator[tuple[Place, Iterable[Tokenized]]]:
     """Yield the place and the documents of each block from `start` on. The ranks take turns to read a block."""
-    reader = _BlockReader(rows, rows.tokenizer)
+    reader = _BlockReader(rows)
 
-    def own_work() -> Iterator[tuple[list[Block], _Result | None]]:
+    def own_work() -> Iterator[tuple[list[Block], _Outcome]]:
         blocks = _blocks(rows, stats, start)
         while turn := list(islice(blocks, ranks.size)):
             own = turn[ranks.rank] if ranks.rank < len(turn) else None
@@ -125,7 +98,7 @@ def training_documents(rows: SourceRows, stats: DatasetStats) -> Iterator[Tokeni
     can_fork = processes > 1 and not rows.options.row_function and not multiprocessing.current_process().daemon
     if not (can_fork and _has_many_short_rows(rows) and rows.tokenizer.survives_fork()):
         return rows.documents(stats, is_train=True)
-    done = _in_processes(_BlockReader(rows, rows.tokenizer), _blocks(rows, stats), processes)
+    done = _in_processes(_BlockReader(rows), _blocks(rows, stats), processes)
     return chain.from_iterable(pieces for _, pieces in _in_order(rows, done, stats, rows.tokenizer, is_whole=True))
 
 
@@ -135,40 +108,31 @@ def _has_many_short_rows(rows: SourceRows) -> bool:
 
 
 def _blocks(rows: SourceRows, stats: DatasetStats, start: Place = START) -> Iterator[Block]:
-    if rows.source.cut and _is_cut(rows):
+    # A source cannot cut its own blocks where the rows must be counted from the first.
+    if rows.source.cut and rows.options.dataset_offset <= 0 and rows.options.dataset_length <= 0:
         return merged(rows.source.cut(start))
     return parsed_blocks(selected(rows.source, rows.options, stats), start)
-
-
-def _is_cut(rows: SourceRows) -> bool:
-    """Return whether the source cuts its own blocks. It cannot where rows must be counted from the first."""
-    return bool(rows.source.cut) and rows.options.dataset_offset <= 0 and rows.options.dataset_length <= 0
 
 
 def _in_order(
     rows: SourceRows, done: Iterable[_Done], stats: DatasetStats, long_tokenizer: Tokenizer, is_whole: bool
 ) -> Iterator[tuple[Place, Iterable[Tokenized]]]:
     """Yield each block's documents. Count its rows, and give its warnings."""
-    long_reader, has_custom, missing_custom = _BlockReader(rows, long_tokenizer), False, None
+    reader = RowReader(rows.options, rows.source.warn)
     for block, result in done:
+        if isinstance(result, UserError):
+            raise result
         if result is None:
-            result = _Result()
-            yield block.place, long_reader.pieces(block, result)
-            _report(rows, result, stats)
-        else:
-            _report(rows, result, stats)
-            yield block.place, result.documents()
-        has_custom, missing_custom = has_custom or result.has_custom, missing_custom or result.missing_custom
-    if is_whole and not has_custom:
-        require_custom_column(missing_custom, stats)
-
-
-def _report(rows: SourceRows, result: _Result, stats: DatasetStats) -> None:
-    stats.add(result.stats)
-    for topic, message in result.warnings.items():
-        rows.source.warn(message, topic)
-    if rows.row_log:
-        rows.row_log.unread_fields(stats.unread)
+            yield block.place, tokenized_documents(block.rows(), reader, long_tokenizer, stats)
+            continue
+        stats.add(result.stats)
+        for topic, message in result.warnings.items():
+            reader.warn(message, topic)
+        reader.has_custom |= result.has_custom
+        reader.missing_custom = reader.missing_custom or result.missing_custom
+        yield block.place, result.pack.documents() if result.pack else ()
+    if is_whole:
+        reader.require_custom_column(stats)
 
 
 def _sharing(tokenizer: Tokenizer, ranks: Ranks) -> Tokenizer:
@@ -191,7 +155,7 @@ _worker_reader: _BlockReader
 def _in_processes(reader: _BlockReader, blocks: Iterator[Block], processes: int) -> Iterator[_Done]:
     # Any other start method would run the user's script again, and load the tokenizer again.
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (reader,))
-    pending: deque[tuple[Block, Future[_Result] | None]] = deque()
+    pending: deque[tuple[Block, Future[_Outcome] | None]] = deque()
     try:
         while True:
             for block in islice(blocks, 3 * processes - len(pending)):
@@ -222,5 +186,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _read_in_worker(block: Block) -> _Result:
+def _read_in_worker(block: Block) -> _Outcome:
     return _worker_reader.read(block)

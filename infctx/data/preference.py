@@ -26,7 +26,7 @@ def preference_rows(documents: Iterable[Tokenized], options: DataOptions, stats:
             stats.dropped[reason] += 1
         else:
             stats.kept += 1
-            yield _row_of(pair)
+            yield Tokenized.packed(pair)
 
 
 def _reason_to_drop(pair: tuple[Tokenized, Tokenized], options: DataOptions) -> str | None:
@@ -58,8 +58,10 @@ def with_mismatched_answers(spool: Spool, rows: np.ndarray) -> np.ndarray:
     others[order] = np.roll(rows[order], min(most, len(rows) // 2))
 
     def extended(row: int, other: int) -> Tokenized:
-        own, (prompt, _), (_, answer) = spool.read(row), *(_prompt_and_answer(spool, each) for each in (row, other))
-        return _row_of([own, prompt, answer])._replace(starts=(*own.starts, len(own.tokens)))
+        prompt, _ = _prompt_and_answer(spool, row)
+        _, answer = _prompt_and_answer(spool, other)
+        own = spool.read(row)
+        return Tokenized.packed([own, prompt, answer])._replace(starts=(*own.starts, len(own.tokens)))
 
     return spool.extend_with(map(extended, rows, others))
 
@@ -71,11 +73,6 @@ def chosen_answers(rows: Iterable[Sample | Tokenized]) -> Iterator[Tokenized]:
 
 def _prompt_and_answer(spool: Spool, number: int) -> tuple[Tokenized, Tokenized]:
     """Cut a row's first answered document where its answer begins."""
-    tokens, mask, _, (middle,) = spool.read(number)
-    (start, end), border = (0, middle) if middle > 1 else (middle, len(tokens)), mask.argmax()
-    return Tokenized(tokens[start:border], mask[start:border]), Tokenized(tokens[border:end], mask[border:end])
-
-
-def _row_of(documents: Iterable[Tokenized]) -> Tokenized:
-    tokens, masks, *_ = zip(*documents, strict=True)
-    return Tokenized(np.concatenate(tokens), np.concatenate(masks), starts=(len(tokens[0]),))
+    tokens, mask, *_ = next(document for document in spool.read(number).documents() if len(document.tokens) > 1)
+    border = mask.argmax()
+    return Tokenized(tokens[:border], mask[:border]), Tokenized(tokens[border:], mask[border:])

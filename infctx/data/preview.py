@@ -3,7 +3,6 @@
 import logging
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby, islice, pairwise
 
 import numpy as np
@@ -35,8 +34,7 @@ def first_rows(
     if options.streaming or not uses_saved_data(options):
         if options.dataloader_swap_train_test_split:
             log.warning("These are source rows. With dataloader_swap_train_test_split, only the validation rows train.")
-        # The caller reports unread fields from the statistics.
-        source_rows = replace(SourceRows.open(options, vocab_size), row_log=None)
+        source_rows = SourceRows.open(options, vocab_size)
         rows = list(islice(source_rows.train(stats), count))
         if source_rows.tokenizer.name != "binidx":
             return rows, source_rows.tokenizer, stats
@@ -74,8 +72,7 @@ def render(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str
 
 def render_answers(row: Tokenized, tokenizer: Tokenizer, color: bool, limit: int) -> str:
     """Show each document of a row for preference tuning under its name."""
-    documents = map(Tokenized, np.split(row.tokens, row.starts), np.split(row.mask, row.starts))
-    named = [(name, each) for name, each in zip(DOCUMENT_NAMES, documents, strict=False) if each.mask.any()]
+    named = [(name, each) for name, each in zip(DOCUMENT_NAMES, row.documents(), strict=False) if each.mask.any()]
     return "\n".join(f"⟨{name}⟩\n{render(each, tokenizer, color, limit)}" for name, each in named)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.data import format_1
-from infctx.data.checks import changed_keys
+from infctx.data.checks import warn_of_no_effect
 from infctx.data.holdout import COPIES, other_validation_remedy
 from infctx.data.overlap import Passages, hash_tokens
 from infctx.data.parallel import Ranks, shared_documents
@@ -72,6 +72,8 @@ class StreamedData:
         self._options, self._vocab_size = rows.options, vocab_size
         self.tokenizer: str | None = rows.tokenizer.name
         validation = _Validation(rows)
+        self._unread: set[str] = set()
+        self._log_unread(validation.stats)
         self.test = validation.split
         self._validation = validation if self.test else None
         check_token_ids(self.test, vocab_size, self.tokenizer)
@@ -138,6 +140,7 @@ class StreamedData:
             nonlocal tokens
             for place, pieces in shared_documents(self._input, stats, ranks, start.place):
                 blocks.append((tokens, place))
+                self._log_unread(stats)
                 pieces = shaped_documents(pieces, self._input.tokenizer.end_token, options, stats)
                 for piece in validation.other_documents(pieces, stats) if validation and options.chunk_size else pieces:
                     used, tokens = start.tokens - tokens, tokens + len(piece.tokens)
@@ -158,6 +161,12 @@ class StreamedData:
             positions[index] = Position(start.stream, start.passes, start.earlier, index, place, first - before)
             yield self._checked(index, row)
 
+    def _log_unread(self, stats: DatasetStats) -> None:
+        """Name the unread fields as they appear, since a stream's statistics may never be printed."""
+        if new := [name for name in stats.unread if name not in self._unread]:
+            self._unread.update(new)
+            log.info(f"Left unread: {', '.join(new)}.")
+
     def _checked(self, index: int, row: Tokenized) -> Sample:
         if self._vocab_size is not None and not 0 <= row.tokens.min() <= row.tokens.max() < self._vocab_size:
             check_token_ids(from_rows([row], f"the stream's sample {index:,}"), self._vocab_size, self.tokenizer)
@@ -170,11 +179,11 @@ class _Validation:
     def __init__(self, source_rows: SourceRows) -> None:
         options, self._warn = source_rows.options, source_rows.source.warn
         self._hashes: set[int] = set()
+        self.stats = stats = DatasetStats()
         rows: list[Tokenized] = []
         if source_rows.source.test is None:
             log.warning("There is no validation: a stream needs data.validation_data_dir or a test split for that.")
         else:
-            stats = DatasetStats()
             pieces = source_rows.documents(stats, is_train=False)
             documents = shaped_documents(pieces, source_rows.tokenizer.end_token, options, stats)
             documents = self._noting(documents) if options.chunk_size else documents
@@ -248,5 +257,4 @@ def _check_options(options: DataOptions) -> None:
     for key in ("dataset_offset", "dataset_length"):
         if 0 < getattr(options, key) < 1:
             raise UserError(f"data.{key} is a fraction, but a stream's length is unknown. Give a number of rows.")
-    if ignored := changed_keys(options, _IGNORED_KEYS):
-        log.warning(f"With data.streaming, these keys have no effect: {', '.join(ignored)}.")
+    warn_of_no_effect(options, _IGNORED_KEYS, "streaming is true")

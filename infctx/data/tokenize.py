@@ -1,4 +1,4 @@
-"""Turn documents into token ids and a loss mask."""
+"""Turn documents into token ids and a loss mask. A long text is encoded in pieces, with the same result."""
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.data.formats.detect import RowLog, documents
-from infctx.data.formats.rendering import ChatStyle, ReplyEndCounter
+from infctx.data.formats.detect import RowReader
+from infctx.data.formats.rendering import ReplyEndCounter
 from infctx.data.formats.types import Document, Ids, Span, Spans
 from infctx.data.sources.row import LongText, Row
 from infctx.data.stats import DatasetStats
@@ -18,13 +18,12 @@ from infctx.tokenizer import Tokenizer, default_tokenizer, load_tokenizer
 # A tokenizer gives each text to one thread, so a longer one is cut up to keep all of them busy.
 _LONG = 1 << 18
 _AFTER_END = 16  # The most tokens of white space that are looked for after a document's own end token.
-
-_Part = tuple[np.ndarray, bool]
-"""Tokens, and whether they are trained."""
-
 _PIECE = 1 << 17
 _CONTEXT = 512  # Several times the longest token of the usual vocabularies.
 _TRIES = 32
+
+_Part = tuple[np.ndarray, bool]
+"""Tokens, and whether they are trained."""
 
 
 def configured_tokenizer(options: DataOptions, vocab_size: int | None) -> Tokenizer:
@@ -36,11 +35,11 @@ def configured_tokenizer(options: DataOptions, vocab_size: int | None) -> Tokeni
 
 
 def tokenized_documents(
-    rows: Iterable[Row], tokenizer: Tokenizer, options: DataOptions, stats: DatasetStats, row_log: RowLog | None = None
+    rows: Iterable[Row], reader: RowReader, tokenizer: Tokenizer, stats: DatasetStats
 ) -> Iterator[Tokenized]:
     """Tokenize each row that has something to train, in order, and count the others in `stats`."""
-    reply_ends = ReplyEndCounter(ChatStyle.of(options), tokenizer, stats.reply_ends)
-    return tokenize(documents(rows, options, stats, row_log), tokenizer, options.add_end_token, reply_ends)
+    reply_ends = ReplyEndCounter(reader.style, tokenizer, stats.reply_ends)
+    return tokenize(reader.documents(rows, stats), tokenizer, reader.options.add_end_token, reply_ends)
 
 
 def tokenize(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.data.checks import check_columns, warn_of_ignored_building_keys
-from infctx.data.formats.detect import RowLog
+from infctx.data.formats.detect import RowReader
 from infctx.data.preference import preference_rows
 from infctx.data.sources.open import effective_options, open_source
 from infctx.data.sources.row import Row, Source
@@ -28,15 +28,13 @@ class SourceRows:
     options: DataOptions
     """Adjusted to the source by `effective_options`."""
     tokenizer: Tokenizer
-    row_log: RowLog | None = None
-    """Set for a stream, which logs unread fields as they appear and repeats no warning on a later pass."""
 
     @classmethod
     def open(cls, options: DataOptions, vocab_size: int | None) -> "SourceRows":
         """Open the source as a stream, and check the options against its first rows. Nothing is written."""
         rows = cls.of(open_source(options, streaming=True), options, vocab_size)
         check_columns(rows.source, rows.options)
-        return replace(rows, row_log=RowLog(rows.source.warn, is_stream=True))
+        return rows
 
     @classmethod
     def of(cls, source: Source, options: DataOptions, vocab_size: int | None) -> "SourceRows":
@@ -56,8 +54,13 @@ class SourceRows:
 
     def documents(self, stats: DatasetStats, *, is_train: bool) -> Iterator[Tokenized]:
         """Yield the tokenized documents, before size limits and rechunking. A long one comes in pieces."""
-        rows = selected(self.source, self.options, stats) if is_train else self.source.test or ()
-        return tokenized_documents(rows, self.tokenizer, self.options, stats, self.row_log)
+        reader = RowReader(self.options, self.source.warn)
+
+        def rows() -> Iterator[Row]:
+            yield from selected(self.source, self.options, stats) if is_train else self.source.test or ()
+            reader.require_custom_column(stats)
+
+        return tokenized_documents(rows(), reader, self.tokenizer, stats)
 
 
 def selected(rows: Iterable[Row], options: DataOptions, stats: DatasetStats) -> Iterator[Row]:
@@ -188,9 +191,7 @@ def _joined(pieces: Iterable[Tokenized]) -> Iterator[Tokenized]:
         if piece.continues:
             held.append(piece)
         elif held:
-            tokens, masks, *_ = zip(*held, piece, strict=True)
-            whole, held = Tokenized(np.concatenate(tokens), np.concatenate(masks)), []
-            del tokens, masks  # A long document would be held twice.
+            whole, held = Tokenized.packed([*held, piece])._replace(starts=()), []
             yield whole
         else:
             yield piece

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +21,15 @@ class Tokenized(NamedTuple):
     """Whether the next piece belongs to the same document: a very long one comes in several."""
     starts: tuple[int, ...] = ()
     """In a packed row, where each document after the first begins."""
+
+    @classmethod
+    def packed(cls, documents: Iterable["Tokenized"]) -> "Tokenized":
+        tokens, masks, *_ = zip(*documents, strict=True)
+        return cls(np.concatenate(tokens), np.concatenate(masks), starts=tuple(accumulate(map(len, tokens[:-1]))))
+
+    def documents(self) -> Iterator["Tokenized"]:
+        tokens, mask, _, starts = self
+        return (Tokenized(tokens[start:end], mask[start:end]) for start, end in pairwise([0, *starts, len(tokens)]))
 
 
 @dataclass(frozen=True)

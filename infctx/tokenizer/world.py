@@ -32,9 +32,9 @@ _FORM = "Each line holds an id, the token in quotes, and its length in bytes, as
 
 
 class Trie:
-    """An encoder in which `pieces[i]` has the id i + 1, and is empty if that id is unused. Raises BuildError.
+    """The encoder in C++, which is built on first use and may raise BuildError.
 
-    Each byte of the texts must be a piece by itself.
+    `pieces[i]` has the id i + 1, and is empty if that id is unused. Each byte of the texts must be a piece by itself.
     """
 
     def __init__(self, pieces: Sequence[bytes]) -> None:

@@ -10,9 +10,9 @@ from infctx.data.checks import check_columns
 from infctx.data.formats.cells import Cells
 from infctx.data.formats.layouts import Layouts
 from infctx.data.formats.types import Conversation
-from infctx.data.sources.row import Number
+from infctx.data.sources.row import Number, Source
 from infctx.data.stats import DatasetStats
-from infctx.data.tokenize import tokenized_documents
+from infctx.data.transform import SourceRows
 from infctx.errors import UserError
 from infctx.tokenizer import load_tokenizer
 from tests.tokenizer.test_tokenizer import save_tokenizer
@@ -47,10 +47,15 @@ def read(cells):
     return found[1] if found and isinstance(found[1], Conversation) else None
 
 
+def documents(rows, tokenizer=None, account=None, **keys):
+    source_rows = SourceRows(Source([], lambda: iter(rows)), options(**keys), tokenizer or built_in("bytes"))
+    return source_rows.documents(account or DatasetStats(), is_train=True)
+
+
 def encoded(cells, tokenizer=None, account=None, **keys):
     rows = [Row(as_typed(each), line) for line, each in enumerate(cells, start=1)]
     check_columns(rows, options(**keys))
-    return list(tokenized_documents(rows, tokenizer or built_in("bytes"), options(**keys), account or DatasetStats()))
+    return list(documents(rows, tokenizer, account, **keys))
 
 
 def shown(*cells, **keys):

@@ -7,7 +7,7 @@ import pytest
 from infctx.data import tokenize as tokens
 from infctx.data.sources.row import LongText
 from infctx.data.stats import DatasetStats
-from tests.data.rows import Row, built_in, encoded, options, random_text, tokenizer_called
+from tests.data.rows import Row, documents, encoded, random_text, tokenizer_called
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def test_pieces_have_the_tokens_of_the_whole(name, tmp_path):
 
 def test_an_endless_text_comes_in_small_pieces():
     rows = [Row({"text": LongText(lambda: repeat("Some words. " * 100))})]
-    piece = next(tokens.tokenized_documents(rows, built_in("bytes"), options(), DatasetStats()))
+    piece = next(documents(rows))
     assert piece.continues
     assert len(piece.tokens) < 800
 

@@ -9,6 +9,7 @@ from infctx.config.data import DataOptions
 from infctx.data import types
 from infctx.data.holdout import split_rows
 from infctx.data.sources.open import open_source
+from infctx.data.sources.row import Source
 from infctx.data.stats import DatasetStats
 from infctx.data.transform import SourceRows, shape
 from infctx.data.types import Tokenized
@@ -95,7 +96,8 @@ def test_no_row_after_dataset_length_is_read(project):
     project.write_texts("aa", "bb", "cc")
     options = DataOptions(**project.keys(dataset_length=2))
     rows = iter(open_source(options))
-    assert len(list(SourceRows(rows, options, load_tokenizer("bytes")).train(DatasetStats()))) == 2
+    source = Source([], lambda: rows)
+    assert len(list(SourceRows(source, options, load_tokenizer("bytes")).train(DatasetStats()))) == 2
     assert len(list(rows)) == 1
 
 

@@ -1,4 +1,4 @@
-"""Read the cells of a row, or the fields of a turn, by name in any letter case."""
+"""Read the cells of a row, or the fields of a turn, by name in any letter case, and the flags among them."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from infctx.data.sources.row import AS_TYPED, Row
+from infctx.data.sources.row import AS_TYPED, Row, plain
 from infctx.errors import UserError
 
 Value = TypeVar("Value")
@@ -23,6 +23,7 @@ _JSON_START = re.compile(r"\s*[\[{]")
 # Ignoring a column named text must not also empty the turns.
 _NEVER_HIDDEN_IN_TURNS = frozenset(("role", "from", "content", "value", "text", "parts", "type", "input", "output"))
 
+# The fields by which data marks a row, a turn or a part of a turn as not to be trained.
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 _TRUE_TRAINS = (
     *WEIGHTS,
@@ -40,11 +41,6 @@ TRAINS_WHEN = {name + plural: name in _TRUE_TRAINS for name in FLAGS for plural 
 MASK_LISTS = frozenset((*TRAINS_WHEN, "mask", "masks"))
 _BOOLEANS = {"true": True, "false": False}
 _FLAG_VALUES = _BOOLEANS | {"1": True, "1.0": True, "0": False, "0.0": False, "yes": True, "no": False}
-
-
-def plain(name: object) -> str:
-    """Normalize a name for comparison. YAML turns some names into numbers or booleans."""
-    return str(name).strip().casefold()
 
 
 def name_words(name: str) -> list[str]:
@@ -82,7 +78,10 @@ def _spellings(names: tuple[str, ...], ignored: frozenset[str], is_nested: bool)
 
 
 class Cells:
-    """A row, or the object `values` at a `place` in it. Methods take plain names, and note which have been read."""
+    """A row, or the object `values` at a `place` in it, such as "turn 2 of 'messages'".
+
+    Methods take plain names, and note which have been read.
+    """
 
     __slots__ = ("_row", "ignored", "names", "nested", "place", "read", "values")
 
@@ -98,7 +97,11 @@ class Cells:
 
     def swapped(self, first: str, second: str) -> "Cells":
         """Return an unread copy of the row in which two columns have exchanged their cells."""
-        values = self.values | {self.names[first][0]: self.get(second), self.names[second][0]: self.get(first)}
+        exchanged = {self.names[first][0]: self.get(second), self.names[second][0]: self.get(first)}
+        return self.holding(self.values | exchanged)
+
+    def holding(self, values: dict[str, Any]) -> "Cells":
+        """Return an unread row at the same line, with other cells."""
         return Cells(self._row, self.ignored, values)
 
     @property

@@ -18,10 +18,10 @@ from infctx.data.formats.cells import (
     is_filled,
     is_trained,
     parsed,
-    plain,
 )
 from infctx.data.formats.content import PART_KINDS, Content, calls_in_text, read_calls, read_tools, text_of
 from infctx.data.formats.types import Conversation, Json, Role, Span, Turn
+from infctx.data.sources.row import plain
 from infctx.errors import UserError, did_you_mean
 
 USUAL_COLUMNS = ("messages", "conversations", "conversation")

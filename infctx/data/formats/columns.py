@@ -15,7 +15,6 @@ from infctx.data.formats.cells import (
     is_filled,
     is_trained,
     parsed,
-    plain,
 )
 from infctx.data.formats.chat import (
     REASONING_FIELDS,
@@ -28,6 +27,7 @@ from infctx.data.formats.chat import (
 )
 from infctx.data.formats.content import text_of
 from infctx.data.formats.types import Dropped, Span, Spans, unescape
+from infctx.data.sources.row import WarningOnce, plain
 
 REASONING_COLUMNS = (*REASONING_FIELDS, "chain_of_thought", "cot")
 _EXTRA_COLUMNS = frozenset((*SYSTEM_COLUMNS, *REASONING_COLUMNS, "history", "context"))
@@ -90,9 +90,9 @@ class MultiColumn:
         return self._joined(entries)
 
     def _text(self, cells: Cells, name: str) -> str:
-        return (
-            (self._separator or "\n").join(pair_texts(cells, name)) if is_pairs(cells.get(name)) else cells.text(name)
-        )
+        if is_pairs(cells.get(name)):
+            return (self._separator or "\n").join(pair_texts(cells, name))
+        return cells.text(name)
 
     def _joined(self, entries: list[tuple[JoinedColumn, str]]) -> Spans:
         spans: list[Span] = []
@@ -128,7 +128,7 @@ def is_reasoning_setting(text: str) -> bool:
 class Conversations:
     """Reads the conversation formats iopairs and sender. In iopairs, a field's name counts as its speaker."""
 
-    def __init__(self, options: ConversationOptions) -> None:
+    def __init__(self, options: ConversationOptions, warn: WarningOnce | None = None) -> None:
         def texts(key: str) -> dict[str, str]:
             return {name: unescape(text) for name, text in by_plain_name(key, getattr(options, key)).items()}
 
@@ -136,15 +136,15 @@ class Conversations:
         self.columns = (plain(key),) if key else ("conversation", "conversations", "messages")
         by_sender = self.name == "sender"
         self._read_turn = self._by_sender if by_sender else self._by_field
-        self.mask_key = "conversation_sender_mask" if by_sender else "conversation_input_key_mask"
-        self.mask = by_plain_name(self.mask_key, getattr(options, self.mask_key))
+        self._mask_key = "conversation_sender_mask" if by_sender else "conversation_input_key_mask"
+        self.mask = by_plain_name(self._mask_key, getattr(options, self._mask_key))
         self.prefixes = texts("conversation_input_key_map" if by_sender else "conversation_input_key_prefix_map")
         self.suffixes, self.labels = texts("conversation_sender_suffix"), texts("conversation_sender_value_map")
         self.sender_key = plain(options.conversation_sender_key)
         self._ending = unescape(options.conversation_end_of_conversation)
         self._speakers: set[str] = set()
-        self.unlisted: set[str] = set()
-        """The speakers so far that the mask does not list, and that are therefore trained."""
+        self._unlisted: set[str] = set()
+        self._warn = warn or WarningOnce()
 
     def spans(self, cells: Cells) -> Spans | Dropped | None:
         """Write the row's conversation as spans, or return None if it has none."""
@@ -159,15 +159,15 @@ class Conversations:
                 spans += [Span(prefix), Span(text, train), Span(self.suffixes.get(speaker, ""))]
                 if text.strip():
                     trained.append(train)
-        if self.mask and (unlisted := self._speakers - self.mask.keys() - self.unlisted):
+        if self.mask and (unlisted := self._speakers - self.mask.keys() - self._unlisted):
             self._check_unlisted(cells, unlisted)
-            self.unlisted |= unlisted
+            self._unlisted |= unlisted
         if not any(trained):
-            return Dropped(f"conversations with no text that data.{self.mask_key} trains")
+            return Dropped(f"conversations with no text that data.{self._mask_key} trains")
         return Spans([*spans, Span(self._ending)], train_end=trained[-1])
 
     def _check_unlisted(self, cells: Cells, unlisted: set[str]) -> None:
-        """Stop where the mask was surely meant to cover a speaker, rather than to leave it trained."""
+        """Warn of speakers that the mask leaves trained, or stop where it was surely meant to cover them."""
         doubtful = unlisted & _ASKING
         is_only_one_to_train = len(self._speakers - self.mask.keys()) == 1 and not any(self.mask.values())
         if self.name == "iopairs" and not is_only_one_to_train:  # A field that no key mentions, such as an id.
@@ -178,9 +178,11 @@ class Conversations:
             mask = {name: bool(train) for name, train in self.mask.items()}
             mask |= {name: name not in doubtful for name in sorted(unlisted)}
             raise cells.error(
-                f"data.{self.mask_key} does not list {sorted(doubtful)}, so that text would be trained. Give each name "
-                f"true to train it or false not to. If this guess is right, {adding(**{self.mask_key: mask})}"
+                f"data.{self._mask_key} does not list {sorted(doubtful)}, so that text would be trained. Give each "
+                f"name true to train it or false not to. If this guess is right, {adding(**{self._mask_key: mask})}"
             )
+        fact = f"data.{self._mask_key} does not list {sorted(unlisted)}, so that text is trained."
+        self._warn(str(cells.error(f"{fact} List it with false to mask it.")), topic=fact)
 
     def _by_field(self, turn: Cells) -> Iterator[tuple[str, str, str]]:
         for name in turn.names:

@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from infctx.data.formats.cells import Cells, as_json, is_filled, is_trained, parsed, plain
+from infctx.data.formats.cells import Cells, as_json, is_filled, is_trained, parsed
 from infctx.data.formats.rendering import json_text
 from infctx.data.formats.types import Json, Span, ToolCall
+from infctx.data.sources.row import plain
 
 # Each kind of part, by its `type` or, where parts have none, by the name of its one field.
 _KINDS = {

@@ -1,6 +1,8 @@
-"""Turn rows into documents. The columns that the config names come first, and then the table of layouts."""
+"""Turn rows into documents. The columns that the config names come first, and then the table of layouts.
 
-import logging
+For preference tuning a row gives two documents, the chosen and the rejected, with only the answers trained.
+"""
+
 import re
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,11 +10,12 @@ import numpy as np
 
 from infctx.config.data import DataOptions
 from infctx.config.preference import PreferenceRows
-from infctx.data.formats.cells import Cells, as_flag, is_empty, names_an_answer, plain, row_flag
+from infctx.data.formats.cells import Cells, as_flag, is_empty, names_an_answer, row_flag
 from infctx.data.formats.columns import Conversations, MultiColumn
 from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, shared_length, whole
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.row_function import RowFunction
+from infctx.data.formats.tokens import read_ids, text_columns, with_token_arrays
 from infctx.data.formats.types import (
     MULTI_COLUMN,
     PAIR,
@@ -26,11 +29,9 @@ from infctx.data.formats.types import (
     Spans,
 )
 from infctx.data.formats.unread import UNANSWERED, UnreadFields, no_layout
-from infctx.data.sources.row import Row, WarningOnce
+from infctx.data.sources.row import Row, WarningOnce, plain
 from infctx.data.stats import MOST_UNREAD_NAMES, DatasetStats
 from infctx.errors import UserError, did_you_mean
-
-log = logging.getLogger(__name__)
 
 LOOK_AHEAD = 10_000
 TOO_FEW = Dropped("rows with fewer than two of data.multi_column_keys filled")
@@ -44,55 +45,20 @@ Answers = list[Conversation | Spans | Ids] | Dropped
 Reader = Callable[[Cells], tuple[str, Reading | Ids]]
 
 
-class RowLog:
-    """Logs each message about rows once, however often the rows are read.
-
-    A stream's statistics may never be printed, so its unread fields are logged as they appear.
-    """
-
-    def __init__(self, warn: WarningOnce, is_stream: bool = False) -> None:
-        self._warn, self.is_stream = warn, is_stream
-        self._speakers: set[str] = set()
-        self._fields: set[str] = set()
-
-    def unread_fields(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self._fields]:
-            self._fields.update(new)
-            log.info(f"Left unread: {', '.join(new)}.")
-
-    def unlisted_speakers(self, cells: Cells, key: str, speakers: set[str]) -> None:
-        if new := speakers - self._speakers:
-            self._speakers |= new
-            message = f"data.{key} does not list {sorted(new)}, so that text is trained. List it with false to mask it."
-            self._warn(str(cells.error(message)), topic=message)
-
-
-def documents(
-    rows: Iterable[Row], options: DataOptions, stats: DatasetStats, row_log: RowLog | None = None
-) -> Iterator[Document]:
-    reader = RowReader(options)
-    yield from reader.documents(rows, stats, row_log or RowLog(WarningOnce()))
-    if not reader.has_custom:
-        require_custom_column(reader.missing_custom, stats)
-
-
-def require_custom_column(error: UserError | None, stats: DatasetStats) -> None:
-    """Raise at the end of a long source or of a selection, which check_columns cannot judge."""
-    if error and (stats.rows_read >= LOOK_AHEAD or stats.selection):
-        raise error
-
-
 class RowReader:
-    def __init__(self, options: DataOptions) -> None:
-        self._options, self._layouts, self._style = options, Layouts(options), ChatStyle.of(options)
+    """Reads the rows of one source, at once or block by block. `warn` gets the warnings about them."""
+
+    def __init__(self, options: DataOptions, warn: WarningOnce | None = None) -> None:
+        self.options, self.style, self.warn = options, ChatStyle.of(options), warn or WarningOnce()
+        self._layouts = Layouts(options)
         self._unread, self.multi_column = UnreadFields(options), MultiColumn(options)
         self._function = RowFunction(options.row_function) if options.row_function else None
-        self._conversations = Conversations(options) if options.conversation_format else None
+        self._conversations = Conversations(options, self.warn) if options.conversation_format else None
         self.custom = plain(options.custom_text_key) if options.custom_text_key else None
-        keys = (options.custom_text_key, options.chat_key, options.conversation_key, *(options.multi_column_keys or ()))
-        self.named = frozenset(plain(key) for key in keys if key)
-        """The columns that the config names."""
-        self._ignored = frozenset(map(plain, options.ignore_fields or ())) - self.named
+        self.named = frozenset(map(plain, options.named_columns))
+        ignored = frozenset(map(plain, options.ignore_fields or ()))
+        self._ignored = ignored - self.named
+        self._text_columns = frozenset() if self._function else text_columns(options) - ignored
         # In these formats, a boolean `label` is a class. In the others, it rates the answer.
         self._unrated = {*UNANSWERED, options.custom_text_key} - {MULTI_COLUMN}
         if not names_an_answer(self.multi_column.answer):
@@ -102,9 +68,9 @@ class RowReader:
         self.missing_custom: UserError | None = None
         """The error to raise if none turns out to have it."""
 
-    def documents(self, rows: Iterable[Row], stats: DatasetStats, row_log: RowLog) -> Iterator[Document]:
+    def documents(self, rows: Iterable[Row], stats: DatasetStats) -> Iterator[Document]:
         """Yield each row that has something to train, and count the others."""
-        options, kind = self._options, self._options.preference_rows
+        options, kind = self.options, self.options.preference_rows
         detects = not (kind or self.named or self._function or self._conversations or "text" in self._ignored)
         for row in rows:
             stats.rows_read += 1
@@ -116,10 +82,7 @@ class RowReader:
             if not (mapped := self.cells(row)):
                 stats.dropped["rows for which data.row_function returned nothing"] += 1
             for cells in mapped:
-                if self.custom and not self.has_custom:
-                    self.has_custom = self.custom in cells.names
-                    self.missing_custom = self.missing_custom or no_custom_column(cells, options)
-                name, reading = read_preference(cells, self.read, kind) if kind else self.read(cells)
+                name, reading = _read_preference(cells, self.read, kind) if kind else self.read(cells)
                 if not (kind and isinstance(reading, Dropped)):  # The columns of such a row may not have been read.
                     if flag := row_flag(cells, has_answer=name not in self._unrated):
                         stats.dropped[f"rows marked as not to be trained ({flag})"] += 1
@@ -127,10 +90,8 @@ class RowReader:
                     if not (kind or cells.read.isdisjoint(CHOSEN)) and (rejected := cells.first(REJECTED)):
                         stats.preferences += rejected not in self.named and not isinstance(reading, Dropped)
                         cells.read.add(rejected)
-                    if self._conversations:
-                        row_log.unlisted_speakers(cells, self._conversations.mask_key, self._conversations.unlisted)
                     if cells.nested or cells.has_unread:
-                        self._check_unread(cells, name, stats, row_log)
+                        self._check_unread(cells, name, stats)
                 if isinstance(reading, Conversation) and not any(turn.train for turn in reading.turns):
                     reading = Dropped("chats with no assistant turn to train")
                 if isinstance(reading, Dropped):
@@ -138,17 +99,31 @@ class RowReader:
                     continue
                 stats.rows_by_format[name] += 1
                 for each in reading if isinstance(reading, list) else (reading,):
-                    yield self._style.spans(each, options.add_end_token) if isinstance(each, Conversation) else each
+                    yield self.style.spans(each, options.add_end_token) if isinstance(each, Conversation) else each
 
     def cells(self, row: Row) -> list[Cells]:
         """Return the row, or the rows that data.row_function makes of it."""
-        return [Cells(each, self._ignored) for each in (self._function.rows(row) if self._function else (row,))]
+        found = []
+        for each in self._function.rows(row) if self._function else (row,):
+            cells = Cells(each, self._ignored)
+            if "input_ids" in cells.names:
+                cells = with_token_arrays(cells, self._text_columns, self.warn)
+            if self.custom and not self.has_custom:
+                self.has_custom = self.custom in cells.names
+                self.missing_custom = self.missing_custom or _no_custom_column(cells, self.options)
+            found.append(cells)
+        return found
+
+    def require_custom_column(self, stats: DatasetStats) -> None:
+        """Call this after the last row. It raises for a long source or a selection, which `check_columns` cannot."""
+        if self.missing_custom and not self.has_custom and (stats.rows_read >= LOOK_AHEAD or stats.selection):
+            raise self.missing_custom
 
     def read(self, cells: Cells) -> tuple[str, Reading | Ids]:
         """Return the name of the row's format, which is empty if it has nothing to read, and what it holds."""
-        options, columns = self._options, self.multi_column
-        if "input_ids" in cells.names and isinstance(cells.get("input_ids"), np.ndarray):
-            return TOKENS, _ids(cells)
+        options, columns = self.options, self.multi_column
+        if "input_ids" in cells.names:
+            return TOKENS, read_ids(cells)
         if self.custom in cells.names:  # Named, so the other columns are not wanted in its place.
             return str(options.custom_text_key), whole(cells, self.custom) if cells.first((self.custom,)) else EMPTY
         if self._conversations and (document := self._conversations.spans(cells)):
@@ -176,36 +151,23 @@ class RowReader:
             return EMPTY
         if cells.has_any(self.multi_column.names):
             return TOO_FEW
-        raise no_layout(cells, self._options)
+        raise no_layout(cells, self.options)
 
-    def _check_unread(self, cells: Cells, name: str, stats: DatasetStats, row_log: RowLog) -> None:
+    def _check_unread(self, cells: Cells, name: str, stats: DatasetStats) -> None:
         if not name:  # The columns of a dropped row are accounted for by the reason for dropping it.
             cells.read.update(self.multi_column.names, *(column.names for column in self._layouts.columns(cells)))
         if (unread := self._unread.check(cells, name)) and len(stats.unread) < MOST_UNREAD_NAMES:
             stats.unread += [label for label in unread if label not in stats.unread]
-            if row_log.is_stream:
-                row_log.unread_fields(stats.unread)
 
 
-def _ids(cells: Cells) -> Ids:
-    # The reader has joined all of the row's masks under this name, so ignore_fields must not hide it.
-    tokens, mask = cells.take("input_ids"), cells.values.get("attention_mask")
-    cells.read.add("attention_mask")
-    if not np.can_cast(tokens.dtype, np.int32) and (wrong := tokens[tokens != tokens.astype(np.int32)]).size:
-        raise cells.error(f"input_ids holds {wrong[0]}, which cannot be a token id.")
-    if mask is not None and len(mask) != len(tokens):
-        raise cells.error(f"there are {len(tokens)} input_ids, but the attention_mask has {len(mask)} entries.")
-    return Ids(tokens.astype(np.int32, copy=False), np.ones(len(tokens), bool) if mask is None else mask != 0)
-
-
-def no_custom_column(first: Cells, options: DataOptions) -> UserError:
+def _no_custom_column(first: Cells, options: DataOptions) -> UserError:
     return first.error(
         f"data.custom_text_key is {options.custom_text_key!r}, but neither this row nor any other that was read has "
         f"that column.{did_you_mean(plain(options.custom_text_key), first.values)} Name one of {list(first.values)}."
     )
 
 
-def read_preference(cells: Cells, read: Reader, kind: PreferenceRows) -> tuple[str, Answers]:
+def _read_preference(cells: Cells, read: Reader, kind: PreferenceRows) -> tuple[str, Answers]:
     """Return the row's format, and a chosen and a rejected document for each training row that it gives.
 
     The rejected answer is read as the chosen one is, from a copy of the row in which the two have changed places. So

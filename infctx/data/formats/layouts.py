@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from infctx.config.data import DataOptions
-from infctx.data.formats.cells import FLAGS, Cells, as_flag, is_empty, is_filled, is_trained, parsed, plain
+from infctx.data.formats.cells import FLAGS, Cells, as_flag, is_empty, is_filled, is_trained, parsed
 from infctx.data.formats.chat import USUAL_COLUMNS, ChatReader, conversation, holds_turns, is_pairs, system_text
 from infctx.data.formats.columns import MultiColumn, input_text, reasoning_text
 from infctx.data.formats.content import text_of
 from infctx.data.formats.rendering import ChatStyle
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, PAIR, SEGMENTS, TEXT, Conversation, Dropped, Span, Spans, Turn
-from infctx.data.sources.row import LongText, Number
+from infctx.data.sources.row import LongText, Number, plain
 
 EMPTY = Dropped("rows whose text is empty")
 

@@ -1,4 +1,7 @@
-"""Write a conversation in the chat template: as spans for training, and as Jinja for other programs."""
+"""Write a conversation in the chat template: as spans for training, and as Jinja for other programs.
+
+What ends the replies is counted while they are tokenized, and the recorded template takes its stops from that.
+"""
 
 import re
 from collections import Counter

@@ -14,8 +14,7 @@ from types import ModuleType
 
 import numpy as np
 
-from infctx.data.formats.tokens import with_token_arrays
-from infctx.data.sources.row import LongText, Number, Row, WarningOnce
+from infctx.data.sources.row import LongText, Number, Row
 from infctx.errors import UserError, did_you_mean, first_line
 
 # The content of each source file when it was imported, by working directory and file.
@@ -37,8 +36,7 @@ class RowFunction:
                 f"{self._key} raised {_described(error)}. The row has the columns {list(row.cells)}.\n"
                 "Fix the function, or have it return None to drop such a row."
             ) from error
-        rows = [replace(row, cells=self._cells(row, each)) for each in results if each is not None]
-        return [*with_token_arrays(rows, WarningOnce())]
+        return [replace(row, cells=self._cells(row, each)) for each in results if each is not None]
 
     def _cells(self, row: Row, result: object) -> dict[str, object]:
         if not isinstance(result, Mapping):

@@ -18,13 +18,12 @@ from infctx.data.formats.cells import (
     name_words,
     names_an_answer,
     parsed,
-    plain,
 )
 from infctx.data.formats.chat import ROLES, SYSTEM_COLUMNS, holds_turns
 from infctx.data.formats.columns import REASONING_COLUMNS, is_reasoning_setting
 from infctx.data.formats.layouts import QUESTIONS
 from infctx.data.formats.types import CHAT, MULTI_COLUMN, TEXT, TOKENS
-from infctx.data.sources.row import Number
+from infctx.data.sources.row import Number, plain
 from infctx.errors import UserError, did_you_mean
 
 UNANSWERED = (TEXT, TOKENS, "")
@@ -101,7 +100,7 @@ class UnreadFields:
             if not cells.has_unread:
                 continue
             problems: dict[str, Kind] = {}
-            within = cells.place and f" (in {cells.place.partition(' ')[0]}s)"
+            within = f" (in {cells.place.split()[0]}s)" if cells.place else ""
             is_judged = format not in (self._turns_named if within else self._columns_named)
             for spelling, value in cells.values.items():
                 name, _, suspected = _suspicions(spelling)

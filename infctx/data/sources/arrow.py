@@ -24,8 +24,8 @@ from infctx.data.sources.row import (
     Number,
     Place,
     Row,
-    column_key,
     error_at,
+    plain,
     repeated,
     too_long,
 )
@@ -61,7 +61,7 @@ def _table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str, number:
             raise UserError(f"{name}: the column {twice!r} appears twice. Rename or remove one.")
         if any(_depth(column.type) >= MAX_NESTING for column in batch.schema):
             raise error_at(name, number, TOO_DEEP, "row")
-        keys = list(map(column_key, names))
+        keys = list(map(plain, names))
         hold_tokens = ["input_ids" in keys and key in TOKEN_COLUMNS for key in keys]
         for start in range(0, len(batch), _BATCH_ROWS):
             part = batch.slice(start, _BATCH_ROWS)

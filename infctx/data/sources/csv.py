@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any, Literal
 
 from infctx.data.sources.files import File, extension
-from infctx.data.sources.row import MAX_ROW_SIZE, Row, column_key, error_at, repeated, too_long
+from infctx.data.sources.row import MAX_ROW_SIZE, Row, error_at, plain, repeated, too_long
 
 IS_QUOTED = {"minimal": True, "0": True, "none": False, "3": False}  # The numbers are those that pandas takes.
 TAB_NAMES = ("\\t", "tab")
@@ -54,7 +54,7 @@ def read_csv(file: File, known: frozenset[str], parameters: dict[str, Any], pref
             copies += 1
             continue
         for index in [index for index in unnamed if index < len(cells) and cells[index].strip()]:
-            if column_key(header[index - 1]) in known:
+            if plain(header[index - 1]) in known:
                 raise row.error(
                     f"a column with no name holds {cells[index][:40]!r}, which may be the rest of "
                     f"{header[index - 1]!r}.\nPut that cell in double quotes, or give the column a name such as notes."
@@ -95,7 +95,7 @@ def _layout(
 
     def score(number: int, delimiter: str) -> tuple[int, int]:
         cells = _split(head[number], delimiter)
-        return sum(column_key(cell) in known for cell in cells), len(cells)
+        return sum(plain(cell) in known for cell in cells), len(cells)
 
     header = filled[0]
     best = {number: max(candidates, key=partial(score, number)) for number in filled[: _MAX_TITLE_LINES + 1]}

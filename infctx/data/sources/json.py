@@ -9,6 +9,7 @@ import codecs
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -25,8 +26,8 @@ from infctx.data.sources.row import (
     Number,
     Place,
     Row,
-    column_key,
     error_at,
+    plain,
     repeated,
     too_long,
 )
@@ -44,6 +45,10 @@ _CAUSES = {
     "\n": "a quote is not closed; a line break within a text must be written \\n",
     _END: "the file ends before the row does",
 }
+
+
+class _TooLong(UserError):
+    """A row is above the size limit."""
 
 
 def read_json(file: File, known: frozenset[str] = frozenset(), field: str | None = None) -> Iterator[Row]:
@@ -94,15 +99,27 @@ def json_lines_blocks(file: File, start: Place) -> Iterator[Block]:
                 part, rest = rest[: found.end()], rest[found.end() :]
                 yield block(part)
                 start = start._replace(row=start.row + part.count(b"\n"), byte=start.byte + len(part))
+            if len(rest) > MAX_ROW_SIZE:
+                _refuse_long_row(block(rest))
         yield block(rest)
+
+
+def _refuse_long_row(unfinished: Block) -> None:
+    """Raise before all of a row that is too long is in memory. Many rows with no place to cut them may pass."""
+    try:
+        deque(unfinished.rows(), maxlen=0)
+    except _TooLong:
+        raise
+    except UserError:  # Its end is cut off. Any other fault shows again when the whole block is parsed.
+        pass
 
 
 def _refuse_wrapper(row: Row, known: frozenset[str]) -> None:
     """Raise if the only row of a file looks like {"data": [rows]}."""
-    if known.isdisjoint(map(column_key, row.cells)):
+    if known.isdisjoint(map(plain, row.cells)):
         for key, cell in row.cells.items():
             first = cell[0] if isinstance(cell, list) and cell else None
-            if isinstance(first, dict) and not known.isdisjoint(map(column_key, first)):
+            if isinstance(first, dict) and not known.isdisjoint(map(plain, first)):
                 raise row.error(f"the file is one object around a list. To read its rows, {_FIELD_REMEDY.format(key)}")
 
 
@@ -198,8 +215,7 @@ class _Scanner:
             else:
                 if not (isinstance(value, Number) and self._read_more_near(end)):  # Half of a number also parses.
                     break
-        if end - self._position > MAX_ROW_SIZE:
-            raise self._error(too_long(_LENGTH_REMEDY))
+        self._check_size(end - self._position)
         if _is_too_deep(value):
             raise self._error(TOO_DEEP)
         self._advance(end)
@@ -207,6 +223,10 @@ class _Scanner:
 
     def _error(self, message: str) -> UserError:
         return error_at(self._name, self._line, message)
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_ROW_SIZE:
+            raise _TooLong(*self._error(too_long(_LENGTH_REMEDY)).args)
 
     def _invalid(self, error: json.JSONDecodeError) -> UserError:
         line = self._line + self._text.count("\n", self._position, error.pos)
@@ -229,8 +249,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         """Extend the buffer, and return False at the end of the file."""
         unread = self._text[self._position : -1]
-        if len(unread) > MAX_ROW_SIZE:
-            raise self._error(too_long(_LENGTH_REMEDY))
+        self._check_size(len(unread))
         # Doubling the buffer keeps the repeated attempts at one long row linear in total.
         wanted = min(len(unread), MAX_ROW_SIZE - len(unread))
         if more := "".join(islice(self._pieces, 1 + wanted // PIECE_SIZE)):

@@ -1,6 +1,5 @@
 """Find the local files of a source, or those of a dataset that `save_to_disk` wrote, and group them into splits."""
 
-import json
 import logging
 import os
 import zipfile
@@ -15,6 +14,7 @@ from infctx.data.sources.files import EXTENSIONS, SYSTEM_PREFIXES, File, extensi
 from infctx.data.sources.readers import Reader, bad_parameter
 from infctx.data.sources.row import Source, all_rows
 from infctx.data.sources.splits import ALL, TRAIN, group_by_split, names_held_out_data
+from infctx.data.store.dataset import STATE_FILE, holds_dataset, split_files, split_names
 from infctx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def walk(directory: Path, visited: set[Path] | None = None) -> Iterator[Path]:
     visited.add(directory.resolve())
     for name in sorted(os.listdir(directory)):
         path = directory / name
-        if name.startswith(SYSTEM_PREFIXES) or (path / "dataset_dict.json").is_file():
+        if name.startswith(SYSTEM_PREFIXES) or holds_dataset(path):
             continue
         if path.is_dir():
             yield from walk(path, visited)
@@ -176,22 +176,20 @@ def _matches(root: Path, pattern: object, must_each_match: bool) -> set[Path]:
 
 
 def is_saved(directory: Path) -> bool:
-    is_single = (directory / "state.json").is_file() and (directory / "dataset_info.json").is_file()
-    return is_single or (directory / "dataset_dict.json").is_file()
+    is_single = (directory / STATE_FILE).is_file() and (directory / "dataset_info.json").is_file()
+    return is_single or holds_dataset(directory)
 
 
 def saved_splits(directory: Path) -> dict[str, Source]:
     """Return the splits of a `save_to_disk` directory. A single Dataset counts as the split `train`."""
     try:
-        if not (directory / "dataset_dict.json").is_file():
+        if not holds_dataset(directory):
             return {TRAIN: _saved_split(directory)}
-        names = json.loads((directory / "dataset_dict.json").read_bytes())["splits"]
-        return {name: _saved_split(directory / name) for name in names}
+        return {name: _saved_split(directory / name) for name in split_names(directory)}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"The dataset saved in {directory} is damaged: {error}\nCopy or save it again.") from error
 
 
 def _saved_split(directory: Path) -> Source:
-    entries = json.loads((directory / "state.json").read_bytes())["_data_files"]
-    files = [directory / entry["filename"] for entry in entries]
+    files = split_files(directory)
     return Source(files, partial(all_rows, [partial(read_arrow, File.at(file)) for file in files]))

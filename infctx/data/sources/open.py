@@ -1,27 +1,27 @@
-"""Open the source that the `data:` options name: local files, a saved dataset, or a Hugging Face dataset."""
+"""Open the source that the `data:` options name: local files, a saved dataset, or a Hugging Face dataset.
+
+`source_keys` goes the other way, from a path to the options that name it.
+"""
 
 import logging
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from infctx.config.data import DataOptions
-from infctx.data.formats import chat
-from infctx.data.formats.tokens import with_token_arrays
+from infctx.data.formats.tokens import text_columns
 from infctx.data.sources.binidx import is_stem
 from infctx.data.sources.files import EXTENSIONS, extension, kind_of
 from infctx.data.sources.hub import hub_splits
 from infctx.data.sources.local import is_saved, local_splits, saved_splits, validation_source, walk
 from infctx.data.sources.readers import Reader
-from infctx.data.sources.row import Source, column_key
+from infctx.data.sources.row import Source
 from infctx.data.sources.splits import choose_splits
-from infctx.data.store.directory import MANIFEST_FILE
+from infctx.data.store.directory import MANIFEST_FILE, is_remote
 from infctx.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-_USUAL_COLUMNS = ("text", "prompt", "completion", "instruction", "input", "output", *chat.USUAL_COLUMNS)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _MISSPELLED_KINDS = {"jsonl": "json", "ndjson": "json", "txt": "text", "pq": "parquet"}
 
@@ -34,13 +34,12 @@ def open_source(options: DataOptions, streaming: bool = False, wait: bool = True
     """
     if options.validation_data_dir and options.source_validation_split:
         raise UserError("data.validation_data_dir and data.source_validation_split are both set. Remove one.")
-    known = _known_columns(options)
+    # A row function may take any columns, but those of a table are still needed to find its header.
+    known = frozenset() if options.row_function and options.source not in ("csv", "tsv") else text_columns(options)
     try:
-        source = _open(options, known, streaming, wait)
+        return _open(options, known, streaming, wait)
     except OSError as error:
         raise UserError(f"The files of data.source ({options.source}) cannot be read: {error}") from error
-    ignored = frozenset(column_key(str(name)) for name in options.ignore_fields or ())
-    return source if options.row_function else _with_token_arrays(source, known, ignored)
 
 
 def effective_options(options: DataOptions, source: Source) -> DataOptions:
@@ -127,22 +126,8 @@ def _check_hub_name(name: str, path: Path) -> None:
         )
 
 
-def _known_columns(options: DataOptions) -> frozenset[str]:
-    """Return the column names that the row formats use. Readers recognize headers and wrapper objects by them."""
-    if options.row_function and options.source not in ("csv", "tsv"):  # These need them to find the header.
-        return frozenset()
-    named = (options.custom_text_key, options.conversation_key, options.chat_key, *(options.multi_column_keys or ()))
-    return frozenset(column_key(str(name)) for name in (*_USUAL_COLUMNS, *named) if name)
-
-
-def _with_token_arrays(source: Source, known: frozenset[str], ignored: frozenset[str]) -> Source:
-    test = _with_token_arrays(source.test, known, ignored) if source.test else None
-    convert = partial(with_token_arrays, known=known, ignored=ignored)
-    return replace(source, read=partial(convert, source, source.warn), convert=convert, test=test)
-
-
 def _warn_of_ignored_keys(options: DataOptions, what: str, *keys: str) -> None:
-    has_mirror = "://" in str(options.data_path) and not options.streaming  # The mirror of S3 data goes in cache_dir.
+    has_mirror = is_remote(options.data_path) and not options.streaming  # The mirror of S3 data goes in cache_dir.
     for key in keys:
         if getattr(options, key) and not (key == "cache_dir" and has_mirror):
             log.warning(f"data.{key} has no effect on {what}.")

@@ -182,7 +182,8 @@ class Repository:
         from huggingface_hub import try_to_load_from_cache
 
         # The library would put its downloads in its default directory, whatever cache_dir says.
-        repository, commit, name, cache = *parts.groups(), self.arguments.get("cache_dir")
+        cache = self.arguments.get("cache_dir")
+        repository, commit, name = parts.groups()
         if isinstance(cached := try_to_load_from_cache(repository, name, cache, commit, "dataset"), str):
             return open(cached, "rb")
         if self.streaming:

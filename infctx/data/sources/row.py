@@ -117,8 +117,6 @@ class Source:
     version_1_files: list[Path] | None = None
     cut: Callable[[Place], Iterator[Block]] | None = None
     """Yields the rows from a place on as blocks, if the source can go there without reading all rows before it."""
-    convert: Callable[[Iterable[Row], WarningOnce], Iterator[Row]] | None = None
-    """What `read` does to the rows, and `cut` leaves to whoever parses a block."""
     warn: WarningOnce = field(default_factory=WarningOnce, compare=False, repr=False)
 
     def __iter__(self) -> Iterator[Row]:
@@ -138,9 +136,9 @@ def too_long(remedy: str = "Divide it.", unit: str = "characters") -> str:
     return f"the row is longer than the limit of {MAX_ROW_SIZE:,} {unit}. {remedy}"
 
 
-def column_key(name: str) -> str:
-    """Normalize a column name for comparison."""
-    return name.strip().casefold()
+def plain(name: object) -> str:
+    """Normalize a name for comparison. YAML turns some names into numbers or booleans."""
+    return str(name).strip().casefold()
 
 
 def repeated(names: Iterable[str]) -> str | None:

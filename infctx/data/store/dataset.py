@@ -264,14 +264,13 @@ def open_dataset(directory: Path, name: str | None = None) -> tuple[Split, Split
     """Map the train split and the test split, which may be empty. Messages use `name` in place of the directory."""
 
     def opened(split: str) -> Split:
-        files = _split_files(directory / split) if split in splits else []
+        files = split_files(directory / split) if split in splits else []
         tables = [pa.ipc.open_stream(pa.memory_map(str(file))).read_all() for file in files]
         return Split(pa.concat_tables(tables or [pa.table({})]), f"the {split} split of {name or directory}")
 
     dataset = f"The dataset in data.data_path ({directory})"
     try:
-        splits = json.loads((directory / INDEX_FILE).read_bytes())["splits"]
-        if "train" not in splits:
+        if "train" not in (splits := split_names(directory)):
             raise UserError(f"{dataset} has the splits {splits}. Name one of them 'train'.")
         return opened("train"), opened("test")
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
@@ -281,10 +280,14 @@ def open_dataset(directory: Path, name: str | None = None) -> tuple[Split, Split
 def data_files(directory: Path) -> list[Path]:
     """Return the files that hold the rows of the train and test splits."""
     splits = (directory / "train", directory / "test")
-    return [file for split in splits if (split / STATE_FILE).is_file() for file in _split_files(split)]
+    return [file for split in splits if (split / STATE_FILE).is_file() for file in split_files(split)]
 
 
-def _split_files(directory: Path) -> list[Path]:
+def split_names(directory: Path) -> list[str]:
+    return json.loads((directory / INDEX_FILE).read_bytes())["splits"]
+
+
+def split_files(directory: Path) -> list[Path]:
     return [directory / file["filename"] for file in json.loads((directory / STATE_FILE).read_bytes())["_data_files"]]
 
 

@@ -11,9 +11,8 @@ from jsonargparse import ArgumentParser
 from infctx.config.data_format import ConversationOptions, MultiColumnOptions
 from infctx.data.checks import check_columns
 from infctx.data.stats import DatasetStats
-from infctx.data.tokenize import tokenized_documents
 from infctx.errors import UserError
-from tests.data.rows import Row, built_in, encoded, options, random_text, shown, tokenizer_called
+from tests.data.rows import Row, built_in, documents, encoded, options, random_text, shown, tokenizer_called
 
 PAIRS = [{"prompt": "2+2=", "completion": "4"}, {"prompt": "Hi", "completion": " there"}]
 ABC = {"a": "do", "b": "ctx", "c": "ans"}
@@ -78,7 +77,7 @@ def test_column_names_match_in_any_case():
 
 def test_tokenized_rows_are_left_as_they_are():
     ids = np.array([97, 98, 99], np.uint16)
-    rows = {"input_ids": ids}, {"input_ids": ids, "attention_mask": np.array([0, 1, 0]), "text": "no"}
+    rows = {"input_ids": ids}, {"input_ids": ids, "attention_mask": np.array([0, 1, 0])}
     assert shown(*rows) == ["abc", "«a»b«c»"]
     assert encoded(rows, built_in("binidx"))[0].tokens.dtype == np.int32
 
@@ -153,8 +152,8 @@ def test_sender():
         ({"input": "a", "target": "b"}, {}, r'multi_column_keys: \["input", "target"\]'),
         ({"instruction": "a", "input": "b", "gold": "c"}, {}, "no row has the column 'output'"),
         ({"a": "1", "bb": "2", "cc": "3"}, {"multi_column_keys": ["a", "bbb", "cc"]}, "Did you mean 'bb'"),
-        ({"input_ids": np.arange(3), "attention_mask": np.ones(2)}, {}, "3 input_ids, but the attention_mask has 2"),
-        ({"input_ids": np.array([2**32])}, {}, "cannot be a token id"),
+        ({"input_ids": np.arange(3), "attention_mask": np.ones(2)}, {}, "'attention_mask' has 2 entries for 3"),
+        ({"input_ids": np.array([2**32])}, {}, "is not a token id"),
         (ABC, COLUMNS | {"multi_column_train_mask": [True, False]}, "data.multi_column_train_mask .* 2 entries"),
         (ABC, COLUMNS | {"multi_column_train_mask": []}, "data.multi_column_train_mask .* 0 entries"),
         (ABC, COLUMNS | {"multi_column_train_mask": [0, 0, 0]}, "no column would be trained"),
@@ -205,7 +204,7 @@ def test_an_endless_source_is_read_lazily(caplog):
     assert next(rows).line == 1
     check_columns(rows, options(custom_text_key="code"))
     assert "none of the first 10,000 rows" in caplog.text
-    assert next(tokenized_documents(rows, built_in("bytes"), options(), DatasetStats())).tokens.tolist() == [116, 0]
+    assert next(documents(rows)).tokens.tolist() == [116, 0]
 
 
 @pytest.mark.parametrize("text", ["---", "\n### ", "User: ", ""])

@@ -8,10 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from infctx.config.data import DataOptions
+from infctx.data.formats.detect import RowReader
 from infctx.data.sources import binidx
 from infctx.data.sources.arrow import parquet_blocks
 from infctx.data.sources.files import File
-from infctx.data.sources.row import START
+from infctx.data.sources.row import START, Row
 from infctx.errors import UserError
 
 ITEMS = [[1, 2, 100], [], [7, 0]]
@@ -35,6 +37,13 @@ def write_binidx(stem, items=ITEMS, code=8, dtype="<u2"):
 
 def ids(source):
     return [row.cells["input_ids"].tolist() for row in source]
+
+
+@pytest.fixture
+def read_tokens(read):
+    """The cells of a file's rows, as the formats get them."""
+    reader = RowReader(DataOptions())
+    return lambda *file: [cells.values for row in read(*file) for cells in reader.cells(Row(row, "file", 1))]
 
 
 def as_lists(rows):
@@ -104,22 +113,27 @@ def test_struct_padding_is_left_out(read):
     assert read("parquet", parquet(turns=turns)) == expected
 
 
-def test_a_mask_is_not_lost_to_the_text_beside_it(read):
+def test_a_mask_is_not_lost_to_the_text_beside_it(read_tokens):
     row = {"text": "abc", "input_ids": [5, 6, 7, 0, 0], "attention_mask": [1, 1, 1, 0, 0]}
-    assert read("json", json.dumps(row | {"labels": [5, 6, 7, -100, -100]})) == [{"text": "abc"}]
+    assert read_tokens("json", json.dumps(row | {"labels": [5, 6, 7, -100, -100]})) == [{"text": "abc"}]
     with pytest.raises(UserError, match="'labels' masks some tokens"):
-        read("json", json.dumps(row | {"labels": [-100, -100, 7, -100, -100]}))
+        read_tokens("json", json.dumps(row | {"labels": [-100, -100, 7, -100, -100]}))
 
 
-def test_tokenized_rows(read):
+def test_tokenized_rows(read_tokens):
     expected = [{"input_ids": [5, 6], "attention_mask": [0, 1]}]
-    assert as_lists(read("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[0, 1]]))) == expected
-    assert as_lists(read("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[False, True]]))) == expected
-    assert as_lists(read("json", '{"Input_IDs": [5, 6], "attention_mask": [1, 1], "labels": [-100, 6]}')) == expected
+    assert as_lists(read_tokens("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[0, 1]]))) == expected
+    assert as_lists(read_tokens("parquet", parquet(input_ids=[[5, 6]], attention_mask=[[False, True]]))) == expected
+    assert (
+        as_lists(read_tokens("json", '{"Input_IDs": [5, 6], "attention_mask": [1, 1], "labels": [-100, 6]}'))
+        == expected
+    )
+    [row] = read_tokens("json", '{"input_ids": [5, 6], "labels": [-100, 6]}')
+    assert json.dumps(row["attention_mask"].tolist()) == "[0, 1]"  # As `generate` writes the row back.
 
 
-def test_text_wins_over_ids_of_an_unknown_tokenizer(read, caplog):
-    assert read("parquet", parquet(text=["a"], input_ids=[[5]])) == [{"text": "a"}]
+def test_text_wins_over_ids_of_an_unknown_tokenizer(read_tokens, caplog):
+    assert read_tokens("parquet", parquet(text=["a"], input_ids=[[5]])) == [{"text": "a"}]
     assert "tokenized anew" in caplog.text
 
 
@@ -136,9 +150,9 @@ def test_text_wins_over_ids_of_an_unknown_tokenizer(read, caplog):
         ('{"input_ids": [1, 2], "labels": [2, -100]}', "each of 'labels' must be"),
     ],
 )
-def test_faulty_tokenized_rows(read, row, message):
+def test_faulty_tokenized_rows(read_tokens, row, message):
     with pytest.raises(UserError, match=f"line 1: .*{message}"):
-        read("json", row)
+        read_tokens("json", row)
 
 
 @pytest.mark.parametrize(("code", "dtype"), [(1, "u1"), (2, "i1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2")])

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from infctx.data.sources.files import PIECE_SIZE
+from infctx.data.sources.row import START
 from infctx.errors import UserError
 
 PAIRS = [{"prompt": "a, b", "completion": "c; d"}, {"prompt": "007", "completion": ""}]
@@ -181,6 +182,17 @@ def test_a_long_row_is_refused_before_its_end_is_read(read, limit_rows, kind, st
     limit_rows(10_000)
     with pytest.raises(UserError, match="line 2: the row is longer than the limit of 10,000 characters"):
         read(kind, (start + filler * 2_000_000).encode() + b"\xff", **parameters)
+
+
+def test_json_lines_are_not_cut_around_a_row_that_is_too_long(project, opened, limit_rows, monkeypatch):
+    limit_rows(1000)
+    monkeypatch.setattr("infctx.data.sources.blocks.BLOCK_SIZE", 100)
+    start, source = '{"a": 1}\n' * 2, {"source_data_dir": str(project.source)}
+    project.write("a.jsonl", start + '{"a": "' + "a" * 99_999 + '"}\n' + start)
+    with pytest.raises(UserError, match="line 3: the row is longer than the limit"):
+        list(opened("json", source).cut(START))
+    project.write("a.jsonl", start + '{"a": "é"}, ' * 500 + '{"a": "' + "好" * 990 + '"}')
+    assert sum(len(list(block.rows())) for block in opened("json", source).cut(START)) == 503
 
 
 def test_the_nesting_limit_is_exact(read):
