@@ -18,8 +18,7 @@ from infctx.data.sampler import epoch_steps, streamed_steps
 from infctx.data.store.dataset import Split
 from infctx.data.streaming import Position, StreamedData
 from infctx.data.types import Item, Sample
-from infctx.training.checkpoint.resume import RunRecord
-from infctx.training.run import Run
+from infctx.training.run import Run, RunRecord
 
 
 class StepBatch:

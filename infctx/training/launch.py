@@ -25,14 +25,13 @@ from infctx.training.callbacks.metrics import require_finite_validation, require
 from infctx.training.callbacks.samples import make_samples
 from infctx.training.checkpoint.callback import CheckpointCallback
 from infctx.training.checkpoint.emergency import EmergencySave
-from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.datamodule import RWKVDataModule
 from infctx.training.distributed.coordinator import DistributedCoordinator, requeue_slurm_job
 from infctx.training.hardware import environment_variables
 from infctx.training.lightning_compat import InfctxTrainer, timeout_of
 from infctx.training.module import RWKVModule
 from infctx.training.planning import build_run, set_up_run
-from infctx.training.run import Run
+from infctx.training.run import Run, RunRecord
 from infctx.training.sizing import memory_advice
 from infctx.training.summary import ShowPlan, describe_end, describe_stop
 from infctx.training.trainer import TrainerClasses, build_trainer, hardware_of

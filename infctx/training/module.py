@@ -32,7 +32,7 @@ from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
 from infctx.training.passes import Passes, RedoStep, StepReport, ValidationReport
 from infctx.training.preference import PreferenceTuning
-from infctx.training.run import Run
+from infctx.training.run import Run, restore_random_state
 from infctx.training.sizing import agree_on_sizes, sizing_conditions
 from infctx.training.workload import Sizes, Workload
 from infctx.weights.read import weights_in
@@ -186,7 +186,7 @@ class RWKVModule(LightningModule):
             self._preference.resume_from(checkpoint)
         if run.trains:
             align_loops(checkpoint, run.steps_per_epoch)
-            resume.restore_random_state(checkpoint)
+            restore_random_state(checkpoint)
             names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]
             state = resume.optimizer_state(checkpoint, names, self.record.optimizer)
             self._saved_optimizer = state, checkpoint["optimizer_states"][0].get("param_groups", [])

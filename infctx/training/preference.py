@@ -17,9 +17,8 @@ from infctx.data.store.dataset import Split
 from infctx.data.store.prepared import PreparedData
 from infctx.data.types import Sample
 from infctx.errors import UserError
-from infctx.training.checkpoint.resume import ResumedCheckpoint
 from infctx.training.passes import ValidationReport
-from infctx.training.run import Run
+from infctx.training.run import ResumedCheckpoint, Run
 from infctx.weights.read import CHECKPOINT_KEY
 
 log = logging.getLogger(__name__)

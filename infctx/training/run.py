@@ -1,11 +1,15 @@
-"""`Run`: what is decided before Lightning starts. Training, `check`, the plan and the memory estimate all read it."""
+"""`Run`: what is decided before Lightning starts, and `RunRecord`: what its checkpoints keep of that."""
 
 import math
+import random
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from infctx.bptt.plan import Topology
 from infctx.config.data import DataOptions
@@ -19,17 +23,108 @@ from infctx.data.store.fingerprint import ResumedRun
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
 from infctx.errors import UserError
+from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec
 from infctx.training.callbacks.averaging import WeightAverage
-from infctx.training.checkpoint.resume import ResumedCheckpoint, RunRecord
 from infctx.training.distributed.step import Clipping
 from infctx.training.hardware import Hardware
 from infctx.training.optimizer import Defaults
-from infctx.training.schedule import Schedules
+from infctx.training.schedule import SavedSchedules, Schedules
 from infctx.training.starting_model import StartingModel
 from infctx.weights.data_tokenizer import DataTokenizer
+from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION
 
 _VALIDATION_SAMPLES = 32
+_COUNTERS = ("samples", "tokens", "rows_without_target", "skipped_steps", "nonfinite_in_a_row", "cut_tokens")
+
+
+@dataclass
+class RunRecord:
+    """A run's identity and counters. The seed and the step count determine the row order and all randomness."""
+
+    seed: int
+    samples_per_step: int
+    train_rows: int | None
+    """None for a stream, whose position is `samples`."""
+    data_fingerprint: str | None
+    base_model: str
+    base_fingerprint: str
+    samples: int = 0
+    tokens: int = 0
+    rows_without_target: int = 0
+    skipped_steps: int = 0
+    nonfinite_in_a_row: int = 0
+    cut_tokens: int = 0
+    tuning: dict[str, Any] | None = None
+    """Set if the checkpoint holds only what an adapter or state tuning adds to `base_model`."""
+    optimizer: str = "AdamW"
+    other_inputs: list[str] = field(default_factory=list)
+    """The adapter and the state that the run began with, which an export must not replace."""
+    schedules: SavedSchedules | None = None
+    defaults: dict[str, float] | None = None
+    """The optimizer's `Defaults` that the run began with."""
+    usage: dict[str, Any] | None = None
+    """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
+    validation_loss: float | None = None
+    """The latest validation loss. If it is not finite, the run has failed."""
+    # Checkpoint format 1 lacks the fields from here on.
+    start_fingerprint: str | None = None
+    """The fingerprint of `other_inputs`, or empty if there are none."""
+    shuffles: bool | None = None
+    requested_batch: int | None = None
+    """The batch size that the config's keys came to on one device."""
+    sizes: tuple[int, int, bool] | None = None
+    """The microbatch_size, ctx_len and grad_cp in use."""
+    sizing_conditions: str | None = None
+    """The hardware and the settings that `sizes` were chosen for."""
+    tokens_per_step: int | None = None
+    """Set if steps are counted in tokens. `samples_per_step` is then 0."""
+    objective: str = "cross_entropy"
+
+    def has_batch_of(self, requested: int, target: int, ranks: int) -> bool:
+        """Return whether a config asks for this run's batch. In format 1, a target below the ranks was rounded up."""
+        is_rounded_up = self.requested_batch is None and 0 < target < ranks == self.samples_per_step
+        return requested == self.requested_batch or target == self.samples_per_step or is_rounded_up
+
+    def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
+        # The global generators are saved for users' callbacks. Training depends on the seed and the step alone.
+        kind, keys, *rest = np.random.get_state()
+        numpy_state = (kind, keys.tolist(), *rest)  # type: ignore[attr-defined]
+        checkpoint[CHECKPOINT_KEY] = {
+            "format_version": CHECKPOINT_VERSION,
+            "model": asdict(model.spec),
+            "random_state": {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()},
+            **asdict(self),
+        }
+
+    def resume_from(self, saved: "RunRecord") -> None:
+        kept = ["seed", *_COUNTERS, "validation_loss"]
+        if not self.tuning:  # Otherwise the checkpoint needs the base model's current path, which may be new.
+            kept += ["base_model", "base_fingerprint"]
+        if not self.start_fingerprint:
+            kept.append("start_fingerprint")
+        for name in kept:
+            setattr(self, name, getattr(saved, name))
+
+
+def restore_random_state(checkpoint: dict[str, Any]) -> None:
+    state = checkpoint[CHECKPOINT_KEY]["random_state"]
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].clone())
+
+
+@dataclass(frozen=True)
+class ResumedCheckpoint:
+    """What a run needs to know of its checkpoint before Lightning loads it. It holds no tensor of the file."""
+
+    path: Path
+    step: int
+    record: RunRecord
+    learning_rate: float | None
+    """The optimizer's last learning rate. It is needed for checkpoint format 1, which records no schedule."""
+    log_ids: dict[str, Any]
+    """The states of the callbacks that identify the run's logs."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -16,7 +15,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
-from lightning.pytorch.plugins import CheckpointIO, Precision, TorchCheckpointIO
+from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 
 from infctx.bptt.plan import Topology
 from infctx.bptt.split import check_split
@@ -25,7 +24,6 @@ from infctx.config.load import Config
 from infctx.config.trainer import CLASS_KEYS, TrainerOptions
 from infctx.config.yaml_text import copy_containers
 from infctx.errors import UserError, did_you_mean, first_line
-from infctx.files import discard, staging_path, writing
 from infctx.training.callbacks.metrics import Metrics, StateGradientGuard, StepGuard, check_monitors
 from infctx.training.callbacks.progress import LossLines, StepProgressBar
 from infctx.training.callbacks.stock import StayStopped, adapt_callbacks
@@ -37,8 +35,6 @@ from infctx.training.distributed.deepspeed_config import check_json
 from infctx.training.distributed.strategies import choose_strategy, traits_of
 from infctx.training.hardware import Hardware, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.lightning_compat import InfctxTrainer, checkpoint_arguments
-from infctx.weights.read import find_file, read_checkpoint
-from infctx.weights.write import save_durably
 
 log = logging.getLogger(__name__)
 
@@ -225,7 +221,7 @@ def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -
             f"trainer.plugins has {type(trainer.strategy.checkpoint_io).__name__}, but infctx writes checkpoints "
             "itself, so that they are never left half written. Remove the plugin."
         )
-    trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    trainer.strategy.checkpoint_io = storage.AtomicCheckpointIO()
     check_processes(trainer.environment, trainer.num_devices * trainer.num_nodes)
     check_split(options.sequence_parallel, config.model, trainer.world_size)
     if isinstance(trainer.strategy, ZeroStrategy):
@@ -299,24 +295,3 @@ def _with_our_callbacks(options: TrainerOptions, theirs: list[Callback], saves: 
     if saves:
         callbacks.append(CheckpointCallback(saves, save_steps, stoppers))
     return callbacks
-
-
-class AtomicCheckpointIO(CheckpointIO):
-    """Stages a file beside its target. Lightning's move from the temporary directory is not atomic across disks."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None) -> None:
-        staged = staging_path(path := Path(path))
-        try:
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                save_durably(checkpoint, staged)
-            storage.publish(staged, path)
-        finally:
-            discard(staged)
-
-    def load_checkpoint(self, path: str | Path, *args: object, **kwargs: object) -> dict[str, Any]:
-        """Read with our own loader. Lightning's runs any code that a file names."""
-        return read_checkpoint(find_file(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        storage.remove(Path(path))

@@ -13,14 +13,13 @@ from infctx.bptt.preference import Scores
 from infctx.data.store.prepared import PreparedData
 from infctx.errors import UserError, did_you_mean
 from infctx.ops.host_memory import peak_memory
-from infctx.training.checkpoint.resume import RunRecord
 from infctx.training.datamodule import StepBatch
 from infctx.training.flops import peak_flops
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.module import RWKVModule
 from infctx.training.passes import StepReport, ValidationReport
 from infctx.training.preference import METRICS, preference_metrics
-from infctx.training.run import Run
+from infctx.training.run import Run, RunRecord
 
 _ENTRY_LOSS = "validation/entry_loss/"
 

@@ -1,110 +1,23 @@
-"""What a checkpoint records of a run, and the checks that a run must pass to resume from it."""
+"""Open the checkpoint that a run resumes from, and check that the run is still the same."""
 
 import logging
-import random
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from infctx.errors import Mismatch, UserError, report_mismatch
-from infctx.model.rwkv import RWKV
 from infctx.training.distributed.step import OptimizerState
 from infctx.training.optimizer import saved_learning_rate
-from infctx.training.schedule import SavedSchedules
+from infctx.training.run import ResumedCheckpoint, RunRecord
 from infctx.training.starting_model import StartingModel, Tuning
 from infctx.weights.lazy import LazyTensor
-from infctx.weights.read import CHECKPOINT_KEY, CHECKPOINT_VERSION, read_checkpoint, weights_in
+from infctx.weights.read import CHECKPOINT_KEY, read_checkpoint, weights_in
 
 log = logging.getLogger(__name__)
 
 _NEW_RUN = "start a new run: set another run_name or dirpath, and no ckpt_path"
-_COUNTERS = ("samples", "tokens", "rows_without_target", "skipped_steps", "nonfinite_in_a_row", "cut_tokens")
-
-
-@dataclass
-class RunRecord:
-    """A run's identity and counters. The seed and the step count determine the row order and all randomness."""
-
-    seed: int
-    samples_per_step: int
-    train_rows: int | None
-    """None for a stream, whose position is `samples`."""
-    data_fingerprint: str | None
-    base_model: str
-    base_fingerprint: str
-    samples: int = 0
-    tokens: int = 0
-    rows_without_target: int = 0
-    skipped_steps: int = 0
-    nonfinite_in_a_row: int = 0
-    cut_tokens: int = 0
-    tuning: dict[str, Any] | None = None
-    """Set if the checkpoint holds only what an adapter or state tuning adds to `base_model`."""
-    optimizer: str = "AdamW"
-    other_inputs: list[str] = field(default_factory=list)
-    """The adapter and the state that the run began with, which an export must not replace."""
-    schedules: SavedSchedules | None = None
-    defaults: dict[str, float] | None = None
-    """The optimizer's `Defaults` that the run began with."""
-    usage: dict[str, Any] | None = None
-    """The tokenizer and the template, as `TokenizerMetadata.to_json` gives them."""
-    validation_loss: float | None = None
-    """The latest validation loss. If it is not finite, the run has failed."""
-    # Checkpoint format 1 lacks the fields from here on.
-    start_fingerprint: str | None = None
-    """The fingerprint of `other_inputs`, or empty if there are none."""
-    shuffles: bool | None = None
-    requested_batch: int | None = None
-    """The batch size that the config's keys came to on one device."""
-    sizes: tuple[int, int, bool] | None = None
-    """The microbatch_size, ctx_len and grad_cp in use."""
-    sizing_conditions: str | None = None
-    """The hardware and the settings that `sizes` were chosen for."""
-    tokens_per_step: int | None = None
-    """Set if steps are counted in tokens. `samples_per_step` is then 0."""
-    objective: str = "cross_entropy"
-
-    def has_batch_of(self, requested: int, target: int, ranks: int) -> bool:
-        """Return whether a config asks for this run's batch. In format 1, a target below the ranks was rounded up."""
-        is_rounded_up = self.requested_batch is None and 0 < target < ranks == self.samples_per_step
-        return requested == self.requested_batch or target == self.samples_per_step or is_rounded_up
-
-    def save_into(self, checkpoint: dict[str, Any], model: RWKV) -> None:
-        # The global generators are saved for users' callbacks. Training depends on the seed and the step alone.
-        kind, keys, *rest = np.random.get_state()
-        numpy_state = (kind, keys.tolist(), *rest)  # type: ignore[attr-defined]
-        checkpoint[CHECKPOINT_KEY] = {
-            "format_version": CHECKPOINT_VERSION,
-            "model": asdict(model.spec),
-            "random_state": {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()},
-            **asdict(self),
-        }
-
-    def resume_from(self, saved: "RunRecord") -> None:
-        kept = ["seed", *_COUNTERS, "validation_loss"]
-        if not self.tuning:  # Otherwise the checkpoint needs the base model's current path, which may be new.
-            kept += ["base_model", "base_fingerprint"]
-        if not self.start_fingerprint:
-            kept.append("start_fingerprint")
-        for name in kept:
-            setattr(self, name, getattr(saved, name))
-
-
-@dataclass(frozen=True)
-class ResumedCheckpoint:
-    """What a run needs to know of its checkpoint before Lightning loads it. It holds no tensor of the file."""
-
-    path: Path
-    step: int
-    record: RunRecord
-    learning_rate: float | None
-    """The optimizer's last learning rate. It is needed for checkpoint format 1, which records no schedule."""
-    log_ids: dict[str, Any]
-    """The states of the callbacks that identify the run's logs."""
 
 
 class SampleOrder(NamedTuple):
@@ -115,13 +28,6 @@ class SampleOrder(NamedTuple):
     samples_per_step: int
     shuffles: bool
     tokens_per_step: int | None = None
-
-
-def restore_random_state(checkpoint: dict[str, Any]) -> None:
-    state = checkpoint[CHECKPOINT_KEY]["random_state"]
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"].clone())
 
 
 def open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCheckpoint:

@@ -1,4 +1,4 @@
-"""Publish, duplicate and remove checkpoints, each in one atomic step.
+"""Write, duplicate and remove checkpoints, each in one atomic step.
 
 A sharded checkpoint is a directory, and a directory cannot be renamed over another. So its pointer file names the
 subdirectory with the content, and a new save adds a second subdirectory and then moves the pointer.
@@ -9,9 +9,14 @@ import secrets
 import shutil
 import threading
 from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.plugins import CheckpointIO
 
 from infctx.files import atomic_file, discard, fsync, link_or_copy, staging_path, writing
+from infctx.weights.read import find_file, read_checkpoint
 from infctx.weights.sharded import POINTER, content_directory, is_sharded_checkpoint
+from infctx.weights.write import save_durably
 
 CONTENT = "checkpoint"
 """The usual name of the subdirectory with the content."""
@@ -90,3 +95,24 @@ def _write_pointer(path: Path, name: str) -> None:
     with atomic_file(path / POINTER) as pointer:
         pointer.write_text(name, encoding="utf-8")
     fsync(path)
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Stages a file beside its target. Lightning's move from the temporary directory is not atomic across disks."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None) -> None:
+        staged = staging_path(path := Path(path))
+        try:
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                save_durably(checkpoint, staged)
+            publish(staged, path)
+        finally:
+            discard(staged)
+
+    def load_checkpoint(self, path: str | Path, *args: object, **kwargs: object) -> dict[str, Any]:
+        """Read with our own loader. Lightning's runs any code that a file names."""
+        return read_checkpoint(find_file(path))
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        remove(Path(path))

@@ -9,8 +9,7 @@ from lightning.pytorch.strategies import Strategy
 from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.ops.backends import Backend
-from infctx.training.checkpoint.resume import RunRecord
-from infctx.training.run import Run
+from infctx.training.run import Run, RunRecord
 
 log = logging.getLogger(__name__)
 
