@@ -27,7 +27,7 @@ from infctx.training.datamodule import StepBatch
 from infctx.training.distributed.agreement import common_backend, require_same_run
 from infctx.training.distributed.deepspeed import cpu_adam
 from infctx.training.distributed.sharded import ShardedStrategy
-from infctx.training.distributed.step import OptimizerState, OptimizerStep, SequenceGroups, WeightsLock
+from infctx.training.distributed.step import OptimizerStep, SequenceGroups, WeightsLock
 from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
 from infctx.training.passes import Passes, RedoStep, StepReport, ValidationReport
@@ -35,7 +35,7 @@ from infctx.training.preference import PreferenceTuning
 from infctx.training.run import Run, restore_random_state
 from infctx.training.sizing import agree_on_sizes, sizing_conditions
 from infctx.training.workload import Sizes, Workload
-from infctx.weights.read import weights_in
+from infctx.weights.read import CHECKPOINT_KEY, weights_in
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class RWKVModule(LightningModule):
         """The sizes in use, once `setup` has chosen them. `options` has them too."""
         self.keeps_weight_copies = self.has_started_training = False
         self._unsharded_stepper = OptimizerStep(self, self.model, run.clipping)
-        self._saved_optimizer: tuple[OptimizerState, list[dict[str, Any]]] = {}, []
+        self._saved_optimizer: dict[str, Any] = {}
         self._sequence_groups = SequenceGroups()
         self._preference = PreferenceTuning(run, self._score) if self.options.preference_rows else None
 
@@ -102,10 +102,10 @@ class RWKVModule(LightningModule):
 
     def on_fit_start(self) -> None:
         require_same_run(self.run, self.record, self.trainer.strategy)
-        (state, groups), self._saved_optimizer = self._saved_optimizer, ({}, [])
-        if state:
-            self.stepper.restore(state)
-            restore_group_state(self.stepper.optimizer, groups)
+        saved, self._saved_optimizer = self._saved_optimizer, {}
+        if saved.get("state"):
+            self.stepper.restore(resume.optimizer_state(saved))
+            restore_group_state(self.stepper.optimizer, saved.get("param_groups", []))
         if self.run.compiles:
             self.run.start.compile_blocks()
 
@@ -187,9 +187,8 @@ class RWKVModule(LightningModule):
         if run.trains:
             align_loops(checkpoint, run.steps_per_epoch)
             restore_random_state(checkpoint)
-            names = [name for group in parameter_groups(self.model) for name, _ in group["params"]]
-            state = resume.optimizer_state(checkpoint, names, self.record.optimizer)
-            self._saved_optimizer = state, checkpoint["optimizer_states"][0].get("param_groups", [])
+            if checkpoint[CHECKPOINT_KEY]["optimizer"] == self.record.optimizer:  # `allow_mismatch` lets it differ.
+                self._saved_optimizer = checkpoint["optimizer_states"][0]
         checkpoint.update(state_dict={}, optimizer_states=[])
 
     def _fill_model(self) -> None:

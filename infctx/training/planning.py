@@ -23,7 +23,7 @@ from infctx.training.checkpoint.directory import find_checkpoint
 from infctx.training.hardware import Hardware
 from infctx.training.lightning_compat import InfctxTrainer
 from infctx.training.optimizer import Defaults
-from infctx.training.preference import check_preference_run, check_same_objective
+from infctx.training.preference import check_preference_run
 from infctx.training.run import Batch, Run, RunSetup
 from infctx.training.schedule import Schedules, check_learning_rate
 from infctx.training.starting_model import StartingModel
@@ -63,8 +63,6 @@ def set_up_run(
 
     path = None if spec else _choose_checkpoint(config, trainer)
     resumed = resume.open_checkpoint(path, start, trains) if path else None
-    if resumed:
-        check_same_objective(resumed, options, trains)
     files = (str(path) if path else None, options.load_adapter, options.load_state, options.load_model)
     vocab_size = start.model.spec.vocab_size
     data_tokenizer = DataTokenizer(ModelMetadata(vocab_size) if spec else ModelMetadata.read(vocab_size, *files))
@@ -88,6 +86,8 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
     """Load the data, building it if needed, and work out the run's length and schedules."""
     run = _load_data(setup)
     check_preference_run(run)
+    if resumed := run.resumed:
+        resume.check_same_reference(run, resumed)
     can_validate = bool(trainer.limit_val_batches and len(run.data.test))
     if not run.trains:
         if len(run.data.test) == 0:
@@ -100,11 +100,8 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
     if run.train_rows:
         available = len(run.token_batches or range(0, run.train_rows, batch.samples_per_step))
     steps_per_epoch, total_steps = _run_length(trainer, available)
-    if resumed := run.resumed:
-        order = resume.SampleOrder(
-            run.data.fingerprint, run.train_rows, batch.samples_per_step, run.shuffles, batch.tokens_per_step
-        )
-        resume.check_same_samples(resumed.record, order, resumed.step, total_steps, resumed.path)
+    if resumed:
+        resume.check_same_samples(run, resumed, total_steps)
     validates = _check_validation(trainer, steps_per_epoch, total_steps, can_validate)
     if checkpoints := CheckpointCallback.of(trainer):
         checkpoints.save_steps.includes(1, total_steps)  # Refuses a checkpoint_ratio in a run without an end.

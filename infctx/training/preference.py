@@ -18,13 +18,12 @@ from infctx.data.store.prepared import PreparedData
 from infctx.data.types import Sample
 from infctx.errors import UserError
 from infctx.training.passes import ValidationReport
-from infctx.training.run import ResumedCheckpoint, Run
+from infctx.training.run import Run
 from infctx.weights.read import CHECKPOINT_KEY
 
 log = logging.getLogger(__name__)
 
 METRICS = ("margin", "accuracy", "chosen_loss", "rejected_loss")
-_FROM_ITS_WEIGHTS = "export it, and give that as model.load_model in a run with another run_name and no ckpt_path"
 
 
 class PreferenceTuning:
@@ -102,16 +101,8 @@ def preference_metrics(stage: str, batches: Sequence[Scores], options: Preferenc
     return {f"{stage}/{name}": value.item() for name, value in metrics.items()}
 
 
-def check_same_objective(resumed: ResumedCheckpoint, options: PreferenceOptions, trains: bool) -> None:
-    if resumed.record.objective != options.objective and (trains or options.needs_reference):
-        raise UserError(
-            f"The checkpoint {str(resumed.path)!r} was trained with model.objective {resumed.record.objective}, and "
-            f"this run has {options.objective}. Undo the change. Or, to start from its weights, {_FROM_ITS_WEIGHTS}."
-        )
-
-
 def check_preference_run(run: Run) -> None:
-    """Refuse saved data that was made for another objective, or that the reference has not scored."""
+    """Refuse saved data that was made for another objective."""
     options, saved = run.config.model, run.data.preference_rows if isinstance(run.data, PreparedData) else None
     if saved != options.preference_rows:
         made_for = {None: "cross_entropy", "pairs": "dpo, orpo or simpo", "labels": "kto"}[saved]
@@ -120,16 +111,8 @@ def check_preference_run(run: Run) -> None:
             "Change the objective, or build the data for it: set data.source and a new data.data_path, without "
             "data.preference_rows or data.skip_datapath_setup."
         )
-    if not run.resumed:
-        if options.needs_reference and not run.trains:
-            log.warning(
-                f"Without a ckpt_path the model is its own reference, so {options.objective}'s margins are all 0. "
-                "To measure a run, name its checkpoint in ckpt_path."
-            )
-        return
-    record, path = run.resumed.record, str(run.resumed.path)
-    if options.needs_reference and record.data_fingerprint != run.data.fingerprint:
-        raise UserError(
-            f"The data has changed since the checkpoint {path!r} was saved, which holds the reference's scores for the "
-            f"old rows only. Put the data and its keys back. Or, to start from its weights, {_FROM_ITS_WEIGHTS}."
+    if options.needs_reference and not (run.trains or run.resumed):
+        log.warning(
+            f"Without a ckpt_path the model is its own reference, so {options.objective}'s margins are all 0. "
+            "To measure a run, name its checkpoint in ckpt_path."
         )

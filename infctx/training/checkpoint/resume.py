@@ -3,14 +3,15 @@
 import logging
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
+from infctx.console import counted
 from infctx.errors import Mismatch, UserError, report_mismatch
 from infctx.training.distributed.step import OptimizerState
 from infctx.training.optimizer import saved_learning_rate
-from infctx.training.run import ResumedCheckpoint, RunRecord
+from infctx.training.run import ResumedCheckpoint, Run, RunRecord
 from infctx.training.starting_model import StartingModel, Tuning
 from infctx.weights.lazy import LazyTensor
 from infctx.weights.read import CHECKPOINT_KEY, read_checkpoint, weights_in
@@ -18,16 +19,8 @@ from infctx.weights.read import CHECKPOINT_KEY, read_checkpoint, weights_in
 log = logging.getLogger(__name__)
 
 _NEW_RUN = "start a new run: set another run_name or dirpath, and no ckpt_path"
-
-
-class SampleOrder(NamedTuple):
-    """With the seed, these decide which samples each step gets."""
-
-    fingerprint: str | None
-    train_rows: int | None
-    samples_per_step: int
-    shuffles: bool
-    tokens_per_step: int | None = None
+_FROM_ITS_WEIGHTS = f"export the checkpoint, give that as model.load_model, and {_NEW_RUN}"
+_DATA_REMEDY = f"To resume, put the data and its keys back as they were. To train on the new data, {_FROM_ITS_WEIGHTS}."
 
 
 def open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCheckpoint:
@@ -36,7 +29,7 @@ def open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCh
     check_same_parameters(checkpoint, start.tuning, path)
     saved = checkpoint[CHECKPOINT_KEY]  # The fields that an earlier format lacks take their defaults.
     record = RunRecord(**{entry.name: saved[entry.name] for entry in fields(RunRecord) if entry.name in saved})
-    subject = f"The checkpoint {str(path)!r}"
+    subject, options = f"The checkpoint {str(path)!r}", start.tuning.options
     if trains and "optimizer_states" not in checkpoint:
         raise UserError(
             f"{subject} was saved with save_weights_only, so it lacks the optimizer's state. "
@@ -44,11 +37,13 @@ def open_checkpoint(path: Path, start: StartingModel, trains: bool) -> ResumedCh
         )
     if trains or record.tuning:
         _check_same_start(record, start, subject)
-    if trains and (theirs := record.optimizer) != (own := start.optimizer_class.__name__):
-        is_named = theirs in ("AdamW", "Muon")
-        remedy = f"add --model.optimizer={theirs.lower()}" if is_named else f"set model.optimizer back to {theirs}"
-        fact = f"{subject} was trained with {theirs}, so {own} would start without its state."
-        report_mismatch(Mismatch.OPTIMIZER, fact, f"To resume as if the run had never stopped, {remedy}")
+    if trains:
+        _check_same_optimizer(checkpoint["optimizer_states"][0], record.optimizer, start, subject)
+    if record.objective != options.objective and (trains or options.needs_reference):
+        raise UserError(
+            f"{subject} was trained with model.objective {record.objective}, and this run has {options.objective}. "
+            f"Undo the change. Or, to start from its weights, {_FROM_ITS_WEIGHTS}."
+        )
     ids = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in ("WandbRun", "RunId")}
     learning_rate = saved_learning_rate(checkpoint.get("optimizer_states", []))
     return ResumedCheckpoint(path, checkpoint["global_step"], record, learning_rate, ids)
@@ -71,22 +66,38 @@ def _check_same_start(saved: RunRecord, start: StartingModel, subject: str) -> N
         )
 
 
-def optimizer_state(checkpoint: dict[str, Any], own_names: list[str], own_optimizer: str) -> OptimizerState:
-    """Return the saved state by parameter name. The file indexes it by number, with the names in the groups."""
-    saved, optimizer = checkpoint["optimizer_states"][0], checkpoint[CHECKPOINT_KEY]["optimizer"]
-    if optimizer != own_optimizer:  # `allow_mismatch` has let the run come this far.
-        return {}
-    names = [name for group in saved.get("param_groups", []) for name in group["param_names"]]
-    states = {
+def _check_same_optimizer(saved: dict[str, Any], theirs: str, start: StartingModel, subject: str) -> None:
+    if theirs != (own := start.optimizer_class.__name__):
+        is_named = theirs in ("AdamW", "Muon")
+        remedy = f"add --model.optimizer={theirs.lower()}" if is_named else f"set model.optimizer back to {theirs}"
+        fact = f"{subject} was trained with {theirs}, so {own} would start without its state."
+        report_mismatch(Mismatch.OPTIMIZER, fact, f"To resume as if the run had never stopped, {remedy}")
+    before = set(_names_in_groups(saved) or saved["state"])  # A sharded checkpoint has no groups.
+    now = {name for name, parameter in start.model.named_parameters() if parameter.requires_grad}
+    if before and (changed := before ^ now):
+        name = min(changed)
+        report_mismatch(
+            Mismatch.OPTIMIZER,
+            f"{subject} was trained with {name} {'frozen' if name in now else 'not frozen'}, unlike this run. "
+            f"The optimizer's state would be dropped or missing for {counted(len(changed), 'tensor')}.",
+            "To resume the same run, set model.freeze_layers and model.freeze_patterns back to what they were.",
+        )
+
+
+def optimizer_state(saved: dict[str, Any]) -> OptimizerState:
+    """Return a saved optimizer's state by parameter name. A file indexes it by number, with the names in the groups."""
+    names = _names_in_groups(saved)
+    return {
         names[key] if isinstance(key, int) else key: {
             name: LazyTensor.of(value) if isinstance(value, Tensor) and value.dim() else value
             for name, value in state.items()
         }
         for key, state in saved["state"].items()
     }
-    if any(states.values()) and (changed := states.keys() ^ set(own_names)):
-        log.warning(f"{len(changed)} tensors, such as {min(changed)}, were frozen or unfrozen since the checkpoint.")
-    return states
+
+
+def _names_in_groups(saved: dict[str, Any]) -> list[str]:
+    return [name for group in saved.get("param_groups", []) for name in group["param_names"]]
 
 
 def check_same_parameters(checkpoint: dict[str, Any], tuning: Tuning, path: object) -> None:
@@ -113,15 +124,21 @@ def check_same_parameters(checkpoint: dict[str, Any], tuning: Tuning, path: obje
             )
 
 
-def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_steps: int | None, path: object) -> None:
-    """Refuse a change that would repeat or skip rows. A stream resumes by sample count, and saved data by step."""
-    if (saved.train_rows, saved.data_fingerprint) != (now.train_rows, now.fingerprint):
-        fact = f"The data has changed since the checkpoint {str(path)!r} was saved."
-        remedy = (
-            "To resume, put the data and its keys back as they were. To train on the new data, export the "
-            f"checkpoint, give that as model.load_model, and {_NEW_RUN}."
+def check_same_reference(run: Run, resumed: ResumedCheckpoint) -> None:
+    """Refuse data that the reference model has not scored. That model is gone, so `allow_mismatch` cannot help."""
+    if run.config.model.needs_reference and resumed.record.data_fingerprint != run.data.fingerprint:
+        raise UserError(
+            f"The data has changed since the checkpoint {str(resumed.path)!r} was saved, which holds the reference's "
+            f"scores for the old rows only. {_DATA_REMEDY}"
         )
-    elif saved.shuffles not in (None, now.shuffles):
+
+
+def check_same_samples(run: Run, resumed: ResumedCheckpoint, total_steps: int | None) -> None:
+    """Refuse a change that would repeat or skip rows. A stream resumes by sample count, and saved data by step."""
+    saved, now, step, path = resumed.record, run.batch, resumed.step, resumed.path
+    if (saved.train_rows, saved.data_fingerprint) != (run.train_rows, run.data.fingerprint):
+        fact, remedy = f"The data has changed since the checkpoint {str(path)!r} was saved.", _DATA_REMEDY
+    elif saved.shuffles not in (None, run.shuffles):
         fact = f"The checkpoint {str(path)!r} was trained on {'shuffled rows' if saved.shuffles else 'rows in order'}."
         remedy = f"To resume in the same order, add --data.dataloader_shuffle_training={str(saved.shuffles).lower()}."
     elif (saved.samples_per_step, saved.tokens_per_step) != (now.samples_per_step, now.tokens_per_step):
@@ -130,7 +147,7 @@ def check_same_samples(saved: RunRecord, now: SampleOrder, step: int, total_step
             for batch in (saved, now)
         )
         fact = f"The checkpoint was trained with {before} a step, and this run has {after}."
-        if now.train_rows is None:
+        if run.train_rows is None:
             log.info(f"{fact} The stream continues after its first {saved.samples:,} samples.")
             return
         fact += " Some rows would be repeated or skipped."

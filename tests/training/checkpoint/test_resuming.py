@@ -151,6 +151,15 @@ def test_another_optimizer_stops_a_resumed_run(project, refusal, capsys):
     assert "would start without its state" in capsys.readouterr().err
 
 
+def test_freezing_other_tensors_stops_a_resumed_run(project, refusal):
+    project.save_to().fit("--model.freeze_layers=1", "--trainer.max_steps=1")
+    more = ["--model.freeze_layers=1", "--model.freeze_patterns=[head]"]
+    assert "with head.weight not frozen" in refusal(project.fit, AUTO, *more)
+    message = refusal(project.fit, AUTO)
+    assert "with blocks.0.att.a0 frozen" in message
+    assert project.fit(AUTO, "--trainer.max_steps=2", *advised_flags(message)).logged("global_step") == [1]
+
+
 def test_another_starting_state_stops_a_resumed_run(project, refusal):
     project.save_to().fit("--model.state_tuning=true", "--trainer.max_steps=1")
     main(["export", "saved", "state.pth", "--format=state"])
