@@ -18,6 +18,7 @@ from infctx.bptt.split import choose_split
 from infctx.config.model import ModelOptions
 from infctx.errors import UserError
 from infctx.model.building import fill
+from infctx.model.sequence_parallel import SequenceGroup
 from infctx.ops.host_memory import reuse_memory
 from infctx.ops.step_weights import paused
 from infctx.ops.threads import stop_spinning
@@ -27,8 +28,14 @@ from infctx.training.datamodule import StepBatch
 from infctx.training.distributed.agreement import common_backend, require_same_run
 from infctx.training.distributed.deepspeed import cpu_adam
 from infctx.training.distributed.sharded import ShardedStrategy
-from infctx.training.distributed.step import OptimizerStep, SequenceGroups, WeightsLock
-from infctx.training.lightning_compat import InfctxTrainer, align_loops, exclude_buffers_from_ddp, unscale_before_step
+from infctx.training.distributed.step import OptimizerStep, WeightsLock
+from infctx.training.lightning_compat import (
+    InfctxTrainer,
+    align_loops,
+    exclude_buffers_from_ddp,
+    timeout_of,
+    unscale_before_step,
+)
 from infctx.training.optimizer import configure_step, make_optimizer, parameter_groups, restore_group_state
 from infctx.training.passes import Passes, RedoStep, StepReport, ValidationReport
 from infctx.training.preference import PreferenceTuning
@@ -55,7 +62,7 @@ class RWKVModule(LightningModule):
         self.keeps_weight_copies = self.has_started_training = False
         self._unsharded_stepper = OptimizerStep(self, self.model, run.clipping)
         self._saved_optimizer: dict[str, Any] = {}
-        self._sequence_groups = SequenceGroups()
+        self._sequence_groups: dict[int, SequenceGroup | None] = {1: None}
         self._preference = PreferenceTuning(run, self._score) if self.options.preference_rows else None
 
     @staticmethod
@@ -214,7 +221,8 @@ class RWKVModule(LightningModule):
             try:
                 return passes.plan, *passes.train(objective, seed, lambda: self._workload.smaller(self.sizes))
             except RedoStep:
-                smaller = self._workload.smaller(self.sizes) or self.sizes
+                # Each rank orders the sizes by its own GPU, and all must share the samples out by the same ones.
+                smaller = self.trainer.strategy.broadcast(self._workload.smaller(self.sizes) or self.sizes)
                 log.warning(f"Step {step + 1} ran out of memory at {self.sizes}. It is redone at {smaller}.")
                 self.model.zero_grad()
                 self._use_sizes(smaller, self.keeps_weight_copies and not smaller.grad_cp)
@@ -228,8 +236,10 @@ class RWKVModule(LightningModule):
         run, trainer = self.run, InfctxTrainer.of(self.trainer)
         size = choose_split(run.config.trainer.sequence_parallel, map(len, examples), options, rows, trainer.world_size)
         plan = plan_step(examples, options, rows, run.hardware.topology.split(size))
-        group = self._sequence_groups.of(plan.topology, trainer.strategy)
-        return Passes(run, trainer, self.stepper, plan, group, self.keeps_weight_copies)
+        if size not in self._sequence_groups:  # Every rank first needs this size at the same step.
+            own, _ = torch.distributed.new_subgroups(size, timeout=timeout_of(trainer.strategy))
+            self._sequence_groups[size] = SequenceGroup(plan.topology.sequence_rank, size, own)
+        return Passes(run, trainer, self.stepper, plan, self._sequence_groups[size], self.keeps_weight_copies)
 
     def _configure_next_step(self) -> None:
         """Set the learning rate ahead of the step, since that is when callbacks read it."""

@@ -177,16 +177,27 @@ def test_a_trial_pass_finds_what_fits_and_leaves_no_trace(project, monkeypatch, 
     assert "redone" not in messages
 
 
+def rank_1_prefers_other_sizes():
+    """As a rank with another GPU would."""
+    smaller = Workload.smaller
+
+    def by_rank(workload, sizes):
+        return Sizes(2, 4, True) if torch.distributed.get_rank() else smaller(workload, sizes)
+
+    Workload.smaller = by_rank
+
+
 @pytest.mark.slow
 def test_ranks_redo_a_step_together(project):
     project.config["trainer"] |= {"max_epochs": 2, "sequence_parallel": 1}
     expected = project.fit().update()
-    output = project.start("ddp", *AUTO, cap(tokens=20, step=2, rank=1)).wait().output
-    assert "Step 2 ran out of memory" in output
+    ranks = project.start("ddp", *AUTO, cap(tokens=20, step=2, rank=1), before=rank_1_prefers_other_sizes)
+    assert "Step 2 ran out of memory" in ranks.wait().output
     assert largest_difference(project.update(), expected) < 1e-5
 
 
 def fail_the_first_trial_on_rank_1():
+    rank_1_prefers_other_sizes()
     results, passes_trial = [False], sizing.passes_trial
     sizing._SURE_FRACTION = 0
     sizing.passes_trial = lambda *x: results.pop() if torch.distributed.get_rank() and results else passes_trial(*x)

@@ -1,4 +1,4 @@
-"""The optimizer step on one device or under ddp, and what keeps ranks and threads in step with it."""
+"""The optimizer step on one device or under ddp, the vote that keeps ranks in lockstep, and the weights' lock."""
 
 import contextlib
 import math
@@ -10,16 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from infctx.bptt.plan import Topology
 from infctx.bptt.segment import NextPass
 from infctx.model.rwkv import RWKV
 from infctx.model.sequence_parallel import SequenceGroup
-from infctx.training.lightning_compat import timeout_of
 from infctx.weights.lazy import LazyTensor
 
 OptimizerState = dict[str, dict[str, Any]]
@@ -193,16 +190,3 @@ class WeightsLock:
         stream = torch.cuda.Stream(device)
         stream.wait_event(self._changed)
         return torch.cuda.stream(stream)
-
-
-class SequenceGroups:
-    """Connects the groups of each size when a step first needs them, which is the same step on every rank."""
-
-    def __init__(self) -> None:
-        self._by_size: dict[int, SequenceGroup | None] = {1: None}
-
-    def of(self, topology: Topology, strategy: Strategy) -> SequenceGroup | None:
-        if (size := topology.sequence_size) not in self._by_size:
-            own, _ = dist.new_subgroups(size, timeout=timeout_of(strategy))
-            self._by_size[size] = SequenceGroup(topology.sequence_rank, size, own)
-        return self._by_size[size]
