@@ -1,4 +1,4 @@
-"""A machine with GPUs that `check` plans for from anywhere. It needs no GPU, and no DeepSpeed for a named strategy."""
+"""The machine that `check` reports on: this one, or a planned one, which needs neither a GPU nor DeepSpeed here."""
 
 import os
 import platform
@@ -17,10 +17,10 @@ from infctx.ops import cpu_library
 from infctx.ops.cuda import compiler
 from infctx.ops.devices import explain_unusable_gpu
 from infctx.ops.host_memory import free_memory
+from infctx.training.distributed.deepspeed_config import zero_traits
 from infctx.training.hardware import Hardware, StrategyTraits
 
 _ZERO_NAME = re.compile(r"deepspeed_stage_(1|[23](?:_offload)?)")
-
 _PACKAGES = ("infctx", "torch", "lightning", "deepspeed", "bitsandbytes", "fla-core", "wandb")
 
 
@@ -63,8 +63,7 @@ def named_traits(options: TrainerOptions) -> StrategyTraits | None:
     if offloads:
         zero |= {key: {"device": "cpu"} for key in ["offload_optimizer", "offload_param"][: stage - 1]}
     sums = {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
-    config = {"zero_optimization": zero} | (sums if options.grad_accum_dtype == "fp32" else {})
-    return StrategyTraits(match[0], True, stage, offloads, offloads, config)
+    return zero_traits({"zero_optimization": zero} | (sums if options.grad_accum_dtype == "fp32" else {}))
 
 
 def _count(devices: list[int] | int | str) -> int:

@@ -1,6 +1,5 @@
 """Build a run as `fit` does, and report on it, without loading the weights or starting other ranks."""
 
-import contextlib
 import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
@@ -73,7 +72,10 @@ def check_run(
             _show("This machine", describe_environment() | {"Kernel": kernel})
         if checkpoints := CheckpointCallback.of(trainer):
             if not (machine or spec):
-                problems += _check_checkpoint_directories(run, checkpoints)
+                try:
+                    checkpoints.directories.check(run)
+                except UserError as error:
+                    problems.append(str(error))
             checkpoints.place(trainer)
 
         missing = "The data takes a while to build. Run `infctx prepare`, then check again for the steps."
@@ -100,20 +102,6 @@ def check_run(
         if not config.model.bptt_learning and run.longest_row is None:
             print("  With model.bptt_learning false, any sample longer than ctx_len needs MORE memory than this.")
         return [*problems, *memory_problems, *disk_problems]
-
-
-def _check_checkpoint_directories(setup: RunSetup, checkpoints: CheckpointCallback) -> list[str]:
-    """Return the problem, if there is one. The directories that checking creates are removed again."""
-    new = {path for one in checkpoints.directories.paths for path in (one, *one.parents) if not path.exists()}
-    try:
-        checkpoints.directories.check(setup)
-    except UserError as error:
-        return [str(error)]
-    finally:
-        for path in sorted(new, reverse=True):
-            with contextlib.suppress(OSError):
-                path.rmdir()
-    return []
 
 
 def _show_data(setup: RunSetup, trainer: InfctxTrainer, color: bool) -> RunSetup:

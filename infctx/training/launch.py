@@ -195,13 +195,13 @@ def _advising_on_memory(config: Config, trainer: InfctxTrainer) -> Iterator[None
 def _start_logging(run: Run, trainer: InfctxTrainer, checkpoints: CheckpointCallback | None) -> None:
     config, resumed = run.config, run.resumed if run.trains else None
     is_own = resumed and checkpoints and checkpoints.directories.contain(resumed.path)
-    wandb_run = WandbRun(trainer, config.run_name)
-    run_id = RunId(config.run_name, checkpoints.directory if checkpoints else None)
-    if resumed and (is_own or not config.overwrite_checkpoints):
-        wandb_run.continue_from(resumed.log_ids)
-        run_id.continue_from(resumed.log_ids)
-    trainer.callbacks += [wandb_run, run_id]
-    wandb_run.start()
+    saved = resumed.log_ids if resumed and (is_own or not config.overwrite_checkpoints) else {}
+    # Under another name the run is a branch, with its own curves.
+    ids = {key: state for key, state in saved.items() if state["run_name"] == config.run_name}
+    trainer.callbacks += [
+        WandbRun(trainer, config.run_name, ids.get("WandbRun", {})),
+        RunId(config.run_name, checkpoints.directory if checkpoints else None, ids.get("RunId", {})),
+    ]
     start_loggers(trainer)
 
 

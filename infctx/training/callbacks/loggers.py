@@ -11,7 +11,6 @@ import os
 import secrets
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -28,7 +27,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from infctx.config.yaml_text import dump_config
 from infctx.errors import UserError, first_line
-from infctx.files import atomic_file
+from infctx.files import atomic_file, why_unwritable
 from infctx.training.lightning_compat import InfctxTrainer, set_wandb_arguments, wandb_arguments
 
 log = logging.getLogger(__name__)
@@ -37,10 +36,8 @@ _METHODS = ("log_metrics", "log_hyperparams", "log_graph", "log_text", "after_sa
 # A call that fails slowly, as on a dead network, is skipped for this many times as long as it took.
 _PAUSE_FACTOR = 20
 _REMEDY = "Set run_dir, trainer.default_root_dir or the logger's save_dir to a directory that can be written to."
-
-
 # Not config.yaml: with wandb the file lands in the working directory, where that may be the user's.
-_NAME = "resolved-config"
+_CONFIG_NAME = "resolved-config"
 _KEYS_WITH_CREDENTIALS = ("storage_options", "source_dataset_params", "autoTokenizer")
 _started_wandb_runs: list[Any] = []
 
@@ -52,19 +49,13 @@ class RunId(Callback):
     each call of `fit` that led to the current weights. The last one is this call.
     """
 
-    def __init__(self, run_name: str | None, checkpoint_dir: str | None) -> None:
+    def __init__(self, run_name: str | None, checkpoint_dir: str | None, saved: Mapping[str, Any]) -> None:
         self._run_name, self._checkpoint_dir = run_name, checkpoint_dir
-        self._id = secrets.token_hex(8)
-        self._starts = [datetime.now(UTC).isoformat(timespec="microseconds")]
+        self._id = saved.get("id") or secrets.token_hex(8)
+        self._starts = [*saved.get("starts", []), datetime.now(UTC).isoformat(timespec="microseconds")]
 
     def state_dict(self) -> dict[str, object]:
         return {"id": self._id, "run_name": self._run_name, "starts": self._starts}
-
-    def continue_from(self, callback_states: Mapping[str, Any]) -> None:
-        """Take over the checkpoint's id. Under another run_name this run is a branch, and keeps its own."""
-        saved = callback_states.get(self.state_key)
-        if saved and saved["run_name"] == self._run_name:
-            self._id, self._starts = saved["id"], [*saved["starts"], self._starts[-1]]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
@@ -87,11 +78,8 @@ def check_log_directories(trainer: InfctxTrainer) -> None:
     if not (names and names[0]) or _lacks_csv_logger(trainer):  # The saved config or metrics.csv then goes here.
         names.append(trainer.default_root_dir)
     for directory in (Path(name).expanduser() for name in names if name and "://" not in name):
-        try:
-            nearest = next(path for path in (directory, *directory.parents) if path.exists())
-            tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise UserError(f"Cannot write logs to {str(directory)!r}: {error.strerror}. {_REMEDY}") from error
+        if cause := why_unwritable(directory):
+            raise UserError(f"Cannot write logs to {str(directory)!r}: {cause}. {_REMEDY}")
 
 
 def start_loggers(trainer: Trainer) -> None:
@@ -183,7 +171,7 @@ class ResolvedConfig(Callback):
         if not trainer.is_global_zero:
             return
         try:
-            _save(self._text, directory, stage)
+            _save_config(self._text, directory, stage)
         except OSError as error:
             raise UserError(f"Cannot save the run's config in {directory!r}: {error.strerror or error}.") from error
         for logger in trainer.loggers:
@@ -195,10 +183,10 @@ def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in given.items()}
 
 
-def _save(text: str, directory: str, stage: str) -> None:
+def _save_config(text: str, directory: str, stage: str) -> None:
     """Write the file. Where runs share a log directory, an earlier file that differs gets the next free number."""
     files, content = get_filesystem(directory), text.encode()
-    stem = os.path.join(directory, _NAME)
+    stem = os.path.join(directory, _CONFIG_NAME)
     if stage != "fit" and files.exists(f"{stem}.yaml"):
         stem += f"-{getattr(stage, 'value', stage)}"
     path = f"{stem}.yaml"
@@ -214,67 +202,54 @@ def _save(text: str, directory: str, stage: str) -> None:
 
 
 class WandbRun(Callback):
-    """Names the wandb run, and keeps its id in each checkpoint."""
+    """Starts the wandb run, and keeps its id in each checkpoint."""
 
-    def __init__(self, trainer: Trainer, run_name: str | None) -> None:
+    def __init__(self, trainer: Trainer, run_name: str | None, saved: Mapping[str, Any]) -> None:
+        """`saved` is the state to continue. Lightning calls `load_state_dict` too late, once wandb has started."""
         self._logger = next((logger for logger in trainer.loggers if isinstance(logger, WandbLogger)), None)
-        self._run_name = run_name
-        self._resumed_id: str | None = None
-        self._continues = False
-        if self._logger and run_name and not (wandb_arguments(self._logger)["name"] or os.environ.get("WANDB_NAME")):
-            set_wandb_arguments(self._logger, wandb_arguments(self._logger) | {"name": run_name})
+        self._run_name, self._resumed_id = run_name, saved.get("id")
+        if self._logger:
+            _start_wandb(self._logger, run_name, self._resumed_id)
 
     def state_dict(self) -> dict[str, object]:
         """Return the id. A run that resumes without wandb passes on the one that it found."""
         run_id = self._logger.version if self._logger else self._resumed_id
         return {"id": run_id, "run_name": self._run_name} if run_id else {}
 
-    def continue_from(self, callback_states: dict[str, Any]) -> None:
-        """Take over the checkpoint's wandb run. Lightning calls `load_state_dict` too late, once wandb has started."""
-        saved = callback_states.get(self.state_key)
-        if not saved or saved["run_name"] != self._run_name:  # Under another name it is a branch, with its own curves.
-            return
-        self._resumed_id = saved["id"]
-        if self._logger is None:
-            return
-        arguments = wandb_arguments(self._logger)
-        is_chosen = any(arguments.get(key) for key in ("id", "fork_from", "resume_from")) or os.getenv("WANDB_RUN_ID")
-        if is_chosen or arguments["resume"] in ("never", False):
-            return
-        set_wandb_arguments(self._logger, arguments | {"id": saved["id"], "resume": arguments["resume"] or "allow"})
-        self._continues = True
-        log.info(f"Continuing the wandb run {saved['id']}.")
 
-    def start(self) -> None:
-        """Start wandb. If it refuses the checkpoint's run, start a new one; if it cannot be reached, log offline."""
-        if self._logger is None:
-            return
-        while _started_wandb_runs:  # The logger would otherwise write into an earlier call's run.
-            _started_wandb_runs.pop().finish()
-        if (error := _try_start(self._logger)) is None:
-            return
-        reason = first_line(error)
-        if self._continues and _try_start(self._logger, id=None, resume=None) is None:
-            log.warning(f"The wandb run {self._resumed_id} cannot be continued, so a new one starts. {reason}")
-        elif _try_start(self._logger, mode="offline") is None:
-            directory = os.path.dirname(self._logger.experiment.dir)
-            log.warning(
-                f"wandb did not start online, so it logs offline. {reason}\n"
-                f"To upload the log later, run: wandb sync {shlex.quote(directory)}"
-            )
-        else:
-            raise UserError(f"wandb cannot start: {reason}\nFix the WandbLogger in trainer.logger, or remove it.")
+def _start_wandb(logger: WandbLogger, run_name: str | None, resumed_id: str | None) -> None:
+    """If wandb refuses the checkpoint's run, start a new one. If it cannot be reached, log offline."""
+    arguments = wandb_arguments(logger)
+    if run_name and not (arguments["name"] or os.getenv("WANDB_NAME")):
+        arguments["name"] = run_name
+    is_chosen = any(arguments.get(key) for key in ("id", "fork_from", "resume_from")) or os.getenv("WANDB_RUN_ID")
+    if continues := resumed_id and not is_chosen and arguments["resume"] not in ("never", False):
+        arguments |= {"id": resumed_id, "resume": arguments["resume"] or "allow"}
+        log.info(f"Continuing the wandb run {resumed_id}.")
+    while _started_wandb_runs:  # The logger would otherwise write into an earlier call's run.
+        _started_wandb_runs.pop().finish()
+    if (error := _try_start(logger, arguments)) is None:
+        return
+    reason = first_line(error)
+    if continues and _try_start(logger, arguments | {"id": None, "resume": None}) is None:
+        log.warning(f"The wandb run {resumed_id} cannot be continued, so a new one starts. {reason}")
+    elif _try_start(logger, arguments | {"mode": "offline"}) is None:
+        log.warning(
+            f"wandb did not start online, so it logs offline. {reason}\n"
+            f"To upload the log later, run: wandb sync {shlex.quote(os.path.dirname(logger.experiment.dir))}"
+        )
+    else:
+        raise UserError(f"wandb cannot start: {reason}\nFix the WandbLogger in trainer.logger, or remove it.")
 
 
-def _try_start(logger: WandbLogger, **changes: str | None) -> Exception | None:
-    arguments, command_line = wandb_arguments(logger), sys.argv
-    set_wandb_arguments(logger, arguments | changes)
+def _try_start(logger: WandbLogger, arguments: dict[str, Any]) -> Exception | None:
+    set_wandb_arguments(logger, arguments)
+    command_line = sys.argv
     if any(key in argument for argument in command_line for key in _KEYS_WITH_CREDENTIALS):
         sys.argv = command_line[:1]  # wandb records it as it starts.
     try:
         _started_wandb_runs.append(logger.experiment)
     except Exception as error:  # wandb's own classes, and those of the libraries that check its settings.
-        set_wandb_arguments(logger, arguments)
         return error
     finally:
         sys.argv = command_line

@@ -30,10 +30,10 @@ from infctx.model.building import fill
 from infctx.model.rwkv import RWKV
 from infctx.ops.host_memory import trim_heap
 from infctx.training.checkpoint import storage
-from infctx.training.distributed.deepspeed_config import offloads_optimizer, zero_config
+from infctx.training.distributed.deepspeed_config import zero_config, zero_traits
 from infctx.training.distributed.sharded import Shard, ShardedStrategy
 from infctx.training.distributed.step import Clipping, Lockstep, OptimizerState, OptimizerStep
-from infctx.training.hardware import StrategyTraits, environment_variables
+from infctx.training.hardware import environment_variables
 from infctx.training.lightning_compat import InfctxTrainer, run_closure, timeout_of
 from infctx.weights.lazy import LazyTensor, Weights
 from infctx.weights.sharded import ZERO_UNTRAINED
@@ -103,16 +103,7 @@ class ZeroStrategy(ShardedStrategy):
         self._precision = ZeroPrecision()
         self._precision.precision = precision  # type: ignore[assignment]
         super().__init__(precision_plugin=self._precision, **cluster)
-        self.stage: int = self.config["zero_optimization"]["stage"]
-        offloads = offloads_optimizer(self.config)
-        self.traits = StrategyTraits(
-            f"deepspeed_stage_{self.stage}{'_offload' if offloads else ''}",
-            is_sharded=True,
-            zero_stage=self.stage,
-            offloads_optimizer=offloads,
-            wants_cpu_adam=offloads and self.config.get("zero_force_ds_cpu_optimizer", True),
-            deepspeed_config=self.config,
-        )
+        self.traits = zero_traits(self.config)
         self.config["zero_force_ds_cpu_optimizer"] = False
 
     def check_setup(self) -> None:
@@ -144,11 +135,12 @@ class ZeroStrategy(ShardedStrategy):
 
     def shard(self, trainer: InfctxTrainer, weights: Weights) -> OptimizerStep:
         deepspeed, model, dtype = import_deepspeed(), self.start.model, trainer.compute_dtype
+        shards_weights = self.traits.zero_stage == 3
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
         for name, unit in model.units():
             fill(unit, weights, name, self.root_device)
-            if self.stage == 3:
+            if shards_weights:
                 deepspeed.zero.Init(unit, config_dict_or_path=self.config, dtype=dtype)
                 trim_heap()  # On a CPU, the whole units leave gaps between the shards.
         trains = trainer.state.fn == "fit"
@@ -158,7 +150,7 @@ class ZeroStrategy(ShardedStrategy):
         self.engine = self._precision.engine = deepspeed.initialize(
             model=model,
             optimizer=self.optimizers[0] if trains else None,
-            config=self.config if trains or self.stage == 3 else self.config | {"zero_optimization": {"stage": 0}},
+            config=self.config if trains or shards_weights else self.config | {"zero_optimization": {"stage": 0}},
             dist_init_required=False,
         )[0]
         stepper = _ZeroStep(trainer.lightning_module, model, self.clipping, self.engine)

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from infctx.errors import UserError
+from infctx.training.hardware import StrategyTraits
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,14 @@ def zero_config(stock: DeepSpeedStrategy, precision: str, clip_norm: float, fp32
     return config | ours | {"zero_allow_untested_optimizer": True}
 
 
-def offloads_optimizer(config: dict[str, Any]) -> bool:
+def zero_traits(config: dict[str, Any]) -> StrategyTraits:
+    stage, offloads = config["zero_optimization"]["stage"], _offloads_optimizer(config)
+    name = f"deepspeed_stage_{stage}{'_offload' if offloads else ''}"
+    wants_cpu_adam = offloads and config.get("zero_force_ds_cpu_optimizer", True)
+    return StrategyTraits(name, True, stage, offloads, wants_cpu_adam, config)
+
+
+def _offloads_optimizer(config: dict[str, Any]) -> bool:
     zero = config["zero_optimization"]
     return bool(zero.get("cpu_offload")) or (zero.get("offload_optimizer") or {}).get("device") == "cpu"
 
@@ -103,7 +111,7 @@ def bucket_bytes(config: dict[str, Any], trained_sizes: list[int], itemsize: int
     buckets = (2 if zero.get("overlap_comm") else 1) * (filled if on_cpu else bucket)
     in_flight = max(filled, largest)  # It is flattened, and then converted for the all-reduce.
     oversized_copy = largest if largest > bucket else 0
-    offload_scratch = largest if offloads_optimizer(config) else 0
+    offload_scratch = largest if _offloads_optimizer(config) else 0
     converted = 4 * in_flight if itemsize == 2 and config.get("communication_data_type") == "fp32" else 0
     return itemsize * (buckets + in_flight + oversized_copy + offload_scratch) + converted
 
