@@ -1,4 +1,7 @@
-"""Build Lightning's Trainer from a config, with our strategies, callbacks and checkpoint writer."""
+"""Build Lightning's Trainer from a config, with our strategies and callbacks. Only this file uses jsonargparse.
+
+`ModelCheckpoint` entries are not instantiated. They become the settings of our own checkpoint callback.
+"""
 
 import inspect
 import logging
@@ -44,8 +47,6 @@ _LOGGERS_THAT_NEED_A_DIRECTORY = ("CSVLogger", "TensorBoardLogger")
 _UNKNOWN_ARGUMENT = re.compile(
     r"(?:does not accept option '|(?:Option|Key) '(?=\S+ is not (?:accepted|expected)))([^\s'=]+)"
 )
-
-
 # These happen inside our step: Lightning refuses them under manual optimization.
 _HANDLED_IN_THE_STEP = {"accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"}
 

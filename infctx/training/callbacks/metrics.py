@@ -1,4 +1,4 @@
-"""Watch a run's steps and validations. Metrics have the names that RWKV-infctx-trainer's dashboards use."""
+"""Log a run's metrics, under RWKV-infctx-trainer's names, and end a run if they show that it learns nothing."""
 
 import logging
 import math
@@ -21,10 +21,9 @@ from infctx.training.passes import StepReport, ValidationReport
 from infctx.training.preference import METRICS, preference_metrics
 from infctx.training.run import Run, RunRecord
 
-_ENTRY_LOSS = "validation/entry_loss/"
-
 log = logging.getLogger(__name__)
 
+_ENTRY_LOSS = "validation/entry_loss/"
 _ADVICE = "Lower model.lr_init or set trainer.gradient_clip_val, and resume from an earlier checkpoint."
 _FP16_ADVICE = "The model may overflow in fp16, whatever the learning rate. Try --trainer.precision=32 first.\n"
 _LISTED_ROWS = 64
@@ -41,7 +40,7 @@ class Metrics(Callback):
         """The sum of all GPUs' peaks, or NaN unless each is known."""
         self._start_time = 0.0
         self._tokens: Counter[str] = Counter()
-        # Each mean is taken over the whole validation, so that it does not depend on the batches.
+        # Each mean, like KTO's baseline, is taken over the whole validation, so as not to depend on the batches.
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._scores: list[Scores] = []

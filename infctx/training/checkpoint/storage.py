@@ -8,6 +8,8 @@ import os
 import secrets
 import shutil
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,22 @@ STEP_MARKER = "step={}"
 """The name of an empty file in it that records the step."""
 _RECOVERY_SCRIPTS = "zero_to_*.py"
 _publishing = threading.Lock()  # The emergency thread and the main thread may both be saving.
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Stages a file beside its target. Lightning's move from the temporary directory is not atomic across disks."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None) -> None:
+        with _staging(Path(path)) as staged:
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            save_durably(checkpoint, staged)
+
+    def load_checkpoint(self, path: str | Path, *args: object, **kwargs: object) -> dict[str, Any]:
+        """Read with our own loader. Lightning's runs any code that a file names."""
+        return read_checkpoint(find_file(path))
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        remove(Path(path))
 
 
 def publish(staged: Path, path: Path) -> None:
@@ -45,18 +63,13 @@ def publish(staged: Path, path: Path) -> None:
 
 def duplicate(source: Path, path: Path) -> None:
     """Copy a checkpoint, with hard links where the file system has them."""
-    staged = staging_path(path)
-    try:
-        with writing(path):
-            if source.is_dir():
-                shutil.copytree(content_directory(source), staged / CONTENT, copy_function=link_or_copy)
-                for script in source.glob(_RECOVERY_SCRIPTS):
-                    shutil.copy(script, staged)
-            else:
-                link_or_copy(source, staged)
-        publish(staged, path)
-    finally:
-        discard(staged)
+    with _staging(path) as staged:
+        if source.is_dir():
+            shutil.copytree(content_directory(source), staged / CONTENT, copy_function=link_or_copy)
+            for script in source.glob(_RECOVERY_SCRIPTS):
+                shutil.copy(script, staged)
+        else:
+            link_or_copy(source, staged)
 
 
 def remove(path: Path) -> None:
@@ -73,6 +86,18 @@ def remove_leftovers(directory: Path) -> None:
     """Remove the temporary files of saves and removals that were in progress when a run was killed."""
     for path in directory.glob(".*.ckpt.*.tmp"):
         discard(path)
+
+
+@contextmanager
+def _staging(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, and publish it as `path` if the block succeeds."""
+    staged = staging_path(path)
+    try:
+        with writing(path):
+            yield staged
+        publish(staged, path)
+    finally:
+        discard(staged)
 
 
 def _swap_content(staged: Path, path: Path) -> None:
@@ -95,24 +120,3 @@ def _write_pointer(path: Path, name: str) -> None:
     with atomic_file(path / POINTER) as pointer:
         pointer.write_text(name, encoding="utf-8")
     fsync(path)
-
-
-class AtomicCheckpointIO(CheckpointIO):
-    """Stages a file beside its target. Lightning's move from the temporary directory is not atomic across disks."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None) -> None:
-        staged = staging_path(path := Path(path))
-        try:
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                save_durably(checkpoint, staged)
-            publish(staged, path)
-        finally:
-            discard(staged)
-
-    def load_checkpoint(self, path: str | Path, *args: object, **kwargs: object) -> dict[str, Any]:
-        """Read with our own loader. Lightning's runs any code that a file names."""
-        return read_checkpoint(find_file(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        remove(Path(path))
