@@ -27,7 +27,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from infctx.config.yaml_text import dump_config
 from infctx.errors import UserError, first_line
-from infctx.files import atomic_file, why_unwritable
+from infctx.files import atomic_file
+from infctx.training.checkpoint.storage import require_writable
 from infctx.training.lightning_compat import InfctxTrainer, set_wandb_arguments, wandb_arguments
 
 log = logging.getLogger(__name__)
@@ -78,8 +79,7 @@ def check_log_directories(trainer: InfctxTrainer) -> None:
     if not (names and names[0]) or _lacks_csv_logger(trainer):  # The saved config or metrics.csv then goes here.
         names.append(trainer.default_root_dir)
     for directory in (Path(name).expanduser() for name in names if name and "://" not in name):
-        if cause := why_unwritable(directory):
-            raise UserError(f"Cannot write logs to {str(directory)!r}: {cause}. {_REMEDY}")
+        require_writable(directory, "logs", _REMEDY)
 
 
 def start_loggers(trainer: Trainer) -> None:

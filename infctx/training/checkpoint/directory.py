@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
-from infctx.files import why_unwritable, writing
+from infctx.files import writing
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.series import DIRPATH_KEY, LAST_NAME, Series
 from infctx.training.run import RunSetup
@@ -135,8 +135,7 @@ class RunDirectories:
     def check(self, run: RunSetup) -> None:
         """Refuse a directory that cannot be written to, or whose checkpoints this run must not delete."""
         for directory in self.paths:
-            if cause := why_unwritable(directory):
-                raise UserError(f"Cannot write checkpoints to {str(directory)!r}: {cause}. Change {DIRPATH_KEY}.")
+            storage.require_writable(directory, "checkpoints", f"Change {DIRPATH_KEY}.")
             if not any(directory.glob("*.ckpt")) and (aside := next(directory.glob(f"{BEING_REPLACED}-*"), None)):
                 with claimed(directory):  # If the lock is free, the run that archived them was killed before it saved.
                     _unarchive(aside)
@@ -159,9 +158,8 @@ class RunDirectories:
     def claim(self) -> None:
         """Create and lock the directories, and remove the temporary files that a killed run has left."""
         for directory in self.paths:
-            with writing(directory):  # Some mounts refuse a file that their permissions allow.
+            with writing(directory):
                 directory.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=directory).close()
             self._locks.enter_context(claimed(directory))
             storage.remove_leftovers(directory)
 
