@@ -22,7 +22,6 @@ from infctx.data.store.dataset import Split
 from infctx.data.store.fingerprint import ResumedRun
 from infctx.data.store.prepared import PreparedData
 from infctx.data.streaming import StreamedData
-from infctx.errors import UserError
 from infctx.model.rwkv import RWKV
 from infctx.model.spec import ModelSpec
 from infctx.training.callbacks.averaging import WeightAverage
@@ -144,11 +143,6 @@ class Batch:
         requested, ranks = options.target_batch_size, topology.world_size
         if requested > 0:
             samples = requested // ranks * ranks or requested
-            if options.strict_batch_size and samples != requested:
-                raise UserError(
-                    f"trainer.target_batch_size is {requested}, which {ranks} devices cannot share evenly "
-                    f"(trainer.strict_batch_size). Set it to a multiple, such as {samples}."
-                )
         else:
             requested = options.accumulate_grad_batches * options.samples_per_microbatch
             samples = requested * ranks

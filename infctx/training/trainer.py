@@ -38,6 +38,7 @@ from infctx.training.distributed.deepspeed_config import check_json
 from infctx.training.distributed.strategies import choose_strategy, traits_of
 from infctx.training.hardware import Hardware, check_processes, choose_accelerator, choose_precision, device_type
 from infctx.training.lightning_compat import InfctxTrainer, checkpoint_arguments
+from infctx.training.run import Batch
 
 log = logging.getLogger(__name__)
 
@@ -225,6 +226,12 @@ def build_trainer(classes: TrainerClasses, callbacks: Sequence[Callback] = ()) -
     trainer.strategy.checkpoint_io = storage.AtomicCheckpointIO()
     check_processes(trainer.environment, trainer.num_devices * trainer.num_nodes)
     check_split(options.sequence_parallel, config.model, trainer.world_size)
+    samples = Batch.of(options, hardware_of(trainer).topology).samples_per_step
+    if options.strict_batch_size and 0 < samples < options.target_batch_size:
+        raise UserError(
+            f"trainer.target_batch_size is {options.target_batch_size}, which {trainer.world_size} devices cannot "
+            f"share evenly (trainer.strict_batch_size). Set it to a multiple, such as {samples}."
+        )
     if isinstance(trainer.strategy, ZeroStrategy):
         trainer.strategy.check_setup()
     check_monitors([*trainer.callbacks, *(settings.stock for settings in saves)], bool(config.model.preference_rows))
