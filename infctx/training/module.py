@@ -221,7 +221,7 @@ class RWKVModule(LightningModule):
             try:
                 return passes.plan, *passes.train(objective, seed, lambda: self._workload.smaller(self.sizes))
             except RedoStep:
-                # Each rank orders the sizes by its own GPU, and all must share the samples out by the same ones.
+                # Each rank orders the sizes by its own GPU, and sequence parallelism needs all to use the same.
                 smaller = self.trainer.strategy.broadcast(self._workload.smaller(self.sizes) or self.sizes)
                 log.warning(f"Step {step + 1} ran out of memory at {self.sizes}. It is redone at {smaller}.")
                 self.model.zero_grad()

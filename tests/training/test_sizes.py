@@ -177,6 +177,14 @@ def test_a_trial_pass_finds_what_fits_and_leaves_no_trace(project, monkeypatch, 
     assert "redone" not in messages
 
 
+class SameSizes(Callback):
+    def on_train_end(self, trainer, module):
+        assert module.sizes == trainer.strategy.broadcast(module.sizes)
+
+
+SAME_SIZES = f"--trainer.callbacks+={__name__}.SameSizes"
+
+
 def rank_1_prefers_other_sizes():
     """As a rank with another GPU would."""
     smaller = Workload.smaller
@@ -191,7 +199,7 @@ def rank_1_prefers_other_sizes():
 def test_ranks_redo_a_step_together(project):
     project.config["trainer"] |= {"max_epochs": 2, "sequence_parallel": 1}
     expected = project.fit().update()
-    ranks = project.start("ddp", *AUTO, cap(tokens=20, step=2, rank=1), before=rank_1_prefers_other_sizes)
+    ranks = project.start("ddp", *AUTO, SAME_SIZES, cap(tokens=20, step=2, rank=1), before=rank_1_prefers_other_sizes)
     assert "Step 2 ran out of memory" in ranks.wait().output
     assert largest_difference(project.update(), expected) < 1e-5
 
@@ -206,7 +214,7 @@ def fail_the_first_trial_on_rank_1():
 @pytest.mark.slow
 def test_sharded_ranks_agree_after_a_trial_pass(project):
     expected = project.fit().update()
-    output = project.start("fsdp", *AUTO, before=fail_the_first_trial_on_rank_1).wait().output
+    output = project.start("fsdp", *AUTO, SAME_SIZES, before=fail_the_first_trial_on_rank_1).wait().output
     tried, used = (
         re.search(rf"{label} +(\d x .* grad_cp \w+)", output)[1] for label in ("A trial pass of", "Segments:")
     )
