@@ -34,8 +34,9 @@ seed_everything: 1
 
 # Continue when inputs do not match. The error names the kind to list here: tokenizer (not the model's),
 # stale_data (a dataset from RWKV-infctx-trainer is older than its source), base_model (an adapter or
-# checkpoint began from another model), resume_data or optimizer (a run resumes with other samples, or with
-# another optimizer, which starts without state), or lr_final (above lr_init).
+# checkpoint began from another model), resume_data (a run resumes with other samples), optimizer (it resumes
+# with another optimizer or other frozen tensors, which start without optimizer state), or lr_final (above
+# lr_init).
 # allow_mismatch: null
 
 trainer:

@@ -48,8 +48,8 @@ class NamingOptions:
     allow_mismatch: list[str] | str | None = None
     """Continue when inputs do not match. The error names the kind to list here: tokenizer (not the model's), stale_data
     (a dataset from RWKV-infctx-trainer is older than its source), base_model (an adapter or checkpoint began from
-    another model), resume_data or optimizer (a run resumes with other samples, or with another optimizer, which starts
-    without state), or lr_final (above lr_init)."""
+    another model), resume_data (a run resumes with other samples), optimizer (it resumes with another optimizer or
+    other frozen tensors, which start without optimizer state), or lr_final (above lr_init)."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from infctx.config.load import data_options
 from infctx.console import counted
-from infctx.data.formats.cells import Cells, is_empty, parsed, plain
+from infctx.data.formats.cells import Cells, is_empty, parsed
 from infctx.data.formats.chat import holds_turns
 from infctx.data.formats.content import read_tools
 from infctx.data.formats.detect import RowReader
@@ -35,7 +35,7 @@ from infctx.data.formats.types import (
 )
 from infctx.data.formats.unread import NoLayout
 from infctx.data.sources.open import open_source
-from infctx.data.sources.row import LongText, Row
+from infctx.data.sources.row import LongText, Row, plain
 from infctx.data.tokenize import tokenize
 from infctx.errors import UserError
 from infctx.files import writing

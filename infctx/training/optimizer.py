@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,9 @@ from infctx.config.model import ModelOptions
 from infctx.errors import UserError, did_you_mean
 from infctx.model.adapters import is_state_tensor
 from infctx.model.rwkv import RWKV
-from infctx.training.hardware import StrategyTraits
+
+if TYPE_CHECKING:  # It needs Lightning, and benchmarks/kernels.py builds an optimizer with only torch.
+    from infctx.training.hardware import StrategyTraits
 
 # These update each element of a parameter independently, so sharding does not change their result.
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
@@ -132,7 +134,7 @@ def optimizer_class(options: ModelOptions) -> type:
     return chosen
 
 
-def check_optimizer(model: RWKV, options: ModelOptions, strategy: StrategyTraits) -> None:
+def check_optimizer(model: RWKV, options: ModelOptions, strategy: "StrategyTraits") -> None:
     """Check the optimizer against the run and on toy parameters, so that it cannot fail after the data is built."""
     if options.optimizer is None:
         return
