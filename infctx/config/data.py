@@ -7,7 +7,7 @@ from typing import Any
 
 from infctx.config.data_format import ChatOptions, ConversationOptions, FormatOptions, MultiColumnOptions, TokenOptions
 from infctx.config.preference import PreferenceRowOptions
-from infctx.config.schema import NonNegativeInt, PositiveInt, check_ranges
+from infctx.config.schema import NonNegativeInt, PositiveInt, check_groups
 from infctx.errors import UserError
 
 _FILE_KINDS = ("text", "json", "csv", "tsv", "parquet", "binidx")
@@ -275,10 +275,7 @@ class DataOptions(
     """The data to train on."""
 
     def __post_init__(self) -> None:
-        check_ranges("data", self)
-        for group in DataOptions.__bases__:
-            if check := getattr(group, "__post_init__", None):
-                check(self)
+        check_groups("data.", DataOptions, self)
         for key, remedy in _NOT_FOR_PREFERENCES.items() if self.preference_rows else ():
             if getattr(self, key):
                 raise UserError(f"data.{key} does not work with preference tuning (model.objective). {remedy}.")

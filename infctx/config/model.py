@@ -14,7 +14,7 @@ from infctx.config.schema import (
     PositiveFloat,
     PositiveInt,
     Range,
-    check_ranges,
+    check_groups,
     keys_of,
     refuse,
 )
@@ -292,7 +292,7 @@ class ModelOptions(
         for key, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 self._refuse(key, "a finite number")
-        check_ranges("model", self)
+        check_groups("model.", ModelOptions, self)
         if self.lr_period_type == "run" and self.lr_period > 1:
             self._refuse("lr_period", "at most 1 with lr_period_type run")
         if self.warmup_ratio and self.warmup_steps > 0:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal
 
-from infctx.config.schema import refuse
+from infctx.config.schema import check_groups, refuse
 from infctx.console import showing_logs
 from infctx.errors import UserError, allowing, parse_mismatches
 from infctx.files import why_unwritable
@@ -73,6 +73,7 @@ class RunOptions(NamingOptions, CommandOptions):
     """Every top-level key."""
 
     def __post_init__(self) -> None:
+        check_groups("", RunOptions, self)
         for key in TEXT_KEYS:
             value = getattr(self, key)
             if value is not None and (not value.strip() or "\0" in value):

@@ -13,7 +13,7 @@ from infctx.errors import UserError
 
 
 class Range(NamedTuple):
-    """The numbers that a key takes. Put it in the field's `Annotated` type, and `check_ranges` enforces it."""
+    """The numbers that a key takes. Put it in the field's `Annotated` type, and `check_groups` enforces it."""
 
     wording: str
     contains: Callable[[float], bool]
@@ -75,14 +75,16 @@ def describe_type(kind: object) -> str:
     return kind.__name__ if isinstance(kind, type) and kind is not NoneType else "null"
 
 
-def check_ranges(section: str, options: object) -> None:
-    """Refuse a number outside the `Range` of its field."""
-    kind: type = type(options)
+def check_groups(prefix: str, kind: type, options: object) -> None:
+    """Refuse a number outside its field's `Range`, and run the `__post_init__` of each group that `kind` is made of."""
     for key in keys_of(kind).values():
         value = getattr(options, key.name)
         if key.range and isinstance(value, int | float) and not key.range.contains(value):
             others = map(describe_type, get_args(key.type)[1:])
-            refuse(f"{section}.{key.name}", value, ", or ".join([key.range.wording, *others]))
+            refuse(prefix + key.name, value, ", or ".join([key.range.wording, *others]))
+    for group in kind.__bases__:
+        if check := getattr(group, "__post_init__", None):
+            check(options)
 
 
 def refuse(key: str, value: object, requirement: str) -> NoReturn:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from infctx.config.schema import NonNegativeFloat, PositiveInt, Range, check_ranges, refuse
+from infctx.config.schema import NonNegativeFloat, PositiveInt, Range, check_groups, refuse
 from infctx.errors import UserError
 
 ClassEntry = dict[str, Any] | str
@@ -195,7 +195,7 @@ class TrainerOptions(
     """Every key under `trainer:`."""
 
     def __post_init__(self) -> None:
-        check_ranges("trainer", self)
+        check_groups("trainer.", TrainerOptions, self)
         unset = {"target_batch_size": -1, "target_batch_tokens": None, "accumulate_grad_batches": 1}
         if len(given := [key for key in unset if getattr(self, key) != unset[key]]) > 1:
             first, second = (f"trainer.{key} ({getattr(self, key)})" for key in given[:2])

@@ -7,6 +7,8 @@ import pytest
 from lightning.pytorch import Trainer
 
 from infctx.config.load import load_config
+from infctx.config.overrides import SECTIONS
+from infctx.config.run import RunOptions
 from infctx.config.schema import keys_of
 from infctx.config.trainer import TrainerOptions
 from infctx.errors import UserError
@@ -102,3 +104,12 @@ def test_a_value_that_does_not_suit_its_yaml_tag_is_a_user_error():
 
 def test_every_argument_of_lightnings_trainer_is_a_key():
     assert inspect.signature(Trainer).parameters.keys() <= keys_of(TrainerOptions).keys()
+
+
+@pytest.mark.parametrize("section", [RunOptions, *SECTIONS.values()])
+def test_every_group_of_keys_can_check_itself(section, monkeypatch):
+    checked = []
+    for group in section.__bases__:
+        monkeypatch.setattr(group, "__post_init__", lambda _, group=group: checked.append(group), raising=False)
+    section()
+    assert checked == list(section.__bases__)
