@@ -67,6 +67,8 @@ def load_config(
         files = [source.as_dict(skip_defaults=True), source.datapack or {}]
     elif isinstance(source, str | os.PathLike | Mapping):
         files = [read_config(source, notes.append)]
+    elif not isinstance(source, Sequence):
+        raise UserError(f"The config is {source!r:.80}. Pass the path of a YAML file, a dictionary or a Config.")
     else:
         for flag, text in split_flags(source):
             if flag in ("-c", "--config") and text is not None:

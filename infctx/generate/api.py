@@ -1,7 +1,7 @@
 """Generation from a model file, with the tokenizer and the chat template that training recorded."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -167,6 +167,8 @@ def _configured_metadata(config: Config | Sequence[str]) -> tuple[TokenizerMetad
 
 def _split_messages(messages: Messages) -> tuple[str | None, list[Turn], str]:
     """Return the system text, the earlier turns, and the user's last message."""
+    if not isinstance(messages, Iterable):
+        raise UserError(f"The prompt is {messages!r:.80}. Pass a text, or a list of messages.")
     system, turns = None, []
     for index, message in enumerate(messages):
         role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)

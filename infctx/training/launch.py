@@ -69,6 +69,11 @@ class ValidationResult:
 
 def train(config: Config, callbacks: Sequence[Callback] = (), objective: Objective | None = None) -> TrainResult:
     """Train as `infctx fit` does. With several devices, Lightning runs the calling script again for each rank."""
+    if not isinstance(objective, Objective | None):
+        raise UserError(
+            f"objective is {objective!r:.80}. Pass an instance of api.Objective, as in objective=MyObjective(). "
+            "For DPO and its relatives, set model.objective."
+        )
     if objective and config.model.preference_rows:
         raise UserError(f"model.objective is {config.model.objective}, and another objective was passed. Remove one.")
     threshold = config.model.token_loss_threshold
@@ -141,6 +146,8 @@ def _launch(
     config: Config, callbacks: Sequence[Callback], objective: Objective, trains: bool
 ) -> tuple[InfctxTrainer, RunRecord, str | None]:
     """Build the run and let Lightning finish it. Return the trainer, the run's record and the log directory."""
+    if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
+        raise UserError(f"callbacks is {callbacks!r:.80}. Pass a list of Callback instances, as in [MyCallback()].")
     with lightning_context(config) as seed:
         classes = TrainerClasses(config)
         trainer = build_trainer(classes, callbacks)

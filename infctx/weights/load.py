@@ -1,6 +1,7 @@
 """Load a model from its files: the weights, and optionally a base model, an adapter and a tuned state."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -44,6 +45,11 @@ class ModelFiles:
     """An adapter directory, which is merged into the weights."""
     state: str | Path | None = None
     """A file from state tuning, which every text then starts from."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            given = "None" if self.path is None else f"an object of the class {type(self.path).__name__}"
+            raise UserError(f"The model is {given}. Pass the path of a model file or a checkpoint.")
 
     @classmethod
     def of(cls, model: "str | Path | ModelFiles") -> "ModelFiles":

@@ -59,7 +59,7 @@ def export(
     The arguments are those of `infctx export`. Only `log_level` and `allow_mismatch` are taken from the config.
     """
     with applying(config, data_only=True):
-        format = _choose_format(format, output, dtype)
+        files, format = ModelFiles(checkpoint, base), _choose_format(format, output, dtype)
         is_whole_model, directory = bool(FORMATS[format].module), adapters.adapter_file(checkpoint).parent
         if is_whole_model and (directory / adapters.CONFIG_FILE).is_file():
             if base is None:
@@ -67,7 +67,6 @@ def export(
             files = ModelFiles(base, adapter=directory)
             origin = adapters.read_adapter(directory).base_fingerprint, False
         else:
-            files = ModelFiles(checkpoint, base)
             origin = origin_of(files.file)
         if is_whole_model or tokenizer:
             vocab_size = load_spec(files.file, files.base, verify=True).vocab_size
