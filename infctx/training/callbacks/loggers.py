@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.fabric.loggers.csv_logs import _ExperimentWriter
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from infctx.config.yaml_text import dump_config
@@ -97,7 +97,7 @@ def start_loggers(trainer: Trainer) -> None:
         except Exception as error:  # Each tracking service has errors of its own.
             remedy = _REMEDY if isinstance(error, OSError) and error.filename else "Fix or remove it in trainer.logger."
             raise UserError(f"{type(logger).__name__} cannot start: {first_line(error)}\n{remedy}") from error
-        if isinstance(logger, CSVLogger) and isinstance(experiment, _ExperimentWriter) and "://" not in logger.log_dir:
+        if isinstance(logger, CSVLogger) and isinstance(experiment, ExperimentWriter) and "://" not in logger.log_dir:
             experiment.save = partial(_save_whole_rows, experiment)  # type: ignore[method-assign]
         _tolerate_failures(logger)
 
@@ -134,7 +134,7 @@ def _tolerate_failures(logger: Logger) -> None:
             setattr(logger, method_name, guarded(method))
 
 
-def _save_whole_rows(writer: _ExperimentWriter) -> None:
+def _save_whole_rows(writer: ExperimentWriter) -> None:
     """Write the pending rows, or keep them for the next try. On a full disk, Lightning would empty the file."""
     if not writer.metrics:
         return
