@@ -45,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
     print("| RWKV-7 |", " | ".join(f"{memory:g} GB" for memory in args.gpu_memory), "|")
     print("|---" * (1 + len(args.gpu_memory)) + "|")
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
         Path("my-texts").mkdir()
         Path("my-texts/text.txt").write_text("The quick brown fox.")
         for size in args.sizes:

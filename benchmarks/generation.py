@@ -28,7 +28,7 @@ from infctx.model.spec import new_spec
 from infctx.weights.write import save_model
 
 
-def timed(folder: Path, batch_size: int, args: argparse.Namespace) -> tuple[list[str], float, float]:
+def timed(directory: Path, batch_size: int, args: argparse.Namespace) -> tuple[list[str], float, float]:
     """Return the answers, and the tokens per second of wall time and of CPU time."""
     seconds, answers = [], TextModel.answers
 
@@ -39,11 +39,16 @@ def timed(folder: Path, batch_size: int, args: argparse.Namespace) -> tuple[list
         seconds.extend([time.perf_counter() - wall, time.process_time() - cpu])
         return iter(results)
 
-    output = folder / f"{batch_size}.jsonl"
-    flags = {"prompts": folder / "prompts.txt", "output": output, "batch_size": batch_size, "max_tokens": args.tokens}
+    output = directory / f"{batch_size}.jsonl"
+    flags = {
+        "prompts": directory / "prompts.txt",
+        "output": output,
+        "batch_size": batch_size,
+        "max_tokens": args.tokens,
+    }
     flags |= {"device": args.device, "seed": 0}
     with mock.patch.object(TextModel, "answers", measured):
-        infctx(["generate", str(folder / "model.pth"), "--ignore_end", *(f"--{k}={v}" for k, v in flags.items())])
+        infctx(["generate", str(directory / "model.pth"), "--ignore_end", *(f"--{k}={v}" for k, v in flags.items())])
     rows = [json.loads(line) for line in output.read_bytes().splitlines()]
     tokens = sum(row["generated_tokens"] for row in rows)
     return [row["generated"] for row in rows], tokens / seconds[0], tokens / seconds[1]
@@ -61,11 +66,11 @@ def main() -> None:
     for tensor in model.state_dict().values():
         tensor.uniform_(-0.05, 0.05)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        save_model(model, folder / "model.pth", torch.bfloat16)
+        directory = Path(name)
+        save_model(model, directory / "model.pth", torch.bfloat16)
         lines = (f"Story {n} begins{' very' * (n % 20)} long ago, in a town by the sea" for n in range(args.prompts))
-        (folder / "prompts.txt").write_text("\n".join(lines))
-        (alone, *slow), (together, *fast) = (timed(folder, size, args) for size in (1, args.prompts))
+        (directory / "prompts.txt").write_text("\n".join(lines))
+        (alone, *slow), (together, *fast) = (timed(directory, size, args) for size in (1, args.prompts))
     print(f"\nTokens per second, with {torch.get_num_threads()} thread(s)\n")
     print(f"| Of | One at a time | {args.prompts} at once | Ratio |\n|---|---|---|---|")
     for clock, one, many in zip(("wall time", "CPU time"), slow, fast, strict=True):

@@ -41,34 +41,34 @@ class Run(NamedTuple):
     output: str
 
 
-def infctx(folder: str, *arguments: str) -> Run:
+def infctx(directory: str, *arguments: str) -> Run:
     """Run a command in a process of its own."""
     command = [sys.executable, "-c", _MEASURED, *arguments]
-    result = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    result = subprocess.run(command, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode:
         raise RuntimeError(result.stdout)
     host, gpu = re.findall(r"Peaks: (\d+) (\d+)", result.stdout)[-1]
     return Run(int(host) / 1e6, int(gpu) / 1e6, result.stdout)
 
 
-def prepare(folder: str, length: int, samples: int, *model: str) -> list[str]:
+def prepare(directory: str, length: int, samples: int, *model: str) -> list[str]:
     """Write a new model and `samples` samples of `length` tokens, and return the arguments for `fit`."""
-    Path(folder, "config.yml").write_text(CONFIG)
+    Path(directory, "config.yml").write_text(CONFIG)
     # A short chunk more, which becomes the test row.
     size = samples * length + min(100, length // 2)
-    Path(folder, "text.txt").write_text(("The quick brown fox. " * size)[:size])
+    Path(directory, "text.txt").write_text(("The quick brown fox. " * size)[:size])
     settings = ["-c", "config.yml", f"--data.text_rechunk_size={length}"]
-    infctx(folder, "init", *model, "model.pth")
-    infctx(folder, "prepare", *settings)
+    infctx(directory, "init", *model, "model.pth")
+    infctx(directory, "prepare", *settings)
     return settings
 
 
 def measure(arch: str, length: int, overrides: list[str]) -> tuple[float, float]:
     """The peak memory in MB and the seconds of a one-step run of a 4 x 256 model."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = prepare(folder, length, 1, f"--arch={arch}", "--n_layer=4", "--n_embd=256", "--vocab_size=bytes")
+    with tempfile.TemporaryDirectory() as directory:
+        settings = prepare(directory, length, 1, f"--arch={arch}", "--n_layer=4", "--n_embd=256", "--vocab_size=bytes")
         start = time.perf_counter()
-        return infctx(folder, "fit", *settings, *overrides).host, time.perf_counter() - start
+        return infctx(directory, "fit", *settings, *overrides).host, time.perf_counter() - start
 
 
 def main() -> None:

@@ -34,11 +34,11 @@ def rows(text: str, size: int | None) -> list[str]:
     return [text[start : start + size] for start in range(0, len(text), size)] if size else [text]
 
 
-def write_corpus(folder: Path, megabytes: float, one_file: bool, row_size: int | None = None) -> None:
-    folder.mkdir()
+def write_corpus(directory: Path, megabytes: float, one_file: bool, row_size: int | None = None) -> None:
+    directory.mkdir()
     for number, text in enumerate(documents(megabytes)):
         name = f"{0 if one_file else number:05}.{'jsonl' if row_size else 'txt'}"
-        with (folder / name).open("a", encoding="utf-8") as file:
+        with (directory / name).open("a", encoding="utf-8") as file:
             file.writelines([json.dumps({"text": row}) + "\n" for row in rows(text, row_size)] if row_size else [text])
 
 
@@ -58,7 +58,7 @@ def bare_seconds(name: str, megabytes: float, row_size: int | None = None) -> fl
     return time.perf_counter() - start
 
 
-def timed_prepare(folder: str, name: str, source: str = "text") -> None:
+def timed_prepare(directory: str, name: str, source: str = "text") -> None:
     """Prints the seconds, and the main process's peak memory without mapped files (Linux only)."""
     peak = 0
 
@@ -71,7 +71,8 @@ def timed_prepare(folder: str, name: str, source: str = "text") -> None:
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     prepare_data(
-        DataOptions(data_path=f"{folder}/built", source=source, source_data_dir=f"{folder}/text", tokenizer=name), None
+        DataOptions(data_path=f"{directory}/built", source=source, source_data_dir=f"{directory}/text", tokenizer=name),
+        None,
     )
     print(json.dumps([time.perf_counter() - start, peak / 1e6]))
 
@@ -92,10 +93,10 @@ def main(arguments: list[str] | None = None) -> None:
     )
     for megabytes in args.megabytes:
         for one_file in (False, True):
-            with tempfile.TemporaryDirectory() as folder:
-                write_corpus(Path(folder, "text"), megabytes, one_file, args.json_rows)
+            with tempfile.TemporaryDirectory() as directory:
+                write_corpus(Path(directory, "text"), megabytes, one_file, args.json_rows)
                 before = bare_seconds(args.tokenizer, megabytes, args.json_rows)
-                command = [sys.executable, __file__, "--child", folder, "--tokenizer", args.tokenizer]
+                command = [sys.executable, __file__, "--child", directory, "--tokenizer", args.tokenizer]
                 command += ["--source", "json" if args.json_rows else "text"]
                 seconds, memory = json.loads(subprocess.check_output(command))
                 bare = (before + bare_seconds(args.tokenizer, megabytes, args.json_rows)) / 2

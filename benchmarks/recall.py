@@ -50,7 +50,11 @@ def run(arch: str, segments: int, truncated: bool, seed: int, steps: int) -> dic
     """The accuracy on new samples, by step."""
     generator, interval = np.random.default_rng(seed), max(1, steps // MEASUREMENTS)
     train, test = (samples(rows, segments, generator) for rows in (steps * BATCH, HELD_OUT))
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        contextlib.chdir(directory),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         DatasetDict(train=split(train), test=split(test)).save_to_disk("data")
         sizes = ["--n_layer=2", "--n_embd=64", f"--vocab_size={QUESTION + 1}"]
         infctx_main(["init", f"--arch={arch}", *sizes, f"--seed={seed}", "model.pth"])
@@ -99,7 +103,9 @@ def main(arguments: list[str] | None = None) -> list[dict[str, Any]]:
     parser.add_argument("--segments", type=int, nargs="+", default=[8, 32])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, nargs="+", default=[300, 120], help="for each number of segments")
-    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for recall.json and recall.png")
+    parser.add_argument(
+        "--out", type=Path, default=Path("results"), help="the directory for recall.json and recall.png"
+    )
     args = parser.parse_args(arguments)
     disable_progress_bars()
     args.out.mkdir(parents=True, exist_ok=True)

@@ -49,7 +49,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--kept", type=int, nargs=2, default=[60, 600])
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args(arguments)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        contextlib.chdir(directory),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         Path("run.yml").write_text(CONFIG)
         Path("rows.jsonl").write_text("".join(f'{{"text": "Row {number}"}}\n' for number in range(100)))
         cli.main(["init", "--arch=v7", "--n_layer=1", "--n_embd=64", "--vocab_size=bytes", "model.pth"])

@@ -39,8 +39,8 @@ Row = dict[str, Any]
 
 
 class Bench:
-    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
-        self.args, self.folder = args, folder
+    def __init__(self, args: argparse.Namespace, directory: Path) -> None:
+        self.args, self.directory = args, directory
         self.table = TOY_SHAPES if args.toy else SHAPES
         self.ctx_len = 64 if args.toy else 2048
 
@@ -48,15 +48,15 @@ class Bench:
         began = time.time()
         # Without -P, kernels.py here would hide the package of that name from transformers.
         command = [sys.executable, "-P", Path(__file__).with_name("probe.py").resolve(), *map(str, arguments)]
-        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=self.directory, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(result.stdout + result.stderr)
-        row = json.loads((self.folder / "probe.json").read_text())
+        row = json.loads((self.directory / "probe.json").read_text())
         return row | {"first_step_at": row["first_step_at"] - began}
 
     def model(self, arch: str, shape: str) -> Path:
         """Random weights, since the official orthogonal ones are slow to draw and their zeros are untypical."""
-        path = self.folder / f"{arch}-{shape}.pth"
+        path = self.directory / f"{arch}-{shape}.pth"
         if not path.exists():
             model = RWKV(new_spec(arch, *self.table[shape][:3]))
             for tensor in model.state_dict().values():
@@ -65,7 +65,7 @@ class Bench:
         return path
 
     def random_data(self, shape: str, tokens: int, rows: int = 1) -> list[str]:
-        path = self.folder / f"{shape}-{tokens}-{rows}"
+        path = self.directory / f"{shape}-{tokens}-{rows}"
         if not path.exists():
             ids = np.random.default_rng(0).integers(self.table[shape][2], size=(rows, tokens + 1), dtype=np.int32)
             split = Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids, np.int8)})
@@ -78,7 +78,7 @@ class Bench:
     def estimate(self, *run: Any) -> float:
         """The GB that `infctx check` expects."""
         command = [sys.executable, "-m", "infctx", "check", *self.flags(*run)]
-        output = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=True).stdout
+        output = subprocess.run(command, cwd=self.directory, capture_output=True, text=True, check=True).stdout
         return float(re.findall(r"Memory: +([\d.]+) GB", output)[0])
 
     def flags(self, arch: str, shape: str, data: list[str], grad_cp: bool = False, steps: int = 0) -> list[str]:
@@ -140,11 +140,13 @@ class Bench:
             yield {"shape": "small", "trained": trained, "of_full_segments": rows["share"] / full["share"]} | rows
 
     def start(self) -> Iterator[Row]:
-        (self.folder / "wrong.yml").write_text("model: {lr_int: 1}")
+        (self.directory / "wrong.yml").write_text("model: {lr_int: 1}")
         mistakes = {"a misspelt key": ["fit", "-c", "wrong.yml"], "a bad value": ["fit", "--model.ctx_len=0"]}
         for name, arguments in {"--help": ["--help"], **mistakes}.items():
             began = time.perf_counter()
-            result = subprocess.run([sys.executable, "-m", "infctx", *arguments], cwd=self.folder, capture_output=True)
+            result = subprocess.run(
+                [sys.executable, "-m", "infctx", *arguments], cwd=self.directory, capture_output=True
+            )
             if result.returncode != (2 if name in mistakes else 0):
                 raise RuntimeError(result.stderr)
             yield {"until": name, "seconds": time.perf_counter() - began}
@@ -211,7 +213,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--archs", nargs="+", default=["v5", "v4", "v6", "v7"])
     parser.add_argument("--instructions", type=Path, help="such as GSM8K's test.jsonl")
-    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for speed.json and speed.png")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the directory for speed.json and speed.png")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that this still runs")
     args = parser.parse_args(arguments)
     on_cpu = args.device == "cpu"
@@ -227,8 +229,8 @@ def main(arguments: list[str] | None = None) -> dict[str, Any]:
     kept = {part: rows for part, rows in earlier.items() if part not in args.only and earlier["hardware"] == hardware}
     results: dict[str, Any] = kept | {"hardware": hardware}
     print(hardware)
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(args, Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        bench = Bench(args, Path(directory))
         for part in args.only:
             print(f"\n{part}")
             for row in getattr(bench, part)():

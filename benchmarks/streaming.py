@@ -54,8 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 8])
     parser.add_argument("--shuffle-rows", type=int, default=100)
     args = parser.parse_args(arguments)
-    with tempfile.TemporaryDirectory() as folder:
-        write_corpus(source := Path(folder, "rows"), args.megabytes, True, args.json_rows)
+    with tempfile.TemporaryDirectory() as directory:
+        write_corpus(source := Path(directory, "rows"), args.megabytes, True, args.json_rows)
         options = DataOptions(
             source="json",
             source_data_dir=str(source),

@@ -45,21 +45,21 @@ def planned(run: Run, label: str) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     args, overrides = parse(arguments)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         sizes = [f"--{key}={getattr(args, key)}" for key in ("n_layer", "n_embd", "vocab_size")]
-        settings = prepare(folder, args.ctx_len, STEPS, "--arch=v7", "--seed=0", *sizes)
+        settings = prepare(directory, args.ctx_len, STEPS, "--arch=v7", "--seed=0", *sizes)
         settings += [f"--trainer.accelerator={args.device}", "--trainer.devices=1", "--trainer.precision=bf16"]
         settings += [f"--trainer.max_steps={STEPS}", f"--model.ctx_len={args.ctx_len}", "--run_dir=run"]
         for index, (method, options) in enumerate(METHODS.items()):
-            run = infctx(folder, "fit", *settings, *options, *overrides)
+            run = infctx(directory, "fit", *settings, *options, *overrides)
             if index == 0:
                 print(*(planned(run, label) for label in ("Model", "Hardware", "Segments")), sep="\n")
                 print("\n| Method | Trained parameters | Host peak | GPU peak | Checkpoint |\n|---|---|---|---|---|")
-            saved = Path(folder, "run/checkpoints/last.ckpt")
+            saved = Path(directory, "run/checkpoints/last.ckpt")
             size = sum(file.stat().st_size for file in (saved, *saved.rglob("*")) if file.is_file())
             trained, gpu = planned(run, "Parameters").split()[0], f"{run.gpu:,.0f} MB" if run.gpu else ""
             print(f"| {method} | {trained} | {run.host:,.0f} MB | {gpu} | {size / 1e6:,.1f} MB |", flush=True)
-            shutil.rmtree(Path(folder, "run"))
+            shutil.rmtree(Path(directory, "run"))
 
 
 if __name__ == "__main__":
