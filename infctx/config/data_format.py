@@ -183,7 +183,7 @@ class ConversationOptions:
             raise UserError(f"data.conversation_{other} masks nothing in {layout} rows. Use data.conversation_{own}.")
 
     @property
-    def idle_conversation_keys(self) -> list[str]:
+    def ignored_conversation_keys(self) -> list[str]:
         """The keys that are set but belong to the other format."""
         others = (keys for name, keys in _KEYS_BY_CONVERSATION_FORMAT.items() if name != self.conversation_format)
         return [f"conversation_{key}" for keys in others for key in keys if getattr(self, f"conversation_{key}")]

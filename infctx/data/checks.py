@@ -184,7 +184,9 @@ def _warn_of_surprising_keys(options: DataOptions) -> None:
             "The prompt is trained too, since data.multi_column_keys trains every column that it names. To train only "
             f"the completion, set data.multi_column_train_mask: {json.dumps([key == 'completion' for key in keys])}."
         )
-    warn_of_no_effect(options, options.idle_conversation_keys, f"conversation_format is {options.conversation_format}")
+    warn_of_no_effect(
+        options, options.ignored_conversation_keys, f"conversation_format is {options.conversation_format}"
+    )
 
 
 def _texts(value: object) -> Iterator[str]:

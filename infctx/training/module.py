@@ -243,5 +243,5 @@ class RWKVModule(LightningModule):
 
     def _configure_next_step(self) -> None:
         """Set the learning rate ahead of the step, since that is when callbacks read it."""
-        learning_rate = self.run.schedules.followed.rate(self.global_step)
+        learning_rate = self.run.schedules.followed.lr_at(self.global_step)
         configure_step(self.trainer.optimizers[0], self.options, learning_rate, self.run.adam_eps)

@@ -115,7 +115,7 @@ def build_run(setup: RunSetup, trainer: InfctxTrainer) -> Run:
         if resumed.record.schedules:
             schedules = schedules.resumed(resumed.record.schedules, resumed.step, resumed.path.parent)
         elif resumed.learning_rate is not None:
-            schedules = schedules.resumed_at_rate(resumed.learning_rate, resumed.step)
+            schedules = schedules.resumed_at_lr(resumed.learning_rate, resumed.step)
     return replace(
         run,
         available_steps=available,

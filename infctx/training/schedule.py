@@ -40,7 +40,7 @@ class Schedule:
     """The fraction of `peak` at `first_step`."""
     decay_start: int = 0
 
-    def rate(self, step: int) -> float:
+    def lr_at(self, step: int) -> float:
         """Return the learning rate of the update that follows `step` finished ones."""
         if step < self.warmup_steps:
             climb = (1 - self.warmup_start) * (step - self.first_step) / (self.warmup_steps - self.first_step)
@@ -66,15 +66,15 @@ class Schedule:
 
     def describe(self, step: int = 0) -> str:
         """Describe the learning rate from this step on."""
-        is_warming, rate = step < self.warmup_steps, self.rate(step)
+        is_warming, lr = step < self.warmup_steps, self.lr_at(step)
         if step == 0:
             warmup = f" after {counted(self.warmup_steps, 'warm-up step')}" if is_warming else ""
             start = f"{self.peak:g}{warmup}"
         elif is_warming:
-            start = f"{rate:g} now, {self.peak:g} after {counted(self.warmup_steps - step, 'more warm-up step')}"
+            start = f"{lr:g} now, {self.peak:g} after {counted(self.warmup_steps - step, 'more warm-up step')}"
         else:
-            start = f"{rate:g} now"
-        if self.final == (self.peak if is_warming else rate):
+            start = f"{lr:g} now"
+        if self.final == (self.peak if is_warming else lr):
             return f"{start}, constant"
         if self.shape == "exponential":
             return f"{start}, times {self.factor:g} after each epoch{f', down to {self.final:g}' if self.final else ''}"
@@ -221,8 +221,8 @@ class Schedules:
 
     @classmethod
     def of(cls, options: ModelOptions, steps_per_epoch: int, total: int | None, longest: int | None) -> "Schedules":
-        rate, length = make_schedule(options, steps_per_epoch, total), make_length_warmup(options, longest, total)
-        return cls(rate, rate, length, options.seq_len_warmup_ratio, total)
+        lr, length = make_schedule(options, steps_per_epoch, total), make_length_warmup(options, longest, total)
+        return cls(lr, lr, length, options.seq_len_warmup_ratio, total)
 
     def saved(self) -> SavedSchedules:
         return {
@@ -235,11 +235,11 @@ class Schedules:
     def resumed(self, saved: SavedSchedules, step: int, directory: Path) -> "Schedules":
         """Return the schedules for a run that resumes after `step` from a checkpoint in `directory`."""
         was_configured, followed = _schedule(saved["configured"]), _schedule(saved["followed"])
-        new, rate, length = self.configured, followed.rate(step), self.length
+        new, lr, length = self.configured, followed.lr_at(step), self.length
         if length and saved["length_ratio"] == self.length_ratio and saved["length_steps"]:
             length = replace(length, steps=saved["length_steps"])
         # Once the decay is over, lr_final is the current learning rate.
-        has_decayed = step >= followed.warmup_steps and rate == followed.final != was_configured.peak
+        has_decayed = step >= followed.warmup_steps and lr == followed.final != was_configured.peak
         has_new_final = new.final != was_configured.final and new.final != new.peak
         is_in_wsd_decay = followed.shape == "wsd" and step > followed.decay_start > 0
         if new == was_configured:
@@ -248,49 +248,49 @@ class Schedules:
             schedule = new
         elif is_in_wsd_decay and new.decay_start > max(was_configured.decay_start, followed.decay_start):
             raise _extended_within_decay(followed, step, directory)
-        elif has_decayed and has_new_final and new.final > rate:
+        elif has_decayed and has_new_final and new.final > lr:
             schedule = self._continued(new.final, step)
         elif step < followed.warmup_steps:
             end = new.warmup_steps if step < new.warmup_steps else followed.warmup_steps
-            schedule = replace(new, warmup_steps=end, first_step=step, warmup_start=rate / new.peak if rate else 0)
+            schedule = replace(new, warmup_steps=end, first_step=step, warmup_start=lr / new.peak if lr else 0)
         else:
-            schedule = self._continued(rate, step, followed.decay_start if is_in_wsd_decay else None)
+            schedule = self._continued(lr, step, followed.decay_start if is_in_wsd_decay else None)
         return replace(self, followed=schedule, length=length)
 
-    def resumed_at_rate(self, rate: float, step: int) -> "Schedules":
+    def resumed_at_lr(self, lr: float, step: int) -> "Schedules":
         """Like `resumed`, for checkpoint format 1, which holds the learning rate but not its settings."""
         new = self.configured
-        is_unchanged, is_reachable = math.isclose(rate, new.rate(step), rel_tol=1e-9), new.final <= rate <= new.peak
-        return replace(self, followed=self._continued(rate, step)) if is_reachable and not is_unchanged else self
+        is_unchanged, is_reachable = math.isclose(lr, new.lr_at(step), rel_tol=1e-9), new.final <= lr <= new.peak
+        return replace(self, followed=self._continued(lr, step)) if is_reachable and not is_unchanged else self
 
-    def _continued(self, rate: float, step: int, decay_start: int | None = None) -> Schedule:
-        """Return the configured decay, without a warm-up, scaled so that it has `rate` at `step`.
+    def _continued(self, lr: float, step: int, decay_start: int | None = None) -> Schedule:
+        """Return the configured decay, without a warm-up, scaled so that it has `lr` at `step`.
 
         A wsd decay begins no earlier than `step`, unless it began at `decay_start` already.
         """
         new = replace(self.configured, warmup_steps=min(step, self.configured.warmup_steps), first_step=step)
-        if rate == 0 < new.peak and step < (self.horizon or math.inf) and self.configured.rate(step) > 0:
+        if lr == 0 < new.peak and step < (self.horizon or math.inf) and self.configured.lr_at(step) > 0:
             raise UserError(
                 f"The learning rate had decayed to 0 by step {step:,}, so further steps would teach nothing.\n"
                 f"Give them a learning rate, as with --model.lr_final={new.peak / 10:g}, or change model.lr_init."
             )
         if new.shape == "exponential":
-            return replace(new, peak=rate, final=min(rate, new.final))
+            return replace(new, peak=lr, final=min(lr, new.final))
         if new.shape == "wsd":
             new = replace(new, decay_start=decay_start or max(step, new.decay_start))
         if new.remaining(step) == 0:  # The decay's end has been moved to a step that is past.
             new = replace(new, decay_end=self.horizon or 2 * step)
         if new.final == new.peak or new.remaining(step) == 0:
-            return replace(new, peak=rate, final=rate)
+            return replace(new, peak=lr, final=lr)
         if new.holds(step):
-            return replace(new, peak=rate)
-        return replace(new, peak=new.final + (rate - new.final) / new.remaining(step))
+            return replace(new, peak=lr)
+        return replace(new, peak=new.final + (lr - new.final) / new.remaining(step))
 
 
 def _extended_within_decay(followed: Schedule, step: int, directory: Path) -> UserError:
     checkpoint = directory / DECAY_CHECKPOINT.format(followed.decay_start)
     # Without an lr_final, linear would never decay. A learning rate that is 0 already needs a new one.
-    final = followed.final if followed.rate(step) else followed.peak / 10
+    final = followed.final if followed.lr_at(step) else followed.peak / 10
     return UserError(
         f"This run is now planned to hold its learning rate for longer, but its decay began at step "
         f"{followed.decay_start:,}, and the checkpoint is at step {step:,}.\n"

@@ -162,8 +162,8 @@ class Tuning:
     def __str__(self) -> str:
         methods = [str(self.method)] if self.method else []
         if self.leaves_out_base and any(map(is_state_tensor, self._kept)):
-            rate = self.options.state_lr
-            methods.append(f"the initial state (with its own learning rate, {rate:g})" if rate else "the initial state")
+            lr = self.options.state_lr
+            methods.append(f"the initial state (with its own learning rate, {lr:g})" if lr else "the initial state")
         stored = f" (the blocks' matrices in {self.options.quantization})" if self.options.quantization else ""
         counts = f"{self.trainable:,} trainable, {self.frozen:,} frozen{stored}"
         return f"{counts}: {' and '.join(methods)}" if methods else counts

@@ -74,7 +74,7 @@ def free_keys(config: Config) -> list[str]:
 
 
 class _Layout(NamedTuple):
-    """A rough picture of a typical step on one rank."""
+    """An estimate of a typical step on one rank."""
 
     tokens: float
     rerun_tokens: float

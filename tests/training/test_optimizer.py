@@ -10,7 +10,7 @@ from tests.models import random_model
 
 def rates(count, steps_per_epoch=4, total_steps=8, **settings):
     schedule = make_schedule(ModelOptions(**{"lr_init": 10, "lr_final": 2, **settings}), steps_per_epoch, total_steps)
-    return pytest.approx([schedule.rate(step) for step in range(count)], abs=0.005)
+    return pytest.approx([schedule.lr_at(step) for step in range(count)], abs=0.005)
 
 
 def test_the_rate_stays_at_its_final_value():

@@ -19,7 +19,7 @@ def schedules(total=8, **settings):
 
 def rates_from(step, old, new, count=5):
     followed = new.resumed(old.saved(), step, DIRECTORY).followed
-    return pytest.approx([followed.rate(step + index) for index in range(count)])
+    return pytest.approx([followed.lr_at(step + index) for index in range(count)])
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_the_rate_never_jumps_and_a_second_stop_changes_nothing(seed):
 
     old, new, step = any_schedules(), any_schedules(), draw.randrange(1, 20)
     resumed = new.resumed(old.saved(), step, DIRECTORY)
-    rates = [resumed.followed.rate(later) for later in range(step, 70)]
-    assert rates[0] == pytest.approx(old.followed.rate(step))
+    rates = [resumed.followed.lr_at(later) for later in range(step, 70)]
+    assert rates[0] == pytest.approx(old.followed.lr_at(step))
     assert 2 - 1e-9 <= min(rates) <= max(rates) <= 10 + 1e-9
     assert new.resumed(resumed.saved(), step + 1, DIRECTORY).followed == resumed.followed
 
@@ -74,8 +74,8 @@ def test_an_extended_wsd_schedule_equals_one_that_was_planned_so(seed):
     short, long = schedules(draw.randrange(20, 40), **settings), schedules(draw.randrange(60, 90), **settings)
     start = short.followed.decay_start
     extended = long.resumed(short.saved(), start, DIRECTORY).followed
-    rates = [(short.followed if step < start else extended).rate(step) for step in range(95)]
-    assert rates == [long.followed.rate(step) for step in range(95)]
+    rates = [(short.followed if step < start else extended).lr_at(step) for step in range(95)]
+    assert rates == [long.followed.lr_at(step) for step in range(95)]
     with pytest.raises(UserError, match=f"saved/decay-start-step={start}.ckpt"):
         long.resumed(short.saved(), start + 1, DIRECTORY)
 
@@ -103,6 +103,6 @@ def test_a_longer_run_does_not_cut_its_samples_again():
 
 
 def test_a_checkpoint_that_holds_only_its_rate():
-    assert schedules().resumed_at_rate(6.0, 4) == schedules()
-    assert schedules(20).resumed_at_rate(6.0, 4).followed.rate(5) == pytest.approx(5.75)
-    assert schedules(lr_init=4).resumed_at_rate(6.0, 4).followed.rate(4) == pytest.approx(3)
+    assert schedules().resumed_at_lr(6.0, 4) == schedules()
+    assert schedules(20).resumed_at_lr(6.0, 4).followed.lr_at(5) == pytest.approx(5.75)
+    assert schedules(lr_init=4).resumed_at_lr(6.0, 4).followed.lr_at(4) == pytest.approx(3)

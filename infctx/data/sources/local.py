@@ -89,12 +89,12 @@ def _find(reader: Reader, key: str, location: str, excluded: Collection[Path] = 
     others = listed([file.relative_to(root) for file in present if file not in chosen])
     if chosen.isdisjoint(present):
         raise UserError(
-            f"data.{key} ({root}) has no {wanted}{', validation_data_dir aside' if excluded else ''}; "
+            f"data.{key} ({root}) has no {wanted}{' outside validation_data_dir' if excluded else ''}; "
             f"it holds {others or 'no visible file'}.\n"
             "Check data.source, name one file, or give a pattern: source_dataset_params: {data_files: '**/*.py'}."
         )
     if others and by_extension:
-        log.warning(f"Not read from {root}: {others}. The source is the {wanted}, README.md aside.")
+        log.warning(f"Not read from {root}: {others}. The source is the {wanted}, except README.md.")
     return [File.at(file) for file in present if file in chosen]
 
 

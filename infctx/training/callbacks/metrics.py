@@ -74,7 +74,7 @@ class Metrics(Callback):
             "train/skipped_rows": record.rows_without_target,
             "train/cut_tokens": record.cut_tokens,
             "train/skipped_steps": record.skipped_steps,
-            "trainer/learning_rate": module.run.schedules.followed.rate(report.step),
+            "trainer/learning_rate": module.run.schedules.followed.lr_at(report.step),
             "train/grad_norm": report.gradient_norm,
             **self._speed(module.run, report, trainer.global_rank),
         }

@@ -70,7 +70,7 @@ class _FsdpStep(OptimizerStep):
 
 
 def _gather_matrices_in(model: RWKV, dtype: torch.dtype) -> None:
-    """Round each matrix before it is all-gathered, as its matmul would afterwards. The rest stays fp32.
+    """Round each matrix before it is all-gathered, as its matmul would afterward. The rest stays fp32.
 
     `fully_shard` takes one policy for a whole unit, which would also round the decays and the gradients. But it
     applies that policy to each parameter separately, and gathers parameters of mixed dtypes in one collective.
