@@ -155,7 +155,6 @@ class ZeroStrategy(ShardedStrategy):
         )[0]
         stepper = _ZeroStep(trainer.lightning_module, model, self.clipping, self.engine)
         if trains:
-            self.engine.checkpoint_engine.save = lambda state_dict, path: save_durably(state_dict, path)
             stepper.take_master_weights(weights, dtype)
         return stepper
 
@@ -165,9 +164,20 @@ class ZeroStrategy(ShardedStrategy):
         if leaves_out_base:
             untrained = (name for name, tensor in saved.items() if not tensor.requires_grad)
             run[ZERO_UNTRAINED] = {name: self.gather(saved[name]) for name in untrained}
+        failures: list[Exception] = []
+
+        def save(state_dict: dict[str, object], path: str) -> None:
+            try:
+                save_durably(state_dict, path)
+            except Exception as error:
+                failures.append(error)
+
+        self.engine.checkpoint_engine.save = save
         self.engine.save_checkpoint(
             str(directory), storage.CONTENT, run, save_latest=False, exclude_frozen_parameters=leaves_out_base
         )
+        if failures:  # The engine's save ends with a barrier.
+            raise failures[0]
 
     def own_shard(self) -> Shard:
         stepper, weights, states = cast(_ZeroStep, self.stepper), {}, {}

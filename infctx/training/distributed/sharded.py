@@ -48,8 +48,14 @@ class ShardedStrategy(DDPStrategy):
         """Fill and shard the model, and set `optimizers` if the run trains."""
 
     def write_shards(self, checkpoint: dict[str, Any], directory: Path) -> None:
-        """Write the tensors and `checkpoint` into `directory / storage.CONTENT`. Call it on all ranks."""
-        self.write_own_shard(checkpoint, directory)
+        """Write the tensors and `checkpoint` into `directory / storage.CONTENT`. Call it on all ranks.
+
+        A rank that fails waits for the others before it raises, since it then removes the directory.
+        """
+        try:
+            self.write_own_shard(checkpoint, directory)
+        finally:
+            self.barrier()
 
     @abstractmethod
     def own_shard(self) -> Shard:

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,12 @@ def limit_file_size():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     if os.environ["LOCAL_RANK"] == os.environ["FULL_ON"]:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        rmtree = shutil.rmtree
+        shutil.rmtree = lambda *arguments, **named: rmtree(*arguments, **named) or time.sleep(1)
+    else:  # This rank goes on writing after the other has cleaned up, and is ended before it can do the same.
+        shutil.rmtree = lambda *_, **__: None
+        fsync = os.fsync
+        os.fsync = lambda descriptor: time.sleep(0.3) or fsync(descriptor)
 
 
 @pytest.mark.slow
@@ -97,6 +104,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(project, monkeypatch, strat
     before = project.saved_steps(), joined(project.update("saved"))
     output = project.start(strategy, "--auto-resume-ckpt-dir=auto", before=limit_file_size).wait(2).output
     assert output.count("Cannot write") == 1
+    assert "File too large" in output
     assert "Traceback" not in output
     assert project.saved_steps() == before[0]
     assert torch.equal(joined(project.update("saved")), before[1])
