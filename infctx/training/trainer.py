@@ -19,6 +19,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from infctx.bptt.plan import Topology
 from infctx.bptt.split import check_split
@@ -86,7 +87,7 @@ class TrainerClasses:
         """Return the Trainer's arguments for these keys, with `callbacks` added, and the checkpoint settings."""
         parsed = self._parsed.clone()
         trainer = parsed.trainer
-        if "DeepSpeed" in str(getattr(trainer.strategy, "class_path", "")):
+        if isinstance(trainer.strategy, Namespace) and issubclass(_class_of(trainer.strategy), DeepSpeedStrategy):
             require_deepspeed(device_type(trainer.accelerator) == "cpu")
             check_json(trainer.strategy.init_args.get("config") or os.environ.get("PL_DEEPSPEED_CONFIG_PATH"))
         for logger in as_list(trainer.logger) if self.config.directory else []:

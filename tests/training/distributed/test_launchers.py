@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from infctx.training.checkpoint import directory
 from tests.project import ROOT, deepspeed, joined, largest_difference
@@ -182,8 +183,12 @@ def test_settings_that_cannot_work(project, refusal, strategy, override, message
     assert message in refusal(project.fit, *override.split())
 
 
+class OwnStrategy(DeepSpeedStrategy):
+    pass
+
+
 def test_without_the_extra(project, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
-    for strategy in ("deepspeed_stage_1", deepspeed(2)):
+    for strategy in ("deepspeed_stage_1", deepspeed(2), {"class_path": f"{__name__}.OwnStrategy"}):
         project.config["trainer"]["strategy"] = strategy
         assert 'pip install "deepspeed~=' in refusal(project.fit)
