@@ -27,7 +27,7 @@ from infctx.training.callbacks import metrics
 from infctx.training.flops import TokenFlops
 from infctx.training.trainer import TrainerClasses, build_trainer
 from infctx.weights import load
-from infctx.weights.read import read_checkpoint, weights_in
+from infctx.weights.read import read_checkpoint
 from infctx.weights.write import save_model
 from tests.models import random_model, relative_error
 
@@ -215,10 +215,11 @@ class LargestFp32Tensor(TorchDispatchMode):
         return result
 
 
-def test_loading_in_16_bits_makes_no_fp32_copy_on_the_way():
+def test_loading_in_16_bits_makes_no_fp32_copy_on_the_way(tmp_path):
     tensors = random_model("v7", n_embd=64).bfloat16().state_dict()
+    torch.save(tensors, tmp_path / "model.pth")
     with LargestFp32Tensor() as largest:
-        load.load_at("16", weights_in(tensors, ""), torch.device("cpu"))
+        load.ModelFiles(tmp_path / "model.pth").load("16", torch.device("cpu"))
     assert 0 < largest.entries < min(tensors[name].numel() for name in ("emb.weight", "blocks.0.att.key.weight"))
 
 
