@@ -13,7 +13,7 @@ from matplotlib.text import Text
 
 from infctx.console import printable
 from infctx.errors import UserError
-from infctx.files import atomic_file, why_unwritable, writing
+from infctx.files import atomic_file, require_writable, writing
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,7 @@ def check_plot_path(path: str | Path) -> Path:
         raise UserError(f"{str(path)!r} is a directory. Name a file for the plot, such as {str(path / 'plot.png')!r}.")
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{str(path)!r} is not a name for a plot. End it in one of {', '.join(SUFFIXES)}.")
-    if cause := why_unwritable(path.parent):
-        raise UserError(f"Cannot write the plot {str(path)!r}: {cause}. Choose another path.")
+    require_writable(path.parent, "the plot", "Choose another path.")
     return path
 
 

@@ -3,6 +3,7 @@
 An atomic write leaves either the old content or all of the new, after SIGKILL, a full disk or a power cut.
 """
 
+import errno
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ import secrets
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -46,15 +48,18 @@ def locked(lock_file: Path, waiting_message: str | None = None) -> Iterator[None
         yield
 
 
-def why_unwritable(directory: Path) -> str | None:
-    """Return why no file could be made in a directory, which need not exist yet, or None. This creates nothing."""
+def require_writable(directory: Path, what: str, remedy: str) -> None:
+    """Raise UserError unless a file can be made in a directory, which need not exist yet. This leaves nothing behind.
+
+    It tries a file, since some mounts refuse one that their permissions allow.
+    """
     try:
         nearest = next(path for path in (directory, *directory.parents) if path.exists() or path.is_symlink())
+        if not nearest.is_dir():
+            raise OSError(errno.ENOTDIR, f"{str(nearest)!r} is a {'file' if nearest.exists() else 'broken link'}")
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        return error.strerror
-    if not nearest.is_dir():
-        return f"{str(nearest)!r} is a {'file' if nearest.exists() else 'broken link'}"
-    return None if os.access(nearest, os.W_OK | os.X_OK) else f"{str(nearest)!r} is read-only"
+        raise UserError(f"Cannot write {what} to {str(directory)!r}: {error.strerror}. {remedy}") from error
 
 
 @contextmanager

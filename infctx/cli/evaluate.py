@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict, fields
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
 from infctx import api
@@ -18,7 +17,7 @@ from infctx.cli.training import read_config_flags
 from infctx.config.trainer import LIGHTNING_NAMES
 from infctx.console import counted
 from infctx.errors import UserError
-from infctx.files import atomic_file, writing
+from infctx.files import atomic_file, require_writable, writing
 
 if TYPE_CHECKING:
     from infctx.evaluate.measurement import Result
@@ -128,8 +127,7 @@ def _checked_scores_path(name: str, source: str | None) -> Path:
             with path.open("rb") as file:
                 if not _ROW_OF_SCORES.match(file.read(8192)):
                     raise UserError(f"--row_scores would replace {name!r}, which holds no scores. Name a new file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=path.parent).close()
+    require_writable(path.parent, "the scores", "Choose another path for --row_scores.")
     return path
 
 

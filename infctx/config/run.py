@@ -10,7 +10,7 @@ from typing import Literal
 from infctx.config.schema import check_groups, refuse
 from infctx.console import showing_logs
 from infctx.errors import UserError, allowing, parse_mismatches
-from infctx.files import why_unwritable
+from infctx.files import require_writable
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 SEEDS = range(2**32)
@@ -25,6 +25,8 @@ FILE_HELP = {
     "--config": "A config file; -c for short. Of several, the later one wins, and flags win over all.",
     "--print_config": "Print the result of all files, flags and defaults, and stop. =skip_default omits the defaults.",
 }
+
+_REMEDY = "Change run_dir or run_name."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,15 +105,12 @@ class RunOptions(NamingOptions, CommandOptions):
 
     def check_directory(self) -> None:
         """Check that it can be written. Create nothing, so that a run that fails at once leaves no trace."""
-        if self.directory and (cause := why_unwritable(self.directory)):
-            raise self._unwritable(cause)
+        if self.directory:
+            require_writable(self.directory, "the run", _REMEDY)
 
     def make_directory(self) -> None:
         try:
             if self.directory:
                 self.directory.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise self._unwritable(error.strerror) from error
-
-    def _unwritable(self, cause: str | None) -> UserError:
-        return UserError(f"Cannot write to the run directory '{self.directory}': {cause}. Change run_dir or run_name.")
+            raise UserError(f"Cannot write the run to '{self.directory}': {error.strerror}. {_REMEDY}") from error

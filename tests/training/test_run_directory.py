@@ -179,7 +179,7 @@ def test_the_log_level(project, capsys, level, shown):
     [
         ("--run_name=/abs", "no directory within run_dir"),
         ("--run_name=", "run_name is ''"),
-        ("--run_name=" + "x" * 300, "Cannot write to the run directory"),
+        ("--run_name=" + "x" * 300, "Cannot write the run to"),
         ("--run_dir=model.pth/runs", "'model.pth' is a file"),
         ("--run_dir=s3://bucket", "local or mounted directory"),
         ("--log_level=loud", "log_level is 'loud'.*debug, info"),

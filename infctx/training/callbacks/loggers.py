@@ -27,8 +27,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from infctx.config.yaml_text import dump_config
 from infctx.errors import UserError, first_line
-from infctx.files import atomic_file
-from infctx.training.checkpoint.storage import require_writable
+from infctx.files import atomic_file, require_writable
 from infctx.training.lightning_compat import InfctxTrainer, set_wandb_arguments, wandb_arguments
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.strategies import Strategy
 
 from infctx.errors import UserError
-from infctx.files import writing
+from infctx.files import require_writable, writing
 from infctx.training.checkpoint import storage
 from infctx.training.checkpoint.series import DIRPATH_KEY, LAST_NAME, Series
 from infctx.training.run import RunSetup
@@ -135,10 +135,10 @@ class RunDirectories:
     def check(self, run: RunSetup) -> None:
         """Refuse a directory that cannot be written to, or whose checkpoints this run must not delete."""
         for directory in self.paths:
-            storage.require_writable(directory, "checkpoints", f"Change {DIRPATH_KEY}.")
-            if not any(directory.glob("*.ckpt")) and (aside := next(directory.glob(f"{BEING_REPLACED}-*"), None)):
+            require_writable(directory, "checkpoints", f"Change {DIRPATH_KEY}.")
+            if not any(directory.glob("*.ckpt")) and (archived := next(directory.glob(f"{BEING_REPLACED}-*"), None)):
                 with claimed(directory):  # If the lock is free, the run that archived them was killed before it saved.
-                    _unarchive(aside)
+                    _unarchive(archived)
             if (run.resumed and self.contain(run.resumed.path)) or not any(directory.glob("*.ckpt")):
                 continue
             if not run.config.overwrite_checkpoints:
@@ -208,14 +208,15 @@ class RunDirectories:
         for directory in self.paths:
             if run.config.overwrite_checkpoints and not self.contain(resumed_from):
                 if checkpoints := list(directory.glob("*.ckpt")):
-                    self._replaced.append(set_aside(checkpoints, BEING_REPLACED))
+                    self._replaced.append(archive(checkpoints, BEING_REPLACED))
             elif resumed_from:
                 steps, errors = list_checkpoints(directory)
                 later = [path for path, saved in steps.items() if saved > step] + list(errors)
                 if later := [path for path in later if path.resolve() != resumed_from.resolve()]:
-                    aside = set_aside(later, f"{_LATER_STEPS}-{step}")
+                    archived = archive(later, f"{_LATER_STEPS}-{step}")
                     log.warning(
-                        f"The checkpoints after step {step:,} were moved to {aside}. Delete it if you do not need them."
+                        f"The checkpoints after step {step:,} were moved to {archived}. "
+                        "Delete it if you do not need them."
                     )
         for series in self._series:
             series.forget_missing()
@@ -225,11 +226,11 @@ class RunDirectories:
         self.has_saved = True
         self._verified.update(map(_file_identity, paths))
         while self._replaced:
-            aside = self._replaced.pop()
-            for path in aside.glob("*.ckpt"):
+            archived = self._replaced.pop()
+            for path in archived.glob("*.ckpt"):
                 storage.remove(path)
             with contextlib.suppress(OSError):  # Models that were exported into those checkpoints stay.
-                aside.rmdir()
+                archived.rmdir()
 
     def drop_damaged(self, series: Series) -> None:
         """Verify the checkpoint to be deleted next and the best unverified ones. Verifying all could take minutes."""
@@ -242,8 +243,8 @@ class RunDirectories:
     def _archive_damaged(self, suspects: Iterable[Path]) -> None:
         for path in sorted(set(suspects)):
             if _file_identity(path) not in self._verified and is_damaged(path):
-                aside = set_aside([path], "damaged")
-                log.warning(f"The checkpoint {path.name} is damaged. It was moved to {aside}, and no longer counts.")
+                archived = archive([path], "damaged")
+                log.warning(f"The checkpoint {path.name} is damaged. It was moved to {archived}, and no longer counts.")
             else:
                 self._verified.add(_file_identity(path))
 
@@ -266,16 +267,16 @@ def claimed(directory: Path) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
 
-def set_aside(checkpoints: list[Path], reason: str) -> Path:
+def archive(checkpoints: list[Path], reason: str) -> Path:
     """Move checkpoints into a new subdirectory, and return it."""
-    aside = Path(tempfile.mkdtemp(prefix=f"{reason}-", dir=checkpoints[0].parent))
+    archived = Path(tempfile.mkdtemp(prefix=f"{reason}-", dir=checkpoints[0].parent))
     for path in checkpoints:
-        path.rename(aside / path.name)
-    return aside
+        path.rename(archived / path.name)
+    return archived
 
 
-def _unarchive(aside: Path) -> None:
-    for path in aside.glob("*.ckpt"):
-        path.rename(aside.parent / path.name)
+def _unarchive(archived: Path) -> None:
+    for path in archived.glob("*.ckpt"):
+        path.rename(archived.parent / path.name)
     with contextlib.suppress(OSError):
-        aside.rmdir()
+        archived.rmdir()

@@ -7,7 +7,6 @@ subdirectory with the content, and a new save adds a second subdirectory and the
 import os
 import secrets
 import shutil
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,6 @@ from typing import Any
 
 from lightning.pytorch.plugins import CheckpointIO
 
-from infctx.errors import UserError
 from infctx.files import atomic_file, discard, fsync, link_or_copy, staging_path, writing
 from infctx.weights.read import find_file, read_checkpoint
 from infctx.weights.sharded import POINTER, content_directory, is_sharded_checkpoint
@@ -44,15 +42,6 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: str | Path) -> None:
         remove(Path(path))
-
-
-def require_writable(directory: Path, what: str, remedy: str) -> None:
-    """Try a file where the directory is or will be, since some mounts refuse one that their permissions allow."""
-    try:
-        nearest = next(path for path in (directory, *directory.parents) if path.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UserError(f"Cannot write {what} to {str(directory)!r}: {error.strerror}. {remedy}") from error
 
 
 def publish(staged: Path, path: Path) -> None:

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from infctx.cli import main
 from infctx.data.store.dataset import Split
 from infctx.files import cache_directory
-from infctx.training.checkpoint.directory import BEING_REPLACED, claimed, set_aside
+from infctx.training.checkpoint.directory import BEING_REPLACED, archive, claimed
 from tests.models import random_sample, worst_error
 from tests.project import SAVER, slow
 
@@ -185,7 +185,7 @@ def test_overwriting_waits_for_the_first_new_checkpoint(project, refusal, monkey
     assert sorted(path.name for path in project.folder.glob("saved/[!.]*")) == ["epoch=0-step=1.ckpt", "last.ckpt"]
     crash_after_step_7(project.save_to(every_n_train_steps=100), "--overwrite-checkpoints")
     assert project.saved_steps() == {"epoch=0-step=1.ckpt": 1, "last.ckpt": 1}
-    set_aside(list(project.folder.glob("saved/*.ckpt")), BEING_REPLACED)  # As a kill would have left them.
+    archive(list(project.folder.glob("saved/*.ckpt")), BEING_REPLACED)  # As a kill would have left them.
     monkeypatch.setattr("infctx.training.checkpoint.directory._LOCK_SECONDS", 0)
     with claimed(project.folder / "saved"):  # As the run holds it while it lives.
         assert "Another run" in refusal(main, ["check", *project.arguments()])
