@@ -45,8 +45,8 @@ class FsdpStrategy(ShardedStrategy):
         for name, tensor in self.saved_tensors.items():
             if isinstance(tensor, DTensor):
                 weights[name] = tensor.to_local().detach()
-            if tensor in optimizer_state:
-                states[name] = {key: _local_shard(value) for key, value in optimizer_state[tensor].items()}
+            if tensor.requires_grad:  # Even an empty state records that the tensor was trained.
+                states[name] = {key: _local_shard(value) for key, value in optimizer_state.get(tensor, {}).items()}
         return weights, states
 
     def gather(self, parameter: Tensor) -> Tensor:

@@ -84,6 +84,15 @@ def test_deepspeeds_own_script_reads_the_same_weights(project, refusal):
     assert f"{shard.name}' is missing" in refusal(main, ["export", "copy.ckpt"])
 
 
+@pytest.mark.slow
+def test_fsdp_records_which_tensors_an_optimizer_without_state_trained(project, refusal):
+    project.config["model"]["optimizer"] = {"class_path": "torch.optim.SGD"}
+    project.save_to().start("fsdp", "--model.freeze_layers=1", "--trainer.max_steps=1").wait()
+    resume = ["--auto-resume-ckpt-dir=auto", "--trainer.max_steps=2", "--trainer.strategy=auto", "--trainer.devices=1"]
+    assert "with blocks.0.att.a0 frozen" in refusal(project.fit, *resume)
+    assert project.fit(*resume, "--model.freeze_layers=1").logged("global_step") == [1]
+
+
 def limit_file_size():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     if os.environ["LOCAL_RANK"] == os.environ["FULL_ON"]:
