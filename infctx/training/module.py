@@ -170,6 +170,8 @@ class RWKVModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.record.save_into(checkpoint, self.model)
+        if "callbacks" not in checkpoint:  # With save_weights_only, the file must still name the run's best step.
+            checkpoint["callbacks"] = {one.state_key: one.state_dict() for one in self.trainer.checkpoint_callbacks}
         weights, saves = checkpoint["state_dict"], self.run.start.tuning.saves
         checkpoint["state_dict"] = {key: weights[key] for key in weights if saves(key.removeprefix("model."))}
         if self.run.average:

@@ -72,8 +72,6 @@ def find_model(path: str | Path, announce: bool = False) -> Path:
     if last != Path(path).expanduser() / "last.ckpt":
         return last
     callbacks = read_file(last, tensors=False).get("callbacks", {})
-    if announce and not callbacks and (best := next(last.parent.glob("best-epoch=*-step=*.ckpt"), None)):
-        log.warning(f"This takes {last}, whose weights alone do not tell if the run stopped early. Its best is {best}.")
     if (name := callbacks.get("CheckpointCallback", {}).get("result")) is None:
         return last
     best, advice = last.parent / name, f"For its last step, name {last}."

@@ -225,14 +225,12 @@ def test_the_directory_of_a_run_that_stopped_early_means_its_best_checkpoint(pro
     project.save_to("next").fit("--model.load_model=saved", "--trainer.max_steps=1")
     assert read_checkpoint(Path("next"))["infctx"]["base_model"] == str(Path(best).resolve())
     assert capsys.readouterr().err.count("takes its best checkpoint") == 1
-    # A run that has not stopped means its last step, and so does a weights-only checkpoint, which cannot tell.
+    # A run that has not stopped means its last step.
     checkpoint = torch.load("saved/last.ckpt")
     del checkpoint["callbacks"]["CheckpointCallback"]["result"]
-    for callbacks in (checkpoint["callbacks"], {}):
-        torch.save(checkpoint | {"callbacks": callbacks}, "saved/last.ckpt")
-        export("saved out.pth fp32")
-        assert torch.equal(logits_of("out.pth"), logits_of("last.pth"))
-        assert (f"Its best is {best}." in capsys.readouterr().err) == (not callbacks)
+    torch.save(checkpoint, "saved/last.ckpt")
+    export("saved out.pth fp32")
+    assert torch.equal(logits_of("out.pth"), logits_of("last.pth"))
 
 
 def test_a_run_that_diverged_is_exported_only_by_force(refusal):

@@ -239,11 +239,11 @@ class CheckpointCallback(Checkpoint):
         # One full and one weights-only file are written, unless they exist. The other paths are links to them.
         existing = {kind: path for path, kind in self._written.items() if targets[path] == kind}
         sources = {kind: path for path, kind in reversed(targets.items())} | existing
-        # The full one is rewritten if this step's validation has changed what a resumed run depends on.
+        # They are rewritten if this step's validation has changed the run's best step, or how it would resume.
         is_finite = math.isfinite(trainer.callback_metrics.get("validation/loss", 0))
         outcome = repr([is_finite, self._pending_validation is None, *(one.state_dict() for one in self._stoppers)])
         if named or outcome != self._written_outcome:
-            existing.pop(False, None)
+            existing = {}
         to_write = trainer.strategy.broadcast({kind: sources[kind] for kind in sorted(sources.keys() - existing)})
 
         self.is_saving = True

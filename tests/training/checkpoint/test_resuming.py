@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from infctx.cli import main
-from infctx.weights.read import read_checkpoint
+from infctx.weights.read import find_model, read_checkpoint
 from tests.models import random_sample, worst_error
 from tests.project import SAVER
 
@@ -197,6 +197,19 @@ def test_a_run_that_stopped_early_stays_stopped_until_its_config_changes(project
     assert files_in("saved") == before
     assert "Stopped early at step 10" in fit(4)
     assert "Stopped early at step 12" in fit(4, "--model.lr_init=0.01")
+
+
+@pytest.mark.parametrize(
+    "saving", [{}, pytest.param({"every_n_train_steps": 1, "save_last": True}, marks=pytest.mark.slow)]
+)
+def test_a_weights_only_run_that_stopped_early_means_its_best_step(project, saving):
+    project.config["trainer"] |= {"max_epochs": 9, "target_batch_size": 6}
+    project.config["model"] |= {"lr_init": 0.05, "lr_final": -1}
+    arguments = {"monitor": "validation/loss", "patience": 2, "min_delta": 10}
+    stopper = {"class_path": "EarlyStopping", "init_args": arguments}
+    project.save_to(save_weights_only=True, **saving).fit(f"--trainer.callbacks+={stopper}")
+    losses = project.logged("validation/loss")
+    assert read_checkpoint(find_model("saved"))["global_step"] == 2 * (losses.index(min(losses)) + 1) < 6
 
 
 @pytest.mark.slow
