@@ -1,7 +1,7 @@
 """The keys for preference tuning: the objective under `model:`, and the kind of rows that it needs under `data:`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args, get_type_hints
 
 from infctx.config.schema import NonNegativeFloat, PositiveFloat
 
@@ -41,6 +41,13 @@ class PreferenceOptions:
     @property
     def beta(self) -> float:
         return self.preference_beta or DEFAULT_BETAS[self.objective]
+
+
+def objectives_for(rows: PreferenceRows | None) -> str:
+    """Name the objectives that train on this kind of rows, for a message: "dpo, orpo or simpo"."""
+    names = get_args(get_type_hints(PreferenceOptions)["objective"])
+    *others, last = (name for name in names if PreferenceOptions(objective=name).preference_rows == rows)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 @dataclass(frozen=True, kw_only=True)

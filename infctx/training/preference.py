@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from infctx.bptt.examples import Example
 from infctx.bptt.preference import Answers, PreferenceStep, Scores, preference_loss
-from infctx.config.preference import PreferenceOptions
+from infctx.config.preference import PreferenceOptions, objectives_for
 from infctx.data.sampler import epoch_steps
 from infctx.data.store.dataset import Split
 from infctx.data.store.prepared import PreparedData
@@ -105,7 +105,7 @@ def check_preference_run(run: Run) -> None:
     """Refuse saved data that was made for another objective."""
     options, saved = run.config.model, run.data.preference_rows if isinstance(run.data, PreparedData) else None
     if saved != options.preference_rows:
-        made_for = {None: "cross_entropy", "pairs": "dpo, orpo or simpo", "labels": "kto"}[saved]
+        made_for = objectives_for(saved)
         raise UserError(
             f"model.objective is {options.objective}, but the data in {run.data_options.data_path} is for {made_for}. "
             "Change the objective, or build the data for it: set data.source and a new data.data_path, without "

@@ -133,7 +133,7 @@ def test_an_unfit_pair_is_dropped_whole_and_counted(options, row, reason):
 @pytest.mark.parametrize(
     ("row", "objective", "keys", "message"),
     [
-        ({"text": "a b"}, "dpo", {}, "line 1: dpo, orpo and simpo need the columns chosen and rejected"),
+        ({"text": "a b"}, "dpo", {}, "line 1: dpo, orpo or simpo needs the columns chosen and rejected"),
         ({"prompt": "Q", "completion": "a", "label": True}, "orpo", {}, "model.objective to kto"),
         ({"prompt": "Q", "completion": "a"}, "kto", {}, "kto needs a prompt"),
         ({"text": "a b", "label": True}, "kto", {}, "kto needs a prompt"),

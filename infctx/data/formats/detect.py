@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from infctx.config.data import DataOptions
-from infctx.config.preference import PreferenceRows
+from infctx.config.preference import PreferenceRows, objectives_for
 from infctx.data.formats.cells import Cells, as_flag, is_empty, names_an_answer, row_flag
 from infctx.data.formats.columns import Conversations, MultiColumn
 from infctx.data.formats.layouts import CHOSEN, EMPTY, REJECTED, REPLIES, Layouts, Reading, shared_length, whole
@@ -244,11 +244,11 @@ def _labeled(cells: Cells, read: Reader, label: str) -> tuple[str, Answers]:
 
 def _missing_columns(cells: Cells, kind: PreferenceRows) -> UserError:
     needs = {
-        "pairs": "dpo, orpo and simpo need the columns chosen and rejected, usually beside a prompt",
-        "labels": "kto needs a prompt, its completion and a true or false label, or the columns chosen and rejected",
+        "pairs": "the columns chosen and rejected, usually beside a prompt",
+        "labels": "a prompt, its completion and a true or false label, or the columns chosen and rejected",
     }
     other = "kto, which learns from labels" if kind == "pairs" and cells.first(_LABELS) else "cross_entropy"
     return cells.error(
-        f"{needs[kind]}, and this row has {list(cells.values)}. Rename the columns, as data.row_function can, or set "
-        f"model.objective to {other}."
+        f"{objectives_for(kind)} needs {needs[kind]}, and this row has {list(cells.values)}. "
+        f"Rename the columns, as data.row_function can, or set model.objective to {other}."
     )
