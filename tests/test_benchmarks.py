@@ -74,7 +74,7 @@ def test_the_kernel_benchmark_fails_if_a_kernel_is_wrong(monkeypatch, capsys):
         )
 
     monkeypatch.setattr(CpuKernel, "launch", launch_with_other_constants)
-    monkeypatch.setattr(kernels.Benchmark, "defaults", lambda _: [])
+    monkeypatch.setattr(kernels.Checks, "defaults", lambda _: [])
     assert kernels.main(["--device", "cpu", "--toy", "--only", "checks"]) == 1
     failed = {line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if "FAILED (" in line}
     assert failed == {"| 7", "| SoftmaxLoss(256)"}
