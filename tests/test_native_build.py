@@ -158,7 +158,7 @@ def test_compiler_variable(project, monkeypatch):
             find_compiler("CXX", ["c++"])
 
 
-def test_cache_folder(monkeypatch):
+def test_cache_directory(monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     monkeypatch.delenv("INFCTX_CACHE_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)

@@ -174,7 +174,7 @@ def test_the_demo_runs_on_the_cpp_kernels(environments, source, tmp_path):
 
 
 @pytest.mark.parametrize("folder", [".", "RWKV-v5"])
-def test_the_launcher_trains_from_its_own_folder_without_an_install(environments, clone, project, folder):
+def test_the_launcher_trains_from_its_own_directory_without_an_install(environments, clone, project, folder):
     environment = environments["libraries"]
     arguments = project.arguments("--trainer.max_steps=1")
     shutil.copytree(project.folder, clone / folder, dirs_exist_ok=True)

@@ -139,7 +139,7 @@ def test_a_recipe(workplace, recipe, capsys):
         check_export(path, start)
 
 
-def test_every_recipe_is_listed_and_has_a_run_folder_of_its_own():
+def test_every_recipe_is_listed_and_has_a_run_directory_of_its_own():
     listed = re.findall(r"\]\((\S+\.ya?ml)\)", (ROOT / "recipes/README.md").read_text())
     assert sorted((ROOT / "recipes" / link).resolve().relative_to(ROOT.resolve()) for link in listed) == RECIPES
     assert len({read_config(str(ROOT / recipe))["run_name"] for recipe in RECIPES}) == len(RECIPES)

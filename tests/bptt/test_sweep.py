@@ -79,7 +79,7 @@ def test_one_gradient_however_the_rows_are_spread(model, lanes, ranks):
     assert worst_error(averaged, plain_gradients(model, samples)[0]) < EXACT
 
 
-def test_samples_on_one_lane_do_not_see_each_other(model):
+def test_samples_on_one_batch_row_do_not_see_each_other(model):
     def token_losses(first):
         (segment,) = plan_for([first, random_sample(17), random_sample(11)], ctx_len=64).segments
         logits, _ = model(segment.tokens, resets=segment.resets)

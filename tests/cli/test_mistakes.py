@@ -115,7 +115,7 @@ def test_a_diverged_run_stops(project, refusal):
         ("--trainer.min_epochs=2", "only hold off early stopping"),
     ],
 )
-def test_a_doubtful_setting_gets_a_notice(project, capsys, override, notice):
+def test_a_doubtful_setting_gets_a_warning(project, capsys, override, notice):
     project.fit(override)
     assert notice in capsys.readouterr().err
 

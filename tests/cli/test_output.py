@@ -131,7 +131,7 @@ def test_a_csv_log_loses_no_row_to_a_disk_that_is_full_for_a_while(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["check", "fit"])
-def test_a_log_folder_that_cannot_be_written_is_an_error_at_the_start(project, refusal, command):
+def test_a_log_directory_that_cannot_be_written_is_an_error_at_the_start(project, refusal, command):
     with mock.patch("tempfile.TemporaryFile", side_effect=OSError(errno.EROFS, "Read-only file system")):
         message = refusal(main, [command, *project.arguments()])
     assert "Cannot write logs to 'run1/lightning_logs': Read-only file system" in message
@@ -156,7 +156,7 @@ def project_losses():
         return [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
 
 
-def test_errors_and_notices_are_escaped(capsys):
+def test_errors_and_warnings_are_escaped(capsys):
     def command(_):
         logging.getLogger("infctx.data").warning("speaker \x1b[2J")
         raise UserError("file \x9b2J\r\udcff")

@@ -239,7 +239,7 @@ def test_the_source_is_never_overwritten(project, data_path, message):
     assert file.read_bytes() == before
 
 
-def test_an_empty_folder_is_filled_unless_it_is_the_working_directory(project, monkeypatch):
+def test_an_empty_directory_is_filled_unless_it_is_the_working_directory(project, monkeypatch):
     project.write_texts("a", "b")
     project.data_path.mkdir()
     with monkeypatch.context() as patch:

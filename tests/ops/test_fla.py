@@ -80,7 +80,7 @@ def stand_in(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("trained_state", [False, True])
-def test_lanes_are_cut_at_resets_and_keep_their_own_states(stand_in, lanes, bounds, trained_state):
+def test_batch_rows_are_cut_at_resets_and_keep_their_own_states(stand_in, lanes, bounds, trained_state):
     case = make_case("v6", (len(lanes), len(lanes[0]), 2, 4), trained_state=trained_state)
     case = replace(case, resets=mask(*lanes))
     assert_fla_matches_reference(case)

@@ -150,7 +150,7 @@ class TestFinding:
         assert lineage(first) == [[0]]
         assert lineage(second, first, "a") == [[0, 1]]
 
-    def test_a_checkpoint_folder_picks_its_own_run(self):
+    def test_a_checkpoint_directory_picks_its_own_run(self):
         for name in ("first", "second"):
             start(1, 3, run=None, saves=name)
         Path("second/last.ckpt").mkdir(parents=True)

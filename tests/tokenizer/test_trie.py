@@ -76,7 +76,7 @@ def test_half_a_character_is_refused(world):
 
 
 @pytest.mark.parametrize("missing", [None, pytest.param("pyrwkv_tokenizer", marks=pytest.mark.slow)])
-def test_without_a_compiler_a_slower_encoder_gives_the_same_ids_with_one_notice(monkeypatch, caplog, missing):
+def test_without_a_compiler_a_slower_encoder_gives_the_same_ids_with_one_warning(monkeypatch, caplog, missing):
     texts = [f"{END_OF_TEXT} Hello <{END_OF_TEXT}{END_OF_TEXT}", "", "wörld 好。👩‍👩‍👧\0"]
     expected = load_tokenizer("world").encode_batch(texts)
     hide(monkeypatch, missing)

@@ -98,7 +98,7 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, line, message):
     assert not Path("made").exists()
 
 
-def test_the_remedies_for_a_missing_byte_and_for_a_folder_work(tmp_path):
+def test_the_remedies_for_a_missing_byte_and_for_a_directory_work(tmp_path):
     (file := tmp_path / "vocab.txt").write_text("\n".join(vocabulary_lines({})[1:]))
     with pytest.raises(UserError, match="lacks 1 of the single bytes") as missing:
         load_tokenizer(str(file))

@@ -134,7 +134,7 @@ def test_chosen_layers_and_whole_parts_with_a_state(project):
     assert {"emb.weight", "head.weight"} < tensors.keys()
 
 
-def test_a_state_that_the_model_forgets_gets_a_notice_and_then_ends_the_run(project, capsys, refusal, monkeypatch):
+def test_a_state_that_the_model_forgets_gets_a_warning_and_then_ends_the_run(project, capsys, refusal, monkeypatch):
     project.use_model("v5.2")
     weights = torch.load("model.pth")
     torch.save(weights | {key: value * 0 + 1 for key, value in weights.items() if "time_decay" in key}, "model.pth")
@@ -267,6 +267,6 @@ def test_trained_models_get_better_in_the_rwkv_package(project, assets, name, me
         assert loss("model.pth", "transposed.pth") > (after + before) / 2
 
 
-def test_short_rows_on_one_lane_each_start_from_the_tuned_state(project):
+def test_short_rows_on_one_batch_row_each_start_from_the_tuned_state(project):
     project.use_rows([random_sample(length, seed) for seed, length in enumerate((4, 2, 7, 3))])
     check_against_plain_loop(project, STATE)

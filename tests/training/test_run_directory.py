@@ -83,7 +83,7 @@ def test_what_the_config_places_stays_there(project):
     assert not Path("out/checkpoints").exists()
 
 
-def test_a_logger_and_a_saver_from_flags_go_into_the_run_folder(project):
+def test_a_logger_and_a_saver_from_flags_go_into_the_run_directory(project):
     run(project, "--run_name=a", "--trainer.logger=CSVLogger", "--trainer.callbacks.init_args.filename=mine")
     assert Path("runs/a/lightning_logs/version_0/metrics.csv").exists()
     assert Path("runs/a/checkpoints/mine.ckpt").exists()
@@ -192,7 +192,7 @@ def test_a_bad_run_key(project, refusal, flag, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
-def test_ranks_share_the_run_folder_and_the_wandb_run(project, strategy):
+def test_ranks_share_the_run_directory_and_the_wandb_run(project, strategy):
     project.config["run_name"] = "a"
     project.config["trainer"]["logger"] = WANDB
     for epochs in (1, 2):

@@ -180,7 +180,7 @@ def test_a_file_of_another_program_is_named(tensor, name):
             infctx.load_model(file)
 
 
-def test_a_file_of_rwkv_peft_is_no_adapter_folder(project, refusal):
+def test_a_file_of_rwkv_peft_is_no_adapter_directory(project, refusal):
     torch.save({"blocks.0.att.key.lora_A": torch.zeros(2, 16)}, "rwkv-0.pth")
     assert "RWKV-PEFT" in refusal(project.fit, "--model.load_adapter=rwkv-0.pth")
     assert "RWKV-PEFT" in refusal(export, "rwkv-0.pth merged.pth --base model.pth")

@@ -156,7 +156,7 @@ class Payload:
         return shutil.rmtree, ("victim",)
 
 
-def test_a_deepspeed_folder_is_read_without_running_its_code(tmp_path, monkeypatch):
+def test_a_deepspeed_directory_is_read_without_running_its_code(tmp_path, monkeypatch):
     """In the layout of DeepSpeed 0.12's stage 2, which RWKV-infctx-trainer used, with one frozen tensor."""
     monkeypatch.chdir(tmp_path)
     weights = {f"_forward_module.{key}": tensor for key, tensor in random_model("v5.2").state_dict().items()}

@@ -67,7 +67,7 @@ def test_safetensors_has_the_official_names_and_the_usual_permissions(capsys):
     assert fingerprint_of("out.safetensors") == fingerprint_of("model.pth")
 
 
-def test_the_default_names_and_naming_a_folder_by_its_weights(capsys):
+def test_the_default_names_and_naming_a_directory_by_its_weights(capsys):
     model = make("v7", **LLAMA)
     for format in ("safetensors", "fla", "gguf"):
         export(f"model.pth fp32 --format {format} --debug")
@@ -225,7 +225,7 @@ def test_a_setting_that_changes_the_maths_is_refused(format, arch, setting):
         infctx.load_model("out")
 
 
-def test_no_tensor_of_a_folder_is_ignored_or_made_up():
+def test_no_tensor_of_a_directory_is_ignored_or_made_up():
     make("v6")
     export("model.pth out --format fla")
     tensors = safetensors.torch.load(Path("out/model.safetensors").read_bytes())
@@ -327,7 +327,7 @@ def test_what_only_resembles_an_export_is_not_replaced(project, refusal):
     assert torch.load("out.pt")["emb.weight"].dtype == torch.float32
 
 
-def test_lora_trains_on_a_folder_and_exports_to_one(project, refusal):
+def test_lora_trains_on_a_directory_and_exports_to_one(project, refusal):
     project.use_model("v6")
     export("model.pth base fp32 --format fla")
     expected = logits_of(str(project.fit("--model.lora_r=2").last_checkpoint))

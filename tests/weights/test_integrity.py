@@ -58,7 +58,7 @@ def test_a_flipped_bit_in_any_file_of_a_checkpoint(name):
 
 
 @pytest.mark.parametrize("damage", ["shard", "pointer"])
-def test_an_incomplete_folder_is_damaged(damage):
+def test_an_incomplete_directory_is_damaged(damage):
     shutil.copytree(STORED / "zero2.ckpt", "last.ckpt")
     if damage == "shard":
         os.remove("last.ckpt/checkpoint/zero_pp_rank_1_mp_rank_00_optim_states.pt")

@@ -30,7 +30,7 @@ def test_a_record_follows_its_file_and_no_other(model, tmp_path_factory, caplog)
     assert list(model.parent.iterdir()) == [model]
 
 
-def test_a_record_in_a_folder(tmp_path):
+def test_a_record_in_a_directory(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"one")
     write_metadata(USAGE, tmp_path)
     (tmp_path / "model.gguf").write_text("Other files do not count.")

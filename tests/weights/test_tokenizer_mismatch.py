@@ -173,7 +173,7 @@ def test_another_programs_data_for_a_world_model(project, refusal, largest, key,
         run(project, "prepare")
 
 
-def test_the_tokenizer_in_a_models_folder_is_used(work, capsys):
+def test_the_tokenizer_in_a_models_directory_is_used(work, capsys):
     work.use_model("v4", **TINY, vocab_size=264)
     main(["export", "model.pth", "folder", "--format=hf"])
     save_tokenizer(Path("folder"))

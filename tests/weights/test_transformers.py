@@ -66,7 +66,7 @@ def test_a_reply_ends_as_it_did_in_training(capsys, ends_reply, reply):
     assert history == "Assistant: One.\n\nTwo.\n\nUser: More\n\nAssistant:" + reply.rstrip()
 
 
-def test_a_sharded_folder_from_transformers_and_a_pickled_one():
+def test_a_sharded_directory_from_transformers_and_a_pickled_one():
     from transformers import RwkvConfig, RwkvForCausalLM
 
     torch.manual_seed(0)
@@ -98,7 +98,7 @@ def test_rwkv7_in_fla_s_layout_both_ways(head_size):
 
 
 @pytest.mark.parametrize(("name", "size"), [("bytes", 256), ("world", 65536), ("openai-community/gpt2", 50304)])
-def test_the_folder_s_tokenizer_gives_the_same_tokens(name, size):
+def test_the_directorys_tokenizer_gives_the_same_tokens(name, size):
     from transformers import AutoTokenizer
 
     try:

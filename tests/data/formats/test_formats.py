@@ -113,7 +113,7 @@ def test_rows_that_lack_columns_fall_back_or_are_counted():
     ]
 
 
-def test_escapes_are_read_with_one_notice(caplog):
+def test_escapes_are_read_with_one_warning(caplog):
     keys = {"multi_column_keys": ["a", "b"], "multi_column_prefix": [r"A\t", r"\\n\d"], "multi_column_separator": r"\n"}
     assert shown({"a": r"\n", "b": "y"}, **keys) == ["A\t\\n\n\\n\\dy$"]
     (notice,) = caplog.messages

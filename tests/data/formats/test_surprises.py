@@ -107,7 +107,7 @@ def test_what_a_file_manager_leaves_does_not_block_a_build(project):
 
 
 @pytest.mark.parametrize(("train", "test"), [("part-1.txt", "held.txt"), ("part-1.py", "part-2.py")])
-def test_data_files_and_a_validation_folder(project, train, test):
+def test_data_files_and_a_validation_directory(project, train, test):
     project.write(train, "a")
     held = project.write(f"held/{test}", "b").parent
     keys = {"source": "text", "source_dataset_params": {"data_files": "part-*"}, "validation_data_dir": str(held)}

@@ -148,7 +148,7 @@ def test_a_rate_monitor_sees_the_rate_of_the_step(project):
     assert project.logged("lr-AdamW/pg1") == pytest.approx(project.logged("trainer/learning_rate"))
 
 
-def test_a_tilde_is_the_home_folder(project, monkeypatch):
+def test_a_tilde_is_the_home_directory(project, monkeypatch):
     monkeypatch.setenv("INFCTX_CACHE_DIR", str(cache_directory()))
     monkeypatch.setenv("HOME", str(project.folder / "home"))
     project.fit("--trainer.default_root_dir=~/runs", "--trainer.max_steps=1")

@@ -64,7 +64,7 @@ def test_a_replaced_checkpoint_is_always_whole(tmp_path, old, new):
     assert new == "file" or len(os.listdir(end / "last.ckpt")) == 2
 
 
-def test_a_removed_folder_is_whole_or_gone_and_an_export_in_it_stays(tmp_path):
+def test_a_removed_directory_is_whole_or_gone_and_an_export_in_it_stays(tmp_path):
     def prepare(folder):
         storage.publish(stage(folder / "5.ckpt", "folder", "old"), folder / "5.ckpt")
         (folder / "5.ckpt/rwkv_model.pth").write_text("mine")

@@ -129,7 +129,7 @@ def own_disk_on_the_second_node():
 
 
 @pytest.mark.slow
-def test_shards_need_a_shared_folder(project):
+def test_shards_need_a_shared_directory(project):
     job = project.save_to().start("zero1", devices=1, nodes=2, before=own_disk_on_the_second_node).wait(2)
     assert "Node 1 does not see the first node's" in job.output
 

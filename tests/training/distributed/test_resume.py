@@ -120,7 +120,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(project, monkeypatch, strat
     assert not list(Path("saved").glob(".*.tmp"))
 
 
-def test_two_runs_cannot_share_a_folder(project, refusal, monkeypatch):
+def test_two_runs_cannot_share_a_directory(project, refusal, monkeypatch):
     monkeypatch.setattr("infctx.training.checkpoint.directory._LOCK_SECONDS", 0)
     job = project.save_to("saved", ("Hang", {"step": 1})).start("auto", devices=1).wait_for("hanging")
     try:
